@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The development environment only: the package itself takes any torch from its lower bound on.
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint bench
+
+demo: .venv/.package
+	$(BIN)/python examples/demo.py
+
+test: .venv/.test
+	$(BIN)/pytest -n auto
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.test
+	$(BIN)/python -m benchmarks $(ONLY)
+
+.venv/.package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet $(TORCH) --editable .
+	touch $@
+
+.venv/.test: .venv/.package
+	$(BIN)/pip install --quiet $(TORCH) --editable . --group dev
+	touch $@

@@ -1,0 +1,26 @@
+"""Run the benchmarks, all or those named: python -m benchmarks full lora"""
+
+import argparse
+import os
+import platform
+
+import torch
+
+from benchmarks import memory, saving
+from benchmarks.harness import REPEATS, Report
+
+SECTIONS = {section.__name__: section for section in (saving.full, saving.lora, memory.memory)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    names = parser.parse_args().sections or list(SECTIONS)
+    if unknown := set(names) - SECTIONS.keys():
+        parser.error(f"no section {sorted(unknown)}; choose from {', '.join(SECTIONS)}")
+    print(
+        f"{os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}, torch {torch.__version__}; {REPEATS} repeats"
+    )
+    report = Report()
+    for name in names:
+        SECTIONS[name](report)
+    report.conclude()

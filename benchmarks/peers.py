@@ -1,0 +1,178 @@
+"""Each way of saving and restoring a workload. Every method returns the seconds that count."""
+
+import os
+import warnings
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+import tensorkeep
+from benchmarks.harness import fsync, remove, seconds
+from benchmarks.workloads import Workload
+
+warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
+warnings.filterwarnings("ignore", message=".*(torch.distributed is|TypedStorage).*")
+
+
+class Saver:
+    name: str
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        self.workload, self.path = workload, folder / type(self).__name__
+
+    def write(self) -> None:
+        """Until durable."""
+        raise NotImplementedError
+
+    def read(self) -> None:
+        """Into the live objects."""
+        raise NotImplementedError
+
+    def start(self) -> None:
+        """Until training may go on."""
+        self.write()
+
+    def finish(self) -> None:
+        pass
+
+    def prepare(self) -> None:
+        self.workload.change()
+        remove(self.path)
+        os.sync()
+
+    def durable_save(self) -> float:
+        self.prepare()
+        return seconds(self.write)
+
+    def stall(self) -> float:
+        self.prepare()
+        taken = seconds(self.start)
+        self.finish()
+        return taken
+
+    def restore(self, cold: bool) -> float:
+        fsync(self.path, evict=True) if cold else self.read()
+        return seconds(self.read)
+
+
+class Tensorkeep(Saver):
+    name = "tensorkeep"
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        super().__init__(workload, folder)
+        self.run, self.step = tensorkeep.Run(self.path), 0
+        self.run.track(**workload.parts)
+
+    def prepare(self) -> None:
+        self.workload.change()
+        self.step += 1
+
+    def write(self) -> None:
+        self.run.save(self.step, block=True)
+
+    def start(self) -> None:
+        self.run.save(self.step)
+
+    def finish(self) -> None:
+        self.run.wait()
+
+    def read(self) -> None:
+        run = tensorkeep.Run(self.path)
+        run.track(**self.workload.parts)
+        run.resume()
+
+
+class TorchSave(Saver):
+    name = "torch.save"
+
+    def start(self) -> None:
+        torch.save(self.workload.state(), self.path)
+
+    def write(self) -> None:
+        self.start()
+        fsync(self.path)
+
+    def read(self) -> None:
+        for name, state in torch.load(self.path).items():
+            part = self.workload.parts[name]
+            if isinstance(part, dict):
+                torch._foreach_copy_(list(part.values()), list(state.values()))
+            else:
+                part.load_state_dict(state)
+
+
+class Safetensors(Saver):
+    """Only the tensors, flattened beforehand: it has no place for the rest."""
+
+    name = "safetensors"
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        super().__init__(workload, folder)
+        self.flat = workload.flat()
+
+    def start(self) -> None:
+        safetensors.torch.save_file(self.flat, self.path)
+
+    def write(self) -> None:
+        self.start()
+        fsync(self.path)
+
+    def read(self) -> None:
+        for name, tensor in safetensors.torch.load_file(self.path).items():
+            self.flat[name].copy_(tensor)
+
+
+class Distributed(Saver):
+    name = "dcp"
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        super().__init__(workload, folder)
+        gpu = torch.cuda.is_available()
+        options = StagingOptions(
+            use_pinned_memory=gpu, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=gpu
+        )
+        self.stager = DefaultStager(options)
+
+    def write(self) -> None:
+        dcp.save(self.workload.state(), checkpoint_id=self.path)
+
+    def start(self) -> None:
+        self.saving = dcp.async_save(self.workload.state(), checkpoint_id=self.path)
+
+    def finish(self) -> None:
+        self.saving.result()
+
+    def read(self) -> None:
+        dcp.load(self.workload.state(), checkpoint_id=self.path)
+
+
+class DistributedWithStager(Distributed):
+    name = "dcp, reused stager"
+
+    def start(self) -> None:
+        self.saving = dcp.async_save(self.workload.state(), checkpoint_id=self.path, async_stager=self.stager)
+
+
+class Limit(Saver):
+    """A plain copy into reused buffers, and a plain write with fsync."""
+
+    name = "plain copy or write"
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        super().__init__(workload, folder)
+        self.tensors = list(workload.flat().values())
+        self.buffers: list[torch.Tensor] = []
+
+    def start(self) -> None:
+        self.buffers = self.buffers or [torch.empty_like(tensor) for tensor in self.tensors]
+        for buffer, tensor in zip(self.buffers, self.tensors, strict=True):
+            buffer.copy_(tensor)
+
+    def write(self) -> None:
+        with open(self.path, "wb") as file:
+            for tensor in self.tensors:
+                file.write(tensor.numpy().data)
+        fsync(self.path)

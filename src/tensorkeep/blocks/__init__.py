@@ -1,0 +1,1 @@
+"""Data files, the index and its tree, hashing and parallel IO."""

@@ -1,0 +1,95 @@
+"""The one interface through which every kind of source is read."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import msgspec
+
+from tensorkeep.blocks.boxes import Box, cover, slices, volume, whole
+from tensorkeep.blocks.payload import Draft, Payload, windows
+from tensorkeep.blocks.tree import Array, Node, Path, arrays
+
+Progress = Callable[[int], None]
+"""Told the number of bytes that were just dealt with, from any thread."""
+
+
+class Request(msgspec.Struct):
+    """Fill `target` with the row-major bytes of an array, or of a box of it, from `start` on."""
+
+    array: Array
+    target: memoryview
+    start: int = 0
+    box: Box | None = None
+
+
+class Contents(Protocol):
+    tree: Node
+    paths: dict[Array, Path]
+    place: str
+
+    def check_size(self, array: Array) -> None:
+        """Raise unless the source can hold as many bytes as the array declares."""
+
+    def read(self, requests: Sequence[Request]) -> None:
+        """Raises `DamagedError`, naming the tensors, if any byte is not what was saved."""
+
+    def hashes(self, array: Array) -> list[bytes] | None:
+        """The array's block hashes, where they are known without reading it."""
+
+
+class StoredBytes:
+    """An array of a source, read on demand."""
+
+    def __init__(self, contents: Contents, array: Array) -> None:
+        self._contents, self._array = contents, array
+
+    def __len__(self) -> int:
+        return self._array.nbytes
+
+    def __getitem__(self, span: slice, /) -> memoryview:
+        import numpy as np
+
+        start, stop, _ = span.indices(len(self))
+        target = np.empty(stop - start, np.uint8).data
+        self._contents.read([Request(self._array, target, start)])
+        return target
+
+
+class DraftContents:
+    """A value that is not in blocks: one in memory, or in another tool's file."""
+
+    def __init__(self, draft: Draft, place: str) -> None:
+        self.tree, self.place, self.paths = draft.tree, place, arrays(draft.tree)
+        self._payloads = draft.payloads
+
+    def check_size(self, array: Array) -> None:
+        """Whoever made the draft has."""
+
+    def hashes(self, array: Array) -> list[bytes] | None:
+        return None
+
+    def read(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            payload, target, done = self._payloads[request.array], request.target, 0
+            if request.box is not None and request.box != payload.box:
+                _read_box(payload, request, request.box)
+                continue
+            for window in windows(payload.data, request.start, request.start + len(target)):
+                target[done : done + len(window)] = window
+                done += len(window)
+
+
+def in_bytes(box: Box, array: Array) -> Box:
+    """The box with one more dimension: the bytes of an element."""
+    return (*box[0], 0), (*box[1], array.nbytes // max(1, volume(whole(array.shape))))
+
+
+def _read_box(payload: Payload, request: Request, box: Box) -> None:
+    import numpy as np
+
+    everything = in_bytes(whole(request.array.shape), request.array)
+    source = np.frombuffer(payload.data[:], np.uint8).reshape(everything[1])
+    target = np.frombuffer(request.target, np.uint8)
+    for piece in cover(in_bytes(box, request.array), request.start, request.start + len(target)):
+        target[: volume(piece)].reshape(piece[1])[...] = source[slices(piece, everything)]
+        target = target[volume(piece) :]

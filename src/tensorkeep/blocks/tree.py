@@ -1,0 +1,174 @@
+"""The value tree: a checkpoint's structure, with tensors standing in it by dtype and shape."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Annotated, Union
+
+import msgspec
+
+from tensorkeep.errors import DamagedError
+
+MAX_DEPTH = 100
+MAX_DIMENSIONS = 64
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+Path = tuple[str, ...]
+
+
+class _Branch(msgspec.Struct, array_like=True, eq=False, omit_defaults=True, tag=str.lower):
+    """Nodes compare by identity, so that each can be the key of its own bytes."""
+
+
+class Array(_Branch, gc=False):
+    """Row-major bytes that lie in blocks."""
+
+    dtype: str
+    shape: Shape
+    nbytes: Count
+    kind: str = "tensor"
+    """`tensor`, `parameter`, `ndarray` or `bytes`."""
+    tie: int | None = None
+    """Arrays with one number are one object."""
+    device: str = "cpu"
+    grad: bool = False
+    shard: Count | None = None
+    """Its number among the arrays that are split over ranks."""
+
+
+class Text(_Branch, gc=False):
+    """A small value that JSON cannot hold exactly."""
+
+    kind: str
+    text: str
+
+
+class Items(_Branch):
+    kind: str
+    items: list[Node]
+    extra: Node = None
+
+
+class Entries(_Branch):
+    kind: str
+    keys: list[Node]
+    values: list[Node]
+    extra: Node = None
+
+    def __post_init__(self) -> None:
+        if len(self.keys) != len(self.values):
+            raise ValueError("keys and values differ in number")
+
+
+class State(_Branch):
+    """Marks a value as the state of a live object, which a restore needs and `load` does not."""
+
+    kind: str
+    state: Node
+    parameters: list[tuple[str | None, str, Shape]] | None = None
+    """For an optimizer: each parameter's name, dtype and shape."""
+    settings: dict[str, str] | None = None
+    """For an optimizer: what it was made with, as text."""
+
+
+Node = Union[None, bool, int, float, str, Array, Text, Items, Entries, State]  # noqa: UP007
+
+
+def unwrap(node: Node) -> Node:
+    while isinstance(node, State):
+        node = node.state
+    return node
+
+
+def key_text(key: Node) -> str:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, Text):
+        return key.text
+    if isinstance(key, Items):
+        return f"({', '.join(map(key_text, key.items))})"
+    if isinstance(key, Entries):
+        return f"({', '.join(map(key_text, key.values))})"
+    return key.kind if isinstance(key, (Array, State)) else str(key)
+
+
+def path_text(path: Path) -> str:
+    return "/".join(path) or "the value"
+
+
+def children(node: Node) -> Iterator[tuple[str, Node]]:
+    node = unwrap(node)
+    if isinstance(node, Entries):
+        return zip(map(key_text, node.keys), node.values, strict=True)
+    if isinstance(node, Items):
+        return ((str(position), item) for position, item in enumerate(node.items))
+    return iter(())
+
+
+def fields(node: Node) -> dict[str, Node]:
+    """The children of a node that has string keys."""
+    node = unwrap(node)
+    return dict(children(node)) if isinstance(node, Entries) else {}
+
+
+def dict_node(entries: dict[str, Node]) -> Entries:
+    return Entries("dict", list(entries), list(entries.values()))
+
+
+def arrays(tree: Node, path: Path = ()) -> dict[Array, Path]:
+    """Every array, in the order that block tables use: depth first; keys, then values, then the extra."""
+    found: dict[Array, Path] = {}
+
+    def visit(node: Node, path: Path, depth: int) -> None:
+        if depth > 2 * MAX_DEPTH:  # a value may take two levels: its state's mark, and the state
+            raise DamagedError(f"{path_text(path[:3])} nests deeper than the limit of {MAX_DEPTH} levels")
+        if isinstance(node, Array):
+            found[node] = path
+        elif isinstance(node, State):
+            visit(node.state, path, depth + 1)
+        elif isinstance(node, (Entries, Items)):
+            for key in node.keys if isinstance(node, Entries) else ():
+                if isinstance(key, _Branch):
+                    visit(key, (*path, "<key>"), depth + 1)
+            for name, child in children(node):
+                if type(child) is Array:
+                    found[child] = (*path, name)
+                elif isinstance(child, _Branch):
+                    visit(child, (*path, name), depth + 1)
+            visit(node.extra, (*path, "<extra>"), depth + 1)
+
+    visit(tree, path, 0)
+    return found
+
+
+def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Every node that a path reaches, parents first."""
+    yield path, node
+    for name, child in children(node):
+        yield from walk(child, (*path, name))
+
+
+def find(node: Node, path: str) -> tuple[Path, Node] | None:
+    """Follow `a/b`. Keys may themselves hold slashes; the key that takes the whole rest wins."""
+    found = list(children(node))
+    for name, child in found:
+        if name == path:
+            return (name,), child
+    for name, child in found:
+        if path.startswith(name + "/") and (inner := find(child, path[len(name) + 1 :])):
+            return (name, *inner[0]), inner[1]
+    return None
+
+
+def narrowed(node: Node, paths: Collection[Path]) -> Node:
+    """The tree with only the entries that lead to these paths. Sequences stay whole, to keep their positions."""
+    inner = unwrap(node)
+    if () in paths or not isinstance(inner, Entries):
+        return node
+    kept = Entries(inner.kind, [], [], inner.extra)
+    for key, child in zip(inner.keys, inner.values, strict=True):
+        if below := [path[1:] for path in paths if path[0] == key_text(key)]:
+            kept.keys.append(key)
+            kept.values.append(narrowed(child, below))
+    return kept

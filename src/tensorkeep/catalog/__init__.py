@@ -1,0 +1,1 @@
+"""Records, notes, commit, borrowing, retention and sweep."""

@@ -1,0 +1,123 @@
+"""What a run holds, read from its records and notes alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
+from tensorkeep.blocks.seal import unseal_json
+from tensorkeep.catalog.names import NOTE_NAME, NOTES, RECORD_NAME, RECORDS, number_of
+from tensorkeep.catalog.notes import Entry, Note, combine
+from tensorkeep.catalog.record import Policy, Record, read_record
+from tensorkeep.errors import CheckpointError, DamagedError
+from tensorkeep.storage.interface import Storage
+
+Result = TypeVar("Result")
+
+
+class Catalog:
+    """Records and notes never change, so `refresh` reads only those that are new. For one thread at a time."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._forget()
+
+    def _forget(self) -> None:
+        self.highest = 0
+        self.head: Record | None = None
+        """The highest record, removed or not, if it can be read."""
+        self.last_sequence = 0
+        self.numbers: set[int] = set()
+        self.removed: set[int] = set()
+        self.unreadable: dict[int, DamagedError] = {}
+        self._record_names: set[str] = set()
+        self._note_names: set[str] = set()
+        self._notes: dict[int, list[str]] = defaultdict(list)
+        self._entries: dict[int, Entry] = {}
+        self._stale: set[int] = set()
+
+    def refresh(self) -> "Catalog":
+        try:
+            # Records first: a removal that is seen then never outruns the record that made it safe.
+            records = set(self.storage.names(RECORDS))
+            notes = set(self.storage.names(NOTES))
+            if not (self._record_names <= records and self._note_names <= notes):
+                self._forget()
+            self._learn(records - self._record_names, notes - self._note_names)
+            self._record_names, self._note_names = records, notes
+            self._read_stale()
+        except OSError as error:
+            raise CheckpointError(f"Could not read the run {self.storage.location}: {error}") from error
+        return self
+
+    def entries(self) -> list[Entry]:
+        """The checkpoints, oldest first."""
+        return sorted(self._entries.values(), key=lambda entry: entry.order)
+
+    def entry(self, number: int) -> Entry | None:
+        return self._entries.get(number)
+
+    def removed_entries(self) -> list[Entry]:
+        """Reads every removed checkpoint's record, which nothing else needs."""
+        found = self._map(self._read, sorted(self.removed & self.numbers))
+        return [entry for entry in found if isinstance(entry, Entry) and not entry.record.void]
+
+    def policy(self) -> Policy:
+        """As the newest save stored it."""
+        entries = self.entries()
+        return entries[-1].record.policy if entries else self.head.policy if self.head else Policy()
+
+    def _learn(self, record_names: set[str], note_names: set[str]) -> None:
+        for name in record_names:
+            if number := number_of(name, RECORD_NAME):
+                self.numbers.add(number)
+                self._stale.add(number)
+                self.highest = max(self.highest, number)
+        for name in note_names:
+            if number := number_of(name, NOTE_NAME):
+                self._stale.add(number)
+                if name.endswith(".removed"):
+                    self.removed.add(number)
+                else:
+                    self._notes[number].append(name)
+
+    def _read_stale(self) -> None:
+        for number in self._stale & self.removed:
+            self._entries.pop(number, None)
+            self.unreadable.pop(number, None)
+        wanted = [n for n in self._stale if n in self.numbers and (n not in self.removed or n == self.highest)]
+        found = self._map(self._read, wanted)
+        # Without hard links a file can be seen half written, so what was unreadable is read again next time.
+        self._stale = set()
+        for number, entry in zip(wanted, found, strict=True):
+            if number == self.highest:
+                self.head = entry.record if isinstance(entry, Entry) else None
+            if isinstance(entry, DamagedError):
+                self._entries.pop(number, None)
+                self._stale.add(number)
+                if number not in self.removed:
+                    self.unreadable[number] = entry
+                continue
+            self.unreadable.pop(number, None)
+            self.last_sequence = max(self.last_sequence, entry.record.sequence)
+            if entry.protected:
+                self._stale.add(number)
+            if not entry.record.void and number not in self.removed:
+                self._entries[number] = entry
+
+    def _read(self, number: int) -> Entry | DamagedError:
+        known = self._entries.get(number)
+        try:
+            record = known.record if known else read_record(self.storage, number)
+        except DamagedError as error:
+            return error.with_traceback(None)
+        return combine(record, {name: self._read_note(name) for name in self._notes.get(number, ())})
+
+    def _read_note(self, name: str) -> Note | None:
+        try:
+            return unseal_json(self.storage.read(f"{NOTES}/{name}"), Note, f"{self.storage.location}/{NOTES}/{name}")
+        except DamagedError:
+            return None
+
+    def _map(self, read: Callable[[int], Result], numbers: Sequence[int]) -> list[Result]:
+        return in_parallel(read, numbers, 2 * IO_THREADS if self.storage.remote else 1)

@@ -1,0 +1,34 @@
+"""The names of a run's files. Whatever does not match them is not ours, and is left alone."""
+
+import os
+import re
+
+RECORDS, DATA, NOTES = FOLDERS = ("checkpoints", "data", "notes")
+
+_NUMBER = r"([0-9]{8}|[1-9][0-9]{8,17})"
+RECORD_NAME = re.compile(_NUMBER + r"\.json")
+NOTE_NAME = re.compile(_NUMBER + r"(\.removed|-[0-9a-f]{16}\.note)")
+DATA_NAME = re.compile(_NUMBER + r"-[0-9a-f]{8}(-b?[0-9]{3,}\.safetensors|\.index|\.tmp)")
+
+
+def number_of(name: str, pattern: re.Pattern[str]) -> int | None:
+    match = pattern.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def random_id() -> str:
+    # Never from `random`: training scripts seed it, and a restart would repeat the id.
+    return os.urandom(16).hex()
+
+
+def record_path(number: int) -> str:
+    return f"{RECORDS}/{number:08d}.json"
+
+
+def stem(number: int, save_id: str) -> str:
+    """How every file of one save begins."""
+    return f"{number:08d}-{save_id[:8]}"
+
+
+def temporary_path(number: int, save_id: str) -> str:
+    return f"{DATA}/{stem(number, save_id)}.tmp"

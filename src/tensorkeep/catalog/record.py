@@ -1,0 +1,110 @@
+"""The record: the small file whose existence commits a checkpoint."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import msgspec
+
+from tensorkeep.blocks.index import DataFile
+from tensorkeep.blocks.seal import FORMAT, unseal_json
+from tensorkeep.blocks.tree import Count
+from tensorkeep.catalog.names import DATA_NAME, record_path
+from tensorkeep.errors import DamagedError
+from tensorkeep.storage.interface import Storage
+
+StoredMetric = float | Literal["nan", "inf", "-inf"]
+
+RNG_PART, HISTORY_PART, ABOUT_PART = ".rng", ".history", ".about"
+
+
+def is_reserved(part: str) -> bool:
+    return part.startswith(".")
+
+
+def store_metrics(metrics: Mapping[str, float]) -> dict[str, StoredMetric]:
+    return {name: value if math.isfinite(value) else str(value) for name, value in metrics.items()}  # type: ignore[misc]
+
+
+class Policy(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What to keep. The fields are `Run`'s arguments."""
+
+    best: str | None = None
+    keep_last: int | None = None
+    keep_best: int = 1
+    keep_every: int | None = None
+    keep_unscored: int = 0
+    thin_to: tuple[str, ...] | None = None
+    keep_full: int = 2
+
+
+class IndexFile(msgspec.Struct, frozen=True):
+    name: str
+    size: Count
+    root: Count
+    """Where the root begins, after the tables."""
+    hash: str
+    """Of the root."""
+
+
+class Part(msgspec.Struct, frozen=True):
+    nbytes: Count
+    files: list[Count]
+    """Positions in the record's `files`."""
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The save that a copy stands for."""
+
+    number: int
+    id: str
+    continues: str | None
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    requires: list[str] = []
+    number: int = 0
+    id: str = ""
+    continues: str | None = None
+    sequence: int = 0
+    """Its place in the order of saves: its number, unless the run holds copies of another's saves."""
+    abandoned: list[tuple[int, int]] = []
+    """Inclusive ranges of the sequences that rollbacks on the way here left behind."""
+    origin: Origin | None = None
+    void: bool = False
+    step: int
+    time: float
+    metrics: dict[str, StoredMetric] = {}
+    pin: str | None = None
+    finite: bool = True
+    thinned: bool = False
+    ranks: int = 1
+    policy: Policy = Policy()
+    index: IndexFile | None = None
+    files: list[DataFile] = []
+    parts: dict[str, Part] = {}
+
+    @property
+    def save_id(self) -> str:
+        """The same for a save and for every mirror's copy of it."""
+        return self.origin.id if self.origin else self.id
+
+    def sizes(self, parts: Iterable[str] | None = None) -> dict[str, int]:
+        """The files that these parts need, or all that the record names, with the index."""
+        files = self.files if parts is None else [self.files[n] for part in parts for n in self.parts[part].files]
+        return {file.name: file.size for file in files} | ({self.index.name: self.index.size} if self.index else {})
+
+    def abandons(self, other: "Record") -> bool:
+        return any(first <= other.sequence <= last for first, last in self.abandoned)
+
+
+def read_record(storage: Storage, number: int) -> Record:
+    place = f"{storage.location}/{record_path(number)}"
+    record = unseal_json(storage.read(record_path(number)), Record, place)
+    if record.number != number:
+        raise DamagedError(f"{place} holds record {record.number}: it has been renamed")
+    listed = all(n < len(record.files) for part in record.parts.values() for n in part.files)
+    if not listed or not all(map(DATA_NAME.fullmatch, record.sizes())) or not (record.index or record.void):
+        raise DamagedError(f"{place} is malformed: it names files that cannot be the run's")
+    return record

@@ -1,0 +1,53 @@
+"""The sweep: the only code that deletes committed data."""
+
+from collections.abc import Iterable
+
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.names import DATA, DATA_NAME, NOTES, RECORDS, number_of
+from tensorkeep.catalog.notes import Entry
+from tensorkeep.storage.interface import size_if_present
+
+
+def settle(catalog: Catalog) -> None:
+    """List, then sync what was listed: a power cut must not take back a record or note that was acted on."""
+    catalog.refresh()
+    catalog.storage.sync(RECORDS)
+    catalog.storage.sync(NOTES)
+
+
+def protected_up_to(catalog: Catalog) -> int:
+    """A record that is missing or unreadable may name any file up to its number."""
+    if catalog.head is None:
+        return catalog.highest
+    unknown = set(catalog.unreadable)
+    if len(catalog.numbers) < catalog.highest:
+        missing = catalog.highest
+        while missing in catalog.numbers or missing in catalog.removed:
+            missing -= 1
+        unknown.add(missing)
+    return max(unknown, default=0)
+
+
+def garbage(catalog: Catalog, entries: Iterable[Entry]) -> list[str]:
+    """The data files that nothing would need if these were the checkpoints."""
+    # The next save may be borrowing from the highest record, whatever the notes say of it.
+    needed = set(catalog.head.sizes() if catalog.head else ())
+    for entry in entries:
+        needed.update(entry.sizes())
+    floor = protected_up_to(catalog)
+    unneeded = sorted(set(catalog.storage.names(DATA)) - needed)
+    return [name for name in unneeded if floor < (number_of(name, DATA_NAME) or 0) <= catalog.highest]
+
+
+def total_size(catalog: Catalog, names: Iterable[str]) -> int:
+    return sum(size_if_present(catalog.storage, f"{DATA}/{name}") or 0 for name in names)
+
+
+def sweep(catalog: Catalog) -> int:
+    """Delete what no checkpoint needs. Returns the bytes freed."""
+    settle(catalog)
+    doomed = garbage(catalog, catalog.entries())
+    freed = total_size(catalog, doomed)
+    for name in doomed:
+        catalog.storage.delete(f"{DATA}/{name}")
+    return freed

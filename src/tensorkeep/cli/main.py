@@ -1,0 +1,48 @@
+"""The `tensorkeep` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import tensorkeep
+from tensorkeep.cli import ls, show, verify
+from tensorkeep.cli.output import say
+from tensorkeep.errors import CheckpointError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (ls.ls, show.show, verify.verify):
+    app.command(command.__name__.rstrip("_"))(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"tensorkeep {tensorkeep.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Look into, check and manage PyTorch checkpoints.
+
+    The exit status is 0 for success, 1 for a finding or a failure, and 2 for bad usage.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="tensorkeep")
+    except (CheckpointError, OSError) as error:
+        say(f"tensorkeep: {error}", error=True)
+        sys.exit(1)
+    except ValueError as error:
+        say(f"tensorkeep: {error}", error=True)
+        sys.exit(2)

@@ -1,0 +1,54 @@
+"""Everything that tensorkeep raises or warns."""
+
+from collections.abc import Iterable
+
+
+class CheckpointError(Exception):
+    """A checkpoint could not be saved, found or read."""
+
+
+class NotFoundError(CheckpointError, FileNotFoundError):
+    """There is no such file, checkpoint or part, or it has been removed."""
+
+
+class DamagedError(CheckpointError):
+    """Stored bytes are missing or are not the ones that were written."""
+
+
+class MismatchError(CheckpointError):
+    """What is stored does not fit the live object."""
+
+
+class ConflictError(CheckpointError):
+    """A save would contradict what the run already holds."""
+
+
+class UnsupportedValueError(CheckpointError):
+    """A value cannot be stored, or could not be given back."""
+
+
+class ConfigChanged(UserWarning):
+    """A run is resumed with other settings than it was saved with."""
+
+
+def bullet_lines(lines: Iterable[str], most: int = 12) -> str:
+    """Indent lines for a message, leaving out what would scroll its first line away."""
+    lines = list(lines)
+    rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + rest)
+
+
+def choices(names: Iterable[object], most: int = 20) -> str:
+    """List what the user could have named instead."""
+    shown = [repr(name) for name in names]
+    if len(shown) > most:
+        shown = [*shown[: most // 2], "...", *shown[-most // 2 :]]
+    return ", ".join(shown) or "none"
+
+
+def format_size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.2f} TB"

@@ -1,0 +1,1 @@
+"""`Run` and what works behind it."""

@@ -1,0 +1,43 @@
+"""The parts of one save: the user's, and the reserved ones."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorkeep.blocks.payload import Draft
+from tensorkeep.catalog.record import RNG_PART, is_reserved
+from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.state import generators
+from tensorkeep.state.capture import Capture
+from tensorkeep.state.kinds import is_helper
+from tensorkeep.state.restore import is_trackable
+
+
+def check_part_names(names: Iterable[object]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not name or is_reserved(name) or "/" in name or not name.isprintable():
+            raise ValueError(f"{name!r} cannot name a part. Use a printable string without '/' or a leading '.'.")
+
+
+def check_trackable(parts: Mapping[str, Any]) -> None:
+    check_part_names(parts)
+    for name, value in parts.items():
+        if is_trackable(value):
+            continue
+        remedy = f"Put it in a dict or an object and track that, or pass it to save(state={{{name!r}: ...}})"
+        if is_helper(value):
+            remedy = f"Track {name}=tensorkeep.Attributes(...), or give it state_dict and load_state_dict"
+        raise UnsupportedValueError(
+            f"Cannot track {name}: a resume could not change a {type(value).__name__} in place. {remedy}."
+        )
+
+
+def capture(tracked: Mapping[str, Any], state: Mapping[str, Any] | None) -> Draft:
+    if state is not None and not isinstance(state, Mapping):
+        raise TypeError(f"state= is a dict of parts, such as {{'model': ...}}, not a {type(state).__name__}.")
+    state = state or {}
+    check_part_names(state)
+    if twice := tracked.keys() & state.keys():
+        raise ValueError(f"{sorted(twice)} are tracked, and in state= too. Leave them out of one.")
+    if not tracked and not state:
+        raise ValueError("There is nothing to save. Call track(model=...) first, or pass state=.")
+    return Capture().draft({**tracked, **state, RNG_PART: generators.global_state()})

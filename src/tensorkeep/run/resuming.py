@@ -1,0 +1,163 @@
+"""Choose a checkpoint and restore the tracked objects from it, passing over damage."""
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from tensorkeep.blocks.tree import fields
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.names import DATA, DATA_NAME, number_of
+from tensorkeep.catalog.notes import Entry
+from tensorkeep.catalog.record import RNG_PART
+from tensorkeep.catalog.select import select
+from tensorkeep.catalog.stored import source_name
+from tensorkeep.catalog.team import Team, agree, from_leader
+from tensorkeep.errors import CheckpointError, DamagedError, MismatchError, NotFoundError, bullet_lines, choices
+from tensorkeep.sources.stored import InRun
+from tensorkeep.state import generators
+from tensorkeep.state.plan import Plan
+from tensorkeep.state.restore import Restore
+from tensorkeep.storage.interface import Storage
+
+
+class Resumption:
+    """One call of `resume`. Rank 0 chooses, and all ranks agree on whether what it chose is whole."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        list_run: Callable[[], Catalog],
+        team: Team,
+        parts: Mapping[str, Any],
+        missing_ok: Collection[str],
+    ) -> None:
+        self.storage, self.list_run, self.team = storage, list_run, team
+        self.parts, self.missing_ok = parts, missing_ok
+        self.partly_filled: set[str] = set()
+        self._damage: dict[int, str] = {}
+        self._reported: set[int] = set()
+        self._plan: Plan | None = None
+        self._restored: list[str] = []
+        self._rng: Any = None
+        self.warnings: list[Warning] = []
+        """For the caller to issue once the Run is consistent, since a warning may be made to raise."""
+
+    def run(self, at: str | None) -> InRun | None:
+        """The checkpoint that was restored, or None for a new run."""
+        try:
+            while True:
+                entry, passed_over = from_leader(self.team, lambda: self._choose(at))
+                for damage in passed_over:
+                    warnings.warn(f"{damage}\nResuming from an earlier checkpoint.", stacklevel=3)
+                if entry is None:
+                    return None
+                opened = InRun(self.storage, entry, rank=self.team.rank)
+                if self._restore(opened):
+                    return opened
+        except CheckpointError as error:
+            if not self.partly_filled:
+                raise
+            message = str(error).replace("; nothing was changed", "")
+            raise type(error)(
+                f"{message}\nThe tracked objects are now partly filled, so the Run saves nothing "
+                "until a resume succeeds."
+            ) from error
+
+    def _choose(self, at: str | None) -> tuple[Entry | None, list[str]]:
+        """The checkpoint to try next, and the damage that it is the first to pass over."""
+        catalog = self.list_run()
+        if at not in (None, "latest"):
+            entry = select(catalog, str(at))
+            if entry.number in self._damage:
+                raise DamagedError(self._damage[entry.number])
+            if entry.thinned:
+                raise NotFoundError(
+                    f"{source_name(self.storage, entry.number)} is thinned: it holds only {choices(entry.user_parts)}. "
+                    "Use load_into for its weights, or resume from a whole checkpoint."
+                )
+            return entry, []
+        whole = [entry for entry in catalog.entries() if not entry.thinned]
+        sound = [entry for entry in whole if entry.number not in self._damage]
+        floor = sound[-1].number if sound else 0
+        damage = {entry.number: self._damage[entry.number] for entry in whole if entry.number in self._damage}
+        damage |= {n: str(error) for n, error in (catalog.unreadable | self._lost(catalog)).items() if n > floor}
+        if sound:
+            unseen = [damage[n] for n in sorted(damage, reverse=True) if n not in self._reported]
+            self._reported.update(damage)
+            return sound[-1], unseen
+        if damage:
+            raise DamagedError(
+                f"Every checkpoint of {self.storage.location} that could be resumed is damaged:"
+                f"{bullet_lines(' '.join(damage[n].split()) for n in sorted(damage, reverse=True))}\n"
+                "Restore its files from a copy, or train into another folder."
+            )
+        if catalog.entries():
+            raise NotFoundError(
+                f"{self.storage.location} holds only thinned checkpoints. Use load_into for their weights."
+            )
+        if at is not None:
+            select(catalog, at)
+        return None, []
+
+    def _lost(self, catalog: Catalog) -> dict[int, DamagedError]:
+        """Data far past the highest record means that records have been deleted."""
+        numbers = [number_of(name, DATA_NAME) or 0 for name in self.storage.names(DATA)]
+        if max(numbers, default=0) <= catalog.highest + 1 or max(numbers) <= self.list_run().highest + 1:
+            return {}
+        return {max(numbers): DamagedError(f"the record of {source_name(self.storage, max(numbers))} is missing")}
+
+    def _restore(self, opened: InRun) -> bool:
+        for step in (self._prepare, self._read):
+            if damage := agree(self.team, functools.partial(_damage_in, step, opened), _first):
+                self._damage[opened.entry.number] = damage
+                return False
+        agree(self.team, lambda: self._apply(opened), _first)
+        return True
+
+    def _prepare(self, opened: InRun) -> None:
+        stored = fields(opened.tree)
+        allowed = set(self.missing_ok) - self.partly_filled
+        if lacking := [name for name in self.parts if name not in stored and name not in allowed]:
+            raise MismatchError(
+                f"{opened.source} has no part {choices(lacking)}; nothing was changed. It has {choices(stored)}. "
+                f"To start these afresh, call resume(missing_ok={lacking!r})."
+            )
+        restore = Restore(Plan(opened.contents, resuming=True))
+        self._restored = [name for name in self.parts if name in stored]
+        for name in self._restored:
+            restore.into(self.parts[name], stored[name], (name,))
+        self._plan = restore.finish()
+        self._rng = opened.decoder().load(opened.reserved(RNG_PART))
+
+    def _read(self, opened: InRun) -> None:
+        assert self._plan
+        try:
+            self._plan.read_live()
+        finally:
+            if self._plan.touched:
+                self.partly_filled.update(self._restored)
+
+    def _apply(self, opened: InRun) -> None:
+        assert self._plan
+        self.partly_filled.update(self._restored)
+        try:
+            self._plan.apply()
+        except Exception as error:
+            raise MismatchError(f"A tracked object refused its state from {opened.source}: {error!r}") from error
+        if self._rng:  # last, since `load_state_dict` may draw random numbers
+            generators.set_global_state(self._rng)
+        self.partly_filled.clear()
+        self.warnings += self._plan.warnings
+
+
+def _damage_in(step: Callable[[InRun], None], opened: InRun) -> str | None:
+    try:
+        step(opened)
+    except DamagedError as error:
+        return str(error)
+    return None
+
+
+def _first(reports: list[str | None]) -> str | None:
+    return next(filter(None, reports), None)

@@ -1,0 +1,1 @@
+"""Source names, `Checkpoint` and `load`."""

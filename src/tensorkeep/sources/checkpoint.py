@@ -1,0 +1,112 @@
+"""`Checkpoint` and `load`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Union
+
+from tensorkeep.blocks.reader import damage_error
+from tensorkeep.blocks.tree import narrowed
+from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.resolve import explained, read_source, resolve
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.locations import Location
+
+Source = Union[str, "os.PathLike[str]", "Checkpoint"]
+
+
+class TensorInfo(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+class Checkpoint:
+    """One checkpoint, of a run or in a file. Opening it reads no weights.
+
+    best = tensorkeep.Checkpoint("runs/gpt2@best")
+    print(best.step, best.metrics, best.parts)
+    """
+
+    def __init__(self, source: Source) -> None:
+        target = source if isinstance(source, Opened) else target_of(source)
+        self._opened: Opened = target if isinstance(target, Opened) else resolve(target)
+
+    @classmethod
+    def _of(cls, opened: Opened) -> Checkpoint:
+        return cls(opened)  # type: ignore[arg-type]
+
+    @property
+    def source(self) -> str:
+        """A name for exactly this checkpoint, such as `runs/gpt2@#12`."""
+        return self._opened.source
+
+    @property
+    def step(self) -> int | None:
+        return self._opened.step
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return dict(self._opened.metrics)
+
+    @property
+    def parts(self) -> list[str]:
+        return explained(self._opened, lambda opened: opened.parts)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its tensors when loaded."""
+        return self._opened.nbytes
+
+    def tensors(self) -> dict[str, TensorInfo]:
+        """Each tensor and array by its path, such as `model/head.weight`."""
+        paths = explained(self._opened, lambda opened: opened.paths)
+        return {"/".join(path): TensorInfo(array.dtype, array.shape, array.nbytes) for array, path in paths.items()}
+
+    def verify(self) -> None:
+        """Read every byte, and raise `DamagedError`, naming the tensors, if any is not what was saved."""
+
+        def check(opened: Opened) -> None:
+            if damage := opened.find_damage():
+                raise damage_error(opened.source, damage)
+
+        explained(self._opened.afresh(), check)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Checkpoint) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.source!r}, step={self.step})"
+
+    def _identity(self) -> object:
+        opened = self._opened
+        return opened.entry.record.id if isinstance(opened, InRun) else (opened.source, opened.time)
+
+
+def target_of(source: Source) -> Location | Opened:
+    if isinstance(source, Checkpoint):
+        return source._opened.afresh()
+    if not isinstance(source, (str, os.PathLike)):
+        hint = " A Run's latest and best are None until it has a checkpoint." if source is None else ""
+        raise TypeError(f"A source is a path, a URL or a Checkpoint, not {type(source).__name__}.{hint}")
+    return source
+
+
+def load(source: Source, *, only: str | Iterable[str] | None = None, device: Any = "cpu") -> Any:
+    """Give back a saved value, verified. For a run, that is a dict of its parts.
+
+    `only` names the parts to read, or paths inside them; the result keeps its structure.
+
+        weights = tensorkeep.load("runs/gpt2@best", only="model")["model"]
+    """
+    names = [only] if isinstance(only, str) else None if only is None else list(only)
+
+    def read(opened: Opened) -> Any:
+        tree = opened.tree if names is None else narrowed(opened.tree, [opened.part(name)[0] for name in names])
+        return opened.decoder(device).load(tree)
+
+    return read_source(target_of(source), read)

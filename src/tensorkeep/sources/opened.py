@@ -1,0 +1,72 @@
+"""What every kind of source has in common, once it has been found."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tensorkeep.blocks.contents import Contents, Progress
+from tensorkeep.blocks.tree import Array, Node, Path, arrays, fields, find
+from tensorkeep.errors import NotFoundError, choices
+
+if TYPE_CHECKING:
+    from tensorkeep.values.decode import Decoder
+
+
+class Opened(ABC):
+    source: str
+    step: int | None = None
+    time: float | None = None
+    metrics: Mapping[str, float] = {}
+
+    @property
+    @abstractmethod
+    def contents(self) -> Contents: ...
+
+    @abstractmethod
+    def about(self, name: str) -> Any:
+        """The `config` or the `provenance`, or None."""
+
+    @abstractmethod
+    def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
+        """Read everything. Returns the cause for each damaged tensor."""
+
+    def afresh(self) -> "Opened":
+        """The same checkpoint, without the memory of which bytes were found sound."""
+        return self
+
+    def is_gone(self) -> bool:
+        """Whether it has been removed or replaced since it was opened, which explains a failed read."""
+        return False
+
+    @property
+    def tree(self) -> Node:
+        """The user's value."""
+        return self.contents.tree
+
+    @property
+    def parts(self) -> list[str]:
+        return list(fields(self.tree))
+
+    @cached_property
+    def paths(self) -> dict[Array, Path]:
+        return arrays(self.tree)
+
+    @property
+    def nbytes(self) -> int:
+        return sum({array.tie or array: array.nbytes for array in self.paths}.values())
+
+    def decoder(self, device: Any = "cpu") -> "Decoder":
+        from tensorkeep.values.decode import Decoder  # brings in NumPy, which `ls` can do without
+
+        return Decoder(self.contents, device)
+
+    def part(self, name: str) -> tuple[Path, Node]:
+        """A part, or something inside one: `agent/policy_net`."""
+        if found := find(self.tree, name):
+            return found
+        parent = name
+        while (parent := parent.rpartition("/")[0]) and not (found := find(self.tree, parent)):
+            pass
+        there = [f"{parent}/{child}" for child in fields(found[1])] if found else self.parts
+        raise NotFoundError(f"{self.source} has no part {name!r}. It has: {choices(there)}.")

@@ -1,0 +1,92 @@
+"""Sources in tensorkeep's own format: a checkpoint of a run, and a single file."""
+
+from functools import cached_property
+from typing import Any
+
+from tensorkeep.blocks.contents import Progress
+from tensorkeep.blocks.fetch import Fetcher
+from tensorkeep.blocks.reader import BlockContents
+from tensorkeep.blocks.singlefile import PROBE_BYTES, open_single_file
+from tensorkeep.blocks.tree import Node, dict_node, fields
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.notes import Entry
+from tensorkeep.catalog.record import ABOUT_PART
+from tensorkeep.catalog.stored import open_record, run_fetcher, source_name
+from tensorkeep.errors import NotFoundError
+from tensorkeep.sources.opened import Opened
+from tensorkeep.storage.interface import Storage, read_range
+
+
+class InRun(Opened):
+    def __init__(self, storage: Storage, entry: Entry, fetcher: Fetcher | None = None, rank: int = 0) -> None:
+        self.storage, self.entry, self._rank = storage, entry, rank
+        self.fetcher = fetcher or run_fetcher(storage)
+        self.source = source_name(storage, entry.number)
+        self.step, self.time, self.metrics = entry.record.step, entry.record.time, entry.metrics
+
+    @cached_property
+    def contents(self) -> BlockContents:
+        return open_record(self.entry.record, self.fetcher, self._rank)
+
+    @cached_property
+    def tree(self) -> Node:
+        stored = fields(self.contents.tree)
+        return dict_node({part: stored[part] for part in self.entry.user_parts})
+
+    @property
+    def parts(self) -> list[str]:
+        return self.entry.user_parts
+
+    @property
+    def nbytes(self) -> int:
+        return self.entry.nbytes
+
+    def reserved(self, part: str) -> Node:
+        return fields(self.contents.tree)[part] if part in self.entry.parts else None
+
+    def about(self, name: str) -> Any:
+        return self.decoder().load(fields(self.reserved(ABOUT_PART)).get(name))
+
+    def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
+        return self.contents.find_damage(self.entry.parts, progress)
+
+    def afresh(self) -> "InRun":
+        return InRun(self.storage, self.entry)
+
+    def is_gone(self) -> bool:
+        now = Catalog(self.storage).refresh()
+        entry = now.entry(self.entry.number)
+        return self.entry.number in now.removed or (entry is not None and entry.parts != self.entry.parts)
+
+
+class InFile(Opened):
+    def __init__(self, storage: Storage, name: str, source: str, first_bytes: bytes) -> None:
+        self.source, self._storage, self._name, self._first_bytes = source, storage, name, first_bytes
+        self._contents, self._about = open_single_file(storage, name, source)
+        self.time = self._about.time
+        self.metrics = {name: float(value) for name, value in self._about.metrics.items()}
+
+    @property
+    def contents(self) -> BlockContents:
+        return self._contents
+
+    def about(self, name: str) -> Any:
+        return self.decoder().load(self._about.config) if name == "config" else None
+
+    def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
+        return self._contents.find_damage(None, progress)
+
+    def afresh(self) -> "InFile":
+        if self.is_gone():
+            raise NotFoundError(f"{self.source} has been removed or replaced since it was opened.")
+        return InFile(self._storage, self._name, self.source, self._first_bytes)
+
+    def is_gone(self) -> bool:
+        try:
+            return first_bytes(self._storage, self._name) != self._first_bytes
+        except FileNotFoundError:
+            return True
+
+
+def first_bytes(storage: Storage, name: str) -> bytes:
+    return bytes(read_range(storage, name, 0, min(PROBE_BYTES, storage.size(name))))

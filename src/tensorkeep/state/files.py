@@ -1,0 +1,36 @@
+"""`save`: one value to one file."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkeep.blocks.singlefile import About, file_chunks
+from tensorkeep.catalog.metrics import checked_metrics
+from tensorkeep.catalog.record import store_metrics
+from tensorkeep.errors import ConflictError
+from tensorkeep.state.capture import Capture
+from tensorkeep.storage.failures import write_error
+from tensorkeep.storage.locations import Location, open_parent
+
+
+def save(
+    state: Any, path: Location, *, config: Any = None, metrics: Mapping[str, Any] | None = None, overwrite: bool = True
+) -> None:
+    """Save a value, or the state of a module or other trackable object, to one safetensors file.
+
+    The file is durable on return, and a kill or a full disk leaves the old one whole.
+
+        tensorkeep.save({"policy": net.state_dict(), "epsilon": 0.1}, "agent.safetensors")
+    """
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"save takes the state and then a path, not a {type(path).__name__}.")
+    about = About(time.time(), None, dict(store_metrics(checked_metrics(metrics or {}))))
+    size, chunks = file_chunks(Capture().draft(state), about)
+    storage, name = open_parent(path)
+    try:
+        storage.put(name, chunks, overwrite=overwrite)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and not overwrite:
+            raise ConflictError(f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True.") from None
+        raise write_error(error, storage, os.fspath(path), size) from error

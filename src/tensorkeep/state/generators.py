@@ -1,0 +1,92 @@
+"""Random number generators: the user's own, and the global ones that every checkpoint of a run holds."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        state, seeds = dict(generator.bit_generator.state), generator.bit_generator.seed_seq
+        # `spawn` draws on the seed sequence, not on the stream.
+        return state | {"seeds": seeds.state} if isinstance(seeds, np.random.SeedSequence) else state
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    version, words, gauss = generator.getstate()
+    return {"version": version, "words": np.array(words, np.uint32), "gauss": gauss}
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state.cpu())
+    elif isinstance(generator, np.random.Generator):
+        stream = {key: value for key, value in state.items() if key != "seeds"}
+        if "seeds" in state:
+            bits: Any = generator.bit_generator
+            bits.__setstate__((stream, np.random.SeedSequence(**state["seeds"])))
+        else:
+            generator.bit_generator.state = stream
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate((state["version"], tuple(state["words"].tolist()), state["gauss"]))
+
+
+def blank_like(generator: Any) -> Any:
+    """A generator of the same sort, on which to try a state before the real one is touched."""
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device)
+    if isinstance(generator, np.random.Generator):
+        return np.random.Generator(type(generator.bit_generator)(0))
+    if isinstance(generator, np.random.RandomState):
+        return np.random.RandomState(_BIT_GENERATORS[generator.get_state(legacy=False)["bit_generator"]](0))
+    return random.Random(0)
+
+
+def blank_for(state: Any) -> Any:
+    """For an attribute that holds no generator until first use. Torch's do not say which device they are for."""
+    if isinstance(state, torch.Tensor):
+        return torch.Generator()
+    if "words" in state:
+        return random.Random(0)
+    bits = _BIT_GENERATORS[state["bit_generator"]](0)
+    return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed if generator is random or isinstance(generator, random.Random) else seed % 2**32)
+
+
+HOST_GENERATORS: dict[str, Any] = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+
+
+def global_state() -> dict[str, Any]:
+    """Reads the state without drawing from it, and without starting CUDA."""
+    state = {name: state_of(generator) for name, generator in HOST_GENERATORS.items()}
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state_all()
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
+    return state
+
+
+def set_global_state(state: dict[str, Any]) -> None:
+    for name, generator in HOST_GENERATORS.items():
+        set_state(generator, state[name])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.init()  # or a seed that the script has queued would be applied after this state
+        for device, device_state in enumerate(state["cuda"][: torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(device_state, device)
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])

@@ -1,0 +1,62 @@
+"""Put stored values into a live tensor that cannot simply be read into."""
+
+import torch
+
+from tensorkeep.blocks.tree import Array, Entries, Node, Path, fields
+from tensorkeep.state.plan import MODULES, Plan
+from tensorkeep.values import memory
+
+
+def stored_shape(node: Node) -> tuple[int, ...] | None:
+    """None if the node is no tensor."""
+    if isinstance(node, Array) and node.kind in ("tensor", "parameter", "ndarray"):
+        return node.shape
+    if isinstance(node, Entries) and node.kind in ("sparse", "quantized"):
+        return tuple(getattr(fields(node)["shape"], "items", ()))
+    return None
+
+
+def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
+    """A new tensor with the stored values. One of another dtype waits on the host, to spare the GPU's memory."""
+    if isinstance(node, Array) and node.kind == "ndarray":
+        return torch.from_numpy(plan.decoder.value(node))
+    value: torch.Tensor = plan.decoder.tensor(node, "cpu") if isinstance(node, Array) else plan.decoder.value(node)
+    return value
+
+
+def fill_live(plan: Plan, node: Node, live: torch.Tensor, path: Path) -> None:
+    """The shapes are known to agree."""
+    if live.is_meta:
+        raise plan.mismatch(
+            path, ["the live tensor is on the meta device"], "Give it memory first, as with to_empty()."
+        )
+    if isinstance(node, Array) and plan.bind(node, live):
+        return
+    value = decode_on_host(plan, node)
+    if value.layout != live.layout or value.is_quantized != live.is_quantized:
+        raise plan.mismatch(
+            path, [f"saved {_sort(value)}, live {_sort(live)}"], "Make the live tensor as it was saved."
+        )
+    target = live
+    if live.layout == torch.strided and memory.is_expanded(live):
+        plan.read_new()
+        once = tuple(slice(1 if stride == 0 else None) for stride in live.stride())
+        if not same_bytes(value[once].expand_as(value), value):
+            lines = ["the live tensor is expanded, and the saved values do not repeat that way"]
+            raise plan.mismatch(path, lines, "Make it contiguous() first.")
+        target, value = live.detach()[once], value[once]
+    plan.later(lambda: _copy(target, value), MODULES)
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and memory.bytes_of(first)[:] == memory.bytes_of(second)[:]
+
+
+def _copy(target: torch.Tensor, value: torch.Tensor) -> None:
+    if target.layout not in (torch.strided, torch.sparse_coo):  # these copy only between equal numbers of entries
+        target.resize_as_sparse_(value.to(target.device))
+    target.copy_(value)
+
+
+def _sort(tensor: torch.Tensor) -> str:
+    return "quantized" if tensor.is_quantized else str(tensor.layout)

@@ -1,0 +1,68 @@
+"""Write large files past the page cache.
+
+A checkpoint is synced at once and rarely read back, so caching it only evicts the data set and takes processor time
+from training: a direct write needs about a third of a buffered one's.
+"""
+
+import errno
+import io
+import mmap
+import os
+import sys
+from collections.abc import Iterable
+
+from tensorkeep.storage.interface import Chunk
+
+STRETCH = 4 << 20
+
+
+def write_chunks(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
+    """Write whole stretches directly, out of an aligned buffer, and the rest through the cache."""
+    import numpy as np  # its copies release the GIL; imported late so that `ls` starts quickly
+
+    buffer = np.frombuffer(mmap.mmap(-1, STRETCH), np.uint8)
+    view, filled, direct = buffer.data, 0, None
+    for chunk in chunks:
+        if len(chunk) < min(STRETCH - filled, 1 << 16):
+            view[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+            continue
+        rest = np.frombuffer(chunk, np.uint8)
+        while rest.size:
+            taken = min(rest.size, STRETCH - filled)
+            buffer[filled : filled + taken] = rest[:taken]
+            rest, filled = rest[taken:], filled + taken
+            if filled == STRETCH:
+                direct = _set_direct(file, True) if direct is None else direct
+                direct = write_all(file, view, direct=direct)
+                filled = 0
+    if direct:
+        _set_direct(file, False)
+    write_all(file, view[:filled])
+
+
+def write_all(file: io.FileIO, data: Chunk, *, direct: bool = False) -> bool:
+    """Write every byte. Returns whether the file is still written directly."""
+    while data:
+        try:
+            data = data[file.write(data) :]
+        except OSError as error:
+            # Some file systems accept the flag and refuse the write; a short write also loses the alignment.
+            if not direct or error.errno != errno.EINVAL:
+                raise
+            direct = _set_direct(file, False)
+    return direct
+
+
+def _set_direct(file: io.FileIO, direct: bool) -> bool:
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+    return direct

@@ -1,0 +1,155 @@
+"""A folder on a local or network file system."""
+
+import contextlib
+import errno
+import io
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from tensorkeep.storage.direct import write_all, write_chunks
+from tensorkeep.storage.interface import Chunk, Storage
+
+_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
+_CANNOT_LINK = _UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
+
+
+class LocalFolder:
+    remote = False
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        # Resolved now, so that a later `os.chdir` does not move the run.
+        self.identity = os.path.realpath(os.path.expanduser(location))
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.identity, name)
+
+    def prepare(self, folders: Sequence[str]) -> None:
+        root = Path(self.identity)
+        new = [folder for folder in (root, *root.parents) if not folder.exists()]
+        for folder in ("", *folders):
+            os.makedirs(self.path(folder), exist_ok=True)
+        # Even folders that exist may have been made by a process that died before it synced them.
+        for parent in {root, root.parent, *(folder.parent for folder in new)}:
+            if parent == root or os.access(parent, os.R_OK):
+                _sync_folder(str(parent))
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.path(folder))
+        except FileNotFoundError:
+            return []
+
+    def size(self, name: str) -> int:
+        return os.stat(self.path(name)).st_size
+
+    def read(self, name: str) -> bytes:
+        with io.FileIO(self.path(name)) as file:
+            return file.readall()
+
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        # The buffer gathers tiny tensors into few system calls; large reads go past it.
+        with io.BufferedReader(io.FileIO(self.path(name)), 1 << 17 if len(buffers) > 8 else 1 << 12) as file:
+            file.seek(offset)
+            if sum(map(file.readinto, buffers)) != sum(map(len, buffers)):
+                raise EOFError(name)
+
+    def write(self, name: str, chunks: Iterable[Chunk], head: Callable[[], bytes] | None = None) -> None:
+        with io.FileIO(self.path(name), "x") as file:
+            write_chunks(file, chunks)
+            if head:
+                file.seek(0)
+                write_all(file, head())
+            _sync_file(file.fileno())
+
+    def publish(self, name: str, data: bytes, temporary: str) -> bool:
+        try:
+            if data:
+                self._create(temporary, data)
+            if not data or not _link(self.path(temporary), self.path(name)):
+                self._create(name, data)
+        except FileExistsError:
+            return False
+        finally:
+            if data:
+                self.delete(temporary)
+        return True
+
+    def link(self, name: str, source: Storage, source_name: str) -> bool:
+        return isinstance(source, LocalFolder) and _link(source.path(source_name), self.path(name))
+
+    def sync(self, folder: str) -> None:
+        _sync_folder(self.path(folder))
+
+    def delete(self, name: str) -> None:
+        Path(self.path(name)).unlink(missing_ok=True)
+
+    def free_bytes(self) -> int | None:
+        return shutil.disk_usage(self.identity).free
+
+    @contextlib.contextmanager
+    def replacing(self, name: str, *, overwrite: bool) -> Iterator[str]:
+        """Yield a temporary name to write, which then takes the place of `name` in one step."""
+        self.prepare(())
+        temporary = f".{name[:64]}.{os.urandom(4).hex()}.tmp"
+        try:
+            yield temporary
+            if overwrite:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(self.path(name), self.path(temporary))
+                os.replace(self.path(temporary), self.path(name))
+            elif not _link(self.path(temporary), self.path(name)):
+                self._create(name, b"")
+                os.replace(self.path(temporary), self.path(name))
+        finally:
+            self.delete(temporary)
+        self.sync("")
+
+    def put(self, name: str, chunks: Iterable[Chunk], *, overwrite: bool) -> None:
+        with self.replacing(name, overwrite=overwrite) as temporary:
+            self.write(temporary, chunks)
+
+    def _create(self, name: str, data: bytes) -> None:
+        with io.FileIO(self.path(name), "x") as file:
+            write_all(file, data)
+            _sync_file(file.fileno())
+
+
+def _link(existing: str, new: str) -> bool:
+    try:
+        os.link(existing, new)
+    except OSError as error:
+        if error.errno not in _CANNOT_LINK:
+            raise
+        return False
+    return True
+
+
+def _sync_file(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # Here `fsync` stops at the drive's cache.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    os.fsync(descriptor)
+
+
+def _sync_folder(path: str) -> None:
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _sync_file(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Python values and tensors to and from the tree."""

@@ -1,0 +1,197 @@
+"""Instances of the user's classes: stored by their fields, and rebuilt only as classes that the user has named."""
+
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from tensorkeep.errors import MismatchError
+
+Class = TypeVar("Class", bound=type)
+
+KINDS = ("dataclass", "namedtuple", "enum", "object", "custom", "reference")
+ARGUMENTS = "__args__"
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+
+
+class Opaque:
+    """The inert stand-in for a value whose class is not registered.
+
+    `name` is the class's name and `fields` its data, which also reads as attributes and items: `opaque.lr`,
+    `opaque["name"]`. Saving it again stores what was loaded.
+    """
+
+    __slots__ = ("_kind", "fields", "name")
+
+    def __init__(self, name: str, fields: Mapping[str, Any] | None = None, *, kind: str = "object") -> None:
+        self.name, self.fields, self._kind = name, dict(fields or {}), kind
+
+    def __getattr__(self, field: str) -> Any:
+        if field in self.__slots__ or field.startswith("__") or field not in self.fields:
+            raise AttributeError(f"This Opaque has no field {field!r}. To get its class back, use tensorkeep.register.")
+        return self.fields[field]
+
+    def __getitem__(self, field: str) -> Any:
+        return self.fields[field]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and (self.name, self.fields) == (other.name, other.fields)
+
+    def __hash__(self) -> int:
+        return hash((self.name, *sorted(self.fields)))
+
+    def __repr__(self) -> str:
+        return f"Opaque({self.name!r}, {self.fields!r})"
+
+
+class Registration(NamedTuple):
+    cls: type
+    name: str
+    encode: Callable[[Any], Any] | None = None
+    decode: Callable[[Any], Any] | None = None
+
+
+_by_class: dict[type, Registration] = {}
+_by_name: dict[str, Registration] = {}
+
+
+def register(
+    cls: Class,
+    *,
+    name: str | None = None,
+    encode: Callable[[Any], Any] | None = None,
+    decode: Callable[[Any], Any] | None = None,
+) -> Class:
+    """Let instances of a class be saved, and come back as that class. Also a decorator.
+
+    Without `encode` and `decode`, an instance is its attributes, and `__init__` is not called. `name` is what files
+    call the class: give the old one after moving or renaming it.
+
+        tensorkeep.register(Fraction, encode=str, decode=Fraction)
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"register takes a class, not {cls!r}.")
+    if (encode is None) != (decode is None):
+        raise TypeError("register takes both encode= and decode=, or neither.")
+    if encode is None and not _fields_kind(cls) and not is_plain_class(cls):
+        raise TypeError(f"{class_name(cls)} keeps data outside its attributes. Pass encode= and decode= to register.")
+    _by_class[cls] = _by_name[name or class_name(cls)] = Registration(cls, name or class_name(cls), encode, decode)
+    return cls
+
+
+def class_name(cls: Any) -> str:
+    # A script is `__mp_main__` in the processes that it spawns.
+    return f"{str(cls.__module__).replace('__mp_main__', '__main__')}.{cls.__qualname__}"
+
+
+def is_plain_class(cls: type) -> bool:
+    """Whether an instance is nothing but its attributes, as it is when every base is written in Python."""
+    return cls is not object and all(
+        base.__flags__ & _HEAP_TYPE
+        and not base.__flags__ & _IMMUTABLE_TYPE
+        and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        and ("__slots__" in vars(base) or base.__dictoffset__)
+        for base in cls.__mro__
+        if base not in (object, Generic)
+    )
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    slots = [slot for base in type(value).__mro__ for slot in _slots(base) if hasattr(value, slot)]
+    return {**getattr(value, "__dict__", {}), **{slot: getattr(value, slot) for slot in slots}}
+
+
+def describe_class(cls: type) -> tuple[str, str] | None:
+    """The kind and the name under which instances are stored, if they can be."""
+    registration = _by_class.get(cls)
+    if registration:
+        return "custom" if registration.encode else _fields_kind(cls) or "object", registration.name
+    kind = _fields_kind(cls)
+    return (kind, class_name(cls)) if kind else None
+
+
+def fields_of(value: Any, kind: str) -> dict[str, Any]:
+    if kind == "namedtuple":
+        return dict(zip(value._fields, value, strict=True))
+    if kind == "enum":
+        return {"name": value.name, "value": value.value}
+    if kind == "custom":
+        encode = _by_class[type(value)].encode
+        assert encode is not None
+        return {"value": encode(value)}
+    return attributes_of(value)
+
+
+def find_class(name: str, known: Iterable[type] = ()) -> Registration | None:
+    """Look among the registered classes and `known`. Nothing is ever imported."""
+    candidates = {class_name(cls): Registration(cls, class_name(cls)) for cls in known} | _by_name
+    if name in candidates:
+        return candidates[name]
+    # The training script's classes are `__main__.X` there, and `train.X` wherever it is imported.
+    matches = [
+        found
+        for other, found in candidates.items()
+        if (name.startswith("__main__.") and other.endswith(name.removeprefix("__main__")))
+        or (other.startswith("__main__.") and name.endswith(other.removeprefix("__main__")))
+    ]
+    return matches[0] if len(matches) == 1 else None
+
+
+def build(found: Registration, kind: str, fields: dict[str, Any]) -> Any:
+    cls: Any = found.cls
+    if kind == "reference":
+        return cls
+    if (kind == "custom") != (found.decode is not None):
+        how = "with" if kind == "custom" else "without"
+        raise MismatchError(f"{found.name} was saved {how} register's encode=. Register it {how} encode= and decode=.")
+    if found.decode:
+        return found.decode(fields["value"])
+    if issubclass(cls, enum.Enum):
+        if ARGUMENTS in fields:
+            return cls(*fields[ARGUMENTS])
+        return cls[fields["name"]] if fields["name"] in cls.__members__ else cls(fields["value"])
+    if issubclass(cls, tuple):
+        return _build_named_tuple(found, fields)
+    value = object.__new__(cls)
+    for name, item in (_defaults(found, fields) | fields).items():
+        object.__setattr__(value, name, item)
+    return value
+
+
+def _build_named_tuple(found: Registration, fields: dict[str, Any]) -> Any:
+    cls: Any = found.cls
+    if ARGUMENTS in fields:
+        return cls._make(fields[ARGUMENTS])
+    fields = cls._field_defaults | fields
+    if fields.keys() != set(cls._fields):
+        raise MismatchError(f"{found.name} was saved with the fields {list(fields)}, and now has {list(cls._fields)}.")
+    return cls._make(fields[name] for name in cls._fields)
+
+
+def _defaults(found: Registration, fields: dict[str, Any]) -> dict[str, Any]:
+    """For the fields that a dataclass has gained since the save."""
+    defaults = {}
+    for field in dataclasses.fields(found.cls) if dataclasses.is_dataclass(found.cls) else ():
+        if field.name in fields:
+            continue
+        if field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            defaults[field.name] = field.default_factory()
+        elif field.init:
+            raise MismatchError(f"{found.name} was saved without its field {field.name!r}. Give the field a default.")
+    return defaults
+
+
+def _fields_kind(cls: type) -> str | None:
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return "namedtuple"
+    return "dataclass" if dataclasses.is_dataclass(cls) and is_plain_class(cls) else None
+
+
+def _slots(cls: type) -> list[str]:
+    members = vars(cls).items() if "__slots__" in vars(cls) else ()
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]

@@ -1,0 +1,178 @@
+"""From a tree to Python values. Torch is imported only when a tensor is met."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tensorkeep.blocks.contents import Contents, Request
+from tensorkeep.blocks.tree import Array, Entries, Items, Node, State, Text, arrays, path_text, walk
+from tensorkeep.errors import CheckpointError, UnsupportedValueError, format_size
+from tensorkeep.values import atoms, classes, ndarrays, rows
+from tensorkeep.values.containers import MAPPINGS, SEQUENCES
+
+if TYPE_CHECKING:
+    from tensorkeep.values.fill import Fill
+
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, SyntaxError)
+
+
+class Decoder:
+    """Arrays are handed out empty and filled together by `flush`, so that they are read in parallel."""
+
+    def __init__(self, contents: Contents, device: Any = "cpu") -> None:
+        self.contents = contents
+        self.device = device
+        """None puts each tensor on the kind of device that it was saved from, where there is one."""
+        self.ties: dict[object, Any] = {}
+        self._tensors: list[Fill] = []
+        self._requests: list[Request] = []
+        self._room = _memory_size()
+
+    def load(self, node: Node) -> Any:
+        value = self.value(node)
+        self.flush()
+        return value
+
+    def flush(self) -> None:
+        tensors, requests, self._tensors, self._requests = self._tensors, self._requests, [], []
+        if tensors:
+            from tensorkeep.values.fill import fill_tensors
+
+            fill_tensors(self.contents, tensors)
+        if requests:
+            self.contents.read(requests)
+
+    def value(self, node: Node) -> Any:
+        try:
+            if isinstance(node, Array):
+                return self._array(node)
+            if isinstance(node, Entries):
+                return self._entries(node)
+            if isinstance(node, Items):
+                return SEQUENCES[node.kind]([self.value(item) for item in node.items], self.value(node.extra))
+            if isinstance(node, Text):
+                return atoms.READERS[node.kind](node.text)
+            return self.state(node) if isinstance(node, State) else node
+        except _MALFORMED as error:
+            raise CheckpointError(f"Cannot load {self.where(node)}: {type(error).__name__}: {error}") from error
+
+    def state(self, node: State) -> Any:
+        return self.value(node.state)
+
+    def builder(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
+        """How to make a value of a stored class from its fields."""
+        if found := classes.find_class(name):
+            return functools.partial(classes.build, found, kind)
+        return functools.partial(classes.Opaque, name, kind=kind)
+
+    def where(self, node: Node) -> str:
+        path = next((path for path, found in walk(self.contents.tree) if found is node), ())
+        return f"{path_text(path)} of {self.contents.place}"
+
+    def tensor(self, array: Array, device: Any = None) -> Any:
+        """A new tensor for the array, the same for all that are tied to it."""
+        import torch
+
+        if array.tie is not None and array.tie in self.ties:
+            return self.ties[array.tie]
+        dtype = atoms.torch_dtype(array.dtype)
+        if dtype.itemsize * math.prod(array.shape) != array.nbytes or array.dtype.startswith("q"):
+            raise ValueError(f"{array.nbytes} bytes are not a {array.dtype} tensor of shape {array.shape}")
+        device = device or self._device_for(array.device)
+        self._claim(array, on_host=str(device) == "cpu")
+        tensor = torch.empty(array.shape, dtype=dtype, device=device)
+        if not tensor.is_meta:
+            self._tensors.append((array, tensor, None))
+        if array.tie is not None:
+            self.ties[array.tie] = tensor
+        return tensor
+
+    def fill_later(self, fill: Fill) -> None:
+        self._tensors.append(fill)
+
+    def _device_for(self, saved: str) -> Any:
+        if self.device is not None or saved == "cpu":
+            return self.device or "cpu"
+        import torch
+
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return accelerator if accelerator is not None and accelerator.type == saved else "cpu"
+
+    def _claim(self, array: Array, *, on_host: bool = True) -> None:
+        self.contents.check_size(array)
+        self._room -= array.nbytes if on_host else 0
+        if self._room < 0:
+            raise UnsupportedValueError(
+                f"{self.contents.place} holds more than this machine's {format_size(_memory_size())} of memory. "
+                "Load some of it with only=, or read it into a live model with load_into."
+            )
+
+    def _array(self, array: Array) -> Any:
+        if array.kind in ("tensor", "parameter"):
+            tensor = self.tensor(array)
+            if array.kind == "tensor" and not array.grad:
+                return tensor
+            key = array if array.tie is None else (array.tie, array.kind, array.grad)
+            return self._once(key, lambda: _with_grad(tensor, array))
+        if array.kind == "ndarray":
+            return self._once(array if array.tie is None else array.tie, lambda: self._ndarray(array))
+        data = self._ndarray(array)
+        self.flush()
+        return {"bytes": bytes, "bytearray": bytearray}[array.kind](data)
+
+    def _once(self, key: object, make: Callable[[], Any]) -> Any:
+        if key not in self.ties:
+            self.ties[key] = make()
+        return self.ties[key]
+
+    def _ndarray(self, array: Array) -> Any:
+        self._claim(array)
+        value = ndarrays.allocate(array.dtype, array.shape, array.nbytes)
+        if array.nbytes:
+            self._requests.append(Request(array, ndarrays.memory_of(value)))
+        return value
+
+    def _entries(self, node: Entries) -> Any:
+        if node.kind in ("sparse", "quantized"):
+            return self._once(node if node.extra is None else node.extra, lambda: self._composite(node))
+        fields, extra = self._fields(node), self.value(node.extra)
+        if node.kind in MAPPINGS and node.kind != "record":
+            return MAPPINGS[node.kind](fields, extra)
+        if node.kind in ("rows", "record", "custom", "enum") and arrays(node):
+            self.flush()  # these look at their contents, where the others only hold them
+        if node.kind == "rows":
+            return SEQUENCES[extra[0]](
+                rows.unpack(fields, functools.partial(self.builder, node=node), self._place), extra[1]
+            )
+        if node.kind in classes.KINDS:
+            return self.builder(node.kind, extra, node)(fields)
+        return MAPPINGS[node.kind](fields, extra)
+
+    def _fields(self, node: Entries) -> dict[Any, Any]:
+        keys = [key if type(key) is str else self.value(key) for key in node.keys]
+        return dict(zip(keys, map(self.value, node.values), strict=True))
+
+    def _composite(self, node: Entries) -> Any:
+        from tensorkeep.values import composites
+
+        fields = self._fields(node)
+        self.flush()
+        return (composites.build_sparse if node.kind == "sparse" else composites.build_quantized)(fields)
+
+    def _place(self, tensor: Any, saved: str) -> Any:
+        return tensor.to(self._device_for(saved))
+
+
+def _with_grad(tensor: Any, array: Array) -> Any:
+    import torch
+
+    return torch.nn.Parameter(tensor, array.grad) if array.kind == "parameter" else tensor.detach().requires_grad_()
+
+
+@functools.cache
+def _memory_size() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf

@@ -1,0 +1,238 @@
+"""From a Python value to a tree and the bytes of its arrays. Nothing is copied that can be viewed."""
+
+import argparse
+import collections
+import math
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from tensorkeep.blocks.boxes import Box
+from tensorkeep.blocks.payload import Bytes, Draft, Payload, Watch
+from tensorkeep.blocks.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
+from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.values import atoms, composites, memory, ndarrays, rows
+from tensorkeep.values.classes import Opaque, class_name, describe_class, fields_of
+from tensorkeep.values.containers import DEFAULT_FACTORIES
+
+_INLINE_BYTES = 4096
+
+
+class Encoder:
+    """Encodes one value. Subclasses extend `instance` to take objects that are not values."""
+
+    def __init__(self) -> None:
+        self.payloads: dict[Array, Payload] = {}
+        self.path: list[object] = []
+        self.watch: Watch = None
+        """For tensors that are not known to be parameters."""
+        self.private = False
+        self.active: set[int] = set()
+        self._first: dict[object, tuple[Array | Entries, object]] = {}
+        self._ties = 0
+
+    def draft(self, value: Any) -> Draft:
+        return Draft(self.encode(value), self.payloads)
+
+    def encode(self, value: Any) -> Node:
+        cls = type(value)
+        if cls is torch.Tensor or cls is torch.nn.Parameter:
+            return self.tensor(value)
+        if value is None or cls is bool or (cls is float and math.isfinite(value)):
+            return value  # type: ignore[no-any-return]
+        if (cls is int and -(2**63) <= value < 2**63) or (cls is str and (value.isascii() or _is_unicode(value))):
+            return value  # type: ignore[no-any-return]
+        if id(value) in self.active:
+            return self.cycle(value)
+        self.check_depth()
+        self.active.add(id(value))
+        node = _BY_TYPE.get(cls, _atom if cls in atoms.WRITERS else type(self).instance)(self, value)
+        self.active.remove(id(value))
+        return node
+
+    def check_depth(self) -> None:
+        if max(len(self.path), len(self.active) // 2) >= MAX_DEPTH:
+            raise self.refusal(f"it nests deeper than the limit of {MAX_DEPTH} levels. Flatten it")
+
+    def child(self, name: object, value: Any) -> Node:
+        self.path.append(name)
+        node = self.encode(value)
+        self.path.pop()
+        return node
+
+    def entries(self, kind: str, mapping: Mapping[Any, Any], extra: Any = None) -> Entries:
+        keys = [key if type(key) is str and key.isascii() else self.child("<key>", key) for key in mapping]
+        values = [self.child(key, value) for key, value in mapping.items()]
+        return Entries(kind, keys, values, self.child("<extra>", extra))
+
+    def items(self, kind: str, values: Iterable[Any], extra: Node = None) -> Items:
+        return Items(kind, [self.child(position, value) for position, value in enumerate(values)], extra)
+
+    def sequence(self, value: Any) -> Node:
+        kind, limit = type(value).__name__, getattr(value, "maxlen", None)
+        packed = rows.pack(value, self.is_plain)
+        if packed is None:
+            return self.items(kind, value, limit)
+        outer = self.private, self.watch
+        self.private, self.watch = True, None
+        node = self.entries("rows", packed, (kind, limit))
+        self.private, self.watch = outer
+        return node
+
+    def is_plain(self, cls: type) -> bool:
+        """Whether `instance` would store this class's instances by their fields."""
+        return True
+
+    def instance(self, value: Any) -> Node:
+        """Anything whose exact type has no rule of its own."""
+        if described := describe_class(type(value)):
+            return self.entries(described[0], fields_of(value, described[0]), described[1])
+        if isinstance(value, np.void) and value.dtype.names:
+            return self.entries("record", {"array": np.array(value)})
+        if isinstance(value, np.generic):
+            return atoms.numpy_scalar_text(value)
+        if isinstance(value, np.dtype) and value.kind not in "VT":
+            return Text("numpy.dtype", value.str)
+        if torch.nn.parameter.is_lazy(value):
+            return Text("uninitialized", "parameter" if isinstance(value, torch.nn.Parameter) else "buffer")
+        raise self.refusal(f"it is a {class_name(type(value))}. {self.way_out(value)}")
+
+    def cycle(self, value: Any) -> Node:
+        raise self.refusal("it contains itself. Leave out the reference that closes the cycle")
+
+    def way_out(self, value: Any) -> str:
+        if isinstance(value, (type, types.FunctionType, types.MethodType)):
+            return "Files hold no code: store its name instead"
+        return f"Store plain values, or call tensorkeep.register({type(value).__name__}, encode=..., decode=...)"
+
+    def refusal(self, cause: str) -> UnsupportedValueError:
+        path = tuple(map(str, self.path))
+        shown = path_text(path if len(path) <= 12 else (*path[:8], "...", *path[-2:]))
+        return UnsupportedValueError(f"Cannot save {shown}: {cause}.")
+
+    def tensor(self, tensor: torch.Tensor) -> Node:
+        if tensor.is_meta:
+            raise self.refusal("it is a meta tensor, which has no data. Give it some first, as with to_empty()")
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            return self._composite(tensor)
+        return self.dense(tensor, tensor)
+
+    def dense(self, tensor: torch.Tensor, local: torch.Tensor, box: Box | None = None) -> Array:
+        """`local` holds the bytes: the tensor itself, or its shard `box`."""
+        if tensor.dim() > MAX_DIMENSIONS:
+            raise self.refusal(f"it has more than {MAX_DIMENSIONS} dimensions. Reshape it")
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        kind, device = "parameter" if is_parameter else "tensor", "cpu" if local.is_cpu else local.device.type
+        dtype, shape = memory.dtype_name(tensor.dtype), tuple(tensor.shape)
+        array = Array(dtype, shape, tensor.nbytes, kind, None, device, tensor.requires_grad)
+        if not local.data_ptr() and local.numel():
+            raise self.refusal("its memory has been freed, as FSDP does between steps. Track its module instead")
+        key = memory.identity(local) if box is None and array.nbytes else id(tensor)
+        payload = self.attach(array, key, tensor, memory.bytes_of(local))
+        payload.box = box
+        if is_parameter:
+            payload.watch, payload.stable = "nan and infinity", not tensor.requires_grad
+        return array
+
+    def attach(self, array: Array, key: object, owner: object, data: Bytes) -> Payload:
+        """Give an array its bytes: those of the earlier array with this key, if there is one."""
+        first = self._first.setdefault(key, (array, owner))[0]  # holding the owner keeps its address from reuse
+        assert isinstance(first, Array)
+        if first is array:
+            self.payloads[array] = Payload(data, array.dtype, False, self.watch, None, self.private)
+        else:
+            first.tie = array.tie = self._next_tie() if first.tie is None else first.tie
+            self.payloads[array] = self.payloads[first]
+        return self.payloads[array]
+
+    def ndarray(self, value: np.ndarray) -> Node:
+        if value.dtype == object:
+            return self.entries("objects", ndarrays.object_fields(value))
+        if value.dtype.hasobject or value.dtype.kind == "T":
+            raise self.refusal(f"its dtype, {value.dtype}, holds pointers. Convert it with astype() or tolist()")
+        if value.dtype.names:
+            return self.entries("records", ndarrays.record_fields(value))
+        array = Array(ndarrays.dtype_name(value.dtype), value.shape, value.nbytes, "ndarray")
+        self.attach(array, id(value), value, ndarrays.bytes_of(value)).watch = None
+        return array
+
+    def _next_tie(self) -> int:
+        self._ties += 1
+        return self._ties
+
+    def _composite(self, tensor: torch.Tensor) -> Entries:
+        if tensor.is_quantized:
+            node = self.entries("quantized", composites.quantized_fields(tensor))
+        elif composites.is_sparse(tensor):
+            node = self.entries("sparse", composites.sparse_fields(tensor))
+        else:
+            way_out = "unbind()" if tensor.is_nested else "to_dense()"
+            raise self.refusal(f"its layout is {'nested' if tensor.is_nested else tensor.layout}. Save its {way_out}")
+        first = self._first.setdefault(id(tensor), (node, tensor))[0]
+        if first is not node and isinstance(first, Entries):
+            first.extra = node.extra = first.extra or self._next_tie()
+        return node
+
+
+def has_rule(cls: type) -> bool:
+    return cls in _BY_TYPE or cls in atoms.WRITERS
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _atom(encoder: Encoder, value: Any) -> Node:
+    kind, write = atoms.WRITERS[type(value)]
+    if kind in ("bytes", "bytearray") and len(value) > _INLINE_BYTES:
+        array = Array("uint8", (len(value),), len(value), kind)
+        encoder.payloads[array] = Payload(memoryview(bytes(value)), "uint8", private=True)
+        return array
+    try:
+        return Text(kind, write(value))
+    except UnsupportedValueError as error:
+        raise encoder.refusal(str(error)) from None
+
+
+def _set(encoder: Encoder, value: set[Any] | frozenset[Any]) -> Node:
+    node = encoder.items(type(value).__name__, value)
+    node.items.sort(key=msgspec.json.encode)  # equal sets iterate differently in different processes
+    return node
+
+
+def _default_dict(encoder: Encoder, value: collections.defaultdict[Any, Any]) -> Node:
+    names = [name for name, factory in DEFAULT_FACTORIES.items() if factory is value.default_factory]
+    if not names:
+        raise encoder.refusal("its default_factory is not a builtin type, and files hold no code. Save dict(it)")
+    return encoder.entries("defaultdict", value, names[0])
+
+
+_BY_TYPE: dict[type, Callable[[Encoder, Any], Node]] = {
+    dict: lambda encoder, value: encoder.entries("dict", value),
+    collections.OrderedDict: lambda encoder, value: encoder.entries("OrderedDict", value, vars(value) or None),
+    collections.Counter: lambda encoder, value: encoder.entries("Counter", value),
+    collections.defaultdict: _default_dict,
+    argparse.Namespace: lambda encoder, value: encoder.entries("Namespace", vars(value)),
+    types.SimpleNamespace: lambda encoder, value: encoder.entries("SimpleNamespace", vars(value)),
+    Opaque: lambda encoder, value: encoder.entries(value._kind, value.fields, value.name),
+    list: Encoder.sequence,
+    collections.deque: Encoder.sequence,
+    tuple: lambda encoder, value: encoder.items("tuple", value),
+    set: _set,
+    frozenset: _set,
+    slice: lambda encoder, value: encoder.items("slice", (value.start, value.stop, value.step)),
+    np.ndarray: Encoder.ndarray,
+    np.memmap: Encoder.ndarray,
+    torch.Size: lambda encoder, value: encoder.items("Size", value),
+    torch.dtype: lambda _, value: Text("torch.dtype", memory.dtype_name(value)),
+    torch.device: lambda _, value: Text("torch.device", str(value)),
+    torch.torch_version.TorchVersion: lambda _, value: Text("torch.version", str(value)),
+}

@@ -1,0 +1,54 @@
+"""Read arrays into tensors: straight into flat ones, and through one small buffer into the rest."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tensorkeep.blocks.boxes import Box
+from tensorkeep.blocks.contents import Contents, Request
+from tensorkeep.blocks.payload import BLOCK_SIZE
+from tensorkeep.blocks.tree import Array
+from tensorkeep.values.memory import is_flat, memory_of, padded, paired_pieces
+
+_STAGING = 32 * BLOCK_SIZE
+
+Fill = tuple[Array, torch.Tensor, Box | None]
+"""A tensor to fill from an array, or from a box of it."""
+
+
+def fill_tensors(contents: Contents, fills: Sequence[Fill]) -> None:
+    direct, staged = [], []
+    for array, tensor, box in fills:
+        if is_flat(tensor):
+            direct.append(Request(array, memory_of(tensor), 0, box))
+        else:
+            staged.append((array, tensor, box))
+    contents.read([request for request in direct if request.target])
+    if staged:
+        _fill_staged(contents, staged)
+
+
+def _fill_staged(contents: Contents, fills: Sequence[Fill]) -> None:
+    size = min(_STAGING, sum(padded(tensor.nbytes) for _, tensor, _ in fills))
+    pinned = any(tensor.is_cuda for _, tensor, _ in fills)
+    staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    batch: list[tuple[Request, torch.Tensor, torch.Tensor]] = []
+    used = 0
+
+    def drain() -> None:
+        contents.read([request for request, _, _ in batch])
+        for request, tensor, flat in batch:
+            for target, source in paired_pieces(tensor, request.start, flat):
+                target.copy_(source)
+        batch.clear()
+
+    for array, tensor, box in fills:
+        for start in range(0, tensor.nbytes, _STAGING):
+            length = min(_STAGING, tensor.nbytes - start)
+            if used + length > size:
+                drain()
+                used = 0
+            flat = staging[used : used + length]
+            batch.append((Request(array, memory_of(flat), start, box), tensor, flat))
+            used += padded(length)
+    drain()

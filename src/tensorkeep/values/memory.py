@@ -1,0 +1,103 @@
+"""The row-major bytes of tensors, whatever their strides and device."""
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tensorkeep.blocks.boxes import cover, slices, volume, whole
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DEVICE_CHUNK = 4 << 20
+
+
+@functools.lru_cache(maxsize=1024)
+def _buffer_type(nbytes: int) -> Any:
+    return ctypes.c_ubyte * nbytes
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is its row-major bytes, on the host."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def memory_of(tensor: torch.Tensor, nbytes: int | None = None) -> memoryview:
+    """A flat tensor's memory. Not by `.numpy()`, after which torch refuses for good to resize the storage."""
+    buffer = _buffer_type(tensor.nbytes if nbytes is None else nbytes).from_address(tensor.data_ptr())
+    buffer.owner = tensor
+    return memoryview(buffer).cast("B")
+
+
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under a dtype that `copy_` knows, and that moves every bit pattern."""
+    tensor = tensor.detach()
+    if tensor.is_conj() or tensor.is_neg() or tensor.element_size() not in _INTEGERS:
+        return tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def paired_pieces(tensor: torch.Tensor, start: int, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Matching views of the tensor's bytes from `start` on, and of `flat`, a `uint8` tensor that mirrors them."""
+    tensor, width = copyable(tensor), tensor.element_size()
+    elements, everything = flat.view(tensor.dtype), whole(tensor.shape)
+    first, stop = start // width, start // width + len(elements)
+    # A strided copy off a GPU goes through a temporary there, so it is made in small pieces.
+    step = stop if tensor.is_cpu or tensor.is_contiguous() else _DEVICE_CHUNK // width
+    for at in range(first, stop, max(step, 1)):
+        for box in cover(everything, at, min(at + step, stop)):
+            yield tensor[slices(box, everything)], elements[: volume(box)].view(box[1])
+            elements = elements[volume(box) :]
+
+
+class GatheredBytes:
+    """The bytes of a tensor that is not flat, gathered a range at a time."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        if tensor.is_cuda:  # the threads that gather do not share the caller's stream
+            torch.cuda.current_stream(tensor.device).synchronize()
+
+    def __len__(self) -> int:
+        return self.tensor.nbytes
+
+    def __getitem__(self, span: slice, /) -> memoryview:
+        start, stop, _ = span.indices(len(self))
+        flat = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
+        for source, target in paired_pieces(self.tensor, start, flat):
+            target.copy_(source)
+        return memory_of(flat)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview | GatheredBytes:
+    return memory_of(tensor) if is_flat(tensor) or not tensor.numel() else GatheredBytes(tensor)
+
+
+def identity(tensor: torch.Tensor) -> object:
+    """Equal for two names of one tensor, such as a tied weight's two entries in a state dict."""
+    return (
+        tensor.data_ptr(),
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.is_conj(),
+        tensor.is_neg(),
+        tensor.device,
+    )
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and any(
+        s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def padded(nbytes: int) -> int:
+    """The room that keeps the next tensor in a buffer aligned."""
+    return nbytes + -nbytes % 64

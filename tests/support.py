@@ -1,0 +1,157 @@
+"""What many tests need: exact comparison, small models, real processes and real damage."""
+
+import collections
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import struct
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import nn
+
+import tensorkeep
+from tensorkeep.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+MIB = 1 << 20
+
+
+def raw_bytes(tensor):
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.element_size() <= 8:
+        tensor = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+    return tensor.cpu().clone().numpy().tobytes()
+
+
+def assert_same(got, expected, path="value"):
+    """Equal to the bit, and in type."""
+    assert type(got) is type(expected), f"{path}: {type(got)} is not {type(expected)}"
+    if isinstance(expected, torch.Tensor):
+        _assert_same_tensor(got, expected, path)
+    elif isinstance(expected, (np.ndarray, np.generic)):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), path
+        if expected.dtype == object:
+            assert_same(got.tolist(), expected.tolist(), path)
+        else:
+            assert got.tobytes() == expected.tobytes(), path
+    elif isinstance(expected, dict):
+        assert_same(list(got), list(expected), f"{path} keys")
+        for key, mine, theirs in zip(expected, got.values(), expected.values(), strict=True):
+            assert_same(mine, theirs, f"{path}/{key}")
+        for attribute in ("_metadata", "default_factory"):
+            assert getattr(got, attribute, None) == getattr(expected, attribute, None), path
+    elif isinstance(expected, (list, tuple, collections.deque)):
+        assert (len(got), getattr(got, "maxlen", 0)) == (len(expected), getattr(expected, "maxlen", 0)), path
+        for position, (mine, theirs) in enumerate(zip(got, expected, strict=True)):
+            assert_same(mine, theirs, f"{path}/{position}")
+    elif isinstance(expected, (float, complex)):
+        assert struct.pack("dd", got.real, got.imag) == struct.pack("dd", expected.real, expected.imag), path
+    elif isinstance(expected, tensorkeep.Opaque):
+        assert got.name == expected.name, path
+        assert_same(got.fields, expected.fields, path)
+    elif dataclasses.is_dataclass(expected) or type(expected).__name__.endswith("Namespace"):
+        assert_same(vars(got), vars(expected), path)
+    else:
+        assert got == expected, f"{path}: {got!r} != {expected!r}"
+
+
+def _assert_same_tensor(got, expected, path):
+    facts = [(t.dtype, t.shape, t.layout, t.requires_grad) for t in (got, expected)]
+    assert facts[0] == facts[1], path
+    if expected.is_quantized:
+        assert got.qscheme() == expected.qscheme(), path
+        assert torch.equal(got.dequantize(), expected.dequantize()), path
+    elif expected.layout != torch.strided:
+        assert torch.equal(got.to_dense(), expected.to_dense()), path
+    else:
+        assert raw_bytes(got) == raw_bytes(expected), path
+
+
+def network(seed, width=8):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Linear(width, 2))
+
+
+def train_step(model, optimizer):
+    optimizer.zero_grad()
+    loss = model(torch.randn(6, 4)).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def noise(mebibytes, seed):
+    return torch.rand(int(mebibytes * MIB) // 4, generator=torch.Generator().manual_seed(seed))
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def bytes_in(folder):
+    return sum(files_in(folder).values())
+
+
+def largest_file(run, number):
+    return max(Path(run).glob(f"data/{number:08d}-*.safetensors"), key=lambda path: path.stat().st_size)
+
+
+def flip_bit(path, offset=-1, bit=0):
+    with open(path, "r+b") as file:
+        file.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)
+        byte = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ (1 << bit)]))
+
+
+def flip_tensor(run, number, name):
+    """Damage the first byte of a tensor that this save wrote."""
+    for path in Path(run).glob(f"data/{number:08d}-*.safetensors"):
+        data = path.read_bytes()
+        length = int.from_bytes(data[:8], "little")
+        if entry := json.loads(data[8 : 8 + length]).get(name):
+            return flip_bit(path, 8 + length + entry["data_offsets"][0])
+    raise AssertionError(f"#{number} did not write {name}")
+
+
+def steps_of(run):
+    return [checkpoint.step for checkpoint in tensorkeep.Run(run).checkpoints()]
+
+
+def start_python(code, *arguments, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | options.pop("env", {})
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment, **options
+    )
+
+
+def run_python(code, *arguments, status=0, **options):
+    process = start_python(code, *arguments, **options)
+    out, errors = process.communicate(timeout=200)
+    assert process.returncode == status, f"exit {process.returncode}\n{out}\n{errors}"
+    return out + errors
+
+
+def cli(*arguments, status=0):
+    """Run the command in this process. Returns what it printed, parsed if that is JSON."""
+    out, errors = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["tensorkeep", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(errors),
+    ):
+        try:
+            main()
+        except SystemExit as exit:
+            code = exit.code or 0
+    assert code == status, f"exit {code}\n{out.getvalue()}\n{errors.getvalue()}"
+    return json.loads(out.getvalue()) if "--json" in arguments else out.getvalue() + errors.getvalue()

@@ -1,0 +1,45 @@
+import ast
+
+from support import ROOT, run_python
+
+import tensorkeep
+
+LAYERS = [
+    "errors",
+    "storage",
+    "blocks",
+    "catalog",
+    "values",
+    "foreign",
+    "sources",
+    "state",
+    "run",
+    "integrations",
+    "cli",
+]
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def test_each_folder_imports_only_from_those_above_it():
+    package = ROOT / "src" / "tensorkeep"
+    for path in package.glob("*/**/*.py"):
+        layer = LAYERS.index(path.relative_to(package).parts[0])
+        for module in imported_modules(path):
+            top, *rest = module.split(".")
+            assert top != "tensorkeep" or not rest or LAYERS.index(rest[0]) <= layer, f"{path} imports {module}"
+            assert top != "torch" or layer > LAYERS.index("catalog"), f"{path} imports torch"
+
+
+def test_importing_the_package_is_lazy():
+    run_python("import sys, tensorkeep; assert not {'torch', 'numpy'} & set(sys.modules)")
+
+
+def test_every_public_name_exists():
+    assert all(getattr(tensorkeep, name).__name__ == name for name in tensorkeep.__all__)
