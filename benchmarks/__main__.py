@@ -17,9 +17,8 @@ if __name__ == "__main__":
     names = parser.parse_args().sections or list(SECTIONS)
     if unknown := set(names) - SECTIONS.keys():
         parser.error(f"no section {sorted(unknown)}; choose from {', '.join(SECTIONS)}")
-    print(
-        f"{os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}, torch {torch.__version__}; {REPEATS} repeats"
-    )
+    versions = f"Python {platform.python_version()}, torch {torch.__version__}"
+    print(f"{os.cpu_count()} cores, {platform.system()}, {versions}; {REPEATS} repeats")
     report = Report()
     for name in names:
         SECTIONS[name](report)

@@ -47,7 +47,7 @@ class Fetcher:
                 if fault:
                     faults.update((block, fault) for block, _ in by_file[file])
                 else:
-                    spans += _spans(by_file[file], (16 if self.storage.remote else 4) * BLOCK_SIZE)
+                    spans += _spans(by_file[file], (16 if self.storage.remote else 2) * BLOCK_SIZE)
             in_parallel(lambda span: self._read(span, faults, progress), spans, self._threads(spans))
         except OSError as error:
             raise CheckpointError(f"Could not read {self.storage.location}: {error}") from error

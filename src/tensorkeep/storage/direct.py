@@ -6,21 +6,33 @@ from training: a direct write needs about a third of a buffered one's.
 
 import errno
 import io
-import mmap
+import itertools
 import os
 import sys
 from collections.abc import Iterable
 
 from tensorkeep.storage.interface import Chunk
+from tensorkeep.storage.pages import allocate_pages
 
 STRETCH = 4 << 20
 
 
 def write_chunks(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
+    chunks, first, size = iter(chunks), [], 0
+    for chunk in chunks:
+        first.append(chunk)
+        size += len(chunk)
+        if size > STRETCH:
+            _write_stretches(file, itertools.chain(first, chunks))
+            return
+    write_all(file, memoryview(b"".join(first)))
+
+
+def _write_stretches(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
     """Write whole stretches directly, out of an aligned buffer, and the rest through the cache."""
     import numpy as np  # its copies release the GIL; imported late so that `ls` starts quickly
 
-    buffer = np.frombuffer(mmap.mmap(-1, STRETCH), np.uint8)
+    buffer = np.frombuffer(allocate_pages(STRETCH), np.uint8)
     view, filled, direct = buffer.data, 0, None
     for chunk in chunks:
         if len(chunk) < min(STRETCH - filled, 1 << 16):

@@ -8,6 +8,7 @@ from tensorkeep.blocks.boxes import Box
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.payload import BLOCK_SIZE
 from tensorkeep.blocks.tree import Array
+from tensorkeep.storage.pages import prefer_huge_pages
 from tensorkeep.values.memory import is_flat, memory_of, padded, paired_pieces
 
 _STAGING = 32 * BLOCK_SIZE
@@ -20,6 +21,8 @@ def fill_tensors(contents: Contents, fills: Sequence[Fill]) -> None:
     direct, staged = [], []
     for array, tensor, box in fills:
         if is_flat(tensor):
+            if array.nbytes > BLOCK_SIZE:
+                prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
             direct.append(Request(array, memory_of(tensor), 0, box))
         else:
             staged.append((array, tensor, box))

@@ -1,8 +1,5 @@
 """Copy a draft's bytes into a reused host buffer, so that training may go on while they are written."""
 
-import contextlib
-import mmap
-import sys
 import weakref
 
 import numpy as np
@@ -10,11 +7,11 @@ import torch
 
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import Draft, Payload
+from tensorkeep.storage.pages import allocate_pages
 from tensorkeep.values.memory import GatheredBytes, padded, paired_pieces
 
 _SMALL = 1 << 17
 _PIECE = 32 << 20
-_MADV_WIPEONFORK = 18
 
 
 class Snapshots:
@@ -55,21 +52,10 @@ class Snapshots:
             grown = len(self._buffer) > 0
             self.release()
             # Untouched pages cost nothing, so state that has grown once gets room to grow again.
-            self._buffer = _allocate(nbytes + (nbytes // 16 if grown else 0) + (1 << 16))
+            self._buffer = np.frombuffer(allocate_pages(nbytes + (nbytes // 16 if grown else 0) + (1 << 16)), np.uint8)
         if pinned and not self._pinned:
             _pin(self._buffer)
             self._pinned = True
-
-
-def _allocate(nbytes: int) -> np.ndarray:
-    if sys.platform != "linux":
-        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    # Huge pages make the first copy quick. If forked loader workers shared the pages, each later copy would fault.
-    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
-        with contextlib.suppress(OSError):
-            memory.madvise(advice)
-    return np.frombuffer(memory, np.uint8)
 
 
 def _pin(buffer: np.ndarray) -> None:
