@@ -155,3 +155,14 @@ def cli(*arguments, status=0):
             code = exit.code or 0
     assert code == status, f"exit {code}\n{out.getvalue()}\n{errors.getvalue()}"
     return json.loads(out.getvalue()) if "--json" in arguments else out.getvalue() + errors.getvalue()
+
+
+def resumed(folder, saved, fresh):
+    """Save one set of parts, and resume into another."""
+    with tensorkeep.Run(folder) as run:
+        run.track(**saved)
+        run.save(1)
+    run = tensorkeep.Run(folder)
+    run.track(**fresh)
+    assert run.resume() == 1
+    return run

@@ -1,0 +1,92 @@
+import json
+import shutil
+import struct
+
+import pytest
+import torch
+import xxhash
+from fixtures.write_format_1 import FOLDER, train_step, trainer, values
+from support import ROOT, assert_same, cli, noise
+
+import tensorkeep
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*quantiz.*")
+
+
+def test_format_1_opens_whole():
+    assert_same(tensorkeep.load(FOLDER / "values.safetensors"), values())
+    assert_same(tensorkeep.load(FOLDER / "run")["values"], values())
+    assert not cli("verify", FOLDER / "run", "--json")["damage"]
+
+
+def test_format_1_resumes_and_goes_on(folder):
+    shutil.copytree(FOLDER / "run", folder)
+    (model, optimizer), unbroken = trainer(), trainer()
+    with tensorkeep.Run(folder) as run:
+        run.track(model=model, optimizer=optimizer)
+        assert run.resume() == 4
+        train_step(model, optimizer)
+        run.save(5)
+    for _ in range(5):
+        train_step(*unbroken)
+    assert_same(tensorkeep.load(folder)["model"], unbroken[0].state_dict())
+
+
+def test_the_record_in_the_docs_is_the_real_one():
+    shown = (ROOT / "docs/format.md").read_text().split("```json")[1].split("```")[0]
+    assert json.loads(shown) == json.loads((FOLDER / "run/checkpoints/00000001.json").read_text())
+
+
+def test_a_newer_format_is_refused_for_reading_and_saving(folder):
+    shutil.copytree(FOLDER / "run", folder)
+    path = folder / "checkpoints/00000004.json"
+    rest = path.read_bytes()[45:].replace(b'"requires":[', b'"requires":["deltas",').replace(b",]", b"]")
+    path.write_bytes(b'{"checksum":"' + xxhash.xxh3_128_hexdigest(rest).encode() + rest)
+    for use in (tensorkeep.Run(folder).resume, lambda: tensorkeep.Run(folder).save(9, state={"x": 1})):
+        with pytest.raises(tensorkeep.CheckpointError, match="newer tensorkeep: it needs deltas"):
+            use()
+
+
+def checked(data, expected):
+    assert xxhash.xxh3_128_hexdigest(data) == expected
+    return data
+
+
+def read_by_the_docs(run, number):
+    """Dicts and lists of tensors, saved by one process, read with nothing but docs/format.md."""
+    sealed = (run / f"checkpoints/{number:08d}.json").read_bytes()
+    checked(sealed[45:], sealed[13:45].decode())
+    record = json.loads(sealed)
+    index = (run / "data" / record["index"]["name"]).read_bytes()
+    root = json.loads(checked(index[record["index"]["root"] :], record["index"]["hash"]))
+    offset, trees, starts_length, rows_length, table_hash = root["tables"][0]
+    table = checked(index[offset : offset + trees + starts_length + rows_length], table_hash)
+    starts = struct.iter_unpack("<II", table[trees : trees + starts_length])
+    rows = list(struct.iter_unpack("<16sIQIB", table[trees + starts_length :]))
+
+    def block(block_hash, file_id, at, length, codec):
+        file = record["files"][file_id]
+        return checked((run / "data" / file["name"]).read_bytes()[file["header"] + at :][:length], block_hash.hex())
+
+    def value(node):
+        match node:
+            case ["array", dtype, shape, nbytes, *_]:
+                _, row = next(starts)
+                data = b"".join(block(*entry) for entry in rows[row : row + -(-nbytes // 2**20)])
+                return torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).view(shape)
+            case ["entries", _, keys, items, *_]:
+                return dict(zip([value(key) for key in keys], [value(item) for item in items], strict=True))
+            case ["items", _, items, *_]:
+                return [value(item) for item in items]
+        return node
+
+    return value(root["tree"])
+
+
+def test_the_docs_are_enough_to_write_a_reader(folder):
+    state = {"frozen": noise(2.5, 0), "nested": [{"w": torch.ones(2, 2).half(), "lr": 0.1}]}
+    with tensorkeep.Run(folder) as run:
+        run.save(1, state={"frozen": state["frozen"]})
+        run.save(2, state=state)
+    stored = read_by_the_docs(folder, 2)
+    assert_same({part: stored[part] for part in state}, state)
