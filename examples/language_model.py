@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 import tensorkeep
 
@@ -56,6 +57,13 @@ def loss_on(model, rows):
     return functional.cross_entropy(getattr(output, "logits", output).flatten(0, 1), rows[:, 1:].flatten())
 
 
+@torch.no_grad()
+def evaluate(model, rows):
+    loss = loss_on(model.eval(), rows).item()
+    model.train()
+    return loss
+
+
 def train(args):
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -64,17 +72,21 @@ def train(args):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
-    with tensorkeep.Run(args.run) as run:
-        run.track(model=model, optimizer=optimizer, scheduler=scheduler)
-        for step in range(run.resume() + 1, args.steps + 1):
-            loss = loss_on(model, rows[torch.randint(len(rows), (args.batch,))].to(device))
+    held_out, rows = rows[: 2 * args.batch].to(device), rows[2 * args.batch :]
+    data = tensorkeep.ResumableLoader(DataLoader(rows, args.batch, shuffle=True))
+
+    with tensorkeep.Run(args.run, save_every=args.save_every, keep_last=3, best="val_loss:min", config=args) as run:
+        run.track(model=model, optimizer=optimizer, scheduler=scheduler, data=data)
+        for step in run.steps(args.steps):
+            loss = loss_on(model, next(data).to(device))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             scheduler.step()
+            run.log(step, loss=loss)
             if step % args.save_every == 0:
-                print(f"step {step}: loss {loss.item():.3f}", flush=True)
-                run.save(step, metrics={"loss": loss})
+                run.log(step, val_loss=(val_loss := evaluate(model, held_out)))
+                print(f"step {step}: loss {loss.item():.3f}, val_loss {val_loss:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,12 @@ from tensorkeep.blocks.tree import Array, Entries, Node, State
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.state import attributes, generators
 from tensorkeep.state.attributes import Attributes
-from tensorkeep.state.kinds import class_kind, is_code, is_helper, kind_of
+from tensorkeep.state.kinds import BundleBase, class_kind, is_code, is_helper, kind_of
 from tensorkeep.state.optimizers import describe_parameters, local_optimizer, settings_of
 from tensorkeep.state.wrappers import ParameterNames, unwrapper
 from tensorkeep.values.classes import class_name, describe_class
 from tensorkeep.values.encode import Encoder
+from tensorkeep.values.settings import config_node
 
 
 class Capture(Encoder):
@@ -48,6 +49,10 @@ class Capture(Encoder):
         kind = None if described and described[0] == "custom" else kind_of(value)
         if kind == "generator":
             return State(kind, self.encode(generators.state_of(value)))
+        if isinstance(value, BundleBase):
+            node = self._attributes(Attributes(value, only=value.members()), None)
+            node.config = config_node(value.config)
+            return node
         if kind == "attributes":
             return self._attributes(value, ())
         if kind:

@@ -10,8 +10,10 @@ from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.record import store_metrics
 from tensorkeep.errors import ConflictError
 from tensorkeep.state.capture import Capture
+from tensorkeep.state.kinds import BundleBase
 from tensorkeep.storage.failures import write_error
 from tensorkeep.storage.locations import Location, open_parent
+from tensorkeep.values.settings import config_node
 
 
 def save(
@@ -25,7 +27,9 @@ def save(
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"save takes the state and then a path, not a {type(path).__name__}.")
-    about = About(time.time(), None, dict(store_metrics(checked_metrics(metrics or {}))))
+    if config is None and isinstance(state, BundleBase):
+        config = state.config
+    about = About(time.time(), config_node(config), dict(store_metrics(checked_metrics(metrics or {}))))
     size, chunks = file_chunks(Capture().draft(state), about)
     storage, name = open_parent(path)
     try:

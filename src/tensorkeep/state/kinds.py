@@ -16,6 +16,15 @@ Kind = Literal["module", "optimizer", "generator", "attributes", "object"]
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
+class BundleBase:
+    """What capture and restore need of a `Bundle`, which itself needs them."""
+
+    config: Any
+
+    def members(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
 def class_kind(cls: type) -> Kind | None:
     if issubclass(cls, torch.nn.Module):
         return "module"
@@ -23,7 +32,7 @@ def class_kind(cls: type) -> Kind | None:
         return "optimizer"
     if issubclass(cls, GENERATORS) and not issubclass(cls, random.SystemRandom):
         return "generator"
-    if issubclass(cls, Attributes):
+    if issubclass(cls, (Attributes, BundleBase)):
         return "attributes"
     if callable(getattr(cls, "state_dict", None)) and callable(getattr(cls, "load_state_dict", None)):
         return "object"

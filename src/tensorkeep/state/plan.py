@@ -1,6 +1,7 @@
 """A restore that has been checked and has changed nothing yet."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -111,6 +112,15 @@ class Plan:
         """Read all that is not going into live memory. Damage found here has cost nothing."""
         self.decoder.flush()
 
+    def carry_out(self) -> None:
+        try:
+            self.read_live()
+        except CheckpointError as error:
+            raise type(error)(f"{error}\nThe target is now partly filled.") from error
+        self.apply()
+        for warning in self.warnings:
+            warnings.warn(warning, stacklevel=2)
+
     def read_live(self) -> None:
         self.touched = bool(self._fills or self._requests)
         fill_tensors(self.contents, self._fills)
@@ -120,8 +130,9 @@ class Plan:
         self.touched = True
         # Autograd should notice that these changed, as it would after `copy_`.
         torch.autograd.graph.increment_version([tensor for _, tensor, _ in self._fills])
+        changes, self._changes = self._changes, []  # they refer to the plan, and the cycle would hold their memory
         with torch.no_grad():
-            for _, change in sorted(self._changes, key=lambda change: change[0]):
+            for _, change in sorted(changes, key=lambda change: change[0]):
                 change()
 
 

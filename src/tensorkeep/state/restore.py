@@ -17,17 +17,19 @@ from tensorkeep.errors import bullet_lines
 from tensorkeep.state import attributes, generators
 from tensorkeep.state.attributes import Attributes
 from tensorkeep.state.keys import Matching
-from tensorkeep.state.kinds import is_code, is_helper, kind_of
+from tensorkeep.state.kinds import BundleBase, is_code, is_helper, kind_of
 from tensorkeep.state.modules import plan_module
 from tensorkeep.state.optimizers import is_ordinary, plan_optimizer
 from tensorkeep.state.plan import Plan, is_tensor_node
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.tensors import fill_live, stored_shape
 from tensorkeep.values import classes
+from tensorkeep.values.config import Config
 from tensorkeep.values.containers import MAPPINGS, SEQUENCES
+from tensorkeep.values.settings import config_change, config_node
 
 _DICTS = ("dict", "OrderedDict", "Counter", "defaultdict")
-_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace, Config)
 
 
 def is_trackable(value: Any) -> bool:
@@ -58,6 +60,20 @@ class Restore:
 
     def module(self, live: torch.nn.Module, node: Node, path: Path, matching: Matching) -> LoadReport:
         return plan_module(self.plan, live, node, path, matching, self.merge)
+
+    def bundle(self, live: BundleBase, node: Node, path: Path, only: list[str] | None = None) -> None:
+        """Every member must be there, and the bundle's other attributes are none of the checkpoint's business."""
+        stored = fields(node)
+        if lacking := [name for name in only or live.members() if name not in stored]:
+            remedy = (
+                f"Load the others with from_checkpoint(only={[name for name in live.members() if name in stored]!r})."
+            )
+            raise self.plan.mismatch(path, [f"{name} is live, not saved" for name in lacking], remedy)
+        if self.plan.resuming and isinstance(node, State):
+            self.plan.warnings += config_change(node.config, config_node(live.config), self.plan.contents.place)
+        current = vars(live)
+        for name in only or (stored if isinstance(node, State) else live.members()):
+            self._attribute(live, name, current, stored[name], path)
 
     def finish(self) -> Plan:
         """Optimizers wait until every parameter has its name."""
@@ -121,6 +137,8 @@ class Restore:
             self._optimizers.append((live, node, path))
         elif kind == "generator":
             self._generator(live, node, path)
+        elif isinstance(live, BundleBase):
+            self.bundle(live, node, path)
         elif kind in ("attributes", None):
             self._attributes(live if kind else Attributes(live), node, path)
         else:
@@ -162,8 +180,13 @@ class Restore:
             live = current.get(name)
             if is_helper(live) and not kind_of(live) and isinstance(child, State):
                 self._attributes(attributes.inner(selection, name, live), child, (*path, name))
-            elif (value := self.slot(live, child, (*path, name))) is not live or name not in current:
-                self.plan.later(functools.partial(_set_attribute, selection.obj, name, value))
+            else:
+                self._attribute(selection.obj, name, current, child, path)
+
+    def _attribute(self, owner: Any, name: str, current: dict[str, Any], node: Node, path: Path) -> None:
+        live = current.get(name)
+        if (value := self.slot(live, node, (*path, name))) is not live or name not in current:
+            self.plan.later(functools.partial(_set_attribute, owner, name, value))
 
     def _require_saved(self, current: dict[Any, Any], stored: Any, path: Path, remedy: str) -> None:
         """A value that the checkpoint lacks simply goes, but a network that it lacks would stay random unnoticed."""
@@ -287,7 +310,7 @@ def _has_fields(value: Any) -> bool:
 
 
 def _stores_fields(node: Entries, live: Any) -> bool:
-    if node.kind in ("Namespace", "SimpleNamespace"):
+    if node.kind in ("Namespace", "SimpleNamespace", "Config"):
         return isinstance(live, _NAMESPACES)
     found = classes.find_class(str(node.extra), [type(live)]) if node.kind in ("dataclass", "object") else None
     return found is not None and found.cls is type(live)

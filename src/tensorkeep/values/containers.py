@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkeep.values import ndarrays
+from tensorkeep.values.config import Config
 
 DEFAULT_FACTORIES: dict[str | None, Any] = {None: None} | {
     cls.__name__: cls
@@ -45,6 +46,7 @@ MAPPINGS: dict[str, Callable[[dict[Any, Any], Any], Any]] = {
     "defaultdict": lambda entries, factory: collections.defaultdict(DEFAULT_FACTORIES[factory], entries),
     "Namespace": lambda entries, _: _with_attributes(argparse.Namespace(), entries),
     "SimpleNamespace": lambda entries, _: _with_attributes(types.SimpleNamespace(), entries),
+    "Config": lambda entries, _: _with_attributes(Config(), entries),
     "objects": lambda fields, _: ndarrays.build_objects(fields),
     "records": lambda fields, _: ndarrays.build_records(fields),
     "record": lambda fields, _: fields["array"][()],

@@ -17,6 +17,7 @@ from tensorkeep.blocks.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, It
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.values import atoms, composites, memory, ndarrays, rows
 from tensorkeep.values.classes import Opaque, class_name, describe_class, fields_of
+from tensorkeep.values.config import Config
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 
 _INLINE_BYTES = 4096
@@ -222,9 +223,10 @@ _BY_TYPE: dict[type, Callable[[Encoder, Any], Node]] = {
     collections.defaultdict: _default_dict,
     argparse.Namespace: lambda encoder, value: encoder.entries("Namespace", vars(value)),
     types.SimpleNamespace: lambda encoder, value: encoder.entries("SimpleNamespace", vars(value)),
+    Config: lambda encoder, value: encoder.entries("Config", vars(value)),
     Opaque: lambda encoder, value: encoder.entries(value._kind, value.fields, value.name),
-    list: Encoder.sequence,
-    collections.deque: Encoder.sequence,
+    list: lambda encoder, value: encoder.sequence(value),
+    collections.deque: lambda encoder, value: encoder.sequence(value),
     tuple: lambda encoder, value: encoder.items("tuple", value),
     set: _set,
     frozenset: _set,

@@ -1,0 +1,1 @@
+"""`ResumableLoader`, and the three ways in which it makes a pass repeatable."""

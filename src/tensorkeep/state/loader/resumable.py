@@ -1,0 +1,100 @@
+"""`ResumableLoader`."""
+
+import operator
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from tensorkeep.errors import CheckpointError, MismatchError
+from tensorkeep.state.loader.indexed import IndexedPasses
+from tensorkeep.state.loader.position import Passes, Position
+from tensorkeep.state.loader.streamed import ReplayedPasses, StreamedPasses
+
+
+class ResumableLoader:
+    """Wraps a `DataLoader` so that, once tracked, it resumes at the very batch, with the same augmentation.
+
+    `for batch in data` is the rest of the current epoch, and `next(data)` goes on for ever.
+
+        for epoch in range(data.epoch, 10):
+            for batch in data:
+                ...
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        if not isinstance(loader, DataLoader):
+            raise TypeError(f"ResumableLoader wraps a DataLoader, not a {type(loader).__name__}.")
+        self.loader = loader
+        # Drawn once, so that the script's seed decides the order, and two loaders differ.
+        seed = int(
+            torch.randint(2**62, (), generator=loader.generator, device=getattr(loader.generator, "device", "cpu"))
+        )
+        self._position = Position(seed)
+        self._passes: Passes
+        if type(loader).__iter__ is not DataLoader.__iter__:
+            self._kind, self._passes = "replayed", ReplayedPasses(loader)
+        elif isinstance(loader.dataset, IterableDataset):
+            self._kind, self._passes = "streamed", StreamedPasses(loader)
+        else:
+            self._kind, self._passes = "indexed", IndexedPasses(loader, seed)
+        self._pass: Generator[Any, None, None] | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The number of passes that have been exhausted."""
+        return self._position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. Naming the current one changes nothing, so a resumed loop may call it."""
+        if operator.index(epoch) != self.epoch:
+            self._move_to(Position(self._position.seed, operator.index(epoch)))
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        """`dataset`, `batch_size` and the rest are the loader's."""
+        if name.startswith("_") or name == "loader":
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        # One pass serves every iterator, so that a `break` loses no prefetched batch and restarts no worker.
+        position = self._position
+        while self._position is position:
+            self._pass = self._pass or self._passes.remaining(position)
+            try:
+                batch = next(self._pass)
+            except StopIteration:
+                self._move_to(Position(position.seed, position.epoch + 1))
+                return
+            except BaseException:
+                self._pass = None
+                raise
+            position.batches += 1
+            yield batch
+
+    def __next__(self) -> Any:
+        for _ in range(2):
+            for batch in self:
+                return batch
+        raise CheckpointError("The loader gives no batch in a whole epoch. Is the data set smaller than one batch?")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**vars(self._position), "detail": self._passes.detail(self._position), "kind": self._kind}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("kind") != self._kind:
+            raise MismatchError(
+                f"The saved state is not that of a ResumableLoader over this kind of data ({self._kind})."
+            )
+        position = Position(state["seed"], state["epoch"], state["batches"], dict(state["detail"]))
+        self._move_to(position)
+        self._passes.adopt(position)
+
+    def _move_to(self, position: Position) -> None:
+        if self._pass:
+            self._pass.close()
+        self._position, self._pass = position, None

@@ -1,0 +1,135 @@
+"""`Config`: settings with attribute access."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+import types
+from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+from tensorkeep.errors import CheckpointError, NotFoundError, UnsupportedValueError
+from tensorkeep.storage.locations import Location, open_parent
+
+
+class Config(MutableMapping[str, Any]):
+    """Settings in order, read and written as attributes or items. Nested settings are `Config`s too.
+
+    It is made from a dict, a `Namespace`, a dataclass or an OmegaConf container, and from keywords.
+
+        config = tensorkeep.Config(args, lr=1e-3)
+    """
+
+    def __init__(self, values: Any = None, /, **more: Any) -> None:
+        settings = {} if values is None else as_mapping(values)
+        if settings is None:
+            raise TypeError(
+                f"A config is a dict, a Namespace, a dataclass or OmegaConf's, not a {type(values).__name__}."
+            )
+        for name, value in {**settings, **more}.items():
+            self[name] = value
+
+    # The settings are the instance's attributes, so one called `items` or `values` is read as itself.
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"A setting's name is a string, not {name!r}.")
+        vars(self)[name] = _nested(value)
+
+    def __delitem__(self, name: str) -> None:
+        del vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"The config has no setting {name!r}. It has: {', '.join(self) or 'none'}.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mapping) and vars(self) == as_mapping(other)
+
+    def __repr__(self) -> str:
+        settings = [f"{name}={value!r}" for name, value in vars(self).items()]
+        if len(line := f"Config({', '.join(settings)})") <= 80:
+            return line
+        return "Config(\n" + "".join("    " + setting.replace("\n", "\n    ") + ",\n" for setting in settings) + ")"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: Config.to_dict(v) if isinstance(v, Config) else v for name, v in vars(self).items()}
+
+    def to_json(self, path: Location) -> None:
+        """Write the file atomically. As in any JSON, tuples become lists, and paths strings."""
+        try:
+            text = json.dumps(vars(self), indent=2, ensure_ascii=False, default=_for_json)
+        except TypeError as error:
+            raise UnsupportedValueError(
+                f"Cannot write {os.fspath(path)}: {error}. Use tensorkeep.save for it."
+            ) from None
+        storage, name = open_parent(path)
+        storage.put(name, [text.encode() + b"\n"], overwrite=True)
+
+    @classmethod
+    def from_json(cls, path: Location) -> Config:
+        storage, name = open_parent(path)
+        try:
+            return cls(read_json_object(storage.read(name), os.fspath(path)))
+        except FileNotFoundError:
+            raise NotFoundError(f"{os.fspath(path)} does not exist.") from None
+
+
+def read_json_object(data: bytes, place: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{place} is not valid JSON: {error}. Correct it, and save it as UTF-8.") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{place} holds a JSON {type(value).__name__}, where an object, {{...}}, is expected.")
+    return value
+
+
+def as_mapping(value: Any) -> dict[Any, Any] | None:
+    value = from_omegaconf(value)
+    if isinstance(value, (Config, argparse.Namespace, types.SimpleNamespace)):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return dict(value) if isinstance(value, Mapping) else None
+
+
+def from_omegaconf(value: Any) -> Any:
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not omegaconf.OmegaConf.is_config(value):
+        return value
+    try:
+        return omegaconf.OmegaConf.to_container(value, resolve=True)
+    except omegaconf.errors.OmegaConfBaseException:  # such as a resolver that only Hydra's process has
+        return omegaconf.OmegaConf.to_container(value)
+
+
+def _nested(value: Any) -> Any:
+    settings = as_mapping(value)
+    if settings is None:
+        return from_omegaconf(value)
+    return Config(settings) if all(isinstance(name, str) for name in settings) else settings
+
+
+def _for_json(value: Any) -> Any:
+    if (settings := as_mapping(value)) is not None:
+        return settings
+    if isinstance(value, Path):
+        return str(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"JSON cannot hold the setting {value!r}")
