@@ -27,5 +27,5 @@ bench: .venv/.test
 	touch $@
 
 .venv/.test: .venv/.package
-	$(BIN)/pip install --quiet $(TORCH) --editable . --group dev
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[plot]' --group dev
 	touch $@

@@ -17,6 +17,10 @@ def test_format_1_opens_whole():
     assert_same(tensorkeep.load(FOLDER / "values.safetensors"), values())
     assert_same(tensorkeep.load(FOLDER / "run")["values"], values())
     assert not cli("verify", FOLDER / "run", "--json")["damage"]
+    run = tensorkeep.Run(FOLDER / "run")
+    assert [(c.step, c.pins) for c in run.checkpoints()] == [(1, ["kept"]), (2, []), (4, [])]
+    assert (run.best.step, run.best.config, run.latest.provenance.host) == (2, {"lr": 0.5}, "example")
+    assert run.history() == {"loss": ([1, 2, 3, 4], [1, 0.125, 1 / 3, 0.25])}
 
 
 def test_format_1_resumes_and_goes_on(folder):

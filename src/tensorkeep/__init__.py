@@ -10,6 +10,7 @@ from tensorkeep.errors import (
     DamagedError,
     MismatchError,
     NotFoundError,
+    Preempted,
     UnsupportedValueError,
 )
 
@@ -17,35 +18,51 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line and other readers start without torch.
 _HOMES = {
+    "Attributes": "state.attributes",
+    "Bundle": "state.bundle",
     "Checkpoint": "sources.checkpoint",
+    "Config": "values.config",
     "Opaque": "values.classes",
+    "ResumableLoader": "state.loader.resumable",
     "Run": "run.run",
+    "check_resume": "run.check",
     "load": "sources.checkpoint",
     "register": "values.classes",
     "save": "state.files",
 }
 
 __all__ = [
+    "Attributes",
+    "Bundle",
     "Checkpoint",
     "CheckpointError",
+    "Config",
     "ConfigChanged",
     "ConflictError",
     "DamagedError",
     "MismatchError",
     "NotFoundError",
     "Opaque",
+    "Preempted",
+    "ResumableLoader",
     "Run",
     "UnsupportedValueError",
+    "check_resume",
     "load",
     "register",
     "save",
 ]
 
 if TYPE_CHECKING:
+    from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run
     from tensorkeep.sources.checkpoint import Checkpoint, load
+    from tensorkeep.state.attributes import Attributes
+    from tensorkeep.state.bundle import Bundle
     from tensorkeep.state.files import save
+    from tensorkeep.state.loader.resumable import ResumableLoader
     from tensorkeep.values.classes import Opaque, register
+    from tensorkeep.values.config import Config
 else:
 
     def __getattr__(name: str) -> object:

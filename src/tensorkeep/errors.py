@@ -27,6 +27,17 @@ class UnsupportedValueError(CheckpointError):
     """A value cannot be stored, or could not be given back."""
 
 
+class Preempted(SystemExit):
+    """A signal has ended the training, after `step` was saved. Uncaught, it exits with 128 plus the signal."""
+
+    def __init__(self, signal: int, step: int) -> None:
+        super().__init__(128 + signal)
+        self.signal, self.step = signal, step
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Preempted, (self.signal, self.step)
+
+
 class ConfigChanged(UserWarning):
     """A run is resumed with other settings than it was saved with."""
 

@@ -70,6 +70,8 @@ class State(_Branch):
     """For an optimizer: each parameter's name, dtype and shape."""
     settings: dict[str, str] | None = None
     """For an optimizer: what it was made with, as text."""
+    config: Node = None
+    """For a bundle: what it is built from."""
 
 
 Node = Union[None, bool, int, float, str, Array, Text, Items, Entries, State]  # noqa: UP007

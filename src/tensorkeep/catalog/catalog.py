@@ -58,14 +58,26 @@ class Catalog:
         return self._entries.get(number)
 
     def removed_entries(self) -> list[Entry]:
-        """Reads every removed checkpoint's record, which nothing else needs."""
-        found = self._map(self._read, sorted(self.removed & self.numbers))
-        return [entry for entry in found if isinstance(entry, Entry) and not entry.record.void]
+        """Reads every removed checkpoint's record, which `refresh` does not."""
+        return self._read_entries(self.removed)
+
+    def annotated_entries(self) -> list[Entry]:
+        """The checkpoints that have notes, removed or not."""
+        return self._read_entries(set(self._notes))
+
+    def learn_removal(self, number: int) -> None:
+        """For a removal that the caller has just written, to spare a listing."""
+        self.removed.add(number)
+        self._entries.pop(number, None)
 
     def policy(self) -> Policy:
         """As the newest save stored it."""
         entries = self.entries()
         return entries[-1].record.policy if entries else self.head.policy if self.head else Policy()
+
+    def _read_entries(self, numbers: set[int]) -> list[Entry]:
+        found = self._map(self._read, sorted(numbers & self.numbers))
+        return [entry for entry in found if isinstance(entry, Entry) and not entry.record.void]
 
     def _learn(self, record_names: set[str], note_names: set[str]) -> None:
         for name in record_names:

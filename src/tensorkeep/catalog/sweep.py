@@ -46,6 +46,11 @@ def total_size(catalog: Catalog, names: Iterable[str]) -> int:
 def sweep(catalog: Catalog) -> int:
     """Delete what no checkpoint needs. Returns the bytes freed."""
     settle(catalog)
+    return delete_garbage(catalog)
+
+
+def delete_garbage(catalog: Catalog) -> int:
+    """Every record and note that the catalog knows must be durable."""
     doomed = garbage(catalog, catalog.entries())
     freed = total_size(catalog, doomed)
     for name in doomed:

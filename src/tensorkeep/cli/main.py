@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli import ls, show, verify
+from tensorkeep.cli import diff, ls, pin, plot, prune, rm, show, unpin, verify
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ls.ls, show.show, verify.verify):
+for command in (ls.ls, show.show, verify.verify, diff.diff, plot.plot, pin.pin, unpin.unpin, rm.rm, prune.prune):
     app.command(command.__name__.rstrip("_"))(command)
 
 

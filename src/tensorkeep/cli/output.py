@@ -14,6 +14,7 @@ from tensorkeep.blocks.contents import Progress
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 SOURCE_HELP = "A run, RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER, RUN@PIN, or a file."
+CHECKPOINT_HELP = "RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER or RUN@PIN."
 
 
 def plain(text: str) -> str:
@@ -45,6 +46,17 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Col
 
 def print_json(value: Any) -> None:
     typer.echo(json.dumps(_strict(value), indent=2))
+
+
+def report(summary: Any, sentence: str, as_json: bool) -> None:
+    if as_json:
+        print_json(summary)
+    else:
+        say(plain(sentence))
+
+
+def abridged(text: str, most: int | None) -> str:
+    return text if most is None or len(text) <= most else text[: most - 3] + "..."
 
 
 def _strict(value: Any) -> Any:

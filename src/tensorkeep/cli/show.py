@@ -6,14 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, State, Text, arrays, children, fields, unwrap, walk
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, plain, print_json, print_table, say
+from tensorkeep.blocks.tree import Array, Entries, Items, Node, State, arrays, children, fields, unwrap, walk
+from tensorkeep.cli.output import SOURCE_HELP, AsJson, abridged, count, plain, print_json, print_table, say
 from tensorkeep.errors import format_size
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
+from tensorkeep.values.compare import as_json_value, inline, is_scalar, small_values
 
 _MOST_CHILDREN = 24
 _MOST_TEXT = 70
+_ABOUT = ("config", "provenance")
 
 
 def show(
@@ -36,11 +38,17 @@ def show(
             {"path": "/".join(at), "dtype": a.dtype, "shape": a.shape, "nbytes": a.nbytes}
             for a, at in arrays(tree, path).items()
         ]
-        values = {at: node.text if isinstance(node, Text) else node for at, node in found.items() if _is_scalar(node)}
-        print_json(summary | {"tensors": tensors, "values": values})
+        values = {at: as_json_value(node) for at, node in found.items() if is_scalar(node)}
+        about = {name: as_json_value(opened.about_node(name)) for name in _ABOUT}
+        print_json(summary | about | {"tensors": tensors, "values": values})
         return
     say(plain(opened.source))
     print_table(["", ""], list(_facts(summary)))
+    for name in () if part else _ABOUT:
+        if (node := opened.about_node(name)) is not None:
+            say()
+            most = None if everything else _MOST_TEXT
+            print_table([name.upper(), ""], [[".".join(at), abridged(text, most)] for at, text in small_values(node)])
     say()
     rows = _rows(path[-1], tree, 0, everything) if path else _child_rows(tree, 0, everything)
     print_table(["NAME", "SIZE", "CONTENT"], list(rows) or list(_rows("value", tree, 0, everything)), right=[1])
@@ -75,10 +83,6 @@ def _is_optimizer(node: Node) -> bool:
     return isinstance(node, Entries) and len(node.keys) < 8 and {"state", "param_groups"} <= fields(node).keys()
 
 
-def _is_scalar(node: Node) -> bool:
-    return not isinstance(node, (Array, Entries, Items, State))
-
-
 def _child_rows(node: Node, depth: int, everything: bool) -> Iterator[list[str]]:
     found = list(children(node))
     nested = any(isinstance(unwrap(child), Entries) for _, child in found)
@@ -93,8 +97,8 @@ def _rows(name: str, node: Node, depth: int, everything: bool) -> Iterator[list[
     label, inner = "  " * depth + name, unwrap(node)
     if isinstance(inner, Array):
         yield [label, format_size(inner.nbytes), f"{inner.dtype} {inner.shape}" + (", tied" if inner.tie else "")]
-    elif (text := _inline(inner)) is not None:
-        yield [label, "", text if everything or len(text) <= _MOST_TEXT else text[: _MOST_TEXT - 3] + "..."]
+    elif (text := inline(inner)) is not None:
+        yield [label, "", abridged(text, None if everything else _MOST_TEXT)]
     else:
         assert isinstance(inner, (Entries, Items))
         held = arrays(inner)
@@ -105,14 +109,3 @@ def _rows(name: str, node: Node, depth: int, everything: bool) -> Iterator[list[
             return
         yield [label, size, f"{kind}, {count(len(held), 'tensor')}" if held else kind]
         yield from _child_rows(inner, depth + 1, everything)
-
-
-def _inline(node: Node) -> str | None:
-    """Small values, and flat lists of them, on one line."""
-    if isinstance(node, Text):
-        from tensorkeep.values.atoms import readable
-
-        return readable(node)
-    if isinstance(node, Items) and all(map(_is_scalar, node.items)):
-        return ("[{}]" if node.kind == "list" else "({})").format(", ".join(str(_inline(item)) for item in node.items))
-    return repr(node) if _is_scalar(node) else None

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.catalog.record import RNG_PART, is_reserved
+from tensorkeep.blocks.tree import Entries
+from tensorkeep.catalog.record import HISTORY_PART, RNG_PART, is_reserved
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.kinds import is_helper
 from tensorkeep.state.restore import is_trackable
+from tensorkeep.values.encode import Encoder
 
 
 def check_part_names(names: Iterable[object]) -> None:
@@ -41,3 +43,13 @@ def capture(tracked: Mapping[str, Any], state: Mapping[str, Any] | None) -> Draf
     if not tracked and not state:
         raise ValueError("There is nothing to save. Call track(model=...) first, or pass state=.")
     return Capture().draft({**tracked, **state, RNG_PART: generators.global_state()})
+
+
+def add_history(draft: Draft, history: object) -> None:
+    assert isinstance(draft.tree, Entries)
+    encoded = Encoder().draft(history)
+    for payload in encoded.payloads.values():
+        payload.stable = True
+    draft.tree.keys.append(HISTORY_PART)
+    draft.tree.values.append(encoded.tree)
+    draft.payloads.update(encoded.payloads)

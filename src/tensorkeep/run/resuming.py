@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from tensorkeep.blocks.tree import fields
+from tensorkeep.blocks.tree import Node, fields
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.names import DATA, DATA_NAME, number_of
 from tensorkeep.catalog.notes import Entry
@@ -14,6 +14,7 @@ from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.team import Team, agree, from_leader
 from tensorkeep.errors import CheckpointError, DamagedError, MismatchError, NotFoundError, bullet_lines, choices
+from tensorkeep.sources.history import History, stored_history
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import generators
 from tensorkeep.state.plan import Plan
@@ -40,6 +41,8 @@ class Resumption:
         self._plan: Plan | None = None
         self._restored: list[str] = []
         self._rng: Any = None
+        self.history = History()
+        self.config: Node = None
         self.warnings: list[Warning] = []
         """For the caller to issue once the Run is consistent, since a warning may be made to raise."""
 
@@ -129,6 +132,8 @@ class Resumption:
             restore.into(self.parts[name], stored[name], (name,))
         self._plan = restore.finish()
         self._rng = opened.decoder().load(opened.reserved(RNG_PART))
+        leaders = InRun(self.storage, opened.entry, opened.fetcher) if self.team.rank else opened
+        self.history, self.config = stored_history(leaders), leaders.about_node("config")
 
     def _read(self, opened: InRun) -> None:
         assert self._plan

@@ -2,63 +2,115 @@
 
 from __future__ import annotations
 
-import operator
+import contextlib
+import functools
+import logging
+import signal
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.pending import wait_for_saves
-from tensorkeep.catalog.record import Record, store_metrics
-from tensorkeep.catalog.team import Solo
+from tensorkeep.catalog.record import Policy, Record, store_metrics
+from tensorkeep.catalog.retention import check_policy
+from tensorkeep.catalog.select import check_pin_name, parse_best, ranked
+from tensorkeep.catalog.team import Solo, Team, from_leader
 from tensorkeep.catalog.writer import Writer
-from tensorkeep.errors import CheckpointError, ConflictError
-from tensorkeep.run import parts as run_parts
+from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, Preempted, choices
 from tensorkeep.run.background import Background
+from tensorkeep.run.journal import Journal, checked_step
+from tensorkeep.run.parts import add_history, capture, check_trackable
 from tensorkeep.run.resuming import Resumption
+from tensorkeep.run.saver import Saver
+from tensorkeep.run.schedule import Duration, Schedule
+from tensorkeep.run.signals import DEFAULT_SIGNALS, SignalWatch
 from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves, stored_history
 from tensorkeep.sources.resolve import read_catalog
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.values.settings import config_change, config_node
 from tensorkeep.values.snapshot import Snapshots
+
+logger = logging.getLogger("tensorkeep")
+
+step_observers: dict[str, Callable[[Run, int, Mapping[str, Any]], None]] = {}
+"""By location: how `check_resume` sees, and interrupts, a run that the user's function makes."""
 
 
 class Run:
-    """Saves and resumes training. Making one writes nothing, so an evaluator can open a live run."""
+    """Saves and resumes training. Making one writes nothing, so an evaluator can open a live run.
 
-    def __init__(self, location: Location) -> None:
+        with tensorkeep.Run("runs/gpt2", save_every="10min", keep_last=3, best="val_loss:min") as run:
+            run.track(model=model, optimizer=optimizer)
+            for step in run.steps(10_000):
+                run.log(step, loss=train_step())
+
+    What is kept is the union of the `keep_` rules and the pins. Without `keep_last`, nothing is removed.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        *,
+        config: Any = None,
+        save_every: int | Duration | None = None,
+        best: str | None = None,
+        keep_last: int | None = None,
+        keep_best: int = 1,
+        keep_every: int | None = None,
+        keep_unscored: int = 0,
+        thin_to: str | Iterable[str] | None = None,
+        keep_full: int = 2,
+        signals: Iterable[int] | None = DEFAULT_SIGNALS,
+    ) -> None:
+        thinning = None if thin_to is None else (thin_to,) if isinstance(thin_to, str) else tuple(thin_to)
+        policy = check_policy(Policy(best, keep_last, keep_best, keep_every, keep_unscored, thinning, keep_full))
         self._storage = open_storage(location)
+        self._saver = Saver(Writer(self._storage), policy, config_node(config))
+        self._schedule, self._signals = Schedule(save_every), SignalWatch(signals)
+        self._background, self._snapshots, self._journal = Background(self._storage), Snapshots(), Journal()
+        self._team: Team = Solo()
         self._parts: dict[str, Any] = {}
-        self._writer = Writer(self._storage)
-        self._background = Background(self._storage)
-        self._snapshots = Snapshots()
-        self._parent: Record | None = None
-        self._step: int | None = None
-        self._partly_filled = False
+        self._resumed = self._attached = self._partly_filled = self._stopping = self._has_saved = False
+        self._step = 0
+        """The last step that was resumed, saved or ended."""
+        self._ranking_step: int | None = None
         self.resumed_from: Checkpoint | None = None
 
     def track(self, **parts: Any) -> None:
-        run_parts.check_trackable(parts)
+        """Name the live objects that `save` stores and `resume` restores. The global generators are implied."""
+        check_trackable(parts)
         self._parts.update(parts)
 
-    def resume(self, at: str | int | None = None, *, missing_ok: Iterable[str] = ()) -> int:
+    def resume(self, at: str | int | None = None, *, missing_ok: str | Iterable[str] = ()) -> int:
+        """Restore the tracked objects from the newest whole checkpoint, or from `at`. Returns the step, 0 if new."""
         self.wait()
         wait_for_saves(self._storage)
-        resumption = Resumption(self._storage, self._writer.committer.take_over, Solo(), self._parts, list(missing_ok))
+        self._saver.provenance.start()
+        allowed = [missing_ok] if isinstance(missing_ok, str) else list(missing_ok)
+        resumption = Resumption(self._storage, self._saver.writer.committer.take_over, self._team, self._parts, allowed)
         try:
             opened = resumption.run(None if at is None else str(at))
         except BaseException:
             self._partly_filled |= bool(resumption.partly_filled)
+            self._attached = False
             raise
-        self._partly_filled = False
-        self._parent = opened.entry.record if opened else None
+        self._resumed = self._attached = True
+        self._partly_filled, self._ranking_step = False, None
+        self._saver.continue_from(opened.entry.record if opened else None)
+        self._saver.writer.lender.restored(opened.fetcher.verified if opened else ())
+        self._schedule.restart_clock()
         self._step = opened.entry.record.step if opened else 0
-        self._writer.lender.restored(opened.fetcher.verified if opened else ())
         self.resumed_from = Checkpoint._of(opened.afresh()) if opened else None
-        for warning in resumption.warnings:
-            warnings.warn(warning, stacklevel=2)
+        if opened:
+            self._journal = Journal(resumption.history, self._step)
+            logger.info("Resumed %s at step %d.", opened.source, self._step)
+            for warning in config_change(resumption.config, self._saver.config, opened.source) + resumption.warnings:
+                warnings.warn(warning, stacklevel=2)
         return self._step
 
     def save(
@@ -67,49 +119,112 @@ class Run:
         *,
         state: Mapping[str, Any] | None = None,
         metrics: Mapping[str, Any] | None = None,
+        pin: str | None = None,
         block: bool = False,
         full: bool = False,
     ) -> None:
-        step = operator.index(step)
-        self.wait()
-        if self._partly_filled:
-            raise CheckpointError("A resume failed halfway, and the tracked objects are partly filled.")
-        if self._step is None:
-            wait_for_saves(self._storage)
-            entries = self._writer.committer.take_over().entries()
-            self._parent = entries[-1].record if entries else None
-        if step < (reached := self._step if self._step is not None else self._parent.step if self._parent else 0):
-            raise ConflictError(
-                f"{self._storage.location} is at step {reached}. Call resume() first, or resume(at=STEP) to roll back."
-            )
-        summary = Record(step=step, time=time.time(), metrics=store_metrics(checked_metrics(metrics or {})))
-        draft = run_parts.capture(self._parts, state)
-        self._step = step
+        """Save the tracked parts and those in `state`. Returns once they may be changed; the rest is background work.
 
-        def write() -> None:
-            self._parent = self._writer.save(draft, summary, self._parent, full=full)
-
-        if block:
-            write()
-        else:
+        With `block`, it is durable on return and takes no copy of the state. With `full`, it borrows nothing.
+        """
+        step, given = checked_step(step), checked_metrics(metrics or {})
+        if pin is not None:
+            check_pin_name(pin)
+        self._finish_background()
+        self._check_may_save(step, state)
+        draft = capture(self._parts, state)
+        scores, history = self._journal.for_save(step, given)
+        add_history(draft, history if self._team.rank == 0 else None)
+        summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
+        job = functools.partial(
+            self._write, functools.partial(self._saver.save, draft, summary, self._team, self._journal.late, full=full)
+        )
+        if not block:
             self._snapshots.freeze(draft)
-            self._background.start(write)
+        self._saver.expect(scores)
+        self._step, self._journal.saved_step, self._has_saved = max(self._step, step), step, True
+        if block:
+            try:
+                job()
+            except BaseException:
+                self._forget_failed_save()
+                raise
+        else:
+            self._background.start(job)
+        self._schedule.restart_clock()
+
+    def steps(self, total: int | None = None) -> Iterator[int]:
+        """Resume, unless that was done, and yield the steps left. Each ends in `end_step`; the last is saved."""
+        total = None if total is None else checked_step(total)
+        if not self._resumed:
+            self.resume()
+        self._stopping = False
+        return self._steps(total)
+
+    def end_step(self, step: int) -> None:
+        """Say that the state is consistent. Saves if that is due; after a signal, saves, waits and raises."""
+        self._end_step(checked_step(step), last=False)
+
+    def stop(self) -> None:
+        """Have this step saved when it ends, and `steps` yield no more."""
+        self._stopping = True
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._stopping or bool(self._signals.received)
+
+    def log(self, step: int, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Add numbers or one-element tensors to the curves, and to the metrics of exactly this step's checkpoint."""
+        step, logged = checked_step(step), {**values, **more} if values else more
+        self._journal.log(step, logged)
+        best = self._saver.policy.best
+        if (
+            best
+            and (metric := best.rpartition(":")[0]) in logged
+            and self._saver.would_rank(checked_metrics(logged)[metric])
+        ):
+            self._ranking_step = step
+        if self._journal.late:
+            self._start_late_notes()
+
+    def history(self) -> Curves:
+        """Each metric's steps and values. Before a resume or a save, those of the latest checkpoint come first."""
+        history = History()
+        if not self._attached:
+            history.extend(run_curves(self._catalog()))
+        elif self._saver.parent:
+            add_late_metrics(history, Catalog(self._storage).refresh(), self._saver.parent)
+        history.extend(self._journal.curves())
+        return history.curves()
 
     def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
         return [Checkpoint._of(InRun(self._storage, entry)) for entry in self._catalog().entries()]
 
     @property
     def latest(self) -> Checkpoint | None:
         return next(reversed(self.checkpoints()), None)
 
+    @property
+    def best(self) -> Checkpoint | None:
+        catalog = self._catalog()
+        found = ranked(catalog.entries(), self._saver.policy.best or catalog.policy().best)
+        return Checkpoint._of(InRun(self._storage, found[0])) if found else None
+
     def wait(self) -> None:
-        self._background.wait()
+        """Wait until every save is durable, and raise the error of one that failed."""
+        self._finish_background()
+        self._start_late_notes()
+        self._finish_background()
 
     def close(self) -> None:
+        """Wait, then give back the snapshot's memory and the signal handlers."""
         try:
             self.wait()
         finally:
             self._snapshots.release()
+            self._signals.stop()
+        self._warn_if_never_scored()
 
     def __enter__(self) -> Run:
         return self
@@ -117,5 +232,118 @@ class Run:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return f"Run({self._storage.location!r})"
+
+    def _steps(self, total: int | None) -> Iterator[int]:
+        self._signals.start()
+        try:
+            while total is None or self._step < total:
+                step = self._step + 1
+                yield step
+                if self._end_step(step, last=step == total):
+                    break
+            self.wait()
+        finally:
+            self._signals.stop()
+
+    def _end_step(self, step: int, *, last: bool) -> bool:
+        """Returns whether the loop should stop."""
+        self._signals.start()
+        if observe := step_observers.get(self._storage.identity):
+            observe(self, step, self._parts)
+        every = self._saver.policy.keep_every
+        due = (
+            last
+            or step == self._ranking_step
+            or self._schedule.is_due(step, self._step)
+            or bool(every and step % every == 0)
+        )
+        received, stopping = self._signals.received, self._stopping
+        if self._background.failed:
+            self._finish_background()
+        if (due or stopping or received) and step != self._journal.saved_step:
+            self.save(step, block=bool(received))
+        self._step = step
+        if received:
+            self.wait()
+            logger.warning("%s: step %d is saved in %s.", signal.Signals(received).name, step, self._storage.location)
+            self._signals.stop(honoured=True)
+            raise KeyboardInterrupt if received == signal.SIGINT else Preempted(received, step)
+        if self._journal.late:
+            self._start_late_notes()
+        return stopping
+
+    def _check_may_save(self, step: int, state: Mapping[str, Any] | None) -> None:
+        place = self._storage.location
+        if self._partly_filled:
+            raise CheckpointError(
+                f"A resume of {place} failed halfway and left the objects partly filled. Resume again."
+            )
+        if not self._attached:
+            self._attach()
+        if step < (reached := self._saver.parent.step if self._saver.parent else 0):
+            raise ConflictError(
+                f"Cannot save step {step}: {place} is at step {reached}. Call resume() to go on from there, "
+                "resume(at=STEP) to roll back, or choose another folder to start anew."
+            )
+        names = [*self._parts, *(state or ())]
+        if not self._has_saved and (
+            unknown := [name for name in self._saver.policy.thin_to or () if name not in names]
+        ):
+            raise ValueError(f"thin_to names {choices(unknown)}, but the parts are {choices(names)}.")
+
+    def _attach(self) -> None:
+        """A save without a resume continues the latest checkpoint."""
+        wait_for_saves(self._storage)
+        latest = from_leader(self._team, lambda: self._saver.writer.committer.take_over().entries()[-1:])
+        self._saver.continue_from(latest[0].record if latest else None)
+        self._attached = True
+        if latest and not self._has_saved and not self._resumed:
+            try:
+                history = stored_history(InRun(self._storage, latest[0]))
+            except DamagedError as error:
+                warnings.warn(f"{error}\nThe run's curves begin anew.", stacklevel=4)
+                return
+            history.extend(self._journal.curves())
+            self._journal = Journal(history)
+
+    def _write(self, save: Callable[[], None]) -> None:
+        save()
+        self._note_late()
+
+    def _note_late(self) -> None:
+        while self._journal.late:
+            if self._team.rank:
+                self._journal.late.clear()
+            self._saver.note_late(self._journal.late)
+
+    def _start_late_notes(self) -> None:
+        """A job in flight does this itself when it ends."""
+        if self._journal.late and not (self._background.busy or self._background.failed):
+            self._background.start(self._note_late)
+
+    def _finish_background(self) -> None:
+        try:
+            self._background.wait()
+        except Exception:
+            self._forget_failed_save()
+            raise
+
+    def _forget_failed_save(self) -> None:
+        self._journal.saved_step = self._saver.parent.step if self._saver.parent else -1
+
     def _catalog(self) -> Catalog:
+        wait_for_saves(self._storage)
+        self._start_late_notes()
         return read_catalog(self._storage)
+
+    def _warn_if_never_scored(self) -> None:
+        policy, known = self._saver.policy, self._journal.history.numbers
+        if self._has_saved and known and policy.best and not policy.keep_unscored and self._team.rank == 0:
+            with contextlib.suppress(CheckpointError):
+                if parse_best(policy.best)[0] not in known and self.best is None:
+                    warnings.warn(
+                        f"best={policy.best!r} names a metric that was never given. The run has: {choices(known)}.",
+                        stacklevel=3,
+                    )

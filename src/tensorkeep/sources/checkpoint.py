@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Union
 
 from tensorkeep.blocks.reader import damage_error
 from tensorkeep.blocks.tree import narrowed
+from tensorkeep.catalog import annotate
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.metrics import checked_metrics
+from tensorkeep.errors import CheckpointError
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import explained, read_source, resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location
+from tensorkeep.values.config import Config
 
 Source = Union[str, "os.PathLike[str]", "Checkpoint"]
 
@@ -51,6 +56,22 @@ class Checkpoint:
         return dict(self._opened.metrics)
 
     @property
+    def config(self) -> Config | None:
+        """As it was given to `Run` or `save`, without its secrets."""
+        config: Config | None = explained(self._opened, lambda opened: opened.about("config"))
+        return config
+
+    @property
+    def provenance(self) -> Config | None:
+        """The command, git state, versions, host and devices of its save, and the checkpoint that it continues."""
+        provenance = explained(self._opened, lambda opened: opened.about("provenance"))
+        return None if provenance is None else Config(provenance)
+
+    @property
+    def pins(self) -> list[str]:
+        return list(self._opened.entry.pins) if isinstance(self._opened, InRun) else []
+
+    @property
     def parts(self) -> list[str]:
         return explained(self._opened, lambda opened: opened.parts)
 
@@ -72,6 +93,36 @@ class Checkpoint:
                 raise damage_error(opened.source, damage)
 
         explained(self._opened.afresh(), check)
+
+    def add_metrics(self, values: Mapping[str, Any]) -> None:
+        """Score it after its save. Like the three methods below, this is safe beside training, from any process."""
+        self._annotate(annotate.add_metrics, checked_metrics(values))
+
+    def pin(self, name: str) -> None:
+        """Keep it whole until it is unpinned, and make it `RUN@name`. Raises if a prune got there first."""
+        self._annotate(annotate.pin, name)
+
+    def unpin(self, name: str) -> None:
+        self._annotate(annotate.unpin, name)
+
+    def delete(self) -> None:
+        """Remove it for good, unless it is pinned."""
+        self._annotate(annotate.delete)
+
+    def _annotate(self, write: Callable[..., None], *arguments: object) -> None:
+        opened = self._opened
+        if not isinstance(opened, InRun):
+            raise CheckpointError(
+                f"{self.source} is not in a run, so it has no pins or late metrics and is not pruned."
+            )
+        catalog = Catalog(opened.storage)
+        try:
+            write(catalog, opened.entry.number, *arguments)
+        except OSError as error:
+            if isinstance(error, CheckpointError):
+                raise
+            raise CheckpointError(f"Could not change {self.source}: {error}") from error
+        self._opened = InRun(opened.storage, catalog.refresh().entry(opened.entry.number) or opened.entry)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and self._identity() == other._identity()

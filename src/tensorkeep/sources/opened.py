@@ -24,8 +24,11 @@ class Opened(ABC):
     def contents(self) -> Contents: ...
 
     @abstractmethod
-    def about(self, name: str) -> Any:
+    def about_node(self, name: str) -> Node:
         """The `config` or the `provenance`, or None."""
+
+    def about(self, name: str) -> Any:
+        return self.decoder().load(self.about_node(name))
 
     @abstractmethod
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:

@@ -17,6 +17,7 @@ from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_parent, open_storage
 
 Result = TypeVar("Result")
+Source = TypeVar("Source", bound=Opened)
 
 _ATTEMPTS = 10
 
@@ -107,7 +108,7 @@ def _open_file(location: str) -> Opened:
                 raise
 
 
-def explained(opened: Opened, read: Callable[[Opened], Result]) -> Result:
+def explained(opened: Source, read: Callable[[Source], Result]) -> Result:
     """Removed is not damaged."""
     try:
         return read(opened)

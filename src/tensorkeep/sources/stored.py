@@ -1,7 +1,6 @@
 """Sources in tensorkeep's own format: a checkpoint of a run, and a single file."""
 
 from functools import cached_property
-from typing import Any
 
 from tensorkeep.blocks.contents import Progress
 from tensorkeep.blocks.fetch import Fetcher
@@ -44,8 +43,8 @@ class InRun(Opened):
     def reserved(self, part: str) -> Node:
         return fields(self.contents.tree)[part] if part in self.entry.parts else None
 
-    def about(self, name: str) -> Any:
-        return self.decoder().load(fields(self.reserved(ABOUT_PART)).get(name))
+    def about_node(self, name: str) -> Node:
+        return fields(self.reserved(ABOUT_PART)).get(name)
 
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
         return self.contents.find_damage(self.entry.parts, progress)
@@ -70,8 +69,8 @@ class InFile(Opened):
     def contents(self) -> BlockContents:
         return self._contents
 
-    def about(self, name: str) -> Any:
-        return self.decoder().load(self._about.config) if name == "config" else None
+    def about_node(self, name: str) -> Node:
+        return self._about.config if name == "config" else None
 
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
         return self._contents.find_damage(None, progress)

@@ -1,0 +1,86 @@
+"""Write notes. Any process may, beside the writer."""
+
+from collections.abc import Mapping
+
+from tensorkeep.blocks.seal import seal_json
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.names import FOLDERS, NOTES, RECORDS, random_id, temporary_path
+from tensorkeep.catalog.notes import RECORD, Entry, Note
+from tensorkeep.catalog.record import store_metrics
+from tensorkeep.catalog.select import check_pin_name, select
+from tensorkeep.catalog.stored import source_name
+from tensorkeep.catalog.sweep import sweep
+from tensorkeep.errors import ConflictError, NotFoundError, choices
+from tensorkeep.storage.interface import Storage
+
+_ATTEMPTS = 10
+
+
+def write_note(storage: Storage, number: int, note: Note) -> None:
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        note_id = random_id()
+        try:
+            storage.publish(
+                f"{NOTES}/{number:08d}-{note_id[:16]}.note", seal_json(note), temporary_path(number, note_id)
+            )
+            break
+        except FileNotFoundError:  # a sweep took the temporary file, or a copy of the run lacks the empty folder
+            if not attempts_left:
+                raise
+            storage.prepare(FOLDERS)
+    storage.sync(NOTES)
+
+
+def write_removal(storage: Storage, number: int) -> None:
+    """The caller syncs the folder, as the sweep does before it acts on this."""
+    storage.publish(f"{NOTES}/{number:08d}.removed", b"", "")
+
+
+def remove(catalog: Catalog, number: int) -> None:
+    catalog.storage.prepare(FOLDERS)
+    catalog.storage.sync(RECORDS)  # were the record lost and its number taken again, the note would remove a stranger
+    write_removal(catalog.storage, number)
+    catalog.storage.sync(NOTES)
+
+
+def require_unpinned(catalog: Catalog, entry: Entry) -> Entry:
+    if entry.pins:
+        source = source_name(catalog.storage, entry.number)
+        raise ConflictError(f"{source} is pinned as {choices(entry.pins)}. Unpin it first, if it is to go.")
+    return entry
+
+
+def delete(catalog: Catalog, number: int) -> None:
+    require_unpinned(catalog, select(catalog.refresh(), f"#{number}"))
+    remove(catalog, number)
+    sweep(catalog)
+
+
+def _current(catalog: Catalog, number: int) -> Entry:
+    entry = select(catalog.refresh(), f"#{number}")
+    catalog.storage.sync(RECORDS)  # as for a removal
+    return entry
+
+
+def pin(catalog: Catalog, number: int, name: str) -> None:
+    check_pin_name(name)
+    if name not in _current(catalog, number).pins:
+        write_note(catalog.storage, number, Note(pin=name))
+    select(catalog.refresh(), f"#{number}")  # a prune that began before the note is not bound by it
+
+
+def unpin(catalog: Catalog, number: int, name: str) -> None:
+    entry = _current(catalog, number)
+    if name not in entry.pins:
+        raise NotFoundError(
+            f"{source_name(catalog.storage, number)} has no pin {name!r}. Its pins: {choices(entry.pins)}."
+        )
+    pins = [file for file, note in entry.notes.items() if note and note.pin == name]
+    write_note(catalog.storage, number, Note(unpin=name, supersedes=[RECORD, *pins]))
+
+
+def add_metrics(catalog: Catalog, number: int, metrics: Mapping[str, float]) -> None:
+    earlier = [
+        file for file, note in _current(catalog, number).notes.items() if note and note.metrics.keys() & metrics.keys()
+    ]
+    write_note(catalog.storage, number, Note(metrics=store_metrics(metrics), supersedes=earlier))

@@ -1,0 +1,46 @@
+"""Act on a retention policy."""
+
+import msgspec
+
+from tensorkeep.catalog.annotate import write_note, write_removal
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.names import FOLDERS, NOTES
+from tensorkeep.catalog.notes import Note
+from tensorkeep.catalog.record import Policy
+from tensorkeep.catalog.retention import Verdict, judge
+from tensorkeep.catalog.sweep import delete_garbage, garbage, settle, total_size
+
+
+def prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
+    """Returns what was decided, and the bytes freed."""
+    settle(catalog)
+    verdict = judge(catalog.entries(), policy)
+    try:
+        _write_notes(catalog, verdict)
+    except FileNotFoundError:  # a copy of the run that lacks the empty folder
+        catalog.storage.prepare(FOLDERS)
+        _write_notes(catalog, verdict)
+    if verdict.thinned:
+        settle(catalog)
+    elif verdict.removed:
+        catalog.storage.sync(NOTES)
+    return verdict, delete_garbage(catalog)
+
+
+def rehearse_prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
+    verdict = judge(catalog.entries(), policy)
+    left = [
+        msgspec.structs.replace(
+            entry, parts=[part for part in entry.parts if part not in verdict.thinned.get(entry, ())]
+        )
+        for entry in verdict.kept
+    ]
+    return verdict, total_size(catalog, garbage(catalog, left))
+
+
+def _write_notes(catalog: Catalog, verdict: Verdict) -> None:
+    for entry in verdict.removed:
+        write_removal(catalog.storage, entry.number)
+        catalog.learn_removal(entry.number)
+    for entry, parts in verdict.thinned.items():
+        write_note(catalog.storage, entry.number, Note(drop=parts))

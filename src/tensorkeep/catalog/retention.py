@@ -1,0 +1,84 @@
+"""Decide what to keep: the union of simple rules."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorkeep.catalog.notes import Entry
+from tensorkeep.catalog.record import Policy
+from tensorkeep.catalog.select import current_line, parse_best, ranked
+
+
+class Verdict(NamedTuple):
+    kept: dict[Entry, list[str]]
+    """With the reasons."""
+    removed: list[Entry]
+    thinned: dict[Entry, list[str]]
+    """With the parts to drop."""
+
+
+def check_policy(policy: Policy) -> Policy:
+    least = {"keep_last": 0, "keep_best": 0, "keep_every": 1, "keep_unscored": 0, "keep_full": 1}
+    for name, bound in least.items():
+        value = getattr(policy, name)
+        if (value is not None or name not in ("keep_last", "keep_every")) and (type(value) is not int or value < bound):
+            raise ValueError(f"{name}={value!r} must be a whole number, {bound} or more.")
+    if policy.best is not None:
+        parse_best(policy.best)
+    if policy.keep_last == 0 and not (
+        policy.keep_every or (policy.best and (policy.keep_best or policy.keep_unscored))
+    ):
+        raise ValueError("keep_last=0 alone would keep nothing. Choose 1 or more, or add best= or keep_every=.")
+    if policy.thin_to == ():
+        raise ValueError(
+            "thin_to=() would keep nothing of a checkpoint. Name the parts to keep, as in thin_to=('model',)."
+        )
+    return policy
+
+
+def judge(entries: Sequence[Entry], policy: Policy) -> Verdict:
+    """`entries` are oldest first."""
+    reasons: dict[Entry, list[str]] = defaultdict(list)
+    whole = [entry for entry in entries if not entry.thinned]
+    finite = [entry for entry in whole if entry.record.finite]
+    # These stay whole, whatever the policy.
+    for entry in entries:
+        if entry.pins or entry.protected:
+            reasons[entry].append(f"pinned {' '.join(entry.pins)}" if entry.pins else "has an unreadable note")
+    for entry in whole[-1:]:
+        reasons[entry].append("newest that can be resumed")
+    for entry in finite[-1:]:
+        if entry is not whole[-1]:
+            reasons[entry].append("last with finite parameters")
+    spared = {*reasons, *whole[-policy.keep_full :]}
+    for reason, chosen in _by_policy(entries, policy).items():
+        for entry in chosen:
+            reasons[entry].append(reason)
+    kept = {entry: reasons[entry] for entry in entries if entry in reasons}
+    thinned = {
+        entry: dropped
+        for entry in (kept if policy.thin_to else ())
+        if entry not in spared
+        and (dropped := [part for part in entry.user_parts if part not in (policy.thin_to or ())])
+        and dropped != entry.user_parts
+    }
+    return Verdict(kept, [entry for entry in entries if entry not in kept], thinned)
+
+
+def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[Entry]]:
+    if policy.keep_last is None:
+        return {"no keep_last": entries}
+    chosen = {f"last {policy.keep_last}": _newest(entries, policy.keep_last)}
+    if policy.best:
+        metric = parse_best(policy.best)[0]
+        chosen[f"best {metric}"] = ranked(entries, policy.best)[: policy.keep_best]
+        unscored = [entry for entry in current_line(entries) if metric not in entry.metrics]
+        chosen["not yet scored"] = _newest(unscored, policy.keep_unscored)
+    if every := policy.keep_every:
+        by_step = {entry.record.step: entry for entry in entries if entry.record.step % every == 0}
+        chosen[f"every {every}"] = list(by_step.values())
+    return chosen
+
+
+def _newest(entries: Sequence[Entry], count: int) -> Sequence[Entry]:
+    return entries[-count:] if count else []

@@ -1,0 +1,24 @@
+"""`tensorkeep pin`."""
+
+from typing import Annotated
+
+import typer
+
+from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, report
+from tensorkeep.sources.checkpoint import Checkpoint
+
+
+def pin(
+    source: Annotated[str, typer.Argument(help=CHECKPOINT_HELP)],
+    name: Annotated[str, typer.Argument(help="The checkpoint is then also RUN@NAME.")],
+    as_json: AsJson = False,
+) -> None:
+    """Keep a checkpoint whole, whatever the retention policy says.
+
+    \b
+    tensorkeep pin runs/gpt2@best paper-v1
+    """
+    checkpoint = Checkpoint(source)
+    checkpoint.pin(name)
+    summary = {"source": checkpoint.source, "step": checkpoint.step, "pins": checkpoint.pins}
+    report(summary, f"Pinned {checkpoint.source}, step {checkpoint.step}, as {name}.", as_json)

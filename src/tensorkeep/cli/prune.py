@@ -1,0 +1,55 @@
+"""`tensorkeep prune`."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from tensorkeep.catalog import prune as pruning
+from tensorkeep.catalog.retention import check_policy
+from tensorkeep.cli.output import AsJson, count, print_json, print_table, say
+from tensorkeep.errors import format_size
+from tensorkeep.sources.resolve import open_run
+
+
+def prune(
+    run: Annotated[str, typer.Argument(help="A run's folder.")],
+    keep_last: Annotated[int | None, typer.Option(metavar="N", help="The newest N.")] = None,
+    keep_best: Annotated[int | None, typer.Option(metavar="N", help="The best N, by the run's metric.")] = None,
+    keep_every: Annotated[int | None, typer.Option(metavar="N", help="Every step that is a multiple of N.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Apply the run's stored retention policy, or these changes to it, once.
+
+    It is safe beside training. Without a keep-last, stored or given, nothing is removed.
+
+    \b
+    tensorkeep prune runs/gpt2 --keep-last 2 --dry-run
+    """
+    catalog = open_run(run)
+    given = {"keep_last": keep_last, "keep_best": keep_best, "keep_every": keep_every}
+    policy = msgspec.structs.replace(catalog.policy(), **{name: n for name, n in given.items() if n is not None})
+    if keep_best and policy.best is None:
+        raise ValueError(
+            f"--keep-best needs a metric, and {run} was not saved with Run(best=...). Pin what should stay."
+        )
+    verdict, freed = (pruning.rehearse_prune if dry_run else pruning.prune)(catalog, check_policy(policy))
+    rows = [
+        {
+            "number": entry.number,
+            "step": entry.record.step,
+            "action": "thin" if entry in verdict.thinned else "keep" if entry in verdict.kept else "remove",
+            "reasons": verdict.kept.get(entry, []),
+        }
+        for entry in sorted([*verdict.kept, *verdict.removed], key=lambda entry: entry.order)
+    ]
+    if as_json:
+        print_json({"dry_run": dry_run, "checkpoints": rows, "freed": freed})
+        return
+    table = [[f"#{row['number']}", str(row["step"]), str(row["action"]), ", ".join(row["reasons"])] for row in rows]  # type: ignore[arg-type]
+    print_table(["#", "STEP", "ACTION", "KEPT AS"], table, right=(0, 1))
+    removed, size = count(len(verdict.removed), "checkpoint"), format_size(freed)
+    say(f"Would remove {removed} and free {size}." if dry_run else f"Removed {removed} and freed {size}.")
+    if policy.keep_last is None:
+        say("Nothing is removed without --keep-last.")

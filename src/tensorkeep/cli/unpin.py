@@ -1,0 +1,30 @@
+"""`tensorkeep unpin`."""
+
+from typing import Annotated
+
+import typer
+
+from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, report
+from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.resolve import split_source
+
+
+def unpin(
+    source: Annotated[str, typer.Argument(help=CHECKPOINT_HELP)],
+    name: Annotated[str | None, typer.Argument(help="Not needed if the source is RUN@PIN.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take a pin away. The next prune may then remove the checkpoint.
+
+    \b
+    tensorkeep unpin runs/gpt2@paper-v1
+    tensorkeep unpin runs/gpt2@1500 paper-v1
+    """
+    at = split_source(source)[1]
+    checkpoint = Checkpoint(f"{source}@{name}" if name and at is None else source)
+    if (name := name or (at if at in checkpoint.pins else None)) is None:
+        raise NotFoundError(f"Name the pin to take from {checkpoint.source}. Its pins: {choices(checkpoint.pins)}.")
+    checkpoint.unpin(name)
+    summary = {"source": checkpoint.source, "step": checkpoint.step, "pins": checkpoint.pins}
+    report(summary, f"{checkpoint.source}, step {checkpoint.step}, is no longer pinned as {name}.", as_json)

@@ -1,0 +1,123 @@
+"""What happens to a draft once it is taken: write, note late scores, prune."""
+
+import math
+from collections import deque
+
+import msgspec
+
+from tensorkeep.blocks.payload import Draft
+from tensorkeep.blocks.tree import Node, dict_node, fields
+from tensorkeep.catalog import annotate
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.notes import Entry
+from tensorkeep.catalog.prune import prune
+from tensorkeep.catalog.record import ABOUT_PART, Policy, Record, is_reserved
+from tensorkeep.catalog.select import current_line, parse_best, ranked
+from tensorkeep.catalog.stored import source_name
+from tensorkeep.catalog.team import Team, from_leader
+from tensorkeep.catalog.writer import Writer
+from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.run.provenance import Provenance
+from tensorkeep.storage.failures import DiskFullError
+
+LateMetrics = deque[tuple[int, dict[str, float]]]
+
+
+class Saver:
+    """Used by one thread at a time: the background's, or the training's while no save is in flight."""
+
+    def __init__(self, writer: Writer, policy: Policy, config: Node) -> None:
+        self.writer, self.policy, self.config = writer, policy, config
+        self.provenance = Provenance()
+        self.parent: Record | None = None
+        self.resumed: Record | None = None
+        self._scores: list[float] = []
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.writer.committer.catalog
+
+    def continue_from(self, parent: Record | None) -> None:
+        self.parent = self.resumed = parent
+        stored = self.catalog.policy()
+        if self.policy.best is None and stored.best:  # a restart that forgets `best=` must not cost the best checkpoint
+            self.policy = msgspec.structs.replace(self.policy, best=stored.best, keep_best=stored.keep_best)
+        self._learn_scores(
+            [entry for entry in self.catalog.entries() if parent and entry.record.sequence <= parent.sequence]
+        )
+
+    def would_rank(self, score: float) -> bool:
+        assert self.policy.best
+        better = sum(kept <= parse_best(self.policy.best)[1] * score for kept in self._scores)
+        return not math.isnan(score) and better < self.policy.keep_best
+
+    def expect(self, metrics: dict[str, float]) -> None:
+        """Count a score whose checkpoint is still on its way."""
+        if self.policy.best:
+            metric, sign = parse_best(self.policy.best)
+            self._scores = [*self._scores, sign * metrics.get(metric, math.nan)]
+
+    def save(self, draft: Draft, summary: Record, team: Team, late: LateMetrics, *, full: bool) -> None:
+        parts = fields(draft.tree) | {ABOUT_PART: self._about(team) if team.rank == 0 else None}
+        summary = msgspec.structs.replace(summary, policy=self.policy)
+        try:
+            self.parent = self.writer.save(
+                Draft(dict_node(parts), draft.payloads), summary, self.parent, team, full=full
+            )
+        except DiskFullError as error:
+            kept = {
+                part: node
+                for part, node in parts.items()
+                if is_reserved(part) or part in (self.policy.thin_to or parts)
+            }
+            if len(kept) == len(parts):
+                raise
+            summary = msgspec.structs.replace(summary, thinned=True)
+            self.parent = self.writer.save(Draft(dict_node(kept), draft.payloads), summary, self.parent, team)
+            saved = source_name(self.writer.storage, self.parent.number)
+            raise DiskFullError(
+                f"{error} Only {choices(self.policy.thin_to or ())} fitted, and is saved as {saved}, "
+                "which cannot be resumed."
+            ) from error
+        from_leader(team, lambda: self._tidy(late))
+
+    def note_late(self, late: LateMetrics) -> None:
+        by_step: dict[int, dict[str, float]] = {}
+        while late:
+            step, values = late.popleft()
+            by_step.setdefault(step, {}).update(values)
+        if not (by_step and self.parent):
+            return
+        entries = [entry for entry in self.catalog.refresh().entries() if entry.record.sequence <= self.parent.sequence]
+        for step, entry in {entry.record.step: entry for entry in current_line(entries)}.items():
+            if step in by_step and not by_step[step].items() <= entry.metrics.items():
+                try:
+                    annotate.add_metrics(self.catalog, entry.number, by_step[step])
+                except NotFoundError:  # removed just now; the history has the values
+                    continue
+                self.expect(by_step[step])
+
+    def _tidy(self, late: LateMetrics) -> None:
+        try:
+            self.note_late(late)
+            if self.policy.keep_last is not None or self.policy.thin_to or self.catalog.refresh().removed:
+                prune(self.catalog, self.policy)
+        except OSError as error:
+            place = self.writer.storage.location
+            raise CheckpointError(f"The checkpoint is saved, but {place} could not be pruned: {error}") from error
+        self._learn_scores(self.catalog.entries())
+
+    def _learn_scores(self, entries: list[Entry]) -> None:
+        if self.policy.best:
+            metric, sign = parse_best(self.policy.best)
+            self._scores = [
+                sign * entry.metrics[metric] for entry in ranked(entries, self.policy.best)[: self.policy.keep_best]
+            ]
+
+    def _about(self, team: Team) -> Node:
+        provenance = fields(self.provenance.node(team.size))
+        for name, record in (("continues", self.parent), ("resumed_from", self.resumed)):
+            provenance[name] = (
+                dict_node({"number": record.number, "step": record.step, "id": record.save_id}) if record else None
+            )
+        return dict_node({"config": self.config, "provenance": dict_node(provenance)})

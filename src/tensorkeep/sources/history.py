@@ -1,0 +1,104 @@
+"""The curves of a run, as its checkpoints store them."""
+
+import math
+import struct
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.record import HISTORY_PART, Record
+from tensorkeep.sources.resolve import GoneError, explained
+from tensorkeep.sources.stored import InRun
+
+Curves = dict[str, tuple[list[int], list[float]]]
+
+ROW = struct.Struct("<Iqd")
+_ROW_FIELDS = [("name", "<u4"), ("step", "<i8"), ("value", "<f8")]
+_SEALED = 1 << 20
+
+
+class History:
+    """Logged values as packed rows. Chunks never change, so a save borrows them like any other bytes."""
+
+    def __init__(self, names: Iterable[str] = (), chunks: Iterable[bytes] = ()) -> None:
+        self.numbers = {name: number for number, name in enumerate(names)}
+        self.chunks = list(chunks)
+        self.tail = bytearray()
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self.tail += ROW.pack(self.numbers.setdefault(name, len(self.numbers)), step, value)
+
+    def extend(self, curves: Curves) -> None:
+        for name, (steps, values) in curves.items():
+            number = self.numbers.setdefault(name, len(self.numbers))
+            self.tail += b"".join([ROW.pack(number, step, value) for step, value in zip(steps, values, strict=True)])
+
+    def to_part(self) -> dict[str, object]:
+        if self.tail:
+            self.chunks.append(bytes(self.tail))
+            self.tail = bytearray()
+        # Merging chunks of like size keeps them few, and writes a row only a few times in all.
+        while len(self.chunks) > 1 and len(self.chunks[-2]) < min(_SEALED, 2 * len(self.chunks[-1])):
+            self.chunks[-2:] = [b"".join(self.chunks[-2:])]
+        return {"names": tuple(self.numbers), "chunks": tuple(self.chunks)}
+
+    def rows_from(self, step: int, *, tail_only: bool = False) -> list[tuple[int, str, float]]:
+        """The step, name and value of each row at or past a step."""
+        names, rows = list(self.numbers), _rows([self.tail] if tail_only else [*self.chunks, self.tail])
+        return [(at, names[number], value) for number, at, value in rows[rows["step"] >= step].tolist()]
+
+    def drop_after(self, step: int) -> None:
+        kept = [(rows := _rows([chunk]))[rows["step"] <= step].tobytes() for chunk in self.chunks]
+        self.chunks = [chunk for chunk in kept if chunk]
+
+    def curves(self) -> Curves:
+        """By step, with the later of two values for one step."""
+        import numpy as np
+
+        rows = _rows([*self.chunks, self.tail])
+        rows = rows[np.lexsort((rows["step"], rows["name"]))]
+        last = np.ones(len(rows), bool)
+        last[:-1] = (np.diff(rows["step"]) != 0) | (np.diff(rows["name"]) != 0)
+        rows = rows[last]
+        parts = np.split(rows, np.searchsorted(rows["name"], range(1, len(self.numbers))))
+        return {
+            name: (p["step"].tolist(), p["value"].tolist())
+            for name, p in zip(self.numbers, parts, strict=False)
+            if len(p)
+        }
+
+
+def _rows(chunks: Iterable[bytes | bytearray]) -> Any:
+    import numpy as np
+
+    return np.frombuffer(b"".join(chunks), _ROW_FIELDS)
+
+
+def stored_history(opened: InRun) -> History:
+    """Up to the checkpoint's step, with the metrics that it got after its save."""
+    part = opened.decoder().load(opened.reserved(HISTORY_PART)) or {"names": (), "chunks": ()}
+    history, step = History(part["names"], part["chunks"]), opened.entry.record.step
+    history.drop_after(step)
+    logged = {name: value for _, name, value in history.rows_from(step)}
+    history.add(step, {name: value for name, value in opened.metrics.items() if logged.get(name, math.nan) != value})
+    return history
+
+
+def run_curves(catalog: Catalog) -> Curves:
+    """The latest checkpoint's history, with the scores that an evaluator has added to those on the way to it."""
+    while entries := catalog.entries():
+        try:
+            history = explained(InRun(catalog.storage, entries[-1]), stored_history)
+        except GoneError:
+            catalog.refresh()
+            continue
+        add_late_metrics(history, catalog, entries[-1].record)
+        return history.curves()
+    return {}
+
+
+def add_late_metrics(history: History, catalog: Catalog, latest: Record) -> None:
+    for entry in catalog.annotated_entries():
+        if entry.record.sequence <= latest.sequence and not latest.abandons(entry.record):
+            history.add(entry.record.step, entry.metrics)

@@ -1,0 +1,140 @@
+import datetime
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from support import run_python, steps_of
+
+import tensorkeep
+
+
+def counting_run(folder, **arguments):
+    run, state = tensorkeep.Run(folder, **arguments), {"count": 0}
+    run.track(state=state)
+    return run, state
+
+
+def test_steps_resume_save_when_due_and_save_the_last(folder):
+    for total, expected in ((7, [1, 2, 3, 4, 5, 6, 7]), (7, []), (10, [8, 9, 10])):
+        run, state = counting_run(folder, save_every=3)
+        assert [state.update(count=state["count"] + 1) or step for step in run.steps(total)] == expected
+    assert steps_of(folder) == [3, 6, 7, 9, 10] and state["count"] == 10
+
+
+def test_strides_that_pass_a_multiple_are_saved(folder):
+    with counting_run(folder, save_every=100)[0] as run:
+        for step in range(0, 400, 70):
+            run.end_step(step)
+    assert steps_of(folder) == [140, 210, 350]
+
+
+@pytest.mark.parametrize("every", ["10min", "0.1h 240 seconds", datetime.timedelta(minutes=10)])
+def test_saving_by_time(folder, monkeypatch, every):
+    start, elapsed = time.monotonic(), [0]
+    monkeypatch.setattr(time, "monotonic", lambda: start + elapsed[0])
+    for _ in counting_run(folder, save_every=every)[0].steps(7):
+        elapsed[0] += 250
+    assert steps_of(folder) == [3, 6, 7]
+
+
+@pytest.mark.parametrize("every", [0, 1.5, True, "10", "soon", "5 weeks", "0s"])
+def test_a_bad_interval_is_refused(folder, every):
+    with pytest.raises(ValueError, match="save_every"):
+        tensorkeep.Run(folder, save_every=every)
+
+
+def test_stop(folder):
+    run, _ = counting_run(folder)
+    for step in run.steps():
+        if step == 4:
+            run.stop()
+    assert run.stop_requested and steps_of(folder) == [4]
+
+
+def test_half_a_step_is_never_saved(folder):
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(ZeroDivisionError), counting_run(folder, save_every=1)[0] as run:
+        for step in run.steps(5):
+            assert signal.getsignal(signal.SIGTERM) != before
+            _ = 1 / (3 - step)
+    assert steps_of(folder) == [1, 2] and signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_ends_the_step_then_reaches_the_earlier_handler(folder, number):
+    seen = []
+    original = signal.signal(number, earlier := lambda *_: seen.append(steps_of(folder)))
+    run, state = counting_run(folder)
+    try:
+        with pytest.raises(tensorkeep.Preempted) as caught:
+            for step in run.steps(9):
+                if step == 3:
+                    signal.raise_signal(number)
+                state["count"] += 1
+        assert signal.getsignal(number) is earlier
+    finally:
+        signal.signal(number, original)
+    assert (caught.value.code, seen, tensorkeep.load(folder)) == (128 + number, [[3]], {"state": {"count": 3}})
+
+
+@pytest.mark.parametrize(("presses", "saved"), [(1, [1]), (2, [])])
+def test_ctrl_c(folder, presses, saved):
+    run, _ = counting_run(folder)
+    with pytest.raises(KeyboardInterrupt):
+        for _ in run.steps(9):
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+    assert steps_of(folder) == saved
+
+
+def test_off_the_main_thread(folder):
+    thread = threading.Thread(target=lambda: list(counting_run(folder)[0].steps(2)))
+    thread.start()
+    thread.join()
+    assert steps_of(folder) == [2]
+
+
+def test_a_signal_that_no_step_honours_is_not_swallowed(folder):
+    code = """
+        import signal, sys, tensorkeep
+        for step in tensorkeep.Run(sys.argv[1]).steps():
+            signal.raise_signal(signal.SIGTERM)
+            break
+    """
+    run_python(code, folder, status=-signal.SIGTERM)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_workers_of_any_loader_outlive_a_signal_to_the_group(folder, number):
+    code = """
+        import multiprocessing, os, sys, time, tensorkeep
+        from torch.utils.data import DataLoader
+        data = tensorkeep.ResumableLoader(DataLoader(range(99), num_workers=1, persistent_workers=True))
+        next(data)
+        run = tensorkeep.Run(sys.argv[1])
+        run.track(data=data)
+        for step in run.steps(9):
+            with multiprocessing.Pool(1) as pool:  # ends its child with SIGTERM, which must still work
+                pool.map(abs, [1])
+            plain = iter(DataLoader(range(99), num_workers=1))
+            if step == 2:
+                os.killpg(0, int(sys.argv[2]))
+                time.sleep(0.5)
+            for _ in range(10):
+                next(data), next(plain)
+        print("exported")
+    """
+    output = run_python(code, folder, int(number), status=128 + number, start_new_session=True)
+    assert "exported" not in output and "Traceback" not in output
+    assert steps_of(folder) == [2]
+
+
+def test_a_changed_config_is_announced(folder):
+    list(counting_run(folder, config={"optim": {"lr": 0.1}, "same": torch.nn.ReLU, "old": 1})[0].steps(1))
+    run, _ = counting_run(folder, config={"optim": {"lr": 0.2}, "same": torch.nn.ReLU})
+    with pytest.warns(
+        tensorkeep.ConfigChanged, match=r":\n  optim.lr: saved 0.1, now 0.2\n  old: saved 1, now nothing\n.*in force"
+    ):
+        run.resume()
