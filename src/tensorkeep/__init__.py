@@ -22,11 +22,14 @@ _HOMES = {
     "Bundle": "state.bundle",
     "Checkpoint": "sources.checkpoint",
     "Config": "values.config",
+    "LoadReport": "state.report",
     "Opaque": "values.classes",
     "ResumableLoader": "state.loader.resumable",
     "Run": "run.run",
     "check_resume": "run.check",
+    "export": "sources.export",
     "load": "sources.checkpoint",
+    "load_into": "state.load_into",
     "register": "values.classes",
     "save": "state.files",
 }
@@ -40,6 +43,7 @@ __all__ = [
     "ConfigChanged",
     "ConflictError",
     "DamagedError",
+    "LoadReport",
     "MismatchError",
     "NotFoundError",
     "Opaque",
@@ -48,7 +52,9 @@ __all__ = [
     "Run",
     "UnsupportedValueError",
     "check_resume",
+    "export",
     "load",
+    "load_into",
     "register",
     "save",
 ]
@@ -57,10 +63,13 @@ if TYPE_CHECKING:
     from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run
     from tensorkeep.sources.checkpoint import Checkpoint, load
+    from tensorkeep.sources.export import export
     from tensorkeep.state.attributes import Attributes
     from tensorkeep.state.bundle import Bundle
     from tensorkeep.state.files import save
+    from tensorkeep.state.load_into import load_into
     from tensorkeep.state.loader.resumable import ResumableLoader
+    from tensorkeep.state.report import LoadReport
     from tensorkeep.values.classes import Opaque, register
     from tensorkeep.values.config import Config
 else:

@@ -18,6 +18,7 @@ from support import (
     largest_file,
     network,
     noise,
+    resumed,
     run_python,
     start_python,
     steps_of,
@@ -264,3 +265,9 @@ def test_verify_leaves_no_stored_byte_unchecked(folder):
             with pytest.raises(tensorkeep.DamagedError):
                 tensorkeep.Checkpoint(folder).verify()
             flip_bit(folder / name, offset, bit)
+
+
+def test_tracking_after_the_resume_is_announced(folder):
+    run = resumed(folder, {"model": network(0)}, {})
+    with pytest.warns(UserWarning, match="'model' is tracked after the resume"):
+        run.track(model=network(1))

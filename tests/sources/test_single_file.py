@@ -113,3 +113,16 @@ def test_only_reads_what_it_names(file):
 def test_a_missing_file_is_also_a_file_not_found_error(file):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         tensorkeep.load(file)
+
+
+def test_a_tensor_that_changes_under_the_save_does_not_cost_the_old_file(file):
+    tensor, stop = noise(32, 0), threading.Event()
+    tensorkeep.save(1, file)
+    (meddler := threading.Thread(target=lambda: [tensor.add_(1) for _ in iter(stop.is_set, True)])).start()
+    try:
+        with pytest.raises(tensorkeep.CheckpointError, match="w changed while it was being saved"):
+            tensorkeep.save({"w": tensor}, file)
+    finally:
+        stop.set()
+        meddler.join()
+    assert tensorkeep.load(file) == 1

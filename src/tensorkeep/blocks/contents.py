@@ -6,7 +6,8 @@ from typing import Protocol
 import msgspec
 
 from tensorkeep.blocks.boxes import Box, cover, slices, volume, whole
-from tensorkeep.blocks.payload import Draft, Payload, windows
+from tensorkeep.blocks.parallel import CORES, in_parallel
+from tensorkeep.blocks.payload import WINDOW, Draft, Payload, windows
 from tensorkeep.blocks.tree import Array, Node, Path, arrays
 
 Progress = Callable[[int], None]
@@ -60,7 +61,7 @@ class DraftContents:
 
     def __init__(self, draft: Draft, place: str) -> None:
         self.tree, self.place, self.paths = draft.tree, place, arrays(draft.tree)
-        self._payloads = draft.payloads
+        self.payloads = draft.payloads
 
     def check_size(self, array: Array) -> None:
         """Whoever made the draft has."""
@@ -69,11 +70,13 @@ class DraftContents:
         return None
 
     def read(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            payload, target, done = self._payloads[request.array], request.target, 0
-            if request.box is not None and request.box != payload.box:
-                _read_box(payload, request, request.box)
-                continue
+        in_parallel(self._read, requests, min(CORES, 4, 1 + sum(len(request.target) for request in requests) // WINDOW))
+
+    def _read(self, request: Request) -> None:
+        payload, target, done = self.payloads[request.array], request.target, 0
+        if request.box is not None and request.box != payload.box:
+            _read_box(payload, request, request.box)
+        else:
             for window in windows(payload.data, request.start, request.start + len(target)):
                 target[done : done + len(window)] = window
                 done += len(window)

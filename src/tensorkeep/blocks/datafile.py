@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from tensorkeep.blocks.index import Block, DataFile
-from tensorkeep.blocks.payload import BLOCK_SIZE, Payload, block_count, windows
+from tensorkeep.blocks.payload import BLOCK_SIZE, Payload, block_count, windows_to_write
 from tensorkeep.blocks.seal import hexdigest
 from tensorkeep.blocks.tree import Array, Path
 from tensorkeep.storage.interface import Chunk, Storage
@@ -76,7 +76,7 @@ def write_data_file(storage: Storage, folder: str, name: str, stretches: Sequenc
     def chunks() -> Iterator[Chunk]:
         yield header
         for stretch in stretches:
-            yield from windows(stretch.payload.data, stretch.start, stretch.start + stretch.nbytes)
+            yield from windows_to_write(stretch.payload, stretch.path, stretch.start, stretch.start + stretch.nbytes)
 
     storage.write(f"{folder}/{name}", chunks())
     file = DataFile(name, len(header) + sum(stretch.nbytes for stretch in stretches), len(header), hexdigest(header))

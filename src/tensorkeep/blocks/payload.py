@@ -8,7 +8,8 @@ import msgspec
 from tensorkeep.blocks.boxes import Box
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.seal import digest
-from tensorkeep.blocks.tree import Array, Node
+from tensorkeep.blocks.tree import Array, Node, Path, path_text
+from tensorkeep.errors import CheckpointError
 
 BLOCK_SIZE = 1 << 20
 WINDOW = 4 * BLOCK_SIZE
@@ -54,6 +55,22 @@ def block_count(nbytes: int) -> int:
 def windows(data: Bytes, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
     stop = len(data) if stop is None else stop
     return (data[at : min(at + WINDOW, stop)] for at in range(start, stop, WINDOW))
+
+
+def windows_to_write(payload: Payload, path: Path, start: int, stop: int) -> Iterator[memoryview]:
+    """Live memory is hashed again once it has been written: a change in between would leave an unreadable file."""
+    for at in range(start, stop, WINDOW):
+        window = payload.data[at : min(at + WINDOW, stop)]
+        yield window
+        for inside in () if payload.private else range(0, len(window), BLOCK_SIZE):
+            if (
+                payload.hashes
+                and digest(window[inside : inside + BLOCK_SIZE]) != payload.hashes[(at + inside) // BLOCK_SIZE]
+            ):
+                raise CheckpointError(
+                    f"{path_text(path)} changed while it was being saved, so nothing was saved. Pause the thread or "
+                    "process that writes to it, or use a Run's background save, which takes a copy first."
+                )
 
 
 def hash_payloads(

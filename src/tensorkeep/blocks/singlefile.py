@@ -8,7 +8,7 @@ import msgspec
 from tensorkeep.blocks.datafile import MAX_HEADER_BYTES, HeaderEntry, add_entry, alignment, frame_header, header_entry
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.index import RAW, ROW, DataFile, Index, Root, Table, join_tables, pack_starts
-from tensorkeep.blocks.payload import BLOCK_SIZE, Draft, hash_payloads, windows
+from tensorkeep.blocks.payload import BLOCK_SIZE, Draft, hash_payloads, windows_to_write
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.seal import FORMAT, is_intact, parse_json, parse_versioned, seal
 from tensorkeep.blocks.tree import Count, Node, arrays
@@ -71,7 +71,9 @@ def file_chunks(draft: Draft, about: About) -> tuple[int, Iterator[Chunk]]:
             f"The value's names and small values take {format_size(len(header))}, and a safetensors header holds "
             f"{format_size(MAX_HEADER_BYTES)}. Keep bulk data in tensors, or save it in a Run."
         )
-    body = (window for array in order for window in windows(draft.payloads[array].data))
+    body = (
+        window for array in order for window in windows_to_write(draft.payloads[array], paths[array], 0, array.nbytes)
+    )
     return len(header) + offset, itertools.chain([header], body)
 
 

@@ -144,11 +144,11 @@ def arrays(tree: Node, path: Path = ()) -> dict[Array, Path]:
     return found
 
 
-def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+def walk(node: Node, path: Path = (), depth: int = 4 * MAX_DEPTH) -> Iterator[tuple[Path, Node]]:
     """Every node that a path reaches, parents first."""
     yield path, node
-    for name, child in children(node):
-        yield from walk(child, (*path, name))
+    for name, child in children(node) if depth else ():
+        yield from walk(child, (*path, name), depth - 1)
 
 
 def find(node: Node, path: str) -> tuple[Path, Node] | None:

@@ -22,6 +22,11 @@ def is_reserved(part: str) -> bool:
     return part.startswith(".")
 
 
+def is_part_name(name: object) -> bool:
+    """Whether a user's part may be called so."""
+    return isinstance(name, str) and bool(name) and not is_reserved(name) and "/" not in name and name.isprintable()
+
+
 def store_metrics(metrics: Mapping[str, float]) -> dict[str, StoredMetric]:
     return {name: value if math.isfinite(value) else str(value) for name, value in metrics.items()}  # type: ignore[misc]
 

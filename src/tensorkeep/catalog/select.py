@@ -9,6 +9,7 @@ from tensorkeep.catalog.notes import Entry
 from tensorkeep.errors import NotFoundError, choices
 
 _STEP = re.compile(r"[0-9]{1,18}")
+_PIN = re.compile(r"(?![0-9.]*\Z)\w[\w.+=-]{0,99}")
 _NUMBER = re.compile(r"#[0-9]{1,18}")
 
 
@@ -73,12 +74,12 @@ def select(catalog: Catalog, at: str) -> Entry:
     return matches[-1]
 
 
+def is_pin_name(name: object) -> bool:
+    return isinstance(name, str) and name not in ("best", "latest") and bool(_PIN.fullmatch(name))
+
+
 def check_pin_name(name: str) -> None:
-    if (
-        not isinstance(name, str)
-        or name in ("best", "latest")
-        or not re.fullmatch(r"(?![-+#.]?[0-9.]*\Z)\w[\w.+=-]{0,99}", name)
-    ):
+    if not is_pin_name(name):
         raise ValueError(
             f"{name!r} cannot name a pin. Use up to 100 letters, digits and ._+=-, as in 'paper-v1', "
             "but not 'best', 'latest' or a number, which already name checkpoints."

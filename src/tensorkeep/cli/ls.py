@@ -10,14 +10,14 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.select import current_line, parse_best, ranked
 from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, say
-from tensorkeep.errors import choices, format_size
-from tensorkeep.sources.resolve import open_run
+from tensorkeep.errors import DamagedError, choices, format_size
+from tensorkeep.sources.resolve import find_run, resolve_all
 
 _MOST_METRICS = 6
 
 
 def ls(
-    run: Annotated[str, typer.Argument(help="A run's folder.")],
+    run: Annotated[str, typer.Argument(help="A run, or another tool's folder.")],
     sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Best first. Add :min or :max to choose.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Add the scores of removed checkpoints.")] = False,
     as_json: AsJson = False,
@@ -30,9 +30,9 @@ def ls(
     tensorkeep ls runs/gpt2
     tensorkeep ls runs/gpt2 --all --sort accuracy:max
     """
-    catalog = open_run(run)
-    listing = _listing(catalog, everything)
-    rows, best = listing["checkpoints"], catalog.policy().best
+    catalog = find_run(run)
+    listing = _listing(catalog, everything) if catalog else _plain_listing(run)
+    rows, best = listing["checkpoints"], catalog.policy().best if catalog else None
     metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
     leading = [parse_best(best)[0]] if best else []
     if sort:
@@ -97,6 +97,37 @@ def _listing(catalog: Catalog, everything: bool) -> dict[str, Any]:
     }
 
 
+def _plain_listing(source: str) -> dict[str, Any]:
+    """Of another tool's folder, or of one checkpoint."""
+    checkpoints, unreadable = resolve_all(source)
+    rows = []
+    for number, opened in enumerate(checkpoints, 1):
+        try:
+            parts, size = opened.parts, opened.nbytes
+        except DamagedError as error:
+            parts, size = [], None
+            unreadable.append((opened.source, str(error)))
+        marks = ["latest"] * (1 < number == len(checkpoints)) + ["pinned"] * bool(opened.pins)
+        facts = {
+            "step": opened.step,
+            "time": opened.time,
+            "metrics": dict(opened.metrics),
+            "parts": parts,
+            "size": size,
+        }
+        rows.append(
+            {
+                "number": number if len(checkpoints) > 1 else None,
+                **facts,
+                "alone": None,
+                "marks": marks,
+                "pins": opened.pins,
+            }
+        )
+    damage = [{"number": None, "cause": cause} for _, cause in unreadable]
+    return {"run": source, "checkpoints": rows, "on_disk": None, "saved_by_sharing": None, "unreadable": damage}
+
+
 def _print(listing: dict[str, Any], metrics: list[str]) -> None:
     rows, shown = listing["checkpoints"], metrics[:_MOST_METRICS]
     table = [
@@ -112,9 +143,10 @@ def _print(listing: dict[str, Any], metrics: list[str]) -> None:
     ]
     print_table(["#", "STEP", "AGE", *shown, "SIZE", "ALONE", ""], table, right=range(5 + len(shown)))
     kept = sum("removed" not in row["marks"] for row in rows)
-    on_disk, saved = format_size(listing["on_disk"]), format_size(listing["saved_by_sharing"])
-    say(f"{count(kept, 'checkpoint')} in {on_disk}; sharing saves {saved}.")
+    if listing["on_disk"] is not None:
+        on_disk, saved = format_size(listing["on_disk"]), format_size(listing["saved_by_sharing"])
+        say(f"{count(kept, 'checkpoint')} in {on_disk}; sharing saves {saved}.")
     if len(metrics) > len(shown):
         say(f"--json and `show` have {count(len(metrics) - len(shown), 'more metric')}.")
     for damaged in listing["unreadable"]:
-        say(f"#{damaged['number']} is damaged: {damaged['cause']}", error=True)
+        say(f"#{damaged['number']} is damaged: " * bool(damaged["number"]) + damaged["cause"], error=True)

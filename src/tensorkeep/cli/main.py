@@ -1,12 +1,13 @@
 """The `tensorkeep` command."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 import tensorkeep
-from tensorkeep.cli import diff, ls, pin, plot, prune, rm, show, unpin, verify
+from tensorkeep.cli import diff, export, import_, ls, pin, plot, prune, rm, show, unpin, verify
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -17,7 +18,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ls.ls, show.show, verify.verify, diff.diff, plot.plot, pin.pin, unpin.unpin, rm.rm, prune.prune):
+for command in (
+    ls.ls,
+    show.show,
+    verify.verify,
+    diff.diff,
+    plot.plot,
+    pin.pin,
+    unpin.unpin,
+    rm.rm,
+    prune.prune,
+    import_.import_,
+    export.export,
+):
     app.command(command.__name__.rstrip("_"))(command)
 
 
@@ -39,7 +52,9 @@ def _root(
 
 def main() -> None:
     try:
-        app(prog_name="tensorkeep")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"tensorkeep: warning: {message}", error=True)
+            app(prog_name="tensorkeep")
     except (CheckpointError, OSError) as error:
         say(f"tensorkeep: {error}", error=True)
         sys.exit(1)

@@ -82,15 +82,18 @@ def count(number: int, noun: str) -> str:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: int | None) -> Iterator[Progress]:
-    """In bytes, on standard error, where that is a terminal."""
+def progress_bar(label: str, total: int | None, *, in_bytes: bool = True) -> Iterator[Progress]:
+    """On standard error, where that is a terminal."""
     from rich import console, progress
 
     columns = (
         progress.TextColumn(label),
         progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
+        *(
+            (progress.DownloadColumn(), progress.TransferSpeedColumn())
+            if in_bytes
+            else (progress.MofNCompleteColumn(),)
+        ),
         progress.TimeRemainingColumn(),
     )
     with progress.Progress(

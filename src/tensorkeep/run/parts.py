@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.tree import Entries
-from tensorkeep.catalog.record import HISTORY_PART, RNG_PART, is_reserved
+from tensorkeep.catalog.record import HISTORY_PART, RNG_PART, is_part_name
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
@@ -16,7 +16,7 @@ from tensorkeep.values.encode import Encoder
 
 def check_part_names(names: Iterable[object]) -> None:
     for name in names:
-        if not isinstance(name, str) or not name or is_reserved(name) or "/" in name or not name.isprintable():
+        if not is_part_name(name):
             raise ValueError(f"{name!r} cannot name a part. Use a printable string without '/' or a leading '.'.")
 
 

@@ -84,6 +84,12 @@ class Run:
     def track(self, **parts: Any) -> None:
         """Name the live objects that `save` stores and `resume` restores. The global generators are implied."""
         check_trackable(parts)
+        if self.resumed_from and (
+            late := [name for name in self.resumed_from.parts if name in parts and name not in self._parts]
+        ):
+            warnings.warn(
+                f"{choices(late)} is tracked after the resume, so it was not restored. Call track first.", stacklevel=2
+            )
         self._parts.update(parts)
 
     def resume(self, at: str | int | None = None, *, missing_ok: str | Iterable[str] = ()) -> int:

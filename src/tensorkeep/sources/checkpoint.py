@@ -69,7 +69,7 @@ class Checkpoint:
 
     @property
     def pins(self) -> list[str]:
-        return list(self._opened.entry.pins) if isinstance(self._opened, InRun) else []
+        return list(self._opened.pins)
 
     @property
     def parts(self) -> list[str]:

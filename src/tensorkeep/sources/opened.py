@@ -1,7 +1,7 @@
 """What every kind of source has in common, once it has been found."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ class Opened(ABC):
     step: int | None = None
     time: float | None = None
     metrics: Mapping[str, float] = {}
+    pins: Sequence[str] = ()
 
     @property
     @abstractmethod

@@ -14,7 +14,7 @@ from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InFile, InRun, first_bytes
 from tensorkeep.storage.interface import Storage
-from tensorkeep.storage.locations import Location, open_parent, open_storage
+from tensorkeep.storage.locations import Location, open_parent, open_storage, stat_of
 
 Result = TypeVar("Result")
 Source = TypeVar("Source", bound=Opened)
@@ -37,53 +37,62 @@ def split_source(source: Location) -> tuple[str, str | None]:
     """The location, and what follows the `@`. A path that exists wins."""
     text = os.fspath(source)
     location, mark, at = text.rpartition("@")
-    if not (location and mark) or "/" in at or os.path.exists(os.path.expanduser(text)):
+    if not (location and mark) or "/" in at or stat_of(text):
         return text, None
     return location, at
 
 
-def resolve(source: Location) -> Opened:
-    location, at = split_source(source)
+def find_run(location: str) -> Catalog | None:
     storage = open_storage(location)
     wait_for_saves(storage)
+    stat = stat_of(location)
+    catalog = read_catalog(storage) if stat and stat.is_folder else None
+    return catalog if catalog and catalog.highest else None
+
+
+def open_run(location: str) -> Catalog:
+    """For commands that take a run, which must exist."""
+    if catalog := find_run(location):
+        return catalog
+    run, at = split_source(location)
+    if at is not None:
+        raise NotFoundError(f"{location} names one checkpoint, and this takes a whole run: {run}")
+    if not stat_of(location):
+        raise NotFoundError(f"{location} does not exist.")
+    raise NotFoundError(f"{location} is not a run. `tensorkeep import` makes one from another tool's checkpoints.")
+
+
+def resolve(source: Location) -> Opened:
     try:
-        if os.path.isfile(storage.identity):
-            if at is not None:
+        location, at = split_source(source)
+        if catalog := find_run(location):
+            return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
+        if opened := _open_own_file(location):
+            if at not in (None, "latest"):
                 raise NotFoundError(f"{location} is a file, with one checkpoint in it. Leave out '@{at}'.")
-            return _open_file(location)
-        if not os.path.exists(storage.identity):
-            raise NotFoundError(f"{os.fspath(source)} does not exist.")
-        return InRun(storage, select(read_catalog(storage), "latest" if at is None else at))
+            return opened
+        _require_something(location)
+        from tensorkeep.sources.foreign import open_foreign  # brings in torch
+
+        return open_foreign(location, at)
     except OSError as error:
         if isinstance(error, CheckpointError):
             raise
-        raise CheckpointError(f"Could not read {location}: {error}") from error
-
-
-def open_run(location: Location) -> Catalog:
-    """For commands that take a run, which must exist."""
-    catalog = None if os.path.isfile(location) else read_catalog(open_storage(location))
-    if catalog is None or not catalog.highest:
-        text, (run, at) = os.fspath(location), split_source(location)
-        if at is not None:
-            raise NotFoundError(f"{text} names one checkpoint, and this takes a whole run: {run}")
-        cause = (
-            "is a file, not a run"
-            if catalog is None
-            else "holds no checkpoint"
-            if os.path.exists(text)
-            else "does not exist"
-        )
-        raise NotFoundError(f"{text} {cause}.")
-    return catalog
+        raise CheckpointError(f"Could not read {os.fspath(source)}: {error}") from error
 
 
 def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, str]]]:
-    """Every checkpoint of a run, or the one that the source names; and the unreadable ones, with the cause."""
+    """Every checkpoint of a run or folder, or the one that the source names; and what is unreadable, with the cause."""
     location, at = split_source(source)
-    if at is not None or os.path.isfile(location):
-        return [resolve(source)], []
-    catalog = open_run(location)
+    catalog = find_run(location) if at is None else None
+    if catalog is None:
+        if at is not None or _open_own_file(location):
+            return [resolve(source)], []
+        _require_something(location)
+        from tensorkeep.sources.foreign import all_foreign, survey
+
+        layout = survey(location)
+        return [*all_foreign(location, layout)], [(location, problem) for problem in layout.problems]
     storage, fetcher = catalog.storage, run_fetcher(catalog.storage)
     unreadable = [(source_name(storage, number), str(error)) for number, error in catalog.unreadable.items()]
     unreadable += [
@@ -95,17 +104,21 @@ def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, str]]]:
     return [InRun(storage, entry, fetcher) for entry in catalog.entries()], unreadable
 
 
-def _open_file(location: str) -> Opened:
+def _require_something(location: str) -> None:
+    """So that a mistyped name is answered before torch is imported. An agent's file may survive in its fallbacks."""
+    if not any(stat_of(location + suffix) for suffix in ("", ".backup", ".policy.jit")):
+        raise NotFoundError(f"{location} does not exist.")
+
+
+def _open_own_file(location: str) -> Opened | None:
     storage, name = open_parent(location)
-    while True:
-        first = first_bytes(storage, name)
-        if not is_single_file(first):
-            raise CheckpointError(f"{location} is {'not a tensorkeep file' if first else 'empty'}.")
+    while (stat := storage.stat(name)) and not stat.is_folder and is_single_file(first := first_bytes(storage, name)):
         try:
             return InFile(storage, name, location, first)
         except (DamagedError, EOFError):
             if first_bytes(storage, name) == first:  # otherwise it was replaced while we read
                 raise
+    return None
 
 
 def explained(opened: Source, read: Callable[[Source], Result]) -> Result:

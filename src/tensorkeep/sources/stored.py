@@ -22,6 +22,7 @@ class InRun(Opened):
         self.fetcher = fetcher or run_fetcher(storage)
         self.source = source_name(storage, entry.number)
         self.step, self.time, self.metrics = entry.record.step, entry.record.time, entry.metrics
+        self.pins = entry.pins
 
     @cached_property
     def contents(self) -> BlockContents:

@@ -37,4 +37,6 @@ def save(
     except OSError as error:
         if isinstance(error, FileExistsError) and not overwrite:
             raise ConflictError(f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True.") from None
+        if isinstance(error, CheckpointError):
+            raise
         raise write_error(error, storage, os.fspath(path), size) from error

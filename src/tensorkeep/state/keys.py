@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.state.wrappers import without
+from tensorkeep.values.keys import renamed
 
 _MODULE = frozenset({"module"})
 
@@ -37,14 +38,6 @@ class Pairing:
     unexpected: dict[str, str]
     """The stored key for each name that nothing took."""
     skipped: list[str]
-
-
-def renamed(key: str, rename: Mapping[str, str]) -> str:
-    """The longest prefix wins. `layer1` is no prefix of `layer10`."""
-    for old in sorted(rename, key=len, reverse=True):
-        if key.startswith(old) and not (old[-1:].isalnum() and key[len(old) :][:1].isalnum()):
-            return rename[old] + key[len(old) :]
-    return key
 
 
 def pair_keys(stored: Iterable[str], live: Sequence[str], matching: Matching) -> Pairing:

@@ -1,9 +1,15 @@
 """What a place must offer to hold a run."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 Chunk = bytes | memoryview
+
+
+class Stat(NamedTuple):
+    size: int
+    modified: float
+    is_folder: bool
 
 
 class Storage(Protocol):
@@ -21,6 +27,8 @@ class Storage(Protocol):
 
     def names(self, folder: str) -> list[str]:
         """The names in a folder, or none if it does not exist."""
+
+    def stat(self, name: str) -> Stat | None: ...
 
     def size(self, name: str) -> int: ...
 

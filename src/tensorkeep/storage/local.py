@@ -5,12 +5,13 @@ import errno
 import io
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tensorkeep.storage.direct import write_all, write_chunks
-from tensorkeep.storage.interface import Chunk, Storage
+from tensorkeep.storage.interface import Chunk, Stat, Storage
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _CANNOT_LINK = _UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
@@ -42,6 +43,13 @@ class LocalFolder:
             return os.listdir(self.path(folder))
         except FileNotFoundError:
             return []
+
+    def stat(self, name: str) -> Stat | None:
+        try:
+            found = os.stat(self.path(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return Stat(found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode))
 
     def size(self, name: str) -> int:
         return os.stat(self.path(name)).st_size

@@ -3,7 +3,7 @@
 import os
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.storage.interface import Storage
+from tensorkeep.storage.interface import Stat, Storage
 from tensorkeep.storage.local import LocalFolder
 
 Location = str | os.PathLike[str]
@@ -19,7 +19,13 @@ def open_storage(location: Location) -> Storage:
     return LocalFolder(text)
 
 
-def open_parent(location: Location) -> tuple[Storage, str]:
-    """The storage that holds a file, and the file's name in it."""
-    folder, name = os.path.split(os.path.realpath(os.path.expanduser(location)))
+def open_parent(location: Location, *, follow: bool = True) -> tuple[Storage, str]:
+    """The storage that holds a file, and the file's name in it. `follow` goes to the target of a symbolic link."""
+    path = os.path.expanduser(location)
+    folder, name = os.path.split(os.path.realpath(path) if follow else os.path.abspath(path))
     return open_storage(folder), name
+
+
+def stat_of(location: Location) -> Stat | None:
+    storage, name = open_parent(location)
+    return storage.stat(name)

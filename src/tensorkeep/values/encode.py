@@ -84,6 +84,12 @@ class Encoder:
         self.private, self.watch = outer
         return node
 
+    def default_dict(self, value: collections.defaultdict[Any, Any]) -> Node:
+        names = [name for name, factory in DEFAULT_FACTORIES.items() if factory is value.default_factory]
+        if not names:
+            raise self.refusal("its default_factory is not a builtin type, and files hold no code. Save dict(it)")
+        return self.entries("defaultdict", value, names[0])
+
     def is_plain(self, cls: type) -> bool:
         """Whether `instance` would store this class's instances by their fields."""
         return True
@@ -209,18 +215,11 @@ def _set(encoder: Encoder, value: set[Any] | frozenset[Any]) -> Node:
     return node
 
 
-def _default_dict(encoder: Encoder, value: collections.defaultdict[Any, Any]) -> Node:
-    names = [name for name, factory in DEFAULT_FACTORIES.items() if factory is value.default_factory]
-    if not names:
-        raise encoder.refusal("its default_factory is not a builtin type, and files hold no code. Save dict(it)")
-    return encoder.entries("defaultdict", value, names[0])
-
-
 _BY_TYPE: dict[type, Callable[[Encoder, Any], Node]] = {
     dict: lambda encoder, value: encoder.entries("dict", value),
     collections.OrderedDict: lambda encoder, value: encoder.entries("OrderedDict", value, vars(value) or None),
     collections.Counter: lambda encoder, value: encoder.entries("Counter", value),
-    collections.defaultdict: _default_dict,
+    collections.defaultdict: lambda encoder, value: encoder.default_dict(value),
     argparse.Namespace: lambda encoder, value: encoder.entries("Namespace", vars(value)),
     types.SimpleNamespace: lambda encoder, value: encoder.entries("SimpleNamespace", vars(value)),
     Config: lambda encoder, value: encoder.entries("Config", vars(value)),

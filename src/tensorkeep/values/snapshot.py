@@ -34,6 +34,7 @@ class Snapshots:
         for payload in payloads:
             source = payload.data
             target = payload.data = memory[offset : offset + len(source)]
+            payload.private = True
             offset += padded(len(source))
             if isinstance(source, GatheredBytes):
                 _copy_tensor(source.tensor, target, payload, asynchronous=self._pinned and source.tensor.is_cuda)

@@ -1,0 +1,48 @@
+"""`tensorkeep export`."""
+
+from typing import Annotated
+
+import typer
+
+from tensorkeep.cli.output import SOURCE_HELP, AsJson, progress_bar, report
+
+
+def export(
+    source: Annotated[str, typer.Argument(help=SOURCE_HELP)],
+    out: Annotated[str, typer.Argument(help="A .safetensors file, a .pt, .pth, .ckpt or .bin file, or a folder.")],
+    part: Annotated[str | None, typer.Option(help="Only this part, or a path inside one.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Cast floating tensors, as to bfloat16.")] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Change a key prefix. May be repeated.")
+    ] = None,
+    trim: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB=ROWS", help="Keep the first rows. May be repeated.")
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Write shards and an index into a folder.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write plain safetensors or a torch.save file. It is atomic, so OUT may be the source.
+
+    \b
+    tensorkeep export runs/gpt2@best release/model.safetensors --part model --dtype bfloat16
+    tensorkeep export runs/gpt2 release/ --max-shard-size 5GB --trim '*wte.weight=50257'
+    """
+    from tensorkeep.sources.export import Export  # brings in torch
+
+    rows = _pairs(trim, "--trim takes GLOB=ROWS")
+    if not all(value.isdecimal() for value in rows.values()):
+        raise ValueError(f"--trim takes a whole number of rows, not {', '.join(rows.values())}.")
+    job = Export(
+        out, part, dtype, _pairs(rename, "--rename takes OLD=NEW"), {k: int(v) for k, v in rows.items()}, max_shard_size
+    )
+    with progress_bar("exporting", None) as progress:
+        job.run(source, progress)
+    report({"out": out}, f"Wrote {out}.", as_json)
+
+
+def _pairs(options: list[str] | None, usage: str) -> dict[str, str]:
+    if wrong := [option for option in options or () if "=" not in option]:
+        raise ValueError(f"{usage}, not {wrong[0]!r}.")
+    return dict(option.split("=", 1) for option in options or ())

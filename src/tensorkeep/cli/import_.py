@@ -1,0 +1,46 @@
+"""`tensorkeep import`."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from tensorkeep.cli.output import AsJson, count, plain, print_json, progress_bar, say
+from tensorkeep.errors import CheckpointError
+from tensorkeep.sources.resolve import find_run
+from tensorkeep.storage.locations import open_storage
+
+
+def import_(
+    source: Annotated[str, typer.Argument(help="Another tool's checkpoint file, or its folder.")],
+    run: Annotated[str, typer.Argument(help="The run to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Turn another tool's checkpoints into a run, with their steps, metrics, curves and config.
+
+    The source is not touched. Run it again after an interruption, and it adds only what is missing. Exits with 1 if
+    something could not be read.
+
+    \b
+    tensorkeep import old/experiment runs/experiment
+    """
+    from tensorkeep.sources.foreign import survey  # brings in torch
+    from tensorkeep.sources.importing import import_layout
+
+    target = open_storage(run)
+    if target.identity == open_storage(source).identity:
+        raise ValueError("An import never touches its source. Name another folder for the run.")
+    if find_run(source):
+        raise CheckpointError(f"{source} is a run already. Use `tensorkeep cp`.")
+    layout = survey(source)
+    with progress_bar("importing", len(layout.checkpoints), in_bytes=False) as done:
+        report = import_layout(layout, target, done)
+    if as_json:
+        print_json(dataclasses.asdict(report))
+    else:
+        there = f"; {len(report.already_there)} were there already" if report.already_there else ""
+        say(plain(f"Imported {count(len(report.imported), 'checkpoint')} into {run}{there}."))
+        for line in report.not_carried + report.problems:
+            say(plain(f"Not carried: {' '.join(line.split())}"))
+    if report.problems:
+        raise typer.Exit(1)

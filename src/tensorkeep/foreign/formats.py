@@ -1,0 +1,71 @@
+"""Tell a file's format by its content, and read it to a value with lazy tensors."""
+
+import re
+from typing import Any
+
+from tensorkeep.blocks.payload import Bytes
+from tensorkeep.errors import CheckpointError, DamagedError
+from tensorkeep.foreign import array_files, torch_files
+from tensorkeep.foreign.archive import Archive
+from tensorkeep.foreign.lazy import Materialized
+from tensorkeep.foreign.regions import reading
+from tensorkeep.values.config import read_json_object
+
+_IMPOSTORS = {
+    rb"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|body)": "is a web page: the download probably failed",
+    rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it first",
+    rb"\x89HDF": "is an HDF5 file, as Keras writes, which tensorkeep does not read",
+    rb"GGUF": "is a GGUF file, which tensorkeep does not read",
+    rb"\x93NUMPY": "is a lone NumPy array. Use numpy.load",
+    rb"\0+\Z": "begins with zeros, as a file does after a crash or an unfinished download",
+    rb"\Z": "is empty, as a file is when its save or download was interrupted",
+}
+
+
+def format_of(first: bytes) -> str | None:
+    if first.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    if first[8:9] == b"{" and first[5:8] == b"\0\0\0":
+        return "safetensors"
+    if first[257:262] == b"ustar":
+        return "tar"
+    return "stream" if re.match(rb"\x80[\x02-\x05]|L119547037146038801333356L", first) else None
+
+
+def read_bytes(data: Bytes, place: str, *, nested: bool = False) -> Any:
+    with reading(place):
+        first = bytes(data[:512])
+        match format_of(first):
+            case "zip":
+                return _read_archive(Archive(data, place), nested)
+            case "safetensors":
+                return array_files.read_safetensors(data, place)
+            case "tar":
+                return torch_files.read_tar(data, place)
+            case "stream":
+                return torch_files.read_stream(data, place)
+    for pattern, cause in _IMPOSTORS.items():
+        if re.match(pattern, first):
+            raise DamagedError(f"{place} {cause}.")
+    raise DamagedError(
+        f"{place} is in no format that tensorkeep knows, or its start is damaged. It begins {first[:24]!r}."
+    )
+
+
+def _read_archive(archive: Archive, nested: bool) -> Any:
+    if (folder := torch_files.pickle_folder(archive)) is not None:
+        return torch_files.read_zip(archive, folder)
+    if all(name.endswith(".npy") for name in archive.names):
+        return array_files.read_npz(archive)
+    weights = [name for name in archive.names if name.endswith(".pth") or name == "parameters"]
+    if nested or "data" not in archive or not weights:
+        raise CheckpointError(
+            f"{archive.place} is a zip archive, but not torch's, NumPy's or stable-baselines'. Unpack it first."
+        )
+    parts = {"data": read_json_object(archive.read("data"), f"data in {archive.place}")}
+    for name in weights:
+        member = archive.member(name)
+        whole = member[:] if isinstance(member, Materialized) else member
+        parts[name.removesuffix(".pth")] = read_bytes(whole, f"{name} in {archive.place}", nested=True)
+    return parts

@@ -1,0 +1,1 @@
+"""Folders of several checkpoints, as hand-written savers leave them."""

@@ -1,0 +1,112 @@
+"""Stretches of a file, read on demand."""
+
+import contextlib
+import errno
+import io
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from tokenize import TokenError
+from typing import Any
+
+from tensorkeep.blocks.payload import Bytes
+from tensorkeep.errors import CheckpointError, DamagedError
+from tensorkeep.storage.interface import Storage, read_range
+
+_MALFORMED = (
+    *(
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+        EOFError,
+        SyntaxError,
+        MemoryError,
+    ),
+    *(struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError, TokenError),
+)
+
+
+@contextlib.contextmanager
+def reading(place: str) -> Iterator[None]:
+    """Libraries meet a malformed file with errors of every sort."""
+    try:
+        yield
+    except _MALFORMED as error:
+        raise DamagedError(f"{place} is damaged or cut short: {str(error)[:200] or type(error).__name__}") from error
+    except OSError as error:
+        if isinstance(error, CheckpointError):
+            raise
+        raise CheckpointError(f"Could not read {place}: {error}") from error
+
+
+class FileBytes:
+    def __init__(self, storage: Storage, name: str, place: str) -> None:
+        self._storage, self._name, self._place = storage, name, place
+        self._stat = storage.stat(name)
+        self._size = storage.size(name)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice, /) -> memoryview:
+        start, stop, _ = span.indices(self._size)
+        with reading(self._place):
+            data = read_range(self._storage, self._name, start, max(0, stop - start))
+            # Most of these formats have no checksum that would show a mix of two files.
+            if not self._storage.remote and self._storage.stat(self._name) != self._stat:
+                raise CheckpointError(f"{self._place} has changed since it was opened. Open it again.")
+        return memoryview(data)
+
+
+class Window:
+    def __init__(self, data: Bytes, offset: int, size: int) -> None:
+        if not 0 <= offset <= offset + size <= len(data):
+            raise EOFError(f"it declares {size:,} bytes at {offset:,}, and has {len(data):,}")
+        self._data, self._offset, self._size = data, offset, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice, /) -> memoryview:
+        start, stop, _ = span.indices(self._size)
+        return self._data[self._offset + start : self._offset + stop]
+
+
+class _Raw(io.RawIOBase):
+    def __init__(self, data: Bytes) -> None:
+        self._data, self._position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "it is shorter than its own structure")  # as zipfile expects of a file
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._data[self._position : self._position + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class Stream(io.BufferedReader):
+    """For libraries that want a file. A length that the file declares cannot allocate more than the file holds."""
+
+    def __init__(self, data: Bytes) -> None:
+        super().__init__(_Raw(data), 1 << 14)
+        self._length = len(data)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(-1 if size is None else min(size, self._length))

@@ -1,0 +1,87 @@
+"""Other tools' checkpoints as sources."""
+
+import warnings
+from functools import cached_property
+
+from tensorkeep.blocks.contents import DraftContents, Progress
+from tensorkeep.blocks.payload import windows
+from tensorkeep.blocks.tree import Node, path_text
+from tensorkeep.catalog.select import number_in
+from tensorkeep.errors import DamagedError, NotFoundError, bullet_lines, choices
+from tensorkeep.foreign.folder import Folder
+from tensorkeep.foreign.layouts.found import Found, Layout
+from tensorkeep.foreign.layouts.latest_and_best import BEST_PIN
+from tensorkeep.foreign.layouts.survey import survey_file, survey_folder
+from tensorkeep.foreign.lazy import foreign_draft
+from tensorkeep.foreign.regions import reading
+from tensorkeep.sources.opened import Opened
+from tensorkeep.storage.locations import open_parent, open_storage, stat_of
+from tensorkeep.values.settings import config_node
+
+
+class InForeign(Opened):
+    def __init__(self, found: Found, source: str) -> None:
+        self.found, self.source = found, source
+        self.step, self.time, self.metrics = found.step, found.time, found.metrics
+        self.pins = [found.pin] if found.pin else []
+
+    @cached_property
+    def contents(self) -> DraftContents:
+        with reading(self.found.place):
+            return DraftContents(foreign_draft(self.found.value()), self.source)
+
+    def about_node(self, name: str) -> Node:
+        with reading(self.found.place):
+            return config_node(self.found.config() if name == "config" else self.found.provenance)
+
+    def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
+        """As far as the format can tell: only zip archives have checksums."""
+        damage = {}
+        for array, path in self.paths.items():
+            try:
+                for window in windows(self.contents.payloads[array].data):
+                    if progress:
+                        progress(len(window))
+            except DamagedError as error:
+                damage[path_text(path)] = str(error)
+        return damage
+
+
+def survey(location: str) -> Layout:
+    stat = stat_of(location)
+    if stat and stat.is_folder:
+        layout = survey_folder(Folder(open_storage(location)))
+    else:
+        storage, name = open_parent(location, follow=False)
+        layout = survey_file(Folder(storage, label=location.removesuffix(name)), name)
+    if layout is None:
+        raise NotFoundError(f"{location} {'holds no checkpoint' if stat else 'does not exist'}.")
+    if not layout.checkpoints:
+        raise DamagedError(f"{location} holds no checkpoint that can be read:{bullet_lines(layout.problems)}")
+    return layout
+
+
+def all_foreign(location: str, layout: Layout) -> list[InForeign]:
+    if len(layout.checkpoints) == 1:
+        return [InForeign(layout.checkpoints[0], location)]
+    return [InForeign(found, f"{location}@#{number}") for number, found in enumerate(layout.checkpoints, 1)]
+
+
+def open_foreign(location: str, at: str | None) -> InForeign:
+    layout = survey(location)
+    matches = everything = all_foreign(location, layout)
+    if at not in (None, "latest"):
+        pin = BEST_PIN if at == "best" else at
+        matches = [
+            opened
+            for number, opened in enumerate(everything, 1)
+            if number == number_in(str(at)) or at == str(opened.step) or pin == opened.found.pin
+        ]
+    if not matches:
+        names = [name for opened in everything for name in (opened.step, opened.found.pin) if name is not None]
+        raise NotFoundError(f"{location} has no checkpoint {at!r}. It has: {choices(['latest', *names])}.")
+    if layout.problems:
+        warnings.warn(
+            f"Using {matches[-1].found.place}, and passing over:{bullet_lines(layout.problems)}", stacklevel=2
+        )
+    return matches[-1]
