@@ -1,0 +1,115 @@
+"""The examples in the manual run as they are printed."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+NOT_RUN = {"api.md", "format.md"}
+PAGES = [ROOT / "README.md", *sorted(page for page in (ROOT / "docs").glob("*.md") if page.name not in NOT_RUN)]
+
+# What the pages call the reader's own. Its imports stay inside the function, so that a page must show those it needs.
+PRELUDE = """
+def _readers_own():
+    import argparse
+    import itertools
+    import warnings
+
+    import torch
+
+    warnings.filterwarnings("error", category=UserWarning, module="__main__|tensorkeep")
+    torch.manual_seed(0)
+    inputs = torch.randn(256, 4)
+    targets = inputs.sum(1, keepdim=True)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs, targets), batch_size=4, shuffle=True)
+    args = argparse.Namespace(lr=0.01, batch_size=4)
+    calls, loss = itertools.count(), None
+
+    def train_step(batch=None):
+        nonlocal loss
+        if next(calls) % 10:  # only every tenth call trains, so that a page may ask for 10,000 steps
+            return loss.detach()
+        x, y = (inputs, targets) if batch is None else batch
+        loss = torch.nn.functional.mse_loss(model(x), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    def evaluate(model):
+        with torch.no_grad():
+            return torch.nn.functional.mse_loss(model(inputs), targets).item()
+
+    return model, optimizer, scheduler, loader, args, train_step, evaluate
+
+
+model, optimizer, scheduler, loader, args, train_step, evaluate = _readers_own()
+"""
+
+# By the page's file name: what runs after the common prelude.
+PAGE_PRELUDES = {
+    "guide.md": """
+def _agent():
+    import collections
+    import threading
+
+    import torch
+
+    class Buffer:
+        def __init__(self):
+            self.transitions, self.lock = collections.deque(maxlen=100), threading.Lock()
+
+    class Agent:
+        def __init__(self):
+            self.policy_net, self.epsilon = torch.nn.Linear(4, 2), 1.0
+            self.buffer, self.env = Buffer(), (state for state in range(1000))
+
+        def play_episode(self):
+            self.buffer.transitions.append((next(self.env), self.epsilon))
+            self.epsilon *= 0.99
+
+    return Agent()
+
+
+agent = _agent()
+""",
+}
+
+BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+
+
+def blocks_of(text):
+    """Each block's code, by the line of its fence."""
+    return {text.count("\n", 0, found.start()) + 1: textwrap.dedent(found[2]) for found in BLOCK.finditer(text)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    text = page.read_text(encoding="utf-8")
+    blocks = blocks_of(text)
+    assert len(blocks) == len(re.findall(r"^[ >]*``` *py", text, re.MULTILINE)), "a block is fenced in another way"
+    if not blocks:
+        return
+    # A process of its own, so that what a page registers or seeds reaches no other test.
+    script = tmp_path / "page.py"
+    marked = [f"{code}\nprint('\\nran the block at line {line}')\n" for line, code in blocks.items()]
+    script.write_text("\n".join([PRELUDE, PAGE_PRELUDES.get(page.name, ""), *marked]), encoding="utf-8")
+
+    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+
+    ran = [int(line) for line in re.findall(r"^ran the block at line (\d+)$", result.stdout, re.MULTILINE)]
+    left = [line for line in blocks if line not in ran]
+    assert not left, f"{page.name}:{left[0]} did not run to its end.\n{result.stderr}"
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_pages_that_teach_have_examples():
+    with_blocks = {page.name for page in PAGES if blocks_of(page.read_text(encoding="utf-8"))}
+    assert with_blocks >= {"README.md", *PAGE_PRELUDES}
