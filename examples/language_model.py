@@ -1,17 +1,19 @@
 """Train a language model on Python's standard library. Kill it at any moment, start it again, and it goes on.
 
 python examples/language_model.py runs/small
+torchrun --nproc-per-node 2 examples/language_model.py runs/two
 python examples/language_model.py runs/lora --model distilbert/distilgpt2 --lora    # needs transformers and peft
 """
 
 import argparse
+import os
 import sysconfig
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 import tensorkeep
 
@@ -66,14 +68,18 @@ def evaluate(model, rows):
 
 def train(args):
     torch.manual_seed(0)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     model, rows = build(args)
     model.to(device)
+    if distributed := "RANK" in os.environ:
+        torch.distributed.init_process_group()
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
     held_out, rows = rows[: 2 * args.batch].to(device), rows[2 * args.batch :]
-    data = tensorkeep.ResumableLoader(DataLoader(rows, args.batch, shuffle=True))
+    sampler = DistributedSampler(rows) if distributed else RandomSampler(rows)
+    data = tensorkeep.ResumableLoader(DataLoader(rows, args.batch, sampler=sampler))
 
     with tensorkeep.Run(args.run, save_every=args.save_every, keep_last=3, best="val_loss:min", config=args) as run:
         run.track(model=model, optimizer=optimizer, scheduler=scheduler, data=data)
@@ -86,7 +92,10 @@ def train(args):
             run.log(step, loss=loss)
             if step % args.save_every == 0:
                 run.log(step, val_loss=(val_loss := evaluate(model, held_out)))
-                print(f"step {step}: loss {loss.item():.3f}, val_loss {val_loss:.3f}", flush=True)
+                if os.environ.get("RANK", "0") == "0":
+                    print(f"step {step}: loss {loss.item():.3f}, val_loss {val_loss:.3f}", flush=True)
+    if distributed:
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from tensorkeep.blocks.index import RAW, ROW, DataFile, Index, Root, Table, join
 from tensorkeep.blocks.payload import BLOCK_SIZE, Draft, hash_payloads, windows_to_write
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.seal import FORMAT, is_intact, parse_json, parse_versioned, seal
-from tensorkeep.blocks.tree import Count, Node, arrays
+from tensorkeep.blocks.tree import Count, Node, arrays, path_text
 from tensorkeep.errors import DamagedError, UnsupportedValueError, format_size
 from tensorkeep.storage.interface import Chunk, Storage, read_range
 
@@ -49,6 +49,12 @@ def is_single_file(first_bytes: bytes | bytearray) -> bool:
 def file_chunks(draft: Draft, about: About) -> tuple[int, Iterator[Chunk]]:
     """The size of the file, and its bytes."""
     paths = arrays(draft.tree)
+    for array, path in paths.items():
+        if array.shard is not None and len(draft.payloads[array].data) < array.nbytes:
+            raise UnsupportedValueError(
+                f"Cannot save {path_text(path)} to one file: this rank holds only a shard. Save into a Run, and export that."
+            )
+        array.shard = None
     hash_payloads(list(draft.payloads.values()))
     order = sorted(paths, key=lambda array: -alignment(array))
     entries: dict[str, HeaderEntry] = {}

@@ -60,7 +60,7 @@ class _Save:
 
     def run(self, summary: Record, parent: Record | None) -> Record:
         team, committer = self.team, self.writer.committer
-        ticket, leader_hashes = from_leader(team, lambda: self._guard(self._begin))
+        ticket, leader_hashes = agree(team, lambda: summary.step, lambda steps: self._guard(lambda: self._begin(steps)))
         try:
             share = team.exchange(lambda: self._guard(lambda: self._hash(ticket, leader_hashes)), self._assign)
             lent = agree(team, lambda: self._want(share), self._choose_borrowed)
@@ -78,7 +78,11 @@ class _Save:
         self.lender.wrote(record, self.blocks)
         return record
 
-    def _begin(self) -> tuple[Ticket, dict[str, bytes]]:
+    def _begin(self, steps: list[int]) -> tuple[Ticket, dict[str, bytes]]:
+        if len(set(steps)) > 1:
+            raise CheckpointError(
+                f"The ranks are saving different steps, {sorted(set(steps))}. Every rank must make every save."
+            )
         return self.writer.committer.begin(), owners.part_hashes(self.tree) if self.team.size > 1 else {}
 
     def _hash(self, ticket: Ticket, leader_hashes: dict[str, bytes]) -> owners.Listing | None:
@@ -121,6 +125,9 @@ class _Save:
         def write(numbered: tuple[int, list[Stretch]]) -> list[Block]:
             name = f"{ticket.stem}-{self.team.rank * _FILES_PER_RANK + numbered[0]:03d}.safetensors"
             return write_data_file(self.storage, DATA, name, numbered[1])
+
+        if self.team.rank and not self.storage.remote and self.storage.stat(DATA) is None:
+            self.storage.prepare([DATA])  # rank 0 then finds out whether it is the same folder
 
         for written in in_parallel(write, list(enumerate(plan)), IO_THREADS // 2):
             self.blocks.update((block.hash, block) for block in written)

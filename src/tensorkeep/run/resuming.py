@@ -1,9 +1,12 @@
 """Choose a checkpoint and restore the tracked objects from it, passing over damage."""
 
 import functools
+import time
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+import torch
 
 from tensorkeep.blocks.tree import Node, fields
 from tensorkeep.catalog.catalog import Catalog
@@ -14,12 +17,14 @@ from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.team import Team, agree, from_leader
 from tensorkeep.errors import CheckpointError, DamagedError, MismatchError, NotFoundError, bullet_lines, choices
+from tensorkeep.run.resharding import settle_rank_state
 from tensorkeep.sources.history import History, stored_history
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import generators
+from tensorkeep.state.loader.randomness import derive, seed_all
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.restore import Restore
-from tensorkeep.storage.interface import Storage
+from tensorkeep.storage.interface import Storage, size_if_present
 
 
 class Resumption:
@@ -32,9 +37,11 @@ class Resumption:
         team: Team,
         parts: Mapping[str, Any],
         missing_ok: Collection[str],
+        patience: float,
     ) -> None:
         self.storage, self.list_run, self.team = storage, list_run, team
         self.parts, self.missing_ok = parts, missing_ok
+        self._deadline = time.monotonic() + patience
         self.partly_filled: set[str] = set()
         self._damage: dict[int, str] = {}
         self._reported: set[int] = set()
@@ -55,7 +62,7 @@ class Resumption:
                     warnings.warn(f"{damage}\nResuming from an earlier checkpoint.", stacklevel=3)
                 if entry is None:
                     return None
-                opened = InRun(self.storage, entry, rank=self.team.rank)
+                opened = InRun(self.storage, entry, rank=self.team.rank if entry.record.ranks == self.team.size else 0)
                 if self._restore(opened):
                     return opened
         except CheckpointError as error:
@@ -113,9 +120,22 @@ class Resumption:
     def _restore(self, opened: InRun) -> bool:
         for step in (self._prepare, self._read):
             if damage := agree(self.team, functools.partial(_damage_in, step, opened), _first):
-                self._damage[opened.entry.number] = damage
+                if not from_leader(self.team, functools.partial(self._is_only_unseen, opened, damage)):
+                    self._damage[opened.entry.number] = damage
                 return False
         agree(self.team, lambda: self._apply(opened), _first)
+        return True
+
+    def _is_only_unseen(self, opened: InRun, damage: str) -> bool:
+        """A network file system may show a new file to some ranks late. Then the others try again."""
+        files = opened.entry.sizes().items() if self.team.size > 1 and "is missing" in damage else None
+        if not files or any(size_if_present(self.storage, f"{DATA}/{name}") != size for name, size in files):
+            return False
+        if time.monotonic() > self._deadline:
+            raise CheckpointError(
+                f"Rank 0 sees files of {opened.source} that another rank does not. Do they share a disk?"
+            )
+        time.sleep(0.5)
         return True
 
     def _prepare(self, opened: InRun) -> None:
@@ -127,7 +147,10 @@ class Resumption:
                 f"To start these afresh, call resume(missing_ok={lacking!r})."
             )
         restore = Restore(Plan(opened.contents, resuming=True))
-        self._restored = [name for name in self.parts if name in stored]
+        afresh: set[str] = set()
+        if opened.entry.record.ranks != self.team.size:
+            afresh, restore.plan.warnings = settle_rank_state(opened, self.team.size, self.parts, allowed)
+        self._restored = [name for name in self.parts if name in stored and name not in afresh]
         for name in self._restored:
             restore.into(self.parts[name], stored[name], (name,))
         self._plan = restore.finish()
@@ -152,6 +175,10 @@ class Resumption:
             raise MismatchError(f"A tracked object refused its state from {opened.source}: {error!r}") from error
         if self._rng:  # last, since `load_state_dict` may draw random numbers
             generators.set_global_state(self._rng)
+            if opened.entry.record.ranks != self.team.size:
+                seed = derive(int(torch.randint(2**62, (), device="cpu")), self.team.rank)
+                torch.manual_seed(seed)  # for the accelerators
+                seed_all(seed)
         self.partly_filled.clear()
         self.warnings += self._plan.warnings
 

@@ -17,15 +17,16 @@ from tensorkeep.catalog.pending import wait_for_saves
 from tensorkeep.catalog.record import Policy, Record, store_metrics
 from tensorkeep.catalog.retention import check_policy
 from tensorkeep.catalog.select import check_pin_name, parse_best, ranked
-from tensorkeep.catalog.team import Solo, Team, from_leader
+from tensorkeep.catalog.team import from_leader
 from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, Preempted, choices
 from tensorkeep.run.background import Background
 from tensorkeep.run.journal import Journal, checked_step
 from tensorkeep.run.parts import add_history, capture, check_trackable
+from tensorkeep.run.ranks import Ranks, connect
 from tensorkeep.run.resuming import Resumption
 from tensorkeep.run.saver import Saver
-from tensorkeep.run.schedule import Duration, Schedule
+from tensorkeep.run.schedule import Duration, Schedule, seconds_of
 from tensorkeep.run.signals import DEFAULT_SIGNALS, SignalWatch
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves, stored_history
@@ -66,6 +67,8 @@ class Run:
         thin_to: str | Iterable[str] | None = None,
         keep_full: int = 2,
         signals: Iterable[int] | None = DEFAULT_SIGNALS,
+        group: Any = None,
+        timeout: Duration = "10min",
     ) -> None:
         thinning = None if thin_to is None else (thin_to,) if isinstance(thin_to, str) else tuple(thin_to)
         policy = check_policy(Policy(best, keep_last, keep_best, keep_every, keep_unscored, thinning, keep_full))
@@ -73,7 +76,8 @@ class Run:
         self._saver = Saver(Writer(self._storage), policy, config_node(config))
         self._schedule, self._signals = Schedule(save_every), SignalWatch(signals)
         self._background, self._snapshots, self._journal = Background(self._storage), Snapshots(), Journal()
-        self._team: Team = Solo()
+        self._group, self._timeout = group, seconds_of(timeout, "timeout")
+        self._connected: Ranks | None = None
         self._parts: dict[str, Any] = {}
         self._resumed = self._attached = self._partly_filled = self._stopping = self._has_saved = False
         self._step = 0
@@ -96,9 +100,17 @@ class Run:
         """Restore the tracked objects from the newest whole checkpoint, or from `at`. Returns the step, 0 if new."""
         self.wait()
         wait_for_saves(self._storage)
-        self._saver.provenance.start()
+        if self._ranks.training.rank == 0:
+            self._saver.provenance.start()
         allowed = [missing_ok] if isinstance(missing_ok, str) else list(missing_ok)
-        resumption = Resumption(self._storage, self._saver.writer.committer.take_over, self._team, self._parts, allowed)
+        resumption = Resumption(
+            self._storage,
+            self._saver.writer.committer.take_over,
+            self._ranks.training,
+            self._parts,
+            allowed,
+            self._timeout,
+        )
         try:
             opened = resumption.run(None if at is None else str(at))
         except BaseException:
@@ -140,10 +152,11 @@ class Run:
         self._check_may_save(step, state)
         draft = capture(self._parts, state)
         scores, history = self._journal.for_save(step, given)
-        add_history(draft, history if self._team.rank == 0 else None)
+        add_history(draft, history if self._leads else None)
         summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
         job = functools.partial(
-            self._write, functools.partial(self._saver.save, draft, summary, self._team, self._journal.late, full=full)
+            self._write,
+            functools.partial(self._saver.save, draft, summary, self._ranks.saving, self._journal.late, full=full),
         )
         if not block:
             self._snapshots.freeze(draft)
@@ -241,6 +254,16 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self._storage.location!r})"
 
+    @property
+    def _ranks(self) -> Ranks:
+        """Connects at the first collective call, since a Run may be made before the process group."""
+        self._connected = self._connected or connect(self._group, self._timeout)
+        return self._connected
+
+    @property
+    def _leads(self) -> bool:
+        return self._connected is None or self._connected.training.rank == 0
+
     def _steps(self, total: int | None) -> Iterator[int]:
         self._signals.start()
         try:
@@ -265,8 +288,14 @@ class Run:
             or self._schedule.is_due(step, self._step)
             or bool(every and step % every == 0)
         )
-        received, stopping = self._signals.received, self._stopping
-        if self._background.failed:
+        opinion = [due, self._stopping, self._signals.received, self._background.failed, step, -step]
+        due, stopping, received, failed, highest, lowest = self._ranks.maximum(list(map(int, opinion)))
+        if highest != -lowest:
+            raise CheckpointError(
+                f"The ranks are ending different steps, {-lowest} and {highest}. Every rank must end every step."
+            )
+        self._stopping |= bool(stopping)
+        if failed:
             self._finish_background()
         if (due or stopping or received) and step != self._journal.saved_step:
             self.save(step, block=bool(received))
@@ -278,7 +307,7 @@ class Run:
             raise KeyboardInterrupt if received == signal.SIGINT else Preempted(received, step)
         if self._journal.late:
             self._start_late_notes()
-        return stopping
+        return bool(stopping)
 
     def _check_may_save(self, step: int, state: Mapping[str, Any] | None) -> None:
         place = self._storage.location
@@ -302,7 +331,7 @@ class Run:
     def _attach(self) -> None:
         """A save without a resume continues the latest checkpoint."""
         wait_for_saves(self._storage)
-        latest = from_leader(self._team, lambda: self._saver.writer.committer.take_over().entries()[-1:])
+        latest = from_leader(self._ranks.training, lambda: self._saver.writer.committer.take_over().entries()[-1:])
         self._saver.continue_from(latest[0].record if latest else None)
         self._attached = True
         if latest and not self._has_saved and not self._resumed:
@@ -320,7 +349,7 @@ class Run:
 
     def _note_late(self) -> None:
         while self._journal.late:
-            if self._team.rank:
+            if not self._leads:
                 self._journal.late.clear()
             self._saver.note_late(self._journal.late)
 
@@ -346,7 +375,7 @@ class Run:
 
     def _warn_if_never_scored(self) -> None:
         policy, known = self._saver.policy, self._journal.history.numbers
-        if self._has_saved and known and policy.best and not policy.keep_unscored and self._team.rank == 0:
+        if self._has_saved and known and policy.best and not policy.keep_unscored and self._leads:
             with contextlib.suppress(CheckpointError):
                 if parse_best(policy.best)[0] not in known and self.best is None:
                     warnings.warn(

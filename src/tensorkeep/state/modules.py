@@ -11,9 +11,9 @@ from tensorkeep.blocks.tree import Array, Entries, Node, Path, Text, fields, unw
 from tensorkeep.errors import MismatchError
 from tensorkeep.state.hooks import rehearse
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
-from tensorkeep.state.plan import MODULES, Plan, is_dense
+from tensorkeep.state.plan import MODULES, Plan, live_identity
 from tensorkeep.state.report import LoadReport
-from tensorkeep.state.tensors import decode_on_host, fill_live, same_bytes, stored_shape
+from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, same_bytes, stored_shape
 from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.values import atoms, memory
 
@@ -86,7 +86,7 @@ class _ModuleRestore:
 
     def _identity(self, name: str) -> object:
         live = self.live[self.keys[name]]
-        return memory.identity(live) if self._is_weight(name) and is_dense(live) and live.numel() else name
+        return live_identity(live) if self._is_weight(name) else name
 
     def _sort_by_shape(self, pairing: Pairing, report: LoadReport) -> tuple[dict[str, str], dict[str, str]]:
         """The pairs to load, and a line for each whose shapes do not fit."""
@@ -211,9 +211,3 @@ class _ModuleRestore:
         if not same_bytes(*values):
             lines = [f"{first} and {second} are one live tensor, but were saved with different values"]
             raise self.plan.mismatch(self.path, lines, f"Untie them, or call load_into with skip=[{second!r}].")
-
-
-def copy_overlap(live: torch.Tensor, value: torch.Tensor) -> None:
-    value = value if live.dim() else value[0]
-    common = tuple(slice(min(sizes)) for sizes in zip(live.shape, value.shape, strict=True))
-    live[common].copy_(value[common])

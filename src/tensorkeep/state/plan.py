@@ -12,7 +12,7 @@ from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.tree import Array, Node, Path, State, path_text
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines
 from tensorkeep.state.wrappers import ParameterNames
-from tensorkeep.values import atoms, classes, memory, ndarrays
+from tensorkeep.values import atoms, classes, memory, ndarrays, shards
 from tensorkeep.values.decode import Decoder
 from tensorkeep.values.fill import Fill, fill_tensors
 
@@ -69,11 +69,11 @@ class Plan:
         )
 
     def bound_to(self, live: torch.Tensor | np.ndarray) -> Array | None:
-        return self._bound.get(_identity(live))
+        return self._bound.get(live_identity(live))
 
     def bind(self, array: Array, live: torch.Tensor | np.ndarray) -> bool:
         """Have the array read straight into the live memory, if it fits there."""
-        key = _identity(live)
+        key = live_identity(live)
         if key in self._bound:
             return array.tie is not None and self._bound[key].tie == array.tie
         if tuple(live.shape) != array.shape or live.nbytes != array.nbytes:
@@ -84,6 +84,8 @@ class Plan:
                 return False
             if array.nbytes:
                 self._requests.append(Request(array, ndarrays.memory_of(live)))
+        elif shards.is_sharded(live) and memory.dtype_name(live.dtype) == array.dtype:
+            self._fills.append((array, *shards.local_share(live)))
         elif is_dense(live) and memory.dtype_name(live.dtype) == array.dtype and not memory.is_expanded(live):
             self._fills.append((array, live, None))
         else:
@@ -105,7 +107,7 @@ class Plan:
         tensor = torch.empty_like(model, dtype=atoms.torch_dtype(array.dtype), requires_grad=False)
         if tensor.nbytes != array.nbytes:
             raise CheckpointError(f"{self.decoder.where(array)} is malformed: its size does not match its shape.")
-        self.decoder.fill_later((array, tensor, None))
+        self.decoder.fill_later((array, *shards.local_share(tensor)) if sharded else (array, tensor, None))
         return tensor
 
     def read_new(self) -> None:
@@ -145,5 +147,8 @@ def is_tensor_node(node: Node) -> bool:
     return isinstance(node, Array) and node.kind in ("tensor", "parameter")
 
 
-def _identity(live: torch.Tensor | np.ndarray) -> object:
+def live_identity(live: torch.Tensor | np.ndarray) -> object:
+    """Equal for two names of one tensor."""
+    if shards.is_sharded(live):
+        return shards.shard_identity(live)
     return memory.identity(live) if isinstance(live, torch.Tensor) and is_dense(live) and live.numel() else id(live)

@@ -2,9 +2,10 @@
 
 import torch
 
+from tensorkeep.blocks.boxes import overlap, slices, whole
 from tensorkeep.blocks.tree import Array, Entries, Node, Path, fields
-from tensorkeep.state.plan import MODULES, Plan
-from tensorkeep.values import memory
+from tensorkeep.state.plan import MODULES, Plan, is_dense
+from tensorkeep.values import memory, shards
 
 
 def stored_shape(node: Node) -> tuple[int, ...] | None:
@@ -38,7 +39,7 @@ def fill_live(plan: Plan, node: Node, live: torch.Tensor, path: Path) -> None:
             path, [f"saved {_sort(value)}, live {_sort(live)}"], "Make the live tensor as it was saved."
         )
     target = live
-    if live.layout == torch.strided and memory.is_expanded(live):
+    if is_dense(live) and memory.is_expanded(live):
         plan.read_new()
         once = tuple(slice(1 if stride == 0 else None) for stride in live.stride())
         if not same_bytes(value[once].expand_as(value), value):
@@ -55,7 +56,18 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _copy(target: torch.Tensor, value: torch.Tensor) -> None:
     if target.layout not in (torch.strided, torch.sparse_coo):  # these copy only between equal numbers of entries
         target.resize_as_sparse_(value.to(target.device))
-    target.copy_(value)
+    if shards.is_sharded(target):
+        copy_overlap(target, value)
+    else:
+        target.copy_(value)
+
+
+def copy_overlap(live: torch.Tensor, value: torch.Tensor) -> None:
+    """Copy what both shapes have, of which a sharded tensor takes its own box."""
+    value = value if live.dim() else value.reshape(())
+    local, box = shards.local_share(live) if shards.is_sharded(live) else (live, whole(live.shape))
+    if common := overlap(box, whole(value.shape)):
+        local[slices(common, box)].copy_(value[slices(common, whole(value.shape))])
 
 
 def _sort(tensor: torch.Tensor) -> str:

@@ -15,7 +15,7 @@ from tensorkeep.blocks.boxes import Box
 from tensorkeep.blocks.payload import Bytes, Draft, Payload, Watch
 from tensorkeep.blocks.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.values import atoms, composites, memory, ndarrays, rows
+from tensorkeep.values import atoms, composites, memory, ndarrays, rows, shards
 from tensorkeep.values.classes import Opaque, class_name, describe_class, fields_of
 from tensorkeep.values.config import Config
 from tensorkeep.values.containers import DEFAULT_FACTORIES
@@ -34,7 +34,7 @@ class Encoder:
         self.private = False
         self.active: set[int] = set()
         self._first: dict[object, tuple[Array | Entries, object]] = {}
-        self._ties = 0
+        self._ties = self._shards = 0
 
     def draft(self, value: Any) -> Draft:
         return Draft(self.encode(value), self.payloads)
@@ -96,6 +96,8 @@ class Encoder:
 
     def instance(self, value: Any) -> Node:
         """Anything whose exact type has no rule of its own."""
+        if shards.is_sharded(value):
+            return self.tensor(value)
         if described := describe_class(type(value)):
             return self.entries(described[0], fields_of(value, described[0]), described[1])
         if isinstance(value, np.void) and value.dtype.names:
@@ -126,7 +128,14 @@ class Encoder:
             raise self.refusal("it is a meta tensor, which has no data. Give it some first, as with to_empty()")
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             return self._composite(tensor)
-        return self.dense(tensor, tensor)
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            return self.dense(tensor, tensor)
+        try:
+            array = self.dense(tensor, *shards.local_share(tensor))
+        except UnsupportedValueError as error:
+            raise self.refusal(str(error)) from None
+        array.shard, self._shards = self._shards, self._shards + 1
+        return array
 
     def dense(self, tensor: torch.Tensor, local: torch.Tensor, box: Box | None = None) -> Array:
         """`local` holds the bytes: the tensor itself, or its shard `box`."""
@@ -138,7 +147,7 @@ class Encoder:
         array = Array(dtype, shape, tensor.nbytes, kind, None, device, tensor.requires_grad)
         if not local.data_ptr() and local.numel():
             raise self.refusal("its memory has been freed, as FSDP does between steps. Track its module instead")
-        key = memory.identity(local) if box is None and array.nbytes else id(tensor)
+        key = shards.shard_identity(tensor) if box else memory.identity(local) if array.nbytes else id(tensor)
         payload = self.attach(array, key, tensor, memory.bytes_of(local))
         payload.box = box
         if is_parameter:

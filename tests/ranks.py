@@ -1,0 +1,51 @@
+"""Run a function on several real processes. They are forked from one that has imported torch, which saves seconds each."""
+
+import datetime
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+
+import torch.distributed as dist
+from support import run_python
+
+
+def on_ranks(count, function, *arguments, statuses=None):
+    """`function(rank, *arguments)` must be at the top of its file, and its arguments are passed as text."""
+    code = f"import ranks, sys; ranks.launch({function.__code__.co_filename!r}, {function.__name__!r}, {count}, sys.argv[1:])"
+    output = run_python(code, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert f"statuses {statuses or [0] * count}" in output, output
+    return output
+
+
+def launch(path, name, count, arguments):
+    import runpy
+
+    function = runpy.run_path(path)[name]
+    with tempfile.TemporaryDirectory() as folder:
+        context = multiprocessing.get_context("fork")
+        processes = [
+            context.Process(target=_rank, args=(function, rank, count, folder, arguments)) for rank in range(count)
+        ]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(100)
+            process.kill()
+    print("statuses", [process.exitcode for process in processes])
+
+
+def _rank(function, rank, count, folder, arguments):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    status = 0
+    try:
+        dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), count, rank)
+        function(rank, *arguments)
+    except SystemExit as exit:
+        status = exit.code
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)
