@@ -1,10 +1,14 @@
 """Random number generators: the user's own, and the global ones that every checkpoint of a run holds."""
 
+import functools
 import random
 from typing import Any
 
 import numpy as np
 import torch
+
+from tensorkeep.blocks.tree import Node, Path, State, unwrap
+from tensorkeep.state.plan import Plan
 
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 
@@ -57,6 +61,23 @@ def blank_for(state: Any) -> Any:
         return random.Random(0)
     bits = _BIT_GENERATORS[state["bit_generator"]](0)
     return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
+
+
+def plan_generator(plan: Plan, live: Any, node: Node, path: Path) -> None:
+    state = plan.decoder.load(unwrap(node))
+    try:
+        set_state(blank_like(live), state)
+    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+        lines = [f"the saved state is another generator's ({error})"]
+        raise plan.mismatch(path, lines, "Use the sort that was saved.") from None
+    plan.later(functools.partial(set_state, live, state))
+
+
+def new_generator(plan: Plan, node: State) -> Any:
+    state = plan.decoder.load(node.state)
+    generator = blank_for(state)
+    set_state(generator, state)
+    return generator
 
 
 def reseed(generator: Any, seed: int) -> None:
