@@ -82,3 +82,77 @@ def test_an_attribute_that_the_checkpoint_lacks_is_announced(folder):
     fresh.new = 3
     with pytest.warns(UserWarning, match=r"saved without \['new'\]"):
         resumed(folder, {"agent": Attributes(Agent(0))}, {"agent": Attributes(fresh)})
+
+
+class Plain:
+    def __init__(self, **values):
+        vars(self).update(values)
+
+
+@pytest.mark.parametrize("make", [network, lambda n: Plain(level=n, act=torch.relu), np.random.default_rng])
+def test_a_name_for_the_current_one_does_not_overwrite_the_first(folder, make):
+    def holder(at, seed):
+        stages = [make(seed), make(seed + 1)]
+        return {"agent": Attributes(Plain(stages=stages, current=stages[at]))}
+
+    with pytest.raises(tensorkeep.MismatchError, match="agent/stages/0 and agent/current are one live object"):
+        resumed(folder, holder(1, 0), holder(0, 5))
+    resumed(folder, holder(1, 0), holder(1, 5))
+
+
+@pytest.mark.parametrize("rand", [torch.rand, np.random.rand])
+def test_a_view_does_not_overwrite_what_it_looks_at(folder, rand):
+    def search(best):
+        population = rand(4, 3)
+        return Plain(population=population, best=population[best])
+
+    with pytest.raises(tensorkeep.MismatchError, match="search/population and search/best share memory"):
+        resumed(folder, {"search": Attributes(search(2))}, {"search": Attributes(search(0))})
+    saved, fresh = search(2), search(2)
+    resumed(folder, {"search": Attributes(saved)}, {"search": Attributes(fresh)})
+    fresh.best[0] = saved.best[0] = 7
+    assert_same(fresh.population, saved.population)
+
+
+def test_best_weights_that_begin_as_the_models_own(folder):
+    saved, fresh = {"best": network(1).state_dict(), "model": network(0)}, network(2)
+    with pytest.raises(tensorkeep.MismatchError, match="best/.* and model/.* share memory"):
+        resumed(folder, saved, {"best": fresh.state_dict(), "model": fresh})
+    resumed(folder, saved, {"model": fresh, "best": (best := fresh.state_dict())})
+    assert_same([dict(best), fresh.state_dict()], [dict(saved["best"]), saved["model"].state_dict()])
+
+
+@pytest.mark.parametrize("count", [3, 2000])
+def test_a_buffer_of_ordinary_objects_comes_back_into_an_empty_one(folder, count):
+    class Transition(Plain):
+        __qualname__ = f"of{count}.Transition"  # a registration outlasts the test
+
+    saved, fresh = Agent(0), Agent(1)
+    saved.memory.extend(Transition(state=np.full(2, n), info={"n": n}) for n in range(count))
+    with pytest.raises(tensorkeep.MismatchError, match=r"register\(Transition\) before resuming"):
+        resumed(folder, {"agent": Attributes(saved)}, {"agent": Attributes(fresh)})
+    tensorkeep.register(Transition)
+    run = tensorkeep.Run(folder)
+    run.track(agent=Attributes(fresh))
+    run.resume()
+    assert_same(list(map(vars, fresh.memory)), list(map(vars, saved.memory)))
+    assert type(fresh.memory[-1]) is Transition
+
+
+def test_helpers_in_a_list_are_restored_in_place(folder):
+    meter = Plain(total=0)
+    resumed(folder, {"a": Attributes(Plain(meters=[Plain(total=3)]))}, {"a": Attributes(Plain(meters=[meter]))})
+    assert meter.total == 3
+
+
+@pytest.mark.parametrize("ones", [torch.ones, np.ones])
+def test_writing_through_a_view_of_untracked_data_is_announced(folder, ones):
+    with pytest.warns(UserWarning, match="writes through 'k/centres' into a larger"):
+        resumed(folder, {"k": Attributes(Plain(centres=ones(2)))}, {"k": Attributes(Plain(centres=ones(9)[:2]))})
+
+
+def test_a_table_keeps_its_live_factory(folder):
+    saved, fresh = (Plain(q=collections.defaultdict(lambda: np.zeros(2))) for _ in range(2))
+    saved.q[1, 2] += 1
+    resumed(folder, {"agent": Attributes(saved)}, {"agent": Attributes(fresh)})
+    assert (fresh.q[1, 2].tolist(), fresh.q[0, 0].tolist()) == ([1, 1], [0, 0])

@@ -120,3 +120,10 @@ def test_an_opaque_never_enters_a_live_object(folder):
     with pytest.raises(tensorkeep.MismatchError, match=r"tensorkeep.register\(Score\)"):
         resumed(folder, {"progress": Progress(Score(1))}, {"progress": (untouched := Progress())})
     assert untouched == Progress()
+
+
+def test_the_state_of_another_sort_of_scheduler_is_announced(folder):
+    saved, fresh = (torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1) for _ in range(2))
+    schedulers = torch.optim.lr_scheduler
+    with pytest.warns(UserWarning, match=r"saved without \['T_max', 'eta_min'\].*CosineAnnealingLR"):
+        resumed(folder, {"s": schedulers.StepLR(saved, 2)}, {"s": schedulers.CosineAnnealingLR(fresh, 9)})

@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import enum
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorkeep.blocks.payload import Draft
@@ -16,9 +18,12 @@ from tensorkeep.state.attributes import Attributes
 from tensorkeep.state.kinds import BundleBase, class_kind, is_code, is_helper, kind_of
 from tensorkeep.state.optimizers import describe_parameters, local_optimizer, settings_of
 from tensorkeep.state.wrappers import ParameterNames, unwrapper
-from tensorkeep.values.classes import class_name, describe_class
+from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class
+from tensorkeep.values.containers import DEFAULT_FACTORIES
 from tensorkeep.values.encode import Encoder
 from tensorkeep.values.settings import config_node
+
+_DATA = (int, float, complex, str, bytes, enum.Enum, np.ndarray, np.generic, torch.Tensor)
 
 
 class Capture(Encoder):
@@ -43,6 +48,15 @@ class Capture(Encoder):
         if tensor.requires_grad:
             self._names.add_tensor(self._path_text(), tensor)
         return super().tensor(tensor)
+
+    def sequence(self, value: Any) -> Node:
+        """A fresh object's buffer is empty, so what fills one is stored with its class, from which to build it."""
+        if self._inside_object and value and is_helper(value[0]):
+            cls, name = type(value[0]), class_name(type(value[0]))
+            if class_kind(cls) is None and not hasattr(cls, "__getattr__") and _are_data(cls, value):
+                records = (Opaque(name, attributes_of(item)) for item in value)
+                value = list(records) if type(value) is list else collections.deque(records, value.maxlen)
+        return super().sequence(value)
 
     def instance(self, value: Any) -> Node:
         described = describe_class(type(value))
@@ -127,12 +141,31 @@ class Capture(Encoder):
                 node.keys.append(name)
                 if is_helper(value) and not kind_of(value) and id(value) not in self.active:
                     node.values.append(self._attributes(attributes.inner(selection, name, value), further))
+                elif type(value) is collections.defaultdict and is_code(value.default_factory):
+                    node.values.append(self.encode(_without_code(value)))
                 else:
                     node.values.append(self.encode(value))
                 self.path.pop()
         self.active -= entered
         self._exclusion = outer
         return State("attributes", node)
+
+
+def _are_data(cls: type, items: Iterable[Any]) -> bool:
+    """Whether all are of one class, and hold neither code nor other objects."""
+    return all(type(item) is cls and all(map(_is_data, attributes_of(item).values())) for item in items)
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    if type(value) in (list, tuple, dict):
+        inside = value.values() if type(value) is dict else value
+        return depth < 4 and all(_is_data(item, depth + 1) for item in inside)
+    return value is None or isinstance(value, _DATA)
+
+
+def _without_code(table: collections.defaultdict[Any, Any]) -> dict[Any, Any]:
+    """A restore in place leaves the live table its factory."""
+    return table if table.default_factory in DEFAULT_FACTORIES.values() else dict(table)
 
 
 def _reference(value: Any) -> Entries:

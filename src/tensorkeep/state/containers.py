@@ -34,7 +34,7 @@ class Containers:
         if isinstance(node, Entries) and node.kind in _DICTS and isinstance(live, dict):
             entries = self._entries(live, node, path, in_place)
             value = MAPPINGS[node.kind](entries, decoder.value(node.extra))
-        elif isinstance(node, Entries) and _stores_fields(node, live):
+        elif isinstance(node, Entries) and stores_fields(node, live):
             entries = self._entries(classes.attributes_of(live), node, path, in_place)
             if in_place and has_fields(live):
                 self._claimed[id(live)] = live, node
@@ -72,9 +72,8 @@ class Containers:
 
     def _entries(self, current: dict[Any, Any], node: Entries, path: Path, in_place: bool) -> dict[Any, Any]:
         keys = [self._plan.decoder.value(key) for key in node.keys]
-        require_saved(
-            self._plan, current, set(keys), path, "Track it as a part of its own, and name that in missing_ok."
-        )
+        remedy = "Track it as a part of its own, and name that in missing_ok."
+        require_saved(self._plan, current, set(keys), path, remedy)
         pairs = zip(keys, node.values, strict=True)
         return {key: self._slot(current.get(key), child, (*path, str(key)), in_place=in_place) for key, child in pairs}
 
@@ -92,7 +91,7 @@ def require_saved(plan: Plan, current: dict[Any, Any], stored: Any, path: Path, 
         raise plan.mismatch(path, [f"{name} is live, not saved" for name in lacking], remedy)
 
 
-def _stores_fields(node: Entries, live: Any) -> bool:
+def stores_fields(node: Entries, live: Any) -> bool:
     if node.kind in ("Namespace", "SimpleNamespace", "Config"):
         return isinstance(live, NAMESPACES)
     found = classes.find_class(str(node.extra), [type(live)]) if node.kind in ("dataclass", "object") else None

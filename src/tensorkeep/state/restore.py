@@ -10,13 +10,14 @@ from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, fie
 from tensorkeep.errors import bullet_lines
 from tensorkeep.state import attributes, generators
 from tensorkeep.state.attributes import Attributes
-from tensorkeep.state.containers import Containers, require_saved, set_attribute
+from tensorkeep.state.containers import Containers, require_saved, set_attribute, stores_fields
 from tensorkeep.state.keys import Matching
 from tensorkeep.state.kinds import BundleBase, classes_in, is_code, is_helper, is_trackable, kind_of
 from tensorkeep.state.modules import plan_module
 from tensorkeep.state.optimizers import is_ordinary, plan_optimizer
 from tensorkeep.state.plan import Plan, is_tensor_node
 from tensorkeep.state.report import LoadReport
+from tensorkeep.state.sharing import Sharing
 from tensorkeep.state.tensors import fill_live, stored_shape
 from tensorkeep.values.settings import config_change, config_node
 
@@ -28,6 +29,7 @@ class Restore:
         self.plan = plan
         self._optimizers: list[tuple[Any, Node, Path]] = []
         self._containers = Containers(plan, self.slot)
+        self._sharing = Sharing(plan)
 
     def into(self, live: Any, node: Node, path: Path) -> None:
         """For an object that nobody can replace: a tracked part, or the target of a load."""
@@ -64,6 +66,7 @@ class Restore:
         """Optimizers wait until every parameter has its name."""
         while self._optimizers:
             plan_optimizer(self.plan, *self._optimizers.pop(0), self.merge)
+        self._sharing.check_memory()
         self.plan.read_new()
         return self.plan
 
@@ -83,7 +86,7 @@ class Restore:
         kind = None if isinstance(node, Entries) and node.kind == "custom" else kind_of(live)
         if node is None and not in_place:
             return None
-        if kind or (is_helper(live) and isinstance(node, State) and node.kind == "attributes"):
+        if kind or (is_helper(live) and _holds_attributes(node, live)):
             self._live_object(live, kind, node, path)
             return live
         if isinstance(node, State) and node.kind == "generator" and live is None:
@@ -93,11 +96,8 @@ class Restore:
         if isinstance(live, torch.Tensor) and stored_shape(node) is not None:
             return self._tensor(live, node, path, in_place)
         if isinstance(live, np.ndarray) and isinstance(node, Array) and node.kind == "ndarray" and in_place:
-            return (
-                self._shared(node, live)
-                if self._is_first(node, live) and self.plan.bind(node, live)
-                else self.plan.decoder.value(node)
-            )
+            bound = self._is_first(node, live) and self.plan.bind(node, live)
+            return self._shared(node, live, path) if bound else self.plan.decoder.value(node)
         if isinstance(node, (Entries, Items)) and live is not None:
             return self._containers.restore(live, node, path, in_place)
         return self.plan.decoder.value(node)
@@ -107,8 +107,11 @@ class Restore:
             raise self.plan.mismatch(
                 path, [f"saved {node.kind} state, live {type(live).__name__}"], "Check the part's name."
             )
+        if kind not in ("attributes", None):
+            self._sharing.add_object(live, "state", node, path)
         if kind == "module":
             report = self.module(live, node, path, Matching())
+            self._sharing.add_module(live, node, path)
             if report.cast:
                 lines = (f"{name}: saved {saved}, live {now}" for name, (saved, now) in report.cast.items())
                 self.plan.warnings.append(
@@ -128,11 +131,20 @@ class Restore:
                     path, ["the saved value is not this optimizer's state"], "Check the part's name."
                 )
             state = self.merge(live.state_dict(), unwrap(node), path)
+            if isinstance(live, torch.optim.lr_scheduler.LRScheduler):
+                self._check_scheduler(live, node, path)
             self.plan.later(functools.partial(_load_state, live, state))
+
+    def _check_scheduler(self, live: Any, node: Node, path: Path) -> None:
+        """A scheduler takes any dict for its state, that of another sort of scheduler too."""
+        if new := sorted(name for name in live.state_dict().keys() - fields(node).keys() if not name.startswith("_")):
+            doubt = f"which keep their live values. Was it a {type(live).__name__}?"
+            self.plan.warnings.append(UserWarning(f"{path_text(path)} was saved without {new}, {doubt}"))
 
     def _attributes(self, selection: Attributes, node: Node, path: Path) -> None:
         if not isinstance(unwrap(node), Entries):
             raise self.plan.mismatch(path, ["the saved value has no attributes"], "Check the part's name.")
+        self._sharing.add_object(selection.obj, "attributes", node, path)
         current, stored = attributes.selected(selection), fields(node)
         require_saved(self.plan, current, stored, path, "Leave it out with Attributes(exclude=...) for this resume.")
         if new := [name for name, value in current.items() if name not in stored and not is_code(value)]:
@@ -165,12 +177,13 @@ class Restore:
             return self.plan.decoder.value(node)
         if in_place and fits and not live.requires_grad and self._is_first(node, live) and self.plan.bind(node, live):
             self.plan.names.add_tensor("/".join(path), live)
-            return self._shared(node, live)
+            return self._shared(node, live, path)
         return self.plan.new_like(node, live)
 
     def _fill(self, live: torch.Tensor, node: Node, path: Path) -> None:
         self.plan.names.add_tensor("/".join(path), live)
         fill_live(self.plan, node, live, path)
+        self._sharing.add_memory(live, node, path)
         if self.plan.resuming and live.is_leaf:
             self.plan.later(functools.partial(setattr, live, "grad", None))
 
@@ -178,7 +191,8 @@ class Restore:
         """Two names that were one tensor become one again, even if the fresh object has two."""
         return array.tie is None or array.tie not in self.plan.decoder.ties or self.plan.bound_to(live) is not None
 
-    def _shared(self, array: Array, live: Any) -> Any:
+    def _shared(self, array: Array, live: Any, path: Path) -> Any:
+        self._sharing.add_replaceable(live, array, path)
         if array.tie is not None:
             self.plan.decoder.ties.setdefault(array.tie, live)
         return live
@@ -187,6 +201,12 @@ class Restore:
         saved = stored_shape(node)
         lines = [f"saved {'as no tensor' if saved is None else saved}, live {tuple(live.shape)}"]
         return self.plan.mismatch(path, lines, "Make the live tensor as it was saved.")
+
+
+def _holds_attributes(node: Node, helper: Any) -> bool:
+    if isinstance(node, State):
+        return node.kind == "attributes"
+    return isinstance(node, Entries) and stores_fields(node, helper)
 
 
 def _load_state(live: Any, state: Any) -> None:

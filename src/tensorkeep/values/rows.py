@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.values.classes import describe_class, fields_of
+from tensorkeep.values.classes import Opaque, describe_class, fields_of
 
 MIN_ROWS, MAX_ROWS = 1000, 1 << 28
 _MAX_WIDTH, _MAX_DEPTH, _MAX_KINDS = 64, 6, 255
@@ -68,6 +68,8 @@ class _Packer:
             return self._split(items, len, depth) or self._join(cls.__name__, range(len(first)), items, depth)
         if cls is dict:
             return self._split(items, tuple, depth) or self._join("dict", _names(first), items, depth)
+        if cls is Opaque:
+            return self._split(items, attrgetter("_kind", "name"), depth) or self._opaque(items, depth)
         described = describe_class(cls) if self._is_plain(cls) else None
         if described is None:
             raise _IrregularError
@@ -91,6 +93,10 @@ class _Packer:
         for column, items in self._pooled:
             column["positions"], rest = rest[: len(items)], rest[len(items) :]
         return [_stack(group) for group in groups]
+
+    def _opaque(self, items: list[Opaque], depth: int) -> Column:
+        fields = self.column([item.fields for item in items], depth + 1)
+        return {"of": "instance", "kind": items[0]._kind, "class": items[0].name, "fields": fields}
 
     def _split(self, items: list[Any], key: Callable[[Any], Hashable], depth: int) -> Column | None:
         if len(set(map(key, items))) == 1:
