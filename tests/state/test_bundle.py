@@ -1,3 +1,7 @@
+import collections
+import types
+import warnings
+
 import pytest
 import torch
 from support import assert_same, resumed
@@ -66,3 +70,39 @@ def test_to_train_and_eval(trained):
     for parameter in (trained.encoder.weight, trained.temperature):
         state = trained.optimizer.state[parameter]
         assert parameter.is_meta and state["exp_avg"].is_meta and state["step"].is_cpu
+
+
+class Average:
+    def __init__(self, owner):
+        self.owner, self.network, self.decay, self.updates = owner, torch.nn.Linear(2, 2), torch.rand(()), 0
+
+
+class Nested(tensorkeep.Bundle):
+    def build(self, config):
+        self.average, self.wrapped = Average(self), tensorkeep.Attributes(Average(None))
+        self.nets, self.pool = types.SimpleNamespace(critic=torch.nn.Linear(2, 2)), collections.deque([torch.rand(2)])
+        self.data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(3)))
+
+    def tensors(self):
+        modules = [self.average.network, self.wrapped.obj.network, self.nets.critic]
+        return [*(module.weight for module in modules), self.average.decay, self.wrapped.obj.decay, *self.pool]
+
+
+def test_networks_inside_helper_objects_are_members(file):
+    saved = Nested()
+    saved.average.updates = 3
+    saved.save(file)
+    assert list(saved.members()) == ["average", "wrapped", "nets", "pool"]
+    rebuilt = Nested.from_checkpoint(file)
+    assert_same(rebuilt.tensors(), saved.tensors())
+    assert rebuilt.average.updates == 3 and not rebuilt.eval().wrapped.obj.network.training
+    assert all(tensor.is_meta for tensor in rebuilt.to("meta").tensors())
+
+
+def test_building_from_a_setting_that_was_not_stored_warns(file):
+    Pair(CONFIG | {"hub": {"token": "abc"}, "table": torch.ones(5000)}).save(file)
+    with pytest.warns(UserWarning, match="'hub.token', 'table'.*config="):
+        Pair.from_checkpoint(file)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        Pair.from_checkpoint(file, config={"hub": {"token": "abc"}, "table": None})
