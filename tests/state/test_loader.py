@@ -73,7 +73,40 @@ class OwnIteration(DataLoader):
         return (batch + 1 for batch in super().__iter__())
 
 
+class OwnOrder(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class ByEpoch(Noisy):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.epoch])
+
+
+class Sharded(IterableDataset):
+    """Every worker shuffles alike, and takes its share."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+
+    def __iter__(self):
+        info, order = get_worker_info(), self.rng.sample(range(11), 11)
+        return iter(order[info.id :: info.num_workers] if info else order)
+
+
 LOADERS = {
+    "data by epoch": lambda: DataLoader(ByEpoch(), 3, num_workers=1, persistent_workers=True),
+    "stream with a generator": lambda: DataLoader(Sharded(1), 3),
+    "stream with a generator, workers": lambda: DataLoader(Sharded(1), 3, num_workers=2),
+    "own __iter__ and generator": lambda: OwnOrder(
+        range(10), 3, shuffle=True, generator=torch.Generator().manual_seed(1)
+    ),
+    "own __iter__, persistent": lambda: OwnOrder(Stream(), 3, num_workers=1, persistent_workers=True),
     "in order": lambda: DataLoader(Noisy(), 3),
     "shuffled": lambda: DataLoader(Noisy(), 3, shuffle=True),
     "own generator": lambda: DataLoader(Noisy(), 3, shuffle=True, generator=torch.Generator().manual_seed(1)),
@@ -178,3 +211,19 @@ def test_a_sampler_that_cannot_be_repeated_is_announced(folder):
     resumed(folder, {"data": saved}, {"data": fresh})
     with pytest.warns(UserWarning, match="does not give epoch 0 the order"):
         next(fresh)
+
+
+def test_workers_that_shuffle_alike_still_split_the_data():
+    data = tensorkeep.ResumableLoader(DataLoader(Sharded(0), 3, num_workers=2))
+    epochs = [torch.cat(list(data)).tolist() for _ in range(2)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(11)) and epochs[0] != epochs[1]
+
+
+def test_an_epoch_that_is_empty_because_the_last_was_not_exhausted_is_announced():
+    first, second = (tensorkeep.ResumableLoader(DataLoader(range(4))) for _ in range(2))
+    assert len(list(zip(first, second, strict=False))) == 4
+    with pytest.warns(UserWarning, match="set_epoch"):
+        list(zip(first, second, strict=False))
+    for epoch in (5, 6):
+        first.set_epoch(epoch), second.set_epoch(epoch)
+        assert len(list(zip(first, second, strict=False))) == 4

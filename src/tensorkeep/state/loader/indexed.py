@@ -16,6 +16,8 @@ from tensorkeep.state.loader.randomness import PrivateRandomness, derive, genera
 from tensorkeep.state.loader.workers import inner_loader
 
 _END = object()
+_Key = tuple[int, int, Any]
+"""A batch's epoch, seed and indices."""
 
 
 class _Batches(Dataset[Any]):
@@ -24,9 +26,13 @@ class _Batches(Dataset[Any]):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset, self._collate, self._batched = loader.dataset, loader.collate_fn, loader.batch_sampler is not None
         self._own: list[Any] | None = None
+        self.epoch = 0
 
-    def __getitem__(self, key: tuple[int, Any]) -> Any:
-        seed, indices = key
+    def __getitem__(self, key: _Key) -> Any:
+        epoch, seed, indices = key
+        if self.epoch != epoch and hasattr(self.dataset, "set_epoch"):  # a persistent worker has its own copy
+            self.dataset.set_epoch(epoch)
+        self.epoch = epoch
         if self._own is None:  # looked for here, after `worker_init_fn` may have made them
             self._own = generators_in(self.dataset, self._collate)
         with seeded(seed, self._own):
@@ -40,16 +46,16 @@ class _Batches(Dataset[Any]):
 class _Keys:
     """The inner loader's sampler. Persistent workers keep it from one pass to the next."""
 
-    current: Iterator[tuple[int, Any]] = iter(())
+    current: Iterator[_Key] = iter(())
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
+    def __iter__(self) -> Iterator[_Key]:
         return self.current
 
 
 class IndexedPasses:
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
-        self._loader, self._keys = loader, _Keys()
-        self._inner = inner_loader(loader, _Batches(loader), self._keys, seed)
+        self._loader, self._keys, self._batches = loader, _Keys(), _Batches(loader)
+        self._inner = inner_loader(loader, self._batches, self._keys, seed)
         self._order: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._sampler: Any = getattr(self._order, "sampler", self._order)
         self._batch_size = self._order.batch_size if type(self._order) is BatchSampler else None
@@ -60,6 +66,7 @@ class IndexedPasses:
         for target in (*self._samplers(), self._loader.dataset):
             if hasattr(target, "set_epoch"):
                 target.set_epoch(position.epoch)
+        self._batches.epoch = position.epoch
         marks: collections.deque[int] = collections.deque()
         self._keys.current = _keys(self._order_after(detail["offset"]), position, marks)
         assert self._inner.generator
@@ -119,7 +126,7 @@ class _Rest:
         return itertools.islice(self._sampler, self._skipped, None)
 
 
-def _keys(order: Any, position: Position, marks: collections.deque[int]) -> Iterator[tuple[int, Any]]:
+def _keys(order: Any, position: Position, marks: collections.deque[int]) -> Iterator[_Key]:
     seed, epoch, done, offset = position.seed, position.epoch, position.batches, position.detail["offset"]
     private = PrivateRandomness(derive(seed, epoch))
     with private.use():
@@ -137,7 +144,7 @@ def _keys(order: Any, position: Position, marks: collections.deque[int]) -> Iter
         if indices is _END:
             return
         marks.append(_mark(indices))
-        yield derive(seed, epoch, rank(), offset, number), copy.copy(indices)
+        yield epoch, derive(seed, epoch, rank(), offset, number), copy.copy(indices)
 
 
 def _mark(indices: Any) -> int:

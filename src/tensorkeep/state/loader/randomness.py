@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from tensorkeep.state.generators import HOST_GENERATORS, reseed
+from tensorkeep.state.generators import HOST_GENERATORS, reseed, set_state, state_of
 from tensorkeep.state.kinds import GENERATORS
 from tensorkeep.values.classes import attributes_of, is_plain_class
 
@@ -62,6 +62,34 @@ def seeded(seed: int, own: Sequence[Any]) -> Iterator[None]:
     finally:
         if outer:
             _swap(outer)
+
+
+@contextlib.contextmanager
+def continued(own: Sequence[Any], states: list[Any]) -> Iterator[None]:
+    """Inside, the generators go on from `states`, which follows them. Whoever else draws from them notices nothing."""
+    outer = list(map(state_of, own))
+    rewind(own, states)
+    try:
+        yield
+    finally:
+        states[:] = map(state_of, own)
+        rewind(own, outer)
+
+
+def rewind(own: Sequence[Any], states: Sequence[Any]) -> None:
+    if len(own) == len(states):  # else some are made on first use, and there is no telling which is which
+        for generator, state in zip(own, states, strict=True):
+            set_state(generator, state)
+
+
+def turn_to(epoch: int, own: Sequence[Any]) -> None:
+    """Give each generator a stream for this epoch. Those that workers or ranks seeded alike stay alike."""
+    for generator in own:
+        if isinstance(generator, torch.Generator):
+            draw = torch.randint(2**62, (), generator=generator, device=generator.device).item()
+        else:
+            draw = generator.random()
+        reseed(generator, derive(draw, epoch))
 
 
 def generators_in(*roots: object) -> list[Any]:

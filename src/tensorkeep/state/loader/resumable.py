@@ -1,6 +1,7 @@
 """`ResumableLoader`."""
 
 import operator
+import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -61,6 +62,19 @@ class ResumableLoader:
         return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
+        # A resume on the last batch rightly finds nothing left, but it has no pass under way.
+        begun, empty = self._pass is not None, True
+        for batch in self._rest():
+            empty = False
+            yield batch
+        if begun and empty:
+            warnings.warn(
+                "This pass is empty: the one before took every batch but did not run to its end, as with zip() or "
+                "islice(). Call set_epoch(epoch) at the start of each epoch.",
+                stacklevel=2,
+            )
+
+    def _rest(self) -> Iterator[Any]:
         # One pass serves every iterator, so that a `break` loses no prefetched batch and restarts no worker.
         position = self._position
         while self._position is position:
@@ -78,7 +92,7 @@ class ResumableLoader:
 
     def __next__(self) -> Any:
         for _ in range(2):
-            for batch in self:
+            for batch in self._rest():
                 return batch
         raise CheckpointError("The loader gives no batch in a whole epoch. Is the data set smaller than one batch?")
 

@@ -8,8 +8,17 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tensorkeep.errors import MismatchError
+from tensorkeep.state.generators import state_of
 from tensorkeep.state.loader.position import Position, is_stateful, rank
-from tensorkeep.state.loader.randomness import PrivateRandomness, derive, generators_in, seeded
+from tensorkeep.state.loader.randomness import (
+    PrivateRandomness,
+    continued,
+    derive,
+    generators_in,
+    rewind,
+    seeded,
+    turn_to,
+)
 from tensorkeep.state.loader.workers import inner_loader
 
 _END = object()
@@ -19,12 +28,12 @@ class _Stream(IterableDataset[Any]):
     """Yields each batch with the worker that made it, and that worker's state after it."""
 
     def __init__(
-        self, loader: DataLoader[Any], seed: int, counts: list[int], states: list[Any], ended: list[int]
+        self, loader: DataLoader[Any], epoch: int, seed: int, counts: list[int], states: list[Any], ended: list[int]
     ) -> None:
         self.dataset: Any = loader.dataset
         self._collate, self._size, self._drop_last = loader.collate_fn, loader.batch_size, loader.drop_last
         self._seed, self._counts, self._states = seed, counts, states
-        self._ended = ended
+        self._epoch, self._ended = epoch, ended
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
@@ -36,8 +45,9 @@ class _Stream(IterableDataset[Any]):
         # Workers take turns from the first, so one that has had its turn in this round passes.
         if self._counts[worker] > self._counts[-1] and self._counts[worker] == max(self._counts):
             yield None
-        # A data set with state looks after its own generators.
-        own = generators_in(self._collate) if stateful else generators_in(self.dataset, self._collate)
+        # Workers may shuffle alike and then take their shares, so the data set's generators get no seed per worker.
+        turn_to(self._epoch, streams := _generators_of(self.dataset))
+        own = [generator for generator in generators_in(self._collate) if generator not in streams]
         with seeded(derive(self._seed, worker), own):
             samples = iter(self.dataset)
         for number in itertools.count(self._counts[worker]):
@@ -51,6 +61,11 @@ class _Stream(IterableDataset[Any]):
             yield worker, copy.deepcopy(self.dataset.state_dict()) if stateful and info else None, ended, batch
 
 
+def _generators_of(dataset: Any) -> list[Any]:
+    """A data set with state looks after its own."""
+    return [] if is_stateful(dataset) else generators_in(dataset)
+
+
 class StreamedPasses:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
@@ -58,13 +73,20 @@ class StreamedPasses:
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         position.detail = detail = self.detail(position)
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(position.epoch)
         stateful, seed = is_stateful(self._dataset), derive(position.seed, position.epoch, rank())
         counts = list(detail["counts"]) if stateful else [0] * len(detail["counts"])
-        stream = _Stream(self._loader, seed, counts, list(detail["states"]), list(detail["ended"]))
-        made = filter(None, inner_loader(self._loader, stream, None, seed))
-        for worker, state, ended, batch in itertools.islice(made, 0 if stateful else position.batches, None):
+        stream = _Stream(self._loader, position.epoch, seed, counts, list(detail["states"]), list(detail["ended"]))
+        own, states = _generators_of(self._dataset), list(detail.get("generators", ()))
+        with continued(own, states):
+            if hasattr(self._dataset, "set_epoch"):
+                self._dataset.set_epoch(position.epoch)
+            made = filter(None, inner_loader(self._loader, stream, None, seed))
+        rest = itertools.islice(made, 0 if stateful else position.batches, None)
+        while True:
+            with continued(own, states):
+                if (item := next(rest, None)) is None:
+                    return
+            worker, state, ended, batch = item
             detail["counts"][worker] += 1
             detail["states"][worker] = state
             detail["ended"] += [worker] * ended
@@ -77,6 +99,7 @@ class StreamedPasses:
             "counts": [0] * workers,
             "states": [None] * workers,
             "ended": [],
+            "generators": list(map(state_of, _generators_of(self._dataset))),
         }
         return detail | {"dataset": self._dataset.state_dict() if is_stateful(self._dataset) else None}
 
@@ -100,6 +123,9 @@ class ReplayedPasses:
         self._loader = loader
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
+        position.detail = self.detail(position)
+        rewind(self._generators(), position.detail["generators"])
+        vars(self._loader)["_iterator"] = None  # persistent workers would carry their generators into this epoch
         for target in (self._loader, getattr(self._loader, "sampler", None)):
             if target is not None and hasattr(target, "set_epoch"):
                 target.set_epoch(position.epoch)
@@ -114,7 +140,10 @@ class ReplayedPasses:
             yield batch
 
     def detail(self, position: Position) -> dict[str, Any]:
-        return {}
+        return position.detail or {"generators": list(map(state_of, self._generators()))}
 
     def adopt(self, position: Position) -> None:
-        """The number of batches is all there is."""
+        """The next pass does all that is needed."""
+
+    def _generators(self) -> list[Any]:
+        return generators_in(*(value for name, value in vars(self._loader).items() if name != "_iterator"))
