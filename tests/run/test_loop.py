@@ -138,3 +138,15 @@ def test_a_changed_config_is_announced(folder):
         tensorkeep.ConfigChanged, match=r":\n  optim.lr: saved 0.1, now 0.2\n  old: saved 1, now nothing\n.*in force"
     ):
         run.resume()
+
+
+def test_a_second_ctrl_c_raises_at_once_after_another_signal_too(folder):
+    original = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        with pytest.raises(KeyboardInterrupt), counting_run(folder)[0] as run:
+            for _ in run.steps(9):
+                for number in (signal.SIGTERM, signal.SIGINT, signal.SIGINT):
+                    signal.raise_signal(number)
+    finally:
+        signal.signal(signal.SIGTERM, original)
+    assert steps_of(folder) == []

@@ -23,6 +23,7 @@ class SignalWatch:
         self._signals = [signal.Signals(number) for number in signals or ()]
         self._earlier: dict[int, Any] = {}
         self.received = 0
+        self._interrupted = False
 
     def start(self) -> None:
         if self in _listening or threading.current_thread() is not threading.main_thread():
@@ -42,17 +43,19 @@ class SignalWatch:
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, earlier)
         pending, self.received, _stopping[0] = self.received, 0, 0
+        self._interrupted = False
         if pending and not (honoured and self._earlier[pending] in (signal.SIG_DFL, signal.default_int_handler)):
             self._pass_on(pending, None)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self not in _listening:  # a later handler has chained to this one
             self._pass_on(number, frame)
-        elif number == self.received == signal.SIGINT:
-            self.received = 0
+        elif number == signal.SIGINT and self._interrupted:
+            self.received, self._interrupted = 0, False
             raise KeyboardInterrupt
         else:
             self.received, _stopping[0] = self.received or number, 1
+            self._interrupted |= number == signal.SIGINT
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier[number]
