@@ -66,10 +66,18 @@ SECRETS = {
         "Authorization: Bearer s3cr3t",
     ],
     "launch": "python eval.py --hub-token s3cr3t",
+    **dict.fromkeys(["db_pass", "PGPASSWORD", "wandbkey", "slack_webhook_url", "connection_string"], "s3cr3t"),
+    "openai_api_keys": ["s3cr3t", "s3cr3t"],
+    "hf_tokens": ["s3cr3t"],
+    "secrets": {"cloud": {"users": ["s3cr3t"]}},
+    "options": '{"token":"s3cr3t"}',
+    "argv": ("--hf-token", "s3cr3t"),
+    "endpoint": "https://host/v1?key=s3cr3t",
     "shaped": "hf_" + "s3cr3t" * 6,
 }
 HARMLESS = {
     **dict.fromkeys(["pad_token", "eos_token", "tokenizer", "token_file", "sort_key", "author", "tokens"], "text"),
+    **dict.fromkeys(["forward_pass", "key", "special_tokens", "input_keys"], "text"),
     "max_tokens": 5,
     "pad_token_id": 0,
     "hub_token": None,

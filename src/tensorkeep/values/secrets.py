@@ -66,8 +66,11 @@ _TEXT_TOKENS = {
     *("per", "max", "min", "num", "n", "next", "first", "last", "new", "each", "eot", "eod", "sos", "lang", "language"),
     *("register", "reg", "dist", "distillation", "null", "modifier", "think", "boi", "eoi", "task", "query", "one"),
 }
+_SERVICES = {"db", "database", "sql", "mysql", "pg", "postgres", "redis", "mongo", "smtp", "ftp", "proxy", "user"}
+_JOINED = re.compile(r"password|passwd|apikey|apitoken|wandbkey|webhook|connectionstring")
+_KEY_IN_URL = re.compile(r"(?<=[?&]key=)[^&#\s]+")
 _IN_URL = re.compile(r"(?<=://)[^/\s]+@")
-_NAME = re.compile(r"""(?<![\w.-])(?:(--[\w.-]{1,80}) +|([\w.-]{1,80})["']?(?:=|: ))""")
+_NAME = re.compile(r"""(?<![\w.-])(?:(--[\w.-]{1,80}) +|([\w.-]{1,80})["']?(?:=|: |(?<=["']):))""")
 _VALUE = re.compile(r"""["][^"]*"|'[^']*'|(?:Bearer |Basic )?[^&;\s]*""")
 _BY_SHAPE = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{30,}|A[KS]IA[A-Z0-9]{16})"
@@ -80,6 +83,10 @@ def is_secret_name(name: str) -> bool:
         return False
     if _SECRET_WORDS.intersection(words) or words in (["auth"], ["pass"], ["sig"]) or words[-1] == "signature":
         return True
+    if _JOINED.search("".join(words)):
+        return True
+    if len(words) > 1 and words[-1] in ("pass", "keys", "tokens"):  # these are secrets only by what comes before
+        return words[-2] in (_SERVICES if words[-1] == "pass" else _SECRET_KEYS)
     if words[-1] == "token":
         return len(words) == 1 or words[-2] not in _TEXT_TOKENS
     return "key" in words[1:] and words[words.index("key", 1) - 1] in _SECRET_KEYS
@@ -88,6 +95,7 @@ def is_secret_name(name: str) -> bool:
 def redact_text(text: str) -> str:
     """Secrets in URLs, in `name=value` pairs, and those that their issuers give a known shape."""
     text = _IN_URL.sub(lambda user: user[0] if user[0] == "git@" else f"{REDACTED}@", text)
+    text = _KEY_IN_URL.sub(REDACTED, text)
     for name in reversed(list(_NAME.finditer(text))):
         if is_secret_name(name[1] or name[2]) and (value := _VALUE.match(text, name.end())):
             text = text[: value.start()] + REDACTED + text[value.end() :]

@@ -26,9 +26,7 @@ class _ConfigEncoder(Encoder):
     def encode(self, value: Any) -> Node:
         name = next((step for step in reversed(self.path) if isinstance(step, str)), "")
         if isinstance(value, (str, bytes)):
-            hidden = (
-                value and "<key>" not in self.path[-1:] and any(is_secret_name(str(step)) for step in self.path[-2:])
-            )
+            hidden = value and "<key>" not in self.path[-1:] and _is_secret_path(self.path)
             value = REDACTED if hidden else redact_text(value) if type(value) is str else value
         elif type(value) is int and "pass" in name.lower() and is_secret_name(name):
             value = REDACTED
@@ -38,6 +36,8 @@ class _ConfigEncoder(Encoder):
             )
         if isinstance(value, (bytes, bytearray)) and len(value) > _MOST_NUMBERS:
             value = f"<{len(value)} bytes>"
+        if type(value) is tuple and all(type(item) is str for item in value):
+            value = tuple(redact_arguments(value))
         depth, active = len(self.path), set(self.active)
         try:
             return super().encode(value)
@@ -50,6 +50,12 @@ class _ConfigEncoder(Encoder):
         if value and all(type(item) is str for item in value):
             value = type(value)(redact_arguments(list(value)))
         return self.items(type(value).__name__, value)
+
+
+def _is_secret_path(path: list[object]) -> bool:
+    """A group such as `token` may hold a whole model's settings, but one called `secrets` holds nothing else."""
+    names = list(map(str, path))
+    return any(map(is_secret_name, names[-2:])) or any(name.lower() in ("secrets", "credentials") for name in names)
 
 
 def _described(value: Any) -> Entries:
