@@ -244,3 +244,12 @@ def test_training_beside_a_pruner_an_evaluator_and_a_reader(folder, tmp_path):
     for checkpoint in run.checkpoints():
         checkpoint.verify()
         assert (tensorkeep.load(checkpoint)["changing"] == checkpoint.step).all()
+
+
+@pytest.mark.parametrize(("best", "kept"), [("val_los:min", [1, 5]), ("accuracy:max", [5])])
+def test_the_old_best_stays_until_the_new_metric_has_a_score(folder, best, kept):
+    for choice, steps in (("val_loss:min", (1, 2, 3)), (best, (4, 5))):
+        run = tensorkeep.Run(folder, keep_last=1, best=choice)
+        for step in steps:
+            run.save(step, state={"x": 1}, metrics={"val_loss": step, "accuracy": step}, block=True)
+    assert steps_of(folder) == kept

@@ -72,6 +72,13 @@ def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[E
     if policy.best:
         metric = parse_best(policy.best)[0]
         chosen[f"best {metric}"] = ranked(entries, policy.best)[: policy.keep_best]
+        if not ranked(entries, policy.best):  # the metric may be misspelt, and a removal is final
+            for earlier, count in {
+                entry.record.policy.best: entry.record.policy.keep_best for entry in entries
+            }.items():
+                if earlier and earlier != policy.best:
+                    reason = f"best {parse_best(earlier)[0]} until there is a {metric}"
+                    chosen[reason] = ranked(entries, earlier)[:count]
         unscored = [entry for entry in current_line(entries) if metric not in entry.metrics]
         chosen["not yet scored"] = _newest(unscored, policy.keep_unscored)
     if every := policy.keep_every:
