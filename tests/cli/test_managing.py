@@ -127,3 +127,21 @@ def test_plot(trained, tmp_path):
         assert signature in (tmp_path / name).read_bytes()
     rows = list(csv.reader((tmp_path / "a.csv").read_text().splitlines()))
     assert len(rows) == 9 and rows[2] == [str(trained), "'=loss $x^$", "2", "0.5", "1"]
+
+
+def test_diff_of_keys_that_print_alike_and_of_nans(folder):
+    nan = torch.tensor([float("nan"), 1.0])
+    with tensorkeep.Run(folder) as run:
+        run.save(1, state={"x": {1: torch.ones(2), "1": torch.ones(2)}})
+        run.save(2, state={"x": {1: torch.zeros(2), "1": torch.ones(2)}, "norm": _holding(nan)})
+        run.save(3, state={"norm": _holding(nan * 2)})
+    found = cli("diff", f"{folder}@1", f"{folder}@2", "--json", status=1)
+    assert (found["changed"], found["unchanged"]) == ({"x/1": 1.0}, 1)
+    assert list(found["first_nan"].values()) == [{"tensor": "norm/held", "index": [0]}]
+    assert cli("diff", f"{folder}@2", f"{folder}@3", "--json", status=1)["changed"] == {"norm/held": 1.0}
+
+
+def _holding(buffer):
+    module = torch.nn.Module()
+    module.register_buffer("held", buffer)
+    return module

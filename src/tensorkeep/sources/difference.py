@@ -35,7 +35,7 @@ def compare(first: Opened, second: Opened, progress: Progress) -> Difference:
     def texts(one: Any, other: Any) -> dict[str, tuple[str | None, str | None]]:
         return {path_text(path): sides for path, sides in changed_values(one, other).items()}
 
-    before, after = ({path_text(path): array for array, path in opened.paths.items()} for opened in (first, second))
+    before, after = _by_name(first), _by_name(second)
     difference = Difference(
         config=texts(first.about_node("config"), second.about_node("config")),
         provenance=texts(first.about_node("provenance"), second.about_node("provenance")),
@@ -56,9 +56,20 @@ def compare(first: Opened, second: Opened, progress: Progress) -> Difference:
             if differs:
                 difference.changed[name] = change
         for side in sides:
-            side.look_for_nan()
+            side.look_for_nan(compared=bool(old and new and old.shape == new.shape))
         progress(sides[0].array.nbytes)
     return difference
+
+
+def _by_name(opened: Opened) -> dict[str, Array]:
+    """The keys 1 and "1" print alike, and neither tensor may hide the other."""
+    named: dict[str, Array] = {}
+    for array, path in opened.paths.items():
+        name = path_text(path)
+        while name in named:
+            name += "'"
+        named[name] = array
+    return named
 
 
 class _Side:
@@ -83,9 +94,9 @@ class _Side:
             self._first_nan[self._opened.source] = {"tensor": self._name, "index": [int(at) for at in index]}
         return values
 
-    def look_for_nan(self) -> None:
-        """In what the comparison did not read. A record that says its parameters are finite is believed."""
-        if isinstance(self._opened, InRun) and self._opened.entry.record.finite:
+    def look_for_nan(self, *, compared: bool) -> None:
+        """In what the comparison did not read. For equal tensors, a record that says `finite` spares the reading."""
+        if compared and isinstance(self._opened, InRun) and self._opened.entry.record.finite:
             return
         for start in range(0, self.count if "float" in self.array.dtype and not self._seen else 0, _STEP):
             if self._opened.source not in self._first_nan:
@@ -117,7 +128,8 @@ def _change(old: _Side, new: _Side) -> tuple[bool, float | None]:
             differs, numeric = differs or not equal, False
             continue
         with np.errstate(all="ignore"):
-            delta = np.zeros(0) if equal else np.where(one == two, 0, two - one)  # equal infinities have not moved
+            # An infinity or a NaN that is on both sides has not moved.
+            delta = np.zeros(0) if equal else np.where((one == two) | (np.isnan(one) & np.isnan(two)), 0, two - one)
             moved += float(np.vdot(delta, delta).real)
             finite = one[np.isfinite(one)]
             size += float(np.vdot(finite, finite).real)
