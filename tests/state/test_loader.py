@@ -78,6 +78,15 @@ class OwnOrder(DataLoader):
         yield from super().__iter__()
 
 
+class Wrapping(DataLoader):
+    def __init__(self, inner):
+        super().__init__(range(1))
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 class ByEpoch(Noisy):
     epoch = 0
 
@@ -107,6 +116,9 @@ LOADERS = {
         range(10), 3, shuffle=True, generator=torch.Generator().manual_seed(1)
     ),
     "own __iter__, persistent": lambda: OwnOrder(Stream(), 3, num_workers=1, persistent_workers=True),
+    "wrapping": lambda: Wrapping(
+        DataLoader(range(10), 3, True, generator=torch.Generator(), num_workers=1, persistent_workers=True)
+    ),
     "in order": lambda: DataLoader(Noisy(), 3),
     "shuffled": lambda: DataLoader(Noisy(), 3, shuffle=True),
     "own generator": lambda: DataLoader(Noisy(), 3, shuffle=True, generator=torch.Generator().manual_seed(1)),

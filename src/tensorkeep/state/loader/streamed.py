@@ -125,7 +125,8 @@ class ReplayedPasses:
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         position.detail = self.detail(position)
         rewind(self._generators(), position.detail["generators"])
-        vars(self._loader)["_iterator"] = None  # persistent workers would carry their generators into this epoch
+        for loader in self._loaders():
+            vars(loader)["_iterator"] = None  # persistent workers would carry their generators into this epoch
         for target in (self._loader, getattr(self._loader, "sampler", None)):
             if target is not None and hasattr(target, "set_epoch"):
                 target.set_epoch(position.epoch)
@@ -146,4 +147,11 @@ class ReplayedPasses:
         """The next pass does all that is needed."""
 
     def _generators(self) -> list[Any]:
-        return generators_in(*(value for name, value in vars(self._loader).items() if name != "_iterator"))
+        held = [item for loader in self._loaders() for item in vars(loader).items()]
+        return generators_in(
+            *(value for name, value in held if name != "_iterator" and not isinstance(value, DataLoader))
+        )
+
+    def _loaders(self) -> list[Any]:
+        """Accelerate's loader wraps another."""
+        return [self._loader, *(value for value in vars(self._loader).values() if isinstance(value, DataLoader))]
