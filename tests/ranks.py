@@ -1,4 +1,4 @@
-"""Run a function on several real processes. They are forked from one that has imported torch, which saves seconds each."""
+"""Run a function on several real processes. They are forked from one that has imported torch, to save time."""
 
 import datetime
 import multiprocessing
@@ -13,7 +13,8 @@ from support import run_python
 
 def on_ranks(count, function, *arguments, statuses=None):
     """`function(rank, *arguments)` must be at the top of its file, and its arguments are passed as text."""
-    code = f"import ranks, sys; ranks.launch({function.__code__.co_filename!r}, {function.__name__!r}, {count}, sys.argv[1:])"
+    home = function.__code__.co_filename
+    code = f"import ranks, sys; ranks.launch({home!r}, {function.__name__!r}, {count}, sys.argv[1:])"
     output = run_python(code, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert f"statuses {statuses or [0] * count}" in output, output
     return output
@@ -21,6 +22,8 @@ def on_ranks(count, function, *arguments, statuses=None):
 
 def launch(path, name, count, arguments):
     import runpy
+
+    import torch._dynamo  # noqa: F401
 
     function = runpy.run_path(path)[name]
     with tempfile.TemporaryDirectory() as folder:

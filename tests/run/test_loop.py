@@ -150,3 +150,19 @@ def test_a_second_ctrl_c_raises_at_once_after_another_signal_too(folder):
     finally:
         signal.signal(signal.SIGTERM, original)
     assert steps_of(folder) == []
+
+
+def test_a_save_in_the_middle_of_the_last_step_is_not_the_last_word(folder):
+    run, state = counting_run(folder)
+    for step in run.steps(2):
+        run.save(step)
+        state["count"] += 1
+    assert tensorkeep.load(folder) == {"state": {"count": 2}}
+
+
+def test_a_best_score_that_comes_too_late_for_its_step_is_announced(folder):
+    with counting_run(folder, best="loss:min")[0] as run:
+        run.end_step(1)
+        run.log(1, loss=0.5)
+        with pytest.warns(UserWarning, match="after step 1 had ended"):
+            run.end_step(2)

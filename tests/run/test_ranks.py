@@ -88,15 +88,7 @@ def train_twice(rank, strategy, folder):
         shutil.copytree(f"{folder}/stopped", f"{folder}/resumed")
     dist.barrier()
     train(resumed := build(strategy, 1), f"{folder}/resumed", 5)
-    ours, theirs = gathered(resumed), gathered(unbroken)
-    if strategy in (
-        "ddp",
-        "zero",
-    ):  # DDP orders its buckets anew after its first step, which moves the last bit of a sum
-        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-2)
-        assert torch.equal(next(resumed["data"]), next(unbroken["data"]))
-    else:
-        assert_same(ours, theirs)
+    assert_same(gathered(resumed), gathered(unbroken))
 
 
 def reshard(rank, strategy, folder):

@@ -52,7 +52,8 @@ def file_chunks(draft: Draft, about: About) -> tuple[int, Iterator[Chunk]]:
     for array, path in paths.items():
         if array.shard is not None and len(draft.payloads[array].data) < array.nbytes:
             raise UnsupportedValueError(
-                f"Cannot save {path_text(path)} to one file: this rank holds only a shard. Save into a Run, and export that."
+                f"Cannot save {path_text(path)} to one file: this rank holds only a shard. "
+                "Save into a Run, and export that."
             )
         array.shard = None
     hash_payloads(list(draft.payloads.values()))

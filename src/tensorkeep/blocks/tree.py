@@ -69,7 +69,7 @@ class State(_Branch):
     parameters: list[tuple[str | None, str, Shape]] | None = None
     """For an optimizer: each parameter's name, dtype and shape."""
     settings: dict[str, str] | None = None
-    """For an optimizer: what it was made with, as text."""
+    """For an optimizer: what it was made with. For a module: the order of DDP's buckets."""
     config: Node = None
     """For a bundle: what it is built from."""
 

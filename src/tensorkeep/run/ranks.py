@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import PrefixStore
 
 from tensorkeep.catalog.team import Answer, Offer, Solo, Team
 from tensorkeep.errors import CheckpointError
@@ -34,8 +35,8 @@ def connect(group: Any, timeout: float) -> Ranks:
     if not (dist.is_available() and dist.is_initialized()):
         if int(os.environ.get("WORLD_SIZE") or 1) > 1:
             raise CheckpointError(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group yet, so every rank would write "
-                "as if alone. Call torch.distributed.init_process_group first, or pass group=False to Run."
+                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group yet, so every rank "
+                "would write as if alone. Call torch.distributed.init_process_group first, or pass group=False to Run."
             )
         return Ranks(Solo(), Solo())
     group = group or dist.group.WORLD
@@ -44,9 +45,7 @@ def connect(group: Any, timeout: float) -> Ranks:
     # Not `new_group`: a last save must outlive `destroy_process_group`, and other groups' ranks need not join in.
     store = group.get_group_store()
     number = store.add(f"tensorkeep/connections/{group.rank()}", 1)
-    return Ranks(
-        *(Channel(dist.PrefixStore(f"tensorkeep/{number}/{use}", store), group, timeout) for use in Ranks._fields)
-    )
+    return Ranks(*(Channel(PrefixStore(f"tensorkeep/{number}/{use}", store), group, timeout) for use in Ranks._fields))
 
 
 class _Failure(NamedTuple):
@@ -54,7 +53,7 @@ class _Failure(NamedTuple):
 
 
 class Channel:
-    """Messages are pickled, as in torch's own collectives. They pass between the ranks of one job, never through a file."""
+    """Messages are pickled, as in torch's collectives. They pass between one job's ranks, never through a file."""
 
     def __init__(self, store: Any, group: Any, timeout: float) -> None:
         self.rank: int = group.rank()

@@ -147,6 +147,7 @@ class Resumption:
                 f"To start these afresh, call resume(missing_ok={lacking!r})."
             )
         restore = Restore(Plan(opened.contents, resuming=True))
+        restore.plan.same_ranks = opened.entry.record.ranks == self.team.size > 1
         afresh: set[str] = set()
         if opened.entry.record.ranks != self.team.size:
             afresh, restore.plan.warnings = settle_rank_state(opened, self.team.size, self.parts, allowed)

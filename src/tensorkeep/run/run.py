@@ -83,6 +83,7 @@ class Run:
         self._step = 0
         """The last step that was resumed, saved or ended."""
         self._ranking_step: int | None = None
+        self._provisional_step: int | None = None
         self.resumed_from: Checkpoint | None = None
 
     def track(self, **parts: Any) -> None:
@@ -161,6 +162,7 @@ class Run:
         if not block:
             self._snapshots.freeze(draft)
         self._saver.expect(scores)
+        self._provisional_step = None if state else step
         self._step, self._journal.saved_step, self._has_saved = max(self._step, step), step, True
         if block:
             try:
@@ -199,6 +201,7 @@ class Run:
         best = self._saver.policy.best
         if (
             best
+            and self._leads
             and (metric := best.rpartition(":")[0]) in logged
             and self._saver.would_rank(checked_metrics(logged)[metric])
         ):
@@ -243,6 +246,7 @@ class Run:
         finally:
             self._snapshots.release()
             self._signals.stop()
+        self._warn_if_best_was_missed(None)
         self._warn_if_never_scored()
 
     def __enter__(self) -> Run:
@@ -282,7 +286,7 @@ class Run:
         if observe := step_observers.get(self._storage.identity):
             observe(self, step, self._parts)
         every = self._saver.policy.keep_every
-        due = (
+        due: int = (
             last
             or step == self._ranking_step
             or self._schedule.is_due(step, self._step)
@@ -297,8 +301,12 @@ class Run:
         self._stopping |= bool(stopping)
         if failed:
             self._finish_background()
-        if (due or stopping or received) and step != self._journal.saved_step:
+        self._warn_if_best_was_missed(step)
+        ending = last or stopping or received
+        # A save in the middle of the step stands for a periodic one, but not for the state that the run ends in.
+        if (ending and step == self._provisional_step) or ((due or ending) and step != self._journal.saved_step):
             self.save(step, block=bool(received))
+        self._provisional_step = None
         self._step = step
         if received:
             self.wait()
@@ -372,6 +380,16 @@ class Run:
         wait_for_saves(self._storage)
         self._start_late_notes()
         return read_catalog(self._storage)
+
+    def _warn_if_best_was_missed(self, now: int | None) -> None:
+        if self._ranking_step is not None and self._ranking_step != now:
+            missed, self._ranking_step = self._ranking_step, None
+            if missed == self._step != self._journal.saved_step:
+                warnings.warn(
+                    f"A best score was logged after step {missed} had ended, so it has no checkpoint. "
+                    "Call end_step or save after logging it.",
+                    stacklevel=4,
+                )
 
     def _warn_if_never_scored(self) -> None:
         policy, known = self._saver.policy, self._journal.history.numbers

@@ -15,6 +15,7 @@ from tensorkeep.blocks.tree import Array, Entries, Node, State
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.state import attributes, generators
 from tensorkeep.state.attributes import Attributes
+from tensorkeep.state.buckets import bucket_orders
 from tensorkeep.state.kinds import BundleBase, class_kind, is_code, is_helper, kind_of
 from tensorkeep.state.optimizers import describe_parameters, local_optimizer, settings_of
 from tensorkeep.state.wrappers import ParameterNames, unwrapper
@@ -121,7 +122,7 @@ class Capture(Encoder):
             if isinstance(array := saved.get(unwrap(name)), Array):
                 payload = self.payloads[array]
                 payload.watch, payload.stable = "nan and infinity", not parameter.requires_grad
-        return State("module", node)
+        return State("module", node, settings=bucket_orders(module))
 
     def _attributes(self, selection: Attributes, dotted: tuple[str, ...] | None) -> State:
         """`dotted` leads here from the user's `Attributes`, by attributes alone. Only then can `exclude` name it."""

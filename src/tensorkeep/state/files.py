@@ -8,7 +8,7 @@ from typing import Any
 from tensorkeep.blocks.singlefile import About, file_chunks
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.record import store_metrics
-from tensorkeep.errors import ConflictError
+from tensorkeep.errors import CheckpointError, ConflictError
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.kinds import BundleBase
 from tensorkeep.storage.failures import write_error

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.tree import Array, Entries, Node, Path, Text, fields, unwrap
+from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, Text, fields, unwrap
 from tensorkeep.errors import MismatchError
+from tensorkeep.state.buckets import replay_bucket_orders
 from tensorkeep.state.hooks import rehearse
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
 from tensorkeep.state.plan import MODULES, Plan, live_identity
@@ -73,6 +74,8 @@ class _ModuleRestore:
     def _load(self, state: dict[str, Any]) -> None:
         # Copying a tensor onto itself costs nothing, and hooks and version upgrades get to run.
         self.module.load_state_dict(state, strict=False)
+        if self.plan.same_ranks and isinstance(self.node, State) and self.node.settings:
+            replay_bucket_orders(self.module, self.node.settings)
         if self.plan.resuming:
             self.module.zero_grad(set_to_none=True)
 

@@ -52,6 +52,8 @@ class Plan:
         self.decoder = LiveDecoder(contents)
         self.names = ParameterNames()
         self.warnings: list[Warning] = []
+        self.same_ranks = False
+        """Every rank that saved is restoring now, so the plan may be collective."""
         self.touched = False
         """Whether any live object has been changed."""
         self._changes: list[tuple[int, Callable[[], object]]] = []
@@ -95,12 +97,9 @@ class Plan:
 
     def new_like(self, array: Array, model: torch.Tensor) -> torch.Tensor:
         """A new tensor for the array, on the model's device and, if it has the model's shape, in its layout."""
-        if (
-            torch.nn.parameter.is_lazy(model)
-            or array.tie is not None
-            or tuple(model.shape) != array.shape
-            or not is_dense(model)
-        ):
+        sharded = shards.is_sharded(model)
+        alike = not torch.nn.parameter.is_lazy(model) and tuple(model.shape) == array.shape
+        if not (alike and (sharded or (is_dense(model) and array.tie is None))):
             tensor: torch.Tensor = self.decoder.tensor(array, model.device)
             return tensor
         self.contents.check_size(array)

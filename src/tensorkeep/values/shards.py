@@ -33,7 +33,7 @@ def local_share(tensor: Any) -> tuple[torch.Tensor, Box]:
 
 
 def _is_one_box(tensor: Any) -> bool:
-    """A strided shard is one box only if later mesh dimensions make the split that it assumes, as under FSDP2 with TP."""
+    """A strided shard is one box only if later mesh dimensions make the split that it assumes."""
     for at, placement in enumerate(tensor.placements):
         later = [
             tensor.device_mesh.size(n)
