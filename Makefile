@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
-test: .venv/.test
+test: .venv/.test .tools/minio
 	$(BIN)/pytest -n auto
 
 lint: .venv/.test
@@ -16,7 +16,7 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.test
+bench: .venv/.test .tools/minio
 	$(BIN)/python -m benchmarks $(ONLY)
 
 .venv/.package: pyproject.toml
@@ -27,5 +27,9 @@ bench: .venv/.test
 	touch $@
 
 .venv/.test: .venv/.package
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[plot]' --group dev
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[plot,remote]' --group dev
 	touch $@
+
+# A real S3 server for the tests. Without micromamba they use a `minio` on PATH, or skip.
+.tools/minio:
+	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge minio-server; fi

@@ -81,7 +81,11 @@ def train(args):
     sampler = DistributedSampler(rows) if distributed else RandomSampler(rows)
     data = tensorkeep.ResumableLoader(DataLoader(rows, args.batch, sampler=sampler))
 
-    with tensorkeep.Run(args.run, save_every=args.save_every, keep_last=3, best="val_loss:min", config=args) as run:
+    settings = {name: value for name, value in vars(args).items() if name not in ("run", "mirror")}
+
+    with tensorkeep.Run(
+        args.run, save_every=args.save_every, keep_last=3, best="val_loss:min", config=settings, mirror=args.mirror
+    ) as run:
         run.track(model=model, optimizer=optimizer, scheduler=scheduler, data=data)
         for step in run.steps(args.steps):
             loss = loss_on(model, next(data).to(device))
@@ -103,6 +107,7 @@ if __name__ == "__main__":
     parser.add_argument("run", help="where the checkpoints go")
     parser.add_argument("--model", help="a Hugging Face model to fine-tune, instead of a small new one")
     parser.add_argument("--lora", action="store_true", help="train adapters on the frozen --model")
+    parser.add_argument("--mirror", help="a second place for the checkpoints, such as s3://bucket/run")
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--save-every", type=int, default=20)
     parser.add_argument("--batch", type=int, default=8)

@@ -1,8 +1,10 @@
 import os
+import uuid
 
 import hypothesis
 import pytest
 import torch
+from servers import Minio, Proxy, client_settings, minio_program
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
@@ -21,3 +23,37 @@ def folder(tmp_path):
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "state.safetensors"
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    if minio_program() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "MinIO is not installed; `make test` gets it with micromamba"
+        )
+    server = Minio(tmp_path_factory.mktemp("minio"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def url(minio, monkeypatch):
+    """Where a run goes in a real object store."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in client_settings(minio.port).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(minio, url, monkeypatch):
+    server = Proxy(minio.port)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["folder", "url"])
+def place(request):
+    return str(request.getfixturevalue(request.param))

@@ -91,6 +91,17 @@ def train_twice(rank, strategy, folder):
     assert_same(gathered(resumed), gathered(unbroken))
 
 
+def stop_after_the_first_step(rank, folder):
+    train(unbroken := build("ddp", 0), f"{folder}/unbroken", 3)
+    for total in (1, 2, 3):
+        train(resumed := build("ddp", total - 1), f"{folder}/resumed", total)
+    assert_same(gathered(resumed), gathered(unbroken))
+
+
+def test_ddp_is_exact_before_it_has_sorted_its_buckets(tmp_path):
+    on_ranks(4, stop_after_the_first_step, tmp_path)
+
+
 def reshard(rank, strategy, folder):
     parts, run = build(strategy, 2), tensorkeep.Run(f"{folder}/stopped")
     run.track(**parts)

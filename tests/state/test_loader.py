@@ -239,3 +239,9 @@ def test_an_epoch_that_is_empty_because_the_last_was_not_exhausted_is_announced(
     for epoch in (5, 6):
         first.set_epoch(epoch), second.set_epoch(epoch)
         assert len(list(zip(first, second, strict=False))) == 4
+
+
+def test_a_replayed_stream_refuses_another_batch_size_mid_epoch(folder):
+    events(folder, LOADERS["stream"], 0, 2)
+    with pytest.raises(tensorkeep.MismatchError, match="batch_size=3"):
+        events(folder, lambda: DataLoader(Stream(), 4), 0)

@@ -1,10 +1,12 @@
 """Data files, each a valid safetensors file."""
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from tensorkeep.blocks.index import Block, DataFile
+from tensorkeep.blocks.index import PLANES, RAW, Block, DataFile
 from tensorkeep.blocks.payload import BLOCK_SIZE, Payload, block_count, windows_to_write
 from tensorkeep.blocks.seal import hexdigest
 from tensorkeep.blocks.tree import Array, Path
@@ -78,9 +80,42 @@ def write_data_file(storage: Storage, folder: str, name: str, stretches: Sequenc
         for stretch in stretches:
             yield from windows_to_write(stretch.payload, stretch.path, stretch.start, stretch.start + stretch.nbytes)
 
-    storage.write(f"{folder}/{name}", chunks())
+    storage.write(f"{folder}/{name}", chunks)
     file = DataFile(name, len(header) + sum(stretch.nbytes for stretch in stretches), len(header), hexdigest(header))
     return lay_out(stretches, file)
+
+
+def write_compressed_file(storage: Storage, folder: str, name: str, stretches: Sequence[Stretch]) -> list[Block]:
+    """One `U8` entry. Its length is known last, so the header is given room and written again."""
+    from tensorkeep.blocks.planes import compress  # brings in NumPy and zstd
+
+    rows: list[tuple[bytes, int, int]] = []
+
+    def header() -> bytes:
+        size = sum(length for _, length, _ in rows)
+        return _header(name, {"blocks@0": HeaderEntry("U8", (size,), (0, size))}, width=248)
+
+    def chunks() -> Iterator[Chunk]:
+        yield header()
+        for stretch in stretches:
+            hashes = iter((stretch.payload.hashes or [])[stretch.first :])
+            width = stretch.array.nbytes // math.prod(stretch.array.shape)
+            for window in windows_to_write(
+                stretch.payload, stretch.path, stretch.start, stretch.start + stretch.nbytes
+            ):
+                for at in range(0, len(window), BLOCK_SIZE):
+                    block = window[at : at + BLOCK_SIZE]
+                    pieces = compress(block, width)
+                    rows.append((next(hashes), sum(map(len, pieces or [block])), PLANES if pieces else RAW))
+                    yield from pieces or [block]
+
+    storage.write(f"{folder}/{name}", chunks, header)
+    offsets = list(itertools.accumulate((length for _, length, _ in rows), initial=0))
+    file = DataFile(name, len(header()) + offsets[-1], len(header()), hexdigest(header()))
+    return [
+        Block(block_hash, file, at, length, codec)
+        for (block_hash, length, codec), at in zip(rows, offsets, strict=False)
+    ]
 
 
 def lay_out(stretches: Sequence[Stretch], file: DataFile) -> list[Block]:

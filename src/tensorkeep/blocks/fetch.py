@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from tensorkeep.blocks.contents import Progress
-from tensorkeep.blocks.index import Block, DataFile
+from tensorkeep.blocks.index import PLANES, Block, DataFile
 from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_parallel
 from tensorkeep.blocks.payload import BLOCK_SIZE
 from tensorkeep.blocks.seal import MAX_JSON_BYTES, digest, hexdigest
@@ -93,7 +93,7 @@ class Fetcher:
             if block.offset >= end:  # otherwise it is the block before, wanted again
                 if block.offset > end:
                     buffers.append(memoryview(bytearray(block.offset - end)))
-                direct = isinstance(target, memoryview) and len(target) == block.length
+                direct = isinstance(target, memoryview) and len(target) == block.length and not block.codec
                 buffers.append(target if direct else memoryview(bytearray(block.length)))  # type: ignore[arg-type]
                 end = block.offset + block.length
             landed.append(buffers[-1])
@@ -102,8 +102,13 @@ class Fetcher:
         except (FileNotFoundError, EOFError):
             faults.update((block, f"{name} is missing or cut short") for block, _ in span.pieces)
             return
-        for (block, target), data in zip(span.pieces, landed, strict=True):
-            if digest(data) != block.hash or (isinstance(target, memoryview) and len(target) != len(data)):
+        for (block, target), stored in zip(span.pieces, landed, strict=True):
+            data = _decode(block, stored) if block.codec else stored
+            if (
+                data is None
+                or digest(data) != block.hash
+                or (isinstance(target, memoryview) and len(target) != len(data))
+            ):
                 faults[block] = f"a block in {name} does not match its hash"
                 continue
             self.verified.add(block)
@@ -113,6 +118,12 @@ class Fetcher:
                 target[:] = data
         if progress:
             progress(sum(block.length for block, _ in span.pieces))
+
+
+def _decode(block: Block, stored: memoryview) -> memoryview | None:
+    from tensorkeep.blocks.planes import decompress  # brings in NumPy and zstd
+
+    return decompress(stored) if block.codec == PLANES else None
 
 
 def _spans(pieces: list[tuple[Block, Target]], most: int) -> list[_Span]:

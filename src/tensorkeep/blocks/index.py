@@ -14,7 +14,7 @@ from tensorkeep.blocks.seal import hexdigest, parse_json
 from tensorkeep.blocks.tree import Array, Count, Node, Path, Shape, arrays, dict_node, fields
 from tensorkeep.errors import DamagedError
 
-RAW = 0
+RAW, PLANES = 0, 1
 ROW = struct.Struct("<16sIQIB")
 _START = struct.Struct("<II")
 

@@ -43,16 +43,22 @@ class BlockContents:
                 },
             )
 
+    def used_blocks(self, parts: Collection[str] | None) -> list[tuple[str, list[Block]]]:
+        """Every rank's blocks, by tensor."""
+        views = (
+            self.index.view(rank) if rank != self.index.rank else self.index
+            for rank in range(len(self.index.root.tables))
+        )
+        return [
+            (path_text(path), view.own_blocks(array))
+            for view in views
+            for array, path in view.paths.items()
+            if parts is None or path[0] in parts
+        ]
+
     def find_damage(self, parts: Collection[str] | None = None, progress: Progress | None = None) -> dict[str, str]:
-        """Check every rank's blocks, but those that the fetcher has seen. Returns causes by tensor."""
-        users: list[tuple[str, list[Block]]] = []
-        for rank in range(len(self.index.root.tables)):
-            view = self.index.view(rank) if rank != self.index.rank else self.index
-            users += [
-                (path_text(path), view.own_blocks(array))
-                for array, path in view.paths.items()
-                if parts is None or path[0] in parts
-            ]
+        """Check all but the blocks that the fetcher has seen. Returns causes by tensor."""
+        users = self.used_blocks(parts)
         unseen = {block for _, blocks in users for block in blocks} - self.fetcher.verified
         faults = self.fetcher.fetch(((block, None) for block in unseen), progress)
         return {name: faults[block] for name, blocks in users for block in blocks if block in faults}

@@ -11,7 +11,8 @@ from tensorkeep.errors import CheckpointError, DamagedError
 Body = TypeVar("Body")
 
 FORMAT = 1
-FEATURES: frozenset[str] = frozenset()
+COMPRESSION = "planes"
+FEATURES = frozenset({COMPRESSION})
 MAX_JSON_BYTES = 1 << 30
 
 digest = xxhash.xxh3_128_digest

@@ -1,6 +1,5 @@
 """The single file: one data file that carries its own index."""
 
-import itertools
 from collections.abc import Iterator
 
 import msgspec
@@ -13,7 +12,7 @@ from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.seal import FORMAT, is_intact, parse_json, parse_versioned, seal
 from tensorkeep.blocks.tree import Count, Node, arrays, path_text
 from tensorkeep.errors import DamagedError, UnsupportedValueError, format_size
-from tensorkeep.storage.interface import Chunk, Storage, read_range
+from tensorkeep.storage.interface import Chunk, Chunks, Storage, read_range
 
 _OPENING = b'{"__metadata__":{"tensorkeep.checksum":"'
 _INDEX_KEY = "tensorkeep.index"
@@ -46,7 +45,7 @@ def is_single_file(first_bytes: bytes | bytearray) -> bool:
     return b'"tensorkeep.checksum"' in first_bytes or f'"{_INDEX_KEY}"'.encode() in first_bytes
 
 
-def file_chunks(draft: Draft, about: About) -> tuple[int, Iterator[Chunk]]:
+def file_chunks(draft: Draft, about: About) -> tuple[int, Chunks]:
     """The size of the file, and its bytes."""
     paths = arrays(draft.tree)
     for array, path in paths.items():
@@ -78,10 +77,13 @@ def file_chunks(draft: Draft, about: About) -> tuple[int, Iterator[Chunk]]:
             f"The value's names and small values take {format_size(len(header))}, and a safetensors header holds "
             f"{format_size(MAX_HEADER_BYTES)}. Keep bulk data in tensors, or save it in a Run."
         )
-    body = (
-        window for array in order for window in windows_to_write(draft.payloads[array], paths[array], 0, array.nbytes)
-    )
-    return len(header) + offset, itertools.chain([header], body)
+
+    def chunks() -> Iterator[Chunk]:
+        yield header
+        for array in order:
+            yield from windows_to_write(draft.payloads[array], paths[array], 0, array.nbytes)
+
+    return len(header) + offset, chunks
 
 
 def open_single_file(storage: Storage, name: str, place: str) -> tuple[BlockContents, About]:

@@ -20,6 +20,7 @@ class Contribution(msgspec.Struct):
     needs: dict[str, set[int]]
     """For each part, the files of the blocks that this rank placed for it."""
     finite: bool
+    compressed: bool
 
 
 def merge_files(contributions: Sequence[Contribution]) -> tuple[list[DataFile], list[Table], dict[str, set[int]]]:
@@ -37,7 +38,7 @@ def merge_files(contributions: Sequence[Contribution]) -> tuple[list[DataFile], 
 def write_index(storage: Storage, stem: str, root: Root, tables: Sequence[Table]) -> IndexFile:
     extents, chunks = join_tables(tables)
     text = msgspec.json.encode(msgspec.structs.replace(root, tables=extents))
-    storage.write(f"{DATA}/{stem}.index", [*chunks, text])
+    storage.write(f"{DATA}/{stem}.index", lambda: [*chunks, text])
     before = sum(map(len, chunks))
     return IndexFile(f"{stem}.index", before + len(text), before, hexdigest(text))
 

@@ -1,14 +1,21 @@
 """The blocks that a save need not write again."""
 
-from collections.abc import Collection, Iterable, Mapping
+import contextlib
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
 
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.index import Block, DataFile
+from tensorkeep.catalog.commit import Ticket
 from tensorkeep.catalog.names import DATA
 from tensorkeep.catalog.record import Record
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import DamagedError
 from tensorkeep.storage.interface import Storage, size_if_present
+
+logger = logging.getLogger("tensorkeep")
 
 
 class Lender:
@@ -47,7 +54,7 @@ class Lender:
     def offer(self, hashes: Iterable[bytes]) -> dict[bytes, Block]:
         return {block_hash: self.blocks[block_hash] for block_hash in hashes if block_hash in self.blocks}
 
-    def confirm(self, offered: Mapping[bytes, Block], files: Collection[DataFile]) -> dict[bytes, Block]:
+    def confirm(self, offered: Mapping[bytes, Block], files: Mapping[DataFile, DataFile]) -> dict[bytes, Block]:
         """The offered blocks in these files that are still there, and that this process wrote or has verified."""
         used = {block.file for block in offered.values()}.intersection(files)
         sound = {file for file in used if size_if_present(self.storage, f"{DATA}/{file.name}") == file.size}
@@ -55,3 +62,29 @@ class Lender:
             unseen = [block for block in offered.values() if block.file in sound and block not in fetcher.verified]
             sound -= {block.file for block in fetcher.fetch((block, None) for block in unseen)}
         return {block_hash: block for block_hash, block in offered.items() if block.file in sound}
+
+
+class Base(Lender):
+    """A checkpoint of another run. Its files are hard-linked into ours, so neither run depends on the other."""
+
+    def __init__(self, storage: Storage, record: Record) -> None:
+        super().__init__(storage)
+        self.record = record
+
+    def link(self, files: Sequence[DataFile], target: Storage, ticket: Ticket) -> dict[DataFile, DataFile]:
+        linked = {}
+        for number, file in enumerate(files):
+            name = f"{ticket.stem}-b{number:03d}.safetensors"
+            with contextlib.suppress(OSError):
+                if target.link(f"{DATA}/{name}", self.storage, f"{DATA}/{file.name}"):
+                    linked[file] = msgspec.structs.replace(file, name=name)
+        if len(linked) < len(files) or not files:
+            cause = "its files cannot be hard-linked from there" if files else "none of its files is mostly ours"
+            logger.warning("%s does not share the base %s: %s.", target.location, self.storage.location, cause)
+        return linked
+
+    def confirm(self, offered: Mapping[bytes, Block], files: Mapping[DataFile, DataFile]) -> dict[bytes, Block]:
+        sound = super().confirm(offered, files)
+        return {
+            block_hash: msgspec.structs.replace(block, file=files[block.file]) for block_hash, block in sound.items()
+        }

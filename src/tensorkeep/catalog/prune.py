@@ -1,5 +1,7 @@
 """Act on a retention policy."""
 
+from collections.abc import Collection
+
 import msgspec
 
 from tensorkeep.catalog.annotate import write_note, write_removal
@@ -11,8 +13,8 @@ from tensorkeep.catalog.retention import Verdict, judge
 from tensorkeep.catalog.sweep import delete_garbage, garbage, settle, total_size
 
 
-def prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
-    """Returns what was decided, and the bytes freed."""
+def prune(catalog: Catalog, policy: Policy, spare: Collection[str] = ()) -> tuple[Verdict, int]:
+    """Returns what was decided, and the bytes freed. Files in `spare` are left to a later sweep."""
     settle(catalog)
     verdict = judge(catalog.entries(), policy)
     try:
@@ -24,7 +26,7 @@ def prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
         settle(catalog)
     elif verdict.removed:
         catalog.storage.sync(NOTES)
-    return verdict, delete_garbage(catalog)
+    return verdict, delete_garbage(catalog, spare)
 
 
 def rehearse_prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:

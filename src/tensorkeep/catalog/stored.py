@@ -18,11 +18,11 @@ def source_name(storage: Storage, number: int) -> str:
     return f"{storage.location}@#{number}"
 
 
-def open_record(record: Record, fetcher: Fetcher, rank: int = 0) -> BlockContents:
+def open_record(record: Record, fetcher: Fetcher, rank: int = 0, place: str | None = None) -> BlockContents:
     """Reads the root, and no weights. A rank that the checkpoint lacks gets rank 0's view."""
     storage, index = fetcher.storage, record.index
     assert index is not None
-    place, name = source_name(storage, record.number), f"{DATA}/{index.name}"
+    place, name = place or source_name(storage, record.number), f"{DATA}/{index.name}"
 
     def damaged(cause: str) -> DamagedError:
         return DamagedError(f"{place} is damaged: its index, {name}, {cause}")

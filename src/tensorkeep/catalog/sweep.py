@@ -1,6 +1,6 @@
 """The sweep: the only code that deletes committed data."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.names import DATA, DATA_NAME, NOTES, RECORDS, number_of
@@ -49,9 +49,9 @@ def sweep(catalog: Catalog) -> int:
     return delete_garbage(catalog)
 
 
-def delete_garbage(catalog: Catalog) -> int:
+def delete_garbage(catalog: Catalog, spare: Collection[str] = ()) -> int:
     """Every record and note that the catalog knows must be durable."""
-    doomed = garbage(catalog, catalog.entries())
+    doomed = [name for name in garbage(catalog, catalog.entries()) if name not in spare]
     freed = total_size(catalog, doomed)
     for name in doomed:
         catalog.storage.delete(f"{DATA}/{name}")

@@ -6,15 +6,16 @@ from typing import TypeVar
 
 import msgspec
 
-from tensorkeep.blocks.datafile import Stretch, write_data_file
+from tensorkeep.blocks.datafile import Stretch, write_compressed_file, write_data_file
 from tensorkeep.blocks.finite import FiniteCheck
 from tensorkeep.blocks.index import Block, DataFile, Root, Table, pack_rows, pack_starts, table_order
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.blocks.payload import Draft, Payload, block_count, hash_payloads
+from tensorkeep.blocks.seal import COMPRESSION
 from tensorkeep.blocks.tree import Array, Path, arrays, fields
 from tensorkeep.catalog import owners
 from tensorkeep.catalog.assemble import Contribution, describe_parts, merge_files, write_index
-from tensorkeep.catalog.borrow import Lender
+from tensorkeep.catalog.borrow import Base, Lender
 from tensorkeep.catalog.commit import Committer, Ticket, continuing, discard
 from tensorkeep.catalog.names import DATA
 from tensorkeep.catalog.placement import plan_files, wanted_bytes, worth_borrowing
@@ -31,8 +32,10 @@ _Row = tuple[Array, Path, Payload]
 
 
 class Writer:
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: Storage, *, compress: bool = False) -> None:
+        self.storage, self.compress = storage, compress
+        self.base: Base | None = None
+        """Lends to the next save only."""
         self.committer = Committer(storage)
         self.lender = Lender(storage)
         self.finite_check = FiniteCheck()
@@ -63,7 +66,7 @@ class _Save:
         ticket, leader_hashes = agree(team, lambda: summary.step, lambda steps: self._guard(lambda: self._begin(steps)))
         try:
             share = team.exchange(lambda: self._guard(lambda: self._hash(ticket, leader_hashes)), self._assign)
-            lent = agree(team, lambda: self._want(share), self._choose_borrowed)
+            lent = agree(team, lambda: self._want(share), lambda wants: self._choose_borrowed(ticket, wants))
             record = agree(
                 team,
                 lambda: self._guard(lambda: self._write(ticket, share, lent), ticket),
@@ -76,6 +79,7 @@ class _Save:
         # An exchange of its own, so that no rank can still be discarding its files while rank 0 commits them.
         record = from_leader(team, lambda: self._guard(lambda: committer.commit(ticket, record)))
         self.lender.wrote(record, self.blocks)
+        self.writer.base = None
         return record
 
     def _begin(self, steps: list[int]) -> tuple[Ticket, dict[str, bytes]]:
@@ -90,6 +94,8 @@ class _Save:
         self.writer.finite_check = FiniteCheck(self.writer.finite_check)
         hash_payloads(payloads, self.writer.finite_check)
         self.lender.follow(ticket.previous, self.team.rank)
+        if base := self.writer.base:
+            base.follow(base.record, self.team.rank)
         if self.team.size == 1 and not any(payload.box for payload in payloads):
             return None
         self.own_trees = owners.own_trees(self.tree, leader_hashes) if self.team.rank else b""
@@ -108,23 +114,30 @@ class _Save:
 
     def _want(self, share: owners.Share) -> Counter[DataFile]:
         if not self.full:
-            self.offered = self.lender.offer(h for at in share.owned for h in self.rows[at][2].hashes or ())
+            hashes = [block_hash for at in share.owned for block_hash in self.rows[at][2].hashes or ()]
+            self.offered = (self.writer.base or self.lender).offer(hashes)
         return wanted_bytes(self.offered.values())
 
-    def _choose_borrowed(self, wants: list[Counter[DataFile]]) -> set[DataFile]:
+    def _choose_borrowed(self, ticket: Ticket, wants: list[Counter[DataFile]]) -> dict[DataFile, DataFile]:
+        """Each file to borrow from, and what it is called here."""
         total: Counter[DataFile] = Counter()
         for want in wants:
             total.update(want)
-        return set(worth_borrowing(total, self.team.size))
+        files = worth_borrowing(total, self.team.size)
+        return (
+            self.writer.base.link(files, self.storage, ticket) if self.writer.base else {file: file for file in files}
+        )
 
-    def _write(self, ticket: Ticket, share: owners.Share, lent: set[DataFile]) -> Contribution:
-        self.blocks = self.lender.confirm(self.offered, lent)
+    def _write(self, ticket: Ticket, share: owners.Share, lent: dict[DataFile, DataFile]) -> Contribution:
+        self.blocks = (self.writer.base or self.lender).confirm(self.offered, lent)
         plan = plan_files((self.rows[at] for at in sorted(share.owned)), self.blocks, self.lender.blocks)
         self.needed = sum(stretch.nbytes for file in plan for stretch in file)
 
         def write(numbered: tuple[int, list[Stretch]]) -> list[Block]:
             name = f"{ticket.stem}-{self.team.rank * _FILES_PER_RANK + numbered[0]:03d}.safetensors"
-            return write_data_file(self.storage, DATA, name, numbered[1])
+            return (write_compressed_file if self.writer.compress else write_data_file)(
+                self.storage, DATA, name, numbered[1]
+            )
 
         if self.team.rank and not self.storage.remote and self.storage.stat(DATA) is None:
             self.storage.prepare([DATA])  # rank 0 then finds out whether it is the same folder
@@ -147,7 +160,9 @@ class _Save:
                 if count < len(uses):
                     table.append(block)
         packed = Table(self.own_trees, pack_starts(share.starts), pack_rows(table, ids))
-        return Contribution(packed, list(ids), dict(needs), self.writer.finite_check.finite)
+        return Contribution(
+            packed, list(ids), dict(needs), self.writer.finite_check.finite, any(block.codec for block in table)
+        )
 
     def _assemble(self, ticket: Ticket, summary: Record, contributions: list[Contribution]) -> Record:
         for rank, contribution in enumerate(contributions[1:], 1):
@@ -165,6 +180,7 @@ class _Save:
             sizes[part] += nbytes
         return msgspec.structs.replace(
             summary,
+            requires=[COMPRESSION] * any(contribution.compressed for contribution in contributions),
             ranks=self.team.size,
             finite=summary.finite and all(contribution.finite for contribution in contributions),
             index=index,

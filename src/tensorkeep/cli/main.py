@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli import diff, export, import_, ls, pin, plot, prune, rm, show, unpin, verify
+from tensorkeep.cli import cp, diff, export, import_, ls, pin, plot, prune, rm, show, unpin, verify
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -28,6 +28,7 @@ for command in (
     unpin.unpin,
     rm.rm,
     prune.prune,
+    cp.cp,
     import_.import_,
     export.export,
 ):

@@ -51,7 +51,9 @@ def plot(
     try:
         if output:
             storage, name = open_parent(output)
-            storage.put(name, [_csv(curves) if suffix == ".csv" else _picture(charts, str(suffix)[1:])], overwrite=True)
+            storage.put(
+                name, lambda: [_csv(curves) if suffix == ".csv" else _picture(charts, str(suffix)[1:])], overwrite=True
+            )
         if as_json:
             print_json([curve._asdict() for curve in curves])
         elif output:

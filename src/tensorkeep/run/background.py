@@ -7,11 +7,17 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from typing import Protocol
 
 from tensorkeep.catalog import pending
 from tensorkeep.storage.interface import Storage
 
-_unreported: set["Background"] = set()
+
+class Waitable(Protocol):
+    def wait(self) -> None: ...
+
+
+_unreported: set[Waitable] = set()
 _guarded_process = 0
 
 
@@ -32,12 +38,11 @@ class Background:
         return not self._done.is_set() and self._process == os.getpid()
 
     def start(self, job: Callable[[], object]) -> None:
-        _guard_exit()
+        settle_at_exit(self)
         # Not a daemon: a script that ends without `close` still finishes its last save.
         thread = threading.Thread(target=self._run, args=(job,), name="tensorkeep-save", daemon=False)
         self._process = os.getpid()
         self._done.clear()
-        _unreported.add(self)
         pending.announce(self._storage, thread)
         try:
             thread.start()
@@ -65,23 +70,29 @@ class Background:
             self._done.set()
 
 
-def _guard_exit() -> None:
+def settle_at_exit(work: Waitable) -> None:
+    """If nobody else waits for this work, the end of the process does, and fails if it has."""
     global _guarded_process
     if _guarded_process != os.getpid():
         _guarded_process = os.getpid()
         _unreported.clear()
         # Unlike `atexit`, this also runs in processes that `multiprocessing` started, and after their children end.
         multiprocessing.util.Finalize(None, _fail_if_a_save_did, exitpriority=-1000)
+    _unreported.add(work)
+
+
+def settled(work: Waitable) -> None:
+    _unreported.discard(work)
 
 
 def _fail_if_a_save_did() -> None:
     failed = False
-    for background in list(_unreported):
+    while _unreported:  # a save that ends now may yet set its mirror to work
         try:
-            background.wait()
+            _unreported.pop().wait()
         except Exception:
             failed = True
-            print("tensorkeep: the last background save failed, and nothing waited for it.", file=sys.stderr)
+            print("tensorkeep: background work failed, and nothing waited for it.", file=sys.stderr)
             traceback.print_exc()
     if failed:
         logging.shutdown()

@@ -17,6 +17,7 @@ from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.team import Team, agree, from_leader
 from tensorkeep.errors import CheckpointError, DamagedError, MismatchError, NotFoundError, bullet_lines, choices
+from tensorkeep.run.recovery import Recovery
 from tensorkeep.run.resharding import settle_rank_state
 from tensorkeep.sources.history import History, stored_history
 from tensorkeep.sources.stored import InRun
@@ -38,10 +39,12 @@ class Resumption:
         parts: Mapping[str, Any],
         missing_ok: Collection[str],
         patience: float,
+        recovery: Recovery | None,
     ) -> None:
         self.storage, self.list_run, self.team = storage, list_run, team
         self.parts, self.missing_ok = parts, missing_ok
         self._deadline = time.monotonic() + patience
+        self._recovery = recovery
         self.partly_filled: set[str] = set()
         self._damage: dict[int, str] = {}
         self._reported: set[int] = set()
@@ -59,7 +62,11 @@ class Resumption:
             while True:
                 entry, passed_over = from_leader(self.team, lambda: self._choose(at))
                 for damage in passed_over:
-                    warnings.warn(f"{damage}\nResuming from an earlier checkpoint.", stacklevel=3)
+                    warnings.warn(
+                        f"{damage}\nResuming from an earlier checkpoint"
+                        + (", or the mirror's copy." if self._recovery else "."),
+                        stacklevel=3,
+                    )
                 if entry is None:
                     return None
                 opened = InRun(self.storage, entry, rank=self.team.rank if entry.record.ranks == self.team.size else 0)
@@ -77,6 +84,8 @@ class Resumption:
     def _choose(self, at: str | None) -> tuple[Entry | None, list[str]]:
         """The checkpoint to try next, and the damage that it is the first to pass over."""
         catalog = self.list_run()
+        while self._recovery and self._recovery.fetch(self._sound(catalog, at), None if at == "latest" else at):
+            catalog = self.list_run()
         if at not in (None, "latest"):
             entry = select(catalog, str(at))
             if entry.number in self._damage:
@@ -88,13 +97,15 @@ class Resumption:
                 )
             return entry, []
         whole = [entry for entry in catalog.entries() if not entry.thinned]
-        sound = [entry for entry in whole if entry.number not in self._damage]
+        sound = self._sound(catalog, at)
         floor = sound[-1].number if sound else 0
         damage = {entry.number: self._damage[entry.number] for entry in whole if entry.number in self._damage}
         damage |= {n: str(error) for n, error in (catalog.unreadable | self._lost(catalog)).items() if n > floor}
         if sound:
             unseen = [damage[n] for n in sorted(damage, reverse=True) if n not in self._reported]
             self._reported.update(damage)
+            while self._recovery and self._recovery.notices:
+                self.warnings.append(UserWarning(self._recovery.notices.pop(0)))
             return sound[-1], unseen
         if damage:
             raise DamagedError(
@@ -109,6 +120,16 @@ class Resumption:
         if at is not None:
             select(catalog, at)
         return None, []
+
+    def _sound(self, catalog: Catalog, at: str | None) -> list[Entry]:
+        """What could be resumed here, as far as is known."""
+        entries = catalog.entries()
+        if at not in (None, "latest"):
+            try:
+                entries = [select(catalog, str(at))]
+            except (NotFoundError, DamagedError):
+                entries = []
+        return [entry for entry in entries if not entry.thinned and entry.number not in self._damage]
 
     def _lost(self, catalog: Catalog) -> dict[int, DamagedError]:
         """Data far past the highest record means that records have been deleted."""

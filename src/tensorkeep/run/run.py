@@ -22,13 +22,15 @@ from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, Preempted, choices
 from tensorkeep.run.background import Background
 from tensorkeep.run.journal import Journal, checked_step
+from tensorkeep.run.mirror import Mirror
 from tensorkeep.run.parts import add_history, capture, check_trackable
 from tensorkeep.run.ranks import Ranks, connect
+from tensorkeep.run.recovery import Recovery
 from tensorkeep.run.resuming import Resumption
 from tensorkeep.run.saver import Saver
 from tensorkeep.run.schedule import Duration, Schedule, seconds_of
 from tensorkeep.run.signals import DEFAULT_SIGNALS, SignalWatch
-from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves, stored_history
 from tensorkeep.sources.resolve import read_catalog
 from tensorkeep.sources.stored import InRun
@@ -66,20 +68,26 @@ class Run:
         keep_unscored: int = 0,
         thin_to: str | Iterable[str] | None = None,
         keep_full: int = 2,
+        compress: bool = False,
+        base: Source | None = None,
+        mirror: Location | None = None,
         signals: Iterable[int] | None = DEFAULT_SIGNALS,
         group: Any = None,
         timeout: Duration = "10min",
     ) -> None:
         thinning = None if thin_to is None else (thin_to,) if isinstance(thin_to, str) else tuple(thin_to)
         policy = check_policy(Policy(best, keep_last, keep_best, keep_every, keep_unscored, thinning, keep_full))
-        self._storage = open_storage(location)
-        self._saver = Saver(Writer(self._storage), policy, config_node(config))
+        self._group, self._timeout = group, seconds_of(timeout, "timeout")
+        self._storage = open_storage(location, self._timeout)
+        self._mirror = None if mirror is None else Mirror(self._storage, mirror, self._timeout)
+        self._saver = Saver(Writer(self._storage, compress=compress), policy, config_node(config), self._mirror, base)
         self._schedule, self._signals = Schedule(save_every), SignalWatch(signals)
         self._background, self._snapshots, self._journal = Background(self._storage), Snapshots(), Journal()
-        self._group, self._timeout = group, seconds_of(timeout, "timeout")
         self._connected: Ranks | None = None
         self._parts: dict[str, Any] = {}
-        self._resumed = self._attached = self._partly_filled = self._stopping = self._has_saved = False
+        self._resumed = self._attached = self._partly_filled = self._stopping = self._has_saved = self._has_looped = (
+            False
+        )
         self._step = 0
         """The last step that was resumed, saved or ended."""
         self._ranking_step: int | None = None
@@ -104,6 +112,7 @@ class Run:
         if self._ranks.training.rank == 0:
             self._saver.provenance.start()
         allowed = [missing_ok] if isinstance(missing_ok, str) else list(missing_ok)
+        recovery = Recovery(self._mirror.storage, self._saver.writer.committer) if self._mirror else None
         resumption = Resumption(
             self._storage,
             self._saver.writer.committer.take_over,
@@ -111,6 +120,7 @@ class Run:
             self._parts,
             allowed,
             self._timeout,
+            recovery,
         )
         try:
             opened = resumption.run(None if at is None else str(at))
@@ -179,7 +189,7 @@ class Run:
         total = None if total is None else checked_step(total)
         if not self._resumed:
             self.resume()
-        self._stopping = False
+        self._stopping, self._has_looped = False, True
         return self._steps(total)
 
     def end_step(self, step: int) -> None:
@@ -233,6 +243,12 @@ class Run:
         found = ranked(catalog.entries(), self._saver.policy.best or catalog.policy().best)
         return Checkpoint._of(InRun(self._storage, found[0])) if found else None
 
+    @property
+    def mirrored(self) -> Checkpoint | None:
+        """The newest checkpoint that the mirror holds by now."""
+        entries = Catalog(self._mirror.storage).refresh().entries() if self._mirror else []
+        return Checkpoint._of(InRun(self._mirror.storage, entries[-1])) if self._mirror and entries else None
+
     def wait(self) -> None:
         """Wait until every save is durable, and raise the error of one that failed."""
         self._finish_background()
@@ -240,9 +256,10 @@ class Run:
         self._finish_background()
 
     def close(self) -> None:
-        """Wait, then give back the snapshot's memory and the signal handlers."""
+        """Wait, also for the mirror, then give back the snapshot's memory and the signal handlers."""
         try:
             self.wait()
+            self._wait_for_mirror()
         finally:
             self._snapshots.release()
             self._signals.stop()
@@ -311,7 +328,10 @@ class Run:
         if received:
             self.wait()
             logger.warning("%s: step %d is saved in %s.", signal.Signals(received).name, step, self._storage.location)
-            self._signals.stop(honoured=True)
+            try:
+                from_leader(self._ranks.training, self._wait_for_mirror)  # or the launcher ends rank 0 with the others
+            finally:
+                self._signals.stop(honoured=True)
             raise KeyboardInterrupt if received == signal.SIGINT else Preempted(received, step)
         if self._journal.late:
             self._start_late_notes()
@@ -360,6 +380,13 @@ class Run:
             if not self._leads:
                 self._journal.late.clear()
             self._saver.note_late(self._journal.late)
+        if self._mirror and self._leads:
+            self._mirror.notify()
+
+    def _wait_for_mirror(self) -> None:
+        # An evaluator that only reads must not become the mirror's second writer.
+        if self._mirror and self._leads and (self._has_saved or self._has_looped):
+            self._mirror.catch_up()
 
     def _start_late_notes(self) -> None:
         """A job in flight does this itself when it ends."""

@@ -1,5 +1,6 @@
 """What happens to a draft once it is taken: write, note late scores, prune."""
 
+import logging
 import math
 from collections import deque
 
@@ -8,6 +9,7 @@ import msgspec
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.tree import Node, dict_node, fields
 from tensorkeep.catalog import annotate
+from tensorkeep.catalog.borrow import Base
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.prune import prune
@@ -17,8 +19,15 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.team import Team, from_leader
 from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.run.mirror import Mirror
 from tensorkeep.run.provenance import Provenance
+from tensorkeep.sources.checkpoint import Source, target_of
+from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import DiskFullError
+from tensorkeep.storage.locations import open_storage
+
+logger = logging.getLogger("tensorkeep")
 
 LateMetrics = deque[tuple[int, dict[str, float]]]
 
@@ -26,7 +35,10 @@ LateMetrics = deque[tuple[int, dict[str, float]]]
 class Saver:
     """Used by one thread at a time: the background's, or the training's while no save is in flight."""
 
-    def __init__(self, writer: Writer, policy: Policy, config: Node) -> None:
+    def __init__(
+        self, writer: Writer, policy: Policy, config: Node, mirror: Mirror | None, base: Source | None
+    ) -> None:
+        self.mirror, self._base = mirror, base
         self.writer, self.policy, self.config = writer, policy, config
         self.provenance = Provenance()
         self.parent: Record | None = None
@@ -58,6 +70,9 @@ class Saver:
             self._scores = [*self._scores, sign * metrics.get(metric, math.nan)]
 
     def save(self, draft: Draft, summary: Record, team: Team, late: LateMetrics, *, full: bool) -> None:
+        if self._base is not None and self.parent is None:
+            found = from_leader(team, self._find_base)
+            self.writer.base, self._base = Base(open_storage(found[0]), found[1]) if found else None, None
         parts = fields(draft.tree) | {ABOUT_PART: self._about(team) if team.rank == 0 else None}
         summary = msgspec.structs.replace(summary, policy=self.policy)
         try:
@@ -101,11 +116,24 @@ class Saver:
         try:
             self.note_late(late)
             if self.policy.keep_last is not None or self.policy.thin_to or self.catalog.refresh().removed:
-                prune(self.catalog, self.policy)
+                prune(self.catalog, self.policy, self.mirror.in_use if self.mirror else ())
         except OSError as error:
             place = self.writer.storage.location
             raise CheckpointError(f"The checkpoint is saved, but {place} could not be pruned: {error}") from error
         self._learn_scores(self.catalog.entries())
+
+    def _find_base(self) -> tuple[str, Record] | None:
+        """A base only saves room, so a save goes on without it."""
+        assert self._base is not None
+        try:
+            opened = read_source(target_of(self._base), lambda opened: opened)
+            if isinstance(opened, InRun):
+                return opened.storage.identity, opened.entry.record
+            cause = f"{opened.source} is not in a run. `tensorkeep import` makes one of it"
+        except CheckpointError as error:
+            cause = str(error)
+        logger.warning("%s is saved without its base: %s", self.writer.storage.location, cause)
+        return None
 
     def _learn_scores(self, entries: list[Entry]) -> None:
         if self.policy.best:

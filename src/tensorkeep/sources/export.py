@@ -22,7 +22,7 @@ from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.storage.failures import write_error
-from tensorkeep.storage.interface import Chunk, Storage
+from tensorkeep.storage.interface import Chunk, Chunks, Storage
 from tensorkeep.storage.locations import Location, open_parent, open_storage, stat_of
 from tensorkeep.values.config import Config, read_json_object
 from tensorkeep.values.decode import Decoder
@@ -126,8 +126,13 @@ class Export:
                 key: header_entry(tensors[key][1], at) for key, at in zip(keys, offsets, strict=False)
             }
             header = frame_header(msgspec.json.encode({"__metadata__": {"format": "pt"}, **entries}))
-            body = (chunk for key in keys for chunk in _converted_bytes(opened, *tensors[key], progress))
-            self._put(storage, file, itertools.chain([header], body), len(header) + offsets[-1])
+
+            def chunks() -> Iterator[Chunk]:
+                yield header
+                for key in keys:
+                    yield from _converted_bytes(opened, *tensors[key], progress)
+
+            self._put(storage, file, chunks, len(header) + offsets[-1])
 
         if self.shard_size:
             self._write_shards({name: new.nbytes for name, (_, new) in tensors.items()}, write)
@@ -154,7 +159,7 @@ class Export:
         index = msgspec.json.format(
             msgspec.json.encode({"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes})
         )
-        self._put(storage, _INDEX, iter([index]), len(index))
+        self._put(storage, _INDEX, lambda: [index], len(index))
         # Readers prefer a single file to an index, so the one that this export replaces must go too.
         for file in present.intersection([_WEIGHTS, *(file for file in old if str(file).endswith(".safetensors"))]):
             storage.delete(file)
@@ -167,11 +172,15 @@ class Export:
         with tempfile.TemporaryFile(dir=storage.identity if os.path.isdir(storage.identity) else None) as spool:
             torch.save(value, spool)
             size = spool.tell()
-            spool.seek(0)
-            self._put(storage, name, iter(lambda: spool.read(WINDOW), b""), size)
+
+            def chunks() -> Iterator[Chunk]:
+                spool.seek(0)
+                return iter(lambda: spool.read(WINDOW), b"")
+
+            self._put(storage, name, chunks, size)
         progress(opened.nbytes)
 
-    def _put(self, storage: Storage, name: str, chunks: Iterator[Chunk], size: int) -> None:
+    def _put(self, storage: Storage, name: str, chunks: Chunks, size: int) -> None:
         try:
             storage.put(name, chunks, overwrite=True)
         except OSError as error:

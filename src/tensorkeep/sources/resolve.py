@@ -37,9 +37,10 @@ def split_source(source: Location) -> tuple[str, str | None]:
     """The location, and what follows the `@`. A path that exists wins."""
     text = os.fspath(source)
     location, mark, at = text.rpartition("@")
-    if not (location and mark) or "/" in at or stat_of(text):
+    if not (location and mark) or "/" in at:
         return text, None
-    return location, at
+    is_bucket = "://" in location and "/" not in location.partition("://")[2]
+    return (location, at) if is_bucket or not stat_of(text) else (text, None)
 
 
 def find_run(location: str) -> Catalog | None:

@@ -4,10 +4,13 @@ A resumed run's first step is its DDP's first too, so it is shown the order that
 """
 
 import re
+import weakref
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+_known: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def _wrappers(module: torch.nn.Module) -> list[Any]:
@@ -17,9 +20,20 @@ def _wrappers(module: torch.nn.Module) -> list[Any]:
 def bucket_orders(module: torch.nn.Module) -> dict[str, str] | None:
     orders = {}
     for number, wrapper in enumerate(_wrappers(module)):
-        if wrapper._has_rebuilt_buckets and wrapper.logger is not None:
-            orders[f"buckets {number}"] = wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+        if order := _known.get(wrapper) or _logged_order(wrapper):
+            orders[f"buckets {number}"] = _known[wrapper] = order
     return orders or None
+
+
+def _logged_order(wrapper: Any) -> str | None:
+    if wrapper.logger is None or wrapper.static_graph or wrapper.find_unused_parameters:
+        return None
+    wrapper.logger.set_runtime_stats_and_log()  # DDP itself does this only as its next step begins
+    data = wrapper._get_ddp_logging_data()
+    order: str | None = data.get("rebuilt_per_bucket_param_indices") or data.get(
+        "prev_iteration_grad_ready_order_indices"
+    )
+    return order
 
 
 def replay_bucket_orders(module: torch.nn.Module, orders: dict[str, str]) -> None:
@@ -33,6 +47,7 @@ def replay_bucket_orders(module: torch.nn.Module, orders: dict[str, str]) -> Non
             and sorted(order) == list(range(len(wrapper._build_parameters_for_reducer()[0])))
         ):
             _mark_ready(wrapper, order)
+            _known[wrapper] = orders[f"buckets {number}"]
 
 
 def _mark_ready(wrapper: Any, order: list[int]) -> None:

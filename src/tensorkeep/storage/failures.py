@@ -9,6 +9,10 @@ from tensorkeep.storage.interface import Storage
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
+class UnreachableError(OSError):
+    """A store has not answered for as long as was allowed. It may again."""
+
+
 class DiskFullError(CheckpointError):
     """The disk, a quota or a limit on file size was in the way."""
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 Chunk = bytes | memoryview
+Chunks = Callable[[], Iterable[Chunk]]
+"""Gives a file's bytes, anew each time that an upload has to start over."""
 
 
 class Stat(NamedTuple):
@@ -37,7 +39,7 @@ class Storage(Protocol):
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fill the buffers from consecutive bytes. Raises `EOFError` if the file ends first."""
 
-    def write(self, name: str, chunks: Iterable[Chunk], head: Callable[[], bytes] | None = None) -> None:
+    def write(self, name: str, chunks: Chunks, head: Callable[[], bytes] | None = None) -> None:
         """Create a file whose bytes are durable on return; its name is once its folder is synced.
 
         `head` gives the file's first bytes anew after the last chunk, for a header that depends on the rest.
@@ -46,7 +48,7 @@ class Storage(Protocol):
     def publish(self, name: str, data: bytes, temporary: str) -> bool:
         """Create a small file whole, and only if absent. Returns whether this call made it."""
 
-    def put(self, name: str, chunks: Iterable[Chunk], *, overwrite: bool) -> None:
+    def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
         """Create or replace a file outside any run, whole and durably. May raise `FileExistsError`."""
 
     def link(self, name: str, source: "Storage", source_name: str) -> bool:

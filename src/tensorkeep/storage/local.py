@@ -7,11 +7,11 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tensorkeep.storage.direct import write_all, write_chunks
-from tensorkeep.storage.interface import Chunk, Stat, Storage
+from tensorkeep.storage.interface import Chunks, Stat, Storage
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _CANNOT_LINK = _UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
@@ -65,9 +65,9 @@ class LocalFolder:
             if sum(map(file.readinto, buffers)) != sum(map(len, buffers)):
                 raise EOFError(name)
 
-    def write(self, name: str, chunks: Iterable[Chunk], head: Callable[[], bytes] | None = None) -> None:
+    def write(self, name: str, chunks: Chunks, head: Callable[[], bytes] | None = None) -> None:
         with io.FileIO(self.path(name), "x") as file:
-            write_chunks(file, chunks)
+            write_chunks(file, chunks())
             if head:
                 file.seek(0)
                 write_all(file, head())
@@ -116,7 +116,7 @@ class LocalFolder:
             self.delete(temporary)
         self.sync("")
 
-    def put(self, name: str, chunks: Iterable[Chunk], *, overwrite: bool) -> None:
+    def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
         with self.replacing(name, overwrite=overwrite) as temporary:
             self.write(temporary, chunks)
 

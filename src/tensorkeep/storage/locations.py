@@ -1,27 +1,40 @@
 """From a path or URL to its storage."""
 
 import os
+import re
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.storage.interface import Stat, Storage
 from tensorkeep.storage.local import LocalFolder
+from tensorkeep.storage.objectstore import ObjectFolder
+from tensorkeep.storage.providers import SCHEMES
 
 Location = str | os.PathLike[str]
 
 
-def open_storage(location: Location) -> Storage:
-    """Touches nothing: the place need not exist yet."""
+def open_storage(location: Location, patience: float = 90.0) -> Storage:
+    """Touches nothing: the place need not exist yet. `patience` is the seconds for which a store is tried again."""
     text = os.fspath(location)
     if not text:
         raise ValueError("The location is empty. Name a folder, such as 'runs/first'.")
     if "://" in text:
-        raise CheckpointError(f"{text} is a URL. Name a local folder.")
+        scheme, _, rest = text.partition("://")
+        if scheme not in SCHEMES or not re.fullmatch(r"[\w.-]+(/[^?]*)?", rest):
+            # The URL is not repeated: it may hold a secret.
+            raise CheckpointError(
+                f"This {scheme[:12]}:// URL cannot be used. Write s3://, gs:// or az://BUCKET/PATH, and "
+                "leave credentials to the environment or a profile."
+            )
+        return ObjectFolder(text, patience)
     return LocalFolder(text)
 
 
 def open_parent(location: Location, *, follow: bool = True) -> tuple[Storage, str]:
     """The storage that holds a file, and the file's name in it. `follow` goes to the target of a symbolic link."""
     path = os.path.expanduser(location)
+    if "://" in path:
+        parent, _, name = path.rstrip("/").rpartition("/")
+        return (open_storage(path), "") if parent.endswith(":/") else (open_storage(parent), name)
     folder, name = os.path.split(os.path.realpath(path) if follow else os.path.abspath(path))
     return open_storage(folder), name
 

@@ -78,7 +78,7 @@ class Config(MutableMapping[str, Any]):
                 f"Cannot write {os.fspath(path)}: {error}. Use tensorkeep.save for it."
             ) from None
         storage, name = open_parent(path)
-        storage.put(name, [text.encode() + b"\n"], overwrite=True)
+        storage.put(name, lambda: [text.encode() + b"\n"], overwrite=True)
 
     @classmethod
     def from_json(cls, path: Location) -> Config:

@@ -96,6 +96,7 @@ class StreamedPasses:
         workers = max(1, self._loader.num_workers)
         detail = position.detail or {
             "workers": self._loader.num_workers,
+            "batch_size": self._loader.batch_size,
             "counts": [0] * workers,
             "states": [None] * workers,
             "ended": [],
@@ -105,6 +106,13 @@ class StreamedPasses:
 
     def adopt(self, position: Position) -> None:
         detail = position.detail
+        if position.batches and detail["batch_size"] != self._loader.batch_size and not is_stateful(self._dataset):
+            raise MismatchError(
+                f"Iterable data is replayed by batches, and this epoch began with batch_size={detail['batch_size']}. "
+                "Resume with that, or from the end of an epoch."
+            )
+        if not position.batches:
+            detail["batch_size"] = self._loader.batch_size
         if detail["workers"] != self._loader.num_workers:
             if position.batches:
                 raise MismatchError(

@@ -1,0 +1,65 @@
+"""Lossless compression of a block: one plane for each byte of an element, entropy-coded where that pays.
+
+A float's exponent byte takes few values while its mantissa is noise, and neither repeats in the way LZ looks for.
+"""
+
+import struct
+import threading
+
+import numpy as np
+import zstandard
+
+from tensorkeep.blocks.payload import BLOCK_SIZE
+
+_HEAD = struct.Struct("<IB")
+_SAMPLE = 4096
+_threads = threading.local()
+
+
+def _coders() -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
+    if not hasattr(_threads, "coders"):
+        # The smallest match finder that zstd has, which leaves little but its Huffman stage.
+        parameters = zstandard.ZstdCompressionParameters(
+            strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17
+        )
+        _threads.coders = zstandard.ZstdCompressor(compression_params=parameters), zstandard.ZstdDecompressor()
+    return _threads.coders  # type: ignore[no-any-return]
+
+
+def compress(block: memoryview, width: int) -> list[bytes | memoryview] | None:
+    """The stored form in pieces, or None if it would be no smaller."""
+    width = width if width in (2, 4, 8) and len(block) % width == 0 else 1
+    if len(block) < 256:
+        return None
+    compressor, count = _coders()[0], len(block) // width
+    planes: list[bytes | memoryview] = []
+    for byte in range(width):
+        plane = np.empty(count, np.uint8)
+        # Truncating integers read from this byte on is vectorized, where a strided copy is not.
+        np.copyto(plane[:-1], np.ndarray(count - 1, f"<u{width}", block, byte), casting="unsafe")
+        plane[-1] = block[len(block) - width + byte]
+        sample = plane[:: max(1, count // _SAMPLE)].tobytes()
+        packed = compressor.compress(plane.data) if len(compressor.compress(sample)) < 0.98 * len(sample) else None
+        planes.append(packed if packed is not None and len(packed) < count else plane.data)
+    pieces = [_HEAD.pack(len(block), width) + struct.pack(f"<{width}I", *map(len, planes)), *planes]
+    return pieces if sum(map(len, pieces)) < len(block) else None
+
+
+def decompress(stored: memoryview) -> memoryview | None:
+    """None if it is damaged beyond decoding. The caller checks the hash."""
+    try:
+        size, width = _HEAD.unpack_from(stored)
+        lengths, at = struct.unpack_from(f"<{width}I", stored, _HEAD.size), _HEAD.size + 4 * width
+        if size > BLOCK_SIZE or at + sum(lengths) != len(stored):
+            return None
+        block = np.empty((size // width, width), np.uint8)
+        for byte, length in enumerate(lengths):
+            plane: bytes | memoryview = stored[at : at + length]
+            if length != len(block):
+                if zstandard.frame_content_size(plane) != len(block):
+                    return None
+                plane = _coders()[1].decompress(plane)
+            block[:, byte], at = np.frombuffer(plane, np.uint8), at + length
+    except (struct.error, zstandard.ZstdError, ValueError, ZeroDivisionError):
+        return None
+    return block.reshape(-1).data

@@ -1,0 +1,163 @@
+"""Copy a checkpoint file by file, as a save of the target's. The index names files by id, so it is copied as it is."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import msgspec
+
+from tensorkeep.blocks.contents import Progress
+from tensorkeep.blocks.index import Block, DataFile
+from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
+from tensorkeep.blocks.reader import BlockContents, damage_error
+from tensorkeep.catalog import annotate
+from tensorkeep.catalog.commit import Committer, Ticket, continuing, discard
+from tensorkeep.catalog.names import DATA
+from tensorkeep.catalog.notes import Entry
+from tensorkeep.catalog.record import Origin, Record, is_reserved, store_metrics
+from tensorkeep.catalog.stored import open_record, run_fetcher
+from tensorkeep.storage.interface import Chunk, Storage, read_range, size_if_present
+
+_RANGE = 8 << 20
+
+
+class Copier:
+    def __init__(self, committer: Committer) -> None:
+        self.committer, self.target = committer, committer.storage
+        self._sound: set[Block] = set()
+        """The blocks of the last copy, which this process has verified."""
+
+    def copy(
+        self,
+        source: Storage,
+        entry: Entry,
+        *,
+        in_order: bool,
+        parts: Collection[str] | None = None,
+        progress: Progress = lambda _: None,
+    ) -> Record:
+        """`in_order`: it keeps its place among the source's saves, as in a mirror. Otherwise it becomes the latest."""
+        kept = [part for part in entry.parts if parts is None or part in parts or is_reserved(part)]
+        contents = open_record(entry.record, run_fetcher(source))
+        ticket = self.committer.begin()
+        try:
+            record = self._transfer(source, entry, contents, kept, ticket, progress)
+            self.target.sync(DATA)
+        except BaseException:
+            discard(self.target, ticket)
+            raise
+        original = entry.record
+        origin = original.origin or Origin(original.number, original.id, original.continues)
+        record = msgspec.structs.replace(
+            record,
+            origin=None if source.identity == self.target.identity else origin,
+            metrics=store_metrics(entry.metrics),
+            pin=next(iter(entry.pins), None) if source.identity != self.target.identity else None,
+            thinned=entry.thinned,
+        )
+        if not in_order:
+            record = self._as_latest(record, ticket, original if source.identity == self.target.identity else None)
+        record = self.committer.commit(ticket, record)
+        for pin in entry.pins[1:] if record.pin else ():
+            annotate.pin(self.committer.catalog, record.number, pin)
+        return record
+
+    def _as_latest(self, record: Record, ticket: Ticket, parent: Record | None) -> Record:
+        """Like any save of a lower step, it abandons the later ones."""
+        catalog = self.committer.catalog.refresh()
+        earlier = [entry.record for entry in catalog.entries() if entry.record.step <= record.step]
+        abandoned = [(1, ticket.sequence - 1)] if catalog.entries() else []
+        policy = catalog.policy() if catalog.entries() else record.policy
+        record = msgspec.structs.replace(record, sequence=0, continues=None, abandoned=abandoned, policy=policy)
+        return continuing(record, parent or next(reversed(earlier), None), ticket.sequence)
+
+    def _transfer(
+        self,
+        source: Storage,
+        entry: Entry,
+        contents: BlockContents,
+        parts: list[str],
+        ticket: Ticket,
+        progress: Progress,
+    ) -> Record:
+        original = entry.record
+        assert original.index
+        blocks: dict[DataFile, set[Block]] = defaultdict(set)
+        for _, used in contents.used_blocks(parts):
+            for block in used:
+                blocks[block.file].add(block)
+        # A file that no kept part needs keeps its position under a name that is never written.
+        homes = {
+            file: msgspec.structs.replace(file, name=f"{ticket.stem}-{n:03d}.safetensors")
+            for n, file in enumerate(original.files)
+        }
+        borrowed = self._borrow(blocks, ticket.previous)
+        homes |= borrowed
+        record = msgspec.structs.replace(
+            original,
+            index=msgspec.structs.replace(original.index, name=f"{ticket.stem}.index"),
+            files=list(homes.values()),
+            parts={part: original.parts[part] for part in parts},
+        )
+        assert record.index
+        progress(sum(file.size for file in borrowed))
+        moves = [(file.name, homes[file].name, file.size) for file in blocks if file not in borrowed]
+        moves.append((original.index.name, record.index.name, original.index.size))
+        lent = {_moved(block, borrowed[file]) for file in borrowed for block in blocks[file]}
+        # The bytes are checked on the side where reading them again is cheap.
+        check_after = source.remote and not self.target.remote
+        if not check_after:
+            contents.fetcher.verified = {block for file in borrowed for block in blocks[file]}
+            _require_whole(contents, parts)
+        try:
+            in_parallel(functools.partial(self._move, source, progress), moves, IO_THREADS // 2)
+        except (FileNotFoundError, EOFError):
+            _require_whole(open_record(original, run_fetcher(source)), parts)
+            raise
+        if check_after:
+            copied = open_record(record, run_fetcher(self.target), place=contents.place)
+            copied.fetcher.verified = set(lent)
+            _require_whole(copied, parts)
+        self._sound = {_moved(block, homes[file]) for file in blocks for block in blocks[file]}
+        return record
+
+    def _borrow(self, blocks: dict[DataFile, set[Block]], previous: Record | None) -> dict[DataFile, DataFile]:
+        """The target's names for the files that the record before has too, if they are sound."""
+        theirs = {(file.hash, file.size): file for file in (previous.files if previous else ())}
+        homes = {file: theirs[file.hash, file.size] for file in blocks if (file.hash, file.size) in theirs}
+        homes = {
+            file: home
+            for file, home in homes.items()
+            if size_if_present(self.target, f"{DATA}/{home.name}") == home.size
+        }
+        unseen = {_moved(block, home) for file, home in homes.items() for block in blocks[file]} - self._sound
+        damaged = {block.file for block in run_fetcher(self.target).fetch((block, None) for block in unseen)}
+        return {file: home for file, home in homes.items() if home not in damaged}
+
+    def _move(self, source: Storage, progress: Progress, move: tuple[str, str, int]) -> None:
+        old, new, size = f"{DATA}/{move[0]}", f"{DATA}/{move[1]}", move[2]
+
+        def chunks() -> Iterator[Chunk]:
+            starts, at_once = range(0, size, _RANGE), 4 if source.remote else 1
+            for first in range(0, len(starts), at_once):
+                for chunk in in_parallel(
+                    lambda at: read_range(source, old, at, min(_RANGE, size - at)),
+                    starts[first : first + at_once],
+                    at_once,
+                ):
+                    yield memoryview(chunk)
+                    progress(len(chunk))
+
+        if self.target.link(new, source, old):
+            progress(size)
+        else:
+            self.target.write(new, chunks)
+
+
+def _moved(block: Block, file: DataFile) -> Block:
+    return msgspec.structs.replace(block, file=file)
+
+
+def _require_whole(contents: BlockContents, parts: Collection[str]) -> None:
+    if damage := contents.find_damage(parts):
+        raise damage_error(contents.place, damage)

@@ -1,0 +1,47 @@
+"""`tensorkeep cp`."""
+
+from typing import Annotated
+
+import typer
+
+from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report
+from tensorkeep.errors import CheckpointError
+from tensorkeep.sources.copying import copy_into
+from tensorkeep.sources.resolve import open_run, resolve
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.locations import open_storage
+
+
+def cp(
+    source: Annotated[str, typer.Argument(help=f"A run, {CHECKPOINT_HELP}")],
+    run: Annotated[
+        str, typer.Argument(help="The run to write: a folder or a URL. Nothing else may be saving into it.")
+    ],
+    everything: Annotated[bool, typer.Option("--all", help="Every checkpoint, not only the latest.")] = False,
+    part: Annotated[list[str] | None, typer.Option(help="Only this part. May be repeated.")] = None,
+    compress: Annotated[bool, typer.Option("--compress", help="Compress the blocks, without loss.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Copy checkpoints, verified, and by hard link where that is possible.
+
+    Run it again after an interruption, and it copies the checkpoints that are missing. A single one becomes the
+    target's latest, so a copy within one run is a rollback.
+
+    \b
+    tensorkeep cp runs/gpt2 s3://bucket/gpt2 --all
+    tensorkeep cp runs/gpt2@1500 runs/gpt2
+    """
+    catalog = open_run(source) if everything else None
+    if catalog:
+        checkpoints = [InRun(catalog.storage, entry) for entry in catalog.entries()]
+    elif isinstance(opened := resolve(source), InRun):
+        checkpoints = [opened]
+    else:
+        raise CheckpointError(f"{source} is not in a run. Use `tensorkeep import` to make one from it.")
+    with progress_bar("copying", sum(sum(opened.entry.sizes().values()) for opened in checkpoints)) as progress:
+        records, skipped = copy_into(open_storage(run), checkpoints, catalog, part, compress, progress)
+    summary = {"copied": [record.step for record in records], "already_there": [opened.step for opened in skipped]}
+    there = f"; {len(skipped)} there already" if skipped else ""
+    report(summary, f"Copied {count(len(records), 'checkpoint')} to {run}{there}.", as_json)
+    if catalog and catalog.unreadable:
+        raise CheckpointError(f"Not copied: {'; '.join(map(str, catalog.unreadable.values()))}")

@@ -1,0 +1,47 @@
+import pytest
+from support import MIB, assert_same, bytes_in, cli, flip_tensor, noise, steps_of
+
+import tensorkeep
+
+
+@pytest.fixture
+def source(tmp_path):
+    with tensorkeep.Run(tmp_path / "source", best="loss:min") as run:
+        for step in (1, 2, 3):
+            run.save(
+                step,
+                state={"frozen": noise(3, 0), "head": noise(1.5, step)},
+                metrics={"loss": -step},
+                pin="first" if step == 1 else None,
+            )
+    return tmp_path / "source"
+
+
+@pytest.mark.parametrize("options", [[], ["--compress"]])
+def test_all_there_and_back(source, place, tmp_path, options):
+    assert cli("cp", source, place, "--all", "--json", *options)["copied"] == [1, 2, 3]
+    assert cli("cp", source, place, "--all", "--json", *options) == {"copied": [], "already_there": [1, 2, 3]}
+    cli("cp", place, tmp_path / "back", "--all")
+    assert bytes_in(tmp_path / "back") < (6.9 if options else 7.6) * MIB
+    for at in ("first", "2", "best"):
+        assert_same(tensorkeep.load(f"{tmp_path}/back@{at}"), tensorkeep.load(f"{source}@{at}"))
+
+
+def test_one_part_by_hard_link(source, folder):
+    cli("cp", f"{source}@2", folder, "--part", "head")
+    assert_same(tensorkeep.load(folder), {"head": noise(1.5, 2)})
+    assert bytes_in(folder) < 1.6 * MIB and all(path.stat().st_nlink == 2 for path in folder.glob("data/*"))
+    assert "0 damaged" in cli("verify", folder) and "'frozen', 'head'" in cli(
+        "cp", source, folder, "--part", "x", status=1
+    )
+
+
+def test_a_copy_within_a_run_is_a_rollback(source):
+    cli("cp", f"{source}@2", source)
+    run = tensorkeep.Run(source)
+    assert (run.resume(), steps_of(source), run.best.step) == (2, [1, 2, 3, 2], 2)
+
+
+def test_damage_is_not_copied(source, place):
+    flip_tensor(source, 2, "head")
+    assert "head" in cli("cp", source, place, "--all", status=1) and steps_of(place) == [1]
