@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The development environment only: the package itself takes any torch from its lower bound on.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -27,9 +27,12 @@ bench: .venv/.test .tools/minio
 	touch $@
 
 .venv/.test: .venv/.package
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[plot,remote]' --group dev
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[plot,remote,lightning,transformers]' --group dev
 	touch $@
 
 # A real S3 server for the tests. Without micromamba they use a `minio` on PATH, or skip.
 .tools/minio:
 	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge minio-server; fi
+
+soak: .venv/.test
+	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(SCHEDULES)

@@ -94,7 +94,7 @@ class Saver:
                 f"{error} Only {choices(self.policy.thin_to or ())} fitted, and is saved as {saved}, "
                 "which cannot be resumed."
             ) from error
-        from_leader(team, lambda: self._tidy(late))
+        from_leader(team, lambda: self.tidy(late))
 
     def note_late(self, late: LateMetrics) -> None:
         by_step: dict[int, dict[str, float]] = {}
@@ -112,7 +112,7 @@ class Saver:
                     continue
                 self.expect(by_step[step])
 
-    def _tidy(self, late: LateMetrics) -> None:
+    def tidy(self, late: LateMetrics) -> None:
         try:
             self.note_late(late)
             if self.policy.keep_last is not None or self.policy.thin_to or self.catalog.refresh().removed:

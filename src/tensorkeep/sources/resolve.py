@@ -12,6 +12,7 @@ from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.pointer import read_pointer
 from tensorkeep.sources.stored import InFile, InRun, first_bytes
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_parent, open_storage, stat_of
@@ -68,6 +69,9 @@ def resolve(source: Location) -> Opened:
         location, at = split_source(source)
         if catalog := find_run(location):
             return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
+        if at is None and (pointer := read_pointer(location)):
+            wait_for_saves(open_storage(pointer.run))  # a save in flight may move the pointer
+            return resolve("@".join(read_pointer(location) or pointer))
         if opened := _open_own_file(location):
             if at not in (None, "latest"):
                 raise NotFoundError(f"{location} is a file, with one checkpoint in it. Leave out '@{at}'.")
@@ -87,7 +91,7 @@ def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, str]]]:
     location, at = split_source(source)
     catalog = find_run(location) if at is None else None
     if catalog is None:
-        if at is not None or _open_own_file(location):
+        if at is not None or read_pointer(location) or _open_own_file(location):
             return [resolve(source)], []
         _require_something(location)
         from tensorkeep.sources.foreign import all_foreign, survey

@@ -44,7 +44,7 @@ def replay_bucket_orders(module: torch.nn.Module, orders: dict[str, str]) -> Non
         if (
             order
             and not (fixed or wrapper._comm_hooks)
-            and sorted(order) == list(range(len(wrapper._build_parameters_for_reducer()[0])))
+            and sorted(order) == list(range(len(wrapper._build_params_for_reducer()[0])))
         ):
             _mark_ready(wrapper, order)
             _known[wrapper] = orders[f"buckets {number}"]

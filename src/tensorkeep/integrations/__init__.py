@@ -1,0 +1,1 @@
+"""Lightning, Transformers and Accelerate. Each module needs its framework."""

@@ -1,0 +1,47 @@
+"""A small file that stands for a checkpoint of a run beside it, where a framework insists on a path of its own."""
+
+import os
+from typing import NamedTuple
+
+import msgspec
+
+from tensorkeep.blocks.seal import FORMAT, seal_json, unseal_json
+from tensorkeep.storage.locations import Location, open_parent
+
+POINTER_IN_FOLDER = "checkpoint.tensorkeep"
+_MOST_BYTES = 4096
+
+
+class _Stored(msgspec.Struct):
+    format: int
+    requires: list[str]
+    run: str
+    """Relative to the pointer's folder."""
+    at: str
+
+
+class Pointer(NamedTuple):
+    run: str
+    at: str
+
+
+def write_pointer(path: Location, run: str, at: str) -> None:
+    storage, name = open_parent(path, follow=False)
+    storage.put(name, lambda: [seal_json(_Stored(FORMAT, [], run, at))], overwrite=True)
+
+
+def read_pointer(path: Location) -> Pointer | None:
+    """Of a pointer file, or of a folder that holds one."""
+    storage, name = open_parent(path)
+    stat = None if storage.remote else storage.stat(name)
+    if stat and stat.is_folder and name != POINTER_IN_FOLDER:
+        return read_pointer(os.path.join(path, POINTER_IN_FOLDER))
+    if (
+        not stat
+        or stat.is_folder
+        or stat.size > _MOST_BYTES
+        or not (data := storage.read(name)).startswith(b'{"checksum":"')
+    ):
+        return None
+    stored = unseal_json(data, _Stored, os.fspath(path))
+    return Pointer(os.path.normpath(os.path.join(storage.identity, stored.run)), stored.at)

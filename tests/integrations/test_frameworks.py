@@ -1,0 +1,178 @@
+import os
+import re
+import runpy
+import threading
+from pathlib import Path
+from unittest import mock
+
+import accelerate
+import lightning
+import pytest
+import torch
+import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
+from omegaconf import OmegaConf
+from ranks import on_ranks
+from servers import free_port
+from support import ROOT, assert_same, cli, flip_bit, largest_file, run_python, steps_of
+
+import tensorkeep
+from tensorkeep.integrations.accelerate import track_accelerator
+from tensorkeep.integrations.lightning import ExactResume, TensorkeepCheckpointIO, load_from_checkpoint
+from tensorkeep.integrations.transformers import TensorkeepMixin
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+KILLED_IN_A_SAVE = """
+    import os, runpy, signal, sys
+    sync, doomed = os.fsync, sys.argv[1]
+    def fsync(descriptor):
+        if f"/data/{int(doomed):08d}-" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        sync(descriptor)
+    os.fsync, sys.argv = fsync, sys.argv[2:]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / f"examples/with_{name}.py"))
+
+
+def kill_and_damage(name, folder, run, doomed, damaged, *arguments):
+    run_python(KILLED_IN_A_SAVE, doomed, ROOT / f"examples/with_{name}.py", folder, *arguments, status=-9)
+    assert tensorkeep.Checkpoint(run).source.endswith(f"#{doomed - 1}")
+    flip_bit(largest_file(run, damaged))
+
+
+def test_lightning_killed_and_damaged(tmp_path, folder):
+    kill_and_damage("lightning", folder, folder / "tensorkeep", 9, 7)
+    train = example("lightning")["train"]
+    with pytest.warns(UserWarning, match="Using the checkpoint of step 12"):
+        resumed = train(folder)
+    assert_same(resumed.state_dict(), train(tmp_path / "unbroken").state_dict())
+
+
+@pytest.mark.parametrize("saving", [{"every_n_train_steps": 5}, {"monitor": "val_loss"}])
+def test_lightning_resumes_exactly_from_every_checkpoint(tmp_path, saving):
+    def fit(folder, start=None):
+        lightning.seed_everything(int(start is not None))
+        callbacks = [ModelCheckpoint(tmp_path / folder, save_top_k=-1, **saving), ExactResume()]
+        trainer = lightning.Trainer(max_epochs=3, plugins=[TensorkeepCheckpointIO()], callbacks=callbacks, **QUIET)
+        trainer.fit(model := example("lightning")["Regression"](), ckpt_path=start)
+        return model.state_dict()
+
+    unbroken, starts = fit("unbroken"), sorted((tmp_path / "unbroken").glob("epoch=[01]*.ckpt"))
+    assert len(starts) >= 2
+    for start in starts:
+        assert_same(fit(start.name, start), unbroken, start.name)
+
+
+def test_lightning_top_k_best_loading_and_export(folder, tmp_path):
+    regression = example("lightning")["Regression"]
+
+    class Odd(regression):
+        def __init__(self, settings, activation, lock):
+            super().__init__(settings.width)
+            self.save_hyperparameters()
+
+    saving = ModelCheckpoint(folder, monitor="val_loss", save_top_k=2, save_last=True)
+    trainer = lightning.Trainer(max_epochs=6, plugins=[TensorkeepCheckpointIO()], callbacks=[saving], **QUIET)
+    model = Odd(OmegaConf.create({"width": 8}), torch.nn.ReLU, threading.Event)
+    trainer.fit(model)
+    files = sorted(map(str, folder.glob("*.ckpt")))
+    assert files == sorted([*saving.best_k_models, saving.last_model_path]) and all(
+        os.path.getsize(f) < 500 for f in files
+    )
+    assert len(steps_of(folder / "tensorkeep")) <= 5 and "optimizer state  yes" in cli("show", saving.best_model_path)
+    assert trainer.validate(ckpt_path="best")[0]["val_loss"] == pytest.approx(float(saving.best_model_score))
+    with pytest.warns(UserWarning, match="'activation', 'lock' are stand-ins"):
+        assert_same(load_from_checkpoint(Odd, saving.best_model_path).state_dict(), model.state_dict())
+    tensorkeep.export(saving.best_model_path, plain := tmp_path / "plain.ckpt")
+    assert_same(regression.load_from_checkpoint(plain, width=8).state_dict(), model.state_dict())
+    later = lightning.Trainer(max_epochs=7, plugins=[TensorkeepCheckpointIO()], default_root_dir=tmp_path, **QUIET)
+    later.fit(regression(8), ckpt_path=plain)
+    assert later.global_step == 70
+
+
+def test_a_failed_lightning_save_removes_nothing(folder):
+    plugin = TensorkeepCheckpointIO()
+    plugin.save_checkpoint({"w": 1}, folder / "a.ckpt")
+    plugin.teardown()
+    with mock.patch("os.link", side_effect=OSError(5, "Input/output error")), pytest.raises(tensorkeep.CheckpointError):
+        plugin.save_checkpoint({"w": 2}, folder / "last.ckpt")
+        plugin.remove_checkpoint(folder / "a.ckpt")
+        plugin.teardown()
+    assert tensorkeep.load(folder / "a.ckpt") == {"w": 1} and not (folder / "last.ckpt").exists()
+
+
+def lightning_ddp(rank, folder):
+    train = example("lightning")["train"]
+    unbroken = train(f"{folder}/run", devices=2, strategy="ddp", accelerator="cpu", limit_train_batches=5).state_dict()
+    assert tensorkeep.load(f"{folder}/run/last.ckpt")["global_step"] == 12
+    assert_same(train(f"{folder}/run", devices=2, strategy="ddp", accelerator="cpu").state_dict(), unbroken)
+
+
+def accelerate_ddp(rank, folder):
+    train = example("accelerate")["train"]
+    train(folder, cpu=True)
+    unbroken = tensorkeep.load(folder)
+    torch.distributed.barrier()
+    if rank == 0:
+        tensorkeep.Checkpoint(folder).delete()
+    torch.distributed.barrier()
+    train(folder, cpu=True)
+    assert_same(
+        tensorkeep.load(folder, only=["model", "optimizer"]), {name: unbroken[name] for name in ("model", "optimizer")}
+    )
+    assert tensorkeep.Checkpoint(folder).provenance.world_size == 2
+
+
+@pytest.mark.parametrize("function", [lightning_ddp, accelerate_ddp])
+def test_on_two_processes(folder, function, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    on_ranks(2, function, folder)
+
+
+@pytest.mark.parametrize("lora", [[], ["lora"]])
+def test_transformers_killed_and_damaged(tmp_path, folder, lora):
+    kill_and_damage("transformers", folder, folder / "tensorkeep", 5, 4, *lora)
+    train = example("transformers")["train"]
+    with pytest.warns(UserWarning, match="Resuming from an earlier"):
+        resumed = train(folder, bool(lora))
+    stock = train(tmp_path / "stock", bool(lora), transformers.Trainer)
+    assert_same(dict(resumed.model.state_dict()), dict(stock.model.state_dict()))
+    ours, theirs = (
+        sorted(path.name for path in Path(t.args.output_dir).glob("checkpoint-*")) for t in (resumed, stock)
+    )
+    assert ours == theirs and sorted(f"checkpoint-{step}" for step in steps_of(folder / "tensorkeep")) == ours
+    assert tensorkeep.Checkpoint(folder / ours[-1]).step == 24 and list(folder.glob("*model.safetensors"))
+    assert cli("import", tmp_path / "stock", tmp_path / "imported", "--json")["imported"] == steps_of(
+        folder / "tensorkeep"
+    )
+    assert {"model", "optimizer", "scheduler"} < set(tensorkeep.Checkpoint(tmp_path / "imported").parts)
+
+
+def test_accelerate_killed_and_damaged(tmp_path, folder):
+    kill_and_damage("accelerate", folder, folder, 5, 4)
+    train = example("accelerate")["train"]
+    with pytest.warns(UserWarning, match="Resuming from an earlier"):
+        train(folder)
+    train(tmp_path / "unbroken")
+    assert_same(
+        *(tensorkeep.load(run, only=["model", "optimizer", "scheduler"]) for run in (folder, tmp_path / "unbroken"))
+    )
+
+
+def test_what_is_not_supported_is_refused_by_name(folder):
+    trainer = lightning.Trainer(
+        strategy=lightning.pytorch.strategies.ModelParallelStrategy(), plugins=[TensorkeepCheckpointIO()], **QUIET
+    )
+    with pytest.raises(tensorkeep.CheckpointError, match="ModelParallelStrategy"):
+        trainer.fit(example("lightning")["Regression"]())
+    with pytest.raises(tensorkeep.CheckpointError, match="DEEPSPEED"):
+        track_accelerator(tensorkeep.Run(folder), mock.Mock(distributed_type=accelerate.DistributedType.DEEPSPEED))
+    with pytest.raises(tensorkeep.CheckpointError, match=re.escape("no Trainer._save_checkpoint")):
+        type("Future", (TensorkeepMixin,), {})()

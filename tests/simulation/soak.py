@@ -1,0 +1,23 @@
+"""Play many schedules, on every core: python -m simulation.soak 100000"""
+
+import multiprocessing
+import sys
+
+from simulation.world import World, small_scale
+
+
+def play(seeds):
+    with small_scale():
+        for seed in seeds:
+            try:
+                World(seed).play()
+            except Exception as error:
+                raise AssertionError(f"schedule {seed}: {error!r}") from error
+    return len(seeds)
+
+
+if __name__ == "__main__":
+    total, done = int(sys.argv[1]) if sys.argv[1:] else 100_000, 0
+    with multiprocessing.Pool() as pool:
+        for played in pool.imap(play, [range(start, min(start + 1000, total)) for start in range(0, total, 1000)]):
+            print(f"{(done := done + played):,} schedules held", flush=True)

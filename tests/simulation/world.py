@@ -1,0 +1,229 @@
+"""Writers, pruners, `rm`, pins, a copier and a reader, all running the real code, interleaved by a seed."""
+
+import contextlib
+import errno
+import random
+from unittest import mock
+
+import greenlet
+from simulation.disk import Disk, SimulatedFolder
+
+from tensorkeep.blocks.contents import StoredBytes
+from tensorkeep.blocks.payload import Draft, Payload
+from tensorkeep.blocks.tree import Array, dict_node, fields
+from tensorkeep.catalog import annotate, mirroring, names
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.commit import Committer
+from tensorkeep.catalog.copy import Copier
+from tensorkeep.catalog.prune import prune
+from tensorkeep.catalog.record import Policy, Record
+from tensorkeep.catalog.writer import Writer
+from tensorkeep.errors import CheckpointError, DamagedError
+from tensorkeep.sources.resolve import explained
+from tensorkeep.sources.stored import InRun
+
+POLICIES = [
+    Policy(keep_last=1),
+    Policy(keep_last=2),
+    Policy(keep_last=0, keep_every=4),
+    Policy(thin_to=("model",), keep_full=1),
+]
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def small_scale():
+    """A file for each part however small, and no threads but the simulated ones."""
+    with (
+        mock.patch.multiple("tensorkeep.catalog.placement", BLOCK_SIZE=0, _WORTH_A_FILE=0),
+        mock.patch("tensorkeep.catalog.writer.IO_THREADS", 2),
+        mock.patch("tensorkeep.catalog.copy.IO_THREADS", 2),
+        mock.patch("tensorkeep.blocks.fetch.Fetcher._threads", lambda *_: 1),
+        mock.patch.object(names, "os"),
+    ):
+        yield
+
+
+def content(step):
+    """Each part changes at its own pace, and comes back to bytes that it had before."""
+    return {"base": b"base%d" % (step // 5), "model": b"model%d" % (step % 2), "optimizer": b"optimizer%d" % step}
+
+
+def read_parts(opened):
+    return {part: bytes(StoredBytes(opened.contents, array)[:]) for part, array in fields(opened.tree).items()}
+
+
+class World:
+    """`fault` is (operation, "crash" | "error" | "power"), in place of the seeded ones."""
+
+    def __init__(self, seed, fault=None):
+        self.chance, self.fault = random.Random(seed), fault
+        names.os.urandom = random.Random(seed).randbytes
+        self.disk = Disk(self.chance)
+        self.run, self.mirror = (SimulatedFolder(self.disk, name) for name in ("run", "mirror"))
+        self.policy = self.chance.choice(POLICIES)
+        self.operations = self.step = self.pruning = self.prunes_begun = 0
+        self.saved, self.removed, self.pinned = [], [], []
+        self.may_be_gone = set()
+
+    def play(self):
+        for _ in range(1 if self.fault else 3):
+            cast = [
+                self.writer,
+                self.writer,
+                self.pruner,
+                self.pruner,
+                self.remover,
+                self.pinner,
+                self.copier,
+                self.reader,
+            ]
+            self.interleave([actor for actor in cast if self.fault or self.chance.random() < 0.6] or cast)
+            self.check()
+        self.save(writer := Writer(self.run))
+        prune(catalog := writer.committer.catalog, self.policy)
+        self.check()
+        needed = {name for entry in catalog.entries() for name in entry.sizes()} | set(catalog.head.sizes())
+        if len(catalog.numbers) == catalog.highest:  # a lost record protects what came before it, for good
+            assert set(self.run.names("data")) <= needed, "garbage stays"
+        return self.operations
+
+    def interleave(self, actors):
+        home, chance = greenlet.getcurrent(), self.chance
+        running, dead = [greenlet.greenlet(lambda actor=actor: self.perform(actor)) for actor in actors], set()
+        patience, recklessness = chance.choice([0.02, 0.1, 0.4]), 0 if self.fault else chance.choice([0, 0.003, 0.02])
+        power = -1 if self.fault or chance.random() < 0.2 else self.operations + chance.randrange(350)
+
+        def pause():
+            me = greenlet.getcurrent()
+            if me not in dead and chance.random() < patience:
+                home.switch()
+            if me in dead:
+                raise Killed
+            self.operations += 1
+            fault = chance.choice(["crash", "error"]) if chance.random() < recklessness else None
+            fault = (
+                "power"
+                if self.operations == power
+                else self.fault[1]
+                if self.fault and self.operations == self.fault[0]
+                else fault
+            )
+            if fault == "error":
+                raise OSError(errno.EIO, "simulated")
+            if fault:
+                dead.update(running if fault == "power" else [me])
+                if fault == "power":
+                    self.disk.cut_power()
+                raise Killed
+
+        self.disk.pause = pause
+        while running := [actor for actor in running if not actor.dead]:
+            chance.choice(running).switch()
+        self.disk.pause = lambda: None
+
+    def perform(self, actor):
+        with contextlib.suppress(Killed):
+            actor()
+
+    def attempts(self, most):
+        """Each may fail as a command may, and the actor goes on."""
+        return [contextlib.suppress(CheckpointError, OSError) for _ in range(self.chance.randint(1, most))]
+
+    def save(self, writer, thinned=False):
+        step = self.step = self.step + 1
+        parts = {part: data for part, data in content(step).items() if part == "model" or not thinned}
+        arrays = {part: Array("uint8", (len(data),), len(data)) for part, data in parts.items()}
+        draft = Draft(
+            dict_node(arrays), {arrays[part]: Payload(memoryview(data), "uint8") for part, data in parts.items()}
+        )
+        self.saved.append((self.run, writer.save(draft, Record(step=step, time=0, thinned=thinned), None)))
+
+    def prune(self, catalog):
+        self.pruning, self.prunes_begun = self.pruning + 1, self.prunes_begun + 1
+        try:
+            prune(catalog, self.policy)
+        finally:
+            self.pruning -= 1
+
+    def newest(self, catalog):
+        entries = catalog.refresh().entries()[-2:]
+        return [self.chance.choice(entries)] if entries else []
+
+    def writer(self):
+        writer = Writer(self.run)
+        for attempt in self.attempts(4):
+            with attempt:
+                self.save(writer, thinned=self.chance.random() < 0.1)
+                if self.chance.random() < 0.5:
+                    self.prune(writer.committer.catalog)
+
+    def pruner(self):
+        for attempt in self.attempts(4):
+            with attempt:
+                self.prune(Catalog(self.run))
+
+    def remover(self):
+        for attempt in self.attempts(2):
+            with attempt:
+                for entry in self.newest(catalog := Catalog(self.run)):
+                    self.may_be_gone.add(entry.record.id)
+                    annotate.remove(catalog, entry.number)
+                    self.removed.append(entry.record)
+
+    def pinner(self):
+        for attempt in self.attempts(3):
+            with attempt:
+                for entry in self.newest(catalog := Catalog(self.run)):
+                    quiet, begun = not self.pruning, self.prunes_begun
+                    annotate.pin(catalog, entry.number, f"pin-{entry.record.id}")
+                    self.pinned.append((entry.record, quiet and begun == self.prunes_begun))
+
+    def copier(self):
+        copier = Copier(Committer(self.mirror))
+        for attempt in self.attempts(3):
+            with attempt:
+                for entry in self.newest(catalog := Catalog(self.run)):
+                    self.saved.append((self.mirror, copier.copy(self.run, entry, in_order=True)))
+                    mirroring.follow_notes(catalog, copier.committer.catalog, removals=False)
+
+    def reader(self):
+        for attempt in self.attempts(4):
+            with attempt:
+                for entry in self.newest(Catalog(self.run)):
+                    try:
+                        assert (
+                            explained(InRun(self.run, entry), read_parts).items() <= content(entry.record.step).items()
+                        )
+                    except DamagedError as error:
+                        raise AssertionError(f"a reader took removal for damage: {error}") from None
+
+    def check(self):
+        catalogs = {storage: Catalog(storage).refresh() for storage in (self.run, self.mirror)}
+        for storage, catalog in catalogs.items():
+            assert not catalog.unreadable, f"a torn record: {catalog.unreadable}"
+            for entry in catalog.entries():
+                assert not entry.protected, "a torn note"
+                try:
+                    assert read_parts(InRun(storage, entry)).items() <= content(entry.record.step).items()
+                except DamagedError as error:
+                    raise AssertionError(f"a listed checkpoint is not whole: {error}") from None
+        for storage, record in self.saved:
+            entry = catalogs[storage].entry(record.number)
+            assert entry.record.id == record.id if entry else record.number in catalogs[storage].removed, (
+                "a reported save is lost"
+            )
+        catalog = catalogs[self.run]
+        assert catalog.removed <= catalog.numbers, "a removal waits for a stranger"
+        assert all(record.number in catalog.removed for record in self.removed), "a reported removal is undone"
+        assert all(pin == f"pin-{entry.record.id}" for entry in catalog.entries() for pin in entry.pins), (
+            "a stranger is pinned"
+        )
+        for record, binding in self.pinned:
+            entry = catalog.entry(record.number)
+            assert entry.pins if entry else not binding or record.id in self.may_be_gone, "a reported pin is lost"
+        if not self.may_be_gone and any(storage is self.run and not record.thinned for storage, record in self.saved):
+            assert any(not entry.thinned for entry in catalog.entries()), "nothing can be resumed"
