@@ -6,10 +6,23 @@ import platform
 
 import torch
 
-from benchmarks import memory, saving
-from benchmarks.harness import REPEATS, Report
+from benchmarks import chart, frameworks, long_runs, memory, ranks, remote, saving
+from benchmarks.harness import REPEATS, RESULTS, Report
 
-SECTIONS = {section.__name__: section for section in (saving.full, saving.lora, memory.memory)}
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(saving.full, saving.lora, saving.small, saving.agents, saving.training, memory.memory, memory.scale),
+        *(
+            long_runs.long_runs,
+            ranks.ranks,
+            ranks.large_index,
+            remote.compression,
+            remote.transfer,
+            frameworks.frameworks,
+        ),
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -23,3 +36,4 @@ if __name__ == "__main__":
     for name in names:
         SECTIONS[name](report)
     report.conclude()
+    chart.draw(report.medians, RESULTS / "chart.png")

@@ -5,6 +5,8 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from benchmarks import workloads
 from benchmarks.harness import Report, scratch, seconds
 from benchmarks.peers import Tensorkeep
@@ -24,6 +26,8 @@ def _measure(gigabytes: int | None) -> tuple[int, dict[str, tuple[int, float]]]:
         for name, action in zip(
             ACTIONS, (saver.write, saver.read, lambda: (saver.start(), saver.finish())), strict=True
         ):
+            if name == "background save" and psutil.virtual_memory().available < 1.5 * workload.nbytes:
+                break
             saver.prepare()
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before = _status("VmRSS")
@@ -43,3 +47,16 @@ def memory(report: Report) -> None:
     for name, (extra, _) in results.items():
         allowed = (64 << 20) + 0.1 * nbytes + (nbytes if name == "background save" else 0)
         report.at_most(f"extra memory of a {name}, MB", extra / 1e6, round(allowed / 1e6))
+
+
+def scale(report: Report) -> None:
+    (_, usual), (nbytes, large) = measure(1), measure(10)
+    for column, (what, unit) in enumerate((("extra memory", "MB"), ("time", "ms"))):
+        rows = {
+            f"{name}, {size}": [results[name][column]]
+            for name in large
+            for size, results in (("10x", large), ("1x", usual))
+        }
+        report.table(f"{nbytes / 1e9:.1f} GB against a tenth of it, once each: {what}", rows, unit)
+    for name in large:
+        report.at_most(f"ten times the bytes: time of a {name}, times", large[name][1] / usual[name][1], 10)

@@ -85,6 +85,13 @@ class Tensorkeep(Saver):
         run.resume()
 
 
+class TensorkeepFile(Saver):
+    name = "tensorkeep.save"
+
+    def write(self) -> None:
+        tensorkeep.save(self.workload.parts["model"], self.path)
+
+
 class TorchSave(Saver):
     name = "torch.save"
 

@@ -1,11 +1,25 @@
 """Stall, durable save and restore, in one process."""
 
 import functools
+import os
+import statistics
 from pathlib import Path
 
+import safetensors.torch
+
+import tensorkeep
 from benchmarks import workloads
-from benchmarks.harness import Report, interleaved, scratch, size_of
-from benchmarks.peers import Distributed, DistributedWithStager, Limit, Safetensors, Tensorkeep, TorchSave
+from benchmarks.harness import Report, interleaved, remove, scratch, seconds, size_of
+from benchmarks.peers import (
+    Distributed,
+    DistributedWithStager,
+    Limit,
+    Safetensors,
+    Saver,
+    Tensorkeep,
+    TensorkeepFile,
+    TorchSave,
+)
 from benchmarks.workloads import Workload
 
 OURS, PLAIN = Tensorkeep.name, Limit.name
@@ -66,3 +80,74 @@ def lora(report: Report) -> None:
         report.at_most(
             "LoRA, written beyond what changed, % of the state", 100 * (written - changed) / workload.nbytes, 1
         )
+
+
+def small(report: Report) -> None:
+    workload, title = workloads.small_tensors(), "20,000 tensors of 4 KiB"
+    with scratch() as folder:
+        savers = [cls(workload, folder) for cls in (TensorkeepFile, Tensorkeep, Safetensors, TorchSave)]
+        times = report.table(
+            f"{title}: until durable", interleaved({saver.name: saver.durable_save for saver in savers})
+        )
+        for name in (TensorkeepFile.name, OURS):
+            report.at_most(
+                f"small tensors, durable save by {name} / safetensors with fsync",
+                times[name] / times["safetensors"],
+                0.8,
+            )
+        loads = {
+            "tensorkeep.load": lambda: tensorkeep.load(savers[0].path),
+            "safetensors": lambda: safetensors.torch.load_file(savers[2].path),
+        }
+        times = report.table(
+            f"{title}: load", interleaved({name: functools.partial(seconds, load) for name, load in loads.items()})
+        )
+        report.at_most("small tensors, load / safetensors", times["tensorkeep.load"] / times["safetensors"], 1.0)
+
+
+def agents(report: Report) -> None:
+    for title, make in (
+        ("A 256 MB replay buffer that changes by 1%", workloads.replay_buffer),
+        ("A tiny agent", workloads.tiny_agent),
+    ):
+        with scratch() as folder:
+            durable(report, title, make(), folder)
+
+
+def training(report: Report) -> None:
+    """The first save, and what a save costs a loop that keeps every core busy."""
+    workload = workloads.fine_tune()
+
+    def loop(saver: Saver | None) -> float:
+        def steps() -> None:
+            if saver:
+                saver.start()
+            for _ in range(4):
+                workloads.train_step(**workload.parts)
+            if saver:
+                saver.finish()
+
+        if saver:
+            saver.prepare()
+        taken = seconds(steps)
+        os.sync()
+        return taken
+
+    def first_stall(cls: type[Saver]) -> float:
+        saver = cls(workload, folder)
+        taken = saver.stall()
+        remove(saver.path)
+        return taken
+
+    with scratch() as folder:
+        samples = interleaved({cls.name: functools.partial(first_stall, cls) for cls in (Tensorkeep, Distributed)})
+        times = report.table("distilgpt2 with AdamW: the first background save's stall", samples)
+        report.at_most("first stall / dcp.async_save's", times[OURS] / times["dcp"], 1.0)
+        savers = [cls(workload, folder) for cls in (Tensorkeep, DistributedWithStager, TorchSave, Safetensors)]
+        samples = interleaved(
+            {"none": functools.partial(loop, None)} | {s.name: functools.partial(loop, s) for s in savers}
+        )
+        without = statistics.median(samples.pop("none"))
+        lost = {name: [taken - without for taken in values] for name, values in samples.items()}
+        times = report.table(f"distilgpt2 with AdamW: training time lost per save, in a loop of {without:.1f} s", lost)
+        report.at_most("training time lost / the best peer's", times.pop(OURS) / min(times.values()), 0.5)

@@ -78,7 +78,9 @@ def test_lightning_top_k_best_loading_and_export(folder, tmp_path):
             self.save_hyperparameters()
 
     saving = ModelCheckpoint(folder, monitor="val_loss", save_top_k=2, save_last=True)
-    trainer = lightning.Trainer(max_epochs=6, plugins=[TensorkeepCheckpointIO()], callbacks=[saving], **QUIET)
+    trainer = lightning.Trainer(
+        max_epochs=6, plugins=[TensorkeepCheckpointIO()], callbacks=[saving, ExactResume()], **QUIET
+    )
     model = Odd(OmegaConf.create({"width": 8}), torch.nn.ReLU, threading.Event)
     trainer.fit(model)
     files = sorted(map(str, folder.glob("*.ckpt")))
@@ -91,7 +93,9 @@ def test_lightning_top_k_best_loading_and_export(folder, tmp_path):
         assert_same(load_from_checkpoint(Odd, saving.best_model_path).state_dict(), model.state_dict())
     tensorkeep.export(saving.best_model_path, plain := tmp_path / "plain.ckpt")
     assert_same(regression.load_from_checkpoint(plain, width=8).state_dict(), model.state_dict())
-    later = lightning.Trainer(max_epochs=7, plugins=[TensorkeepCheckpointIO()], default_root_dir=tmp_path, **QUIET)
+    later = lightning.Trainer(
+        max_epochs=7, plugins=[TensorkeepCheckpointIO()], callbacks=[ExactResume()], default_root_dir=tmp_path, **QUIET
+    )
     later.fit(regression(8), ckpt_path=plain)
     assert later.global_step == 70
 

@@ -1,4 +1,4 @@
-"""A disk that keeps only what was synced, behind the real storage interface. Every operation is a place to be interrupted."""
+"""A disk that keeps only what was synced, behind the real storage interface. Any operation can be interrupted."""
 
 import errno
 

@@ -21,7 +21,8 @@ def shortened(path):
 
 @pytest.mark.skipif(shutil.which("strace") is None, reason="strace is not installed")
 def test_a_save_makes_the_calls_that_the_simulation_assumes(folder, tmp_path):
-    code = "import sys, tensorkeep\nrun = tensorkeep.Run(sys.argv[1], keep_last=1)\nfor n in (1, 2): run.save(n, state={'x': bytes([n]) * 9999, 'y': 1})"
+    code = "import sys, tensorkeep\nrun = tensorkeep.Run(sys.argv[1], keep_last=1)\n"
+    code += "for n in (1, 2): run.save(n, state={'x': bytes([n]) * 99_999})"
     trace = [
         "strace",
         "-fy",

@@ -14,7 +14,7 @@ Progress = Callable[[int], None]
 """Told the number of bytes that were just dealt with, from any thread."""
 
 
-class Request(msgspec.Struct):
+class Request(msgspec.Struct, gc=False):
     """Fill `target` with the row-major bytes of an array, or of a box of it, from `start` on."""
 
     array: Array

@@ -31,7 +31,7 @@ class HeaderEntry(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int]
 
 
-class Stretch(msgspec.Struct):
+class Stretch(msgspec.Struct, gc=False):
     """Consecutive blocks of one array that are to be written."""
 
     array: Array
@@ -39,14 +39,11 @@ class Stretch(msgspec.Struct):
     payload: Payload
     first: int
     count: int
+    nbytes: int
 
     @property
     def start(self) -> int:
         return self.first * BLOCK_SIZE
-
-    @property
-    def nbytes(self) -> int:
-        return min(self.count * BLOCK_SIZE, len(self.payload.data) - self.start)
 
 
 def header_entry(array: Array, offset: int) -> HeaderEntry:

@@ -28,6 +28,12 @@ def _is_finite(payload: Payload, block: memoryview) -> bool:
     import numpy as np
 
     width, infinity = _INFINITY[payload.dtype]
+    if (
+        len(block) <= 1 << 14 and payload.dtype != "float16"
+    ):  # too few for NumPy to pay; the exponents' top bytes will do
+        top = block.tobytes()[width - 1 :: width]
+        if 0x7F not in top and 0xFF not in top:
+            return True
     limit = infinity + (payload.watch == "nan")
     # As signed integers the largest has the greatest positive magnitude, and as unsigned the greatest negative one.
     positive, negative = (int(np.frombuffer(block, f"{kind}{width}").max()) for kind in "iu")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from tensorkeep.blocks.boxes import Box, volume, whole
-from tensorkeep.blocks.payload import BLOCK_SIZE, block_count
+from tensorkeep.blocks.payload import BLOCK_SIZE
 from tensorkeep.blocks.seal import hexdigest, parse_json
 from tensorkeep.blocks.tree import Array, Count, Node, Path, Shape, arrays, dict_node, fields
 from tensorkeep.errors import DamagedError
@@ -138,12 +138,12 @@ class Index:
         return self.shard_blocks(array, own[0], self.rank) if own else []
 
     def _blocks(self, rank: int, position: int, nbytes: int) -> list[Block]:
-        starts = self._table(rank)[1]
+        starts = (self._tables.get(rank) or self._table(rank))[1]
         if position >= len(starts):
             raise self._malformed("a tensor has no blocks")
         table, row = starts[position]
-        count = block_count(nbytes)
-        blocks = self._table(table)[2][row : row + count]
+        count = -(-nbytes // BLOCK_SIZE)
+        blocks = (self._tables.get(table) or self._table(table))[2][row : row + count]
         if len(blocks) != count:
             raise self._malformed(f"a tensor declares {nbytes} bytes, more than its blocks hold")
         return blocks

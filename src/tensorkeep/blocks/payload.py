@@ -13,6 +13,7 @@ from tensorkeep.errors import CheckpointError
 
 BLOCK_SIZE = 1 << 20
 WINDOW = 4 * BLOCK_SIZE
+_TINY = 1 << 15  # hashed where it is met: threads would only fight over the interpreter
 
 Watch = Literal["nan", "nan and infinity"] | None
 
@@ -25,7 +26,7 @@ class Bytes(Protocol):
     def __getitem__(self, span: slice, /) -> memoryview: ...
 
 
-class Payload(msgspec.Struct, eq=False):
+class Payload(msgspec.Struct, eq=False, gc=False):
     """The bytes of an array. Tied arrays have one payload."""
 
     data: Bytes
@@ -60,7 +61,7 @@ def windows(data: Bytes, start: int = 0, stop: int | None = None) -> Iterator[me
 def windows_to_write(payload: Payload, path: Path, start: int, stop: int) -> Iterator[memoryview]:
     """Live memory is hashed again once it has been written: a change in between would leave an unreadable file."""
     for at in range(start, stop, WINDOW):
-        window = payload.data[at : min(at + WINDOW, stop)]
+        window = payload.data[at : at + WINDOW if at + WINDOW < stop else stop]
         yield window
         for inside in () if payload.private else range(0, len(window), BLOCK_SIZE):
             if (
@@ -82,6 +83,11 @@ def hash_payloads(
     for payload in dict.fromkeys(payloads):
         if payload.hashes is None:
             size = len(payload.data)
+            if 0 < size <= _TINY:
+                payload.hashes = [digest(block := payload.data[:])]
+                if inspect and payload.watch:
+                    inspect(payload, payload.hashes[0], block)
+                continue
             payload.hashes = [b""] * block_count(size)
             for start in range(0, size, WINDOW):
                 if batched >= WINDOW:

@@ -42,7 +42,7 @@ def plan_files(
     groups: dict[tuple[str | None, bool], list[Stretch]] = defaultdict(list)
     part_sizes: Counter[str] = Counter()
     for array, path, payload in owned:
-        part_sizes[path[0]] += len(payload.data)
+        part_sizes[path[0]] += (size := len(payload.data))
         stretch, was_stable = None, False
         for number, block_hash in enumerate(payload.hashes or ()):
             if block_hash in placed:
@@ -50,10 +50,13 @@ def plan_files(
                 continue
             placed.add(block_hash)
             stable = payload.stable or block_hash in unchanged
+            left = size - number * BLOCK_SIZE
+            length = BLOCK_SIZE if left > BLOCK_SIZE else left
             if stretch and stable == was_stable:
                 stretch.count += 1
+                stretch.nbytes += length
             else:
-                stretch, was_stable = Stretch(array, path, payload, number, 1), stable
+                stretch, was_stable = Stretch(array, path, payload, number, 1, length), stable
                 groups[path[0], stable].append(stretch)
     sizes = {key: _size(group) for key, group in groups.items()}
     large = sorted((key for key in groups if part_sizes[key[0] or ""] > BLOCK_SIZE), key=lambda key: -sizes[key])

@@ -35,6 +35,7 @@ from tensorkeep.sources.history import Curves, History, add_late_metrics, run_cu
 from tensorkeep.sources.resolve import read_catalog
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.settings import config_change, config_node
 from tensorkeep.values.snapshot import Snapshots
 
@@ -142,6 +143,7 @@ class Run:
                 warnings.warn(warning, stacklevel=2)
         return self._step
 
+    @collector_paused()
     def save(
         self,
         step: int,

@@ -16,6 +16,7 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import explained, read_source, resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location
+from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.config import Config
 
 Source = Union[str, "os.PathLike[str]", "Checkpoint"]
@@ -147,6 +148,7 @@ def target_of(source: Source) -> Location | Opened:
     return source
 
 
+@collector_paused()
 def load(source: Source, *, only: str | Iterable[str] | None = None, device: Any = "cpu") -> Any:
     """Give back a saved value, verified. For a run, that is a dict of its parts.
 

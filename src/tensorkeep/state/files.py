@@ -13,9 +13,11 @@ from tensorkeep.state.capture import Capture
 from tensorkeep.state.kinds import BundleBase
 from tensorkeep.storage.failures import write_error
 from tensorkeep.storage.locations import Location, open_parent
+from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.settings import config_node
 
 
+@collector_paused()
 def save(
     state: Any, path: Location, *, config: Any = None, metrics: Mapping[str, Any] | None = None, overwrite: bool = True
 ) -> None:

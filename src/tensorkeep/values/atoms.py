@@ -9,7 +9,7 @@ import struct
 import zoneinfo
 from collections.abc import Callable
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,7 @@ def _torch() -> Any:
     return torch
 
 
+@cache
 def torch_dtype(name: str) -> Any:
     dtype = vars(_torch()).get(name)
     if not isinstance(dtype, _torch().dtype):

@@ -1,0 +1,155 @@
+"""Several ranks on gloo over loopback, and the index of a job far larger than this machine."""
+
+import functools
+import os
+import pickle
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from benchmarks.harness import Report, Samples, interleaved, remove, scratch, seconds, size_of
+from benchmarks.peers import Distributed, Saver, Tensorkeep
+from benchmarks.workloads import Workload
+from tensorkeep.blocks.index import ROW, DataFile, Table, pack_starts
+from tensorkeep.blocks.tree import Array, dict_node
+from tensorkeep.catalog import assemble, owners
+from tensorkeep.catalog.commit import Committer
+from tensorkeep.catalog.record import Record
+from tensorkeep.storage.local import LocalFolder
+
+
+def _state(sharded: bool) -> Workload:
+    torch.manual_seed(0)
+    tensors = {f"layer{number}": torch.rand(2048, 1024) for number in range(48)}
+    if sharded:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        tensors = {name: distribute_tensor(tensor, mesh, [Shard(0)]) for name, tensor in tensors.items()}
+    return Workload(
+        {"model": tensors}, lambda: [tensor.to_local() if sharded else tensor for tensor in tensors.values()]
+    )
+
+
+def _rank(rank: int, count: int, folder: Path) -> None:
+    torch.set_num_threads(1)  # as under torchrun
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
+
+    def timed(saver: Saver, action: str) -> float:
+        if action == "read":
+            saver.read()
+        else:
+            saver.workload.change()
+            if isinstance(saver, Tensorkeep):
+                saver.step += 1
+            elif rank == 0:
+                remove(saver.path)
+                os.sync()
+        dist.barrier()
+        taken = torch.tensor(seconds(getattr(saver, action)))
+        if action == "start":
+            saver.finish()
+        dist.all_reduce(taken, dist.ReduceOp.MAX)
+        return taken.item()
+
+    results: dict[str, Samples] = {}
+    workload = _state(sharded=True)
+    savers = [cls(workload, folder) for cls in (Tensorkeep, Distributed)]
+    for title, action in (("stall", "start"), ("durable save", "write"), ("restore", "read")):
+        results[title] = interleaved({saver.name: functools.partial(timed, saver, action) for saver in savers})
+    Tensorkeep(_state(sharded=False), folder / "replicated").write()
+    if rank == 0:
+        (folder / "results").write_bytes(pickle.dumps(results))
+    dist.destroy_process_group()
+
+
+def ranks(report: Report) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    for count in (2, 4):
+        with scratch() as folder:
+            torch.multiprocessing.spawn(_rank, (count, folder), count)
+            for title, samples in pickle.loads((folder / "results").read_bytes()).items():
+                times = report.table(f"403 MB sharded over {count} ranks: {title}", samples)
+                report.at_most(
+                    f"{count} ranks, {title} / dcp's",
+                    times["tensorkeep"] / times["dcp"],
+                    0.3 if title == "stall" else 0.7,
+                )
+            Tensorkeep(_state(sharded=False), folder / "alone").write()
+            report.at_most(
+                f"{count} replicas' bytes on disk / one process's",
+                size_of(folder / "replicated") / size_of(folder / "alone"),
+                1.01,
+            )
+
+
+def _synthetic_commit(count: int, folder: Path) -> tuple[float, int, int]:
+    """Rank 0's work for 1,000 tensors with 1 MiB of each on every rank: seconds, index size, a rank's reading."""
+    names = [f"layer{number}" for number in range(1000)]
+    tree = dict_node(
+        {
+            "model": dict_node(
+                {n: Array("float32", (256 * count, 1024), count << 20, shard=at) for at, n in enumerate(names)}
+            )
+        }
+    )
+    listings = [
+        owners.Listing(
+            [os.urandom(16) for _ in names],
+            [1 << 20] * 1000,
+            [False] * 1000,
+            [((256 * rank, 0), (256, 1024))] * 1000,
+            ["model"] * 1000,
+            b"",
+        )
+        for rank in range(count)
+    ]
+    committer = Committer(LocalFolder(str(folder / str(count))))
+    ticket, rows = committer.begin(), b"".join(ROW.pack(bytes(16), n % 8, n << 20, 1 << 20, 0) for n in range(1000))
+    contributions = [
+        assemble.Contribution(
+            Table(b"", pack_starts((rank, n) for n in range(1000)), rows),
+            [DataFile(f"{ticket.stem}-{100 * rank + n:03d}.safetensors", 125 << 20, 256, "0" * 32) for n in range(8)],
+            {"model": set(range(8))},
+            True,
+            False,
+        )
+        for rank in range(count)
+    ]
+
+    def commit() -> None:
+        root = owners.shared_root(tree, listings)
+        owners.assign(listings)
+        files, tables, needs = assemble.merge_files(contributions)
+        index = assemble.write_index(committer.storage, ticket.stem, root, tables)
+        committer.commit(
+            ticket,
+            Record(
+                step=1,
+                time=0,
+                ranks=count,
+                index=index,
+                files=files,
+                parts=assemble.describe_parts({"model": 0}, needs),
+            ),
+        )
+
+    taken, index = seconds(commit), committer.catalog.refresh().head.index
+    record = size_of(folder / str(count) / "checkpoints")
+    return taken, index.size, record + index.size - index.root + 2 * index.root // count
+
+
+def large_index(report: Report) -> None:
+    with scratch() as folder:
+        results = {
+            f"{count:,} ranks, {count * 1000 * 2**20 / 1e12:.2f} TB": _synthetic_commit(count, folder)
+            for count in (1024, 256)
+        }
+    for column, (title, unit) in enumerate(
+        (("rank 0's commit", "ms"), ("the index", "MB"), ("record and index read by one rank", "MB"))
+    ):
+        large, quarter = report.table(
+            f"Synthetic shard lists: {title}", {n: [r[column]] for n, r in results.items()}, unit
+        ).values()
+        report.at_most(f"four times the ranks: {title}, times (16 is the square)", large / quarter, 8)
