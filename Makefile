@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The development environment only: the package itself takes any torch from its lower bound on.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test test-installed lint bench soak
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -36,3 +36,6 @@ bench: .venv/.test .tools/minio
 
 soak: .venv/.test
 	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(SCHEDULES)
+
+test-installed: .venv/.test
+	tests/installed.sh $(TORCH)

@@ -13,7 +13,7 @@ class Inode:
 class Disk:
     def __init__(self, chance):
         self.chance, self.live, self.durable = chance, {}, {}
-        self.pause = lambda: None
+        self.pause = lambda before_sync=False: None
 
     def cut_power(self):
         """Each name that was made or deleted since its folder's sync may or may not have reached the disk."""
@@ -98,7 +98,7 @@ class SimulatedFolder:
         return True
 
     def sync(self, folder):
-        self.disk.pause()
+        self.disk.pause(before_sync=True)
         for key in self._listing(self.disk.durable, folder):
             del self.disk.durable[key]
         self.disk.durable.update((key, self.disk.live[key]) for key in self._listing(self.disk.live, folder))

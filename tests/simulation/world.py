@@ -38,7 +38,7 @@ class Killed(BaseException):
 def small_scale():
     """A file for each part however small, and no threads but the simulated ones."""
     with (
-        mock.patch.multiple("tensorkeep.catalog.placement", BLOCK_SIZE=0, _WORTH_A_FILE=0),
+        mock.patch.multiple("tensorkeep.catalog.placement", _SMALL_PART=0, _WORTH_A_FILE=0),
         mock.patch("tensorkeep.catalog.writer.IO_THREADS", 2),
         mock.patch("tensorkeep.catalog.copy.IO_THREADS", 2),
         mock.patch("tensorkeep.blocks.fetch.Fetcher._threads", lambda *_: 1),
@@ -94,17 +94,17 @@ class World:
     def interleave(self, actors):
         home, chance = greenlet.getcurrent(), self.chance
         running, dead = [greenlet.greenlet(lambda actor=actor: self.perform(actor)) for actor in actors], set()
-        patience, recklessness = chance.choice([0.02, 0.1, 0.4]), 0 if self.fault else chance.choice([0, 0.003, 0.02])
+        patience, recklessness = chance.choice([0.02, 0.1, 0.4]), 0 if self.fault else chance.choice([0, 0.003, 0.01, 0.02])
         power = -1 if self.fault or chance.random() < 0.2 else self.operations + chance.randrange(350)
 
-        def pause():
+        def pause(before_sync=False):
             me = greenlet.getcurrent()
             if me not in dead and chance.random() < patience:
                 home.switch()
             if me in dead:
                 raise Killed
             self.operations += 1
-            fault = chance.choice(["crash", "error"]) if chance.random() < recklessness else None
+            fault = chance.choice(["crash", "error"]) if chance.random() < recklessness * (12 if before_sync else 1) else None
             fault = (
                 "power"
                 if self.operations == power
@@ -123,7 +123,9 @@ class World:
         self.disk.pause = pause
         while running := [actor for actor in running if not actor.dead]:
             chance.choice(running).switch()
-        self.disk.pause = lambda: None
+        self.disk.pause = lambda before_sync=False: None
+        if not self.fault and chance.random() < 0.5:
+            self.disk.cut_power()
 
     def perform(self, actor):
         with contextlib.suppress(Killed):

@@ -11,6 +11,7 @@ from tensorkeep.blocks.tree import Array, Path
 
 MAX_BORROWED_FILES = 128
 """Per rank."""
+_SMALL_PART = BLOCK_SIZE
 _MAX_GROUPS = 32
 _FILES_PER_SAVE = 16
 _SMALLEST_SPLIT = 128 * BLOCK_SIZE
@@ -59,7 +60,7 @@ def plan_files(
                 stretch, was_stable = Stretch(array, path, payload, number, 1, length), stable
                 groups[path[0], stable].append(stretch)
     sizes = {key: _size(group) for key, group in groups.items()}
-    large = sorted((key for key in groups if part_sizes[key[0] or ""] > BLOCK_SIZE), key=lambda key: -sizes[key])
+    large = sorted((key for key in groups if part_sizes[key[0] or ""] > _SMALL_PART), key=lambda key: -sizes[key])
     for key in [key for key in groups if key not in large[:_MAX_GROUPS]]:
         groups[None, key[1]] += groups.pop(key)
     for part, stable in list(groups):
