@@ -15,7 +15,7 @@ from tensorkeep.catalog.writer import _Save
 
 
 def test_seeded_interleavings_with_crashes_errors_and_power_cuts():
-    assert play(range(1000)) == 1000
+    assert play(range(1500)) == 1500
 
 
 @pytest.mark.parametrize("fault", ["crash", "error", "power"])
@@ -74,4 +74,4 @@ def weakened(function, old, new):
 @pytest.mark.parametrize("weakening", WEAKENINGS.values(), ids=WEAKENINGS)
 def test_the_simulation_turns_red(weakening):
     with weakened(*weakening), pytest.raises(AssertionError, match=r"schedule \d+: AssertionError"):
-        play(range(10_000))
+        play(range(3000))

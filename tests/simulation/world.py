@@ -17,6 +17,7 @@ from tensorkeep.catalog.commit import Committer
 from tensorkeep.catalog.copy import Copier
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.record import Policy, Record
+from tensorkeep.catalog.sweep import sweep
 from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.sources.resolve import explained
@@ -84,6 +85,7 @@ class World:
             self.interleave([actor for actor in cast if self.fault or self.chance.random() < 0.6] or cast)
             self.check()
         self.save(writer := Writer(self.run))
+        self.sweep_while_a_record_is_away()
         prune(catalog := writer.committer.catalog, self.policy)
         self.check()
         needed = {name for entry in catalog.entries() for name in entry.sizes()} | set(catalog.head.sizes())
@@ -91,10 +93,20 @@ class World:
             assert set(self.run.names("data")) <= needed, "garbage stays"
         return self.operations
 
+    def sweep_while_a_record_is_away(self):
+        """As while it is being restored from a backup."""
+        key = ("run", "checkpoints", f"{self.chance.choice(Catalog(self.run).refresh().entries()).number:08d}.json")
+        away = self.disk.live.pop(key)
+        sweep(Catalog(self.run))
+        self.disk.live[key] = away
+
     def interleave(self, actors):
         home, chance = greenlet.getcurrent(), self.chance
         running, dead = [greenlet.greenlet(lambda actor=actor: self.perform(actor)) for actor in actors], set()
-        patience, recklessness = chance.choice([0.02, 0.1, 0.4]), 0 if self.fault else chance.choice([0, 0.003, 0.01, 0.02])
+        patience, recklessness = (
+            chance.choice([0.02, 0.1, 0.4]),
+            0 if self.fault else chance.choice([0, 0.003, 0.01, 0.02]),
+        )
         power = -1 if self.fault or chance.random() < 0.2 else self.operations + chance.randrange(350)
 
         def pause(before_sync=False):
@@ -104,7 +116,11 @@ class World:
             if me in dead:
                 raise Killed
             self.operations += 1
-            fault = chance.choice(["crash", "error"]) if chance.random() < recklessness * (12 if before_sync else 1) else None
+            fault = (
+                chance.choice(["crash", "error"])
+                if chance.random() < recklessness * (12 if before_sync else 1)
+                else None
+            )
             fault = (
                 "power"
                 if self.operations == power

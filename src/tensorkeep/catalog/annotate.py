@@ -64,8 +64,8 @@ def _current(catalog: Catalog, number: int) -> Entry:
 
 def pin(catalog: Catalog, number: int, name: str) -> None:
     check_pin_name(name)
-    if name not in _current(catalog, number).pins:
-        write_note(catalog.storage, number, Note(pin=name))
+    _current(catalog, number)
+    write_note(catalog.storage, number, Note(pin=name))  # even if it has this pin, whose note may not be durable
     select(catalog.refresh(), f"#{number}")  # a prune that began before the note is not bound by it
 
 
