@@ -82,7 +82,8 @@ class World:
                 self.copier,
                 self.reader,
             ]
-            self.interleave([actor for actor in cast if self.fault or self.chance.random() < 0.6] or cast)
+            share = 1 if self.fault else self.chance.choice([0.3, 0.7])
+            self.interleave([actor for actor in cast if self.chance.random() < share] or cast)
             self.check()
         self.save(writer := Writer(self.run))
         self.sweep_while_a_record_is_away()
@@ -235,7 +236,7 @@ class World:
                 "a reported save is lost"
             )
         catalog = catalogs[self.run]
-        assert catalog.removed <= catalog.numbers, "a removal waits for a stranger"
+        assert {int(name[:8]) for name in self.run.names("notes")} <= catalog.numbers, "a note waits for a stranger"
         assert all(record.number in catalog.removed for record in self.removed), "a reported removal is undone"
         assert all(pin == f"pin-{entry.record.id}" for entry in catalog.entries() for pin in entry.pins), (
             "a stranger is pinned"
