@@ -1,5 +1,6 @@
 """The examples in the manual run as they are printed."""
 
+import os
 import re
 import subprocess
 import sys
@@ -80,6 +81,69 @@ def _agent():
 
 agent = _agent()
 """,
+    "migrating.md": """
+class _Arguments:
+    pass
+
+
+def _old_files():
+    import pathlib
+    import subprocess
+    import sys
+
+    import torch
+
+    for folder in ("old/experiment", "old/uniter/ckpt"):
+        pathlib.Path(folder).mkdir(parents=True)
+    train_step()
+    arguments = _Arguments()
+    arguments.lr = 0.01
+    wrapped = {f"module.{key}": value for key, value in model.state_dict().items()}
+    state = {"epoch": 3, "args": arguments, "state_dict": wrapped, "optimizer": optimizer.state_dict()}
+    torch.save(state, "old/model_best.pth.tar")
+    torch.save(state, "old/experiment/model.pth.tar")
+    subprocess.run([sys.executable, "-m", "tensorkeep", "import", "old/experiment", "runs/experiment"], check=True)
+
+    pretrained = torch.nn.ModuleDict({"backbone": torch.nn.Linear(4, 8), "head": torch.nn.Linear(8, 10)})
+    torch.save(pretrained.state_dict(), "old/pretrained.pt")
+
+    words = torch.nn.Embedding(16, 4)
+    adam = torch.optim.Adam(words.parameters())
+    words(torch.arange(13)).sum().backward()
+    adam.step()
+    torch.save({"words.weight": words.weight.detach()[:13]}, "old/uniter/ckpt/model_step_1500.pt")
+    torch.save({"step": 1500, "optimizer": adam.state_dict()}, "old/uniter/ckpt/train_state_1500.pt")
+
+
+_old_files()
+""",
+    "distributed.md": "dataset = loader.dataset",
+    "remote.md": "",
+    "accelerate.md": "",
+    "lightning.md": """
+def _module():
+    import lightning
+    import torch
+
+    class Regression(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            return torch.nn.functional.mse_loss(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    return Regression
+
+
+Regression = _module()
+""",
+    "transformers.md": """
+rows = [dict.fromkeys(["input_ids", "labels"], list(range(start, start + 8))) for start in range(32)]
+""",
 }
 
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
@@ -102,7 +166,8 @@ def test_the_examples_run(page, tmp_path):
     marked = [f"{code}\nprint('\\nran the block at line {line}')\n" for line, code in blocks.items()]
     script.write_text("\n".join([PRELUDE, PAGE_PRELUDES.get(page.name, ""), *marked]), encoding="utf-8")
 
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = subprocess.run([sys.executable, script], cwd=tmp_path, env=offline, capture_output=True, text=True)
 
     ran = [int(line) for line in re.findall(r"^ran the block at line (\d+)$", result.stdout, re.MULTILINE)]
     left = [line for line in blocks if line not in ran]
