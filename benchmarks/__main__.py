@@ -12,7 +12,16 @@ from benchmarks.harness import REPEATS, RESULTS, Report
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(saving.full, saving.lora, saving.small, saving.agents, saving.training, memory.memory, memory.scale),
+        *(
+            saving.full,
+            saving.restores,
+            saving.lora,
+            saving.small,
+            saving.agents,
+            saving.training,
+            memory.memory,
+            memory.scale,
+        ),
         *(
             long_runs.long_runs,
             ranks.ranks,

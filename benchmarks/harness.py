@@ -77,7 +77,7 @@ class Report:
         print(f"\n### {title}\n\n| | median, {unit} | range | first row / this |\n|---|--:|--:|--:|")
         for name, values in samples.items():
             low, middle, high = (_figure(value * scale) for value in (min(values), medians[name], max(values)))
-            ratio = f"{ours / medians[name]:.2f}" if medians[name] > 0 else ""
+            ratio = f"{ours / medians[name]:.2f}" if min(ours, medians[name]) > 0 else ""
             print(f"| {name} | {middle} | {f'{low} to {high}' if len(values) > 1 else ''} | {ratio} |", flush=True)
         return medians
 

@@ -38,14 +38,6 @@ def durable(report: Report, title: str, workload: Workload, folder: Path) -> Med
     return report.table(f"{title}: until durable", interleaved({saver.name: saver.durable_save for saver in savers}))
 
 
-def restore(report: Report, title: str, workload: Workload, folder: Path, *, cold: bool) -> Medians:
-    savers = [cls(workload, folder) for cls in (Tensorkeep, Safetensors, Distributed, TorchSave)]
-    for saver in savers:
-        saver.durable_save()
-    samples = interleaved({saver.name: functools.partial(saver.restore, cold) for saver in savers})
-    return report.table(f"{title}: restore, {'cold' if cold else 'warm'} cache", samples)
-
-
 def full(report: Report) -> None:
     workload = workloads.fine_tune()
     title = f"distilgpt2 with AdamW, {workload.nbytes / 1e6:.0f} MB"
@@ -55,12 +47,20 @@ def full(report: Report) -> None:
     with scratch() as folder:
         times = durable(report, title, workload, folder)
         report.at_most("durable save / safetensors with fsync", times[OURS] / times["safetensors"], 1.0)
-    for cold, limit in ((False, 1.5), (True, 0.8)):
-        with scratch() as folder:
-            times = restore(report, title, workload, folder, cold=cold)
-            report.at_most(
-                f"{'cold' if cold else 'warm'} restore / safetensors", times[OURS] / times["safetensors"], limit
+
+
+def restores(report: Report) -> None:
+    workload = workloads.fine_tune()
+    with scratch() as folder:
+        savers = [cls(workload, folder) for cls in (Tensorkeep, Safetensors, Distributed, TorchSave)]
+        for saver in savers:
+            saver.write()
+        for cache, limit in (("warm", 1.5), ("cold", 0.8)):
+            samples = interleaved({saver.name: functools.partial(saver.restore, cache == "cold") for saver in savers})
+            times = report.table(
+                f"distilgpt2 with AdamW, {workload.nbytes / 1e6:.0f} MB: restore, {cache} cache", samples
             )
+            report.at_most(f"{cache} restore / safetensors", times[OURS] / times["safetensors"], limit)
 
 
 def lora(report: Report) -> None:

@@ -27,7 +27,7 @@ _HOMES = {
     "ResumableLoader": "state.loader.resumable",
     "Run": "run.run",
     "check_resume": "run.check",
-    "export": "sources.export",
+    "export": "sources.exporting.export",
     "load": "sources.checkpoint",
     "load_into": "state.load_into",
     "register": "values.classes",
@@ -63,7 +63,7 @@ if TYPE_CHECKING:
     from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run
     from tensorkeep.sources.checkpoint import Checkpoint, load
-    from tensorkeep.sources.export import export
+    from tensorkeep.sources.exporting.export import export
     from tensorkeep.state.attributes import Attributes
     from tensorkeep.state.bundle import Bundle
     from tensorkeep.state.files import save

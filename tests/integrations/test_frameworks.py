@@ -93,6 +93,11 @@ def test_lightning_top_k_best_loading_and_export(folder, tmp_path):
         assert_same(load_from_checkpoint(Odd, saving.best_model_path).state_dict(), model.state_dict())
     tensorkeep.export(saving.best_model_path, plain := tmp_path / "plain.ckpt")
     assert_same(regression.load_from_checkpoint(plain, width=8).state_dict(), model.state_dict())
+    flip_bit(
+        largest_file(folder / "tensorkeep", int(tensorkeep.Checkpoint(saving.best_model_path).source.split("#")[1]))
+    )
+    with pytest.raises(tensorkeep.DamagedError):
+        trainer.validate(ckpt_path="best")
     later = lightning.Trainer(
         max_epochs=7, plugins=[TensorkeepCheckpointIO()], callbacks=[ExactResume()], default_root_dir=tmp_path, **QUIET
     )

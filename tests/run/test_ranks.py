@@ -151,7 +151,7 @@ def save_large(rank, folder):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     state = {
         "replicated": [noise(2, n) for n in range(8)],
-        "rows": distribute_tensor(noise(8, 8).view(-1, 2048), mesh, [Shard(0)]),
+        "rows": {"in a dict": distribute_tensor(noise(8, 8).view(-1, 2048), mesh, [Shard(0)])},
         "columns": distribute_tensor(noise(8, 9).view(-1, 2048), mesh, [Shard(1)]),
     }
     for step in (1, 3):

@@ -245,3 +245,11 @@ def test_a_replayed_stream_refuses_another_batch_size_mid_epoch(folder):
     events(folder, LOADERS["stream"], 0, 2)
     with pytest.raises(tensorkeep.MismatchError, match="batch_size=3"):
         events(folder, lambda: DataLoader(Stream(), 4), 0)
+
+
+def test_a_loader_with_its_own_iteration_announces_another_length(folder):
+    saved, fresh = (tensorkeep.ResumableLoader(OwnIteration(range(20), size)) for size in (2, 4))
+    next(saved), next(saved)
+    with pytest.warns(UserWarning, match="had 10 batches and now has 5"):
+        resumed(folder, {"data": saved}, {"data": fresh})
+    assert next(fresh).tolist() == [5, 6, 7, 8]

@@ -16,6 +16,7 @@ from tensorkeep.storage.interface import Storage, read_range, size_if_present
 Target = memoryview | Callable[[memoryview], None] | None
 """Memory of the block's size, a function that takes its bytes, or nothing if it is only to be checked."""
 
+_SPAN = 16 * BLOCK_SIZE  # long enough for the kernel to read ahead, and for a request to pay
 _GAP = 1 << 14  # reading this much too much is cheaper than another request
 
 
@@ -47,7 +48,7 @@ class Fetcher:
                 if fault:
                     faults.update((block, fault) for block, _ in by_file[file])
                 else:
-                    spans += _spans(by_file[file], (16 if self.storage.remote else 2) * BLOCK_SIZE)
+                    spans += _spans(by_file[file], _SPAN)
             in_parallel(lambda span: self._read(span, faults, progress), spans, self._threads(spans))
         except OSError as error:
             raise CheckpointError(f"Could not read {self.storage.location}: {error}") from error
@@ -68,7 +69,7 @@ class Fetcher:
         # Tiny blocks are bound by the interpreter, and more threads would only fight for it.
         if sum(span.stop - span.start for span in spans) < sum(len(span.pieces) for span in spans) << 15:
             return 1
-        return max(4, min(CORES, IO_THREADS))
+        return max(2, min(CORES, IO_THREADS))
 
     def _check_file(self, file: DataFile) -> str | None:
         name = self._folder + file.name

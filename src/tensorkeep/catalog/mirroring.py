@@ -46,7 +46,7 @@ def require_one_history(run: Catalog, mirror: Catalog) -> None:
     if not (has_held(run, theirs) or (theirs.sequence > ours.sequence and has_held(mirror, ours))):
         raise ConflictError(
             f"{run.storage.location} (at step {ours.step}) and its mirror "
-            f" {mirror.storage.location} (at step {theirs.step}) "
+            f"{mirror.storage.location} (at step {theirs.step}) "
             "have diverged: each holds saves that the other never did. Move the local folder away to go on from the "
             "mirror, or name a new mirror to go on from the local one."
         )

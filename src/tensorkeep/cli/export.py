@@ -29,16 +29,15 @@ def export(
     tensorkeep export runs/gpt2@best release/model.safetensors --part model --dtype bfloat16
     tensorkeep export runs/gpt2 release/ --max-shard-size 5GB --trim '*wte.weight=50257'
     """
-    from tensorkeep.sources.export import Export  # brings in torch
+    from tensorkeep.sources.exporting.conversion import Conversion  # brings in torch
+    from tensorkeep.sources.exporting.export import write_export
 
     rows = _pairs(trim, "--trim takes GLOB=ROWS")
     if not all(value.isdecimal() for value in rows.values()):
         raise ValueError(f"--trim takes a whole number of rows, not {', '.join(rows.values())}.")
-    job = Export(
-        out, part, dtype, _pairs(rename, "--rename takes OLD=NEW"), {k: int(v) for k, v in rows.items()}, max_shard_size
-    )
+    conversion = Conversion(dtype, _pairs(rename, "--rename takes OLD=NEW"), {k: int(v) for k, v in rows.items()})
     with progress_bar("exporting", None) as progress:
-        job.run(source, progress)
+        write_export(source, out, part, conversion, max_shard_size, progress)
     report({"out": out}, f"Wrote {out}.", as_json)
 
 

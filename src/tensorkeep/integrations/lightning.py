@@ -7,11 +7,13 @@ import warnings
 from typing import Any, TypeVar, cast
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 from lightning.pytorch.core.saving import _load_state
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
+from torch.utils._pytree import tree_map_only
 
 from tensorkeep.errors import CheckpointError, choices
 from tensorkeep.run.named_files import NamedFiles, load_or_fall_back
@@ -39,6 +41,8 @@ class TensorkeepCheckpointIO(CheckpointIO):
         if keep_last < 1:
             raise ValueError(f"keep_last={keep_last!r} must be 1 or more.")
         self._keep_last = keep_last
+        self._fitting = False
+        """Only training may fall back: a test would report another checkpoint's score."""
         self._folders: dict[str, NamedFiles] = {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -53,7 +57,7 @@ class TensorkeepCheckpointIO(CheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         self._files(path).wait()
-        return _revived(load_or_fall_back(os.fspath(path), lambda parts: "optimizer_states" in parts))
+        return _revived(load_or_fall_back(os.fspath(path), lambda parts: self._fitting and "optimizer_states" in parts))
 
     def remove_checkpoint(self, path: Any) -> None:
         self._files(path).remove(os.path.abspath(path))
@@ -93,6 +97,8 @@ class ExactResume(pl.Callback):
         if len(saved) == trainer.world_size:
             own = saved[trainer.global_rank]
             self._random = own["random"]
+            for name in ("python", "numpy") if own["random"] else ():
+                own["random"][name] = tree_map_only(torch.Tensor, torch.Tensor.numpy, own["random"][name])
             replay_bucket_orders(trainer.strategy.model or pl_module, own["buckets"] or {})
             for loader, state in zip(loaders, own["loaders"], strict=True):
                 loader.load_state_dict(state)
@@ -115,7 +121,12 @@ class ExactResume(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         states = [loader.state_dict() for loader in _loaders(trainer)]
-        own = {"random": self._random, "loaders": states, "buckets": bucket_orders(trainer.strategy.model or pl_module)}
+        # As tensors, so that an exported file loads with `weights_only`.
+        own = {
+            "random": tree_map_only(np.ndarray, lambda words: torch.tensor(words.astype(np.int64)), self._random),
+            "loaders": states,
+            "buckets": bucket_orders(trainer.strategy.model or pl_module),
+        }
         checkpoint["exact_resume"] = [own] * trainer.world_size
         if trainer.world_size > 1 and torch.distributed.is_initialized():
             torch.distributed.all_gather_object(checkpoint["exact_resume"], own)
@@ -201,6 +212,8 @@ def _refusing_other_strategies(connect: Any) -> Any:
             raise CheckpointError(
                 f"TensorkeepCheckpointIO does not support {type(strategy).__name__}, only one device and DDP."
             )
+        if isinstance(strategy._checkpoint_io, TensorkeepCheckpointIO):
+            strategy._checkpoint_io._fitting = model._trainer is not None and model._trainer.state.fn == "fit"
         connect(strategy, model)
 
     return checked

@@ -59,7 +59,7 @@ class Mirror:
             raise self._problem
         raise CheckpointError(
             f"{place} is saved, but its mirror "
-            f" {self.storage.location} did not catch up within {self._timeout:g} s: "
+            f"{self.storage.location} did not catch up within {self._timeout:g} s: "
             f"{self._problem or 'it is still sending'}. "
             f"Finish with: tensorkeep cp --all {place} {self.storage.location}"
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import signal
@@ -16,11 +15,12 @@ from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.pending import wait_for_saves
 from tensorkeep.catalog.record import Policy, Record, store_metrics
 from tensorkeep.catalog.retention import check_policy
-from tensorkeep.catalog.select import check_pin_name, parse_best, ranked
+from tensorkeep.catalog.select import check_pin_name, ranked
 from tensorkeep.catalog.team import from_leader
 from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, Preempted, choices
 from tensorkeep.run.background import Background
+from tensorkeep.run.best import BestWatch
 from tensorkeep.run.journal import Journal, checked_step
 from tensorkeep.run.mirror import Mirror
 from tensorkeep.run.parts import add_history, capture, check_trackable
@@ -86,13 +86,14 @@ class Run:
         self._background, self._snapshots, self._journal = Background(self._storage), Snapshots(), Journal()
         self._connected: Ranks | None = None
         self._parts: dict[str, Any] = {}
-        self._resumed = self._attached = self._partly_filled = self._stopping = self._has_saved = self._has_looped = (
-            False
-        )
+        self._resumed = self._partly_filled = self._stopping = self._has_saved = self._has_looped = False
+        self._attached = False
+        """Whether it is known which checkpoint the next save continues."""
         self._step = 0
         """The last step that was resumed, saved or ended."""
-        self._ranking_step: int | None = None
+        self._best = BestWatch(self._saver)
         self._provisional_step: int | None = None
+        """A step that was saved before it ended."""
         self.resumed_from: Checkpoint | None = None
 
     def track(self, **parts: Any) -> None:
@@ -130,7 +131,7 @@ class Run:
             self._attached = False
             raise
         self._resumed = self._attached = True
-        self._partly_filled, self._ranking_step = False, None
+        self._partly_filled, self._best.due_step = False, None
         self._saver.continue_from(opened.entry.record if opened else None)
         self._saver.writer.lender.restored(opened.fetcher.verified if opened else ())
         self._schedule.restart_clock()
@@ -210,14 +211,8 @@ class Run:
         """Add numbers or one-element tensors to the curves, and to the metrics of exactly this step's checkpoint."""
         step, logged = checked_step(step), {**values, **more} if values else more
         self._journal.log(step, logged)
-        best = self._saver.policy.best
-        if (
-            best
-            and self._leads
-            and (metric := best.rpartition(":")[0]) in logged
-            and self._saver.would_rank(checked_metrics(logged)[metric])
-        ):
-            self._ranking_step = step
+        if self._leads:
+            self._best.see(step, logged)
         if self._journal.late:
             self._start_late_notes()
 
@@ -265,8 +260,9 @@ class Run:
         finally:
             self._snapshots.release()
             self._signals.stop()
-        self._warn_if_best_was_missed(None)
-        self._warn_if_never_scored()
+        self._best.move_on(None, ended=self._step, saved=self._journal.saved_step)
+        if self._has_saved and self._leads:
+            self._best.warn_if_never_scored(self._journal.history.numbers, lambda: self.best is not None)
 
     def __enter__(self) -> Run:
         return self
@@ -307,7 +303,7 @@ class Run:
         every = self._saver.policy.keep_every
         due: int = (
             last
-            or step == self._ranking_step
+            or step == self._best.due_step
             or self._schedule.is_due(step, self._step)
             or bool(every and step % every == 0)
         )
@@ -320,7 +316,7 @@ class Run:
         self._stopping |= bool(stopping)
         if failed:
             self._finish_background()
-        self._warn_if_best_was_missed(step)
+        self._best.move_on(step, ended=self._step, saved=self._journal.saved_step)
         ending = last or stopping or received
         # A save in the middle of the step stands for a periodic one, but not for the state that the run ends in.
         if (ending and step == self._provisional_step) or ((due or ending) and step != self._journal.saved_step):
@@ -409,23 +405,3 @@ class Run:
         wait_for_saves(self._storage)
         self._start_late_notes()
         return read_catalog(self._storage)
-
-    def _warn_if_best_was_missed(self, now: int | None) -> None:
-        if self._ranking_step is not None and self._ranking_step != now:
-            missed, self._ranking_step = self._ranking_step, None
-            if missed == self._step != self._journal.saved_step:
-                warnings.warn(
-                    f"A best score was logged after step {missed} had ended, so it has no checkpoint. "
-                    "Call end_step or save after logging it.",
-                    stacklevel=4,
-                )
-
-    def _warn_if_never_scored(self) -> None:
-        policy, known = self._saver.policy, self._journal.history.numbers
-        if self._has_saved and known and policy.best and not policy.keep_unscored and self._leads:
-            with contextlib.suppress(CheckpointError):
-                if parse_best(policy.best)[0] not in known and self.best is None:
-                    warnings.warn(
-                        f"best={policy.best!r} names a metric that was never given. The run has: {choices(known)}.",
-                        stacklevel=3,
-                    )

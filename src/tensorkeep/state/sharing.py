@@ -63,12 +63,14 @@ class Sharing:
         """For an attribute or an item, which may merely have begun as a piece of something else."""
         count = len(self._spans)
         self.add_memory(live, node, path)
+        if len(self._spans) == count:
+            return
         if isinstance(live, torch.Tensor):
             start, size = live.untyped_storage().data_ptr(), live.untyped_storage().nbytes()
         else:
             base = live.base if isinstance(live.base, np.ndarray) else live
             start, size = base.ctypes.data, base.nbytes
-        if len(self._spans) > count and size > live.nbytes:
+        if size > live.nbytes:
             self._views.append((self._spans[-1], start, start + size))
 
     def check_memory(self) -> None:

@@ -11,9 +11,7 @@ SCHEMES = ("s3", "gs", "az")
 
 def connect(scheme: str, bucket: str, request_seconds: float) -> Any:
     if not all(map(importlib.util.find_spec, ["obstore", *["botocore"] * (scheme == "s3")])):
-        raise CheckpointError(
-            f"{scheme}:// needs tensorkeep's `remote` extra. Install it: pip install obstore botocore"
-        )
+        raise CheckpointError(f"{scheme}:// needs obstore and botocore. Install tensorkeep's `remote` extra.")
     from obstore import store
 
     options: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -149,10 +150,21 @@ class ReplayedPasses:
             yield batch
 
     def detail(self, position: Position) -> dict[str, Any]:
-        return position.detail or {"generators": list(map(state_of, self._generators()))}
+        return position.detail or {"generators": list(map(state_of, self._generators())), "length": self._length()}
 
     def adopt(self, position: Position) -> None:
-        """The next pass does all that is needed."""
+        saved, now = position.detail["length"], self._length()
+        if saved and now and saved != now:
+            position.batches, position.detail["length"] = position.batches * now // saved, now
+            warnings.warn(
+                f"An epoch had {saved} batches and now has {now}, so it goes on from the same fraction.", stacklevel=2
+            )
+
+    def _length(self) -> int | None:
+        try:
+            return len(self._loader)  # type: ignore[arg-type]
+        except TypeError:
+            return None
 
     def _generators(self) -> list[Any]:
         held = [item for loader in self._loaders() for item in vars(loader).items()]

@@ -1,0 +1,1 @@
+"""`export`, and the formats that it writes."""
