@@ -25,7 +25,7 @@ class Gan(tensorkeep.Bundle):
         self.generator = perceptron(config.latent, config.width, 2)
         self.critic = perceptron(2, config.width, 1)
         self.average = AveragedModel(self.generator, multi_avg_fn=get_ema_multi_avg_fn(0.98))
-        self.generator_optimizer = torch.optim.Adam(self.generator.parameters(), config.lr, betas=(0.5, 0.999))
+        self.generator_optimizer = torch.optim.Adam(self.generator.parameters(), config.lr / 10, betas=(0.5, 0.999))
         self.critic_optimizer = torch.optim.Adam(self.critic.parameters(), config.lr, betas=(0.5, 0.999))
         self.probe = torch.randn(500, config.latent)
 
@@ -39,7 +39,7 @@ def descend(optimizer, loss):
 
 def train(location):
     torch.manual_seed(0)
-    gan = Gan({"latent": 4, "width": 64, "lr": 1e-3})
+    gan = Gan({"latent": 4, "width": 64, "lr": 3e-3})
     with tensorkeep.Run(location, save_every=100, keep_last=2, config=gan.config) as run:
         run.track(gan=gan)
         for step in run.steps(800):

@@ -5,7 +5,7 @@ import struct
 import pytest
 import torch
 import xxhash
-from fixtures.write_format_1 import FOLDER, train_step, trainer, values
+from fixtures.write_format_1 import FOLDER, GRID, train_step, trainer, values
 from support import ROOT, assert_same, cli, noise
 
 import tensorkeep
@@ -21,6 +21,11 @@ def test_format_1_opens_whole():
     assert [(c.step, c.pins) for c in run.checkpoints()] == [(1, ["kept"]), (2, []), (4, [])]
     assert (run.best.step, run.best.config, run.latest.provenance.host) == (2, {"lr": 0.5}, "example")
     assert run.history() == {"loss": ([1, 2, 3, 4], [1, 0.125, 1 / 3, 0.25])}
+
+
+def test_format_1_with_shards_compression_and_a_pointer():
+    assert_same(tensorkeep.load(FOLDER / "pointer.ckpt"), {"columns": GRID, "own": {"rank": 0}})
+    assert not cli("verify", FOLDER / "sharded", "--json")["damage"]
 
 
 def test_format_1_resumes_and_goes_on(folder):
