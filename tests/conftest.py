@@ -1,5 +1,6 @@
 import os
 import uuid
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -57,3 +58,10 @@ def proxy(minio, url, monkeypatch):
 @pytest.fixture(params=["folder", "url"])
 def place(request):
     return str(request.getfixturevalue(request.param))
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Frameworks leave their ranks and seeds in it."""
+    with mock.patch.dict(os.environ):
+        yield

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from support import run_python
 
 import tensorkeep
 
@@ -103,3 +104,17 @@ def test_no_config_blocks_a_save(file):
     )
     config = tensorkeep.Checkpoint(file).config
     assert (config.act.name, config.mean, len(config.ids)) == ("torch.nn.modules.activation.ReLU", [1, 1], 2000)
+
+
+@pytest.mark.parametrize("first", ["run.resume()", "run.save(1, state={'x': 1})"])
+def test_no_background_thread_takes_the_lock_that_forked_workers_need(folder, first):
+    code = f"""
+        import sys, tempfile, threading, tensorkeep
+        run, find, finders = tensorkeep.Run(sys.argv[1]), tempfile._get_default_tempdir, []
+        tempfile.tempdir = None
+        tempfile._get_default_tempdir = lambda: finders.append(threading.current_thread()) or find()
+        {first}
+        run.close()
+        assert finders == [threading.main_thread()]
+    """
+    run_python(code, folder)

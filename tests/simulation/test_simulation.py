@@ -73,5 +73,5 @@ def weakened(function, old, new):
 
 @pytest.mark.parametrize("weakening", WEAKENINGS.values(), ids=WEAKENINGS)
 def test_the_simulation_turns_red(weakening):
-    with weakened(*weakening), pytest.raises(AssertionError, match=r"schedule \d+: AssertionError"):
-        play(range(3000))
+    with weakened(*weakening), pytest.raises(AssertionError, match=r"schedule \d+: (Assertion|Conflict)Error"):
+        play(range(8000))

@@ -1,9 +1,12 @@
 """One job at a time, off the training thread, whose failure cannot go unnoticed."""
 
+import contextlib
+import functools
 import logging
 import multiprocessing.util
 import os
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -38,6 +41,7 @@ class Background:
         return not self._done.is_set() and self._process == os.getpid()
 
     def start(self, job: Callable[[], object]) -> None:
+        before_threads()
         settle_at_exit(self)
         # Not a daemon: a script that ends without `close` still finishes its last save.
         thread = threading.Thread(target=self._run, args=(job,), name="tensorkeep-save", daemon=False)
@@ -68,6 +72,13 @@ class Background:
         finally:
             pending.withdraw(threading.current_thread())
             self._done.set()
+
+
+@functools.cache
+def before_threads() -> None:
+    """`tempfile` holds a lock at its first use. A loader worker forked at that moment would wait for it for ever."""
+    with contextlib.suppress(OSError):
+        tempfile.TemporaryFile().close()
 
 
 def settle_at_exit(work: Waitable) -> None:

@@ -16,6 +16,7 @@ import torch
 
 import tensorkeep
 from tensorkeep.blocks.tree import Node
+from tensorkeep.run.background import before_threads
 from tensorkeep.values.settings import config_node
 
 _GIT_SECONDS = 10.0
@@ -34,6 +35,7 @@ class Provenance:
         """Ask git early, so that the answer is there by the first save."""
         if not self._deadline:
             self._deadline = time.monotonic() + _GIT_SECONDS
+            before_threads()
             script = getattr(sys.modules.get("__main__"), "__file__", None)
             folder = os.path.dirname(os.path.abspath(script)) if script else "."
             thread = threading.Thread(target=self._ask_git, args=(folder,), name="tensorkeep-git", daemon=True)
