@@ -86,6 +86,9 @@ class World:
             self.interleave([actor for actor in cast if self.chance.random() < share] or cast)
             self.check()
         self.save(writer := Writer(self.run))
+        # A power cut can take an unsynced record and leave its successor's files, which wait for their number's turn.
+        while max(int(name[:8]) for name in self.run.names("data")) > self.saved[-1][1].number:
+            self.save(writer)
         self.sweep_while_a_record_is_away()
         prune(catalog := writer.committer.catalog, self.policy)
         self.check()
