@@ -1,5 +1,7 @@
 """Everything that tensorkeep raises or warns."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 
 
@@ -40,6 +42,14 @@ class Preempted(SystemExit):
 
 class ConfigChanged(UserWarning):
     """A run is resumed with other settings than it was saved with."""
+
+
+def warn(warning: Warning | str) -> None:
+    """Blame the user's line, however deep in the package the warning arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("tensorkeep", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)
 
 
 def bullet_lines(lines: Iterable[str], most: int = 12) -> str:

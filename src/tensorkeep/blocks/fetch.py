@@ -10,7 +10,7 @@ from tensorkeep.blocks.index import PLANES, Block, DataFile
 from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_parallel
 from tensorkeep.blocks.payload import BLOCK_SIZE
 from tensorkeep.blocks.seal import MAX_JSON_BYTES, digest, hexdigest
-from tensorkeep.errors import CheckpointError
+from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range, size_if_present
 
 Target = memoryview | Callable[[memoryview], None] | None
@@ -42,7 +42,7 @@ class Fetcher:
             by_file[piece[0].file].append(piece)
         faults: dict[Block, str] = {}
         spans = []
-        try:
+        with attempting(f"read {self.storage.location}"):
             threads = IO_THREADS if self.storage.remote else 1
             for file, fault in zip(by_file, in_parallel(self.file_fault, list(by_file), threads), strict=True):
                 if fault:
@@ -50,8 +50,6 @@ class Fetcher:
                 else:
                     spans += _spans(by_file[file], _SPAN)
             in_parallel(lambda span: self._read(span, faults, progress), spans, self._threads(spans))
-        except OSError as error:
-            raise CheckpointError(f"Could not read {self.storage.location}: {error}") from error
         return faults
 
     def file_fault(self, file: DataFile) -> str | None:

@@ -28,9 +28,8 @@ def _is_finite(payload: Payload, block: memoryview) -> bool:
     import numpy as np
 
     width, infinity = _INFINITY[payload.dtype]
-    if (
-        len(block) <= 1 << 14 and payload.dtype != "float16"
-    ):  # too few for NumPy to pay; the exponents' top bytes will do
+    # Too few for NumPy to pay; the exponents' top bytes will do.
+    if len(block) <= 1 << 14 and payload.dtype != "float16":
         top = block.tobytes()[width - 1 :: width]
         if 0x7F not in top and 0xFF not in top:
             return True

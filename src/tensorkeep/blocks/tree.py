@@ -114,6 +114,21 @@ def fields(node: Node) -> dict[str, Node]:
     return dict(children(node)) if isinstance(node, Entries) else {}
 
 
+def stored_shape(node: Node) -> tuple[int, ...] | None:
+    """None if the node is no tensor."""
+    if isinstance(node, Array) and node.kind in ("tensor", "parameter", "ndarray"):
+        return node.shape
+    if isinstance(node, Entries) and node.kind in ("sparse", "quantized"):
+        return tuple(getattr(fields(node)["shape"], "items", ()))
+    return None
+
+
+def is_state_dict(node: Node) -> bool:
+    """Whether most of its entries are tensors."""
+    values = fields(node).values()
+    return 2 * sum(stored_shape(value) is not None for value in values) > len(values)
+
+
 def dict_node(entries: dict[str, Node]) -> Entries:
     return Entries("dict", list(entries), list(entries.values()))
 

@@ -9,7 +9,8 @@ from tensorkeep.blocks.seal import unseal_json
 from tensorkeep.catalog.names import NOTE_NAME, NOTES, RECORD_NAME, RECORDS, number_of
 from tensorkeep.catalog.notes import Entry, Note, combine
 from tensorkeep.catalog.record import Policy, Record, read_record
-from tensorkeep.errors import CheckpointError, DamagedError
+from tensorkeep.errors import DamagedError
+from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage
 
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ class Catalog:
         self._stale: set[int] = set()
 
     def refresh(self) -> "Catalog":
-        try:
+        with attempting(f"read the run {self.storage.location}"):
             # Records first: a removal that is seen then never outruns the record that made it safe.
             records = set(self.storage.names(RECORDS))
             notes = set(self.storage.names(NOTES))
@@ -46,8 +47,6 @@ class Catalog:
             self._learn(records - self._record_names, notes - self._note_names)
             self._record_names, self._note_names = records, notes
             self._read_stale()
-        except OSError as error:
-            raise CheckpointError(f"Could not read the run {self.storage.location}: {error}") from error
         return self
 
     def entries(self) -> list[Entry]:

@@ -192,9 +192,9 @@ class _Save:
         """Say what an operating system's error means. With a ticket, the save has not yet tried to commit."""
         try:
             return step()
+        except CheckpointError:
+            raise
         except OSError as error:
-            if isinstance(error, CheckpointError):
-                raise
             if ticket:
                 discard(self.storage, ticket)
                 self.writer.committer.explain(ticket)

@@ -18,21 +18,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    ls.ls,
-    show.show,
-    verify.verify,
-    diff.diff,
-    plot.plot,
-    pin.pin,
-    unpin.unpin,
-    rm.rm,
-    prune.prune,
-    cp.cp,
-    import_.import_,
-    export.export,
-):
-    app.command(command.__name__.rstrip("_"))(command)
+for module in (ls, show, verify, diff, plot, pin, unpin, rm, prune, cp, import_, export):
+    name = module.__name__.rpartition(".")[2]
+    app.command(name.rstrip("_"))(getattr(module, name))
 
 
 def _print_version(wanted: bool) -> None:

@@ -15,7 +15,7 @@ from tensorkeep.cli.output import AsJson, plain, print_json, say
 from tensorkeep.errors import CheckpointError, NotFoundError, choices
 from tensorkeep.sources.history import run_curves
 from tensorkeep.sources.resolve import open_run
-from tensorkeep.storage.locations import open_parent
+from tensorkeep.storage.locations import write_small_file
 
 _MOST_CHARTS = 12
 
@@ -50,10 +50,7 @@ def plot(
         charts = dict(list(charts.items())[:_MOST_CHARTS])
     try:
         if output:
-            storage, name = open_parent(output)
-            storage.put(
-                name, lambda: [_csv(curves) if suffix == ".csv" else _picture(charts, str(suffix)[1:])], overwrite=True
-            )
+            write_small_file(output, _csv(curves) if suffix == ".csv" else _picture(charts, str(suffix)[1:]))
         if as_json:
             print_json([curve._asdict() for curve in curves])
         elif output:

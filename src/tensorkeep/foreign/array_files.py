@@ -53,10 +53,9 @@ def read_npz(archive: Archive) -> dict[str, Any]:
 
 def _read_npy(archive: Archive, name: str) -> Any:
     with archive.stream(name) as file:
-        first = np.lib.format.read_magic(file) == (1, 0)
-        shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-            file
-        )
+        npy = np.lib.format
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
         start = file.tell()
     if dtype.hasobject:
         return unpickle(io.BytesIO(archive.read(name)[start:]))

@@ -73,10 +73,8 @@ def _with_lists(value: Any) -> Any:
 
 def _assembled(entry: Any, name: str, pieces: dict[Any, Any], place: str) -> Lazy:
     properties = entry.properties.fields
-    dtype, shape = (
-        properties["__state__"][0] if "__state__" in properties else properties["dtype"],
-        checked_shape(entry.size),
-    )
+    dtype = properties["__state__"][0] if "__state__" in properties else properties["dtype"]
+    shape = checked_shape(entry.size)
     boxes = [box for chunk in entry.chunks if volume(box := (checked_shape(chunk.offsets), checked_shape(chunk.sizes)))]
     if sum(map(volume, boxes)) != math.prod(shape) or any(overlap(box, whole(shape)) != box for box in boxes):
         raise ValueError(f"the chunks of {name} do not cover it")

@@ -13,35 +13,23 @@ from typing import Any
 
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.errors import CheckpointError, DamagedError
+from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
 _MALFORMED = (
-    *(
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-        EOFError,
-        SyntaxError,
-        MemoryError,
-    ),
-    *(struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError, TokenError),
-)
+    ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, EOFError, SyntaxError,
+    MemoryError, struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError, TokenError,
+)  # fmt: skip
 
 
 @contextlib.contextmanager
 def reading(place: str) -> Iterator[None]:
     """Libraries meet a malformed file with errors of every sort."""
     try:
-        yield
+        with attempting(f"read {place}"):
+            yield
     except _MALFORMED as error:
         raise DamagedError(f"{place} is damaged or cut short: {str(error)[:200] or type(error).__name__}") from error
-    except OSError as error:
-        if isinstance(error, CheckpointError):
-            raise
-        raise CheckpointError(f"Could not read {place}: {error}") from error
 
 
 class FileBytes:

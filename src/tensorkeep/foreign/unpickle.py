@@ -121,9 +121,8 @@ class _Interpreter:
 
 def _name_of(node: Call) -> str:
     function = node.function
-    if isinstance(function, Persistent) and isinstance(
-        function.key, tuple
-    ):  # old streams keep a class's source with it
+    # Old streams keep a class's source with it.
+    if isinstance(function, Persistent) and isinstance(function.key, tuple):
         function = next((part for part in function.key if isinstance(part, Global)), None)
     return function.name if isinstance(function, Global) else "call"
 

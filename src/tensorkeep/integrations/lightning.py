@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import warnings
 from typing import Any, TypeVar, cast
 
 import lightning.pytorch as pl
@@ -15,7 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 from torch.utils._pytree import tree_map_only
 
-from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.errors import CheckpointError, choices, warn
 from tensorkeep.run.named_files import NamedFiles, load_or_fall_back
 from tensorkeep.sources.checkpoint import Source, load
 from tensorkeep.state import generators
@@ -103,7 +102,7 @@ class ExactResume(pl.Callback):
             for loader, state in zip(loaders, own["loaders"], strict=True):
                 loader.load_state_dict(state)
         elif saved:
-            warnings.warn("The number of processes has changed, so the resume is not bit-identical.", stacklevel=1)
+            warn("The number of processes has changed, so the resume is not bit-identical.")
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -146,10 +145,7 @@ def load_from_checkpoint(
     if not isinstance(stored, dict):
         stored = {}
     if inert := [name for name, value in stored.items() if isinstance(value, Opaque) and name not in hyperparameters]:
-        warnings.warn(
-            f"The hyperparameters {choices(inert)} are stand-ins. Pass the real ones, or register their classes.",
-            stacklevel=2,
-        )
+        warn(f"The hyperparameters {choices(inert)} are stand-ins. Pass the real ones, or register their classes.")
     checkpoint["hyper_parameters"] = stored | hyperparameters
     module: Any = _load_state(cast(Any, cls), checkpoint, strict=strict, **hyperparameters)
     return module  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from tensorkeep.errors import CheckpointError, ConflictError, DamagedError
+from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, warn
 from tensorkeep.integrations.accelerate import require_supported
 from tensorkeep.run.named_files import RUN_NAME
 from tensorkeep.run.run import Run
@@ -186,7 +186,7 @@ class _Store:
             try:
                 checkpoint.verify()
             except DamagedError as error:
-                warnings.warn(f"{error}\nResuming from an earlier checkpoint.", stacklevel=4)
+                warn(f"{error}\nResuming from an earlier checkpoint.")
                 continue
             self._write_folder(
                 checkpoint.step,

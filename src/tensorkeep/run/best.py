@@ -1,13 +1,12 @@
 """Notice the scores that call for a save, and say so when one goes to waste."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import parse_best
-from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.errors import CheckpointError, choices, warn
 from tensorkeep.run.saver import Saver
 
 
@@ -27,10 +26,9 @@ class BestWatch:
         if self.due_step is not None and self.due_step != now:
             missed, self.due_step = self.due_step, None
             if missed == ended != saved:
-                warnings.warn(
+                warn(
                     f"A best score was logged after step {missed} had ended, so it has no checkpoint. "
-                    "Call end_step or save after logging it.",
-                    stacklevel=4,
+                    "Call end_step or save after logging it."
                 )
 
     def warn_if_never_scored(self, logged: Collection[str], has_best: Callable[[], bool]) -> None:
@@ -38,7 +36,4 @@ class BestWatch:
         if logged and policy.best and not policy.keep_unscored and parse_best(policy.best)[0] not in logged:
             with contextlib.suppress(CheckpointError):
                 if not has_best():
-                    warnings.warn(
-                        f"best={policy.best!r} names a metric that was never given. The run has: {choices(logged)}.",
-                        stacklevel=3,
-                    )
+                    warn(f"best={policy.best!r} names a metric that was never given. The run has: {choices(logged)}.")

@@ -7,7 +7,6 @@ import math
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from tensorkeep.catalog.names import random_id
 from tensorkeep.catalog.record import Policy, Record
 from tensorkeep.catalog.team import Solo
 from tensorkeep.catalog.writer import Writer
-from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, warn
 from tensorkeep.run.background import Background
 from tensorkeep.run.parts import check_part_names
 from tensorkeep.run.saver import Saver
@@ -107,9 +106,7 @@ def load_or_fall_back(path: str, usable: Callable[[list[str]], bool]) -> Any:
             if pointer and entry.number < limit and usable(entry.parts):
                 with contextlib.suppress(DamagedError):
                     value = load(f"{pointer.run}@#{entry.number}")
-                    warnings.warn(
-                        f"{error}\nUsing the checkpoint of step {entry.record.step} instead of {path}.", stacklevel=2
-                    )
+                    warn(f"{error}\nUsing the checkpoint of step {entry.record.step} instead of {path}.")
                     return value
         raise
 

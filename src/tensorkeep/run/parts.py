@@ -9,8 +9,7 @@ from tensorkeep.catalog.record import HISTORY_PART, RNG_PART, is_part_name
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
-from tensorkeep.state.kinds import is_helper
-from tensorkeep.state.restore import is_trackable
+from tensorkeep.state.kinds import is_helper, is_trackable
 from tensorkeep.values.encode import Encoder
 
 

@@ -6,7 +6,7 @@ from tensorkeep.catalog.commit import Committer
 from tensorkeep.catalog.copy import Copier
 from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.select import select
-from tensorkeep.errors import DamagedError, NotFoundError
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.storage.failures import UnreachableError
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
@@ -65,15 +65,13 @@ class Recovery:
 
     def _listing(self, run: Catalog, *, needed: bool) -> Catalog | None:
         if self._catalog is None:
-            storage = self._mirror
+            storage = self._mirror if needed or not self._mirror.remote else open_storage(self._mirror.location, _BRIEF)
             try:
-                if not needed and storage.remote:
-                    open_storage(storage.location, _BRIEF).names("checkpoints")
-            except UnreachableError as error:
-                self.notices.append(f"The mirror {storage.location} cannot be reached, so it is not compared: {error}")
+                self._catalog = Catalog(storage).refresh()
+            except CheckpointError as error:
+                if needed or not isinstance(cause := error.__cause__, UnreachableError):
+                    raise
+                self.notices.append(f"The mirror {storage.location} cannot be reached, so it is not compared: {cause}")
                 return None
-            except OSError:
-                pass  # the listing below says what it is
-            self._catalog = Catalog(storage).refresh()
             mirroring.require_one_history(run, self._catalog)
         return self._catalog

@@ -2,7 +2,6 @@
 
 import functools
 import time
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from tensorkeep.catalog.record import RNG_PART
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.team import Team, agree, from_leader
-from tensorkeep.errors import CheckpointError, DamagedError, MismatchError, NotFoundError, bullet_lines, choices
+from tensorkeep.errors import CheckpointError, DamagedError, MismatchError, NotFoundError, bullet_lines, choices, warn
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.run.resharding import settle_rank_state
 from tensorkeep.sources.history import History, stored_history
@@ -62,10 +61,9 @@ class Resumption:
             while True:
                 entry, passed_over = from_leader(self.team, lambda: self._choose(at))
                 for damage in passed_over:
-                    warnings.warn(
+                    warn(
                         f"{damage}\nResuming from an earlier checkpoint"
-                        + (", or the mirror's copy." if self._recovery else "."),
-                        stacklevel=3,
+                        + (", or the mirror's copy." if self._recovery else ".")
                     )
                 if entry is None:
                     return None

@@ -6,7 +6,6 @@ import functools
 import logging
 import signal
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ from tensorkeep.catalog.retention import check_policy
 from tensorkeep.catalog.select import check_pin_name, ranked
 from tensorkeep.catalog.team import from_leader
 from tensorkeep.catalog.writer import Writer
-from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, Preempted, choices
+from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, Preempted, choices, warn
 from tensorkeep.run.background import Background
 from tensorkeep.run.best import BestWatch
 from tensorkeep.run.journal import Journal, checked_step
@@ -102,9 +101,7 @@ class Run:
         if self.resumed_from and (
             late := [name for name in self.resumed_from.parts if name in parts and name not in self._parts]
         ):
-            warnings.warn(
-                f"{choices(late)} is tracked after the resume, so it was not restored. Call track first.", stacklevel=2
-            )
+            warn(f"{choices(late)} is tracked after the resume, so it was not restored. Call track first.")
         self._parts.update(parts)
 
     def resume(self, at: str | int | None = None, *, missing_ok: str | Iterable[str] = ()) -> int:
@@ -141,7 +138,7 @@ class Run:
             self._journal = Journal(resumption.history, self._step)
             logger.info("Resumed %s at step %d.", opened.source, self._step)
             for warning in config_change(resumption.config, self._saver.config, opened.source) + resumption.warnings:
-                warnings.warn(warning, stacklevel=2)
+                warn(warning)
         return self._step
 
     @collector_paused()
@@ -364,7 +361,7 @@ class Run:
             try:
                 history = stored_history(InRun(self._storage, latest[0]))
             except DamagedError as error:
-                warnings.warn(f"{error}\nThe run's curves begin anew.", stacklevel=4)
+                warn(f"{error}\nThe run's curves begin anew.")
                 return
             history.extend(self._journal.curves())
             self._journal = Journal(history)

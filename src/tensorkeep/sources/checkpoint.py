@@ -15,9 +15,11 @@ from tensorkeep.errors import CheckpointError
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import explained, read_source, resolve
 from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.config import Config
+from tensorkeep.values.keys import listed
 
 Source = Union[str, "os.PathLike[str]", "Checkpoint"]
 
@@ -117,12 +119,8 @@ class Checkpoint:
                 f"{self.source} is not in a run, so it has no pins or late metrics and is not pruned."
             )
         catalog = Catalog(opened.storage)
-        try:
+        with attempting(f"change {self.source}"):
             write(catalog, opened.entry.number, *arguments)
-        except OSError as error:
-            if isinstance(error, CheckpointError):
-                raise
-            raise CheckpointError(f"Could not change {self.source}: {error}") from error
         self._opened = InRun(opened.storage, catalog.refresh().entry(opened.entry.number) or opened.entry)
 
     def __eq__(self, other: object) -> bool:
@@ -156,7 +154,7 @@ def load(source: Source, *, only: str | Iterable[str] | None = None, device: Any
 
         weights = tensorkeep.load("runs/gpt2@best", only="model")["model"]
     """
-    names = [only] if isinstance(only, str) else None if only is None else list(only)
+    names = None if only is None else listed(only)
 
     def read(opened: Opened) -> Any:
         tree = opened.tree if names is None else narrowed(opened.tree, [opened.part(name)[0] for name in names])

@@ -1,13 +1,12 @@
 """Other tools' checkpoints as sources."""
 
-import warnings
 from functools import cached_property
 
 from tensorkeep.blocks.contents import DraftContents, Progress
 from tensorkeep.blocks.payload import windows
 from tensorkeep.blocks.tree import Node, path_text
 from tensorkeep.catalog.select import number_in
-from tensorkeep.errors import DamagedError, NotFoundError, bullet_lines, choices
+from tensorkeep.errors import DamagedError, NotFoundError, bullet_lines, choices, warn
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout
 from tensorkeep.foreign.layouts.latest_and_best import BEST_PIN
@@ -81,7 +80,5 @@ def open_foreign(location: str, at: str | None) -> InForeign:
         names = [name for opened in everything for name in (opened.step, opened.found.pin) if name is not None]
         raise NotFoundError(f"{location} has no checkpoint {at!r}. It has: {choices(['latest', *names])}.")
     if layout.problems:
-        warnings.warn(
-            f"Using {matches[-1].found.place}, and passing over:{bullet_lines(layout.problems)}", stacklevel=2
-        )
+        warn(f"Using {matches[-1].found.place}, and passing over:{bullet_lines(layout.problems)}")
     return matches[-1]

@@ -32,11 +32,8 @@ class ImportReport:
 
 
 def import_layout(layout: Layout, target: Storage, done: Callable[[int], None]) -> ImportReport:
-    report, writer, history = (
-        ImportReport(problems=list(layout.problems), not_carried=list(layout.ignored)),
-        Writer(target),
-        History(),
-    )
+    report = ImportReport(problems=list(layout.problems), not_carried=list(layout.ignored))
+    writer, history = Writer(target), History()
     catalog = writer.committer.take_over()
     there = {entry.record.save_id for entry in catalog.entries() + catalog.removed_entries()}
     parent = catalog.entries()[-1].record if catalog.entries() else None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from tensorkeep.blocks.seal import FORMAT, seal_json, unseal_json
-from tensorkeep.storage.locations import Location, open_parent
+from tensorkeep.storage.locations import Location, open_parent, write_small_file
 
 POINTER_IN_FOLDER = "checkpoint.tensorkeep"
 _MOST_BYTES = 4096
@@ -26,8 +26,7 @@ class Pointer(NamedTuple):
 
 
 def write_pointer(path: Location, run: str, at: str) -> None:
-    storage, name = open_parent(path, follow=False)
-    storage.put(name, lambda: [seal_json(_Stored(FORMAT, [], run, at))], overwrite=True)
+    write_small_file(path, seal_json(_Stored(FORMAT, [], run, at)), follow=False)
 
 
 def read_pointer(path: Location) -> Pointer | None:
@@ -36,12 +35,9 @@ def read_pointer(path: Location) -> Pointer | None:
     stat = None if storage.remote else storage.stat(name)
     if stat and stat.is_folder and name != POINTER_IN_FOLDER:
         return read_pointer(os.path.join(path, POINTER_IN_FOLDER))
-    if (
-        not stat
-        or stat.is_folder
-        or stat.size > _MOST_BYTES
-        or not (data := storage.read(name)).startswith(b'{"checksum":"')
-    ):
+    if not stat or stat.is_folder or stat.size > _MOST_BYTES:
+        return None
+    if not (data := storage.read(name)).startswith(b'{"checksum":"'):
         return None
     stored = unseal_json(data, _Stored, os.fspath(path))
     return Pointer(os.path.normpath(os.path.join(storage.identity, stored.run)), stored.at)

@@ -10,10 +10,11 @@ from tensorkeep.catalog.names import NOTES
 from tensorkeep.catalog.pending import wait_for_saves
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
-from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
+from tensorkeep.errors import DamagedError, NotFoundError
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.pointer import read_pointer
 from tensorkeep.sources.stored import InFile, InRun, first_bytes
+from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_parent, open_storage, stat_of
 
@@ -21,6 +22,10 @@ Result = TypeVar("Result")
 Source = TypeVar("Source", bound=Opened)
 
 _ATTEMPTS = 10
+
+
+class GoneError(NotFoundError):
+    """A checkpoint was removed after it was found."""
 
 
 def read_catalog(storage: Storage) -> Catalog:
@@ -65,7 +70,7 @@ def open_run(location: str) -> Catalog:
 
 
 def resolve(source: Location) -> Opened:
-    try:
+    with attempting(f"read {os.fspath(source)}"):
         location, at = split_source(source)
         if catalog := find_run(location):
             return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
@@ -80,10 +85,6 @@ def resolve(source: Location) -> Opened:
         from tensorkeep.sources.foreign import open_foreign  # brings in torch
 
         return open_foreign(location, at)
-    except OSError as error:
-        if isinstance(error, CheckpointError):
-            raise
-        raise CheckpointError(f"Could not read {os.fspath(source)}: {error}") from error
 
 
 def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, str]]]:
@@ -146,7 +147,3 @@ def read_source(source: "Location | Opened", read: Callable[[Opened], Result]) -
         except GoneError:
             continue
     return explained(resolve(source), read)
-
-
-class GoneError(NotFoundError):
-    """A checkpoint was removed after it was found."""

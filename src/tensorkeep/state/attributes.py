@@ -9,6 +9,7 @@ import torch
 
 from tensorkeep.errors import choices
 from tensorkeep.values.classes import attributes_of
+from tensorkeep.values.keys import listed
 
 
 class Attributes:
@@ -23,8 +24,8 @@ class Attributes:
         if isinstance(obj, type) or not (hasattr(obj, "__dict__") or hasattr(obj, "__slots__")):
             raise TypeError(f"Attributes takes an instance that has attributes, not {obj!r}.")
         self.obj = obj
-        self._only = None if only is None else [only] if isinstance(only, str) else list(only)
-        self._exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+        self._only = None if only is None else listed(only)
+        self._exclude = listed(exclude)
 
     def __repr__(self) -> str:
         return f"Attributes({type(self.obj).__name__})"

@@ -30,10 +30,8 @@ def _logged_order(wrapper: Any) -> str | None:
         return None
     wrapper.logger.set_runtime_stats_and_log()  # DDP itself does this only as its next step begins
     data = wrapper._get_ddp_logging_data()
-    order: str | None = data.get("rebuilt_per_bucket_param_indices") or data.get(
-        "prev_iteration_grad_ready_order_indices"
-    )
-    return order
+    order: str | None = data.get("rebuilt_per_bucket_param_indices")
+    return order or data.get("prev_iteration_grad_ready_order_indices")
 
 
 def replay_bucket_orders(module: torch.nn.Module, orders: dict[str, str]) -> None:

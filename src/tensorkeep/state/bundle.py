@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from tensorkeep.blocks.tree import State, fields, narrowed, walk
-from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.errors import CheckpointError, NotFoundError, choices, warn
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
@@ -25,6 +24,7 @@ from tensorkeep.state.restore import Restore
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.classes import attributes_of
 from tensorkeep.values.config import Config
+from tensorkeep.values.keys import listed
 from tensorkeep.values.secrets import REDACTED
 
 Self = TypeVar("Self", bound="Bundle")
@@ -121,7 +121,7 @@ class Bundle(BundleBase):
         return read_source(target_of(source), read)
 
     def _named(self, only: str | Iterable[str]) -> list[str]:
-        names = [only] if isinstance(only, str) else list(only)
+        names = listed(only)
         if unknown := [name for name in names if name not in self.members()]:
             raise NotFoundError(
                 f"{type(self).__name__} has no member {choices(unknown)}. It has: {choices(self.members())}."
@@ -155,7 +155,7 @@ def _warn_of_gaps(config: Config, source: str) -> None:
     """A config is stored without its secrets and its large arrays."""
     if gaps := list(_gaps(config, "")):
         message = f"{source} does not hold the setting {choices(gaps)}. If build needs it, pass it in config=."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
 
 
 def _gaps(value: Any, name: str) -> Iterator[str]:

@@ -8,10 +8,9 @@ from typing import Any
 from tensorkeep.blocks.singlefile import About, file_chunks
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.record import store_metrics
-from tensorkeep.errors import CheckpointError, ConflictError
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.kinds import BundleBase
-from tensorkeep.storage.failures import write_error
+from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.locations import Location, open_parent
 from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.settings import config_node
@@ -33,12 +32,4 @@ def save(
         config = state.config
     about = About(time.time(), config_node(config), dict(store_metrics(checked_metrics(metrics or {}))))
     size, chunks = file_chunks(Capture().draft(state), about)
-    storage, name = open_parent(path)
-    try:
-        storage.put(name, chunks, overwrite=overwrite)
-    except OSError as error:
-        if isinstance(error, FileExistsError) and not overwrite:
-            raise ConflictError(f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True.") from None
-        if isinstance(error, CheckpointError):
-            raise
-        raise write_error(error, storage, os.fspath(path), size) from error
+    put_file(*open_parent(path), chunks, size, overwrite=overwrite)

@@ -6,19 +6,20 @@ from typing import Any
 import torch
 
 from tensorkeep.blocks.contents import Contents, DraftContents
-from tensorkeep.blocks.tree import Items, Node, Path, State, children, fields, find, walk
+from tensorkeep.blocks.tree import Items, Node, Path, State, children, fields, find, is_state_dict, stored_shape, walk
 from tensorkeep.errors import MismatchError, NotFoundError, UnsupportedValueError, bullet_lines, choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.keys import Matching, pair_keys
+from tensorkeep.state.kinds import is_trackable
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.optimizers import is_ordinary
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.report import LoadReport
-from tensorkeep.state.restore import Restore, is_trackable
-from tensorkeep.state.tensors import stored_shape
+from tensorkeep.state.restore import Restore
 from tensorkeep.state.wrappers import unwrapper
+from tensorkeep.values.keys import listed
 from tensorkeep.values.snapshot import Snapshots
 
 _DEEPEST_WRAPPER = 3
@@ -43,9 +44,7 @@ def load_into(
 
         print(tensorkeep.load_into(model, "old/model_best.pth.tar", skip=["head.*"]))
     """
-    matching = Matching(
-        strict, dict(rename or {}), [skip] if isinstance(skip, str) else list(skip), dict(mismatch or {}), match
-    )
+    matching = Matching(strict, dict(rename or {}), listed(skip), dict(mismatch or {}), match)
     _check_arguments(target, matching)
     if isinstance(source, Mapping):
         draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))
@@ -128,7 +127,7 @@ def _scorer(target: Any, matching: Matching) -> Callable[[Node], int]:
 
     def score(node: Node) -> int:
         stored = fields(node)
-        if 2 * sum(stored_shape(child) is not None for child in stored.values()) <= len(stored) or "exp_avg" in stored:
+        if not is_state_dict(node) or "exp_avg" in stored:
             return -1
         try:
             pairs = pair_keys(stored, list(shapes), matching).pairs

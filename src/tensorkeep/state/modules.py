@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, Text, fields, unwrap
+from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, Text, fields, stored_shape, unwrap
 from tensorkeep.errors import MismatchError
 from tensorkeep.state.buckets import replay_bucket_orders
 from tensorkeep.state.hooks import rehearse
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
 from tensorkeep.state.plan import MODULES, Plan, live_identity
 from tensorkeep.state.report import LoadReport
-from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, same_bytes, stored_shape
+from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, same_bytes
 from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.values import atoms, memory
 

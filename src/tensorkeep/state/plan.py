@@ -1,7 +1,6 @@
 """A restore that has been checked and has changed nothing yet."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.tree import Array, Node, Path, State, path_text
-from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines
+from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
 from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.values import atoms, classes, memory, ndarrays, shards
 from tensorkeep.values.decode import Decoder
@@ -120,7 +119,7 @@ class Plan:
             raise type(error)(f"{error}\nThe target is now partly filled.") from error
         self.apply()
         for warning in self.warnings:
-            warnings.warn(warning, stacklevel=2)
+            warn(warning)
 
     def read_live(self) -> None:
         self.touched = bool(self._fills or self._requests)

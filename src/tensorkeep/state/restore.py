@@ -6,22 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, fields, path_text, unwrap
+from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, fields, path_text, stored_shape, unwrap
 from tensorkeep.errors import bullet_lines
 from tensorkeep.state import attributes, generators
 from tensorkeep.state.attributes import Attributes
 from tensorkeep.state.containers import Containers, require_saved, set_attribute, stores_fields
 from tensorkeep.state.keys import Matching
-from tensorkeep.state.kinds import BundleBase, classes_in, is_code, is_helper, is_trackable, kind_of
+from tensorkeep.state.kinds import BundleBase, classes_in, is_code, is_helper, kind_of
 from tensorkeep.state.modules import plan_module
 from tensorkeep.state.optimizers import is_ordinary, plan_optimizer
 from tensorkeep.state.plan import Plan, is_tensor_node
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.sharing import Sharing
-from tensorkeep.state.tensors import fill_live, stored_shape
+from tensorkeep.state.tensors import fill_live
 from tensorkeep.values.settings import config_change, config_node
-
-__all__ = ["Restore", "is_trackable"]
 
 
 class Restore:

@@ -3,18 +3,9 @@
 import torch
 
 from tensorkeep.blocks.boxes import overlap, slices, whole
-from tensorkeep.blocks.tree import Array, Entries, Node, Path, fields
+from tensorkeep.blocks.tree import Array, Node, Path
 from tensorkeep.state.plan import MODULES, Plan, is_dense
 from tensorkeep.values import memory, shards
-
-
-def stored_shape(node: Node) -> tuple[int, ...] | None:
-    """None if the node is no tensor."""
-    if isinstance(node, Array) and node.kind in ("tensor", "parameter", "ndarray"):
-        return node.shape
-    if isinstance(node, Entries) and node.kind in ("sparse", "quantized"):
-        return tuple(getattr(fields(node)["shape"], "items", ()))
-    return None
 
 
 def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:

@@ -1,10 +1,11 @@
-"""Say what a failed write means to the user."""
+"""Say what a failed read or write means to the user."""
 
 import contextlib
 import errno
+from collections.abc import Iterator
 
-from tensorkeep.errors import CheckpointError, format_size
-from tensorkeep.storage.interface import Storage
+from tensorkeep.errors import CheckpointError, ConflictError, format_size
+from tensorkeep.storage.interface import Chunks, Storage
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
@@ -15,6 +16,30 @@ class UnreachableError(OSError):
 
 class DiskFullError(CheckpointError):
     """The disk, a quota or a limit on file size was in the way."""
+
+
+@contextlib.contextmanager
+def attempting(action: str) -> Iterator[None]:
+    """Turn the system's error into one that begins "Could not `action`"."""
+    try:
+        yield
+    except CheckpointError:  # `NotFoundError` is an `OSError` too
+        raise
+    except OSError as error:
+        raise CheckpointError(f"Could not {action}: {error}") from error
+
+
+def put_file(storage: Storage, name: str, chunks: Chunks, size: int, *, overwrite: bool = True) -> None:
+    """Write a file outside any run, whole and durably."""
+    place = f"{storage.location}/{name}"
+    try:
+        storage.put(name, chunks, overwrite=overwrite)
+    except CheckpointError:
+        raise
+    except OSError as error:
+        if isinstance(error, FileExistsError) and not overwrite:
+            raise ConflictError(f"{place} exists. Choose another name, or pass overwrite=True.") from None
+        raise write_error(error, storage, place, size) from error
 
 
 def write_error(error: OSError, storage: Storage, place: str, needed: int) -> CheckpointError:

@@ -4,6 +4,7 @@ import os
 import re
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Stat, Storage
 from tensorkeep.storage.local import LocalFolder
 from tensorkeep.storage.objectstore import ObjectFolder
@@ -37,6 +38,10 @@ def open_parent(location: Location, *, follow: bool = True) -> tuple[Storage, st
         return (open_storage(path), "") if parent.endswith(":/") else (open_storage(parent), name)
     folder, name = os.path.split(os.path.realpath(path) if follow else os.path.abspath(path))
     return open_storage(folder), name
+
+
+def write_small_file(location: Location, data: bytes, *, follow: bool = True) -> None:
+    put_file(*open_parent(location, follow=follow), lambda: [data], len(data))
 
 
 def stat_of(location: Location) -> Stat | None:

@@ -183,13 +183,11 @@ class ObjectFolder:
             store = self._client()
             try:
                 return request(store)
+            except CheckpointError:
+                raise
             except Exception as error:
-                if isinstance(error, CheckpointError):
-                    raise
-                text, missing = (
-                    str(error),
-                    isinstance(error, FileNotFoundError) or type(error).__name__ == "NotFoundError",
-                )
+                text = str(error)
+                missing = isinstance(error, FileNotFoundError) or type(error).__name__ == "NotFoundError"
                 cause = _safe_cause(text)
                 if _NO_BUCKET.search(text):
                     raise OSError(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import CheckpointError, NotFoundError, UnsupportedValueError
-from tensorkeep.storage.locations import Location, open_parent
+from tensorkeep.storage.locations import Location, open_parent, write_small_file
 
 
 class Config(MutableMapping[str, Any]):
@@ -77,8 +77,7 @@ class Config(MutableMapping[str, Any]):
             raise UnsupportedValueError(
                 f"Cannot write {os.fspath(path)}: {error}. Use tensorkeep.save for it."
             ) from None
-        storage, name = open_parent(path)
-        storage.put(name, lambda: [text.encode() + b"\n"], overwrite=True)
+        write_small_file(path, text.encode() + b"\n")
 
     @classmethod
     def from_json(cls, path: Location) -> Config:

@@ -1,6 +1,11 @@
-"""Change the prefixes of a state dict's keys."""
+"""Names and key prefixes, as users give them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+
+def listed(names: str | Iterable[str]) -> list[str]:
+    """One name, or several."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 def renamed(key: str, rename: Mapping[str, str]) -> str:

@@ -7,65 +7,19 @@ REDACTED = "<redacted>"
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORDS = {
-    "password",
-    "passwd",
-    "pwd",
-    "passphrase",
-    "secret",
-    "credential",
-    "credentials",
-    "authorization",
-    "apikey",
-}
-_SECRET_WORDS |= {"accesstoken", "authtoken", "hftoken", "secretkey", "accesskey", "secrets"}
+    "password", "passwd", "pwd", "passphrase", "secret", "secrets", "credential", "credentials", "authorization",
+    "apikey", "accesstoken", "authtoken", "hftoken", "secretkey", "accesskey",
+}  # fmt: skip
 _SECRET_KEYS = {
-    "api",
-    "access",
-    "secret",
-    "private",
-    "account",
-    "auth",
-    "license",
-    "wandb",
-    "openai",
-    "sas",
-    "hf",
-    "ssh",
-}
+    "api", "access", "secret", "private", "account", "auth", "license", "wandb", "openai", "sas", "hf", "ssh",
+}  # fmt: skip
 # In this field a token is usually a piece of text.
 _TEXT_TOKENS = {
-    *(
-        "pad",
-        "padding",
-        "bos",
-        "eos",
-        "unk",
-        "unknown",
-        "sep",
-        "cls",
-        "class",
-        "mask",
-        "start",
-        "end",
-        "stop",
-        "special",
-    ),
-    *(
-        "image",
-        "img",
-        "video",
-        "audio",
-        "vision",
-        "patch",
-        "placeholder",
-        "initializer",
-        "blank",
-        "delimiter",
-        "prefix",
-    ),
-    *("per", "max", "min", "num", "n", "next", "first", "last", "new", "each", "eot", "eod", "sos", "lang", "language"),
-    *("register", "reg", "dist", "distillation", "null", "modifier", "think", "boi", "eoi", "task", "query", "one"),
-}
+    "pad", "padding", "bos", "eos", "unk", "unknown", "sep", "cls", "class", "mask", "start", "end", "stop", "special",
+    "image", "img", "video", "audio", "vision", "patch", "placeholder", "initializer", "blank", "delimiter", "prefix",
+    "per", "max", "min", "num", "n", "next", "first", "last", "new", "each", "eot", "eod", "sos", "lang", "language",
+    "register", "reg", "dist", "distillation", "null", "modifier", "think", "boi", "eoi", "task", "query", "one",
+}  # fmt: skip
 _SERVICES = {"db", "database", "sql", "mysql", "pg", "postgres", "redis", "mongo", "smtp", "ftp", "proxy", "user"}
 _JOINED = re.compile(r"password|passwd|apikey|apitoken|wandbkey|webhook|connectionstring")
 _KEY_IN_URL = re.compile(r"(?<=[?&]key=)[^&#\s]+")

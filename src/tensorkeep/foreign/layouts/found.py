@@ -72,9 +72,8 @@ class Layout:
 
 
 def is_state_dict(value: Any) -> bool:
-    return isinstance(value, dict) and 2 * sum(isinstance(item, (Lazy, Composite)) for item in value.values()) > len(
-        value
-    )
+    tensors = sum(isinstance(item, (Lazy, Composite)) for item in value.values()) if isinstance(value, dict) else 0
+    return tensors > 0 and 2 * tensors > len(value)
 
 
 def numbers_in(values: Any, place: str) -> dict[str, float]:

@@ -11,6 +11,8 @@ from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece, is_state_dict, numbers_in
 
 _NUMBER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]{1,15}(?![0-9]|\.[0-9])")
+_NAMED_STEP = re.compile(r"(?i)(?:step|iter)[a-z]*[-_=]?([0-9]{1,15})")
+_NAMED_EPOCH = re.compile(r"(?i)epoch[-_=]?([0-9]{1,15})")
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".npz", ".tar", ".bin")
 _TRAIN_STATE = "train_state_"
 
@@ -40,10 +42,8 @@ def read_numbered(folder: Folder, open_folder: OpenFolder) -> Layout | None:
         if members := [name for name in group if name not in subfolders]:
             _add(layout, folder, members, step)
     used = {name for group in groups.values() for name in group}
-    stems = {name.rpartition(str(step))[0] for step, group in groups.items() for name in group} | {
-        _TRAIN_STATE,
-        "model_step_",
-    }
+    stems = {name.rpartition(str(step))[0] for step, group in groups.items() for name in group}
+    stems |= {_TRAIN_STATE, "model_step_"}
     by_word: dict[str, list[str]] = defaultdict(list)
     for name in files:
         if name not in used and (
@@ -74,9 +74,8 @@ def read_step_pairs(folder: Folder, open_folder: OpenFolder) -> Layout | None:
     for found in layout.checkpoints:
         found.config = lambda: config or None
         found.provenance = git and {"git": {renamed.get(name, name): value for name, value in git.items()}}
-    layout.ignored = [f"ckpt/{name}" for name in layout.ignored] + [
-        name for name in folder.names() if name not in ("ckpt", "log")
-    ]
+    layout.ignored = [f"ckpt/{name}" for name in layout.ignored]
+    layout.ignored += [name for name in folder.names() if name not in ("ckpt", "log")]
     layout.ignored += [f"log/{name}" for name in log.names() if name not in ("hps.json", "model.json", "git_info.json")]
     return layout
 
@@ -91,9 +90,7 @@ def _by_step(names: list[str]) -> dict[int, list[str]]:
         columns = list(zip(*(_NUMBER.findall(name) for name in alike), strict=False))
         varying = next((at for at, column in enumerate(columns) if len(set(column)) > 1), -1)
         for name in alike:
-            named = re.search(r"(?i)(?:step|iter)[a-z]*[-_=]?([0-9]{1,15})", name) or re.search(
-                r"(?i)epoch[-_=]?([0-9]{1,15})", name
-            )
+            named = _NAMED_STEP.search(name) or _NAMED_EPOCH.search(name)
             groups[int(named[1] if named else _NUMBER.findall(name)[varying])].append(name)
     return groups
 
@@ -130,9 +127,8 @@ def _optimizer(folder: Folder, name: str) -> Any:
 
 def _stored_step(layout: Layout, folder: Folder, members: list[str]) -> int | None:
     for name in members:
-        if name.startswith(_TRAIN_STATE) and isinstance(
-            state := layout.attempt(functools.partial(folder.read, name)), dict
-        ):
+        state = layout.attempt(functools.partial(folder.read, name)) if name.startswith(_TRAIN_STATE) else None
+        if isinstance(state, dict):
             step = numbers_in({"step": state.get("step")}, name).get("step", -1)
             return int(step) if 0 <= step < 1e15 else None
     return None

@@ -9,9 +9,7 @@ import torch
 
 from tensorkeep.blocks.datafile import SAFETENSORS_DTYPES
 from tensorkeep.blocks.tree import Array
-from tensorkeep.errors import CheckpointError, MismatchError, choices
-from tensorkeep.storage.failures import write_error
-from tensorkeep.storage.interface import Chunks, Storage
+from tensorkeep.errors import MismatchError, choices
 from tensorkeep.values.keys import renamed
 from tensorkeep.values.memory import dtype_name
 
@@ -58,12 +56,3 @@ def _floating_dtype(dtype: Any) -> torch.dtype:
             f"Cannot cast to {dtype!r}. Choose from: {choices(name for name in SAFETENSORS_DTYPES if 'float' in name)}."
         )
     return found
-
-
-def put_file(storage: Storage, name: str, chunks: Chunks, size: int) -> None:
-    try:
-        storage.put(name, chunks, overwrite=True)
-    except OSError as error:
-        if isinstance(error, CheckpointError):
-            raise
-        raise write_error(error, storage, f"{storage.location}/{name}", size) from error

@@ -50,10 +50,8 @@ def write_export(
     progress: Progress,
 ) -> None:
     shard_size, stat = None if max_shard_size is None else _byte_count(max_shard_size), stat_of(out)
-    is_folder, suffixes = (
-        bool(stat and stat.is_folder) or not os.path.splitext(out)[1],
-        (".safetensors", *_TORCH_SUFFIXES),
-    )
+    is_folder = bool(stat and stat.is_folder) or not os.path.splitext(out)[1]
+    suffixes = ".safetensors", *_TORCH_SUFFIXES
     if not is_folder and (shard_size or not out.endswith(suffixes)):
         wanted = "a folder, for shards" if shard_size else f"a folder, or a file ending in {', '.join(suffixes)}"
         raise ValueError(f"Cannot export to {out}. Name {wanted}.")

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -11,10 +10,11 @@ import torch
 from tensorkeep.blocks.contents import Progress, StoredBytes
 from tensorkeep.blocks.datafile import SAFETENSORS_DTYPES, HeaderEntry, alignment, frame_header, header_entry
 from tensorkeep.blocks.payload import windows
-from tensorkeep.blocks.tree import Array, Node, Path, children, fields, path_text, unwrap, walk
-from tensorkeep.errors import CheckpointError, UnsupportedValueError, choices
-from tensorkeep.sources.exporting.conversion import Conversion, put_file
+from tensorkeep.blocks.tree import Array, Node, Path, children, is_state_dict, path_text, unwrap, walk
+from tensorkeep.errors import CheckpointError, UnsupportedValueError, choices, warn
+from tensorkeep.sources.exporting.conversion import Conversion
 from tensorkeep.sources.opened import Opened
+from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Chunk, Storage
 from tensorkeep.storage.locations import open_parent, open_storage
 from tensorkeep.values.config import read_json_object
@@ -92,17 +92,12 @@ def _write_shards(
 
 def _weights_in(opened: Opened) -> tuple[Path, Node]:
     """The one state dict, or the one that is called so."""
-    found = [(path, node) for path, node in walk(opened.tree) if len(path) < 3 and _is_state_dict(node)]
+    found = [(path, node) for path, node in walk(opened.tree) if len(path) < 3 and is_state_dict(node)]
     usual = [(path, node) for path, node in found if path in ((), ("model",), ("state_dict",))]
     if usual or len(found) == 1:
         return (usual or found)[0]
     parts = ["/".join(path) for path, _ in found] or opened.parts
     raise CheckpointError(f"Say which part of {opened.source} to export: {choices(parts)}.")
-
-
-def _is_state_dict(node: Node) -> bool:
-    values = fields(node).values()
-    return 2 * sum(isinstance(value, Array) for value in values) > len(values)
 
 
 def _flat_tensors(opened: Opened, path: Path, node: Node) -> dict[str, Array]:
@@ -126,7 +121,7 @@ def _flat_tensors(opened: Opened, path: Path, node: Node) -> dict[str, Array]:
         elif next(children(child), None) is None:
             dropped.append(name)
     if dropped:
-        warnings.warn(f"safetensors holds only tensors, so these are left out: {choices(dropped, 6)}.", stacklevel=2)
+        warn(f"safetensors holds only tensors, so these are left out: {choices(dropped, 6)}.")
     return tensors
 
 

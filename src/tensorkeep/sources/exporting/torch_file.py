@@ -10,8 +10,9 @@ import torch
 from tensorkeep.blocks.payload import WINDOW
 from tensorkeep.blocks.tree import Array, Entries, Node
 from tensorkeep.errors import MismatchError
-from tensorkeep.sources.exporting.conversion import Conversion, put_file
+from tensorkeep.sources.exporting.conversion import Conversion
 from tensorkeep.sources.opened import Opened
+from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Chunk
 from tensorkeep.storage.locations import open_parent
 from tensorkeep.values.config import Config
@@ -46,13 +47,9 @@ class _PlainDecoder(Decoder):
         self.after: list[str] = []
 
     def builder(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
-        return lambda found: (
-            name
-            if kind == "reference"
-            else found["value"]
-            if kind in ("enum", "custom")
-            else found.get("__entries__", found)
-        )
+        if kind == "reference":
+            return lambda _: name
+        return lambda found: found["value"] if kind in ("enum", "custom") else found.get("__entries__", found)
 
     def value(self, node: Node) -> Any:
         value = super().value(node)

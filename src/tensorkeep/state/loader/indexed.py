@@ -3,13 +3,13 @@
 import collections
 import copy
 import itertools
-import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
+from tensorkeep.errors import warn
 from tensorkeep.state import generators
 from tensorkeep.state.loader.position import Position, is_stateful, rank
 from tensorkeep.state.loader.randomness import PrivateRandomness, derive, generators_in, seeded
@@ -95,10 +95,9 @@ class IndexedPasses:
             else:
                 position.batches = position.batches * (detail["replicas"] or 1) // (replicas or 1)
             detail.update(batch_size=self._batch_size, replicas=replicas, mark=None)
-            warnings.warn(
+            warn(
                 "The batch size or the number of ranks has changed. The data position carries over in samples, "
-                "so the batches are not those of an unbroken run.",
-                stacklevel=2,
+                "so the batches are not those of an unbroken run."
             )
         self._rewind(detail)
 
@@ -133,10 +132,9 @@ def _keys(order: Any, position: Position, marks: collections.deque[int]) -> Iter
         order = iter(order)
         last = next(itertools.islice(order, done - 1, None), _END) if done else None
     if position.detail["mark"] not in (None, _mark(last)):
-        warnings.warn(
+        warn(
             f"The sampler does not give epoch {epoch} the order that it had, so samples may repeat or be missed. "
-            "Let its order depend on set_epoch, or give it state_dict and load_state_dict.",
-            stacklevel=2,
+            "Let its order depend on set_epoch, or give it state_dict and load_state_dict."
         )
     for number in itertools.count(done):
         with private.use():

@@ -1,14 +1,13 @@
 """`ResumableLoader`."""
 
 import operator
-import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from tensorkeep.errors import CheckpointError, MismatchError
+from tensorkeep.errors import CheckpointError, MismatchError, warn
 from tensorkeep.state.loader.indexed import IndexedPasses
 from tensorkeep.state.loader.position import Passes, Position
 from tensorkeep.state.loader.streamed import ReplayedPasses, StreamedPasses
@@ -68,10 +67,9 @@ class ResumableLoader:
             empty = False
             yield batch
         if begun and empty:
-            warnings.warn(
+            warn(
                 "This pass is empty: the one before took every batch but did not run to its end, as with zip() or "
-                "islice(). Call set_epoch(epoch) at the start of each epoch.",
-                stacklevel=2,
+                "islice(). Call set_epoch(epoch) at the start of each epoch."
             )
 
     def _rest(self) -> Iterator[Any]:

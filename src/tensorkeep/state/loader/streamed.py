@@ -2,13 +2,12 @@
 
 import copy
 import itertools
-import warnings
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from tensorkeep.errors import MismatchError
+from tensorkeep.errors import MismatchError, warn
 from tensorkeep.state.generators import state_of
 from tensorkeep.state.loader.position import Position, is_stateful, rank
 from tensorkeep.state.loader.randomness import (
@@ -156,9 +155,7 @@ class ReplayedPasses:
         saved, now = position.detail["length"], self._length()
         if saved and now and saved != now:
             position.batches, position.detail["length"] = position.batches * now // saved, now
-            warnings.warn(
-                f"An epoch had {saved} batches and now has {now}, so it goes on from the same fraction.", stacklevel=2
-            )
+            warn(f"An epoch had {saved} batches and now has {now}, so it goes on from the same fraction.")
 
     def _length(self) -> int | None:
         try:
