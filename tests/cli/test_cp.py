@@ -36,8 +36,9 @@ def test_one_part_by_hard_link(source, folder):
     )
 
 
-def test_a_copy_within_a_run_is_a_rollback(source):
-    cli("cp", f"{source}@2", source)
+@pytest.mark.parametrize("options", [[], ["--compress"]])
+def test_a_copy_within_a_run_is_a_rollback(source, options):
+    cli("cp", f"{source}@2", source, *options)
     run = tensorkeep.Run(source)
     assert (run.resume(), steps_of(source), run.best.step) == (2, [1, 2, 3, 2], 2)
 
@@ -45,3 +46,31 @@ def test_a_copy_within_a_run_is_a_rollback(source):
 def test_damage_is_not_copied(source, place):
     flip_tensor(source, 2, "head")
     assert "head" in cli("cp", source, place, "--all", status=1) and steps_of(place) == [1]
+
+
+@pytest.mark.parametrize("options", [[], ["--compress"]])
+def test_a_lower_step_abandons_the_targets_own_and_keeps_its_policy(source, folder, options):
+    with tensorkeep.Run(folder, best="loss:max") as run:
+        run.save(9, state={"x": 1}, metrics={"loss": 5})
+    cli("cp", f"{source}@2", folder, *options)
+    cli("cp", f"{source}@3", folder, *options)
+    assert [row["marks"] for row in cli("ls", folder, "--json")["checkpoints"]] == [["abandoned"], ["best"], ["latest"]]
+
+
+@pytest.mark.parametrize("options", [[], ["--compress"]])
+def test_a_whole_run_keeps_its_rollbacks(source, folder, options):
+    with tensorkeep.Run(source) as run:
+        run.resume(at=1)
+        run.save(4, state={"head": noise(1.5, 4)})
+    cli("cp", source, folder, "--all", *options)
+    marks = [[row["marks"] for row in cli("ls", run, "--json")["checkpoints"]] for run in (source, folder)]
+    assert marks[0] == marks[1] == [["best", "pinned"], ["abandoned"], ["abandoned"], ["latest"]]
+
+
+def test_mistaken_places(source, tmp_path):
+    assert "tensorkeep export" in cli("cp", source, tmp_path / "best.pt", status=2)
+    assert "one of the runs in it: 'source'" in cli("ls", tmp_path, status=1)
+    with tensorkeep.Run(tmp_path / "emptied") as run:
+        run.save(1, state={"x": 1})
+    run.latest.delete()
+    assert "no part 'x'" in cli("cp", tmp_path / "emptied", tmp_path / "to", "--all", "--part", "x", status=1)

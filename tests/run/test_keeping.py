@@ -3,7 +3,19 @@ import os
 
 import pytest
 import torch
-from support import MIB, assert_same, bytes_in, cli, files_in, flip_bit, noise, run_python, start_python, steps_of
+from support import (
+    MIB,
+    assert_same,
+    bytes_in,
+    cli,
+    files_in,
+    flip_bit,
+    flip_tensor,
+    noise,
+    run_python,
+    start_python,
+    steps_of,
+)
 
 import tensorkeep
 
@@ -194,7 +206,7 @@ def test_a_pin_that_would_mean_something_else_is_refused(folder, name):
 
 def test_a_misspelt_best_is_announced(folder):
     with pytest.warns(UserWarning, match="never given. The run has: 'score'"):
-        scored(folder, [1], best="scor:max")
+        scored(folder, [1], best="reward:max")
 
 
 BESIDE = """
@@ -253,3 +265,24 @@ def test_the_old_best_stays_until_the_new_metric_has_a_score(folder, best, kept)
         for step in steps:
             run.save(step, state={"x": 1}, metrics={"val_loss": step, "accuracy": step}, block=True)
     assert steps_of(folder) == kept
+
+
+def test_milestones_when_steps_come_in_strides(folder):
+    with tensorkeep.Run(folder, keep_last=1, keep_every=1000, save_every=500) as run:
+        run.track(progress={})
+        for frames in range(0, 3600, 128):
+            run.end_step(frames)
+    assert steps_of(folder) == [0, 1024, 2048, 3072, 3584]
+
+
+def test_what_a_rollback_abandoned_is_the_last_resort(folder):
+    scored(folder, [1, 2, 3, 4])
+    with tensorkeep.Run(folder, keep_last=2) as run:
+        run.resume(at=1)
+        run.save(2, state={"w": noise(0.1, 9)})
+    assert steps_of(folder) == [1, 4, 2]
+    for damaged, step in ((5, 1), (1, 4)):
+        flip_tensor(folder, damaged, "w")
+        (run := tensorkeep.Run(folder)).track(w=noise(0.1, 0))
+        with pytest.warns(UserWarning, match="damaged"):
+            assert run.resume() == step

@@ -166,3 +166,11 @@ def test_a_best_score_that_comes_too_late_for_its_step_is_announced(folder):
         run.log(1, loss=0.5)
         with pytest.warns(UserWarning, match="after step 1 had ended"):
             run.end_step(2)
+
+
+def test_steps_has_a_length_for_progress_bars(folder):
+    with tensorkeep.Run(folder) as run:
+        run.track(progress={})
+        assert (len(steps := run.steps(3)), list(steps), len(run.steps(5)), len(run.steps(1))) == (3, [1, 2, 3], 2, 0)
+        with pytest.raises(TypeError, match="no length"):
+            len(run.steps())

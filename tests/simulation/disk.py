@@ -13,7 +13,9 @@ class Inode:
 class Disk:
     def __init__(self, chance):
         self.chance, self.live, self.durable = chance, {}, {}
-        self.pause = lambda before_sync=False: None
+        self.makers = {}
+        """The machine that made each name. One machine's sync does nothing for another's names."""
+        self.pause = self.give_way = lambda before_sync=False: None
 
     def cut_power(self):
         """Each name that was made or deleted since its folder's sync may or may not have reached the disk."""
@@ -32,8 +34,8 @@ class SimulatedFolder:
 
     remote = False
 
-    def __init__(self, disk, location):
-        self.disk, self.location, self.identity = disk, location, location
+    def __init__(self, disk, location, machine=0):
+        self.disk, self.location, self.identity, self.machine = disk, location, location, machine
 
     def prepare(self, folders):
         self.disk.pause()
@@ -99,9 +101,10 @@ class SimulatedFolder:
 
     def sync(self, folder):
         self.disk.pause(before_sync=True)
-        for key in self._listing(self.disk.durable, folder):
-            del self.disk.durable[key]
-        self.disk.durable.update((key, self.disk.live[key]) for key in self._listing(self.disk.live, folder))
+        live, durable = self._listing(self.disk.live, folder), self.disk.durable
+        for key in self._listing(durable, folder) - live:
+            del durable[key]
+        durable.update((key, self.disk.live[key]) for key in live if self.disk.makers[key] == self.machine)
 
     def delete(self, name):
         self.disk.pause()
@@ -126,7 +129,7 @@ class SimulatedFolder:
             self.disk.pause()
         if self._key(name) in self.disk.live:
             raise FileExistsError(errno.EEXIST, name)
-        self.disk.live[self._key(name)] = inode
+        self.disk.live[self._key(name)], self.disk.makers[self._key(name)] = inode, self.machine
 
     def _sync_file(self, inode):
         self.disk.pause()

@@ -32,6 +32,7 @@ WEAKENINGS = {
     "no sync of a data file": (SimulatedFolder.write, "self._sync_file(inode)", "pass"),
     "no sync of a record or note": (SimulatedFolder.publish, "self._sync_file(inode)", "pass"),
     "no sync of the data folder": (_Save._assemble, "self.storage.sync(DATA)", "pass"),
+    "no sync of another rank's files": (_Save._write, "self.storage.sync(DATA)", "pass"),
     "no sync of a copy's data folder": (Copier.copy, "self.target.sync(DATA)", "pass"),
     "no sync after the commit": (Committer.commit, "self.storage.sync(RECORDS)", "pass"),
     "no sync of listed records": (sweep.settle, "catalog.storage.sync(RECORDS)", "pass"),
@@ -43,6 +44,11 @@ WEAKENINGS = {
     "no sync after rm": (annotate.remove, "catalog.storage.sync(NOTES)", "pass"),
     "1: ids repeat": (names.random_id, "os.urandom(16).hex()", "'0' * 32"),
     "2: a record may be replaced": (SimulatedFolder._name, "if self._key(name) in self.disk.live", "if False"),
+    "2: rank 0 commits unheard": (
+        _Save.run,
+        "from_leader(team, lambda: s",
+        "(lambda commit: record if team.rank else commit())(lambda: s",
+    ),
     "3: a taken number counts as ours": (Committer.commit, "if not created and", "if False and"),
     "3: a failed commit deletes its files": (
         Committer.commit,

@@ -1,4 +1,4 @@
-"""Writers, pruners, `rm`, pins, a copier and a reader, all running the real code, interleaved by a seed."""
+"""Writers of one rank and of two, pruners, `rm`, pins, a copier and a reader: the real code, interleaved by a seed."""
 
 import contextlib
 import errno
@@ -7,6 +7,7 @@ from unittest import mock
 
 import greenlet
 from simulation.disk import Disk, SimulatedFolder
+from simulation.wire import SimulatedChannel, Wire
 
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Draft, Payload
@@ -48,9 +49,13 @@ def small_scale():
         yield
 
 
-def content(step):
+def content(step, rank=0):
     """Each part changes at its own pace, and comes back to bytes that it had before."""
-    return {"base": b"base%d" % (step // 5), "model": b"model%d" % (step % 2), "optimizer": b"optimizer%d" % step}
+    return {
+        "base": b"base%d of %d" % (step // 5, rank),
+        "model": b"model%d" % (step % 2),
+        "optimizer": b"optimizer%d of %d" % (step, rank),
+    }
 
 
 def read_parts(opened):
@@ -72,18 +77,11 @@ class World:
 
     def play(self):
         for _ in range(1 if self.fault else 3):
-            cast = [
-                self.writer,
-                self.writer,
-                self.pruner,
-                self.pruner,
-                self.remover,
-                self.pinner,
-                self.copier,
-                self.reader,
-            ]
+            roles = [self.writer, self.writer, self.pruner, self.pruner, self.remover, self.pinner, self.copier]
+            cast = [[role] for role in (*roles, self.reader)] + [self.two_ranks()]
             share = 1 if self.fault else self.chance.choice([0.3, 0.7])
-            self.interleave([actor for actor in cast if self.chance.random() < share] or cast)
+            chosen = [actors for actors in cast if self.chance.random() < share] or cast
+            self.interleave([actor for actors in chosen for actor in actors])
             self.check()
         self.save(writer := Writer(self.run))
         # A power cut can take an unsynced record and leave its successor's files, which wait for their number's turn.
@@ -107,31 +105,25 @@ class World:
     def interleave(self, actors):
         home, chance = greenlet.getcurrent(), self.chance
         running, dead = [greenlet.greenlet(lambda actor=actor: self.perform(actor)) for actor in actors], set()
-        patience, recklessness = (
-            chance.choice([0.02, 0.1, 0.4]),
-            0 if self.fault else chance.choice([0, 0.003, 0.01, 0.02]),
-        )
-        power = -1 if self.fault or chance.random() < 0.2 else self.operations + chance.randrange(350)
+        patience = chance.choice([0.02, 0.1, 0.4])
+        recklessness = 0 if self.fault else chance.choice([0, 0.003, 0.01, 0.02])
+        power = -1 if chance.random() < 0.2 else self.operations + chance.randrange(350)
+        planned = dict([self.fault or (power, "power")])
+
+        def give_way():
+            if greenlet.getcurrent() not in dead:
+                home.switch()
+            if greenlet.getcurrent() in dead:
+                raise Killed
 
         def pause(before_sync=False):
             me = greenlet.getcurrent()
-            if me not in dead and chance.random() < patience:
-                home.switch()
-            if me in dead:
-                raise Killed
+            if me in dead or chance.random() < patience:
+                give_way()
             self.operations += 1
-            fault = (
-                chance.choice(["crash", "error"])
-                if chance.random() < recklessness * (12 if before_sync else 1)
-                else None
-            )
-            fault = (
-                "power"
-                if self.operations == power
-                else self.fault[1]
-                if self.fault and self.operations == self.fault[0]
-                else fault
-            )
+            fault = planned.get(self.operations)
+            if not fault and chance.random() < recklessness * (12 if before_sync else 1):
+                fault = chance.choice(["crash", "error"])
             if fault == "error":
                 raise OSError(errno.EIO, "simulated")
             if fault:
@@ -140,7 +132,7 @@ class World:
                     self.disk.cut_power()
                 raise Killed
 
-        self.disk.pause = pause
+        self.disk.pause, self.disk.give_way = pause, give_way
         while running := [actor for actor in running if not actor.dead]:
             chance.choice(running).switch()
         self.disk.pause = lambda before_sync=False: None
@@ -155,14 +147,18 @@ class World:
         """Each may fail as a command may, and the actor goes on."""
         return [contextlib.suppress(CheckpointError, OSError) for _ in range(self.chance.randint(1, most))]
 
-    def save(self, writer, thinned=False):
-        step = self.step = self.step + 1
-        parts = {part: data for part, data in content(step).items() if part == "model" or not thinned}
+    def next_step(self):
+        self.step += 1
+        return self.step
+
+    def save(self, writer, thinned=False, step=None, team=None):
+        step, rank = step or self.next_step(), team.rank if team else 0
+        parts = {part: data for part, data in content(step, rank).items() if part == "model" or not thinned}
         arrays = {part: Array("uint8", (len(data),), len(data)) for part, data in parts.items()}
         draft = Draft(
             dict_node(arrays), {arrays[part]: Payload(memoryview(data), "uint8") for part, data in parts.items()}
         )
-        self.saved.append((self.run, writer.save(draft, Record(step=step, time=0, thinned=thinned), None)))
+        self.saved.append((self.run, writer.save(draft, Record(step=step, time=0, thinned=thinned), None, team)))
 
     def prune(self, catalog):
         self.pruning, self.prunes_begun = self.pruning + 1, self.prunes_begun + 1
@@ -182,6 +178,20 @@ class World:
                 self.save(writer, thinned=self.chance.random() < 0.1)
                 if self.chance.random() < 0.5:
                     self.prune(writer.committer.catalog)
+
+    def two_ranks(self):
+        wire, steps = Wire(self.disk), [self.next_step() for _ in range(self.chance.randint(1, 3))]
+
+        def rank(number):
+            writer = Writer(SimulatedFolder(self.disk, "run", machine=number))
+            try:
+                for step in steps:
+                    with contextlib.suppress(CheckpointError, OSError):
+                        self.save(writer, step=step, team=SimulatedChannel(wire, number))
+            finally:
+                wire.broken = True
+
+        return [lambda: rank(0), lambda: rank(1)]
 
     def pruner(self):
         for attempt in self.attempts(4):
@@ -230,7 +240,9 @@ class World:
             for entry in catalog.entries():
                 assert not entry.protected, "a torn note"
                 try:
-                    assert read_parts(InRun(storage, entry)).items() <= content(entry.record.step).items()
+                    for rank in range(entry.record.ranks):
+                        found = read_parts(InRun(storage, entry, rank=rank))
+                        assert found.items() <= content(entry.record.step, rank).items()
                 except DamagedError as error:
                     raise AssertionError(f"a listed checkpoint is not whole: {error}") from None
         for storage, record in self.saved:

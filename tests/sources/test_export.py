@@ -69,3 +69,19 @@ def test_transformers_loads_an_exported_fine_tune(folder, tmp_path):
     tensorkeep.export(out, out, max_shard_size="200MB")
     assert len(list(out.glob("*.safetensors"))) == 3
     assert torch.equal(transformers.AutoModelForCausalLM.from_pretrained(out)(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("name", ["", "model.safetensors"])
+def test_one_file_replaces_shards(file, folder, name):
+    tensorkeep.save({"a": noise(1, 0), "b": noise(1, 1)}, file)
+    tensorkeep.export(file, folder, max_shard_size="1MiB")
+    tensorkeep.export(file, folder / name)
+    assert os.listdir(folder) == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(("name", "key"), [("out.safetensors", "state.step"), ("out.pt", "state/step")])
+def test_a_step_counter_is_not_cast(file, tmp_path, name, key):
+    tensorkeep.save({"w": torch.ones(2), "b": torch.ones(2), "state": {"step": torch.tensor(1001.0)}}, file)
+    tensorkeep.export(file, tmp_path / name, dtype="bf16")
+    found = tensorkeep.Checkpoint(tmp_path / name).tensors()
+    assert (found["w"].dtype, found[key].dtype) == ("bfloat16", "float32")

@@ -106,3 +106,12 @@ def test_building_from_a_setting_that_was_not_stored_warns(file):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         Pair.from_checkpoint(file, config={"hub": {"token": "abc"}, "table": None})
+
+
+def test_its_plain_attributes_too(folder):
+    pair, fresh = (Pair(CONFIG | {"api_key": "hunter2"}) for _ in range(2))
+    pair.label = "changed"
+    resumed(folder, {"pair": tensorkeep.Attributes(pair)}, {"pair": tensorkeep.Attributes(fresh)})
+    assert (fresh.label, fresh.config.api_key) == ("changed", "hunter2")
+    assert not any(b"hunter2" in path.read_bytes() for path in folder.glob("*/*"))
+    assert Pair.from_checkpoint(folder, config={"api_key": ""}).label == "changed"

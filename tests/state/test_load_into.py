@@ -86,3 +86,23 @@ def test_by_order():
     for other, cause in ((nn.Linear(4, 8), "9 saved tensors cannot fill 2"), (network(0, width=3), r"saved \(8, 4\)")):
         with pytest.raises(MismatchError, match=cause):
             load_into(other, state, match="order")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_stands_for_its_module_and_one_that_matches_nothing_warns():
+    saved = network(0).state_dict()
+    assert tensorkeep.load_into(network(1), saved, skip="3").skipped == ["3.weight", "3.bias"]
+    assert tensorkeep.load_into(network(1, width=9), saved, mismatch="skip").loaded == [
+        "1.num_batches_tracked",
+        "3.bias",
+    ]
+    for option in ({"skip": "haed.*"}, {"rename": {"haed.": "3."}}, {"mismatch": {"haed.*": "skip"}}):
+        with pytest.warns(UserWarning, match="'haed.*matches no key"):
+            tensorkeep.load_into(network(1), saved, **option)
+
+
+def test_another_sort_of_optimizer_in_another_tools_file(tmp_path):
+    model = network(0)
+    torch.save(torch.optim.Adam(model.parameters()).state_dict(), tmp_path / "adam.pt")
+    with pytest.raises(tensorkeep.MismatchError, match="saved without momentum, dampening, so not by SGD"):
+        tensorkeep.load_into(torch.optim.SGD(model.parameters()), tmp_path / "adam.pt")

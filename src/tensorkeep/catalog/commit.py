@@ -144,8 +144,9 @@ def discard(storage: Storage, ticket: Ticket) -> None:
 
 
 def continuing(record: Record, parent: Record | None, sequence: int) -> Record:
-    """Make `record` the successor of `parent`, abandoning whatever was saved between them."""
-    if parent is None:
+    """Make `record` the successor of `parent`, or a new beginning, abandoning whatever was saved between."""
+    if record.sequence:  # a copy that keeps its place among its source's saves
         return record
-    between = [(parent.sequence + 1, sequence - 1)] if parent.sequence + 1 < sequence else []
-    return msgspec.structs.replace(record, continues=parent.save_id, abandoned=parent.abandoned + between)
+    first = parent.sequence + 1 if parent else 1
+    abandoned = [*(parent.abandoned if parent else ()), *[(first, sequence - 1)] * (first < sequence)]
+    return msgspec.structs.replace(record, continues=parent.save_id if parent else None, abandoned=abandoned)

@@ -10,11 +10,11 @@ from tensorkeep.blocks.contents import Progress
 from tensorkeep.blocks.index import Block, DataFile
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.blocks.reader import BlockContents, damage_error
-from tensorkeep.catalog import annotate
 from tensorkeep.catalog.commit import Committer, Ticket, continuing, discard
+from tensorkeep.catalog.likeness import copied_parts, copy_further_pins, summary_of_copy
 from tensorkeep.catalog.names import DATA
 from tensorkeep.catalog.notes import Entry
-from tensorkeep.catalog.record import Origin, Record, is_reserved, store_metrics
+from tensorkeep.catalog.record import Record
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.storage.interface import Chunk, Storage, read_range, size_if_present
 
@@ -36,51 +36,29 @@ class Copier:
         parts: Collection[str] | None = None,
         progress: Progress = lambda _: None,
     ) -> Record:
-        """`in_order`: it keeps its place among the source's saves, as in a mirror. Otherwise it becomes the latest."""
-        kept = [part for part in entry.parts if parts is None or part in parts or is_reserved(part)]
+        """`in_order` is as in `summary_of_copy`."""
         contents = open_record(entry.record, run_fetcher(source))
         ticket = self.committer.begin()
+        summary, parent = summary_of_copy(source, entry, self.committer.catalog, in_order=in_order)
         try:
-            record = self._transfer(source, entry, contents, kept, ticket, progress)
+            record = self._transfer(source, summary, contents, copied_parts(entry, parts), ticket, progress)
             self.target.sync(DATA)
         except BaseException:
             discard(self.target, ticket)
             raise
-        original = entry.record
-        origin = original.origin or Origin(original.number, original.id, original.continues)
-        record = msgspec.structs.replace(
-            record,
-            origin=None if source.identity == self.target.identity else origin,
-            metrics=store_metrics(entry.metrics),
-            pin=next(iter(entry.pins), None) if source.identity != self.target.identity else None,
-            thinned=entry.thinned,
-        )
-        if not in_order:
-            record = self._as_latest(record, ticket, original if source.identity == self.target.identity else None)
-        record = self.committer.commit(ticket, record)
-        for pin in entry.pins[1:] if record.pin else ():
-            annotate.pin(self.committer.catalog, record.number, pin)
+        record = self.committer.commit(ticket, continuing(record, parent, ticket.sequence))
+        copy_further_pins(entry, record, self.committer.catalog)
         return record
-
-    def _as_latest(self, record: Record, ticket: Ticket, parent: Record | None) -> Record:
-        """Like any save of a lower step, it abandons the later ones."""
-        catalog = self.committer.catalog.refresh()
-        earlier = [entry.record for entry in catalog.entries() if entry.record.step <= record.step]
-        abandoned = [(1, ticket.sequence - 1)] if catalog.entries() else []
-        policy = catalog.policy() if catalog.entries() else record.policy
-        record = msgspec.structs.replace(record, sequence=0, continues=None, abandoned=abandoned, policy=policy)
-        return continuing(record, parent or next(reversed(earlier), None), ticket.sequence)
 
     def _transfer(
         self,
         source: Storage,
-        entry: Entry,
+        original: Record,
         contents: BlockContents,
         parts: list[str],
         ticket: Ticket,
         progress: Progress,
     ) -> Record:
-        original = entry.record
         assert original.index
         blocks: dict[DataFile, set[Block]] = defaultdict(set)
         for _, used in contents.used_blocks(parts):

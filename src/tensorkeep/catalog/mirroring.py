@@ -8,6 +8,7 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.record import Policy, Record, read_record, store_metrics
+from tensorkeep.catalog.retention import milestones
 from tensorkeep.catalog.select import ranked
 from tensorkeep.errors import ConflictError, DamagedError
 
@@ -56,11 +57,10 @@ def worth_mirroring(entries: list[Entry], policy: Policy) -> list[Entry]:
     """Most urgent first."""
     whole = [entry for entry in entries if not entry.thinned]
     finite = [entry for entry in whole if entry.record.finite]
-    milestones = [
-        entry for entry in entries if entry.pins or (policy.keep_every and entry.record.step % policy.keep_every == 0)
-    ]
+    marked = set(milestones(entries, policy.keep_every)) if policy.keep_every else set()
+    lasting = [entry for entry in reversed(entries) if entry.pins or entry in marked]
     best = ranked(entries, policy.best)[: policy.keep_best]
-    return list(dict.fromkeys([*whole[-1:], *entries[-1:], *best, *finite[-1:], *reversed(milestones)]))
+    return list(dict.fromkeys([*whole[-1:], *entries[-1:], *best, *finite[-1:], *lasting]))
 
 
 def follow_notes(run: Catalog, mirror: Catalog, *, removals: bool) -> None:

@@ -68,7 +68,9 @@ def judge(entries: Sequence[Entry], policy: Policy) -> Verdict:
 def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[Entry]]:
     if policy.keep_last is None:
         return {"no keep_last": entries}
-    chosen = {f"last {policy.keep_last}": _newest(entries, policy.keep_last)}
+    # What a rollback left behind ages out, but must not displace the checkpoints to fall back on.
+    newest = {*_newest(entries, policy.keep_last), *_newest(current_line(entries), policy.keep_last)}
+    chosen: dict[str, Sequence[Entry]] = {f"last {policy.keep_last}": list(newest)}
     if policy.best:
         metric = parse_best(policy.best)[0]
         chosen[f"best {metric}"] = ranked(entries, policy.best)[: policy.keep_best]
@@ -81,10 +83,18 @@ def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[E
                     chosen[reason] = ranked(entries, earlier)[:count]
         unscored = [entry for entry in current_line(entries) if metric not in entry.metrics]
         chosen["not yet scored"] = _newest(unscored, policy.keep_unscored)
-    if every := policy.keep_every:
-        by_step = {entry.record.step: entry for entry in entries if entry.record.step % every == 0}
-        chosen[f"every {every}"] = list(by_step.values())
+    if policy.keep_every:
+        chosen[f"every {policy.keep_every}"] = milestones(entries, policy.keep_every)
     return chosen
+
+
+def milestones(entries: Sequence[Entry], every: int) -> list[Entry]:
+    """The newest checkpoint of each multiple or, since steps may come in strides, of the first step past it."""
+    found: list[Entry] = []
+    for pool in (entries, current_line(entries)):
+        by_step = {entry.record.step: entry for entry in pool if not 0 < entry.record.step < every}
+        found += {step // every: by_step[step] for step in sorted(by_step, reverse=True)}.values()
+    return list(dict.fromkeys(found))
 
 
 def _newest(entries: Sequence[Entry], count: int) -> Sequence[Entry]:

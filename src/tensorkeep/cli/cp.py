@@ -7,7 +7,7 @@ import typer
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report
 from tensorkeep.errors import CheckpointError
 from tensorkeep.sources.copying import copy_into
-from tensorkeep.sources.resolve import open_run, resolve
+from tensorkeep.sources.resolve import find_run, open_run, resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import open_storage
 
@@ -31,6 +31,8 @@ def cp(
     tensorkeep cp runs/gpt2 s3://bucket/gpt2 --all
     tensorkeep cp runs/gpt2@1500 runs/gpt2
     """
+    if run.endswith((".pt", ".pth", ".ckpt", ".safetensors")) and not find_run(run):
+        raise ValueError(f"cp makes a run, which is a folder. For a file, use `tensorkeep export` to write {run}.")
     catalog = open_run(source) if everything else None
     if catalog:
         checkpoints = [InRun(catalog.storage, entry) for entry in catalog.entries()]

@@ -18,7 +18,9 @@ _MOST_METRICS = 6
 
 def ls(
     run: Annotated[str, typer.Argument(help="A run, or another tool's folder.")],
-    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Best first. Add :min or :max to choose.")] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="Lowest first, or as best= has it. Add :max for highest.")
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Add the scores of removed checkpoints.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -2,14 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from tensorkeep.blocks.payload import hash_payloads
 from tensorkeep.blocks.tree import arrays, path_text
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines
 from tensorkeep.run import parts
-from tensorkeep.run.run import Run, step_observers
+from tensorkeep.run.loop import Loop, step_observers
 from tensorkeep.values.compare import small_values
 
 _Trace = dict[int, dict[str, object]]
@@ -66,10 +65,11 @@ def check_resume(train: Callable[[str], object], *, stop_at: Iterable[int] = (3,
 def _trace(train: Callable[[str], object], location: str, stop: int) -> _Trace:
     trace: _Trace = {}
 
-    def observe(run: Run, step: int, tracked: Mapping[str, Any]) -> None:
-        if step in trace or step == resumed_step(run):
+    def observe(loop: Loop, step: int) -> None:
+        run = loop.foreground
+        if step in trace or (run.resumed_from and step == run.resumed_from.step):
             return
-        draft = parts.capture(tracked, None)
+        draft = parts.capture(run.parts, None)
         hash_payloads(list(draft.payloads.values()))
         trace[step] = {path_text(path): draft.payloads[array].hashes for array, path in arrays(draft.tree).items()}
         trace[step] |= {path_text(path): text for path, text in small_values(draft.tree)}
@@ -77,11 +77,8 @@ def _trace(train: Callable[[str], object], location: str, stop: int) -> _Trace:
             _LOGGED + name: repr(values[-1]) for name, (steps, values) in run.history().items() if steps[-1] == step
         }
         if step >= stop:
-            run.save(step, block=True)
+            loop.save(step, block=True)
             raise _Interrupted
-
-    def resumed_step(run: Run) -> int | None:
-        return run.resumed_from.step if run.resumed_from else None
 
     step_observers[os.path.realpath(location)] = observe
     try:

@@ -9,10 +9,11 @@ import torch
 
 from tensorkeep.blocks.tree import Node, fields
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.commit import Committer
 from tensorkeep.catalog.names import DATA, DATA_NAME, number_of
 from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.record import RNG_PART
-from tensorkeep.catalog.select import select
+from tensorkeep.catalog.select import current_line, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.team import Team, agree, from_leader
 from tensorkeep.errors import CheckpointError, DamagedError, MismatchError, NotFoundError, bullet_lines, choices, warn
@@ -24,7 +25,7 @@ from tensorkeep.state import generators
 from tensorkeep.state.loader.randomness import derive, seed_all
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.restore import Restore
-from tensorkeep.storage.interface import Storage, size_if_present
+from tensorkeep.storage.interface import size_if_present
 
 
 class Resumption:
@@ -32,15 +33,14 @@ class Resumption:
 
     def __init__(
         self,
-        storage: Storage,
-        list_run: Callable[[], Catalog],
+        committer: Committer,
         team: Team,
         parts: Mapping[str, Any],
         missing_ok: Collection[str],
         patience: float,
         recovery: Recovery | None,
     ) -> None:
-        self.storage, self.list_run, self.team = storage, list_run, team
+        self.storage, self.list_run, self.team = committer.storage, committer.take_over, team
         self.parts, self.missing_ok = parts, missing_ok
         self._deadline = time.monotonic() + patience
         self._recovery = recovery
@@ -53,7 +53,6 @@ class Resumption:
         self.history = History()
         self.config: Node = None
         self.warnings: list[Warning] = []
-        """For the caller to issue once the Run is consistent, since a warning may be made to raise."""
 
     def run(self, at: str | None) -> InRun | None:
         """The checkpoint that was restored, or None for a new run."""
@@ -61,10 +60,8 @@ class Resumption:
             while True:
                 entry, passed_over = from_leader(self.team, lambda: self._choose(at))
                 for damage in passed_over:
-                    warn(
-                        f"{damage}\nResuming from an earlier checkpoint"
-                        + (", or the mirror's copy." if self._recovery else ".")
-                    )
+                    mirror = ", or the mirror's copy" if self._recovery else ""
+                    warn(f"{damage}\nResuming from an earlier checkpoint{mirror}.")
                 if entry is None:
                     return None
                 opened = InRun(self.storage, entry, rank=self.team.rank if entry.record.ranks == self.team.size else 0)
@@ -127,7 +124,10 @@ class Resumption:
                 entries = [select(catalog, str(at))]
             except (NotFoundError, DamagedError):
                 entries = []
-        return [entry for entry in entries if not entry.thinned and entry.number not in self._damage]
+        sound = [entry for entry in entries if not entry.thinned and entry.number not in self._damage]
+        line = set(current_line(entries))
+        # A rollback had its reason, so what it left behind is the last resort.
+        return [entry for entry in sound if entry in line] or sound
 
     def _lost(self, catalog: Catalog) -> dict[int, DamagedError]:
         """Data far past the highest record means that records have been deleted."""

@@ -43,6 +43,8 @@ class Saver:
         self.provenance = Provenance()
         self.parent: Record | None = None
         self.resumed: Record | None = None
+        self.steps: set[int] = set()
+        """Those that have a checkpoint, as far as is known."""
         self._scores: list[float] = []
 
     @property
@@ -63,8 +65,9 @@ class Saver:
         better = sum(kept <= parse_best(self.policy.best)[1] * score for kept in self._scores)
         return not math.isnan(score) and better < self.policy.keep_best
 
-    def expect(self, metrics: dict[str, float]) -> None:
+    def expect(self, step: int, metrics: dict[str, float]) -> None:
         """Count a score whose checkpoint is still on its way."""
+        self.steps.add(step)
         if self.policy.best:
             metric, sign = parse_best(self.policy.best)
             self._scores = [*self._scores, sign * metrics.get(metric, math.nan)]
@@ -110,7 +113,7 @@ class Saver:
                     annotate.add_metrics(self.catalog, entry.number, by_step[step])
                 except NotFoundError:  # removed just now; the history has the values
                     continue
-                self.expect(by_step[step])
+                self.expect(step, by_step[step])
 
     def tidy(self, late: LateMetrics) -> None:
         try:
@@ -136,6 +139,7 @@ class Saver:
         return None
 
     def _learn_scores(self, entries: list[Entry]) -> None:
+        self.steps = {entry.record.step for entry in entries}
         if self.policy.best:
             metric, sign = parse_best(self.policy.best)
             self._scores = [

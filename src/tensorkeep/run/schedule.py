@@ -30,6 +30,11 @@ def seconds_of(duration: Duration, argument: str) -> float:
     return seconds
 
 
+def passes_multiple(step: int, before: int, every: int) -> bool:
+    """Steps may come in strides, as when they count frames, so passing a multiple counts as reaching it."""
+    return step // every > before // every
+
+
 class Schedule:
     def __init__(self, save_every: int | Duration | None) -> None:
         self._steps = self._seconds = None
@@ -43,11 +48,14 @@ class Schedule:
             self._steps = int(save_every)
         self.restart_clock()
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self._steps or self._seconds)
+
     def restart_clock(self) -> None:
         self._since = time.monotonic()
 
     def is_due(self, step: int, before: int) -> bool:
-        """Steps may come in strides, as when they count frames, so passing a multiple counts as reaching it."""
         if self._steps:
-            return step // self._steps > before // self._steps
+            return passes_multiple(step, before, self._steps)
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds

@@ -1,5 +1,6 @@
 """Turn signals into a flag while a loop runs, so that a step is never cut in half."""
 
+import contextlib
 import mmap
 import os
 import signal
@@ -54,6 +55,8 @@ class SignalWatch:
             self.received, self._interrupted = 0, False
             raise KeyboardInterrupt
         else:
+            if not self.received:
+                _acknowledge(number)
             self.received, _stopping[0] = self.received or number, 1
             self._interrupted |= number == signal.SIGINT
 
@@ -64,6 +67,13 @@ class SignalWatch:
         elif earlier == signal.SIG_DFL:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+def _acknowledge(number: int) -> None:
+    """A long step would make the signal seem lost. Not through `logging`, which the signal may have interrupted."""
+    again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
+    with contextlib.suppress(OSError):
+        os.write(2, f"tensorkeep: {signal.Signals(number).name}; saving when this step ends.{again}\n".encode())
 
 
 def _shield_child() -> None:

@@ -32,14 +32,14 @@ class Difference:
 
 
 def compare(first: Opened, second: Opened, progress: Progress) -> Difference:
-    def texts(one: Any, other: Any) -> dict[str, tuple[str | None, str | None]]:
-        return {path_text(path): sides for path, sides in changed_values(one, other).items()}
+    def texts(one: Any, other: Any, separator: str = ".") -> dict[str, tuple[str | None, str | None]]:
+        return {separator.join(path) or path_text(path): sides for path, sides in changed_values(one, other).items()}
 
     before, after = _by_name(first), _by_name(second)
     difference = Difference(
         config=texts(first.about_node("config"), second.about_node("config")),
         provenance=texts(first.about_node("provenance"), second.about_node("provenance")),
-        values=texts(first.tree, second.tree),
+        values=texts(first.tree, second.tree, "/"),
         added=[name for name in after if name not in before],
         removed=[name for name in before if name not in after],
     )

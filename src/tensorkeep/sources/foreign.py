@@ -5,6 +5,7 @@ from functools import cached_property
 from tensorkeep.blocks.contents import DraftContents, Progress
 from tensorkeep.blocks.payload import windows
 from tensorkeep.blocks.tree import Node, path_text
+from tensorkeep.catalog.names import RECORDS
 from tensorkeep.catalog.select import number_in
 from tensorkeep.errors import DamagedError, NotFoundError, bullet_lines, choices, warn
 from tensorkeep.foreign.folder import Folder
@@ -54,10 +55,16 @@ def survey(location: str) -> Layout:
         storage, name = open_parent(location, follow=False)
         layout = survey_file(Folder(storage, label=location.removesuffix(name)), name)
     if layout is None:
-        raise NotFoundError(f"{location} {'holds no checkpoint' if stat else 'does not exist'}.")
+        raise NotFoundError(f"{location} {'holds no checkpoint' if stat else 'does not exist'}.{_runs_in(location)}")
     if not layout.checkpoints:
         raise DamagedError(f"{location} holds no checkpoint that can be read:{bullet_lines(layout.problems)}")
     return layout
+
+
+def _runs_in(location: str) -> str:
+    storage = open_storage(location)
+    runs = [name for name in sorted(storage.names(""))[:100] if storage.stat(f"{name}/{RECORDS}")]
+    return f" Name one of the runs in it: {choices(runs)}." if runs else ""
 
 
 def all_foreign(location: str, layout: Layout) -> list[InForeign]:

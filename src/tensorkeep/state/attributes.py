@@ -31,6 +31,15 @@ class Attributes:
         return f"Attributes({type(self.obj).__name__})"
 
 
+class BundleBase:
+    """What capture and restore need of a `Bundle`, which itself needs them."""
+
+    config: Any
+
+    def members(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
 def selected(attributes: Attributes) -> dict[str, Any]:
     """The attributes that count, with their values."""
     everything = _attributes(attributes.obj)
@@ -62,6 +71,8 @@ def inner(attributes: Attributes, name: str, helper: object) -> Attributes:
 
 
 def _attributes(obj: object) -> dict[str, Any]:
+    if isinstance(obj, BundleBase):  # its config is stored apart, without secrets
+        return {name: value for name, value in attributes_of(obj).items() if name != "config"}
     if not isinstance(obj, torch.nn.Module):
         return attributes_of(obj)
     own = {name: value for name, value in vars(obj).items() if name not in _module_internals()}

@@ -15,10 +15,10 @@ from tensorkeep.errors import CheckpointError, NotFoundError, choices, warn
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
-from tensorkeep.state.attributes import Attributes, selected
+from tensorkeep.state.attributes import Attributes, BundleBase, selected
 from tensorkeep.state.containers import set_attribute
 from tensorkeep.state.files import save
-from tensorkeep.state.kinds import BundleBase, has_fields, is_helper, kind_of
+from tensorkeep.state.kinds import has_fields, is_helper, kind_of
 from tensorkeep.state.plan import LiveDecoder, Plan
 from tensorkeep.state.restore import Restore
 from tensorkeep.storage.locations import Location

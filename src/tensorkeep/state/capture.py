@@ -14,9 +14,9 @@ from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.tree import Array, Entries, Node, State
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.state import attributes, generators
-from tensorkeep.state.attributes import Attributes
+from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
-from tensorkeep.state.kinds import BundleBase, class_kind, is_code, is_helper, kind_of
+from tensorkeep.state.kinds import class_kind, is_code, is_helper, kind_of
 from tensorkeep.state.optimizers import describe_parameters, local_optimizer, settings_of
 from tensorkeep.state.wrappers import ParameterNames, unwrapper
 from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class
@@ -65,9 +65,7 @@ class Capture(Encoder):
         if kind == "generator":
             return State(kind, self.encode(generators.state_of(value)))
         if isinstance(value, BundleBase):
-            node = self._attributes(Attributes(value, only=value.members()), None)
-            node.config = config_node(value.config)
-            return node
+            return self._attributes(Attributes(value, only=value.members()), None)
         if kind == "attributes":
             return self._attributes(value, ())
         if kind:
@@ -149,7 +147,8 @@ class Capture(Encoder):
                 self.path.pop()
         self.active -= entered
         self._exclusion = outer
-        return State("attributes", node)
+        config = config_node(selection.obj.config) if isinstance(selection.obj, BundleBase) else None
+        return State("attributes", node, config=config)
 
 
 def _are_data(cls: type, items: Iterable[Any]) -> bool:

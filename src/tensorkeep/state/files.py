@@ -8,8 +8,9 @@ from typing import Any
 from tensorkeep.blocks.singlefile import About, file_chunks
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.record import store_metrics
+from tensorkeep.errors import warn
+from tensorkeep.state.attributes import BundleBase
 from tensorkeep.state.capture import Capture
-from tensorkeep.state.kinds import BundleBase
 from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.locations import Location, open_parent
 from tensorkeep.values.collector import collector_paused
@@ -33,3 +34,8 @@ def save(
     about = About(time.time(), config_node(config), dict(store_metrics(checked_metrics(metrics or {}))))
     size, chunks = file_chunks(Capture().draft(state), about)
     put_file(*open_parent(path), chunks, size, overwrite=overwrite)
+    if (suffix := os.path.splitext(path)[1]) in (".pt", ".pth", ".ckpt"):
+        warn(
+            f"This {suffix} file is in safetensors format, which torch.load will not expect. Read it with "
+            "tensorkeep.load, and better name it .safetensors; tensorkeep.export writes a torch.save file."
+        )

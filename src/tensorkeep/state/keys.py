@@ -23,10 +23,24 @@ class Matching:
     match: str = "name"
 
     def skips(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, glob) for glob in self.skip)
+        return any(_covers(glob, name) for glob in self.skip)
 
     def on_mismatch(self, name: str) -> str | None:
-        return next((action for glob, action in self.mismatch.items() if fnmatch.fnmatchcase(name, glob)), None)
+        return next((action for glob, action in self.mismatch.items() if _covers(glob, name)), None)
+
+    def idle(self, stored: Iterable[str], live: Iterable[str]) -> list[str]:
+        """The prefixes and globs that apply to nothing, and so are likely misspelt."""
+        if not (self.rename or self.skip or self.mismatch):
+            return []
+        plain = [spelling for key in stored for spelling in (without(key), without(without(key), _MODULE))]
+        names = [*live, *(renamed(name, self.rename) for name in plain)]
+        idle = [old for old, new in self.rename.items() if all(renamed(n, {old: f"{new}?"}) == n for n in plain)]
+        return idle + [glob for glob in (*self.skip, *self.mismatch) if not any(_covers(glob, n) for n in names)]
+
+
+def _covers(glob: str, name: str) -> bool:
+    """A module's name stands for everything in it."""
+    return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from tensorkeep.state.attributes import Attributes, selected
+from tensorkeep.state.attributes import Attributes, BundleBase, selected
 from tensorkeep.values.classes import attributes_of, describe_class, is_plain_class
 from tensorkeep.values.config import Config
 from tensorkeep.values.encode import has_rule
@@ -22,15 +22,6 @@ Kind = Literal["module", "optimizer", "generator", "attributes", "object"]
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace, Config)
-
-
-class BundleBase:
-    """What capture and restore need of a `Bundle`, which itself needs them."""
-
-    config: Any
-
-    def members(self) -> dict[str, Any]:
-        raise NotImplementedError
 
 
 def class_kind(cls: type) -> Kind | None:

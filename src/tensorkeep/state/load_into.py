@@ -33,7 +33,7 @@ def load_into(
     strict: bool = True,
     rename: Mapping[str, str] | None = None,
     skip: str | Iterable[str] = (),
-    mismatch: Mapping[str, str] | None = None,
+    mismatch: Mapping[str, str] | str | None = None,
     match: str = "name",
 ) -> LoadReport:
     """Load a module, an optimizer or another trackable object from any source, or from the first of a list that exists.
@@ -44,7 +44,8 @@ def load_into(
 
         print(tensorkeep.load_into(model, "old/model_best.pth.tar", skip=["head.*"]))
     """
-    matching = Matching(strict, dict(rename or {}), listed(skip), dict(mismatch or {}), match)
+    by_glob = {"*": mismatch} if isinstance(mismatch, str) else dict(mismatch or {})
+    matching = Matching(strict, dict(rename or {}), listed(skip), by_glob, match)
     _check_arguments(target, matching)
     if isinstance(source, Mapping):
         draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))

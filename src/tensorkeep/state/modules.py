@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, Text, fields, stored_shape, unwrap
-from tensorkeep.errors import MismatchError
+from tensorkeep.errors import MismatchError, choices
 from tensorkeep.state.buckets import replay_bucket_orders
 from tensorkeep.state.hooks import rehearse
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
@@ -45,6 +45,9 @@ class _ModuleRestore:
             pairing = pair_keys(self.stored, list(self.keys), self.matching)
         except MismatchError as error:
             raise self.plan.mismatch(self.path, [str(error)], "Use rename= or skip= to settle it.") from None
+        if idle := self.matching.idle(self.stored, self.keys):
+            message = f"{choices(idle)} in rename, skip or mismatch matches no key. They are {choices(self.keys, 6)}."
+            self.plan.warnings.append(UserWarning(message))
         report = LoadReport(renamed=pairing.renamed, skipped=pairing.skipped)
         pairs, misfits = self._sort_by_shape(pairing, report)
         tied = {self._identity(name) for name in pairs}

@@ -12,6 +12,7 @@ from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.values.memory import dtype_name
 
 Described = tuple[str | None, str, tuple[int, ...]]
+_FLAGS = ("True", "False")
 _REMEDY = "Build the optimizer as it was saved, or leave it untracked to start it afresh."
 
 
@@ -103,8 +104,10 @@ def _load(
     if tracked is not optimizer:
         for outer, inner in zip(tracked.param_groups, optimizer.param_groups, strict=True):
             outer.update((name, value) for name, value in inner.items() if name != "params")
-    for parameter in parameters_of(tracked) if resuming else ():
-        parameter.grad = None
+    if resuming:
+        tracked._opt_called = True  # or a scheduler that steps first, as at an epoch's end, warns of the order
+        for parameter in parameters_of(tracked):
+            parameter.grad = None
 
 
 def _state_of(
@@ -203,6 +206,10 @@ def _check_settings(plan: Plan, optimizer: torch.optim.Optimizer, node: Node, gr
     saved, live = (node.settings if isinstance(node, State) else None) or {}, settings_of(optimizer)
     if saved.get("class", live["class"]) != live["class"] and not groups[0].keys() >= optimizer.defaults.keys():
         raise plan.mismatch(path, [f"saved {saved['class']}, live {live['class']}"], _REMEDY)
+    # Another tool's file names no class. Torch's optimizers have gained flags over the years, but no numbers.
+    lacking = [name for name in optimizer.defaults if name not in groups[0] and live.get(name, "True") not in _FLAGS]
+    if lacking and type(optimizer).__module__.startswith("torch.optim."):
+        raise plan.mismatch(path, [f"saved without {', '.join(lacking)}, so not by {live['class']}"], _REMEDY)
     changed = [
         f"{name}: saved {saved[name]}, now {value}" for name, value in live.items() if saved.get(name, value) != value
     ]

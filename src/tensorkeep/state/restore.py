@@ -7,16 +7,17 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, fields, path_text, stored_shape, unwrap
-from tensorkeep.errors import bullet_lines
+from tensorkeep.errors import bullet_lines, choices
 from tensorkeep.state import attributes, generators
-from tensorkeep.state.attributes import Attributes
+from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.containers import Containers, require_saved, set_attribute, stores_fields
 from tensorkeep.state.keys import Matching
-from tensorkeep.state.kinds import BundleBase, classes_in, is_code, is_helper, kind_of
+from tensorkeep.state.kinds import classes_in, is_code, is_helper, kind_of
 from tensorkeep.state.modules import plan_module
 from tensorkeep.state.optimizers import is_ordinary, plan_optimizer
 from tensorkeep.state.plan import Plan, is_tensor_node
 from tensorkeep.state.report import LoadReport
+from tensorkeep.state.schedulers import check_scheduler
 from tensorkeep.state.sharing import Sharing
 from tensorkeep.state.tensors import fill_live
 from tensorkeep.values.settings import config_change, config_node
@@ -34,6 +35,8 @@ class Restore:
         self.plan.decoder.live_classes.update(classes_in(live))
         if isinstance(live, (torch.Tensor, np.ndarray)) and stored_shape(node) != tuple(live.shape):
             raise self._shape_mismatch(live, node, path)
+        if type(live) is dict and isinstance(unwrap(node), Entries):
+            self._note_dropped_keys(live, fields(node), path)
         if isinstance(live, torch.Tensor):
             self._fill(live, node, path)
         elif (value := self.slot(live, node, path)) is not live:
@@ -130,14 +133,14 @@ class Restore:
                 )
             state = self.merge(live.state_dict(), unwrap(node), path)
             if isinstance(live, torch.optim.lr_scheduler.LRScheduler):
-                self._check_scheduler(live, node, path)
+                check_scheduler(self.plan, live, state, path)
             self.plan.later(functools.partial(_load_state, live, state))
 
-    def _check_scheduler(self, live: Any, node: Node, path: Path) -> None:
-        """A scheduler takes any dict for its state, that of another sort of scheduler too."""
-        if new := sorted(name for name in live.state_dict().keys() - fields(node).keys() if not name.startswith("_")):
-            doubt = f"which keep their live values. Was it a {type(live).__name__}?"
-            self.plan.warnings.append(UserWarning(f"{path_text(path)} was saved without {new}, {doubt}"))
+    def _note_dropped_keys(self, live: dict[Any, Any], stored: dict[str, Node], path: Path) -> None:
+        if new := [key for key in live if isinstance(key, str) and key not in stored]:
+            remedy = "If the script has gained them since, set them after the resume, as with setdefault."
+            message = f"{path_text(path)} was saved without {choices(new, 6)}, and so loses them. {remedy}"
+            self.plan.warnings.append(UserWarning(message))
 
     def _attributes(self, selection: Attributes, node: Node, path: Path) -> None:
         if not isinstance(unwrap(node), Entries):

@@ -27,7 +27,8 @@ class Conversion:
                 raise MismatchError(f"{name} has the shape {shape}, so it cannot be trimmed to {rows} rows.")
             shape = (rows, *shape[1:])
         width = array.nbytes // max(1, math.prod(array.shape))
-        if self.dtype and "float" in dtype and not dtype.startswith("float4"):
+        is_counter = name.rpartition(".")[2] == "step"  # an optimizer's would stop counting in a short float
+        if self.dtype and "float" in dtype and not dtype.startswith("float4") and not is_counter:
             dtype, width = dtype_name(self.dtype), self.dtype.itemsize
         return Array(dtype, shape, math.prod(shape) * width)
 

@@ -58,8 +58,20 @@ def write_safetensors(
 
     if shard_size:
         _write_shards(out, shard_size, {name: new.nbytes for name, (_, new) in tensors.items()}, write)
-    else:
-        write(*((open_storage(out), _WEIGHTS) if is_folder else open_parent(out)), names)
+        return
+    storage, file = (open_storage(out), _WEIGHTS) if is_folder else open_parent(out)
+    stale = [_INDEX, *_indexed_files(storage)] if file == _WEIGHTS else []
+    write(storage, file, names)
+    for name in stale:
+        if name != file:
+            storage.delete(name)
+
+
+def _indexed_files(storage: Storage) -> set[str]:
+    """The shards of an earlier export, which this one replaces."""
+    present = set(storage.names(""))
+    homes = read_json_object(storage.read(_INDEX), _INDEX).get("weight_map", {}) if _INDEX in present else {}
+    return {file for file in present.intersection(map(str, homes.values())) if file.endswith(".safetensors")}
 
 
 def _write_shards(
@@ -72,8 +84,7 @@ def _write_shards(
             shards, filled = [*shards, []], 0
         shards[-1].append(name)
         filled += size
-    present = set(storage.names(""))
-    old = read_json_object(storage.read(_INDEX), _INDEX).get("weight_map", {}).values() if _INDEX in present else ()
+    present, stale = set(storage.names("")), _indexed_files(storage)
     for mark in itertools.count():
         files = [f"model{mark or ''}-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)]
         if present.isdisjoint(files):
@@ -86,7 +97,7 @@ def _write_shards(
     )
     put_file(storage, _INDEX, lambda: [index], len(index))
     # Readers prefer a single file to an index, so the one that this export replaces must go too.
-    for file in present.intersection([_WEIGHTS, *(file for file in old if str(file).endswith(".safetensors"))]):
+    for file in (_WEIGHTS, *stale):
         storage.delete(file)
 
 

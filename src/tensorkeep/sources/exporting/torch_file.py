@@ -74,8 +74,7 @@ class _PlainDecoder(Decoder):
                 self.before.append(str(key))
                 self.after.append(str(name))
                 new = self._conversion.converted(str(name), child)
-                # An optimizer's step counter would stop counting in a short float.
-                if (new.dtype, new.shape) != (child.dtype, child.shape) and key != "step":
+                if (new.dtype, new.shape) != (child.dtype, child.shape):
                     self.flush()
                     rows = item.detach()[: new.shape[0]] if new.shape else item.detach()
                     item = self._converted.setdefault(
