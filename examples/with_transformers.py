@@ -8,11 +8,10 @@ import sys
 
 import transformers
 
-import tensorkeep
 from tensorkeep.integrations.transformers import TensorkeepTrainer
 
 
-def train(folder, lora=False, trainer_class=TensorkeepTrainer):
+def train(folder, lora=False, trainer_class=TensorkeepTrainer, resume=True):
     transformers.set_seed(0)
     config = transformers.GPT2Config(vocab_size=256, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(config)
@@ -35,7 +34,7 @@ def train(folder, lora=False, trainer_class=TensorkeepTrainer):
         load_best_model_at_end=True,
     )
     trainer = trainer_class(model, arguments, train_dataset=rows[:80], eval_dataset=rows[80:])
-    trainer.train(resume_from_checkpoint=tensorkeep.Run(f"{folder}/tensorkeep").latest is not None)
+    trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
     return trainer
 

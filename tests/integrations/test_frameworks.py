@@ -1,6 +1,7 @@
 import os
 import re
 import runpy
+import shutil
 import threading
 from pathlib import Path
 from unittest import mock
@@ -11,15 +12,19 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
 from ranks import on_ranks
 from servers import free_port
 from support import ROOT, assert_same, cli, flip_bit, largest_file, run_python, steps_of
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import get_last_checkpoint
 
 import tensorkeep
 from tensorkeep.integrations.accelerate import track_accelerator
 from tensorkeep.integrations.lightning import ExactResume, TensorkeepCheckpointIO, load_from_checkpoint
 from tensorkeep.integrations.transformers import TensorkeepMixin
+from tensorkeep.sources.pointer import write_pointer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -67,6 +72,62 @@ def test_lightning_resumes_exactly_from_every_checkpoint(tmp_path, saving):
     assert len(starts) >= 2
     for start in starts:
         assert_same(fit(start.name, start), unbroken, start.name)
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_lightning_resumes_exactly_after_an_exception_and_at_an_epochs_end(tmp_path, reload, own_generator):
+    class Shuffled(example("lightning")["Regression"]):
+        failing = None
+
+        def training_step(self, inputs):
+            if self.global_step == self.failing:
+                raise KeyError
+            return super().training_step(inputs)
+
+        def train_dataloader(self):
+            rows = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+            generator = torch.Generator().manual_seed(self.current_epoch * reload) if own_generator else None
+            return tensorkeep.ResumableLoader(DataLoader(rows, 16, shuffle=True, generator=generator))
+
+    def fit(folder, start=None, failing=None):
+        lightning.seed_everything(int(start is not None))
+        saving = ModelCheckpoint(tmp_path / folder, save_top_k=-1, save_last=True, save_on_exception=True)
+        options = {"reload_dataloaders_every_n_epochs": reload, "callbacks": [saving, ExactResume()], **QUIET}
+        (model := Shuffled()).failing = failing
+        lightning.Trainer(max_epochs=3, plugins=[TensorkeepCheckpointIO()], **options).fit(model, ckpt_path=start)
+        return model.state_dict()
+
+    unbroken = fit("unbroken")
+    assert_same(fit("boundary", tmp_path / "unbroken" / "epoch=0-step=4.ckpt"), unbroken)
+    with pytest.raises(KeyError):
+        fit("failed", failing=6)
+    assert_same(fit("failed", tmp_path / "failed" / "last.ckpt"), unbroken)
+
+
+def test_lightning_around_a_fit(folder, tmp_path):
+    class Slashed(example("lightning")["Regression"]):
+        lr = 0.01
+
+        def validation_step(self, inputs):
+            self.log("val/loss", -float(self.current_epoch))
+            if self.current_epoch == 2 and not (folder / "kept.ckpt").exists():
+                self.trainer.strategy.checkpoint_io.load_checkpoint(folder / "last.ckpt")  # waits for it
+                shutil.copy(folder / "last.ckpt", folder / "kept.ckpt")
+
+    saving = ModelCheckpoint(folder, "{epoch}-{val/loss:.0f}", monitor="val/loss", save_last=True)
+    plugins, callbacks = [TensorkeepCheckpointIO(keep_last=1)], [saving, ExactResume()]
+    trainer = lightning.Trainer(max_epochs=5, plugins=plugins, callbacks=callbacks, default_root_dir=tmp_path, **QUIET)
+    Tuner(trainer).lr_find(model := Slashed(), num_training=3, update_attr=False)
+    trainer.fit(model)
+    assert steps_of(folder / "tensorkeep") == [20, 50, 50] and list(folder.rglob("tensorkeep")) == [
+        folder / "tensorkeep"
+    ]
+    assert [tensorkeep.Checkpoint(path).step for path in (folder / "kept.ckpt", saving.best_model_path)] == [20, 50]
+    assert "one of the runs in it: 'tensorkeep'" in cli("verify", folder, status=1)
+    trainer.save_checkpoint(tmp_path / "release" / "final.ckpt")
+    shutil.copytree(tmp_path / "release", tmp_path / "copy")
+    assert_same(tensorkeep.load(tmp_path / "copy" / "final.ckpt")["state_dict"], model.state_dict())
 
 
 def test_lightning_top_k_best_loading_and_export(folder, tmp_path):
@@ -151,7 +212,7 @@ def test_transformers_killed_and_damaged(tmp_path, folder, lora):
     train = example("transformers")["train"]
     with pytest.warns(UserWarning, match="Resuming from an earlier"):
         resumed = train(folder, bool(lora))
-    stock = train(tmp_path / "stock", bool(lora), transformers.Trainer)
+    stock = train(tmp_path / "stock", bool(lora), transformers.Trainer, resume=False)
     assert_same(dict(resumed.model.state_dict()), dict(stock.model.state_dict()))
     ours, theirs = (
         sorted(path.name for path in Path(t.args.output_dir).glob("checkpoint-*")) for t in (resumed, stock)
@@ -162,6 +223,31 @@ def test_transformers_killed_and_damaged(tmp_path, folder, lora):
         folder / "tensorkeep"
     )
     assert {"model", "optimizer", "scheduler"} < set(tensorkeep.Checkpoint(tmp_path / "imported").parts)
+
+
+def test_transformers_over_a_stock_trainers_folder(folder, tmp_path):
+    train = example("transformers")["train"]
+    stock = train(folder, trainer_class=transformers.Trainer, resume=False)
+    with pytest.raises(tensorkeep.ConflictError, match="holds checkpoints"):
+        train(folder, resume=False)
+    shutil.copytree(folder / "checkpoint-20", tmp_path / "shorter" / "checkpoint-20")
+    train(tmp_path / "shorter")
+    assert steps_of(tmp_path / "shorter" / "tensorkeep") == [24]
+    with pytest.warns(UserWarning, match="checkpoint-24 held another training's files"):
+        resumed = train(folder, resume=str(folder / "checkpoint-20"))
+    assert_same(dict(resumed.model.state_dict()), dict(stock.model.state_dict()))
+    assert not (folder / "checkpoint-24/model.safetensors").exists()
+    assert len(list(folder.glob("replaced-*-checkpoint-24/model.safetensors"))) == 1
+
+
+def test_transformers_after_a_killed_save_and_with_a_copied_folder(folder):
+    run_python(KILLED_IN_A_SAVE, 2, ROOT / "examples/with_transformers.py", folder, status=-9)
+    for name in ("checkpoint-4-kept", "checkpoint-8"):
+        shutil.copytree(folder / "checkpoint-4", folder / name, dirs_exist_ok=True)
+    write_pointer(folder / "checkpoint-8/checkpoint.tensorkeep", "../tensorkeep", "8")  # the kill may have come first
+    with pytest.warns(UserWarning, match="checkpoint-8 never finished"):
+        example("transformers")["train"](folder, resume=get_last_checkpoint(folder))
+    assert [tensorkeep.Checkpoint(folder / name).step for name in ("checkpoint-4-kept", "checkpoint-24")] == [4, 24]
 
 
 def test_accelerate_killed_and_damaged(tmp_path, folder):

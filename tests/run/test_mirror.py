@@ -45,11 +45,20 @@ def test_an_old_pin_that_arrives_late_is_not_the_latest(tmp_path, folder):
     assert steps_of(mirror) == [1, 2, 5] and tensorkeep.Checkpoint(f"{mirror}@old").step == 1
 
 
-def test_a_damaged_checkpoint_comes_back_from_the_mirror(folder, url):
-    train(folder, url, 3)
+def test_a_pin_on_the_mirror_holds_and_one_taken_from_the_run_goes(folder, tmp_path):
+    train(folder, mirror := tmp_path / "mirror", 3)[0].latest.pin("local")
+    train(folder, mirror, 4)[0].mirrored.pin("archive")
+    tensorkeep.Checkpoint(f"{folder}@local").unpin("local")
+    train(folder, mirror, 4)
+    train(folder, mirror, 5)
+    assert (steps_of(folder), steps_of(mirror)) == ([2, 5], [2, 4, 5])
+
+
+def test_a_damaged_checkpoint_comes_back_from_the_mirror(tmp_path, place):
+    train(folder := tmp_path / "local", place, 3)
     flip_tensor(folder, 3, "state/changing")
     with pytest.warns(UserWarning, match="state/changing"):
-        run, _ = train(folder, url, 4)
+        run, _ = train(folder, place, 4)
     assert run.resumed_from.step == 3 and "0 damaged" in cli("verify", folder)
 
 

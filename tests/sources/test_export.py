@@ -85,3 +85,10 @@ def test_a_step_counter_is_not_cast(file, tmp_path, name, key):
     tensorkeep.export(file, tmp_path / name, dtype="bf16")
     found = tensorkeep.Checkpoint(tmp_path / name).tensors()
     assert (found["w"].dtype, found[key].dtype) == ("bfloat16", "float32")
+
+
+def test_a_folder_whose_library_would_pass_over_the_export(file, folder):
+    tensorkeep.save({"a": torch.ones(1)}, file)
+    tensorkeep.Config().to_json(folder / "adapter_config.json")
+    with pytest.raises(tensorkeep.ConflictError, match="adapter_config.json.*save_pretrained"):
+        tensorkeep.export(file, folder)

@@ -32,6 +32,10 @@ def seal(rest: bytes, opening: bytes = _OPENING) -> bytes:
     return opening + hexdigest(rest).encode() + rest
 
 
+def is_sealed(first_bytes: bytes | memoryview) -> bool:
+    return first_bytes[: len(_OPENING)] == _OPENING
+
+
 def is_intact(data: bytes | bytearray, opening: bytes = _OPENING) -> bool:
     end = len(opening) + 32
     return data[:end] == opening + hexdigest(memoryview(data)[end:]).encode()

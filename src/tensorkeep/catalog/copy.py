@@ -22,8 +22,9 @@ _RANGE = 8 << 20
 
 
 class Copier:
-    def __init__(self, committer: Committer) -> None:
-        self.committer, self.target = committer, committer.storage
+    def __init__(self, committer: Committer, *, link: bool = True) -> None:
+        """`link`: hard links will do. They will not for a mirror, which must outlive damage to the run's files."""
+        self.committer, self.target, self._link = committer, committer.storage, link
         self._sound: set[Block] = set()
         """The blocks of the last copy, which this process has verified."""
 
@@ -126,7 +127,7 @@ class Copier:
                     yield memoryview(chunk)
                     progress(len(chunk))
 
-        if self.target.link(new, source, old):
+        if self._link and self.target.link(new, source, old):
             progress(size)
         else:
             self.target.write(new, chunks)

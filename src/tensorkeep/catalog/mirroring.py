@@ -75,6 +75,8 @@ def follow_notes(run: Catalog, mirror: Catalog, *, removals: bool) -> None:
             annotate.add_metrics(mirror, copy.number, entry.metrics)
         for pin in set(entry.pins) - set(copy.pins):
             annotate.pin(mirror, copy.number, pin)
-        for pin in set(copy.pins) - set(entry.pins):
+        # Only those that the run has taken away: one may have been put on the mirror itself.
+        unpinned = {note.unpin for note in entry.notes.values() if note}
+        for pin in set(copy.pins).difference(entry.pins) & unpinned:
             annotate.unpin(mirror, copy.number, pin)
     prune(mirror, run.policy())

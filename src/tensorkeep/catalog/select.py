@@ -78,6 +78,11 @@ def is_pin_name(name: object) -> bool:
     return isinstance(name, str) and name not in ("best", "latest") and bool(_PIN.fullmatch(name))
 
 
+def as_pin_name(text: str) -> str:
+    """For text that begins with a word of ours."""
+    return re.sub(r"[^\w.+=-]", "_", text)[:100]
+
+
 def check_pin_name(name: str) -> None:
     if not is_pin_name(name):
         raise ValueError(

@@ -22,7 +22,7 @@ class Mirror:
         self.storage, self._timeout = open_storage(location, timeout), timeout
         if self.storage.identity == run.identity:
             raise ValueError(f"mirror={self.storage.location!r} is the run itself. Name another place.")
-        self._run, self._copier = Catalog(run), Copier(Committer(self.storage))
+        self._run, self._copier = Catalog(run), Copier(Committer(self.storage), link=False)
         self.in_use: Collection[str] = ()
         """The run's files that are being sent. Were they swept, a mirror slower than the saves would never get one."""
         self._changed = threading.Condition()

@@ -5,13 +5,14 @@ import contextlib
 import functools
 import math
 import os
-import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tensorkeep.catalog.names import random_id
 from tensorkeep.catalog.record import Policy, Record
+from tensorkeep.catalog.select import as_pin_name, current_line
 from tensorkeep.catalog.team import Solo
 from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, warn
@@ -19,19 +20,18 @@ from tensorkeep.run.background import Background
 from tensorkeep.run.parts import check_part_names
 from tensorkeep.run.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint, load
-from tensorkeep.sources.pointer import Pointer, read_pointer, write_pointer
+from tensorkeep.sources.pointer import RUN_NAME, Pointer, read_pointer, write_pointer
 from tensorkeep.sources.resolve import find_run
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.values.snapshot import Snapshots
-
-RUN_NAME = "tensorkeep"
 
 
 class NamedFiles:
     """Saves and removals happen in order, in the background. After a failure the rest are not done."""
 
     def __init__(self, folder: str, keep_last: int) -> None:
+        self._folder = folder
         self._storage = open_storage(os.path.join(folder, RUN_NAME))
         self._saver = Saver(Writer(self._storage), Policy(keep_last=keep_last), None, None, None)
         self._last = Background(self._storage)
@@ -50,9 +50,10 @@ class NamedFiles:
             self.wait()
         draft = LenientCapture().draft(parts)
         self._buffers[twin].freeze(draft)
-        pin = re.sub(r"[^\w.+=-]", "_", f"file-{os.path.basename(path)[:60]}-{random_id()[:8]}")
+        pin = as_pin_name(f"file-{os.path.basename(path)[:60]}-{random_id()[:8]}")
+        run = Path(os.path.relpath(self._folder, os.path.dirname(path)), RUN_NAME).as_posix()
         if reserve_name and not os.path.lexists(path):
-            write_pointer(path, RUN_NAME, pin)
+            write_pointer(path, run, pin)
 
         def commit() -> None:
             if not self._attached:
@@ -63,9 +64,9 @@ class NamedFiles:
                 draft, Record(step=step, time=time.time(), pin=pin), Solo(), collections.deque(), full=False
             )
             before = _own_pointer(path)
-            write_pointer(path, RUN_NAME, pin)
+            write_pointer(path, run, pin)
             if before and before.at != pin:
-                _release(before)
+                _release(before, path)
 
         self._then(commit)
 
@@ -102,7 +103,7 @@ def load_or_fall_back(path: str, usable: Callable[[list[str]], bool]) -> Any:
         pointer = read_pointer(path)
         entries = catalog.entries() if pointer and (catalog := find_run(pointer.run)) else []
         limit = min((entry.number for entry in entries if pointer and pointer.at in entry.pins), default=math.inf)
-        for entry in reversed(entries):
+        for entry in reversed(current_line(entries)):
             if pointer and entry.number < limit and usable(entry.parts):
                 with contextlib.suppress(DamagedError):
                     value = load(f"{pointer.run}@#{entry.number}")
@@ -112,12 +113,15 @@ def load_or_fall_back(path: str, usable: Callable[[list[str]], bool]) -> Any:
 
 
 def _own_pointer(path: str) -> Pointer | None:
-    with contextlib.suppress(CheckpointError):
+    with contextlib.suppress(CheckpointError, OSError):
         return None if os.path.islink(path) else read_pointer(path)
     return None
 
 
-def _release(pointer: Pointer) -> None:
+def _release(pointer: Pointer, path: str) -> None:
+    """Unless someone has copied the file that `path` was, to keep its checkpoint."""
+    if any(_own_pointer(str(sibling)) == pointer for sibling in Path(path).parent.glob("*")):
+        return
     with contextlib.suppress(NotFoundError):
         Checkpoint(f"{pointer.run}@{pointer.at}").unpin(pointer.at)
 
@@ -127,4 +131,4 @@ def _remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.remove(path)
     if pointer:
-        _release(pointer)
+        _release(pointer, path)

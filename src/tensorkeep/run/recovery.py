@@ -1,5 +1,7 @@
 """Bring back from the mirror what a resume lacks."""
 
+import logging
+
 from tensorkeep.catalog import mirroring
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import Committer
@@ -10,6 +12,8 @@ from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.storage.failures import UnreachableError
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
+
+logger = logging.getLogger("tensorkeep")
 
 _BRIEF = 5.0
 """The seconds that a resume waits for a mirror that it can do without."""
@@ -33,6 +37,8 @@ class Recovery:
             self._tried.add(entry.number)
             was_empty = not run.entries()
             if self._copy(entry):
+                places = run.storage.location, entry.record.step, self._mirror.location
+                logger.warning("%s takes step %d from its mirror, %s.", *places)
                 # The best and the pins as well, or retention would begin again without them.
                 for other in mirroring.worth_mirroring(mirror.entries(), mirror.policy()) if was_empty else ():
                     if other.number not in self._tried and other.order < entry.order:
@@ -57,7 +63,7 @@ class Recovery:
 
     def _copy(self, entry: Entry) -> bool:
         try:
-            Copier(self._committer).copy(self._mirror, entry, in_order=True)
+            Copier(self._committer, link=False).copy(self._mirror, entry, in_order=True)
         except DamagedError as error:
             self.notices.append(str(error))
             return False

@@ -15,6 +15,7 @@ from tensorkeep.foreign.layouts.survey import survey_file, survey_folder
 from tensorkeep.foreign.lazy import foreign_draft
 from tensorkeep.foreign.regions import reading
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.pointer import RUN_NAME
 from tensorkeep.storage.locations import open_parent, open_storage, stat_of
 from tensorkeep.values.settings import config_node
 
@@ -58,6 +59,8 @@ def survey(location: str) -> Layout:
         raise NotFoundError(f"{location} {'holds no checkpoint' if stat else 'does not exist'}.{_runs_in(location)}")
     if not layout.checkpoints:
         raise DamagedError(f"{location} holds no checkpoint that can be read:{bullet_lines(layout.problems)}")
+    if stat and stat.is_folder and stat_of(f"{location}/{RUN_NAME}/{RECORDS}"):
+        warn(f"{location} also holds a run, which this leaves out. To read that, name {location}/{RUN_NAME}.")
     return layout
 
 

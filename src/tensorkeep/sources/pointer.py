@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from tensorkeep.blocks.seal import FORMAT, seal_json, unseal_json
+from tensorkeep.blocks.seal import FORMAT, is_sealed, seal_json, unseal_json
 from tensorkeep.storage.locations import Location, open_parent, write_small_file
 
+RUN_NAME = "tensorkeep"
+"""Of the run that a framework's folder has beside its pointers."""
 POINTER_IN_FOLDER = "checkpoint.tensorkeep"
 _MOST_BYTES = 4096
 
@@ -37,7 +39,7 @@ def read_pointer(path: Location) -> Pointer | None:
         return read_pointer(os.path.join(path, POINTER_IN_FOLDER))
     if not stat or stat.is_folder or stat.size > _MOST_BYTES:
         return None
-    if not (data := storage.read(name)).startswith(b'{"checksum":"'):
+    if not is_sealed(data := storage.read(name)):
         return None
     stored = unseal_json(data, _Stored, os.fspath(path))
     return Pointer(os.path.normpath(os.path.join(storage.identity, stored.run)), stored.at)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from tensorkeep.blocks.seal import is_sealed
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece, is_state_dict, numbers_in
@@ -31,6 +32,7 @@ def read_numbered(folder: Folder, open_folder: OpenFolder) -> Layout | None:
     files = [
         name for name in names if folder.is_checkpoint(name) or (name.endswith(_SUFFIXES) and folder.is_file(name))
     ]
+    files = [name for name in files if not is_sealed(folder.data(name)[:64])]  # pointers into a run
     groups = _by_step([*subfolders, *(name for name in files if _NUMBER.search(name))])
     if not groups and not any(name.startswith(_TRAIN_STATE) for name in files):
         return None

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from tensorkeep.blocks.contents import Progress
+from tensorkeep.errors import ConflictError
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.exporting.conversion import Conversion
 from tensorkeep.sources.exporting.safetensors import write_safetensors
@@ -15,6 +16,7 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.storage.locations import Location, stat_of
 
+_OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 
@@ -53,8 +55,14 @@ def write_export(
     is_folder = bool(stat and stat.is_folder) or not os.path.splitext(out)[1]
     suffixes = ".safetensors", *_TORCH_SUFFIXES
     if not is_folder and (shard_size or not out.endswith(suffixes)):
-        wanted = "a folder, for shards" if shard_size else f"a folder, or a file ending in {', '.join(suffixes)}"
-        raise ValueError(f"Cannot export to {out}. Name {wanted}.")
+        wanted = "for shards" if shard_size else f"or a file ending in {', '.join(suffixes)}"
+        raise ValueError(f"Cannot export to {out}. Name a folder, as in {out}/, {wanted}.")
+
+    if is_folder and stat and (rival := next((n for n in _OTHER_WEIGHTS if stat_of(f"{out}/{n}")), None)):
+        raise ConflictError(
+            f"{out} has {rival}, so its library would pass over the model.safetensors of an export. "
+            "Use load_into on the model, and then its save_pretrained."
+        )
 
     def write(opened: Opened) -> None:
         if not is_folder and out.endswith(_TORCH_SUFFIXES):

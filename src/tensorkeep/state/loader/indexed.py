@@ -76,14 +76,18 @@ class IndexedPasses:
             yield batch
 
     def detail(self, position: Position) -> dict[str, Any]:
-        return position.detail or {
+        now = {
             "generators": [generators.state_of(generator) for generator in generators_in(self._order)],
             "samplers": [copy.deepcopy(sampler.state_dict()) for sampler in self._samplers() if is_stateful(sampler)],
+        }
+        replicas = getattr(self._sampler, "num_replicas", None)
+        begun = position.detail or now | {
             "batch_size": self._batch_size,
-            "replicas": getattr(self._sampler, "num_replicas", None),
+            "replicas": replicas,
             "offset": 0,
             "mark": None,
         }
+        return begun | {"now": now}
 
     def adopt(self, position: Position) -> None:
         detail, replicas = position.detail, getattr(self._sampler, "num_replicas", None)
@@ -99,13 +103,13 @@ class IndexedPasses:
                 "The batch size or the number of ranks has changed. The data position carries over in samples, "
                 "so the batches are not those of an unbroken run."
             )
-        self._rewind(detail)
+        # The rest of this epoch rewinds further, but `set_epoch` may leave it for the next.
+        self._rewind(detail["now"])
 
     def _samplers(self) -> list[Any]:
         return [self._order] if self._sampler is self._order else [self._order, self._sampler]
 
     def _rewind(self, detail: dict[str, Any]) -> None:
-        """Put the sampler as it was when the epoch began."""
         for generator, state in zip(generators_in(self._order), detail["generators"], strict=False):
             generators.set_state(generator, state)
         for sampler, state in zip(filter(is_stateful, self._samplers()), detail["samplers"], strict=False):
