@@ -180,7 +180,7 @@ def test_a_failed_lightning_save_removes_nothing(folder):
 def lightning_ddp(rank, folder):
     train = example("lightning")["train"]
     unbroken = train(f"{folder}/run", devices=2, strategy="ddp", accelerator="cpu", limit_train_batches=5).state_dict()
-    assert tensorkeep.load(f"{folder}/run/last.ckpt")["global_step"] == 12
+    assert tensorkeep.load(f"{folder}/run/last.ckpt")["global_step"] in (12, 15)  # Lightning 2.6.0 saves at the end too
     assert_same(train(f"{folder}/run", devices=2, strategy="ddp", accelerator="cpu").state_dict(), unbroken)
 
 

@@ -28,7 +28,8 @@ def test_part_dtype_rename_and_trim(folder, tmp_path, name):
         "*words=150000",
     )
     expected = {"new.count": torch.tensor(3), "new.words": words[:150_000].bfloat16()}
-    assert_same(dict(sorted(torch.load(tmp_path / name).items())), expected)
+    read = torch.load if name.endswith(".pt") else safetensors.torch.load_file
+    assert_same(dict(sorted(read(tmp_path / name).items())), expected)
     assert "matches no tensor" in cli("export", folder, tmp_path / name, "--trim", "typo=1", status=1)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import PrefixStore
+from torch.distributed.distributed_c10d import PrefixStore, _get_process_group_store
 
 from tensorkeep.catalog.team import Answer, Offer, Solo, Team
 from tensorkeep.errors import CheckpointError
@@ -43,7 +43,7 @@ def connect(group: Any, timeout: float) -> Ranks:
     if group.size() == 1:
         return Ranks(Solo(), Solo())
     # Not `new_group`: a last save must outlive `destroy_process_group`, and other groups' ranks need not join in.
-    store = group.get_group_store()
+    store = _get_process_group_store(group)
     number = store.add(f"tensorkeep/connections/{group.rank()}", 1)
     return Ranks(*(Channel(PrefixStore(f"tensorkeep/{number}/{use}", store), group, timeout) for use in Ranks._fields))
 
