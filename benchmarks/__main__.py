@@ -3,46 +3,40 @@
 import argparse
 import os
 import platform
+import sys
 
 import torch
 
 from benchmarks import chart, frameworks, long_runs, memory, ranks, remote, saving
-from benchmarks.harness import REPEATS, RESULTS, Report
+from benchmarks.harness import REPEATS, RESULTS, in_own_process, measured
+from benchmarks.report import Report
 
-SECTIONS = {
-    section.__name__: section
-    for section in (
-        *(
-            saving.full,
-            saving.restores,
-            saving.lora,
-            saving.small,
-            saving.agents,
-            saving.training,
-            memory.memory,
-            memory.scale,
-        ),
-        *(
-            long_runs.long_runs,
-            ranks.ranks,
-            ranks.large_index,
-            remote.compression,
-            remote.transfer,
-            frameworks.frameworks,
-        ),
-    )
+CHAPTERS = {
+    "One process": [saving.full, saving.restores, saving.lora, saving.small, saving.agents, saving.training],
+    "Memory, and ten times the size": [memory.memory, memory.scale],
+    "Long runs": [long_runs.long_runs],
+    "Several ranks": [ranks.ranks, ranks.large_index],
+    "Compression and transfer": [remote.compression, remote.transfer],
+    "Frameworks": [frameworks.frameworks],
 }
+NAMES = [section.__name__ for sections in CHAPTERS.values() for section in sections]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-    names = parser.parse_args().sections or list(SECTIONS)
-    if unknown := set(names) - SECTIONS.keys():
-        parser.error(f"no section {sorted(unknown)}; choose from {', '.join(SECTIONS)}")
+    parser.add_argument("sections", nargs="*", help=", ".join(NAMES))
+    names = parser.parse_args().sections or NAMES
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"no section {sorted(unknown)}; choose from {', '.join(NAMES)}")
     versions = f"Python {platform.python_version()}, torch {torch.__version__}"
-    print(f"{os.cpu_count()} cores, {platform.system()}, {versions}; {REPEATS} repeats")
-    report = Report()
-    for name in names:
-        SECTIONS[name](report)
-    report.conclude()
-    chart.draw(report.medians, RESULTS / "chart.png")
+    print(f"{os.cpu_count()} cores, {platform.system()}, {versions}; {REPEATS} repeats\n")
+    everything = Report()
+    for chapter, sections in CHAPTERS.items():
+        report = Report()
+        for section in sections:
+            if section.__name__ in names:
+                print(f"measuring {section.__name__}", file=sys.stderr)
+                report.extend(in_own_process(measured, section))
+        if report.measurements:
+            print(f"## {chapter}\n\n{report.markdown()}", flush=True)
+        everything.extend(report)
+    chart.draw({m.title: m.medians for m in everything.measurements}, RESULTS / "chart.png")

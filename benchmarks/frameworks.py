@@ -17,7 +17,8 @@ import transformers
 
 import tensorkeep
 from benchmarks import workloads
-from benchmarks.harness import Report, interleaved, remove, scratch, seconds, size_of
+from benchmarks.harness import interleaved, remove, scratch, seconds, size_of
+from benchmarks.report import Report
 from benchmarks.workloads import Workload
 from tensorkeep.integrations.accelerate import track_accelerator
 from tensorkeep.integrations.lightning import TensorkeepCheckpointIO
@@ -31,11 +32,11 @@ def _lightning(workload: Workload, folder: Path, ours: bool) -> Saving:
     module, plugins = lightning.LightningModule(), [TensorkeepCheckpointIO()] * ours
     module.model = workload.parts["model"]
     trainer = lightning.Trainer(plugins=plugins, logger=False)
-    trainer.strategy.connect(module)
-    module.trainer, trainer.strategy.optimizers = trainer, [workload.parts["optimizer"]]
-    return lambda step: trainer.save_checkpoint(
-        folder / f"{step}.ckpt"
-    ), lambda: tensorkeep.Run(folder / "tensorkeep").latest
+    module.trainer = trainer
+    trainer.strategy.connect(module)  # as `fit` does
+    trainer.strategy.optimizers = [workload.parts["optimizer"]]
+    run = tensorkeep.Run(folder / "tensorkeep")
+    return lambda step: trainer.save_checkpoint(folder / f"{step}.ckpt"), lambda: run.latest
 
 
 def _transformers(workload: Workload, folder: Path, ours: bool) -> Saving:

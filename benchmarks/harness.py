@@ -1,20 +1,24 @@
-"""Time contenders in turn, and report medians, spread and ratios."""
+"""Time contenders in turn."""
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import shutil
-import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+from benchmarks.report import Report, Samples
 
 REPEATS = int(os.environ.get("REPEATS", "5"))
 RESULTS = Path("build/benchmarks")
 
-Samples = dict[str, list[float]]
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -63,35 +67,13 @@ def remove(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-@dataclass
-class Report:
-    """Prints Markdown as results come, and keeps them for the chart."""
-
-    medians: dict[str, dict[str, float]] = field(default_factory=dict)
-    targets: list[tuple[str, float, str, bool]] = field(default_factory=list)
-
-    def table(self, title: str, samples: Samples, unit: str = "ms") -> dict[str, float]:
-        scale = {"ms": 1e3, "µs": 1e6, "MB": 1e-6}[unit]
-        medians = self.medians[title] = {name: statistics.median(values) for name, values in samples.items()}
-        ours = next(iter(medians.values()))
-        print(f"\n### {title}\n\n| | median, {unit} | range | first row / this |\n|---|--:|--:|--:|")
-        for name, values in samples.items():
-            low, middle, high = (_figure(value * scale) for value in (min(values), medians[name], max(values)))
-            ratio = f"{ours / medians[name]:.2f}" if min(ours, medians[name]) > 0 else ""
-            print(f"| {name} | {middle} | {f'{low} to {high}' if len(values) > 1 else ''} | {ratio} |", flush=True)
-        return medians
-
-    def at_most(self, measure: str, value: float, limit: float) -> None:
-        self.targets.append((measure, value, f"at most {limit:g}", value <= limit))
-
-    def at_least(self, measure: str, value: float, limit: float) -> None:
-        self.targets.append((measure, value, f"at least {limit:g}", value >= limit))
-
-    def conclude(self) -> None:
-        print("\n### Targets\n\n| measure | measured | target | |\n|---|--:|---|---|")
-        for measure, value, target, met in self.targets:
-            print(f"| {measure} | {value:.3g} | {target} | {'met' if met else '**missed**'} |")
+def in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
+    """So that it inherits no heap, buffers or threads from what was measured before."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+def measured(section: Callable[[Report], None]) -> Report:
+    with contextlib.redirect_stdout(sys.stderr):  # frameworks print, and the output is the report's
+        section(report := Report())
+    return report

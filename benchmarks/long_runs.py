@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 import tensorkeep
 from benchmarks import workloads
-from benchmarks.harness import Report, interleaved, scratch, seconds
+from benchmarks.harness import interleaved, scratch, seconds
+from benchmarks.report import Report
 
 
 def _python(*arguments: object) -> float:

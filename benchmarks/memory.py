@@ -8,8 +8,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks import workloads
-from benchmarks.harness import Report, scratch, seconds
+from benchmarks.harness import scratch, seconds
 from benchmarks.peers import Tensorkeep
+from benchmarks.report import Report
 
 ACTIONS = ("blocking save", "restore", "background save")
 

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from benchmarks.harness import Report, Samples, interleaved, remove, scratch, seconds, size_of
+from benchmarks.harness import interleaved, remove, scratch, seconds, size_of
 from benchmarks.peers import Distributed, Saver, Tensorkeep
+from benchmarks.report import Report, Samples
 from benchmarks.workloads import Workload
 from tensorkeep.blocks.index import ROW, DataFile, Table, pack_starts
 from tensorkeep.blocks.tree import Array, dict_node

@@ -10,7 +10,8 @@ import zstandard
 
 import tensorkeep
 from benchmarks import workloads
-from benchmarks.harness import Report, interleaved, scratch, seconds, size_of
+from benchmarks.harness import interleaved, scratch, seconds, size_of
+from benchmarks.report import Report
 from tensorkeep.blocks import planes
 from tensorkeep.blocks.payload import BLOCK_SIZE
 from tensorkeep.values.memory import memory_of
@@ -47,7 +48,7 @@ def compression(report: Report) -> None:
 
 def transfer(report: Report) -> None:
     if minio_program() is None:
-        print("\nMinIO is not installed, so transfers are not measured.")
+        print("MinIO is not installed, so transfers are not measured.")
         return
     workload, numbers = workloads.fine_tune(lora=True), itertools.count()
     data = memory_of(torch.cat([tensor.flatten() for tensor in workload.flat().values()]))

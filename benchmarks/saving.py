@@ -9,7 +9,7 @@ import safetensors.torch
 
 import tensorkeep
 from benchmarks import workloads
-from benchmarks.harness import Report, interleaved, remove, scratch, seconds, size_of
+from benchmarks.harness import interleaved, remove, scratch, seconds, size_of
 from benchmarks.peers import (
     Distributed,
     DistributedWithStager,
@@ -20,6 +20,7 @@ from benchmarks.peers import (
     TensorkeepFile,
     TorchSave,
 )
+from benchmarks.report import Report
 from benchmarks.workloads import Workload
 
 OURS, PLAIN = Tensorkeep.name, Limit.name

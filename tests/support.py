@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -22,6 +23,7 @@ from tensorkeep.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 MIB = 1 << 20
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot write TorchScript")
 
 
 def raw_bytes(tensor):

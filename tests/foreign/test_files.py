@@ -16,7 +16,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from support import ROOT, assert_same, cli, flip_bit, network, noise, train_step
+from support import ROOT, assert_same, cli, flip_bit, needs_torchscript, network, noise, train_step
 
 import tensorkeep
 
@@ -101,7 +101,9 @@ def test_the_tar_form_of_2017(path):
     assert_same(tensorkeep.load(path), {"w": torch.nn.Parameter(torch.tensor([2.0, 3.0]))})
 
 
-@pytest.mark.parametrize("form", ["zip", "stream", "script", "trace"])
+@pytest.mark.parametrize(
+    "form", ["zip", "stream", *(pytest.param(form, marks=needs_torchscript) for form in ("script", "trace"))]
+)
 def test_a_whole_module_gives_its_state_dict(path, form):
     model = network(0).eval()
     model.stray = torch.ones(3)

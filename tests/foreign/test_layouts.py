@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import MIB, assert_same, bytes_in, cli, files_in, network, noise, steps_of, train_step
+from support import MIB, assert_same, bytes_in, cli, files_in, needs_torchscript, network, noise, steps_of, train_step
 
 import tensorkeep
 
@@ -40,6 +40,7 @@ def cut(path):
     path.write_bytes(path.read_bytes()[:300])
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*jit")
 def test_an_agent_file_and_its_fallbacks(old, folder):
     (weights, optimizer), path = trained(1), old / "agent"

@@ -3,6 +3,7 @@ import re
 import runpy
 import shutil
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -178,9 +179,10 @@ def test_a_failed_lightning_save_removes_nothing(folder):
 
 
 def lightning_ddp(rank, folder):
-    train = example("lightning")["train"]
+    train, sync = example("lightning")["train"], os.fsync
+    os.fsync = lambda descriptor: time.sleep(0.02) or sync(descriptor)  # so that rank 0 ends well after rank 1
     unbroken = train(f"{folder}/run", devices=2, strategy="ddp", accelerator="cpu", limit_train_batches=5).state_dict()
-    assert tensorkeep.load(f"{folder}/run/last.ckpt")["global_step"] in (12, 15)  # Lightning 2.6.0 saves at the end too
+    assert tensorkeep.load(f"{folder}/run/last.ckpt")["global_step"] == 12
     assert_same(train(f"{folder}/run", devices=2, strategy="ddp", accelerator="cpu").state_dict(), unbroken)
 
 

@@ -123,6 +123,8 @@ def reshard(rank, strategy, folder):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "hsdp", "tp"])
 def test_saved_on_four_ranks_and_resumed_on_four_three_and_one(tmp_path, strategy):
+    if strategy == "hsdp" and torch.__version__ < "2.8":
+        pytest.skip("this torch cannot train HSDP on gloo")
     on_ranks(4, train_twice, strategy, tmp_path)
     on_ranks(3, reshard, "ddp" if strategy == "ddp" else "fsdp", tmp_path)
     reshard(0, "plain", tmp_path)

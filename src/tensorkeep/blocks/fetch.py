@@ -67,7 +67,7 @@ class Fetcher:
         # Tiny blocks are bound by the interpreter, and more threads would only fight for it.
         if sum(span.stop - span.start for span in spans) < sum(len(span.pieces) for span in spans) << 15:
             return 1
-        return max(2, min(CORES, IO_THREADS))
+        return max(4, min(CORES, IO_THREADS))  # on few cores too: while some hash, others must keep the disk busy
 
     def _check_file(self, file: DataFile) -> str | None:
         name = self._folder + file.name

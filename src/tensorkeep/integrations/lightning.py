@@ -63,9 +63,13 @@ class TensorkeepCheckpointIO(CheckpointIO):
         self._files(path).remove(os.path.abspath(path))
 
     def teardown(self) -> None:
-        self._trainer = None
-        for files in self._folders.values():
-            files.close()
+        trainer, self._trainer = self._trainer, None
+        try:
+            for files in self._folders.values():
+                files.close()
+        finally:
+            if trainer and not trainer.interrupted:  # only rank 0 saves, and any rank's next line may load
+                trainer.strategy.barrier()
 
     def __getstate__(self) -> dict[str, Any]:
         """For `ddp_spawn`."""

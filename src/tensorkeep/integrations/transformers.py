@@ -31,7 +31,7 @@ class TensorkeepMixin:
     def __init__(self, *arguments: Any, **options: Any) -> None:
         if lacking := [name for name in _OVERRIDDEN if not hasattr(self._stock, name)]:
             raise CheckpointError(
-                f"Transformers {transformers.__version__} has no Trainer.{lacking[0]}. tensorkeep is tested with 5.20 to 5.27."
+                f"Transformers {transformers.__version__} has no Trainer.{lacking[0]}. Use one from 5.20 to 5.27."
             )
         super().__init__(*arguments, **options)
         self._store = OutputDir(self)

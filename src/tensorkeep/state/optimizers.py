@@ -1,5 +1,6 @@
 """An optimizer's state, which follows its parameters' names."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -94,7 +95,9 @@ def _load(
     tracked: Any, state: dict[str, Any], keeping: list[tuple[torch.Tensor, dict[Any, Any]]], resuming: bool
 ) -> None:
     optimizer = local_optimizer(tracked)
-    optimizer.load_state_dict(state)
+    # Newer torch warns that it will stop casting. Which moments to cast is decided below, in either case.
+    with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False):
+        optimizer.load_state_dict(state)
     # `load_state_dict` casts every tensor to its parameter's dtype, and garbles strings.
     for parameter, values in keeping:
         loaded = optimizer.state[parameter]
