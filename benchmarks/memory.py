@@ -1,63 +1,73 @@
-"""Peak memory beyond the state itself, each measured in a process of its own."""
+"""Peak memory beyond the state itself, and what ten times the bytes do to it and to the time."""
 
-import multiprocessing
+import functools
 import re
-from concurrent.futures import ProcessPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from benchmarks import workloads
-from benchmarks.harness import scratch, seconds
+from benchmarks.harness import files_under, fsync, in_own_process, scratch, seconds
 from benchmarks.peers import Tensorkeep
-from benchmarks.report import Report
+from benchmarks.report import Report, Samples
 
-ACTIONS = ("blocking save", "restore", "background save")
+PLAIN_READ = "plain read"
 
 
 def _status(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _measure(gigabytes: int | None) -> tuple[int, dict[str, tuple[int, float]]]:
+def _read_plainly(path: Path) -> None:
+    buffer = bytearray(16 << 20)
+    for name in files_under(path):
+        with open(name, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def _measure(gigabytes: int | None, rounds: int) -> tuple[int, Samples, Samples]:
+    """The state's size, and each action's extra memory and time. Reads are from a cold cache."""
     workload = workloads.layers(gigabytes) if gigabytes else workloads.fine_tune()
-    results = {}
-    with scratch() as folder:
-        saver = Tensorkeep(workload, folder)
-        for name, action in zip(
-            ACTIONS, (saver.write, saver.read, lambda: (saver.start(), saver.finish())), strict=True
-        ):
-            if name == "background save" and psutil.virtual_memory().available < 1.5 * workload.nbytes:
-                break
-            saver.prepare()
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-            before = _status("VmRSS")
-            taken = seconds(action)
-            results[name] = _status("VmHWM") - before, taken
-    return workload.nbytes, results
+    extra, times = defaultdict(list), defaultdict(list)
 
+    def take(name: str, action: Callable[[], object]) -> None:
+        saver.prepare()
+        fsync(folder, evict=True)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = _status("VmRSS")
+        times[name].append(seconds(action))
+        extra[name].append(_status("VmHWM") - before)
 
-def measure(gigabytes: int | None = None) -> tuple[int, dict[str, tuple[int, float]]]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, gigabytes).result()
+    for _ in range(rounds):
+        with scratch() as folder:
+            saver = Tensorkeep(workload, folder)
+            take("blocking save", saver.write)
+            take("restore", saver.read)
+            take(PLAIN_READ, functools.partial(_read_plainly, folder))
+            if psutil.virtual_memory().available > 1.15 * workload.nbytes:
+                take("background save", saver.start_and_finish)
+            saver.run.close()
+    del extra[PLAIN_READ]
+    return workload.nbytes, dict(extra), dict(times)
 
 
 def memory(report: Report) -> None:
-    nbytes, results = measure()
-    report.table("distilgpt2 with AdamW: extra memory", {name: [extra] for name, (extra, _) in results.items()}, "MB")
-    for name, (extra, _) in results.items():
+    nbytes, extra, _ = _measure(None, 1)
+    for name, taken in report.table("distilgpt2 with AdamW: extra memory", extra, "MB").items():
         allowed = (64 << 20) + 0.1 * nbytes + (nbytes if name == "background save" else 0)
-        report.at_most(f"extra memory of a {name}, MB", extra / 1e6, round(allowed / 1e6))
+        report.at_most(f"extra memory of a {name}, MB", taken / 1e6, round(allowed / 1e6))
 
 
 def scale(report: Report) -> None:
-    (_, usual), (nbytes, large) = measure(1), measure(10)
-    for column, (what, unit) in enumerate((("extra memory", "MB"), ("time", "ms"))):
-        rows = {
-            f"{name}, {size}": [results[name][column]]
-            for name in large
-            for size, results in (("10x", large), ("1x", usual))
-        }
-        report.table(f"{nbytes / 1e9:.1f} GB against a tenth of it, once each: {what}", rows, unit)
+    medians = []
+    for gigabytes in (1, 10):
+        nbytes, extra, times = in_own_process(_measure, gigabytes, 3)
+        report.table(f"{nbytes / 1e9:.2f} GB: extra memory", extra, "MB")
+        medians.append(report.table(f"{nbytes / 1e9:.2f} GB: until durable or read", times))
+    usual, large = medians
     for name in large:
-        report.at_most(f"ten times the bytes: time of a {name}, times", large[name][1] / usual[name][1], 10)
+        if name != PLAIN_READ:
+            report.at_most(f"ten times the bytes: time of a {name}, times", large[name] / usual[name], 10)

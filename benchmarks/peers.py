@@ -38,6 +38,10 @@ class Saver:
     def finish(self) -> None:
         pass
 
+    def start_and_finish(self) -> None:
+        self.start()
+        self.finish()
+
     def prepare(self) -> None:
         self.workload.change()
         remove(self.path)
@@ -86,7 +90,7 @@ class Tensorkeep(Saver):
 
 
 class TensorkeepFile(Saver):
-    name = "tensorkeep.save"
+    name = "tensorkeep, one file"
 
     def write(self) -> None:
         tensorkeep.save(self.workload.parts["model"], self.path)
@@ -164,9 +168,9 @@ class DistributedWithStager(Distributed):
 
 
 class Limit(Saver):
-    """A plain copy into reused buffers, and a plain write with fsync."""
+    """A plain copy into reused buffers, a plain write with fsync, and a plain read."""
 
-    name = "plain copy or write"
+    name = "plain"
 
     def __init__(self, workload: Workload, folder: Path) -> None:
         super().__init__(workload, folder)
@@ -183,3 +187,8 @@ class Limit(Saver):
             for tensor in self.tensors:
                 file.write(tensor.numpy().data)
         fsync(self.path)
+
+    def read(self) -> None:
+        with open(self.path, "rb") as file:
+            for tensor in self.tensors:
+                file.readinto(tensor.numpy().data)

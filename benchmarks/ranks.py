@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from benchmarks.harness import interleaved, remove, scratch, seconds, size_of
-from benchmarks.peers import Distributed, Saver, Tensorkeep
+from benchmarks.peers import Distributed, Limit, Saver, Tensorkeep
 from benchmarks.report import Report, Samples
 from benchmarks.workloads import Workload
 from tensorkeep.blocks.index import ROW, DataFile, Table, pack_starts
@@ -44,7 +44,7 @@ def _rank(rank: int, count: int, folder: Path) -> None:
             saver.workload.change()
             if isinstance(saver, Tensorkeep):
                 saver.step += 1
-            elif rank == 0:
+            elif rank == 0 or isinstance(saver, Limit):
                 remove(saver.path)
                 os.sync()
         dist.barrier()
@@ -57,6 +57,9 @@ def _rank(rank: int, count: int, folder: Path) -> None:
     results: dict[str, Samples] = {}
     workload = _state(sharded=True)
     savers = [cls(workload, folder) for cls in (Tensorkeep, Distributed)]
+    own = Workload({"model": dict(enumerate(workload.changing()))}, workload.changing)
+    (folder / str(rank)).mkdir()
+    savers.append(Limit(own, folder / str(rank)))
     for title, action in (("stall", "start"), ("durable save", "write"), ("restore", "read")):
         results[title] = interleaved({saver.name: functools.partial(timed, saver, action) for saver in savers})
     Tensorkeep(_state(sharded=False), folder / "replicated").write()

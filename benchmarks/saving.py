@@ -9,7 +9,7 @@ import safetensors.torch
 
 import tensorkeep
 from benchmarks import workloads
-from benchmarks.harness import interleaved, remove, scratch, seconds, size_of
+from benchmarks.harness import REPEATS, interleaved, remove, scratch, seconds, size_of
 from benchmarks.peers import (
     Distributed,
     DistributedWithStager,
@@ -53,7 +53,7 @@ def full(report: Report) -> None:
 def restores(report: Report) -> None:
     workload = workloads.fine_tune()
     with scratch() as folder:
-        savers = [cls(workload, folder) for cls in (Tensorkeep, Safetensors, Distributed, TorchSave)]
+        savers = [cls(workload, folder) for cls in (Tensorkeep, Limit, Safetensors, Distributed, TorchSave)]
         for saver in savers:
             saver.write()
         for cache, limit in (("warm", 1.5), ("cold", 0.8)):
@@ -97,13 +97,13 @@ def small(report: Report) -> None:
                 0.8,
             )
         loads = {
-            "tensorkeep.load": lambda: tensorkeep.load(savers[0].path),
+            TensorkeepFile.name: lambda: tensorkeep.load(savers[0].path),
             "safetensors": lambda: safetensors.torch.load_file(savers[2].path),
         }
         times = report.table(
             f"{title}: load", interleaved({name: functools.partial(seconds, load) for name, load in loads.items()})
         )
-        report.at_most("small tensors, load / safetensors", times["tensorkeep.load"] / times["safetensors"], 1.0)
+        report.at_most("small tensors, load / safetensors", times[TensorkeepFile.name] / times["safetensors"], 1.0)
 
 
 def agents(report: Report) -> None:
@@ -146,7 +146,8 @@ def training(report: Report) -> None:
         report.at_most("first stall / dcp.async_save's", times[OURS] / times["dcp"], 1.0)
         savers = [cls(workload, folder) for cls in (Tensorkeep, DistributedWithStager, TorchSave, Safetensors)]
         samples = interleaved(
-            {"none": functools.partial(loop, None)} | {s.name: functools.partial(loop, s) for s in savers}
+            {"none": functools.partial(loop, None)} | {s.name: functools.partial(loop, s) for s in savers},
+            2 * REPEATS - 1,  # a small difference of two long times
         )
         without = statistics.median(samples.pop("none"))
         lost = {name: [taken - without for taken in values] for name, values in samples.items()}
