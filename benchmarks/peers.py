@@ -69,6 +69,7 @@ class Tensorkeep(Saver):
         super().__init__(workload, folder)
         self.run, self.step = tensorkeep.Run(self.path), 0
         self.run.track(**workload.parts)
+        self.resumed: list[tensorkeep.Run] = []
 
     def prepare(self) -> None:
         self.workload.change()
@@ -87,6 +88,7 @@ class Tensorkeep(Saver):
         run = tensorkeep.Run(self.path)
         run.track(**self.workload.parts)
         run.resume()
+        self.resumed.append(run)  # as training would keep it; closing its channels is no part of a restore
 
 
 class TensorkeepFile(Saver):
