@@ -8,8 +8,10 @@ import time
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from support import (
+    MIB,
     assert_same,
     bytes_in,
     files_in,
@@ -271,3 +273,15 @@ def test_tracking_after_the_resume_is_announced(folder):
     run = resumed(folder, {"model": network(0)}, {})
     with pytest.warns(UserWarning, match="'model' is tracked after the resume"):
         run.track(model=network(1))
+
+
+@pytest.mark.parametrize("block", [False, True])
+def test_tensors_that_do_and_do_not_end_on_a_sector(folder, block):
+    sizes = [5 * MIB, 4096, MIB + 4096, 12, 6 * MIB + 1024, 3072, 2 * MIB + 4, 4 * MIB, MIB - 4096, 9 * MIB + 4]
+    state = {"model": {str(n): noise(size / MIB, n) for n, size in enumerate(sizes)}}
+    with tensorkeep.Run(folder) as run:
+        for step in (1, 2):
+            state["model"]["9"][MIB] = state["model"]["0"][0] = step
+            run.save(step, state=state, block=block)
+            assert_same(tensorkeep.load(folder), state)
+    assert_same(safetensors.torch.load_file(largest_file(folder, 1))["model/6"], state["model"]["6"])

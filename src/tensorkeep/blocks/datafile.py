@@ -10,6 +10,7 @@ from tensorkeep.blocks.index import PLANES, RAW, Block, DataFile
 from tensorkeep.blocks.payload import BLOCK_SIZE, Payload, block_count, windows_to_write
 from tensorkeep.blocks.seal import hexdigest
 from tensorkeep.blocks.tree import Array, Path
+from tensorkeep.storage.direct import SECTOR, STRETCH
 from tensorkeep.storage.interface import Chunk, Storage
 
 MAX_HEADER_BYTES = 100_000_000
@@ -69,8 +70,11 @@ def frame_header(text: bytes, width: int = 0) -> bytes:
 
 
 def write_data_file(storage: Storage, folder: str, name: str, stretches: Sequence[Stretch]) -> list[Block]:
-    stretches = sorted(stretches, key=lambda stretch: -alignment(stretch.array))
+    # Widest first again, but up to a sector: what lies on one can go to the disk straight from a snapshot.
+    stretches = sorted(stretches, key=lambda s: (-min(s.nbytes & -s.nbytes, SECTOR), s.nbytes < BLOCK_SIZE))
     header = _header(name, _entries(stretches))
+    if sum(stretch.nbytes for stretch in stretches) > STRETCH:
+        header = frame_header(header[8:], len(header) + -len(header) % SECTOR - 8)
 
     def chunks() -> Iterator[Chunk]:
         yield header

@@ -15,6 +15,8 @@ from tensorkeep.storage.interface import Chunk
 from tensorkeep.storage.pages import allocate_pages
 
 STRETCH = 4 << 20
+SECTOR = 4096
+"""A direct write's memory, offset and length are multiples of this."""
 
 
 def write_chunks(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
@@ -29,23 +31,27 @@ def write_chunks(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
 
 
 def _write_stretches(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
-    """Write whole stretches directly, out of an aligned buffer, and the rest through the cache."""
+    """Write directly, out of an aligned buffer unless a chunk is aligned itself, and the tail through the cache."""
     import numpy as np  # its copies release the GIL; imported late so that `ls` starts quickly
 
     buffer = np.frombuffer(allocate_pages(STRETCH), np.uint8)
-    view, filled, direct = buffer.data, 0, None
+    view, filled, direct = buffer.data, 0, _set_direct(file, True)
     for chunk in chunks:
         if len(chunk) < min(STRETCH - filled, 1 << 16):
             view[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
             continue
         rest = np.frombuffer(chunk, np.uint8)
+        if rest.size >= STRETCH // 4 and filled % SECTOR == rest.ctypes.data % SECTOR == 0:
+            whole = rest.size - rest.size % SECTOR
+            for data in (view[:filled], rest[:whole].data):
+                direct = write_all(file, data, direct=direct)
+            rest, filled = rest[whole:], 0
         while rest.size:
             taken = min(rest.size, STRETCH - filled)
             buffer[filled : filled + taken] = rest[:taken]
             rest, filled = rest[taken:], filled + taken
             if filled == STRETCH:
-                direct = _set_direct(file, True) if direct is None else direct
                 direct = write_all(file, view, direct=direct)
                 filled = 0
     if direct:
@@ -60,7 +66,7 @@ def write_all(file: io.FileIO, data: Chunk, *, direct: bool = False) -> bool:
             data = data[file.write(data) :]
         except OSError as error:
             # Some file systems accept the flag and refuse the write; a short write also loses the alignment.
-            if not direct or error.errno != errno.EINVAL:
+            if not direct or error.errno not in (errno.EINVAL, errno.EFAULT):
                 raise
             direct = _set_direct(file, False)
     return direct

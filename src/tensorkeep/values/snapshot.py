@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.parallel import CORES, in_parallel
-from tensorkeep.blocks.payload import Draft, Payload
+from tensorkeep.blocks.payload import BLOCK_SIZE, Draft, Payload
+from tensorkeep.storage.direct import SECTOR
 from tensorkeep.storage.pages import allocate_pages
 from tensorkeep.values.memory import GatheredBytes, padded, paired_pieces
 
@@ -28,14 +29,15 @@ class Snapshots:
         payloads = [p for p in dict.fromkeys(draft.payloads.values()) if not p.private and len(p.data)]
         devices = {p.data.tensor.device for p in payloads if isinstance(p.data, GatheredBytes)}
         gpus = [device for device in devices if device.type == "cuda"]
-        self._reserve(sum(padded(len(payload.data)) for payload in payloads), pinned=bool(gpus))
+        payloads.sort(key=lambda payload: len(payload.data) < BLOCK_SIZE)
+        self._reserve(sum(_room(len(payload.data)) for payload in payloads), pinned=bool(gpus))
         memory, offset = self._buffer.data, 0
         copies: list[tuple[memoryview, memoryview]] = []
         for payload in payloads:
             source = payload.data
             target = payload.data = memory[offset : offset + len(source)]
             payload.private = True
-            offset += padded(len(source))
+            offset += _room(len(source))
             if isinstance(source, GatheredBytes):
                 _copy_tensor(source.tensor, target, payload, asynchronous=self._pinned and source.tensor.is_cuda)
             elif len(source) < _SMALL:
@@ -57,6 +59,11 @@ class Snapshots:
         if pinned and not self._pinned:
             _pin(self._buffer)
             self._pinned = True
+
+
+def _room(nbytes: int) -> int:
+    """Large payloads come first and lie on sectors, so that they are written without another copy."""
+    return padded(nbytes) if nbytes < BLOCK_SIZE else nbytes + -nbytes % SECTOR
 
 
 def _pin(buffer: np.ndarray) -> None:
