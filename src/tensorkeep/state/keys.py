@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.state.wrappers import without
-from tensorkeep.values.keys import renamed
+from tensorkeep.values.keys import has_prefix, renamed
 
 _MODULE = frozenset({"module"})
 
@@ -34,7 +34,7 @@ class Matching:
             return []
         plain = [spelling for key in stored for spelling in (without(key), without(without(key), _MODULE))]
         names = [*live, *(renamed(name, self.rename) for name in plain)]
-        idle = [old for old, new in self.rename.items() if all(renamed(n, {old: f"{new}?"}) == n for n in plain)]
+        idle = [old for old in self.rename if not any(has_prefix(name, old) for name in plain)]
         return idle + [glob for glob in (*self.skip, *self.mismatch) if not any(_covers(glob, n) for n in names)]
 
 

@@ -8,9 +8,14 @@ def listed(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+def has_prefix(key: str, prefix: str) -> bool:
+    """`layer1` is no prefix of `layer10`."""
+    return key.startswith(prefix) and not (prefix[-1:].isalnum() and key[len(prefix) :][:1].isalnum())
+
+
 def renamed(key: str, rename: Mapping[str, str]) -> str:
-    """The longest prefix wins. `layer1` is no prefix of `layer10`."""
+    """The longest prefix wins."""
     for old in sorted(rename, key=len, reverse=True):
-        if key.startswith(old) and not (old[-1:].isalnum() and key[len(old) :][:1].isalnum()):
+        if has_prefix(key, old):
             return rename[old] + key[len(old) :]
     return key

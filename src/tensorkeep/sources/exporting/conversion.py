@@ -10,7 +10,7 @@ import torch
 from tensorkeep.blocks.datafile import SAFETENSORS_DTYPES
 from tensorkeep.blocks.tree import Array
 from tensorkeep.errors import MismatchError, choices
-from tensorkeep.values.keys import renamed
+from tensorkeep.values.keys import has_prefix
 from tensorkeep.values.memory import dtype_name
 
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -39,9 +39,7 @@ class Conversion:
             )
         idle = [glob for glob in self.trim if not fnmatch.filter(after, glob)]
         idle += [
-            old
-            for old, new in self.rename.items()
-            if old != new and all(renamed(name, {old: new}) == name for name in before)
+            old for old, new in self.rename.items() if old != new and not any(has_prefix(name, old) for name in before)
         ]
         if idle:
             raise MismatchError(

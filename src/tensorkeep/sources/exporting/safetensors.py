@@ -60,16 +60,15 @@ def write_safetensors(
         _write_shards(out, shard_size, {name: new.nbytes for name, (_, new) in tensors.items()}, write)
         return
     storage, file = (open_storage(out), _WEIGHTS) if is_folder else open_parent(out)
-    stale = [_INDEX, *_indexed_files(storage)] if file == _WEIGHTS else []
+    stale = [_INDEX, *_indexed_files(storage, set(storage.names("")))] if file == _WEIGHTS else []
     write(storage, file, names)
     for name in stale:
         if name != file:
             storage.delete(name)
 
 
-def _indexed_files(storage: Storage) -> set[str]:
+def _indexed_files(storage: Storage, present: set[str]) -> set[str]:
     """The shards of an earlier export, which this one replaces."""
-    present = set(storage.names(""))
     homes = read_json_object(storage.read(_INDEX), _INDEX).get("weight_map", {}) if _INDEX in present else {}
     return {file for file in present.intersection(map(str, homes.values())) if file.endswith(".safetensors")}
 
@@ -84,7 +83,8 @@ def _write_shards(
             shards, filled = [*shards, []], 0
         shards[-1].append(name)
         filled += size
-    present, stale = set(storage.names("")), _indexed_files(storage)
+    present = set(storage.names(""))
+    stale = _indexed_files(storage, present)
     for mark in itertools.count():
         files = [f"model{mark or ''}-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)]
         if present.isdisjoint(files):
