@@ -1,0 +1,73 @@
+"""Folders and files that the first release stored still resume, and still end as an unbroken run does."""
+
+import pickle
+import shutil
+
+import pytest
+from fixtures import trainings
+from fixtures.write_format_1 import FOLDER, values
+from support import assert_same, cli, steps_of
+
+import tensorkeep
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FOLDER, tmp_path / "stored")
+
+
+@pytest.fixture
+def unbroken(tmp_path):
+    return trainings.plain_loop(tmp_path / "unbroken", 10)[1].state_dict()
+
+
+@pytest.mark.parametrize("disk_is_lost", [False, True])
+def test_a_run_and_its_mirror_in_the_middle_of_an_epoch(stored, unbroken, disk_is_lost):
+    assert tensorkeep.load(stored / "mirrored")["data"]["batches"] == 4
+    if disk_is_lost:
+        shutil.rmtree(stored / "mirrored")
+    run, net = trainings.plain_loop(stored / "mirrored", 10, mirror=stored / "mirror")
+    assert run.resumed_from.step == 4
+    assert_same(net.state_dict(), unbroken)
+    assert steps_of(stored / "mirrored") == steps_of(stored / "mirror") == [2, 10]
+
+
+def test_a_run_that_shares_a_base_which_is_gone(stored, unbroken):
+    assert list((stored / "based").glob("data/*-b000.safetensors"))
+    shutil.rmtree(stored / "mirrored")
+    run, net = trainings.plain_loop(stored / "based", 10, base=stored / "mirrored")
+    assert run.resumed_from.step == 4 and not cli("verify", stored / "based", "--json")["damage"]
+    assert_same(net.state_dict(), unbroken)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_frameworks_folder(stored, tmp_path, framework):
+    train = getattr(trainings, f"with_{framework}")
+    resumed, unbroken = train(stored / framework, 10), train(tmp_path / "unbroken", 10)
+    assert (resumed.calls, unbroken.calls) == (6, 10)
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+
+
+def test_a_users_own_pickle_of_our_values():
+    loaded = pickle.loads((FOLDER / "values.pickle").read_bytes())
+    assert_same(loaded, trainings.pickled_values())
+
+
+def test_our_own_classes_are_stored_under_the_same_names(file):
+    tensorkeep.save({}, file, config=trainings.own_classes())
+    assert tensorkeep.Checkpoint(file).config == tensorkeep.Checkpoint(FOLDER / "classes.safetensors").config
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz.*")
+def test_the_same_values_are_stored_as_the_same_bytes(file, monkeypatch):
+    released = FOLDER / "values.safetensors"
+    moment = cli("show", released, "--json")["time"]
+    monkeypatch.setattr("time.time", lambda: moment)
+    tensorkeep.save(values(), file, config={"lr": 0.5}, metrics={"loss": 0.25})
+    assert file.read_bytes() == released.read_bytes()
+
+
+def test_a_loaders_position_is_stored_under_the_same_names(tmp_path):
+    trainings.plain_loop(tmp_path / "run", 4)
+    assert_same(tensorkeep.load(tmp_path / "run"), tensorkeep.load(FOLDER / "mirrored"))
