@@ -17,11 +17,11 @@ Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 Path = tuple[str, ...]
 
 
-class _Branch(msgspec.Struct, array_like=True, eq=False, omit_defaults=True, tag=str.lower):
-    """Nodes compare by identity, so that each can be the key of its own bytes."""
+class _Branch(msgspec.Struct, array_like=True, eq=False, omit_defaults=True):
+    """Nodes compare by identity, so that each can be the key of its own bytes. Their tags are stored in files."""
 
 
-class Array(_Branch, gc=False):
+class Array(_Branch, tag="array", gc=False):
     """Row-major bytes that lie in blocks."""
 
     dtype: str
@@ -37,20 +37,20 @@ class Array(_Branch, gc=False):
     """Its number among the arrays that are split over ranks."""
 
 
-class Text(_Branch, gc=False):
+class Text(_Branch, tag="text", gc=False):
     """A small value that JSON cannot hold exactly."""
 
     kind: str
     text: str
 
 
-class Items(_Branch):
+class Items(_Branch, tag="items"):
     kind: str
     items: list[Node]
     extra: Node = None
 
 
-class Entries(_Branch):
+class Entries(_Branch, tag="entries"):
     kind: str
     keys: list[Node]
     values: list[Node]
@@ -61,7 +61,7 @@ class Entries(_Branch):
             raise ValueError("keys and values differ in number")
 
 
-class State(_Branch):
+class State(_Branch, tag="state"):
     """Marks a value as the state of a live object, which a restore needs and `load` does not."""
 
     kind: str

@@ -95,7 +95,14 @@ class ResumableLoader:
         raise CheckpointError("The loader gives no batch in a whole epoch. Is the data set smaller than one batch?")
 
     def state_dict(self) -> dict[str, Any]:
-        return {**vars(self._position), "detail": self._passes.detail(self._position), "kind": self._kind}
+        position = self._position
+        return {
+            "seed": position.seed,
+            "epoch": position.epoch,
+            "batches": position.batches,
+            "detail": self._passes.detail(position),
+            "kind": self._kind,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("kind") != self._kind:
