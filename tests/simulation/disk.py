@@ -73,7 +73,7 @@ class SimulatedFolder:
         data = b"".join(chunks())
         self.disk.pause()
         inode.data = data
-        self._sync_file(inode)
+        self._sync_file(name, inode)
 
     def publish(self, name, data, temporary):
         inode = Inode()
@@ -81,7 +81,7 @@ class SimulatedFolder:
             if data:
                 self._name(temporary, inode)
                 inode.data = data
-                self._sync_file(inode)
+                self._sync_file(temporary, inode)
                 self.disk.pause()
                 self._inode(temporary)
             self._name(name, inode, pause=not data)
@@ -131,6 +131,6 @@ class SimulatedFolder:
             raise FileExistsError(errno.EEXIST, name)
         self.disk.live[self._key(name)], self.disk.makers[self._key(name)] = inode, self.machine
 
-    def _sync_file(self, inode):
+    def _sync_file(self, name, inode):
         self.disk.pause()
         inode.synced = True

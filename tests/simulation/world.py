@@ -140,6 +140,7 @@ class World:
             self.disk.cut_power()
 
     def perform(self, actor):
+        greenlet.getcurrent().role = actor.__name__
         with contextlib.suppress(Killed):
             actor()
 

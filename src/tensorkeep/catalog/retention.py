@@ -38,31 +38,49 @@ def check_policy(policy: Policy) -> Policy:
 
 def judge(entries: Sequence[Entry], policy: Policy) -> Verdict:
     """`entries` are oldest first."""
-    reasons: dict[Entry, list[str]] = defaultdict(list)
-    whole = [entry for entry in entries if not entry.thinned]
-    finite = [entry for entry in whole if entry.record.finite]
-    # These stay whole, whatever the policy.
-    for entry in entries:
-        if entry.pins or entry.protected:
-            reasons[entry].append(f"pinned {' '.join(entry.pins)}" if entry.pins else "has an unreadable note")
-    for entry in whole[-1:]:
-        reasons[entry].append("newest that can be resumed")
-    for entry in finite[-1:]:
-        if entry is not whole[-1]:
-            reasons[entry].append("last with finite parameters")
-    spared = {*reasons, *whole[-policy.keep_full :]}
+    reasons = _kept_whatever_the_policy(entries)
+    resumable = [entry for entry in entries if not entry.thinned]
+    never_thinned = {*reasons, *resumable[-policy.keep_full :]}
     for reason, chosen in _by_policy(entries, policy).items():
         for entry in chosen:
             reasons[entry].append(reason)
     kept = {entry: reasons[entry] for entry in entries if entry in reasons}
-    thinned = {
-        entry: dropped
-        for entry in (kept if policy.thin_to else ())
-        if entry not in spared
-        and (dropped := [part for part in entry.user_parts if part not in (policy.thin_to or ())])
-        and dropped != entry.user_parts
-    }
-    return Verdict(kept, [entry for entry in entries if entry not in kept], thinned)
+    removed = [entry for entry in entries if entry not in kept]
+    thinned = {}
+    for entry in kept:
+        dropped = _parts_to_drop(entry, policy)
+        if dropped and entry not in never_thinned:
+            thinned[entry] = dropped
+    return Verdict(kept, removed, thinned)
+
+
+def is_held(entry: Entry) -> bool:
+    """A note that cannot be read may be a pin."""
+    return bool(entry.pins) or entry.protected
+
+
+def newest_resumable(entries: Sequence[Entry]) -> Entry | None:
+    return next((entry for entry in reversed(entries) if not entry.thinned), None)
+
+
+def _kept_whatever_the_policy(entries: Sequence[Entry]) -> dict[Entry, list[str]]:
+    reasons: dict[Entry, list[str]] = defaultdict(list)
+    for entry in filter(is_held, entries):
+        reasons[entry].append(f"pinned {' '.join(entry.pins)}" if entry.pins else "has an unreadable note")
+    newest = newest_resumable(entries)
+    if newest:
+        reasons[newest].append("newest that can be resumed")
+    newest_finite = newest_resumable([entry for entry in entries if entry.record.finite])
+    if newest_finite and newest_finite is not newest:
+        reasons[newest_finite].append("last with finite parameters")
+    return reasons
+
+
+def _parts_to_drop(entry: Entry, policy: Policy) -> list[str]:
+    """A checkpoint that has none of the parts in `thin_to` is left as it is, since nothing of it would remain."""
+    if not policy.thin_to or set(policy.thin_to).isdisjoint(entry.user_parts):
+        return []
+    return [part for part in entry.user_parts if part not in policy.thin_to]
 
 
 def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[Entry]]:

@@ -28,15 +28,24 @@ def protected_up_to(catalog: Catalog) -> int:
     return max(unknown, default=0)
 
 
+def sweepable_numbers(catalog: Catalog) -> range:
+    """Files above the highest record may belong to a save that is under way."""
+    return range(protected_up_to(catalog) + 1, catalog.highest + 1)
+
+
+def files_on_loan(catalog: Catalog) -> set[str]:
+    """The next save may be borrowing from the highest record, whatever the notes say of that checkpoint."""
+    return set(catalog.head.sizes()) if catalog.head else set()
+
+
 def garbage(catalog: Catalog, entries: Iterable[Entry]) -> list[str]:
     """The data files that nothing would need if these were the checkpoints."""
-    # The next save may be borrowing from the highest record, whatever the notes say of it.
-    needed = set(catalog.head.sizes() if catalog.head else ())
+    needed = files_on_loan(catalog)
     for entry in entries:
         needed.update(entry.sizes())
-    floor = protected_up_to(catalog)
+    sweepable = sweepable_numbers(catalog)
     unneeded = sorted(set(catalog.storage.names(DATA)) - needed)
-    return [name for name in unneeded if floor < (number_of(name, DATA_NAME) or 0) <= catalog.highest]
+    return [name for name in unneeded if (number_of(name, DATA_NAME) or 0) in sweepable]
 
 
 def total_size(catalog: Catalog, names: Iterable[str]) -> int:

@@ -1,0 +1,129 @@
+"""Ways to break one sync or one rule of docs/format.md. The simulation must notice each.
+
+Most are made at the simulated disk or wire, and the rest by replacing one small decision of the real code.
+"""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import greenlet
+from simulation.disk import SimulatedFolder
+from simulation.wire import SimulatedChannel
+
+from tensorkeep.catalog import commit, retention, sweep
+from tensorkeep.catalog.assemble import Contribution
+from tensorkeep.catalog.borrow import Lender
+
+
+def around(owner, name, wrapper):
+    """`wrapper` takes the real function, and then its arguments."""
+    real = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
+
+
+@dataclasses.dataclass
+class Sync:
+    """The sync of a folder, as the disk sees it."""
+
+    role: str
+    location: str
+    machine: int
+    folder: str
+    after: str
+    """What this actor did last, such as `publish notes/00000001.removed` or `sync checkpoints`."""
+
+
+@contextlib.contextmanager
+def without_syncs(folder, is_skipped):
+    def remembering(operation):
+        def call(real, storage, name, *arguments):
+            result = real(storage, name, *arguments)
+            greenlet.getcurrent().last = f"{operation} {name}"
+            return result
+
+        return around(SimulatedFolder, operation, call)
+
+    def sync(real, storage, name):
+        actor = greenlet.getcurrent()
+        role, last = getattr(actor, "role", ""), getattr(actor, "last", "")
+        if name != folder or not is_skipped(Sync(role, storage.location, storage.machine, name, last)):
+            real(storage, name)
+
+    with around(SimulatedFolder, "sync", sync), remembering("sync"), remembering("publish"), remembering("names"):
+        yield
+
+
+def without_file_syncs(*suffixes):
+    def sync(real, storage, name, inode):
+        if not name.endswith(suffixes):
+            real(storage, name, inode)
+
+    return around(SimulatedFolder, "_sync_file", sync)
+
+
+def replacing_a_taken_name(publish, storage, name, data, temporary):
+    storage.disk.live.pop(storage._key(name), None)
+    return publish(storage, name, data, temporary)
+
+
+def deleting_after_a_failure(publish, storage, name, data, temporary):
+    try:
+        return publish(storage, name, data, temporary)
+    except OSError:
+        for file in storage.names("data"):
+            if f"data/{file}".startswith(temporary.removesuffix(".tmp")):
+                storage.delete(f"data/{file}")
+        raise
+
+
+def not_waiting_to_commit(receive, channel, rank):
+    """Once rank 0 has the other's files, it takes for granted that the other is still there."""
+    if vars(channel).pop("has_files", False):
+        return None
+    message = receive(channel, rank)
+    if channel.rank == 0 and message is None:  # This is the message that it did not wait for.
+        message = receive(channel, rank)
+    channel.has_files = isinstance(message, Contribution)
+    return message
+
+
+def remembering_older_blocks(remember, lender, record, blocks):
+    remember(lender, record, lender.blocks | blocks)
+
+
+PRUNERS = ("writer", "pruner", "copier")
+
+WEAKENINGS = {
+    "no sync of a data file": without_file_syncs(".safetensors", ".index"),
+    "no sync of a record or note": without_file_syncs(".tmp"),
+    "no sync of the data folder": without_syncs("data", lambda sync: (sync.location, sync.machine) == ("run", 0)),
+    "no sync of another rank's files": without_syncs("data", lambda sync: sync.machine == 1),
+    "no sync of a copy's data folder": without_syncs("data", lambda sync: sync.location == "mirror"),
+    "no sync after the commit": without_syncs("checkpoints", lambda sync: sync.after.endswith(".json")),
+    "no sync of listed records": without_syncs(
+        "checkpoints", lambda sync: sync.role in PRUNERS and sync.after.startswith("names")
+    ),
+    "no sync of listed notes": without_syncs("notes", lambda sync: sync.after == "sync checkpoints"),
+    "no sync of a prune's removals": without_syncs(
+        "notes", lambda sync: sync.role in PRUNERS and sync.after.endswith(".removed")
+    ),
+    "no sync of a note": without_syncs("notes", lambda sync: sync.after.endswith(".note")),
+    "no sync before a note": without_syncs("checkpoints", lambda sync: sync.role == "pinner"),
+    "no sync before rm": without_syncs("checkpoints", lambda sync: sync.role == "remover"),
+    "no sync after rm": without_syncs("notes", lambda sync: sync.role == "remover"),
+    "1: ids repeat": mock.patch.object(commit, "random_id", lambda: "0" * 32),
+    "2: a record may be replaced": around(SimulatedFolder, "publish", replacing_a_taken_name),
+    "2: rank 0 commits unheard": around(SimulatedChannel, "_receive", not_waiting_to_commit),
+    "3: a taken number counts as ours": around(SimulatedFolder, "publish", lambda real, *call: real(*call) or True),
+    "3: a failed commit deletes its files": around(SimulatedFolder, "publish", deleting_after_a_failure),
+    "4: borrowing from older records": around(Lender, "wrote", remembering_older_blocks),
+    "5: the newest whole one may go": mock.patch.object(retention, "newest_resumable", lambda entries: None),
+    "5: pins do not bind": mock.patch.object(retention, "is_held", lambda entry: False),
+    "6: the highest record's files may go": mock.patch.object(sweep, "files_on_loan", lambda catalog: set()),
+    "6: a missing record protects nothing": mock.patch.object(sweep, "protected_up_to", lambda catalog: 0),
+    "6: files past the highest record may go": around(
+        sweep, "sweepable_numbers", lambda real, catalog: range(real(catalog).start, 10**9)
+    ),
+    "6: nothing is swept": mock.patch.object(sweep, "sweepable_numbers", lambda catalog: range(0)),
+}
