@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING
 
 from tensorkeep.errors import (
     CheckpointError,
+    CheckpointWarning,
     ConfigChanged,
     ConflictError,
     DamagedError,
+    FallbackWarning,
     MismatchError,
     NotFoundError,
     Preempted,
+    StateWarning,
     UnsupportedValueError,
+    UsageWarning,
 )
 
 __version__ = "0.1.0"
@@ -39,10 +43,12 @@ __all__ = [
     "Bundle",
     "Checkpoint",
     "CheckpointError",
+    "CheckpointWarning",
     "Config",
     "ConfigChanged",
     "ConflictError",
     "DamagedError",
+    "FallbackWarning",
     "LoadReport",
     "MismatchError",
     "NotFoundError",
@@ -50,7 +56,9 @@ __all__ = [
     "Preempted",
     "ResumableLoader",
     "Run",
+    "StateWarning",
     "UnsupportedValueError",
+    "UsageWarning",
     "check_resume",
     "export",
     "load",

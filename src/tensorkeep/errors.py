@@ -20,6 +20,16 @@ class DamagedError(CheckpointError):
 class MismatchError(CheckpointError):
     """What is stored does not fit the live object."""
 
+    without_assurance: str | None = None
+    """The message without its promise that nothing was changed, for a caller that has changed something already."""
+
+    @classmethod
+    def before_any_change(cls, finding: str, details: str) -> "MismatchError":
+        """`details` follow the first sentence, so they begin with a space or a line break."""
+        error = cls(f"{finding}; nothing was changed.{details}")
+        error.without_assurance = f"{finding}.{details}"
+        return error
+
 
 class ConflictError(CheckpointError):
     """A save would contradict what the run already holds."""
@@ -40,8 +50,24 @@ class Preempted(SystemExit):
         return Preempted, (self.signal, self.step)
 
 
-class ConfigChanged(UserWarning):
+class CheckpointWarning(UserWarning):
+    """The base class of all warnings."""
+
+
+class ConfigChanged(CheckpointWarning):
     """A run is resumed with other settings than it was saved with."""
+
+
+class FallbackWarning(CheckpointWarning):
+    """Something is damaged or cannot be reached, and is passed over."""
+
+
+class StateWarning(CheckpointWarning):
+    """Some state is left out, or does not come back exactly as it was saved."""
+
+
+class UsageWarning(CheckpointWarning):
+    """What the program does is allowed, but is more often a mistake."""
 
 
 def warn(warning: Warning | str) -> None:
