@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tensorkeep.blocks.suffixes import CHECKPOINT_SUFFIXES
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report
 from tensorkeep.errors import CheckpointError
 from tensorkeep.sources.copying import copy_into
@@ -31,7 +32,7 @@ def cp(
     tensorkeep cp runs/gpt2 s3://bucket/gpt2 --all
     tensorkeep cp runs/gpt2@1500 runs/gpt2
     """
-    if run.endswith((".pt", ".pth", ".ckpt", ".safetensors")) and not find_run(run):
+    if run.endswith(CHECKPOINT_SUFFIXES) and not find_run(run):
         raise ValueError(f"cp makes a run, which is a folder. For a file, use `tensorkeep export` to write {run}.")
     catalog = open_run(source) if everything else None
     if catalog:

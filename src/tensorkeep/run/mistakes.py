@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 
+from tensorkeep.blocks.suffixes import CHECKPOINT_SUFFIXES
 from tensorkeep.blocks.tree import Node, State, fields
 from tensorkeep.errors import choices, warn
 from tensorkeep.state.attributes import Attributes
 from tensorkeep.storage.interface import Storage
 
-_FOREIGN = re.compile(r".+\.(pt|pth|ckpt|pth\.tar|safetensors)|checkpoint-\d+")
+_TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
 
 
 def warn_of_foreign_checkpoints(storage: Storage) -> None:
     """For a folder in which a resume has found no run."""
-    if found := sorted(filter(_FOREIGN.fullmatch, storage.names(""))):
+    names = sorted(storage.names(""))
+    found = [name for name in names if name.endswith(CHECKPOINT_SUFFIXES) or _TRAINER_FOLDER.fullmatch(name)]
+    if found:
         warn(
             f"{storage.location} starts at step 0, although it holds {choices(found, 4)}. To go on from those, run "
             f"`tensorkeep import {storage.location} NEW_FOLDER` now, and train there."

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep.blocks.singlefile import About, file_chunks
+from tensorkeep.blocks.suffixes import TORCH_SUFFIXES
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.record import store_metrics
 from tensorkeep.errors import warn
@@ -34,7 +35,8 @@ def save(
     about = About(time.time(), config_node(config), dict(store_metrics(checked_metrics(metrics or {}))))
     size, chunks = file_chunks(Capture().draft(state), about)
     put_file(*open_parent(path), chunks, size, overwrite=overwrite)
-    if (suffix := os.path.splitext(path)[1]) in (".pt", ".pth", ".ckpt"):
+    if os.fspath(path).endswith(TORCH_SUFFIXES):
+        suffix = os.path.splitext(path)[1]
         warn(
             f"This {suffix} file is in safetensors format, which torch.load will not expect. Read it with "
             "tensorkeep.load, and better name it .safetensors; tensorkeep.export writes a torch.save file."

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkeep.blocks.seal import is_sealed
+from tensorkeep.blocks.suffixes import POSSIBLE_SUFFIXES
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece, is_state_dict, numbers_in
@@ -14,7 +15,6 @@ from tensorkeep.foreign.layouts.found import Found, Layout, Piece, is_state_dict
 _NUMBER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]{1,15}(?![0-9]|\.[0-9])")
 _NAMED_STEP = re.compile(r"(?i)(?:step|iter)[a-z]*[-_=]?([0-9]{1,15})")
 _NAMED_EPOCH = re.compile(r"(?i)epoch[-_=]?([0-9]{1,15})")
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".npz", ".tar", ".bin")
 _TRAIN_STATE = "train_state_"
 
 OpenFolder = Callable[[Folder], Found | None]
@@ -30,7 +30,9 @@ def read_numbered(folder: Folder, open_folder: OpenFolder) -> Layout | None:
     }
     # By suffix too, so that an emptied file is reported as damaged.
     files = [
-        name for name in names if folder.is_checkpoint(name) or (name.endswith(_SUFFIXES) and folder.is_file(name))
+        name
+        for name in names
+        if folder.is_checkpoint(name) or (name.endswith(POSSIBLE_SUFFIXES) and folder.is_file(name))
     ]
     files = [name for name in files if not is_sealed(folder.data(name)[:64])]  # pointers into a run
     groups = _by_step([*subfolders, *(name for name in files if _NUMBER.search(name))])

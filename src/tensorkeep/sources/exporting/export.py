@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from tensorkeep.blocks.contents import Progress
+from tensorkeep.blocks.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORCH_SUFFIXES
 from tensorkeep.errors import ConflictError
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.exporting.conversion import Conversion
@@ -17,7 +18,7 @@ from tensorkeep.sources.resolve import read_source
 from tensorkeep.storage.locations import Location, stat_of
 
 _OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
-_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
+_TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)
 
 
 def export(
@@ -53,7 +54,7 @@ def write_export(
 ) -> None:
     shard_size, stat = None if max_shard_size is None else _byte_count(max_shard_size), stat_of(out)
     is_folder = bool(stat and stat.is_folder) or not os.path.splitext(out)[1]
-    suffixes = ".safetensors", *_TORCH_SUFFIXES
+    suffixes = SAFETENSORS, *_TORCH_SUFFIXES
     if not is_folder and (shard_size or not out.endswith(suffixes)):
         wanted = "for shards" if shard_size else f"or a file ending in {', '.join(suffixes)}"
         raise ValueError(f"Cannot export to {out}. Name a folder, as in {out}/, {wanted}.")
