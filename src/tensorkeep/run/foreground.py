@@ -14,7 +14,7 @@ from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, choi
 from tensorkeep.run import mistakes
 from tensorkeep.run.background import Background
 from tensorkeep.run.journal import Journal
-from tensorkeep.run.parts import add_history, capture, check_trackable
+from tensorkeep.run.parts import add_history, capture
 from tensorkeep.run.ranks import Ranks, connect
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.run.resuming import Resumption
@@ -23,6 +23,7 @@ from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves, stored_history
 from tensorkeep.sources.resolve import read_catalog
 from tensorkeep.sources.stored import InRun
+from tensorkeep.state.tracking import check_trackable
 from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.settings import config_change
 from tensorkeep.values.snapshot import Snapshots

@@ -17,12 +17,12 @@ from tensorkeep.catalog.team import Solo
 from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, warn
 from tensorkeep.run.background import Background
-from tensorkeep.run.parts import check_part_names
 from tensorkeep.run.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint, load
 from tensorkeep.sources.pointer import RUN_NAME, Pointer, read_pointer, write_pointer
 from tensorkeep.sources.resolve import find_run
 from tensorkeep.state.lenient import LenientCapture
+from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.values.snapshot import Snapshots
 

@@ -118,8 +118,7 @@ class Capture(Encoder):
         saved = dict(zip(node.keys, node.values, strict=True))
         for name, parameter in module.named_parameters():
             if isinstance(array := saved.get(unwrap(name)), Array):
-                payload = self.payloads[array]
-                payload.watch, payload.stable = "nan and infinity", not parameter.requires_grad
+                self.mark_parameter(array, parameter)
         return State("module", node, settings=bucket_orders(module))
 
     def _attributes(self, selection: Attributes, dotted: tuple[str, ...] | None) -> State:

@@ -49,7 +49,7 @@ def load_into(
     _check_arguments(target, matching)
     if isinstance(source, Mapping):
         draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))
-        Snapshots().freeze(draft)  # it may be the target's own memory, under other names
+        draft = Snapshots().freeze(draft)  # it may be the target's own memory, under other names
         found = find(draft.tree, part) if part else ((), draft.tree)
         if found is None:
             raise NotFoundError(f"The mapping has no part {part!r}. It has: {choices(source)}.")

@@ -151,8 +151,13 @@ class Encoder:
         payload = self.attach(array, key, tensor, memory.bytes_of(local))
         payload.box = box
         if is_parameter:
-            payload.watch, payload.stable = "nan and infinity", not tensor.requires_grad
+            self.mark_parameter(array, tensor)
         return array
+
+    def mark_parameter(self, array: Array, parameter: torch.Tensor) -> None:
+        """Say that an array holds a parameter, which a state dict does not show."""
+        payload = self.payloads[array]
+        payload.watch, payload.stable = "nan and infinity", not parameter.requires_grad
 
     def attach(self, array: Array, key: object, owner: object, data: Bytes) -> Payload:
         """Give an array its bytes: those of the earlier array with this key, if there is one."""

@@ -25,7 +25,7 @@ class Snapshots:
         self._buffer = np.empty(0, np.uint8)
         self._pinned = False
 
-    def freeze(self, draft: Draft) -> None:
+    def freeze(self, draft: Draft) -> Draft:
         payloads = [p for p in dict.fromkeys(draft.payloads.values()) if not p.private and len(p.data)]
         devices = {p.data.tensor.device for p in payloads if isinstance(p.data, GatheredBytes)}
         gpus = [device for device in devices if device.type == "cuda"]
@@ -49,6 +49,7 @@ class Snapshots:
         in_parallel(_copy_memory, copies, min(CORES, 8, 1 + offset // (4 << 20)))
         for device in gpus:
             torch.cuda.current_stream(device).synchronize()
+        return draft
 
     def _reserve(self, nbytes: int, *, pinned: bool) -> None:
         if nbytes > len(self._buffer):
