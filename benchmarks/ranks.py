@@ -16,10 +16,12 @@ from benchmarks.report import Report, Samples
 from benchmarks.workloads import Workload
 from tensorkeep.blocks.index import ROW, DataFile, Table, pack_starts
 from tensorkeep.blocks.tree import Array, dict_node
-from tensorkeep.catalog import assemble, owners
 from tensorkeep.catalog.commit import Committer
 from tensorkeep.catalog.record import Record
 from tensorkeep.storage.local import LocalFolder
+from tensorkeep.writing import phases
+from tensorkeep.writing.assign import assign
+from tensorkeep.writing.holdings import Holdings
 
 
 def _state(sharded: bool) -> Workload:
@@ -98,46 +100,37 @@ def _synthetic_commit(count: int, folder: Path) -> tuple[float, int, int]:
             )
         }
     )
-    listings = [
-        owners.Listing(
-            [os.urandom(16) for _ in names],
-            [1 << 20] * 1000,
-            [False] * 1000,
-            [((256 * rank, 0), (256, 1024))] * 1000,
-            ["model"] * 1000,
-            b"",
+    holdings = [
+        Holdings(
+            contents=[os.urandom(16) for _ in names],
+            sizes=[1 << 20] * 1000,
+            borrowable=[False] * 1000,
+            parts=["model"] * 1000,
+            boxes=[((256 * rank, 0), (256, 1024))] * 1000,
+            own_trees=b"",
         )
         for rank in range(count)
     ]
     committer = Committer(LocalFolder(str(folder / str(count))))
-    ticket, rows = committer.begin(), b"".join(ROW.pack(bytes(16), n % 8, n << 20, 1 << 20, 0) for n in range(1000))
+    pending, rows = committer.begin(), b"".join(ROW.pack(bytes(16), n % 8, n << 20, 1 << 20, 0) for n in range(1000))
     contributions = [
-        assemble.Contribution(
+        phases.Contribution(
             Table(b"", pack_starts((rank, n) for n in range(1000)), rows),
-            [DataFile(f"{ticket.stem}-{100 * rank + n:03d}.safetensors", 125 << 20, 256, "0" * 32) for n in range(8)],
+            [DataFile(f"{pending.stem}-{100 * rank + n:03d}.safetensors", 125 << 20, 256, "0" * 32) for n in range(8)],
             {"model": set(range(8))},
             True,
-            False,
+            frozenset(),
         )
         for rank in range(count)
     ]
 
+    for contribution in contributions:  # Rank 0 looks for one file of each rank.
+        (folder / str(count) / "data" / contribution.files[0].name).touch()
+
     def commit() -> None:
-        root = owners.shared_root(tree, listings)
-        owners.assign(listings)
-        files, tables, needs = assemble.merge_files(contributions)
-        index = assemble.write_index(committer.storage, ticket.stem, root, tables)
-        committer.commit(
-            ticket,
-            Record(
-                step=1,
-                time=0,
-                ranks=count,
-                index=index,
-                files=files,
-                parts=assemble.describe_parts({"model": 0}, needs),
-            ),
-        )
+        root = assign(tree, holdings)[0].root
+        record = phases.finish(committer.storage, pending, Record(step=1, time=0), root, {"model": 0}, contributions)
+        phases.commit(committer, pending, record)
 
     taken, index = seconds(commit), committer.catalog.refresh().head.index
     record = size_of(folder / str(count) / "checkpoints")

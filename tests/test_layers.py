@@ -9,9 +9,11 @@ LAYERS = [
     "storage",
     "blocks",
     "catalog",
+    "writing",
     "values",
     "foreign",
     "sources",
+    "transfer",
     "state",
     "run",
     "integrations",
@@ -34,7 +36,7 @@ def test_each_folder_imports_only_from_those_above_it():
         for module in imported_modules(path):
             top, *rest = module.split(".")
             assert top != "tensorkeep" or not rest or LAYERS.index(rest[0]) <= layer, f"{path} imports {module}"
-            assert top != "torch" or layer > LAYERS.index("catalog"), f"{path} imports torch"
+            assert top != "torch" or layer > LAYERS.index("writing"), f"{path} imports torch"
 
 
 def test_importing_the_package_is_lazy():

@@ -147,6 +147,19 @@ def test_a_disk_too_small_for_all_gets_the_thin_parts(folder):
     assert (tensorkeep.Checkpoint(folder).parts, tensorkeep.Run(folder).resume()) == (["model"], 1)
 
 
+@pytest.mark.parametrize(("broken", "marks"), [("model", ["non-finite"]), ("optimizer", [])])
+def test_the_thin_parts_are_finite_or_not_by_their_own_values(folder, broken, marks):
+    code = """
+        import resource, sys, torch, tensorkeep
+        state = {"model": torch.rand(8), "optimizer": torch.rand(2_000_000)}
+        state[sys.argv[2]][0] = torch.nan
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, 3_000_000))
+        tensorkeep.Run(sys.argv[1], thin_to="model").save(1, state=state, block=True)
+    """
+    run_python(code, folder, broken, status=1)
+    assert cli("ls", folder, "--json")["checkpoints"][0]["marks"] == ["latest", "thinned", *marks]
+
+
 def test_pins_and_late_metrics(folder):
     first = scored(folder, [1], best="score:max").latest
     for action in (first.pin, first.unpin, first.pin):

@@ -12,8 +12,8 @@ from simulation.disk import SimulatedFolder
 from simulation.wire import SimulatedChannel
 
 from tensorkeep.catalog import commit, retention, sweep
-from tensorkeep.catalog.assemble import Contribution
-from tensorkeep.catalog.borrow import Lender
+from tensorkeep.writing.phases import Contribution
+from tensorkeep.writing.writer import Writer
 
 
 def around(owner, name, wrapper):
@@ -88,8 +88,8 @@ def not_waiting_to_commit(receive, channel, rank):
     return message
 
 
-def remembering_older_blocks(remember, lender, record, blocks):
-    remember(lender, record, lender.blocks | blocks)
+def remembering_older_blocks(remember, writer, record, blocks):
+    remember(writer, record, writer.last_written.by_hash | blocks)
 
 
 PRUNERS = ("writer", "pruner", "copier")
@@ -117,7 +117,7 @@ WEAKENINGS = {
     "2: rank 0 commits unheard": around(SimulatedChannel, "_receive", not_waiting_to_commit),
     "3: a taken number counts as ours": around(SimulatedFolder, "publish", lambda real, *call: real(*call) or True),
     "3: a failed commit deletes its files": around(SimulatedFolder, "publish", deleting_after_a_failure),
-    "4: borrowing from older records": around(Lender, "wrote", remembering_older_blocks),
+    "4: borrowing from older records": around(Writer, "remember", remembering_older_blocks),
     "5: the newest whole one may go": mock.patch.object(retention, "newest_resumable", lambda entries: None),
     "5: pins do not bind": mock.patch.object(retention, "is_held", lambda entry: False),
     "6: the highest record's files may go": mock.patch.object(sweep, "files_on_loan", lambda catalog: set()),

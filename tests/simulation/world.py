@@ -12,18 +12,20 @@ from simulation.wire import SimulatedChannel, Wire
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.blocks.tree import Array, dict_node, fields
-from tensorkeep.catalog import annotate, mirroring, names
+from tensorkeep.catalog import annotate, names
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.commit import Committer
-from tensorkeep.catalog.copy import Copier
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.record import Policy, Record
 from tensorkeep.catalog.sweep import sweep
-from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.sources.resolve import explained
 from tensorkeep.sources.stored import InRun
+from tensorkeep.transfer import mirroring
+from tensorkeep.transfer.copy import Copier
+from tensorkeep.writing.team import Solo
+from tensorkeep.writing.writer import Writer
 
+ALONE = Solo()
 POLICIES = [
     Policy(keep_last=1),
     Policy(keep_last=2),
@@ -40,9 +42,9 @@ class Killed(BaseException):
 def small_scale():
     """A file for each part however small, and no threads but the simulated ones."""
     with (
-        mock.patch.multiple("tensorkeep.catalog.placement", _SMALL_PART=0, _WORTH_A_FILE=0),
-        mock.patch("tensorkeep.catalog.writer.IO_THREADS", 2),
-        mock.patch("tensorkeep.catalog.copy.IO_THREADS", 2),
+        mock.patch.multiple("tensorkeep.writing.placement", _SMALL_PART=0, _WORTH_A_FILE=0),
+        mock.patch("tensorkeep.writing.phases.IO_THREADS", 2),
+        mock.patch("tensorkeep.transfer.files.IO_THREADS", 2),
         mock.patch("tensorkeep.blocks.fetch.Fetcher._threads", lambda *_: 1),
         mock.patch.object(names, "os"),
     ):
@@ -152,14 +154,14 @@ class World:
         self.step += 1
         return self.step
 
-    def save(self, writer, thinned=False, step=None, team=None):
-        step, rank = step or self.next_step(), team.rank if team else 0
+    def save(self, writer, thinned=False, step=None, team=ALONE):
+        step, rank = step or self.next_step(), team.rank
         parts = {part: data for part, data in content(step, rank).items() if part == "model" or not thinned}
         arrays = {part: Array("uint8", (len(data),), len(data)) for part, data in parts.items()}
         draft = Draft(
             dict_node(arrays), {arrays[part]: Payload(memoryview(data), "uint8") for part, data in parts.items()}
         )
-        self.saved.append((self.run, writer.save(draft, Record(step=step, time=0, thinned=thinned), None, team)))
+        self.saved.append((self.run, writer.write(draft, Record(step=step, time=0, thinned=thinned), None, team)))
 
     def prune(self, catalog):
         self.pruning, self.prunes_begun = self.pruning + 1, self.prunes_begun + 1
@@ -216,12 +218,12 @@ class World:
                     self.pinned.append((entry.record, quiet and begun == self.prunes_begun))
 
     def copier(self):
-        copier = Copier(Committer(self.mirror))
+        copier = Copier(Writer(self.mirror), link=True)
         for attempt in self.attempts(3):
             with attempt:
                 for entry in self.newest(catalog := Catalog(self.run)):
-                    self.saved.append((self.mirror, copier.copy(self.run, entry, in_order=True)))
-                    mirroring.follow_notes(catalog, copier.committer.catalog, removals=False)
+                    self.saved.append((self.mirror, copier.copy(InRun(self.run, entry), in_order=True)))
+                    mirroring.follow_notes(catalog, copier.catalog, removals=False)
 
     def reader(self):
         for attempt in self.attempts(4):

@@ -14,6 +14,10 @@ Progress = Callable[[int], None]
 """Told the number of bytes that were just dealt with, from any thread."""
 
 
+def no_progress(nbytes: int) -> None:
+    """For a caller that shows none."""
+
+
 class Request(msgspec.Struct, gc=False):
     """Fill `target` with the row-major bytes of an array, or of a box of it, from `start` on."""
 

@@ -2,22 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import msgspec
 
 from tensorkeep.blocks.contents import Progress
-from tensorkeep.blocks.index import PLANES, Block, DataFile
+from tensorkeep.blocks.damage import Damage, Fault
+from tensorkeep.blocks.index import PLANES, RAW, Block, DataFile
 from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_parallel
 from tensorkeep.blocks.payload import BLOCK_SIZE
 from tensorkeep.blocks.seal import MAX_JSON_BYTES, digest, hexdigest
 from tensorkeep.storage.failures import attempting
-from tensorkeep.storage.interface import Storage, read_range, size_if_present
+from tensorkeep.storage.interface import Storage, read_range
 
 Target = memoryview | Callable[[memoryview], None] | None
-"""Memory of the block's size, a function that takes its bytes, or nothing if it is only to be checked."""
+"""Memory of the block's size, a function that takes its bytes, or None if it is only to be checked."""
 
-_SPAN = 16 * BLOCK_SIZE  # long enough for the kernel to read ahead, and for a request to pay
-_GAP = 1 << 14  # reading this much too much is cheaper than another request
+_SPAN = 16 * BLOCK_SIZE  # This is long enough for the kernel to read ahead, and for a request to be worth making.
+_GAP = 1 << 14  # Reading so many bytes that nobody wants is cheaper than another request.
+_TINY = 1 << 15
 
 
 class _Span(msgspec.Struct):
@@ -30,111 +33,136 @@ class _Span(msgspec.Struct):
 
 
 class Fetcher:
+    """Remembers what it has checked, so that a block that several checkpoints share need be read only once."""
+
     def __init__(self, storage: Storage, folder: str) -> None:
         self.storage, self._folder = storage, folder
         self.verified: set[Block] = set()
-        self._file_faults: dict[DataFile, str | None] = {}
+        self._checked_files: dict[DataFile, Damage | None] = {}
 
-    def fetch(self, pieces: Iterable[tuple[Block, Target]], progress: Progress | None = None) -> dict[Block, str]:
-        """Returns the blocks that are damaged, with the cause. Any other failure raises."""
+    def fetch(self, pieces: Iterable[tuple[Block, Target]], progress: Progress | None = None) -> dict[Block, Damage]:
+        """Returns the blocks that are damaged. Any other failure raises."""
         by_file: dict[DataFile, list[tuple[Block, Target]]] = defaultdict(list)
         for piece in pieces:
             by_file[piece[0].file].append(piece)
-        faults: dict[Block, str] = {}
+        damaged: dict[Block, Damage] = {}
         spans = []
         with attempting(f"read {self.storage.location}"):
-            threads = IO_THREADS if self.storage.remote else 1
-            for file, fault in zip(by_file, in_parallel(self.file_fault, list(by_file), threads), strict=True):
-                if fault:
-                    faults.update((block, fault) for block, _ in by_file[file])
+            findings = in_parallel(self.file_damage, list(by_file), IO_THREADS if self.storage.remote else 1)
+            for file, damage in zip(by_file, findings, strict=True):
+                if damage:
+                    damaged.update((block, damage) for block, _ in by_file[file])
                 else:
-                    spans += _spans(by_file[file], _SPAN)
-            in_parallel(lambda span: self._read(span, faults, progress), spans, self._threads(spans))
-        return faults
+                    spans += _spans(by_file[file])
+            for found in in_parallel(partial(self._read, progress), spans, self._threads(spans)):
+                damaged.update(found)
+        return damaged
 
-    def file_fault(self, file: DataFile) -> str | None:
-        if file not in self._file_faults:
-            self._file_faults[file] = self._check_file(file)
-        return self._file_faults[file]
+    def check(self, blocks: Iterable[Block], progress: Progress | None = None) -> dict[Block, Damage]:
+        """Read those of the blocks that are not verified yet, and return the damaged ones."""
+        return self.fetch(((block, None) for block in blocks if block not in self.verified), progress)
+
+    def file_damage(self, file: DataFile) -> Damage | None:
+        """Checks the file's size and header, and none of its blocks."""
+        if file not in self._checked_files:
+            self._checked_files[file] = self._check_file(file)
+        return self._checked_files[file]
 
     def trust_header(self, file: DataFile) -> None:
         """For a header that the caller has just checked itself."""
-        self._file_faults[file] = None
+        self._checked_files[file] = None
 
     def _threads(self, spans: list[_Span]) -> int:
         if self.storage.remote:
             return IO_THREADS
-        # Tiny blocks are bound by the interpreter, and more threads would only fight for it.
-        if sum(span.stop - span.start for span in spans) < sum(len(span.pieces) for span in spans) << 15:
+        # The time for tiny blocks goes to the interpreter, and more threads would only fight for it.
+        if sum(span.stop - span.start for span in spans) < sum(len(span.pieces) for span in spans) * _TINY:
             return 1
-        return max(4, min(CORES, IO_THREADS))  # on few cores too: while some hash, others must keep the disk busy
+        # Even on few cores, some threads must keep the disk busy while others hash.
+        return max(4, min(CORES, IO_THREADS))
 
-    def _check_file(self, file: DataFile) -> str | None:
+    def _check_file(self, file: DataFile) -> Damage | None:
         name = self._folder + file.name
-        size = size_if_present(self.storage, name)
-        if size != file.size:
-            return f"{name} is missing" if size is None else f"{name} has {size} bytes of {file.size}"
         try:
-            if file.header <= min(size, MAX_JSON_BYTES) and file.hash == hexdigest(
-                read_range(self.storage, name, 0, file.header)
-            ):
+            size = self.storage.size(name)
+            if size != file.size:
+                return Damage(Fault.WRONG_SIZE, name, f"{name} has {size} bytes of {file.size}")
+            is_plausible = file.header <= min(size, MAX_JSON_BYTES)
+            if is_plausible and hexdigest(read_range(self.storage, name, 0, file.header)) == file.hash:
                 return None
         except (FileNotFoundError, EOFError):
-            return f"{name} is missing"
-        return f"the header of {name} does not match its hash"
+            return Damage(Fault.MISSING, name, f"{name} is missing")
+        return Damage(Fault.BAD_HEADER, name, f"the header of {name} does not match its hash")
 
-    def _read(self, span: _Span, faults: dict[Block, str], progress: Progress | None) -> None:
+    def _read(self, progress: Progress | None, span: _Span) -> dict[Block, Damage]:
         name = self._folder + span.file.name
-        buffers: list[memoryview] = []
-        landed: list[memoryview] = []
-        end = span.start
-        for block, target in span.pieces:
-            if block.offset >= end:  # otherwise it is the block before, wanted again
-                if block.offset > end:
-                    buffers.append(memoryview(bytearray(block.offset - end)))
-                direct = isinstance(target, memoryview) and len(target) == block.length and not block.codec
-                buffers.append(target if direct else memoryview(bytearray(block.length)))  # type: ignore[arg-type]
-                end = block.offset + block.length
-            landed.append(buffers[-1])
+        buffers, stored_bytes = _buffers_for(span)
         try:
             self.storage.read_into(name, span.file.header + span.start, buffers)
         except (FileNotFoundError, EOFError):
-            faults.update((block, f"{name} is missing or cut short") for block, _ in span.pieces)
-            return
-        for (block, target), stored in zip(span.pieces, landed, strict=True):
-            data = _decode(block, stored) if block.codec else stored
-            if (
-                data is None
-                or digest(data) != block.hash
-                or (isinstance(target, memoryview) and len(target) != len(data))
-            ):
-                faults[block] = f"a block in {name} does not match its hash"
-                continue
-            self.verified.add(block)
-            if callable(target):
-                target(data)
-            elif target is not None and target is not data:
-                target[:] = data
+            missing = Damage(Fault.MISSING, name, f"{name} is missing or cut short")
+            return {block: missing for block, _ in span.pieces}
+        damaged = {}
+        for (block, target), stored in zip(span.pieces, stored_bytes, strict=True):
+            if _deliver(block, stored, target):
+                self.verified.add(block)
+            else:
+                damaged[block] = Damage(Fault.BAD_CONTENT, name, f"a block in {name} does not match its hash", block)
         if progress:
             progress(sum(block.length for block, _ in span.pieces))
+        return damaged
 
 
-def _decode(block: Block, stored: memoryview) -> memoryview | None:
-    from tensorkeep.blocks.planes import decompress  # brings in NumPy and zstd
-
-    return decompress(stored) if block.codec == PLANES else None
-
-
-def _spans(pieces: list[tuple[Block, Target]], most: int) -> list[_Span]:
+def _spans(pieces: list[tuple[Block, Target]]) -> list[_Span]:
+    """Join the blocks of one file that lie close together."""
     spans: list[_Span] = []
     span = None
     for piece in sorted(pieces, key=lambda piece: piece[0].offset):
         block = piece[0]
         stop = block.offset + block.length
-        if span and (stop == span.stop or (0 <= block.offset - span.stop <= _GAP and stop - span.start <= most)):
+        if span and (stop == span.stop or (0 <= block.offset - span.stop <= _GAP and stop - span.start <= _SPAN)):
             span.pieces.append(piece)
             span.stop = stop
         else:
             span = _Span(block.file, block.offset, stop, [piece])
             spans.append(span)
     return spans
+
+
+def _buffers_for(span: _Span) -> tuple[list[memoryview], list[memoryview]]:
+    """The buffers that take the span's bytes in order, and for each piece the buffer that takes its block."""
+    buffers: list[memoryview] = []
+    by_piece: list[memoryview] = []
+    end = span.start
+    for block, target in span.pieces:
+        if block.offset > end:
+            buffers.append(memoryview(bytearray(block.offset - end)))
+        if block.offset >= end:  # Otherwise this is the block before, wanted a second time.
+            if isinstance(target, memoryview) and len(target) == block.length and block.codec == RAW:
+                buffers.append(target)
+            else:
+                buffers.append(memoryview(bytearray(block.length)))
+            end = block.offset + block.length
+        by_piece.append(buffers[-1])
+    return buffers, by_piece
+
+
+def _deliver(block: Block, stored: memoryview, target: Target) -> bool:
+    """Give the block's bytes to its target. Returns False if they are damaged."""
+    data = stored if block.codec == RAW else _decode(block, stored)
+    if data is None or digest(data) != block.hash:
+        return False
+    if isinstance(target, memoryview):
+        if len(target) != len(data):
+            return False
+        if target is not data:
+            target[:] = data
+    elif target is not None:
+        target(data)
+    return True
+
+
+def _decode(block: Block, stored: memoryview) -> memoryview | None:
+    from tensorkeep.blocks.planes import decompress  # Imported late, since it brings in NumPy and zstd.
+
+    return decompress(stored) if block.codec == PLANES else None

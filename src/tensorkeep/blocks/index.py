@@ -9,12 +9,13 @@ from typing import NamedTuple
 import msgspec
 
 from tensorkeep.blocks.boxes import Box, volume, whole
-from tensorkeep.blocks.payload import BLOCK_SIZE
-from tensorkeep.blocks.seal import hexdigest, parse_json
+from tensorkeep.blocks.payload import BLOCK_SIZE, block_count
+from tensorkeep.blocks.seal import COMPRESSION, hexdigest, parse_json
 from tensorkeep.blocks.tree import Array, Count, Node, Path, Shape, arrays, dict_node, fields
 from tensorkeep.errors import DamagedError
 
 RAW, PLANES = 0, 1
+_FEATURE_OF_CODEC = {PLANES: COMPRESSION}
 ROW = struct.Struct("<16sIQIB")
 _START = struct.Struct("<II")
 
@@ -25,7 +26,10 @@ class DataFile(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     header: Count
     """The bytes before the first tensor."""
     hash: str
-    """Of the header. A header holds the file's first name, so this tells the file under any later one."""
+    """The header's hash. The header holds the file's first name, so this identifies the file under any later name."""
+
+    def renamed(self, name: str) -> DataFile:
+        return DataFile(name, self.size, self.header, self.hash)
 
 
 class Block(msgspec.Struct, frozen=True, gc=False):
@@ -35,6 +39,10 @@ class Block(msgspec.Struct, frozen=True, gc=False):
     """From the end of the file's header."""
     length: int
     codec: int = RAW
+
+    def moved_to(self, file: DataFile) -> Block:
+        """The same block, in a link or a copy of its file."""
+        return self if file is self.file else Block(self.hash, file, self.offset, self.length, self.codec)
 
 
 class Extent(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -65,12 +73,34 @@ class Table(NamedTuple):
     rows: bytes
 
 
+class _UnpackedTable(NamedTuple):
+    trees: bytes
+    starts: list[tuple[int, int]]
+    rows: list[Block]
+
+
 def pack_starts(starts: Iterable[tuple[int, int]]) -> bytes:
     return b"".join([_START.pack(*start) for start in starts])
 
 
 def pack_rows(blocks: Iterable[Block], file_ids: Mapping[DataFile, int]) -> bytes:
     return b"".join([ROW.pack(b.hash, file_ids[b.file], b.offset, b.length, b.codec) for b in blocks])
+
+
+def renumber_files(rows: bytes, new_ids: list[int]) -> bytes:
+    """Replace each file id in packed rows by the one at that position of `new_ids`."""
+    if new_ids == list(range(len(new_ids))):
+        return rows
+    import numpy as np
+
+    table = np.frombuffer(rows, [("hash", "V16"), ("file", "<u4"), ("rest", f"V{ROW.size - 20}")]).copy()
+    table["file"] = np.array(new_ids)[table["file"]]
+    return table.tobytes()
+
+
+def features_of(blocks: Iterable[Block]) -> frozenset[str]:
+    """What a reader must support to decode these blocks."""
+    return frozenset(_FEATURE_OF_CODEC[block.codec] for block in blocks if block.codec != RAW)
 
 
 def join_tables(tables: Iterable[Table]) -> tuple[list[Extent], list[bytes]]:
@@ -95,8 +125,8 @@ class Index:
     ) -> None:
         self.root, self.files, self.place, self.rank = root, files, place, rank
         self._fetch = fetch
-        self._tables: dict[int, tuple[bytes, list[tuple[int, int]], list[Block]]] = {}
-        own = self._table(rank)[0] if rank else b""
+        self._tables: dict[int, _UnpackedTable] = {}
+        own = self._table(rank).trees if rank else b""
         self.tree = root.tree
         if own:
             self.tree = dict_node(fields(root.tree) | parse_json(own, dict[str, Node], f"the index of {place}"))
@@ -104,6 +134,9 @@ class Index:
         self._positions = {array: position for position, array in enumerate(table_order(self.paths))}
 
     def view(self, rank: int) -> Index:
+        """The same checkpoint as another rank saved it."""
+        if rank == self.rank:
+            return self
         other = Index(self.root, self.files, self._fetch, self.place, rank)
         other._tables = self._tables
         return other
@@ -118,9 +151,11 @@ class Index:
             return {whole(array.shape): self.rank}
         try:
             layout = self.root.layouts[self.root.sharded[array.shard]]
-            ranks = {box: rank for rank, box in reversed(list(enumerate(layout)))} | {layout[self.rank]: self.rank}
+            own_box = layout[self.rank]
         except IndexError:
             raise self._malformed("a shard layout is missing") from None
+        ranks = {box: rank for rank, box in reversed(list(enumerate(layout)))}
+        ranks[own_box] = self.rank
         if any(len(side) != len(array.shape) for box in ranks for side in box):
             raise self._malformed("a shard has the wrong number of dimensions")
         return {box: rank for box, rank in ranks.items() if volume(box)}
@@ -138,36 +173,41 @@ class Index:
         return self.shard_blocks(array, own[0], self.rank) if own else []
 
     def _blocks(self, rank: int, position: int, nbytes: int) -> list[Block]:
-        starts = (self._tables.get(rank) or self._table(rank))[1]
+        starts = self._table(rank).starts
         if position >= len(starts):
             raise self._malformed("a tensor has no blocks")
-        table, row = starts[position]
-        count = -(-nbytes // BLOCK_SIZE)
-        blocks = (self._tables.get(table) or self._table(table))[2][row : row + count]
+        owner, row = starts[position]
+        count = block_count(nbytes)
+        blocks = self._table(owner).rows[row : row + count]
         if len(blocks) != count:
             raise self._malformed(f"a tensor declares {nbytes} bytes, more than its blocks hold")
         return blocks
 
-    def _table(self, rank: int) -> tuple[bytes, list[tuple[int, int]], list[Block]]:
+    def _table(self, rank: int) -> _UnpackedTable:
         if rank not in self._tables:
-            if rank >= len(self.root.tables):
-                raise self._malformed("a block table is missing")
-            extent = self.root.tables[rank]
-            data = self._fetch(extent.offset, extent.trees + extent.starts + extent.rows)
-            if hexdigest(data) != extent.hash:
-                raise DamagedError(f"{self.place} is damaged: its index does not match its hash")
-            rows_at, files = extent.trees + extent.starts, self.files
-            try:
-                starts = list(_START.iter_unpack(data[extent.trees : rows_at]))
-                rows = [
-                    Block(h, files[file], at, n, codec) for h, file, at, n, codec in ROW.iter_unpack(data[rows_at:])
-                ]
-            except (struct.error, IndexError):
-                raise self._malformed("a block table cannot be unpacked") from None
-            if any(not 0 < b.length <= BLOCK_SIZE or b.file.header + b.offset + b.length > b.file.size for b in rows):
-                raise self._malformed("a block lies outside its file")
-            self._tables[rank] = data[: extent.trees], starts, rows
+            self._tables[rank] = self._read_table(rank)
         return self._tables[rank]
+
+    def _read_table(self, rank: int) -> _UnpackedTable:
+        if rank >= len(self.root.tables):
+            raise self._malformed("a block table is missing")
+        extent, files = self.root.tables[rank], self.files
+        data = self._fetch(extent.offset, extent.trees + extent.starts + extent.rows)
+        if hexdigest(data) != extent.hash:
+            raise DamagedError(f"{self.place} is damaged: its index does not match its hash")
+        rows_at = extent.trees + extent.starts
+        try:
+            starts = list(_START.iter_unpack(data[extent.trees : rows_at]))
+            rows = [
+                Block(block_hash, files[file_id], offset, length, codec)
+                for block_hash, file_id, offset, length, codec in ROW.iter_unpack(data[rows_at:])
+            ]
+        except (struct.error, IndexError):
+            raise self._malformed("a block table cannot be unpacked") from None
+        for block in rows:
+            if not 0 < block.length <= BLOCK_SIZE or block.file.header + block.offset + block.length > block.file.size:
+                raise self._malformed("a block lies outside its file")
+        return _UnpackedTable(data[: extent.trees], starts, rows)
 
     def _malformed(self, cause: str) -> DamagedError:
         return DamagedError(f"the index of {self.place} is malformed: {cause}")

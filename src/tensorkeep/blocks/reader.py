@@ -5,11 +5,12 @@ from functools import partial
 
 from tensorkeep.blocks.boxes import Box, cover, extent, overlap, slices, volume, whole
 from tensorkeep.blocks.contents import Progress, Request, in_bytes
+from tensorkeep.blocks.damage import Damage, damage_error
 from tensorkeep.blocks.fetch import Fetcher, Target
 from tensorkeep.blocks.index import Block, Index
 from tensorkeep.blocks.payload import BLOCK_SIZE, block_count
-from tensorkeep.blocks.tree import Array, path_text
-from tensorkeep.errors import DamagedError, bullet_lines
+from tensorkeep.blocks.tree import Array, Path, path_text
+from tensorkeep.errors import DamagedError
 
 _Pieces = Iterator[tuple[Block, Target]]
 
@@ -31,37 +32,28 @@ class BlockContents:
         return [block.hash for block in self.index.blocks(array)] if array.shard is None else None
 
     def read(self, requests: Sequence[Request]) -> None:
-        faults = self.fetcher.fetch(piece for request in requests for piece in self._pieces(request))
-        if faults:
-            raise damage_error(
-                self.place,
-                {
-                    path_text(self.paths[request.array]): faults[block]
-                    for request in requests
-                    for block, _ in self._pieces(request)
-                    if block in faults
-                },
-            )
+        damaged = self.fetcher.fetch(piece for request in requests for piece in self._pieces(request))
+        if damaged:
+            users = [(self.paths[request.array], [block for block, _ in self._pieces(request)]) for request in requests]
+            raise damage_error(self.place, _by_tensor(users, damaged))
 
-    def used_blocks(self, parts: Collection[str] | None) -> list[tuple[str, list[Block]]]:
-        """Every rank's blocks, by tensor."""
-        views = (
-            self.index.view(rank) if rank != self.index.rank else self.index
-            for rank in range(len(self.index.root.tables))
-        )
-        return [
-            (path_text(path), view.own_blocks(array))
-            for view in views
-            for array, path in view.paths.items()
-            if parts is None or path[0] in parts
-        ]
+    def used_blocks(self, parts: Collection[str] | None) -> list[tuple[Path, list[Block]]]:
+        """Each tensor's blocks, for every rank."""
+        used = []
+        for rank in range(len(self.index.root.tables)):
+            view = self.index.view(rank)
+            used += [(path, view.own_blocks(a)) for a, path in view.paths.items() if parts is None or path[0] in parts]
+        return used
 
-    def find_damage(self, parts: Collection[str] | None = None, progress: Progress | None = None) -> dict[str, str]:
-        """Check all but the blocks that the fetcher has seen. Returns causes by tensor."""
+    def find_damage(self, parts: Collection[str] | None = None, progress: Progress | None = None) -> dict[str, Damage]:
+        """By tensor. Blocks that the fetcher has verified already are not read again."""
         users = self.used_blocks(parts)
-        unseen = {block for _, blocks in users for block in blocks} - self.fetcher.verified
-        faults = self.fetcher.fetch(((block, None) for block in unseen), progress)
-        return {name: faults[block] for name, blocks in users for block in blocks if block in faults}
+        return _by_tensor(users, self.fetcher.check({block for _, blocks in users for block in blocks}, progress))
+
+    def verify(self, parts: Collection[str] | None = None) -> None:
+        damage = self.find_damage(parts)
+        if damage:
+            raise damage_error(self.place, damage)
 
     def _pieces(self, request: Request) -> _Pieces:
         array, target = request.array, request.target
@@ -78,20 +70,25 @@ class BlockContents:
             memory, target = target[: volume(region)], target[volume(region) :]
             for box, rank in shards.items():
                 shard = in_bytes(box, array)
-                if common := overlap(region, shard):
+                common = overlap(region, shard)
+                if common:
                     yield from _box_pieces(self.index.shard_blocks(array, box, rank), shard, common, region, memory)
 
 
-def damage_error(place: str, damage: dict[str, str]) -> DamagedError:
-    return DamagedError(f"{place} is damaged:{bullet_lines(f'{name}: {cause}' for name, cause in damage.items())}")
+def _by_tensor(users: list[tuple[Path, list[Block]]], damaged: dict[Block, Damage]) -> dict[str, Damage]:
+    return {path_text(path): damaged[block] for path, blocks in users for block in blocks if block in damaged}
 
 
 def _range_pieces(blocks: list[Block], nbytes: int, start: int, target: memoryview) -> _Pieces:
+    """Fill `target` with the bytes from `start` on, of an array of `nbytes`."""
     stop = start + len(target)
     for number in range(start // BLOCK_SIZE, block_count(stop)):
         begin, end = number * BLOCK_SIZE, min((number + 1) * BLOCK_SIZE, nbytes)
         memory = target[max(begin - start, 0) : end - start]
-        yield blocks[number], memory if len(memory) == end - begin else partial(_copy, memory, max(start - begin, 0))
+        if len(memory) == end - begin:
+            yield blocks[number], memory
+        else:
+            yield blocks[number], partial(_copy, memory, max(start - begin, 0))
 
 
 def _copy(target: memoryview, skip: int, block: memoryview) -> None:
@@ -101,7 +98,7 @@ def _copy(target: memoryview, skip: int, block: memoryview) -> None:
 def _box_pieces(blocks: list[Block], shard: Box, common: Box, region: Box, memory: memoryview) -> _Pieces:
     """Fill the part `common` of `memory`, which holds `region`, from the blocks of `shard`."""
     (start, stop), (at, end) = extent(common, shard), extent(common, region)
-    if stop - start == end - at == volume(common):
+    if stop - start == end - at == volume(common):  # The bytes are consecutive on both sides.
         yield from _range_pieces(blocks, volume(shard), start, memory[at:end])
         return
     for number in range(start // BLOCK_SIZE, block_count(stop)):

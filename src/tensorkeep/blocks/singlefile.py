@@ -6,8 +6,9 @@ import msgspec
 
 from tensorkeep.blocks.datafile import MAX_HEADER_BYTES, HeaderEntry, add_entry, alignment, frame_header, header_entry
 from tensorkeep.blocks.fetch import Fetcher
+from tensorkeep.blocks.hashing import hash_draft
 from tensorkeep.blocks.index import RAW, ROW, DataFile, Index, Root, Table, join_tables, pack_starts
-from tensorkeep.blocks.payload import BLOCK_SIZE, Draft, hash_payloads, windows_to_write
+from tensorkeep.blocks.payload import BLOCK_SIZE, Draft
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.seal import FORMAT, is_intact, parse_json, parse_versioned, seal
 from tensorkeep.blocks.tree import Count, Node, arrays, path_text
@@ -47,43 +48,54 @@ def is_single_file(first_bytes: bytes | bytearray) -> bool:
 
 def file_chunks(draft: Draft, about: About) -> tuple[int, Chunks]:
     """The size of the file, and its bytes."""
-    paths = arrays(draft.tree)
-    for array, path in paths.items():
-        if array.shard is not None and len(draft.payloads[array].data) < array.nbytes:
-            raise UnsupportedValueError(
-                f"Cannot save {path_text(path)} to one file: this rank holds only a shard. "
-                "Save into a Run, and export that."
-            )
-        array.shard = None
-    hash_payloads(list(draft.payloads.values()))
-    order = sorted(paths, key=lambda array: -alignment(array))
+    _make_unsharded(draft)
+    in_tree_order = hash_draft(draft).arrays
+    in_file_order = sorted(in_tree_order, key=lambda item: -alignment(item.array))
     entries: dict[str, HeaderEntry] = {}
     rows: list[bytes] = []
     starts, offset = {}, 0
-    for array in order:
-        add_entry(entries, "/".join(paths[array]) or "value", header_entry(array, offset))
-        starts[array], end = (0, len(rows)), offset + array.nbytes
-        for block_hash in draft.payloads[array].hashes or ():
+    for item in in_file_order:
+        add_entry(entries, "/".join(item.path) or "value", header_entry(item.array, offset))
+        starts[item] = 0, len(rows)
+        end = offset + item.array.nbytes
+        for block_hash in item.hashes:
             length = min(end - offset, BLOCK_SIZE)
             rows.append(ROW.pack(block_hash, 0, offset, length, RAW))
             offset += length
-    extents, (table,) = join_tables([Table(b"", pack_starts(map(starts.__getitem__, paths)), b"".join(rows))])
-    index = msgspec.json.encode(_FileIndex(FORMAT, [], offset, about, Root(draft.tree, extents), table)).decode()
-    text = msgspec.json.encode({"__metadata__": {_INDEX_KEY: index, "format": "pt"}, **entries})
-    rest = text.removeprefix(b'{"__metadata__":{')
-    header = frame_header(seal(rest + b" " * (-(len(_OPENING) + 34 + len(rest)) % 8), _OPENING))
+    extents, (table,) = join_tables([Table(b"", pack_starts(starts[item] for item in in_tree_order), b"".join(rows))])
+    header = _header(_FileIndex(FORMAT, [], offset, about, Root(draft.tree, extents), table), entries)
+
+    def chunks() -> Iterator[Chunk]:
+        yield header
+        for item in in_file_order:
+            yield from item.windows(0, item.array.nbytes)
+
+    return len(header) + offset, chunks
+
+
+def _make_unsharded(draft: Draft) -> None:
+    """A sharded tensor fits into one file only if this rank holds all of it."""
+    for array, payload in draft.payloads.items():
+        if array.shard is not None and len(payload.data) < array.nbytes:
+            raise UnsupportedValueError(
+                f"Cannot save {path_text(arrays(draft.tree)[array])} to one file: this rank holds only a shard. "
+                "Save into a Run, and export that."
+            )
+        array.shard = None
+
+
+def _header(index: _FileIndex, entries: dict[str, HeaderEntry]) -> bytes:
+    metadata = {_INDEX_KEY: msgspec.json.encode(index).decode(), "format": "pt"}
+    rest = msgspec.json.encode({"__metadata__": metadata, **entries}).removeprefix(b'{"__metadata__":{')
+    # The padding comes before the seal, so that the checksum covers it.
+    padding = b" " * (-(len(seal(b"", _OPENING)) + len(rest)) % 8)
+    header = frame_header(seal(rest + padding, _OPENING))
     if len(header) > MAX_HEADER_BYTES:
         raise UnsupportedValueError(
             f"The value's names and small values take {format_size(len(header))}, and a safetensors header holds "
             f"{format_size(MAX_HEADER_BYTES)}. Keep bulk data in tensors, or save it in a Run."
         )
-
-    def chunks() -> Iterator[Chunk]:
-        yield header
-        for array in order:
-            yield from windows_to_write(draft.payloads[array], paths[array], 0, array.nbytes)
-
-    return len(header) + offset, chunks
+    return header
 
 
 def open_single_file(storage: Storage, name: str, place: str) -> tuple[BlockContents, About]:

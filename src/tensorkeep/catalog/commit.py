@@ -26,8 +26,8 @@ from tensorkeep.storage.interface import Storage, size_if_present
 _UNREADABLE = "unreadable"
 
 
-class Ticket(msgspec.Struct, frozen=True):
-    """A save that has begun."""
+class PendingSave(msgspec.Struct, frozen=True):
+    """A save that has its number, and no record yet."""
 
     number: int
     id: str
@@ -39,9 +39,13 @@ class Ticket(msgspec.Struct, frozen=True):
     def stem(self) -> str:
         return stem(self.number, self.id)
 
+    def wrote(self, name: str) -> bool:
+        """Whether a data file is this save's own."""
+        return name.startswith(self.stem)
+
 
 class Committer:
-    """A run's one writer."""
+    """A run's one writer. It lists the run only at its first save and after a failure."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -49,78 +53,102 @@ class Committer:
         self._highest: int | None = None
         self._head: Record | None = None
         self._sequence = 0
-        self._surveyed = False
-        self._unsure: dict[str, int] = {}  # saves whose commit failed, and may have happened all the same
+        self._is_up_to_date = False
+        self._unconfirmed: dict[str, int] = {}
+        """By id, the numbers of the saves whose commit failed, and may have happened all the same."""
 
     def take_over(self) -> Catalog:
         """Accept the run as it is now. From here on, a record by anyone else is a conflict."""
-        self._surveyed = False
+        self._is_up_to_date = False
         self._highest = self.catalog.refresh().highest
         return self.catalog
 
-    def begin(self) -> Ticket:
-        if not self._surveyed:
-            self._survey()
-        elif self._head and self._head.index:
-            landmarks = record_path(self._head.number), f"{DATA}/{self._head.index.name}"
-            present = [size_if_present(self.storage, name) is not None for name in landmarks]
-            if not all(present):  # a scratch disk's purge may have taken the folders too
-                self.storage.prepare(FOLDERS)
-                self._head = self._head if present[0] else None
-        return self._ticket()
+    def begin(self) -> PendingSave:
+        if self._is_up_to_date:
+            self._check_head()
+        else:
+            self._catch_up()
+        return self._next_save()
 
-    def commit(self, ticket: Ticket, record: Record) -> Record:
+    def commit(self, pending: PendingSave, record: Record) -> Record:
         """The data files, and their folder, must have been synced."""
-        record = msgspec.structs.replace(
-            record, number=ticket.number, id=ticket.id, sequence=record.sequence or ticket.sequence
-        )
-        self._surveyed = False
-        self._unsure[ticket.id] = ticket.number
-        try:
-            temporary = temporary_path(ticket.number, ticket.id)
-            created = self.storage.publish(record_path(ticket.number), seal_json(record), temporary)
-        except OSError:
-            # A remote store may have done it and lost the reply. A local error may be a failed sync, which is final.
-            holder = self._holder(ticket.number)
-            if holder is None or (holder in (ticket.id, _UNREADABLE) and not self.storage.remote):
-                raise
-            created = False
-        if not created and self._holder(ticket.number) != ticket.id:
-            raise self._conflict(ticket.number)
+        sequence = record.sequence or pending.sequence
+        record = msgspec.structs.replace(record, number=pending.number, id=pending.id, sequence=sequence)
+        self._is_up_to_date = False
+        self._unconfirmed[pending.id] = pending.number
+        self._publish(record)
         self.storage.sync(RECORDS)
-        self._unsure.clear()
-        self._highest, self._head, self._surveyed = record.number, record, True
+        self._unconfirmed.clear()
+        self._highest, self._head, self._is_up_to_date = record.number, record, True
         self._sequence = max(self._sequence, record.sequence)
         return record
 
-    def explain(self, ticket: Ticket) -> None:
-        """Raise the conflict behind a failed write, if there is one: the other writer's sweep takes our files."""
+    def raise_if_overtaken(self, pending: PendingSave) -> None:
+        """Another writer's sweep deletes our files, so a conflict may be the real cause of a failed write."""
         with contextlib.suppress(OSError):
-            if self._holder(ticket.number) is not None:
-                raise self._conflict(ticket.number)
+            if self._id_of(pending.number) is not None:
+                raise self._conflict(pending.number)
 
-    def _ticket(self) -> Ticket:
+    def _publish(self, record: Record) -> None:
+        number = record.number
+        try:
+            created = self.storage.publish(record_path(number), seal_json(record), temporary_path(number, record.id))
+        except OSError:
+            # A remote store may have done it and lost the reply. A local error may be a failed sync, which is final.
+            found = self._id_of(number)
+            if found is None or (found in (record.id, _UNREADABLE) and not self.storage.remote):
+                raise
+            created = False
+        if not created and self._id_of(number) != record.id:
+            raise self._conflict(number)
+
+    def _next_save(self) -> PendingSave:
         number = (self._highest or 0) + 1
-        return Ticket(number, random_id(), max(number, self._sequence + 1), self._head)
+        return PendingSave(number, random_id(), max(number, self._sequence + 1), self._head)
 
-    def _survey(self) -> None:
+    def _check_head(self) -> None:
+        """A scratch disk's purge may have taken the last save's files, and the folders with them."""
+        if self._head is None or self._head.index is None:
+            return
+        has_record = size_if_present(self.storage, record_path(self._head.number)) is not None
+        has_index = size_if_present(self.storage, f"{DATA}/{self._head.index.name}") is not None
+        if not (has_record and has_index):
+            self.storage.prepare(FOLDERS)
+        if not has_record:
+            self._head = None
+
+    def _catch_up(self) -> None:
         self.storage.prepare(FOLDERS)
         catalog = self.catalog.refresh()
-        overtaken = self._highest is not None and catalog.highest > self._highest
-        own = catalog.head.id in self._unsure if catalog.head else catalog.highest in self._unsure.values()
-        if overtaken and not own:
+        if self._highest is not None and catalog.highest > self._highest and not self._highest_is_ours():
             raise self._conflict(catalog.highest)
         self._highest, self._head, self._sequence = catalog.highest, catalog.head, catalog.last_sequence
-        ticket = self._ticket()
-        if any(number_of(name, DATA_NAME) == ticket.number for name in self.storage.names(DATA)):
-            # Whoever left these may be alive. Taking the number settles that, and lets the sweep have them.
-            base = ticket.previous or Record(step=0, time=0)
-            changes = {"void": True, "time": time.time(), "parts": {}, "metrics": {}, "pin": None, "origin": None}
-            self.commit(ticket, msgspec.structs.replace(base, sequence=max(self._sequence, 1), **changes))
+        pending = self._next_save()
+        if any(number_of(name, DATA_NAME) == pending.number for name in self.storage.names(DATA)):
+            # Whoever left these files may be alive. Taking the number stops their commit, and frees the files.
+            self.commit(pending, self._void_record())
             sweep(catalog)
-        self._surveyed = True
+        self._is_up_to_date = True
 
-    def _holder(self, number: int) -> str | None:
+    def _highest_is_ours(self) -> bool:
+        if self.catalog.head:
+            return self.catalog.head.id in self._unconfirmed
+        return self.catalog.highest in self._unconfirmed.values()
+
+    def _void_record(self) -> Record:
+        """It names the files of the record before, so that the next save can still borrow them."""
+        return msgspec.structs.replace(
+            self._head or Record(step=0, time=0),
+            void=True,
+            sequence=max(self._sequence, 1),
+            time=time.time(),
+            parts={},
+            metrics={},
+            pin=None,
+            origin=None,
+        )
+
+    def _id_of(self, number: int) -> str | None:
         try:
             return read_record(self.storage, number).id
         except FileNotFoundError:
@@ -135,18 +163,19 @@ class Committer:
         )
 
 
-def discard(storage: Storage, ticket: Ticket) -> None:
-    """Delete the files of a save that never tried to commit. What this misses, a sweep takes."""
+def discard(storage: Storage, pending: PendingSave) -> None:
+    """Delete the files of a save that never tried to commit. A sweep deletes any that this misses."""
     with contextlib.suppress(OSError):
-        for name in storage.names(DATA):
-            if name.startswith(ticket.stem):
-                storage.delete(f"{DATA}/{name}")
+        for name in filter(pending.wrote, storage.names(DATA)):
+            storage.delete(f"{DATA}/{name}")
 
 
 def continuing(record: Record, parent: Record | None, sequence: int) -> Record:
-    """Make `record` the successor of `parent`, or a new beginning, abandoning whatever was saved between."""
-    if record.sequence:  # a copy that keeps its place among its source's saves
+    """Make `record` the successor of `parent`, or a new beginning. Whatever was saved in between is abandoned."""
+    if record.sequence:  # This is a copy that keeps its place among its source's saves.
         return record
-    first = parent.sequence + 1 if parent else 1
-    abandoned = [*(parent.abandoned if parent else ()), *[(first, sequence - 1)] * (first < sequence)]
+    abandoned = list(parent.abandoned) if parent else []
+    first_skipped = parent.sequence + 1 if parent else 1
+    if first_skipped < sequence:
+        abandoned.append((first_skipped, sequence - 1))
     return msgspec.structs.replace(record, continues=parent.save_id if parent else None, abandoned=abandoned)

@@ -69,6 +69,7 @@ class Origin(msgspec.Struct, frozen=True):
 class Record(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     requires: list[str] = []
+    """The features that a reader must support, sorted."""
     number: int = 0
     id: str = ""
     continues: str | None = None
@@ -99,6 +100,9 @@ class Record(msgspec.Struct, kw_only=True):
         """The files that these parts need, or all that the record names, with the index."""
         files = self.files if parts is None else [self.files[n] for part in parts for n in self.parts[part].files]
         return {file.name: file.size for file in files} | ({self.index.name: self.index.size} if self.index else {})
+
+    def uses(self, feature: str) -> bool:
+        return feature in self.requires
 
     def abandons(self, other: "Record") -> bool:
         return any(first <= other.sequence <= last for first, last in self.abandoned)

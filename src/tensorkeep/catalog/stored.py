@@ -1,12 +1,17 @@
 """From a record to the checkpoint's contents."""
 
+import contextlib
+from collections.abc import Iterator
+
+from tensorkeep.blocks.damage import Damage, DamagedFilesError, Fault
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.index import Index, Root
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.seal import MAX_JSON_BYTES, hexdigest, parse_json
 from tensorkeep.catalog.names import DATA
 from tensorkeep.catalog.record import Record
-from tensorkeep.errors import CheckpointError, DamagedError
+from tensorkeep.errors import DamagedError
+from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
 
@@ -24,23 +29,30 @@ def open_record(record: Record, fetcher: Fetcher, rank: int = 0, place: str | No
     assert index is not None
     place, name = place or source_name(storage, record.number), f"{DATA}/{index.name}"
 
-    def damaged(cause: str) -> DamagedError:
-        return DamagedError(f"{place} is damaged: its index, {name}, {cause}")
+    def damaged(fault: Fault, cause: str) -> DamagedError:
+        description = f"its index, {name}, {cause}"
+        return DamagedFilesError(f"{place} is damaged: {description}", [Damage(fault, name, description)])
 
-    def fetch(offset: int, length: int, *, check_size: bool = False) -> bytes:
-        try:
-            if check_size and (size := storage.size(name)) != index.size:
-                raise damaged(f"has {size} bytes of {index.size}")
-            if not 0 <= length <= min(index.size - offset, MAX_JSON_BYTES):
-                raise damaged("declares a section past its end, or past the limit of 1 GiB")
+    @contextlib.contextmanager
+    def reading_index() -> Iterator[None]:
+        with attempting(f"read {place}"):
+            try:
+                yield
+            except (FileNotFoundError, EOFError):
+                raise damaged(Fault.MISSING, "is missing") from None
+
+    def fetch(offset: int, length: int) -> bytes:
+        if not 0 <= length <= min(index.size - offset, MAX_JSON_BYTES):
+            raise damaged(Fault.BAD_CONTENT, "declares a section past its end, or past the limit of 1 GiB")
+        with reading_index():
             return bytes(read_range(storage, name, offset, length))
-        except (FileNotFoundError, EOFError):
-            raise damaged("is missing") from None
-        except OSError as error:
-            raise CheckpointError(f"Could not read {place}: {error}") from error
 
-    text = fetch(index.root, index.size - index.root, check_size=True)
+    with reading_index():
+        size = storage.size(name)
+    if size != index.size:
+        raise damaged(Fault.WRONG_SIZE, f"has {size} bytes of {index.size}")
+    text = fetch(index.root, index.size - index.root)
     if hexdigest(text) != index.hash:
-        raise damaged("does not match its hash")
+        raise damaged(Fault.BAD_CONTENT, "does not match its hash")
     root = parse_json(text, Root, f"the index of {place}")
     return BlockContents(Index(root, record.files, fetch, place, rank if rank < record.ranks else 0), fetcher)

@@ -7,10 +7,10 @@ import typer
 from tensorkeep.blocks.suffixes import CHECKPOINT_SUFFIXES
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report
 from tensorkeep.errors import CheckpointError
-from tensorkeep.sources.copying import copy_into
 from tensorkeep.sources.resolve import find_run, open_run, resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import open_storage
+from tensorkeep.transfer.copy import copy_into
 
 
 def cp(

@@ -25,7 +25,7 @@ def import_(
     tensorkeep import old/experiment runs/experiment
     """
     from tensorkeep.sources.foreign import survey  # brings in torch
-    from tensorkeep.sources.importing import import_layout
+    from tensorkeep.transfer.importing import import_layout
 
     target = open_storage(run)
     if target.identity == open_storage(source).identity:

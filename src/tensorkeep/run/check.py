@@ -4,8 +4,8 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable
 
-from tensorkeep.blocks.payload import hash_payloads
-from tensorkeep.blocks.tree import arrays, path_text
+from tensorkeep.blocks.hashing import hash_draft
+from tensorkeep.blocks.tree import path_text
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines
 from tensorkeep.run import parts
 from tensorkeep.run.loop import Loop, step_observers
@@ -70,8 +70,7 @@ def _trace(train: Callable[[str], object], location: str, stop: int) -> _Trace:
         if step in trace or (run.resumed_from and step == run.resumed_from.step):
             return
         draft = parts.capture(run.parts, None)
-        hash_payloads(list(draft.payloads.values()))
-        trace[step] = {path_text(path): draft.payloads[array].hashes for array, path in arrays(draft.tree).items()}
+        trace[step] = {path_text(item.path): item.hashes for item in hash_draft(draft).arrays}
         trace[step] |= {path_text(path): text for path, text in small_values(draft.tree)}
         trace[step] |= {
             _LOGGED + name: repr(values[-1]) for name, (steps, values) in run.history().items() if steps[-1] == step

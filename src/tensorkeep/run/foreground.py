@@ -9,7 +9,6 @@ from typing import Any
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.pending import wait_for_saves
 from tensorkeep.catalog.record import Record, store_metrics
-from tensorkeep.catalog.team import from_leader
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, choices, warn
 from tensorkeep.run import mistakes
 from tensorkeep.run.background import Background
@@ -27,6 +26,7 @@ from tensorkeep.state.tracking import check_trackable
 from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.settings import config_change
 from tensorkeep.values.snapshot import Snapshots
+from tensorkeep.writing.team import from_leader
 
 logger = logging.getLogger("tensorkeep")
 
@@ -73,7 +73,7 @@ class Foreground:
         if team.rank == 0:
             saver.provenance.start()
         committer = saver.writer.committer
-        recovery = Recovery(saver.mirror.storage, committer) if saver.mirror else None
+        recovery = Recovery(saver.mirror.storage, saver.writer) if saver.mirror else None
         resumption = Resumption(committer, team, self.parts, missing_ok, self._timeout, recovery)
         try:
             opened = resumption.run(at)
@@ -83,7 +83,7 @@ class Foreground:
             raise
         self.has_resumed, self._attached, self._partly_filled = True, True, False
         saver.continue_from(opened.entry.record if opened else None)
-        saver.writer.lender.restored(opened.fetcher.verified if opened else ())
+        saver.writer.start_from_restore(opened.fetcher.verified if opened else ())
         self.resumed_from = Checkpoint._of(opened.afresh()) if opened else None
         self._resumed_parts = mistakes.live_parts(opened.tree) if opened else []
         if opened is None:
@@ -110,9 +110,9 @@ class Foreground:
         scores, history = self.journal.for_save(step, metrics)
         add_history(draft, history if self.leads else None)
         summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
-        save = functools.partial(self.saver.save, draft, summary, self.ranks.saving, self.journal.late, full=full)
         if not block:
-            self._snapshots.freeze(draft)
+            draft = self._snapshots.freeze(draft)
+        save = functools.partial(self.saver.save, draft, summary, self.ranks.saving, self.journal.late, full=full)
         self.saver.expect(step, scores)
         self.journal.saved_step, self.has_saved = step, True
         if not block:

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from tensorkeep.catalog.team import from_leader
 from tensorkeep.errors import CheckpointError, Preempted, warn
 from tensorkeep.run import mistakes
 from tensorkeep.run.best import BestWatch
 from tensorkeep.run.foreground import Foreground
 from tensorkeep.run.schedule import Schedule, passes_multiple
 from tensorkeep.run.signals import SignalWatch
+from tensorkeep.writing.team import from_leader
 
 logger = logging.getLogger("tensorkeep")
 

@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Collection
 
-from tensorkeep.catalog import mirroring
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.commit import Committer
-from tensorkeep.catalog.copy import Copier
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError
 from tensorkeep.run.background import settle_at_exit, settled
+from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.transfer import mirroring
+from tensorkeep.transfer.copy import Copier
+from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
 
@@ -22,7 +23,7 @@ class Mirror:
         self.storage, self._timeout = open_storage(location, timeout), timeout
         if self.storage.identity == run.identity:
             raise ValueError(f"mirror={self.storage.location!r} is the run itself. Name another place.")
-        self._run, self._copier = Catalog(run), Copier(Committer(self.storage), link=False)
+        self._run, self._copier = Catalog(run), Copier(Writer(self.storage), link=False)
         self.in_use: Collection[str] = ()
         """The run's files that are being sent. Were they swept, a mirror slower than the saves would never get one."""
         self._changed = threading.Condition()
@@ -90,14 +91,14 @@ class Mirror:
 
     def _advance(self) -> bool:
         """Send the most urgent checkpoint that is missing. Returns whether none was."""
-        run, mirror = self._run.refresh(), self._copier.committer.catalog.refresh()
+        run, mirror = self._run.refresh(), self._copier.catalog.refresh()
         mirroring.require_one_history(run, mirror)
         there = mirroring.by_identity(mirror.entries())
         for entry in mirroring.worth_mirroring(run.entries(), run.policy()):
             if mirroring.identity(entry.record) not in there and entry.record.id not in self._settled:
                 self.in_use = entry.sizes()
                 try:
-                    self._copier.copy(run.storage, entry, in_order=True)
+                    self._copier.copy(InRun(run.storage, entry), in_order=True)
                 except DamagedError as error:
                     if entry is run.entries()[-1]:
                         raise

@@ -13,8 +13,6 @@ from typing import Any
 from tensorkeep.catalog.names import random_id
 from tensorkeep.catalog.record import Policy, Record
 from tensorkeep.catalog.select import as_pin_name, current_line
-from tensorkeep.catalog.team import Solo
-from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, warn
 from tensorkeep.run.background import Background
 from tensorkeep.run.saver import Saver
@@ -25,6 +23,8 @@ from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.values.snapshot import Snapshots
+from tensorkeep.writing.team import Solo
+from tensorkeep.writing.writer import Writer
 
 
 class NamedFiles:
@@ -49,7 +49,7 @@ class NamedFiles:
         else:
             self.wait()
         draft = LenientCapture().draft(parts)
-        self._buffers[twin].freeze(draft)
+        draft = self._buffers[twin].freeze(draft)
         pin = as_pin_name(f"file-{os.path.basename(path)[:60]}-{random_id()[:8]}")
         run = Path(os.path.relpath(self._folder, os.path.dirname(path)), RUN_NAME).as_posix()
         if reserve_name and not os.path.lexists(path):

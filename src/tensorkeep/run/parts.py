@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.tree import Entries
 from tensorkeep.catalog.record import HISTORY_PART, RNG_PART
@@ -27,8 +29,7 @@ def capture(tracked: Mapping[str, Any], state: Mapping[str, Any] | None) -> Draf
 def add_history(draft: Draft, history: object) -> None:
     assert isinstance(draft.tree, Entries)
     encoded = Encoder().draft(history)
-    for payload in encoded.payloads.values():
-        payload.stable = True
     draft.tree.keys.append(HISTORY_PART)
     draft.tree.values.append(encoded.tree)
-    draft.payloads.update(encoded.payloads)
+    for array, payload in encoded.payloads.items():
+        draft.payloads[array] = msgspec.structs.replace(payload, stable=True)

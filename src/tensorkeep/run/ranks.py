@@ -1,8 +1,8 @@
 """The ranks of a distributed run, on gloo channels of their own that never meet the training's collectives."""
 
 import contextlib
+import copy
 import datetime
-import functools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore, _get_process_group_store
 
-from tensorkeep.catalog.team import Answer, Offer, Solo, Team
 from tensorkeep.errors import CheckpointError
 from tensorkeep.values.memory import memory_of
+from tensorkeep.writing.team import Answer, Offer, Solo, Team
 
 
 class Ranks(NamedTuple):
@@ -45,15 +45,30 @@ def connect(group: Any, timeout: float) -> Ranks:
     # Not `new_group`: a last save must outlive `destroy_process_group`, and other groups' ranks need not join in.
     store = _get_process_group_store(group)
     number = store.add(f"tensorkeep/connections/{group.rank()}", 1)
-    return Ranks(*(Channel(PrefixStore(f"tensorkeep/{number}/{use}", store), group, timeout) for use in Ranks._fields))
+    training = Channel(PrefixStore(f"tensorkeep/{number}/training", store), group, timeout)
+    saving = Channel(PrefixStore(f"tensorkeep/{number}/saving", store), group, timeout)
+    return Ranks(training, saving)
 
 
 class _Failure(NamedTuple):
-    error: BaseException
+    """Sent in place of an offer or an answer."""
+
+    rank: int
+    error: CheckpointError
+
+    def seen_from(self, rank: int) -> CheckpointError:
+        if rank == self.rank:
+            return self.error
+        error = copy.copy(self.error)
+        error.args = (f"On rank {self.rank}: {self.error}",)
+        return error
 
 
 class Channel:
-    """Messages are pickled, as in torch's collectives. They pass between one job's ranks, never through a file."""
+    """A `Team` on gloo. Messages are pickled, as in torch's collectives, and pass only between one job's ranks."""
+
+    _others_know = False
+    """Whether the error that is on its way up came out of an exchange, so that the other ranks have it too."""
 
     def __init__(self, store: Any, group: Any, timeout: float) -> None:
         self.rank: int = group.rank()
@@ -68,37 +83,58 @@ class Channel:
             self._gloo.allreduce(tensor, dist.ReduceOp.MAX).wait()
         return tensor.tolist()
 
-    def exchange(self, offer: Callable[[], Offer], decide: Callable[[list[Offer]], Sequence[Answer]]) -> Answer:
-        own = self._attempt(offer)
-        if self.rank:
-            self._send(self._portable(own), 0)
-            answer = self._receive(0)
-        else:
-            offers = [own, *(self._attempt(functools.partial(self._receive, rank)) for rank in range(1, self.size))]
-            answers = next((offer for offer in offers if isinstance(offer, _Failure)), None) or self._attempt(
-                lambda: decide(offers)
-            )
-            for rank in range(1, self.size):
-                # If it is gone, the next exchange finds that out.
-                with contextlib.suppress(CheckpointError):
-                    self._send(self._portable(answers) if isinstance(answers, _Failure) else answers[rank], rank)
-            answer = answers if isinstance(answers, _Failure) else answers[0]
-        if isinstance(answer, _Failure):
-            raise (own if isinstance(own, _Failure) else answer).error
-        return answer  # type: ignore[no-any-return]
+    def exchange(self, offer: Offer, decide: Callable[[list[Offer]], Sequence[Answer]]) -> Answer:
+        self._others_know = True
+        answer: Answer = self._lead(offer, decide) if self.rank == 0 else self._follow(offer)
+        self._others_know = False
+        return answer
 
-    def _attempt(self, work: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        self._others_know = False
         try:
-            return work()
+            yield
         except Exception as error:
-            return _Failure(error)
+            if not self._others_know:
+                with contextlib.suppress(CheckpointError):
+                    self.exchange(self._failure(error), list)
+            raise
 
-    def _portable(self, message: Any) -> Any:
-        if not isinstance(message, _Failure) or str(message.error).startswith("On rank "):
-            return message
-        error = message.error
-        cls, text = (type(error), str(error)) if isinstance(error, CheckpointError) else (CheckpointError, repr(error))
-        return _Failure(cls(f"On rank {self.rank}: {text}"))
+    def _follow(self, offer: Any) -> Any:
+        self._send(offer, 0)
+        answer = self._receive(0)
+        if isinstance(answer, _Failure):
+            raise answer.seen_from(self.rank)
+        return answer
+
+    def _lead(self, own_offer: Any, decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
+        offers = [own_offer, *map(self._offer_of, range(1, self.size))]
+        for offer in offers:
+            if isinstance(offer, _Failure):
+                self._answer([offer] * self.size)
+                raise offer.seen_from(self.rank)
+        try:
+            answers = decide(offers)
+        except Exception as error:
+            self._answer([self._failure(error)] * self.size)
+            raise
+        self._answer(answers)
+        return answers[0]
+
+    def _offer_of(self, rank: int) -> Any:
+        try:
+            return self._receive(rank)
+        except CheckpointError as error:
+            return self._failure(error)
+
+    def _answer(self, answers: Sequence[Any]) -> None:
+        for rank in range(1, self.size):
+            with contextlib.suppress(CheckpointError):  # If that rank is gone, the next exchange finds out.
+                self._send(answers[rank], rank)
+
+    def _failure(self, error: Exception) -> _Failure:
+        """Only our own errors are sure to survive pickling."""
+        return _Failure(self.rank, error if isinstance(error, CheckpointError) else CheckpointError(repr(error)))
 
     def _send(self, message: Any, rank: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8)

@@ -2,16 +2,17 @@
 
 import logging
 
-from tensorkeep.catalog import mirroring
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.commit import Committer
-from tensorkeep.catalog.copy import Copier
 from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.select import select
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
+from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import UnreachableError
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
+from tensorkeep.transfer import mirroring
+from tensorkeep.transfer.copy import Copier
+from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
 
@@ -22,15 +23,15 @@ _BRIEF = 5.0
 class Recovery:
     """For one resume. What it copies are new saves of the run."""
 
-    def __init__(self, mirror: Storage, committer: Committer) -> None:
-        self._mirror, self._committer = mirror, committer
+    def __init__(self, mirror: Storage, writer: Writer) -> None:
+        self._mirror, self._writer = mirror, writer
         self._catalog: Catalog | None = None
         self._tried: set[int] = set()
         self.notices: list[str] = []
 
     def fetch(self, sound: list[Entry], at: str | None) -> bool:
         """Copy one checkpoint that is better than the run's sound ones. Returns whether there was one."""
-        run = self._committer.catalog
+        run = self._writer.committer.catalog
         if (mirror := self._listing(run, needed=not sound)) is None:
             return False
         for entry in self._candidates(run, mirror, sound, at):
@@ -63,7 +64,7 @@ class Recovery:
 
     def _copy(self, entry: Entry) -> bool:
         try:
-            Copier(self._committer, link=False).copy(self._mirror, entry, in_order=True)
+            Copier(self._writer, link=False).copy(InRun(self._mirror, entry), in_order=True)
         except DamagedError as error:
             self.notices.append(str(error))
             return False

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tensorkeep.blocks.damage import has_missing_file
 from tensorkeep.blocks.tree import Node, fields
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import Committer
@@ -15,7 +16,6 @@ from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.record import RNG_PART
 from tensorkeep.catalog.select import current_line, select
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.catalog.team import Team, agree, from_leader
 from tensorkeep.errors import CheckpointError, DamagedError, MismatchError, NotFoundError, bullet_lines, choices, warn
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.run.resharding import settle_rank_state
@@ -26,6 +26,7 @@ from tensorkeep.state.loader.randomness import derive, seed_all
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.restore import Restore
 from tensorkeep.storage.interface import size_if_present
+from tensorkeep.writing.team import Team, agree, from_leader
 
 
 class Resumption:
@@ -137,17 +138,19 @@ class Resumption:
         return {max(numbers): DamagedError(f"the record of {source_name(self.storage, max(numbers))} is missing")}
 
     def _restore(self, opened: InRun) -> bool:
-        for step in (self._prepare, self._read):
-            if damage := agree(self.team, functools.partial(_damage_in, step, opened), _first):
-                if not from_leader(self.team, functools.partial(self._is_only_unseen, opened, damage)):
-                    self._damage[opened.entry.number] = damage
-                return False
-        agree(self.team, lambda: self._apply(opened), _first)
+        with self.team.failing_together():
+            for step in (self._prepare, self._read):
+                if damage := agree(self.team, _damage_in(step, opened), _first):
+                    if not from_leader(self.team, functools.partial(self._is_only_unseen, opened, damage)):
+                        self._damage[opened.entry.number] = str(damage)
+                    return False
+            self._apply(opened)
+            agree(self.team, None, _first)
         return True
 
-    def _is_only_unseen(self, opened: InRun, damage: str) -> bool:
+    def _is_only_unseen(self, opened: InRun, damage: DamagedError) -> bool:
         """A network file system may show a new file to some ranks late. Then the others try again."""
-        files = opened.entry.sizes().items() if self.team.size > 1 and "is missing" in damage else None
+        files = opened.entry.sizes().items() if self.team.size > 1 and has_missing_file(damage) else None
         if not files or any(size_if_present(self.storage, f"{DATA}/{name}") != size for name, size in files):
             return False
         if time.monotonic() > self._deadline:
@@ -203,13 +206,13 @@ class Resumption:
         self.warnings += self._plan.warnings
 
 
-def _damage_in(step: Callable[[InRun], None], opened: InRun) -> str | None:
+def _damage_in(step: Callable[[InRun], None], opened: InRun) -> DamagedError | None:
     try:
         step(opened)
     except DamagedError as error:
-        return str(error)
+        return error
     return None
 
 
-def _first(reports: list[str | None]) -> str | None:
+def _first(reports: list[DamagedError | None]) -> DamagedError | None:
     return next(filter(None, reports), None)

@@ -11,7 +11,6 @@ from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.record import Policy
 from tensorkeep.catalog.retention import check_policy
 from tensorkeep.catalog.select import check_pin_name, ranked
-from tensorkeep.catalog.writer import Writer
 from tensorkeep.run.foreground import Foreground
 from tensorkeep.run.journal import checked_step
 from tensorkeep.run.loop import Loop, Steps
@@ -26,6 +25,7 @@ from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.values.keys import listed
 from tensorkeep.values.settings import config_node
+from tensorkeep.writing.writer import Writer
 
 
 class Run:

@@ -9,15 +9,12 @@ import msgspec
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.tree import Node, dict_node, fields
 from tensorkeep.catalog import annotate
-from tensorkeep.catalog.borrow import Base
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.record import ABOUT_PART, Policy, Record, is_reserved
 from tensorkeep.catalog.select import current_line, parse_best, ranked
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.catalog.team import Team, from_leader
-from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError, NotFoundError, choices
 from tensorkeep.run.mirror import Mirror
 from tensorkeep.run.provenance import Provenance
@@ -26,6 +23,9 @@ from tensorkeep.sources.resolve import read_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import DiskFullError
 from tensorkeep.storage.locations import open_storage
+from tensorkeep.writing.borrow import Base
+from tensorkeep.writing.team import Team, from_leader
+from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
 
@@ -73,14 +73,13 @@ class Saver:
             self._scores = [*self._scores, sign * metrics.get(metric, math.nan)]
 
     def save(self, draft: Draft, summary: Record, team: Team, late: LateMetrics, *, full: bool) -> None:
-        if self._base is not None and self.parent is None:
-            found = from_leader(team, self._find_base)
-            self.writer.base, self._base = Base(open_storage(found[0]), found[1]) if found else None, None
+        found = from_leader(team, self._find_base) if self._base is not None and self.parent is None else None
+        base = Base(open_storage(found[0]), found[1]) if found else None
         parts = fields(draft.tree) | {ABOUT_PART: self._about(team) if team.rank == 0 else None}
         summary = msgspec.structs.replace(summary, policy=self.policy)
         try:
-            self.parent = self.writer.save(
-                Draft(dict_node(parts), draft.payloads), summary, self.parent, team, full=full
+            self.parent = self.writer.write(
+                Draft(dict_node(parts), draft.payloads), summary, self.parent, team, full=full, base=base
             )
         except DiskFullError as error:
             kept = {
@@ -91,7 +90,9 @@ class Saver:
             if len(kept) == len(parts):
                 raise
             summary = msgspec.structs.replace(summary, thinned=True)
-            self.parent = self.writer.save(Draft(dict_node(kept), draft.payloads), summary, self.parent, team)
+            self.parent = self.writer.write(
+                Draft(dict_node(kept), draft.payloads), summary, self.parent, team, base=base
+            )
             saved = source_name(self.writer.storage, self.parent.number)
             raise DiskFullError(
                 f"{error} Only {choices(self.policy.thin_to or ())} fitted, and is saved as {saved}, "

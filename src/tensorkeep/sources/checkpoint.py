@@ -6,12 +6,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Union
 
-from tensorkeep.blocks.reader import damage_error
 from tensorkeep.blocks.tree import narrowed
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.errors import CheckpointError
+from tensorkeep.errors import CheckpointError, DamagedError, bullet_lines
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import explained, read_source, resolve
 from tensorkeep.sources.stored import InRun
@@ -92,8 +91,9 @@ class Checkpoint:
         """Read every byte, and raise `DamagedError`, naming the tensors, if any is not what was saved."""
 
         def check(opened: Opened) -> None:
-            if damage := opened.find_damage():
-                raise damage_error(opened.source, damage)
+            lines = [f"{tensor}: {cause}" for tensor, cause in opened.find_damage().items()]
+            if lines:
+                raise DamagedError(f"{opened.source} is damaged:{bullet_lines(lines)}")
 
         explained(self._opened.afresh(), check)
 

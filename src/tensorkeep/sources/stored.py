@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from tensorkeep.blocks.contents import Progress
+from tensorkeep.blocks.damage import Damage
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.singlefile import PROBE_BYTES, open_single_file
@@ -48,7 +49,7 @@ class InRun(Opened):
         return fields(self.reserved(ABOUT_PART)).get(name)
 
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
-        return self.contents.find_damage(self.entry.parts, progress)
+        return _descriptions(self.contents.find_damage(self.entry.parts, progress))
 
     def afresh(self) -> "InRun":
         return InRun(self.storage, self.entry)
@@ -74,7 +75,7 @@ class InFile(Opened):
         return self._about.config if name == "config" else None
 
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
-        return self._contents.find_damage(None, progress)
+        return _descriptions(self._contents.find_damage(None, progress))
 
     def afresh(self) -> "InFile":
         if self.is_gone():
@@ -90,3 +91,7 @@ class InFile(Opened):
 
 def first_bytes(storage: Storage, name: str) -> bytes:
     return bytes(read_range(storage, name, 0, min(PROBE_BYTES, storage.size(name))))
+
+
+def _descriptions(by_tensor: dict[str, Damage]) -> dict[str, str]:
+    return {tensor: damage.description for tensor, damage in by_tensor.items()}

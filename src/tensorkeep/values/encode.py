@@ -27,17 +27,22 @@ class Encoder:
     """Encodes one value. Subclasses extend `instance` to take objects that are not values."""
 
     def __init__(self) -> None:
-        self.payloads: dict[Array, Payload] = {}
+        self._payloads: dict[Array, Payload] = {}
+        self._tied_to: dict[Array, Array] = {}
+        """For each further name of a tensor, the array of its first name, which has the payload."""
         self.path: list[object] = []
         self.watch: Watch = None
-        """For tensors that are not known to be parameters."""
+        """What to look for in tensors that are not known to be parameters."""
         self.private = False
         self.active: set[int] = set()
+        """The ids of the values that are being encoded, by which a cycle is found."""
         self._first: dict[object, tuple[Array | Entries, object]] = {}
         self._ties = self._shards = 0
 
     def draft(self, value: Any) -> Draft:
-        return Draft(self.encode(value), self.payloads)
+        tree = self.encode(value)
+        tied = {array: self._payloads[first] for array, first in self._tied_to.items()}
+        return Draft(tree, self._payloads | tied)
 
     def encode(self, value: Any) -> Node:
         cls = type(value)
@@ -51,7 +56,12 @@ class Encoder:
             return self.cycle(value)
         self.check_depth()
         self.active.add(id(value))
-        node = _BY_TYPE.get(cls, _atom if cls in atoms.WRITERS else type(self).instance)(self, value)
+        if cls in _BY_TYPE:
+            node = _BY_TYPE[cls](self, value)
+        elif cls in atoms.WRITERS:
+            node = _atom(self, value)
+        else:
+            node = self.instance(value)
         self.active.remove(id(value))
         return node
 
@@ -142,33 +152,47 @@ class Encoder:
         if tensor.dim() > MAX_DIMENSIONS:
             raise self.refusal(f"it has more than {MAX_DIMENSIONS} dimensions. Reshape it")
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        kind, device = "parameter" if is_parameter else "tensor", "cpu" if local.is_cpu else local.device.type
+        kind = "parameter" if is_parameter else "tensor"
+        device = "cpu" if local.is_cpu else local.device.type
         dtype, shape = memory.dtype_name(tensor.dtype), tuple(tensor.shape)
         array = Array(dtype, shape, tensor.nbytes, kind, None, device, tensor.requires_grad)
         if not local.data_ptr() and local.numel():
             raise self.refusal("its memory has been freed, as FSDP does between steps. Track its module instead")
-        key = shards.shard_identity(tensor) if box else memory.identity(local) if array.nbytes else id(tensor)
-        payload = self.attach(array, key, tensor, memory.bytes_of(local))
-        payload.box = box
+        if box:
+            key = shards.shard_identity(tensor)
+        elif array.nbytes:
+            key = memory.identity(local)
+        else:
+            key = id(tensor)
+        self.attach(array, key, tensor, memory.bytes_of(local), box)
         if is_parameter:
             self.mark_parameter(array, tensor)
         return array
 
     def mark_parameter(self, array: Array, parameter: torch.Tensor) -> None:
         """Say that an array holds a parameter, which a state dict does not show."""
-        payload = self.payloads[array]
-        payload.watch, payload.stable = "nan and infinity", not parameter.requires_grad
+        first = self._tied_to.get(array, array)
+        self._payloads[first] = msgspec.structs.replace(
+            self._payloads[first], watch="nan and infinity", stable=not parameter.requires_grad
+        )
 
-    def attach(self, array: Array, key: object, owner: object, data: Bytes) -> Payload:
-        """Give an array its bytes: those of the earlier array with this key, if there is one."""
-        first = self._first.setdefault(key, (array, owner))[0]  # holding the owner keeps its address from reuse
+    def attach(self, array: Array, key: object, owner: object, data: Bytes, box: Box | None = None) -> None:
+        """Give an array its bytes, or tie it to the earlier array with this key, if there is one."""
+        # Holding the owner keeps its address, which is part of the key, from being used again.
+        first, _ = self._first.setdefault(key, (array, owner))
         assert isinstance(first, Array)
         if first is array:
-            self.payloads[array] = Payload(data, array.dtype, False, self.watch, None, self.private)
-        else:
-            first.tie = array.tie = self._next_tie() if first.tie is None else first.tie
-            self.payloads[array] = self.payloads[first]
-        return self.payloads[array]
+            watch = None if isinstance(owner, np.ndarray) else self.watch
+            self._payloads[array] = Payload(data, array.dtype, False, watch, box, self.private)
+            return
+        if first.tie is None:
+            first.tie = self._next_tie()
+        array.tie, self._tied_to[array] = first.tie, first
+
+    def long_bytes(self, kind: str, value: bytes | bytearray) -> Array:
+        array = Array("uint8", (len(value),), len(value), kind)
+        self._payloads[array] = Payload(memoryview(bytes(value)), "uint8", private=True)
+        return array
 
     def ndarray(self, value: np.ndarray) -> Node:
         if value.dtype == object:
@@ -178,7 +202,7 @@ class Encoder:
         if value.dtype.names:
             return self.entries("records", ndarrays.record_fields(value))
         array = Array(ndarrays.dtype_name(value.dtype), value.shape, value.nbytes, "ndarray")
-        self.attach(array, id(value), value, ndarrays.bytes_of(value)).watch = None
+        self.attach(array, id(value), value, ndarrays.bytes_of(value))
         return array
 
     def _next_tie(self) -> int:
@@ -214,9 +238,7 @@ def _is_unicode(text: str) -> bool:
 def _atom(encoder: Encoder, value: Any) -> Node:
     kind, write = atoms.WRITERS[type(value)]
     if kind in ("bytes", "bytearray") and len(value) > _INLINE_BYTES:
-        array = Array("uint8", (len(value),), len(value), kind)
-        encoder.payloads[array] = Payload(memoryview(bytes(value)), "uint8", private=True)
-        return array
+        return encoder.long_bytes(kind, value)
     try:
         return Text(kind, write(value))
     except UnsupportedValueError as error:
@@ -225,7 +247,7 @@ def _atom(encoder: Encoder, value: Any) -> Node:
 
 def _set(encoder: Encoder, value: set[Any] | frozenset[Any]) -> Node:
     node = encoder.items(type(value).__name__, value)
-    node.items.sort(key=msgspec.json.encode)  # equal sets iterate differently in different processes
+    node.items.sort(key=msgspec.json.encode)  # Equal sets iterate differently in different processes.
     return node
 
 

@@ -2,11 +2,12 @@
 
 import weakref
 
+import msgspec
 import numpy as np
 import torch
 
 from tensorkeep.blocks.parallel import CORES, in_parallel
-from tensorkeep.blocks.payload import BLOCK_SIZE, Draft, Payload
+from tensorkeep.blocks.payload import BLOCK_SIZE, Bytes, Draft, Payload
 from tensorkeep.storage.direct import SECTOR
 from tensorkeep.storage.pages import allocate_pages
 from tensorkeep.values.memory import GatheredBytes, padded, paired_pieces
@@ -16,7 +17,7 @@ _PIECE = 32 << 20
 
 
 class Snapshots:
-    """Owns the buffer. A draft that it has frozen is valid until the next `freeze`."""
+    """Owns the buffer. A draft that `freeze` has returned is valid until the next call."""
 
     def __init__(self) -> None:
         self.release()
@@ -26,37 +27,40 @@ class Snapshots:
         self._pinned = False
 
     def freeze(self, draft: Draft) -> Draft:
-        payloads = [p for p in dict.fromkeys(draft.payloads.values()) if not p.private and len(p.data)]
-        devices = {p.data.tensor.device for p in payloads if isinstance(p.data, GatheredBytes)}
+        """The same draft, with bytes that nothing can change."""
+        live = [payload for payload in dict.fromkeys(draft.payloads.values()) if not payload.private and payload.data]
+        live.sort(key=lambda payload: len(payload.data) < BLOCK_SIZE)
+        devices = {payload.data.tensor.device for payload in live if isinstance(payload.data, GatheredBytes)}
         gpus = [device for device in devices if device.type == "cuda"]
-        payloads.sort(key=lambda payload: len(payload.data) < BLOCK_SIZE)
-        self._reserve(sum(_room(len(payload.data)) for payload in payloads), pinned=bool(gpus))
+        self._reserve(sum(_room(len(payload.data)) for payload in live), pinned=bool(gpus))
         memory, offset = self._buffer.data, 0
+        frozen: dict[Payload, Payload] = {}
         copies: list[tuple[memoryview, memoryview]] = []
-        for payload in payloads:
+        for payload in live:
             source = payload.data
-            target = payload.data = memory[offset : offset + len(source)]
-            payload.private = True
+            target = memory[offset : offset + len(source)]
             offset += _room(len(source))
+            data: Bytes = target
             if isinstance(source, GatheredBytes):
-                _copy_tensor(source.tensor, target, payload, asynchronous=self._pinned and source.tensor.is_cuda)
+                data = _copy_tensor(source.tensor, target, asynchronous=self._pinned and source.tensor.is_cuda)
             elif len(source) < _SMALL:
                 target[:] = source[:]
             else:
                 copies += [(target[at : at + _PIECE], source[at : at + _PIECE]) for at in range(0, len(source), _PIECE)]
-        # Threads of our own: torchrun limits torch's to one.
+            frozen[payload] = msgspec.structs.replace(payload, data=data, private=True)
+        # The threads are our own, because torchrun limits torch to one.
         copies.sort(key=lambda copy: -len(copy[0]))
         in_parallel(_copy_memory, copies, min(CORES, 8, 1 + offset // (4 << 20)))
         for device in gpus:
             torch.cuda.current_stream(device).synchronize()
-        return draft
+        return Draft(draft.tree, {array: frozen.get(payload, payload) for array, payload in draft.payloads.items()})
 
     def _reserve(self, nbytes: int, *, pinned: bool) -> None:
         if nbytes > len(self._buffer):
-            grown = len(self._buffer) > 0
-            self.release()
             # Untouched pages cost nothing, so state that has grown once gets room to grow again.
-            self._buffer = np.frombuffer(allocate_pages(nbytes + (nbytes // 16 if grown else 0) + (1 << 16)), np.uint8)
+            spare = nbytes // 16 if len(self._buffer) else 0
+            self.release()
+            self._buffer = np.frombuffer(allocate_pages(nbytes + spare + (1 << 16)), np.uint8)
         if pinned and not self._pinned:
             _pin(self._buffer)
             self._pinned = True
@@ -78,14 +82,19 @@ def _copy_memory(copy: tuple[memoryview, memoryview]) -> None:
     np.copyto(np.frombuffer(copy[0], np.uint8), np.frombuffer(copy[1], np.uint8))
 
 
-def _copy_tensor(tensor: torch.Tensor, memory: memoryview, payload: Payload, *, asynchronous: bool) -> None:
-    """A channels-last or transposed tensor is copied as it lies, and put in row-major order in the background."""
+def _copy_tensor(tensor: torch.Tensor, memory: memoryview, *, asynchronous: bool) -> Bytes:
+    """Copy a tensor into the memory, and return its row-major bytes there.
+
+    A channels-last or transposed tensor is copied as it lies, and is put in row-major order in the background.
+    """
     order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
     as_it_lies = tensor.detach().permute(order)
     flat = torch.frombuffer(memory, dtype=torch.uint8)
+    data: Bytes = memory
     if as_it_lies.is_contiguous() and not tensor.is_contiguous():
         back = sorted(range(len(order)), key=order.__getitem__)
-        payload.data = GatheredBytes(flat.view(tensor.dtype).view(as_it_lies.shape).permute(back))
+        data = GatheredBytes(flat.view(tensor.dtype).view(as_it_lies.shape).permute(back))
         tensor = as_it_lies
     for source, target in paired_pieces(tensor, 0, flat):
         target.copy_(source, non_blocking=asynchronous)
+    return data

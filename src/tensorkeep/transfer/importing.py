@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from tensorkeep.blocks.payload import Draft, hash_payloads
+from tensorkeep.blocks.hashing import hash_draft
+from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.seal import hexdigest
 from tensorkeep.blocks.tree import dict_node, fields
 from tensorkeep.catalog.record import ABOUT_PART, HISTORY_PART, Origin, Record, is_part_name, store_metrics
 from tensorkeep.catalog.select import is_pin_name
-from tensorkeep.catalog.writer import Writer
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.layouts.components import is_old_config
 from tensorkeep.foreign.layouts.found import Found, Layout, is_state_dict
@@ -20,6 +20,7 @@ from tensorkeep.foreign.regions import reading
 from tensorkeep.sources.history import History
 from tensorkeep.storage.interface import Storage
 from tensorkeep.values.settings import config_node
+from tensorkeep.writing.writer import Writer
 
 
 @dataclasses.dataclass
@@ -66,7 +67,7 @@ def import_layout(layout: Layout, target: Storage, done: Callable[[int], None]) 
             summary = Record(
                 step=step, time=found.time, metrics=store_metrics(found.metrics), pin=pin, policy=catalog.policy()
             )
-            parent = writer.save(draft, msgspec.structs.replace(summary, origin=Origin(0, identity, None)), parent)
+            parent = writer.write(draft, msgspec.structs.replace(summary, origin=Origin(0, identity, None)), parent)
             there.add(identity)
             report.imported.append(step)
     if ahead := sorted({at for values in layout.curves.values() for at in values if at > carried}):
@@ -82,9 +83,8 @@ def _draft(found: Found, history: History, problems: list[str]) -> tuple[Draft, 
         parts = _as_parts(found.value(problems))
         draft = foreign_draft(parts)
         # The writer hashes again, to look for NaN as it goes; this pass is also what meets a bad CRC.
-        payloads = [msgspec.structs.replace(payload) for payload in draft.payloads.values()]
-        hash_payloads(payloads)
-        identity = hexdigest(msgspec.json.encode([found.step, draft.tree, [payload.hashes for payload in payloads]]))
+        hashes = [item.hashes for item in hash_draft(draft).arrays]
+        identity = hexdigest(msgspec.json.encode([found.step, draft.tree, hashes]))
         try:
             config = config_node(found.config())
         except CheckpointError as error:

@@ -1,0 +1,139 @@
+"""Hash a draft's blocks, and look for NaN and infinity while each is still in the processor's cache."""
+
+from collections.abc import Iterable, Iterator, Set
+
+import msgspec
+
+from tensorkeep.blocks.index import table_order
+from tensorkeep.blocks.parallel import CORES, in_parallel
+from tensorkeep.blocks.payload import BLOCK_SIZE, WINDOW, Draft, Payload, Watch, block_count
+from tensorkeep.blocks.seal import digest
+from tensorkeep.blocks.tree import Array, Node, Path, arrays, path_text
+from tensorkeep.errors import CheckpointError
+
+_TINY = 1 << 15
+"""A payload up to this size is hashed in the calling thread, since threads would only fight over the interpreter."""
+
+_INFINITY = {"float16": (2, 0x7C00), "bfloat16": (2, 0x7F80), "float32": (4, 0x7F80 << 16), "float64": (8, 0x7FF << 52)}
+_INFINITY |= {"complex64": _INFINITY["float32"], "complex128": _INFINITY["float64"]}
+"""For each dtype, the bytes of one number and the bits of infinity."""
+
+FiniteBlock = tuple[bytes, str, Watch]
+"""The hash of a block that was found to be finite, with the dtype that it was read as and what was looked for."""
+
+
+class HashedArray(msgspec.Struct, frozen=True, eq=False, gc=False):
+    array: Array
+    path: Path
+    payload: Payload
+    hashes: list[bytes]
+
+    def windows(self, start: int, stop: int) -> Iterator[memoryview]:
+        """The bytes to write.
+
+        Live memory is hashed again after it has been written, since a change would leave a file that cannot be read.
+        """
+        payload = self.payload
+        for at in range(start, stop, WINDOW):
+            window = payload.data[at : min(at + WINDOW, stop)]
+            yield window
+            if not payload.private:
+                self._require_unchanged(window, at)
+
+    def _require_unchanged(self, window: memoryview, start: int) -> None:
+        for at in range(0, len(window), BLOCK_SIZE):
+            if digest(window[at : at + BLOCK_SIZE]) != self.hashes[(start + at) // BLOCK_SIZE]:
+                raise CheckpointError(
+                    f"{path_text(self.path)} changed while it was being saved, so nothing was saved. Pause the thread "
+                    "or process that writes to it, or use a Run's background save, which takes a copy first."
+                )
+
+
+class HashedDraft(msgspec.Struct, frozen=True):
+    tree: Node
+    arrays: list[HashedArray]
+    """In the order of the block table."""
+    finite: bool
+    finite_blocks: Set[FiniteBlock]
+
+
+def hash_draft(draft: Draft, known_finite: Set[FiniteBlock] | None = None) -> HashedDraft:
+    """Look at no block in `known_finite` again. Without it, nothing is looked at and the draft counts as finite."""
+    paths, payloads = arrays(draft.tree), draft.payloads
+    hasher = _Hasher(known_finite)
+    hashes = hasher.hash_all([payloads[array] for array in paths])
+    hashed = [HashedArray(a, paths[a], payloads[a], hashes[payloads[a]]) for a in table_order(paths)]
+    return HashedDraft(draft.tree, hashed, hasher.finite, hasher.finite_blocks)
+
+
+_Window = tuple[Payload, int, list[bytes]]
+"""A payload, where a window of it starts, and the list that takes the payload's hashes."""
+
+
+class _Hasher:
+    """Collects what the threads find."""
+
+    def __init__(self, known_finite: Set[FiniteBlock] | None) -> None:
+        self._known_finite = known_finite
+        self.finite = True
+        self.finite_blocks: set[FiniteBlock] = set()
+
+    def hash_all(self, payloads: Iterable[Payload]) -> dict[Payload, list[bytes]]:
+        hashes: dict[Payload, list[bytes]] = {}
+        waiting: list[_Window] = []
+        for payload in dict.fromkeys(payloads):
+            size = len(payload.data)
+            if payload.known_hashes is not None:
+                hashes[payload] = payload.known_hashes
+            elif 0 < size <= _TINY:
+                hashes[payload] = [self._hash_block(payload, payload.data[:])]
+            else:
+                hashes[payload] = [b""] * block_count(size)
+                waiting += [(payload, start, hashes[payload]) for start in range(0, size, WINDOW)]
+        in_parallel(self._hash_windows, _batches(waiting), min(CORES, 8))
+        return hashes
+
+    def _hash_windows(self, batch: list[_Window]) -> None:
+        for payload, start, hashes in batch:
+            window = payload.data[start : start + WINDOW]
+            for at in range(0, len(window), BLOCK_SIZE):
+                hashes[(start + at) // BLOCK_SIZE] = self._hash_block(payload, window[at : at + BLOCK_SIZE])
+
+    def _hash_block(self, payload: Payload, block: memoryview) -> bytes:
+        block_hash = digest(block)
+        if payload.watch and self._known_finite is not None and self.finite and payload.dtype in _INFINITY:
+            key = block_hash, payload.dtype, payload.watch
+            if key in self._known_finite or _is_finite(payload, block):
+                self.finite_blocks.add(key)
+            else:
+                self.finite = False
+        return block_hash
+
+
+def _batches(waiting: list[_Window]) -> list[list[_Window]]:
+    """Put short windows together, so that each task is worth a thread's while."""
+    batches: list[list[_Window]] = [[]]
+    filled = 0
+    for window in waiting:
+        if filled >= WINDOW:
+            batches.append([])
+            filled = 0
+        batches[-1].append(window)
+        payload, start, _ = window
+        filled += min(len(payload.data) - start, WINDOW)
+    return batches
+
+
+def _is_finite(payload: Payload, block: memoryview) -> bool:
+    import numpy as np
+
+    width, infinity = _INFINITY[payload.dtype]
+    # For few numbers a call of NumPy costs more than a look at the top byte of each exponent.
+    if len(block) <= 1 << 14 and payload.dtype != "float16":
+        top = block.tobytes()[width - 1 :: width]
+        if 0x7F not in top and 0xFF not in top:
+            return True
+    limit = infinity + 1 if payload.watch == "nan" else infinity
+    # Read as signed integers, the largest is the positive number of greatest magnitude; as unsigned, the negative one.
+    positive, negative = (int(np.frombuffer(block, f"{kind}{width}").max()) for kind in "iu")
+    return positive < limit and negative < limit + (1 << (8 * width - 1))

@@ -1,0 +1,139 @@
+"""Write blocks into a data file, as they are or compressed."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from tensorkeep.blocks.datafile import HeaderEntry, add_entry, frame_header, header_entry
+from tensorkeep.blocks.hashing import HashedArray
+from tensorkeep.blocks.index import PLANES, RAW, Block, DataFile
+from tensorkeep.blocks.payload import BLOCK_SIZE
+from tensorkeep.blocks.seal import hexdigest
+from tensorkeep.storage.direct import SECTOR, STRETCH
+from tensorkeep.storage.interface import Chunk, Storage
+
+_MAX_NAMED_TINY = 1000
+_TINY = 1 << 16
+_MAX_NAMED = 50_000
+_COMPRESSED_HEADER_BYTES = 248
+
+
+class BlockRange(msgspec.Struct, frozen=True, gc=False):
+    """Consecutive blocks of one array."""
+
+    source: HashedArray
+    first: int
+    count: int
+    nbytes: int
+
+    @property
+    def hashes(self) -> list[bytes]:
+        return self.source.hashes[self.first : self.first + self.count]
+
+    def windows(self) -> Iterator[memoryview]:
+        start = self.first * BLOCK_SIZE
+        return self.source.windows(start, start + self.nbytes)
+
+
+def total_bytes(ranges: Iterable[BlockRange]) -> int:
+    return sum(blocks.nbytes for blocks in ranges)
+
+
+def write_data_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
+    ranges = sorted(ranges, key=_alignment_order)
+    header = _header(name, _header_entries(ranges))
+    if total_bytes(ranges) > STRETCH:
+        header = frame_header(header[8:], len(header) + -len(header) % SECTOR - 8)
+
+    def chunks() -> Iterator[Chunk]:
+        yield header
+        for blocks in ranges:
+            yield from blocks.windows()
+
+    storage.write(f"{folder}/{name}", chunks)
+    return _locate(ranges, DataFile(name, len(header) + total_bytes(ranges), len(header), hexdigest(header)))
+
+
+def write_compressed_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
+    """The file has one `U8` entry. Its length is known last, so the header is given room and written again."""
+    written: list[tuple[bytes, int, int]] = []
+
+    def header() -> bytes:
+        size = sum(length for _, length, _ in written)
+        return _header(name, {"blocks@0": HeaderEntry("U8", (size,), (0, size))}, _COMPRESSED_HEADER_BYTES)
+
+    def chunks() -> Iterator[Chunk]:
+        yield header()
+        for blocks in ranges:
+            for block_hash, (codec, pieces) in zip(blocks.hashes, _compressed(blocks), strict=True):
+                written.append((block_hash, sum(map(len, pieces)), codec))
+                yield from pieces
+
+    storage.write(f"{folder}/{name}", chunks, header)
+    final = header()
+    file = DataFile(name, len(final) + sum(length for _, length, _ in written), len(final), hexdigest(final))
+    located, offset = [], 0
+    for block_hash, length, codec in written:
+        located.append(Block(block_hash, file, offset, length, codec))
+        offset += length
+    return located
+
+
+def _compressed(blocks: BlockRange) -> Iterator[tuple[int, Sequence[Chunk]]]:
+    """The codec and the stored bytes of each block."""
+    from tensorkeep.blocks.planes import compress  # Imported late, since it brings in NumPy and zstd.
+
+    array = blocks.source.array
+    width = array.nbytes // math.prod(array.shape)
+    for window in blocks.windows():
+        for at in range(0, len(window), BLOCK_SIZE):
+            block = window[at : at + BLOCK_SIZE]
+            pieces = compress(block, width)
+            yield (PLANES, pieces) if pieces else (RAW, [block])
+
+
+def _alignment_order(blocks: BlockRange) -> tuple[int, bool]:
+    """Ranges that fill whole sectors come first, since they can go to the disk straight from a snapshot.
+
+    The others follow by their alignment, widest first, which leaves every tensor aligned without gaps.
+    """
+    alignment = blocks.nbytes & -blocks.nbytes
+    return -min(alignment, SECTOR), blocks.nbytes < BLOCK_SIZE
+
+
+def _locate(ranges: Sequence[BlockRange], file: DataFile) -> list[Block]:
+    located, offset = [], 0
+    for blocks in ranges:
+        end = offset + blocks.nbytes
+        for block_hash in blocks.hashes:
+            length = min(end - offset, BLOCK_SIZE)
+            located.append(Block(block_hash, file, offset, length))
+            offset += length
+    return located
+
+
+def _header(name: str, entries: dict[str, HeaderEntry], width: int = 0) -> bytes:
+    return frame_header(msgspec.json.encode({"__metadata__": {"tensorkeep.file": name}, **entries}), width)
+
+
+def _header_entries(ranges: Sequence[BlockRange]) -> dict[str, HeaderEntry]:
+    """Whole tensors are entered under their paths. What lies between two of them is one `U8` entry."""
+    name_tiny = len(ranges) <= _MAX_NAMED_TINY
+    entries: dict[str, HeaderEntry] = {}
+    offset = named_until = 0
+    for blocks in ranges:
+        array = blocks.source.array
+        is_whole = blocks.nbytes == array.nbytes and array.shard is None
+        if is_whole and (name_tiny or array.nbytes > _TINY) and len(entries) < _MAX_NAMED:
+            _add_unnamed(entries, named_until, offset)
+            add_entry(entries, "/".join(blocks.source.path)[-250:], header_entry(array, offset))
+            named_until = offset + array.nbytes
+        offset += blocks.nbytes
+    _add_unnamed(entries, named_until, offset)
+    return entries
+
+
+def _add_unnamed(entries: dict[str, HeaderEntry], start: int, stop: int) -> None:
+    if start < stop:
+        add_entry(entries, f"blocks@{start}", HeaderEntry("U8", (stop - start,), (start, stop)))

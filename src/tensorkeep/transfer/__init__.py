@@ -1,0 +1,1 @@
+"""From one place to another: copy, mirror, import, export and compare."""

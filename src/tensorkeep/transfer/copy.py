@@ -1,0 +1,155 @@
+"""Copy checkpoints into a run. Each copy is a save of that run."""
+
+from collections.abc import Collection
+from functools import partial
+
+import msgspec
+
+from tensorkeep.blocks.contents import Progress, StoredBytes, no_progress
+from tensorkeep.blocks.payload import Draft, Payload
+from tensorkeep.blocks.seal import COMPRESSION
+from tensorkeep.blocks.tree import arrays, dict_node, fields
+from tensorkeep.catalog import annotate
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.commit import continuing, discard
+from tensorkeep.catalog.notes import Entry
+from tensorkeep.catalog.record import Origin, Record, is_reserved, store_metrics
+from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.sources.resolve import explained
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.interface import Storage
+from tensorkeep.transfer import mirroring
+from tensorkeep.transfer.files import FileCopier
+from tensorkeep.writing.writer import Writer
+
+
+class Copier:
+    """The one way in which `cp`, a mirror and a recovery from a mirror copy a checkpoint."""
+
+    def __init__(self, writer: Writer, *, link: bool, compress: bool = False) -> None:
+        """With `link`, files are hard-linked where that is possible. With `compress`, the writer stores them anew."""
+        self._writer, self._compress = writer, compress
+        self._files = FileCopier(writer.storage, link=link)
+
+    @property
+    def catalog(self) -> Catalog:
+        """The target's."""
+        return self._writer.committer.catalog
+
+    def copy(
+        self, source: InRun, *, in_order: bool, parts: Collection[str] | None = None, progress: Progress = no_progress
+    ) -> Record:
+        """With `in_order`, the copy keeps its place among the source's saves, as in a mirror.
+
+        Otherwise it becomes the target's latest and, like any save of a lower step, abandons the later checkpoints.
+        """
+        entry = source.entry
+        copied_parts = [part for part in entry.parts if parts is None or part in parts or is_reserved(part)]
+        summary, parent = _summary(entry), None
+        if not in_order:
+            summary, parent = self._as_latest(source, summary)
+        store = self._compress_blocks if self._compress else self._copy_files
+        record = store(source, summary, parent, copied_parts, progress)
+        if record.pin:  # A record has room for only one pin.
+            for pin in entry.pins[1:]:
+                annotate.pin(self.catalog, record.number, pin)
+        return record
+
+    def _as_latest(self, source: InRun, summary: Record) -> tuple[Record, Record | None]:
+        """The summary of a copy that becomes the latest, and the record that it continues."""
+        there = self.catalog.refresh().entries()
+        summary = msgspec.structs.replace(
+            summary, sequence=0, policy=self.catalog.policy() if there else summary.policy
+        )
+        if source.storage.identity == self._writer.storage.identity:  # This is a rollback, and so a save of its own.
+            return msgspec.structs.replace(summary, origin=None, pin=None), source.entry.record
+        earlier = [entry.record for entry in there if entry.record.step <= summary.step]
+        return summary, earlier[-1] if earlier else None
+
+    def _copy_files(
+        self, source: InRun, summary: Record, parent: Record | None, parts: list[str], progress: Progress
+    ) -> Record:
+        committer = self._writer.committer
+        pending = committer.begin()
+        try:
+            record = self._files.copy(source, summary, parts, pending, progress)
+        except BaseException:
+            discard(committer.storage, pending)
+            raise
+        return committer.commit(pending, continuing(record, parent, pending.sequence))
+
+    def _compress_blocks(
+        self, source: InRun, summary: Record, parent: Record | None, parts: list[str], progress: Progress
+    ) -> Record:
+        if summary.ranks > 1:
+            raise CheckpointError(
+                f"{source.source} was saved by several ranks, and cannot be compressed now. "
+                "Copy it as it is, or save with compress=True."
+            )
+        contents = source.contents
+        tree = dict_node({part: fields(contents.tree)[part] for part in parts})
+        payloads = {}
+        for array in arrays(tree):
+            array.shard = None
+            data = StoredBytes(contents, array)
+            payloads[array] = Payload(data, array.dtype, private=True, known_hashes=contents.hashes(array))
+        # Blocks that are borrowed from an uncompressed checkpoint would stay uncompressed.
+        previous = self.catalog.refresh().head
+        may_borrow = previous is not None and previous.uses(COMPRESSION)
+        record = self._writer.write(Draft(tree, payloads), summary, parent, full=not may_borrow)
+        progress(sum(source.entry.sizes().values()))
+        return record
+
+
+def _summary(entry: Entry) -> Record:
+    """The checkpoint's record with its notes worked in. Its files are still the source's."""
+    record = entry.record
+    return msgspec.structs.replace(
+        record,
+        origin=record.origin or Origin(record.number, record.id, record.continues),
+        metrics=store_metrics(entry.metrics),
+        pin=entry.pins[0] if entry.pins else None,
+        thinned=entry.thinned,
+    )
+
+
+def copy_into(
+    target: Storage,
+    checkpoints: list[InRun],
+    whole_run: Catalog | None,
+    parts: Collection[str] | None,
+    compress: bool,
+    progress: Progress,
+) -> tuple[list[Record], list[InRun]]:
+    """What `tensorkeep cp` does. Returns the new records, and the checkpoints that were there already."""
+    present = dict.fromkeys(part for opened in checkpoints for part in opened.parts)
+    unknown = [part for part in parts or () if part not in present]
+    if unknown:
+        raise NotFoundError(f"The source has no part {choices(unknown)}. It has: {choices(present)}.")
+    writer = Writer(target, compress=compress)
+    catalog = writer.committer.take_over()
+    if whole_run:
+        # A whole run keeps its order and its rollbacks, unless the target has a history of its own.
+        in_order = all(mirroring.has_held(whole_run, entry.record) for entry in catalog.entries())
+        there = catalog.removed_entries() + catalog.entries()
+    else:
+        in_order, there = False, catalog.entries()[-1:]
+    by_save = {entry.record.save_id: entry for entry in there}
+    copy = partial(Copier(writer, link=True, compress=compress).copy, in_order=in_order, parts=parts, progress=progress)
+    records, skipped = [], []
+    for opened in checkpoints:
+        earlier_copy = by_save.get(opened.entry.record.save_id)
+        wanted = {part for part in opened.parts if parts is None or part in parts}
+        if earlier_copy and _suffices(earlier_copy, wanted, compress):
+            skipped.append(opened)
+            progress(sum(opened.entry.sizes().values()))
+        else:
+            records.append(explained(opened, copy))
+    return records, skipped
+
+
+def _suffices(earlier_copy: Entry, wanted: set[str], compress: bool) -> bool:
+    """A copy that the target has thinned since is not made again."""
+    if compress and not earlier_copy.record.uses(COMPRESSION):
+        return False
+    return earlier_copy.thinned or wanted <= set(earlier_copy.parts)

@@ -1,0 +1,112 @@
+"""Copy a checkpoint's files into another run. The index names files by position, so it is copied as it is."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from tensorkeep.blocks.contents import Progress
+from tensorkeep.blocks.index import Block, DataFile
+from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
+from tensorkeep.catalog.commit import PendingSave
+from tensorkeep.catalog.names import DATA
+from tensorkeep.catalog.record import Record
+from tensorkeep.catalog.stored import open_record, run_fetcher
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.interface import Chunk, Storage, read_range, size_if_present
+
+_RANGE = 8 << 20
+_RANGES_IN_FLIGHT = 4
+
+
+class _Move(NamedTuple):
+    old: str
+    new: str
+    size: int
+
+
+class FileCopier:
+    """Remembers which blocks of its last copy it has verified, so that the next copy can borrow them unread."""
+
+    def __init__(self, target: Storage, *, link: bool) -> None:
+        self._target, self._link = target, link
+        self._verified: set[Block] = set()
+
+    def copy(
+        self, source: InRun, summary: Record, parts: list[str], pending: PendingSave, progress: Progress
+    ) -> Record:
+        """Give the target the files of these parts, verified and synced. Returns `summary` with their new names."""
+        original, contents = source.entry.record, source.afresh().contents
+        assert original.index
+        blocks: dict[DataFile, set[Block]] = defaultdict(set)
+        for _, used in contents.used_blocks(parts):
+            for block in used:
+                blocks[block.file].add(block)
+        borrowed = self._borrowable(blocks, pending.previous)
+        # A file that none of the parts needs keeps its position, under a name that is never written.
+        homes = {file: file.renamed(f"{pending.stem}-{n:03d}.safetensors") for n, file in enumerate(original.files)}
+        homes |= borrowed
+        index = msgspec.structs.replace(original.index, name=f"{pending.stem}.index")
+        kept_parts = {part: original.parts[part] for part in parts}
+        record = msgspec.structs.replace(summary, index=index, files=list(homes.values()), parts=kept_parts)
+        moves = [_Move(file.name, homes[file].name, file.size) for file in blocks if file not in borrowed]
+        moves.append(_Move(original.index.name, index.name, index.size))
+        progress(sum(file.size for file in borrowed))
+
+        # The bytes are verified on the side where reading them again is cheap.
+        verify_the_copy = source.storage.remote and not self._target.remote
+        if not verify_the_copy:
+            contents.fetcher.verified.update(*(blocks[file] for file in borrowed))
+            contents.verify(parts)
+        try:
+            in_parallel(partial(self._move, source.storage, progress), moves, IO_THREADS // 2)
+        except (FileNotFoundError, EOFError):
+            source.afresh().contents.verify(parts)
+            raise
+        if verify_the_copy:
+            copied = open_record(record, run_fetcher(self._target), place=source.source)
+            copied.fetcher.verified = _at_home(blocks, borrowed)
+            copied.verify(parts)
+        self._verified = _at_home(blocks, homes)
+        self._target.sync(DATA)
+        return record
+
+    def _borrowable(self, blocks: dict[DataFile, set[Block]], previous: Record | None) -> dict[DataFile, DataFile]:
+        """The target's names for the files that its record before has too, and in which no damage is found."""
+        if previous is None:
+            return {}
+        there = {(file.hash, file.size): file for file in previous.files}
+        homes = {}
+        for file in blocks:
+            home = there.get((file.hash, file.size))
+            if home and size_if_present(self._target, f"{DATA}/{home.name}") == home.size:
+                homes[file] = home
+        unread = _at_home(blocks, homes) - self._verified
+        damaged = {block.file for block in run_fetcher(self._target).check(unread)}
+        return {file: home for file, home in homes.items() if home not in damaged}
+
+    def _move(self, source: Storage, progress: Progress, move: _Move) -> None:
+        old, new = f"{DATA}/{move.old}", f"{DATA}/{move.new}"
+        if self._link and self._target.link(new, source, old):
+            progress(move.size)
+        else:
+            self._target.write(new, partial(_read_in_ranges, source, old, move.size, progress))
+
+
+def _at_home(blocks: dict[DataFile, set[Block]], homes: dict[DataFile, DataFile]) -> set[Block]:
+    """The blocks of the files in `homes`, as the target knows them."""
+    return {block.moved_to(home) for file, home in homes.items() for block in blocks.get(file, ())}
+
+
+def _read_in_ranges(storage: Storage, name: str, size: int, progress: Progress) -> Iterator[Chunk]:
+    def read(start: int) -> bytearray:
+        return read_range(storage, name, start, min(_RANGE, size - start))
+
+    starts = range(0, size, _RANGE)
+    at_once = _RANGES_IN_FLIGHT if storage.remote else 1
+    for first in range(0, len(starts), at_once):
+        for chunk in in_parallel(read, starts[first : first + at_once], at_once):
+            yield memoryview(chunk)
+            progress(len(chunk))

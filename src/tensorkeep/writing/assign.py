@@ -1,0 +1,78 @@
+"""Decide which rank writes what. Rank 0 does this, from the holdings of all ranks."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from tensorkeep.blocks.index import Root
+from tensorkeep.blocks.payload import BLOCK_SIZE, block_count
+from tensorkeep.blocks.tree import Node
+from tensorkeep.writing.holdings import Holdings, shared_root
+
+_TINY = BLOCK_SIZE >> 8
+
+
+_Holder = tuple[int, int]
+"""A rank, and the position of an array among its holdings."""
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    """What one rank is to write."""
+
+    owned: list[int]
+    """The positions of the arrays whose blocks make up this rank's table."""
+    starts: list[tuple[int, int]]
+    """For each of this rank's arrays, the rank whose table has its blocks, and the first row there."""
+    also_for: list[tuple[int, str]]
+    """The position of an owned array, and another part that has the same bytes on some rank."""
+    root: Root | None = None
+    """For rank 0: the root of the index, without its tables."""
+
+
+def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
+    """Give each distinct array to one of the ranks that hold it. `tree` is rank 0's."""
+    if len(ranks) == 1 and not ranks[0].boxes:
+        return [_everything(tree, ranks[0])]
+    holders: dict[bytes, list[_Holder]] = defaultdict(list)
+    for rank, holdings in enumerate(ranks):
+        for position, content in enumerate(holdings.contents):
+            holders[content].append((rank, position))
+    sizes = {content: ranks[held[0][0]].sizes[held[0][1]] for content, held in holders.items()}
+    owned: list[list[int]] = [[] for _ in ranks]
+    also_for: list[list[tuple[int, str]]] = [[] for _ in ranks]
+    loads, rows = [0] * len(ranks), [0] * len(ranks)
+    starts: dict[bytes, tuple[int, int]] = {}
+    # What only one rank holds is counted first, and the rest then evens out the loads, largest first.
+    for content in sorted(holders, key=lambda content: (len(holders[content]) > 1, -sizes[content])):
+        held, size = holders[content], sizes[content]
+        rank, position = held[0]
+        if len(held) > 1:
+            rank, position = _choose_owner(held, size, ranks, loads)
+            other_parts = {ranks[other].parts[at] for other, at in held} - {ranks[rank].parts[position]}
+            also_for[rank] += [(position, part) for part in other_parts]
+        owned[rank].append(position)
+        starts[content] = rank, rows[rank]
+        rows[rank] += block_count(size)
+        if not ranks[rank].borrowable[position]:
+            loads[rank] += size
+    root = shared_root(tree, ranks)
+    return [
+        Assignment(owned[rank], [starts[c] for c in holdings.contents], also_for[rank], root if rank == 0 else None)
+        for rank, holdings in enumerate(ranks)
+    ]
+
+
+def _everything(tree: Node, holdings: Holdings) -> Assignment:
+    """With nothing to share out, the table keeps the order of the tree."""
+    first_rows = list(itertools.accumulate(map(block_count, holdings.sizes), initial=0))[:-1]
+    return Assignment(list(range(len(first_rows))), [(0, row) for row in first_rows], [], Root(tree, []))
+
+
+def _choose_owner(held: list[_Holder], size: int, ranks: Sequence[Holdings], loads: list[int]) -> _Holder:
+    """A rank that can borrow the array comes first, and then the one with the least to write."""
+    candidates = [(rank, position) for rank, position in held if ranks[rank].borrowable[position]] or held
+    if size <= _TINY:  # Tiny arrays stay together, so that a reader needs few tables.
+        return candidates[0]
+    return min(candidates, key=lambda holder: loads[holder[0]])

@@ -1,0 +1,104 @@
+"""The blocks that a save need not write again."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+
+from tensorkeep.blocks.hashing import HashedArray
+from tensorkeep.blocks.index import Block, DataFile
+from tensorkeep.catalog.commit import PendingSave
+from tensorkeep.catalog.names import DATA
+from tensorkeep.catalog.record import Record
+from tensorkeep.catalog.stored import open_record, run_fetcher
+from tensorkeep.errors import DamagedError
+from tensorkeep.storage.interface import Storage, size_if_present
+
+logger = logging.getLogger("tensorkeep")
+
+MAX_BORROWED_FILES = 128
+"""For each rank."""
+
+
+class StoredBlocks(msgspec.Struct, frozen=True):
+    """The blocks that one rank has in one checkpoint."""
+
+    storage: Storage
+    record_id: str | None = None
+    by_hash: dict[bytes, Block] = {}
+    unverified: frozenset[Block] = frozenset()
+    """Those that this process has neither written nor read. They are read before they are borrowed."""
+
+
+class Base(msgspec.Struct, frozen=True):
+    """A checkpoint of another run. Its files are hard-linked into ours, so neither run depends on the other."""
+
+    storage: Storage
+    record: Record
+
+
+def stored_blocks(storage: Storage, record: Record | None, rank: int, verified: Iterable[Block] = ()) -> StoredBlocks:
+    """Reads the index. A damaged one has nothing to lend."""
+    if record is None or record.index is None:
+        return StoredBlocks(storage)
+    try:
+        index = open_record(record, run_fetcher(storage), rank).index
+        by_hash = {block.hash: block for array in index.paths for block in index.own_blocks(array)}
+    except DamagedError:
+        return StoredBlocks(storage)
+    return StoredBlocks(storage, record.id, by_hash, frozenset(by_hash.values()).difference(verified))
+
+
+def matching_blocks(stored: StoredBlocks, owned: Iterable[HashedArray]) -> list[Block]:
+    by_hash = stored.by_hash
+    return list({h: by_hash[h] for item in owned for h in item.hashes if h in by_hash}.values())
+
+
+def bytes_by_file(blocks: Iterable[Block]) -> Counter[DataFile]:
+    wanted: Counter[DataFile] = Counter()
+    for block in blocks:
+        wanted[block.file] += block.length
+    return wanted
+
+
+def choose_files(
+    storage: Storage, pending: PendingSave, base: Base | None, wanted_by_rank: Sequence[Counter[DataFile]]
+) -> dict[DataFile, DataFile]:
+    """Each file to borrow from, and what it is called in this run.
+
+    A file is borrowed if more than half of it is wanted. What is wanted of the others is written again, so that they
+    can be deleted.
+    """
+    wanted: Counter[DataFile] = Counter()
+    for counts in wanted_by_rank:
+        wanted.update(counts)
+    files = [file for file, nbytes in wanted.items() if 2 * nbytes > file.size - file.header]
+    files.sort(key=lambda file: (-wanted[file], file.name))
+    del files[MAX_BORROWED_FILES * len(wanted_by_rank) :]
+    if base:
+        return _link_from(base, files, storage, pending)
+    return {file: file for file in files}
+
+
+def borrow(stored: StoredBlocks, matching: Sequence[Block], files: Mapping[DataFile, DataFile]) -> dict[bytes, Block]:
+    """The matching blocks in those of the chosen files that still exist, and in which no damage is found."""
+    used = {block.file for block in matching}.intersection(files)
+    sound = {file for file in used if size_if_present(stored.storage, f"{DATA}/{file.name}") == file.size}
+    unread = [block for block in stored.unverified.intersection(matching) if block.file in sound]
+    sound -= {block.file for block in run_fetcher(stored.storage).check(unread)}
+    return {block.hash: block.moved_to(files[block.file]) for block in matching if block.file in sound}
+
+
+def _link_from(base: Base, files: list[DataFile], target: Storage, pending: PendingSave) -> dict[DataFile, DataFile]:
+    linked = {}
+    for number, file in enumerate(files):
+        name = f"{pending.stem}-b{number:03d}.safetensors"
+        with contextlib.suppress(OSError):
+            if target.link(f"{DATA}/{name}", base.storage, f"{DATA}/{file.name}"):
+                linked[file] = file.renamed(name)
+    if len(linked) < len(files) or not files:
+        cause = "its files cannot be hard-linked from there" if files else "none of its files is mostly ours"
+        logger.warning("%s does not share the base %s: %s.", target.location, base.storage.location, cause)
+    return linked

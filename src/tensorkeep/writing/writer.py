@@ -1,0 +1,114 @@
+"""Take a team of ranks through the phases of a save. One process is a team of one."""
+
+from collections.abc import Iterable, Set
+from functools import partial
+
+from tensorkeep.blocks.hashing import FiniteBlock, hash_draft
+from tensorkeep.blocks.index import Block
+from tensorkeep.blocks.payload import Draft
+from tensorkeep.catalog.commit import Committer, PendingSave, continuing, discard
+from tensorkeep.catalog.record import Record
+from tensorkeep.errors import CheckpointError
+from tensorkeep.storage.interface import Storage
+from tensorkeep.writing import phases
+from tensorkeep.writing.assign import assign
+from tensorkeep.writing.borrow import (
+    Base,
+    StoredBlocks,
+    borrow,
+    bytes_by_file,
+    choose_files,
+    matching_blocks,
+    stored_blocks,
+)
+from tensorkeep.writing.holdings import describe_holdings, own_trees
+from tensorkeep.writing.phases import Start, saving_to
+from tensorkeep.writing.placement import plan_files
+from tensorkeep.writing.team import Solo, Team, agree, from_leader
+
+_ALONE = Solo()
+
+
+class Writer:
+    """Remembers, from one save to the next, the blocks that need not be written or looked at again."""
+
+    def __init__(self, storage: Storage, *, compress: bool = False) -> None:
+        self.storage, self.compress = storage, compress
+        self.committer = Committer(storage)
+        self.last_written = StoredBlocks(storage)
+        self._verified: Set[Block] = frozenset()
+        self._finite_blocks: Set[FiniteBlock] = frozenset()
+
+    def write(
+        self,
+        draft: Draft,
+        summary: Record,
+        parent: Record | None,
+        team: Team = _ALONE,
+        *,
+        full: bool = False,
+        base: Base | None = None,
+    ) -> Record:
+        """Write a dict of parts, and commit `summary`, completed, as the successor of `parent`. Collective.
+
+        Blocks are borrowed from `base`, or else from the record before. With `full`, none is.
+        """
+        start = agree(team, summary.step, partial(phases.begin, self.committer, draft.tree))
+        pending = start.pending
+        try:
+            with team.failing_together(), saving_to(self.storage, uncommitted=pending):
+                record, blocks = self._write_data(start, draft, summary, team, full, base)
+        except BaseException as error:
+            discard(self.storage, pending)
+            if isinstance(error, CheckpointError):
+                self.committer.raise_if_overtaken(pending)
+            raise
+        # The commit is an exchange of its own, so that no rank can be discarding its files while rank 0 commits them.
+        record = continuing(record, parent, pending.sequence)
+        record = from_leader(team, partial(phases.commit, self.committer, pending, record))
+        self.remember(record, blocks)
+        return record
+
+    def remember(self, record: Record, blocks: dict[bytes, Block]) -> None:
+        self.last_written, self._verified = StoredBlocks(self.storage, record.id, blocks), frozenset()
+
+    def start_from_restore(self, verified: Iterable[Block]) -> None:
+        """From now on, trust only the blocks that a restore has just read."""
+        self.last_written, self._verified = StoredBlocks(self.storage), frozenset(verified)
+
+    def _write_data(
+        self, start: Start, draft: Draft, summary: Record, team: Team, full: bool, base: Base | None
+    ) -> tuple[Record, dict[bytes, Block]]:
+        """Everything but the commit. Returns the record, and this rank's blocks by hash."""
+        storage, pending, rank = self.storage, start.pending, team.rank
+
+        hashed = hash_draft(draft, self._finite_blocks)
+        self._finite_blocks = hashed.finite_blocks
+
+        previous = self._previous_blocks(pending, rank)
+        lender = previous
+        if full:
+            lender = StoredBlocks(storage)
+        elif base:
+            lender = stored_blocks(base.storage, base.record, rank)
+
+        trees = own_trees(draft.tree, start.leader_parts) if rank > 0 else b""
+        assignment = team.exchange(describe_holdings(hashed, lender.by_hash.keys(), trees), partial(assign, draft.tree))
+        owned = [hashed.arrays[position] for position in sorted(assignment.owned)]
+
+        matching = matching_blocks(lender, owned)
+        lent_files = agree(team, bytes_by_file(matching), partial(choose_files, storage, pending, base))
+        borrowed = borrow(lender, matching, lent_files)
+
+        files = plan_files(owned, borrowed, previous.by_hash)
+        blocks = borrowed | phases.write_files(storage, pending, rank, files, compress=self.compress)
+
+        contribution = phases.contribute(hashed, assignment, blocks, trees)
+        finish = partial(phases.finish, storage, pending, summary, assignment.root, phases.part_sizes(hashed))
+        return agree(team, contribution, finish), blocks
+
+    def _previous_blocks(self, pending: PendingSave, rank: int) -> StoredBlocks:
+        """Those of the record before, which is the only one that a save may borrow from."""
+        if pending.previous and pending.previous.id == self.last_written.record_id:
+            return self.last_written
+        return stored_blocks(self.storage, pending.previous, rank, self._verified)
