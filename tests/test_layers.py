@@ -39,6 +39,14 @@ def test_each_folder_imports_only_from_those_above_it():
             assert top != "torch" or layer > LAYERS.index("writing"), f"{path} imports torch"
 
 
+def test_integrations_are_clients_of_the_engine_and_of_nothing_below_it():
+    allowed = {"tensorkeep", "tensorkeep.errors"}
+    allowed |= {f"tensorkeep.run.{name}" for name in ("engine", "options", "pointers", "exactness")}
+    for path in (ROOT / "src" / "tensorkeep" / "integrations").rglob("*.py"):
+        ours = {module for module in imported_modules(path) if module.partition(".")[0] == "tensorkeep"}
+        assert {module for module in ours if not module.startswith("tensorkeep.integrations")} <= allowed, path
+
+
 def test_importing_the_package_is_lazy():
     run_python("import sys, tensorkeep; assert not {'torch', 'numpy'} & set(sys.modules)")
 

@@ -53,6 +53,12 @@ class Catalog:
         """The checkpoints, oldest first."""
         return sorted(self._entries.values(), key=lambda entry: entry.order)
 
+    def entries_up_to(self, record: Record | None) -> list[Entry]:
+        return [entry for entry in self.entries() if record and entry.record.sequence <= record.sequence]
+
+    def latest(self) -> Entry | None:
+        return max(self._entries.values(), key=lambda entry: entry.order, default=None)
+
     def entry(self, number: int) -> Entry | None:
         return self._entries.get(number)
 
@@ -71,8 +77,10 @@ class Catalog:
 
     def policy(self) -> Policy:
         """As the newest save stored it."""
-        entries = self.entries()
-        return entries[-1].record.policy if entries else self.head.policy if self.head else Policy()
+        latest = self.latest()
+        if latest:
+            return latest.record.policy
+        return self.head.policy if self.head else Policy()
 
     def _read_entries(self, numbers: set[int]) -> list[Entry]:
         found = self._map(self._read, sorted(numbers & self.numbers))

@@ -13,13 +13,15 @@ from tensorkeep.catalog.retention import Verdict, judge
 from tensorkeep.catalog.sweep import delete_garbage, garbage, settle, total_size
 
 
-def prune(catalog: Catalog, policy: Policy, spare: Collection[str] = ()) -> tuple[Verdict, int]:
+def prune(
+    catalog: Catalog, policy: Policy, spare: Collection[str] = (), at_most: int | None = None
+) -> tuple[Verdict, int]:
     """Returns what was decided, and the bytes freed. Files in `spare` are left to a later sweep."""
     settle(catalog)
-    verdict = judge(catalog.entries(), policy)
+    verdict = judge(catalog.entries(), policy, at_most)
     try:
         _write_notes(catalog, verdict)
-    except FileNotFoundError:  # a copy of the run that lacks the empty folder
+    except FileNotFoundError:  # A copy of the run may lack the empty folder.
         catalog.storage.prepare(FOLDERS)
         _write_notes(catalog, verdict)
     if verdict.thinned:
@@ -31,12 +33,10 @@ def prune(catalog: Catalog, policy: Policy, spare: Collection[str] = ()) -> tupl
 
 def rehearse_prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
     verdict = judge(catalog.entries(), policy)
-    left = [
-        msgspec.structs.replace(
-            entry, parts=[part for part in entry.parts if part not in verdict.thinned.get(entry, ())]
-        )
-        for entry in verdict.kept
-    ]
+    left = []
+    for entry in verdict.kept:
+        dropped = verdict.thinned.get(entry, ())
+        left.append(msgspec.structs.replace(entry, parts=[part for part in entry.parts if part not in dropped]))
     return verdict, total_size(catalog, garbage(catalog, left))
 
 

@@ -21,13 +21,14 @@ def check_policy(policy: Policy) -> Policy:
     least = {"keep_last": 0, "keep_best": 0, "keep_every": 1, "keep_unscored": 0, "keep_full": 1}
     for name, bound in least.items():
         value = getattr(policy, name)
-        if (value is not None or name not in ("keep_last", "keep_every")) and (type(value) is not int or value < bound):
+        if value is None and name in ("keep_last", "keep_every"):
+            continue
+        if type(value) is not int or value < bound:
             raise ValueError(f"{name}={value!r} must be a whole number, {bound} or more.")
     if policy.best is not None:
         parse_best(policy.best)
-    if policy.keep_last == 0 and not (
-        policy.keep_every or (policy.best and (policy.keep_best or policy.keep_unscored))
-    ):
+    keeps_by_score = policy.best and (policy.keep_best or policy.keep_unscored)
+    if policy.keep_last == 0 and not (policy.keep_every or keeps_by_score):
         raise ValueError("keep_last=0 alone would keep nothing. Choose 1 or more, or add best= or keep_every=.")
     if policy.thin_to == ():
         raise ValueError(
@@ -36,8 +37,8 @@ def check_policy(policy: Policy) -> Policy:
     return policy
 
 
-def judge(entries: Sequence[Entry], policy: Policy) -> Verdict:
-    """`entries` are oldest first."""
+def judge(entries: Sequence[Entry], policy: Policy, at_most: int | None = None) -> Verdict:
+    """`entries` are oldest first. To keep `at_most` so many, those that only `keep_last` keeps give way."""
     reasons = _kept_whatever_the_policy(entries)
     resumable = [entry for entry in entries if not entry.thinned]
     never_thinned = {*reasons, *resumable[-policy.keep_full :]}
@@ -45,6 +46,10 @@ def judge(entries: Sequence[Entry], policy: Policy) -> Verdict:
         for entry in chosen:
             reasons[entry].append(reason)
     kept = {entry: reasons[entry] for entry in entries if entry in reasons}
+    if at_most is not None:
+        merely_recent = [entry for entry in kept if kept[entry] == [_recent(policy)]]
+        for entry in merely_recent[: max(0, len(kept) - at_most)]:
+            del kept[entry]
     removed = [entry for entry in entries if entry not in kept]
     thinned = {}
     for entry in kept:
@@ -88,17 +93,12 @@ def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[E
         return {"no keep_last": entries}
     # What a rollback left behind ages out, but must not displace the checkpoints to fall back on.
     newest = {*_newest(entries, policy.keep_last), *_newest(current_line(entries), policy.keep_last)}
-    chosen: dict[str, Sequence[Entry]] = {f"last {policy.keep_last}": list(newest)}
+    chosen: dict[str, Sequence[Entry]] = {_recent(policy): list(newest)}
     if policy.best:
         metric = parse_best(policy.best)[0]
         chosen[f"best {metric}"] = ranked(entries, policy.best)[: policy.keep_best]
-        if not ranked(entries, policy.best):  # the metric may be misspelt, and a removal is final
-            for earlier, count in {
-                entry.record.policy.best: entry.record.policy.keep_best for entry in entries
-            }.items():
-                if earlier and earlier != policy.best:
-                    reason = f"best {parse_best(earlier)[0]} until there is a {metric}"
-                    chosen[reason] = ranked(entries, earlier)[:count]
+        if not ranked(entries, policy.best):
+            chosen |= _best_by_earlier_metrics(entries, policy.best)
         unscored = [entry for entry in current_line(entries) if metric not in entry.metrics]
         chosen["not yet scored"] = _newest(unscored, policy.keep_unscored)
     if policy.keep_every:
@@ -106,12 +106,31 @@ def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[E
     return chosen
 
 
+def _recent(policy: Policy) -> str:
+    return f"last {policy.keep_last}"
+
+
+def _best_by_earlier_metrics(entries: Sequence[Entry], best: str) -> dict[str, list[Entry]]:
+    """While nothing has a score for `best`, its metric may be misspelt, and a removal is final."""
+    earlier_policies = {entry.record.policy.best: entry.record.policy for entry in entries}
+    chosen = {}
+    for earlier, policy in earlier_policies.items():
+        if earlier and earlier != best:
+            reason = f"best {parse_best(earlier)[0]} until there is a {parse_best(best)[0]}"
+            chosen[reason] = ranked(entries, earlier)[: policy.keep_best]
+    return chosen
+
+
 def milestones(entries: Sequence[Entry], every: int) -> list[Entry]:
-    """The newest checkpoint of each multiple or, since steps may come in strides, of the first step past it."""
+    """For each multiple of `every`, the newest checkpoint of that step, or else of the first step past it."""
     found: list[Entry] = []
     for pool in (entries, current_line(entries)):
-        by_step = {entry.record.step: entry for entry in pool if not 0 < entry.record.step < every}
-        found += {step // every: by_step[step] for step in sorted(by_step, reverse=True)}.values()
+        newest_of_step = {entry.record.step: entry for entry in pool}
+        by_multiple = {}
+        for step in sorted(newest_of_step, reverse=True):
+            if step == 0 or step >= every:
+                by_multiple[step // every] = newest_of_step[step]
+        found += by_multiple.values()
     return list(dict.fromkeys(found))
 
 

@@ -26,6 +26,16 @@ def current_line(entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if not entries[-1].record.abandons(entry.record)]
 
 
+def fallback_order(entries: Sequence[Entry]) -> list[Entry]:
+    """The checkpoints that can be resumed, in the order in which a resume tries them: newest first.
+
+    A rollback had its reason, so those that one has abandoned are the last resort.
+    """
+    current = set(current_line(entries))
+    newest_first = [entry for entry in reversed(entries) if not entry.thinned]
+    return sorted(newest_first, key=lambda entry: entry not in current)
+
+
 def ranked(entries: Sequence[Entry], best: str | None) -> list[Entry]:
     """The scored checkpoints, best first. The earlier wins a tie."""
     if best is None:
@@ -76,11 +86,6 @@ def select(catalog: Catalog, at: str) -> Entry:
 
 def is_pin_name(name: object) -> bool:
     return isinstance(name, str) and name not in ("best", "latest") and bool(_PIN.fullmatch(name))
-
-
-def as_pin_name(text: str) -> str:
-    """For text that begins with a word of ours."""
-    return re.sub(r"[^\w.+=-]", "_", text)[:100]
 
 
 def check_pin_name(name: str) -> None:

@@ -1,4 +1,4 @@
-"""One job at a time, off the training thread, whose failure cannot go unnoticed."""
+"""Work off the training thread, whose failure cannot go unnoticed."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -25,12 +26,12 @@ _guarded_process = 0
 
 
 class Background:
+    """Does jobs in order. After a failure, jobs are dropped until `wait` has raised it."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._done = threading.Event()
-        self._done.set()
-        self._process = os.getpid()
         self._error: BaseException | None = None
+        self._reset()
 
     @property
     def failed(self) -> bool:
@@ -38,40 +39,62 @@ class Background:
 
     @property
     def busy(self) -> bool:
-        return not self._done.is_set() and self._process == os.getpid()
+        return not self._idle.is_set() and self._process == os.getpid()
 
-    def start(self, job: Callable[[], object]) -> None:
+    def submit(self, job: Callable[[], object]) -> None:
+        if self._process != os.getpid():  # A forked child has our fields, but not our thread.
+            self._reset()
+        with self._lock:
+            if self.failed:
+                return
+            self._jobs.append(job)
+            if self.busy:
+                return
+            self._idle.clear()
         before_threads()
         settle_at_exit(self)
-        # Not a daemon: a script that ends without `close` still finishes its last save.
-        thread = threading.Thread(target=self._run, args=(job,), name="tensorkeep-save", daemon=False)
-        self._process = os.getpid()
-        self._done.clear()
+        # It is no daemon, so that a script which ends without `close` still finishes its last save.
+        thread = threading.Thread(target=self._work, name="tensorkeep-save", daemon=False)
         pending.announce(self._storage, thread)
         try:
             thread.start()
-        except RuntimeError:  # no thread is to be had, as in an `atexit` handler
+        except RuntimeError:  # No thread is to be had, as in an `atexit` handler.
             pending.withdraw(thread)
-            self._run(job)
+            self._work()
 
     def wait(self) -> None:
         if self.busy:
-            self._done.wait()
-        _unreported.discard(self)
+            self._idle.wait()
+        settled(self)
         error, self._error = self._error, None
         if error is not None:
             raise error
 
-    def _run(self, job: Callable[[], object]) -> None:
-        try:
-            job()
-            _unreported.discard(self)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)
-            self._error = error
-        finally:
-            pending.withdraw(threading.current_thread())
-            self._done.set()
+    def _reset(self) -> None:
+        self._process, self._lock = os.getpid(), threading.Lock()
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._idle = threading.Event()
+        self._idle.set()
+
+    def _work(self) -> None:
+        while self._has_more():
+            try:
+                self._jobs.popleft()()
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)
+                self._error = error
+        pending.withdraw(threading.current_thread())
+
+    def _has_more(self) -> bool:
+        """If not, this thread's turn is over, and the next job starts another."""
+        with self._lock:
+            if self._jobs and not self.failed:
+                return True
+            self._jobs.clear()
+            if not self.failed:
+                settled(self)
+            self._idle.set()
+            return False
 
 
 @functools.cache
@@ -98,7 +121,7 @@ def settled(work: Waitable) -> None:
 
 def _fail_if_a_save_did() -> None:
     failed = False
-    while _unreported:  # a save that ends now may yet set its mirror to work
+    while _unreported:  # A save that ends now may yet set its mirror to work.
         try:
             _unreported.pop().wait()
         except Exception:
@@ -109,4 +132,4 @@ def _fail_if_a_save_did() -> None:
         logging.shutdown()
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(1)  # by now nothing else can change the exit status
+        os._exit(1)  # By now nothing else can change the exit status.

@@ -1,56 +1,93 @@
-"""Notice the scores that call for a save, and say so when one goes to waste."""
+"""Notice the scores that call for a save, and warn when one goes to waste."""
+
+from __future__ import annotations
 
 import contextlib
 import difflib
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.catalog.select import parse_best
-from tensorkeep.errors import CheckpointError, choices, warn
-from tensorkeep.run.saver import Saver
+from tensorkeep.catalog.notes import Entry
+from tensorkeep.catalog.record import Policy
+from tensorkeep.catalog.select import parse_best, ranked
+from tensorkeep.errors import CheckpointError, UsageWarning, choices, warn
+
+
+@dataclass(frozen=True)
+class Standings:
+    """What the training thread knows of the run's checkpoints without listing them."""
+
+    policy: Policy
+    scores: tuple[float, ...] = ()
+    """Those of the best checkpoints, with the sign that makes lower better."""
+    steps: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, policy: Policy, entries: Sequence[Entry]) -> Standings:
+        best = ranked(entries, policy.best)[: policy.keep_best]
+        scores = tuple(_score(policy, entry.metrics) for entry in best)
+        return cls(policy, scores, frozenset(entry.record.step for entry in entries))
+
+    def including(self, step: int, metrics: Mapping[str, float]) -> Standings:
+        """Count a checkpoint that is still on its way, or a score that was given late."""
+        return Standings(self.policy, (*self.scores, _score(self.policy, metrics)), self.steps | {step})
+
+    def would_rank(self, logged: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint with these metrics would be among the best that are kept."""
+        score = _score(self.policy, logged)
+        return not math.isnan(score) and sum(kept <= score for kept in self.scores) < self.policy.keep_best
+
+
+def _score(policy: Policy, metrics: Mapping[str, Any]) -> float:
+    """Lower is better, and NaN is no score."""
+    if policy.best is None:
+        return math.nan
+    metric, sign = parse_best(policy.best)
+    if metric not in metrics:
+        return math.nan
+    return sign * checked_metrics({metric: metrics[metric]})[metric]
 
 
 class BestWatch:
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
+    def __init__(self) -> None:
         self.due_step: int | None = None
-        """Where a score was logged that would rank among the kept best."""
-        self._warned = False
+        """The step at which a score was logged that would rank among the best."""
+        self._has_warned = False
 
-    def see(self, step: int, logged: Mapping[str, Any]) -> None:
-        best = self._saver.policy.best
-        metric = best and best.rpartition(":")[0]
-        if metric and metric in logged and self._saver.would_rank(checked_metrics({metric: logged[metric]})[metric]):
-            self.due_step = step
-
-    def move_on(self, now: int | None, *, ended: int) -> None:
-        if self.due_step is not None and self.due_step != now:
-            missed, self.due_step = self.due_step, None
-            if 0 < missed <= ended and missed not in self._saver.steps:
-                warn(
+    def warn_if_missed(self, standings: Standings, *, ended: int, ending: int | None = None) -> None:
+        """`ended` is the last step that has ended, and `ending` the one that is about to."""
+        if self.due_step is None or self.due_step == ending:
+            return
+        missed, self.due_step = self.due_step, None
+        if 0 < missed <= ended and missed not in standings.steps:
+            warn(
+                UsageWarning(
                     f"A best score was logged after step {missed} had ended, so it has no checkpoint. Log it under "
                     "the run's step, not an epoch, and before end_step or save."
                 )
+            )
 
-    def warn_if_misspelt(self, logged: Collection[str]) -> None:
-        """At a save, since by the end of the run the best checkpoint would have been pruned."""
-        if (metric := self._awaited(logged)) and difflib.get_close_matches(metric, logged, cutoff=0.8):
-            self._warn(logged, "has not been given, though a like one has")
+    def warn_if_misspelt(self, policy: Policy, logged: Collection[str]) -> None:
+        """This is checked at a save, since by the end of the run the best checkpoint would have been pruned."""
+        metric = self._awaited_metric(policy, logged)
+        if metric and difflib.get_close_matches(metric, logged, cutoff=0.8):
+            self._warn(policy, logged, "has not been given, though a like one has")
 
-    def warn_if_never_scored(self, logged: Collection[str], has_best: Callable[[], bool]) -> None:
+    def warn_if_never_scored(self, policy: Policy, logged: Collection[str], find_best: Callable[[], object]) -> None:
         with contextlib.suppress(CheckpointError):
-            if self._awaited(logged) and not has_best():
-                self._warn(logged, "was never given")
+            if self._awaited_metric(policy, logged) and find_best() is None:
+                self._warn(policy, logged, "was never given")
 
-    def _awaited(self, logged: Collection[str]) -> str | None:
-        """The metric, if this process should have given it and has not."""
-        policy = self._saver.policy
-        if self._warned or not logged or not policy.best or policy.keep_unscored:
+    def _awaited_metric(self, policy: Policy, logged: Collection[str]) -> str | None:
+        """The metric of `best`, if this process should have logged it and has not."""
+        if self._has_warned or not logged or not policy.best or policy.keep_unscored:
             return None
-        metric = parse_best(policy.best)[0]
+        metric, _ = parse_best(policy.best)
         return None if metric in logged else metric
 
-    def _warn(self, logged: Collection[str], fate: str) -> None:
-        self._warned = True
-        warn(f"best={self._saver.policy.best!r} names a metric that {fate}. The run has: {choices(logged)}.")
+    def _warn(self, policy: Policy, logged: Collection[str], fate: str) -> None:
+        self._has_warned = True
+        warn(UsageWarning(f"best={policy.best!r} names a metric that {fate}. The run has: {choices(logged)}."))

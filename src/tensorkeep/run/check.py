@@ -2,13 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from tensorkeep.blocks.hashing import hash_draft
 from tensorkeep.blocks.tree import path_text
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines
-from tensorkeep.run import parts
-from tensorkeep.run.loop import Loop, step_observers
+from tensorkeep.run.parts import capture
+from tensorkeep.run.run import Run, step_observers
 from tensorkeep.values.compare import small_values
 
 _Trace = dict[int, dict[str, object]]
@@ -52,7 +53,8 @@ def check_resume(train: Callable[[str], object], *, stop_at: Iterable[int] = (3,
         for stop in (*stops, until):
             if stop > max(resumed, default=0):
                 segment = _trace(train, os.path.join(folder, "interrupted"), stop)
-                if repeated := segment.keys() & resumed.keys():
+                repeated = segment.keys() & resumed.keys()
+                if repeated:
                     raise MismatchError(
                         f"After an interruption, train() did step {min(repeated)} again. "
                         "Start from run.resume(), or use run.steps()."
@@ -65,18 +67,17 @@ def check_resume(train: Callable[[str], object], *, stop_at: Iterable[int] = (3,
 def _trace(train: Callable[[str], object], location: str, stop: int) -> _Trace:
     trace: _Trace = {}
 
-    def observe(loop: Loop, step: int) -> None:
-        run = loop.foreground
+    def observe(run: Run, parts: Mapping[str, Any], step: int) -> None:
         if step in trace or (run.resumed_from and step == run.resumed_from.step):
             return
-        draft = parts.capture(run.parts, None)
+        draft = capture(parts, None)
         trace[step] = {path_text(item.path): item.hashes for item in hash_draft(draft).arrays}
         trace[step] |= {path_text(path): text for path, text in small_values(draft.tree)}
         trace[step] |= {
             _LOGGED + name: repr(values[-1]) for name, (steps, values) in run.history().items() if steps[-1] == step
         }
         if step >= stop:
-            loop.save(step, block=True)
+            run.save(step, block=True)
             raise _Interrupted
 
     step_observers[os.path.realpath(location)] = observe
@@ -97,7 +98,10 @@ def _compare(first: _Trace, second: _Trace, noise: set[str], runs: str, remedy: 
     for step in sorted(first.keys() | second.keys()):
         if step not in first or step not in second:
             raise MismatchError(f"{runs} part at step {step}, which only one of them reaches.\n{remedy}")
-        if names := [name for name in _differing(first[step], second[step]) if name not in noise]:
-            values = [(name, first[step].get(name), second[step].get(name)) for name in names]
-            lines = [f"{name}: {one} and {other}" if isinstance(one, str) else name for name, one, other in values]
+        lines = []
+        for name in _differing(first[step], second[step]):
+            one, other = first[step].get(name), second[step].get(name)
+            if name not in noise:
+                lines.append(f"{name}: {one} and {other}" if isinstance(one, str) else name)
+        if lines:
             raise MismatchError(f"{runs} first differ after step {step}, in:{bullet_lines(lines)}\n{remedy}")

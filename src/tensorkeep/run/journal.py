@@ -1,31 +1,42 @@
 """What `log` is told: the curves, and which values belong to which checkpoint."""
 
 import math
-import operator
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.sources.history import ROW, Curves, History
+from tensorkeep.errors import DamagedError, FallbackWarning, warn
+from tensorkeep.sources.history import ROW, Curves, History, stored_history
+from tensorkeep.sources.stored import InRun
 
 _MOST_ON_DEVICE = 4096
 
 
 class Journal:
-    def __init__(self, history: History | None = None, saved_step: int = -1) -> None:
+    def __init__(self, history: History | None = None, resumed_step: int = 0) -> None:
         self.history = history or History()
-        self.saved_step = saved_step
-        self.late: deque[tuple[int, dict[str, float]]] = deque()
-        """Values for steps that were saved already. The background thread turns them into notes."""
-        self._ahead = self.history.rows_from(saved_step)
+        self._ahead = self.history.rows_from(resumed_step)
+        """The rows that the next save may have as its metrics, kept apart so that a save need not search all rows."""
         self._on_device: list[tuple[int, torch.Tensor]] = []
+        """Values that are not read from their device yet, each with the offset of its row."""
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.history.numbers
+
+    def after(self, latest: InRun) -> "Journal":
+        """A journal in which the curves of a checkpoint come before what has been logged here."""
+        try:
+            history = stored_history(latest)
+        except DamagedError as error:
+            warn(FallbackWarning(f"{error}\nThe run's curves begin anew."))
+            return self
+        history.extend(self.curves())
+        return Journal(history)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        if step <= self.saved_step:
-            self.late.append((step, checked_metrics(values)))
         history = self.history
         for name, value in values.items():
             number = history.numbers.get(name)
@@ -48,15 +59,11 @@ class Journal:
         return self.history.curves()
 
     def _number(self, name: str, value: Any) -> float:
-        if (
-            not isinstance(value, torch.Tensor)
-            or value.numel() != 1
-            or value.is_complex()
-            or name not in self.history.numbers
-        ):
+        is_real_tensor = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex()
+        if not is_real_tensor or name not in self.history.numbers:
             return checked_metrics({name: value})[name]
         if value.is_cpu:
-            return value.item()
+            return float(value.item())
         # Reading it now would make the training wait for the GPU.
         self._on_device.append((len(self.history.tail), value.detach().clone()))
         return math.nan
@@ -66,13 +73,3 @@ class Journal:
             number, step, _ = ROW.unpack_from(self.history.tail, offset)
             ROW.pack_into(self.history.tail, offset, number, step, tensor.item())
         self._on_device.clear()
-
-
-def checked_step(step: Any) -> int:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        raise TypeError(f"A step is a whole number, and comes first. This is a {type(step).__name__}.") from None
-    if not 0 <= number < 10**18:
-        raise ValueError(f"A step counts the updates completed, so it cannot be {number}.")
-    return number

@@ -6,30 +6,47 @@ from typing import Any
 import msgspec
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.blocks.tree import Entries
-from tensorkeep.catalog.record import HISTORY_PART, RNG_PART
+from tensorkeep.blocks.tree import Node, State, dict_node, fields
+from tensorkeep.catalog.record import HISTORY_PART, RNG_PART, Record
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.values.encode import Encoder
 
 
-def capture(tracked: Mapping[str, Any], state: Mapping[str, Any] | None) -> Draft:
-    if state is not None and not isinstance(state, Mapping):
-        raise TypeError(f"state= is a dict of parts, such as {{'model': ...}}, not a {type(state).__name__}.")
-    state = state or {}
-    check_part_names(state)
-    if twice := tracked.keys() & state.keys():
+def capture(tracked: Mapping[str, Any], extra: Mapping[str, Any] | None) -> Draft:
+    """The tracked objects, the values of `state=`, and the global generators."""
+    if extra is not None and not isinstance(extra, Mapping):
+        raise TypeError(f"state= is a dict of parts, such as {{'model': ...}}, not a {type(extra).__name__}.")
+    extra = extra or {}
+    check_part_names(extra)
+    twice = tracked.keys() & extra.keys()
+    if twice:
         raise ValueError(f"{sorted(twice)} are tracked, and in state= too. Leave them out of one.")
-    if not tracked and not state:
+    if not tracked and not extra:
         raise ValueError("There is nothing to save. Call track(model=...) first, or pass state=.")
-    return Capture().draft({**tracked, **state, RNG_PART: generators.global_state()})
+    return Capture().draft({**tracked, **extra, RNG_PART: generators.global_state()})
 
 
-def add_history(draft: Draft, history: object) -> None:
-    assert isinstance(draft.tree, Entries)
-    encoded = Encoder().draft(history)
-    draft.tree.keys.append(HISTORY_PART)
-    draft.tree.values.append(encoded.tree)
-    for array, payload in encoded.payloads.items():
-        draft.payloads[array] = msgspec.structs.replace(payload, stable=True)
+def with_part(draft: Draft, name: str, part: Draft) -> Draft:
+    return Draft(dict_node(fields(draft.tree) | {name: part.tree}), draft.payloads | part.payloads)
+
+
+def with_history(draft: Draft, history: object) -> Draft:
+    part = Encoder().draft(history)
+    stable = {array: msgspec.structs.replace(payload, stable=True) for array, payload in part.payloads.items()}
+    return with_part(draft, HISTORY_PART, Draft(part.tree, stable))
+
+
+def about_part(config: Node, provenance: Node, parent: Record | None, first_parent: Record | None) -> Node:
+    lineage = {"continues": _reference_to(parent), "resumed_from": _reference_to(first_parent)}
+    return dict_node({"config": config, "provenance": dict_node(fields(provenance) | lineage)})
+
+
+def live_parts(tree: Node) -> list[str]:
+    """The parts that were live objects, as against plain values."""
+    return [name for name, node in fields(tree).items() if isinstance(node, State)]
+
+
+def _reference_to(record: Record | None) -> Node:
+    return dict_node({"number": record.number, "step": record.step, "id": record.save_id}) if record else None

@@ -4,7 +4,7 @@ import logging
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.notes import Entry
-from tensorkeep.catalog.select import select
+from tensorkeep.catalog.select import fallback_order, select
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import UnreachableError
@@ -29,40 +29,45 @@ class Recovery:
         self._tried: set[int] = set()
         self.notices: list[str] = []
 
-    def fetch(self, sound: list[Entry], at: str | None) -> bool:
-        """Copy one checkpoint that is better than the run's sound ones. Returns whether there was one."""
+    def fetch(self, local: Entry | None, at: str | None) -> bool:
+        """Copy one checkpoint that is better than the run's own candidate. Returns whether there was one."""
         run = self._writer.committer.catalog
-        if (mirror := self._listing(run, needed=not sound)) is None:
+        mirror = self._listing(run, needed=local is None)
+        if mirror is None:
             return False
-        for entry in self._candidates(run, mirror, sound, at):
-            self._tried.add(entry.number)
-            was_empty = not run.entries()
+        was_empty = not run.entries()
+        for entry in self._candidates(run, mirror, local, at):
             if self._copy(entry):
                 places = run.storage.location, entry.record.step, self._mirror.location
                 logger.warning("%s takes step %d from its mirror, %s.", *places)
-                # The best and the pins as well, or retention would begin again without them.
-                for other in mirroring.worth_mirroring(mirror.entries(), mirror.policy()) if was_empty else ():
-                    if other.number not in self._tried and other.order < entry.order:
-                        self._tried.add(other.number)
-                        self._copy(other)
+                if was_empty:
+                    self._copy_earlier(mirror, entry)
                 return True
-        if not sound and not run.entries() and (self._tried or mirror.unreadable):
+        if local is None and was_empty and (self._tried or mirror.unreadable):
             raise DamagedError(f"The run is gone, and no checkpoint of its mirror is whole:\n{' '.join(self.notices)}")
         return False
 
-    def _candidates(self, run: Catalog, mirror: Catalog, sound: list[Entry], at: str | None) -> list[Entry]:
-        entries = [
-            entry for entry in mirror.entries() if not sound or entry.record.sequence > sound[-1].record.sequence
-        ]
+    def _candidates(self, run: Catalog, mirror: Catalog, local: Entry | None, at: str | None) -> list[Entry]:
+        entries = fallback_order(mirror.entries())
         if at is not None:
+            if local or at.startswith("#"):  # Numbers are each run's own.
+                return []
             try:
-                entries = [] if sound or at.startswith("#") else [select(mirror, at)]
+                entries = fallback_order([select(mirror, at)])
             except NotFoundError:
-                entries = []
-        usable = (entry for entry in reversed(entries) if not entry.thinned and entry.number not in self._tried)
-        return [entry for entry in usable if not mirroring.is_removed_from(run, entry.record)]
+                return []
+        elif local:
+            entries = [entry for entry in entries if entry.record.sequence > local.record.sequence]
+        return [e for e in entries if e.number not in self._tried and not mirroring.is_removed_from(run, e.record)]
+
+    def _copy_earlier(self, mirror: Catalog, resumed: Entry) -> None:
+        """The best and the pinned checkpoints come back too, or retention would begin again without them."""
+        for entry in mirroring.worth_mirroring(mirror.entries(), mirror.policy()):
+            if entry.number not in self._tried and entry.order < resumed.order:
+                self._copy(entry)
 
     def _copy(self, entry: Entry) -> bool:
+        self._tried.add(entry.number)
         try:
             Copier(self._writer, link=False).copy(InRun(self._mirror, entry), in_order=True)
         except DamagedError as error:
@@ -76,7 +81,8 @@ class Recovery:
             try:
                 self._catalog = Catalog(storage).refresh()
             except CheckpointError as error:
-                if needed or not isinstance(cause := error.__cause__, UnreachableError):
+                cause = error.__cause__
+                if needed or not isinstance(cause, UnreachableError):
                     raise
                 self.notices.append(f"The mirror {storage.location} cannot be reached, so it is not compared: {cause}")
                 return None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from tensorkeep.blocks.tree import Node, Path, State, children, fields, path_text
-from tensorkeep.errors import MismatchError, bullet_lines
+from tensorkeep.errors import MismatchError, StateWarning, bullet_lines
 from tensorkeep.sources.stored import InRun
 
 
@@ -20,11 +20,12 @@ def settle_rank_state(
                 buffers.append(path_text(path))
             elif not any(map(_is_distributed_loader, owners)):
                 stuck.append(path)
-    if refused := sorted({path[0] for path in stuck} - set(missing_ok)):
-        raise MismatchError(
-            f"{change}, and these differ between its ranks; nothing was changed."
+    refused = sorted({path[0] for path in stuck} - set(missing_ok))
+    if refused:
+        raise MismatchError.before_any_change(
+            f"{change}, and these differ between its ranks",
             f"{bullet_lines(path_text(path) for path in stuck if path[0] in refused)}\n"
-            f"Resume on as many ranks as before, or start these afresh with resume(missing_ok={refused!r})."
+            f"Resume on as many ranks as before, or start these afresh with resume(missing_ok={refused!r}).",
         )
     notices = [
         f"{change}. Each rank's random generators are seeded anew, so the run is not bit-identical to an unbroken one."
@@ -33,7 +34,7 @@ def settle_rank_state(
         notices.append(
             f"{change}. These differ between its ranks, and all now have rank 0's:{bullet_lines(buffers, 4)}"
         )
-    return {path[0] for path in stuck}, [UserWarning(notice) for notice in notices]
+    return {path[0] for path in stuck}, [StateWarning(notice) for notice in notices]
 
 
 def _owners(node: Node, path: Path) -> Iterable[State]:

@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.catalog.notes import Entry
-from tensorkeep.catalog.record import Policy
-from tensorkeep.catalog.retention import check_policy
-from tensorkeep.catalog.select import check_pin_name, ranked
-from tensorkeep.run.foreground import Foreground
-from tensorkeep.run.journal import checked_step
-from tensorkeep.run.loop import Loop, Steps
-from tensorkeep.run.mirror import Mirror
-from tensorkeep.run.saver import Saver
-from tensorkeep.run.schedule import Duration, Schedule, seconds_of
-from tensorkeep.run.signals import DEFAULT_SIGNALS, SignalWatch
+from tensorkeep.catalog.select import check_pin_name
+from tensorkeep.run.best import BestWatch
+from tensorkeep.run.engine import Engine
+from tensorkeep.run.options import Options
+from tensorkeep.run.schedule import Duration, Schedule, checked_step
+from tensorkeep.run.signals import DEFAULT_SIGNALS
+from tensorkeep.run.usage import (
+    warn_of_foreign_checkpoints,
+    warn_of_late_parts,
+    warn_of_replaced_parts,
+    warn_of_unsaved_logs,
+)
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.history import Curves
-from tensorkeep.sources.stored import InRun
-from tensorkeep.storage.interface import Storage
-from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.state.tracking import check_trackable
+from tensorkeep.storage.locations import Location
 from tensorkeep.values.keys import listed
-from tensorkeep.values.settings import config_node
-from tensorkeep.writing.writer import Writer
+
+step_observers: dict[str, Callable[[Run, Mapping[str, Any], int], None]] = {}
+"""By location: how `check_resume` sees the tracked parts of a run that the user's function makes, and interrupts it."""
+
+
+class Steps(Iterator[int]):
+    """Has a length, for progress bars: the number of steps that were left when it was made."""
+
+    def __init__(self, steps: Iterator[int], count: int | None) -> None:
+        self._steps, self._count = steps, count
+
+    def __next__(self) -> int:
+        return next(self._steps)
+
+    def __len__(self) -> int:
+        if self._count is None:
+            raise TypeError("steps() without a total has no length.")
+        return self._count
 
 
 class Run:
@@ -59,24 +75,49 @@ class Run:
         group: Any = None,
         timeout: Duration = "10min",
     ) -> None:
-        thinning = None if thin_to is None else tuple(listed(thin_to))
-        policy = check_policy(Policy(best, keep_last, keep_best, keep_every, keep_unscored, thinning, keep_full))
-        if keep_best > 1 and best is None:
-            raise ValueError(f"keep_best={keep_best} needs a metric. Add best=, as in best='val_loss:min'.")
-        seconds = seconds_of(timeout, "timeout")
-        self._storage = open_storage(location, seconds)
-        self._mirror = None if mirror is None else Mirror(self._storage, mirror, seconds)
-        saver = Saver(Writer(self._storage, compress=compress), policy, config_node(config), self._mirror, base)
-        self._foreground = Foreground(saver, group, seconds)
-        self._loop = Loop(self._foreground, Schedule(save_every), SignalWatch(signals))
+        options = Options.checked(
+            config=config,
+            best=best,
+            keep_last=keep_last,
+            keep_best=keep_best,
+            keep_every=keep_every,
+            keep_unscored=keep_unscored,
+            thin_to=thin_to,
+            keep_full=keep_full,
+            compress=compress,
+            base=base,
+            mirror=mirror,
+            signals=signals,
+            group=group,
+            timeout=timeout,
+        )
+        self._engine = Engine(location, options)
+        self._schedule, self._best = Schedule(save_every, keep_every), BestWatch()
+        self._parts: dict[str, Any] = {}
+        self._is_stopping = self._is_in_loop = self._has_logged = False
+        self._was_saved_mid_step = False
+        """Whether the last save was made by hand, so that the step may have changed the state since."""
+        # A Run that is dropped unclosed, as in a notebook, must not go on swallowing signals.
+        weakref.finalize(self, self._engine.signals.stop).atexit = False
 
     def track(self, **parts: Any) -> None:
         """Name the live objects that `save` stores and `resume` restores. The global generators are implied."""
-        self._loop.track(parts)
+        check_trackable(parts)
+        state, before = self._engine.state, self._parts
+        if state.resumed_from:
+            warn_of_late_parts(before, parts, state.resumed_from.parts)
+        self._parts = before | parts
+        if (state.resumed_from or state.has_saved) and not self._is_in_loop:
+            warn_of_replaced_parts(before, parts)
 
     def resume(self, at: str | int | None = None, *, missing_ok: str | Iterable[str] = ()) -> int:
-        """Restore the tracked objects from the newest whole checkpoint, or from `at`. Returns the step, 0 if new."""
-        return self._loop.resume(None if at is None else str(at), listed(missing_ok))
+        """Restore the tracked objects from the newest sound checkpoint, or from `at`. Returns the step, 0 if new."""
+        self._best.due_step, self._was_saved_mid_step = None, False
+        step = self._engine.restore(self._parts, None if at is None else str(at), listed(missing_ok))
+        self._schedule.restart_clock()
+        if self.resumed_from is None and self._engine.leads:
+            warn_of_foreign_checkpoints(self._engine.storage)
+        return step
 
     def save(
         self,
@@ -94,65 +135,76 @@ class Run:
         """
         if pin is not None:
             check_pin_name(pin)
-        self._loop.save(checked_step(step), state, checked_metrics(metrics or {}), pin, block=block, full=full)
+        engine, scores = self._engine, checked_metrics(metrics or {})
+        engine.save(checked_step(step), self._parts, extra=state, metrics=scores, pin=pin, block=block, full=full)
+        self._was_saved_mid_step = not state
+        self._schedule.restart_clock()
+        if engine.leads:
+            self._best.warn_if_misspelt(engine.state.policy, engine.journal.names)
 
     def steps(self, total: int | None = None) -> Steps:
         """Resume, unless that was done, and yield the steps left. Each ends in `end_step`; the last is saved."""
-        return self._loop.steps(None if total is None else checked_step(total))
+        total = None if total is None else checked_step(total)
+        if not self._engine.state.has_resumed:
+            self.resume()
+        self._is_stopping = False
+        return Steps(self._steps(total), None if total is None else max(0, total - self._engine.state.step))
 
     def end_step(self, step: int) -> None:
         """Say that the state is consistent. Saves if that is due; after a signal, saves, waits and raises."""
-        self._loop.end_step(checked_step(step))
+        self._end_step(checked_step(step), is_last=False)
 
     def stop(self) -> None:
         """Have this step saved when it ends, and `steps` yield no more."""
-        self._loop.stop()
+        self._is_stopping = True
 
     @property
     def stop_requested(self) -> bool:
-        return self._loop.stop_requested
+        return self._is_stopping or bool(self._engine.signals.received)
 
     def log(self, step: int, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Add numbers or one-element tensors to the curves, and to the metrics of exactly this step's checkpoint."""
-        self._loop.log(checked_step(step), {**values, **more} if values else more)
+        engine, step, logged = self._engine, checked_step(step), {**values, **more} if values else more
+        if engine.leads and engine.state.standings.would_rank(logged):
+            self._best.due_step = step
+        engine.log(step, logged)
+        self._has_logged = True
 
     def history(self) -> Curves:
         """Each metric's steps and values. Before a resume or a save, those of the latest checkpoint come first."""
-        return self._foreground.history()
+        return self._engine.curves()
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
-        return [Checkpoint._of(InRun(self._storage, entry)) for entry in self._foreground.catalog().entries()]
+        return self._engine.checkpoints()
 
     @property
     def latest(self) -> Checkpoint | None:
-        return _first_of(self._storage, self._foreground.catalog().entries()[-1:])
+        checkpoints = self._engine.checkpoints()
+        return checkpoints[-1] if checkpoints else None
 
     @property
     def best(self) -> Checkpoint | None:
-        catalog = self._foreground.catalog()
-        best = self._foreground.saver.policy.best or catalog.policy().best
-        return _first_of(self._storage, ranked(catalog.entries(), best))
+        return self._engine.best()
 
     @property
     def resumed_from(self) -> Checkpoint | None:
-        return self._foreground.resumed_from
+        return self._engine.state.resumed_from
 
     @property
     def mirrored(self) -> Checkpoint | None:
         """The newest checkpoint that the mirror holds by now."""
-        if self._mirror is None:
-            return None
-        return _first_of(self._mirror.storage, Catalog(self._mirror.storage).refresh().entries()[-1:])
+        return self._engine.mirrored()
 
     def wait(self) -> None:
         """Wait until every save is durable, and raise the error of one that failed."""
-        self._foreground.wait()
+        self._engine.wait()
 
     def close(self) -> None:
         """Wait, also for the mirror, then give back the snapshot's memory and the signal handlers."""
-        self._loop.close()
-        self._loop.warn_of_waste(lambda: self.best is not None)
+        self._engine.close()
+        if self._engine.leads:
+            self._warn_of_waste()
 
     def __enter__(self) -> Run:
         return self
@@ -160,12 +212,55 @@ class Run:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is None:
             self.close()
-        else:
-            self._loop.close()
+        else:  # An interrupted run is not blamed for what it had no time to do.
+            self._engine.close()
 
     def __repr__(self) -> str:
-        return f"Run({self._storage.location!r})"
+        return f"Run({self._engine.storage.location!r})"
 
+    def _steps(self, total: int | None) -> Iterator[int]:
+        engine = self._engine
+        engine.start_training()
+        self._is_in_loop = True
+        try:
+            while total is None or engine.state.step < total:
+                step = engine.state.step + 1
+                yield step
+                self._end_step(step, is_last=step == total)
+                if self._is_stopping:
+                    break
+            engine.wait()
+        finally:
+            self._is_in_loop = False
+            engine.signals.stop()
 
-def _first_of(storage: Storage, entries: Sequence[Entry]) -> Checkpoint | None:
-    return Checkpoint._of(InRun(storage, entries[0])) if entries else None
+    def _end_step(self, step: int, *, is_last: bool) -> None:
+        engine, state = self._engine, self._engine.state
+        engine.start_training()
+        observe = step_observers.get(engine.storage.identity)
+        if observe:
+            observe(self, self._parts, step)
+        is_due = step == self._best.due_step or self._schedule.is_due(step, state.step)
+        agreed = engine.agree_on_step(step, save_is_due=is_due or is_last, stopping=self._is_stopping)
+        self._is_stopping |= agreed.stopping
+        self._best.warn_if_missed(state.standings, ended=state.step, ending=step)
+        is_ending = is_last or self._is_stopping or bool(agreed.signal)
+        if step == state.saved_step:
+            # A save in the middle of the step stands for a periodic one, but not for the state that the run ends in.
+            must_save = is_ending and self._was_saved_mid_step
+        else:
+            must_save = is_ending or agreed.save_is_due
+        if must_save:
+            self.save(step, block=bool(agreed.signal))
+        state.step, self._was_saved_mid_step = step, False
+        if agreed.signal:
+            engine.exit_for(agreed.signal)
+
+    def _warn_of_waste(self) -> None:
+        engine, state = self._engine, self._engine.state
+        has_logged, self._has_logged = self._has_logged, False
+        self._best.warn_if_missed(state.standings, ended=state.step)
+        if state.has_saved:
+            self._best.warn_if_never_scored(state.policy, engine.journal.names, engine.best)
+        elif has_logged and not state.has_trained:
+            warn_of_unsaved_logs(has_resumed=state.has_resumed, has_schedule=self._schedule.is_set)

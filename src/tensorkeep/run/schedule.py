@@ -1,8 +1,10 @@
-"""When a save is due."""
+"""Steps and lengths of time, and when a save is due."""
 
 import datetime
+import operator
 import re
 import time
+from typing import Any
 
 Duration = str | datetime.timedelta
 
@@ -14,29 +16,40 @@ _TERM = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*")
 
 
 def seconds_of(duration: Duration, argument: str) -> float:
-    seconds = 0.0
-    if isinstance(duration, datetime.timedelta):
-        seconds = duration.total_seconds()
-    elif isinstance(duration, str) and not _TERM.sub("", duration.lower()):
-        terms = [
-            (float(n), _SECONDS.get(unit) or _SECONDS.get(unit.removesuffix("s")))
-            for n, unit in _TERM.findall(duration.lower())
-        ]
-        seconds = sum(number * (unit or float("nan")) for number, unit in terms)
-    if not seconds > 0:
+    seconds = duration.total_seconds() if isinstance(duration, datetime.timedelta) else _parse_seconds(duration)
+    if seconds <= 0:
         raise ValueError(
             f"{argument}={duration!r} is no length of time. Write '30s', '10min' or '1h30min', or pass a timedelta."
         )
     return seconds
 
 
-def passes_multiple(step: int, before: int, every: int) -> bool:
-    """Steps may come in strides, as when they count frames, so passing a multiple counts as reaching it."""
-    return step // every > before // every
+def _parse_seconds(text: object) -> float:
+    """Zero for anything that is not a time."""
+    if not isinstance(text, str) or _TERM.sub("", text.lower()):
+        return 0
+    seconds = 0.0
+    for number, unit in _TERM.findall(text.lower()):
+        length = _SECONDS.get(unit) or _SECONDS.get(unit.removesuffix("s"))
+        if length is None:
+            return 0
+        seconds += float(number) * length
+    return seconds
+
+
+def checked_step(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(f"A step is a whole number, and comes first. This is a {type(step).__name__}.") from None
+    if not 0 <= number < 10**18:
+        raise ValueError(f"A step counts the updates completed, so it cannot be {number}.")
+    return number
 
 
 class Schedule:
-    def __init__(self, save_every: int | Duration | None) -> None:
+    def __init__(self, save_every: int | Duration | None, keep_every: int | None) -> None:
+        self._milestone_steps = keep_every
         self._steps = self._seconds = None
         if isinstance(save_every, (str, datetime.timedelta)):
             self._seconds = seconds_of(save_every, "save_every")
@@ -56,6 +69,18 @@ class Schedule:
         self._since = time.monotonic()
 
     def is_due(self, step: int, before: int) -> bool:
+        """`before` is the step that ended last."""
+        if self.is_milestone(step, before):
+            return True
         if self._steps:
-            return passes_multiple(step, before, self._steps)
+            return _passes_multiple(step, before, self._steps)
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds
+
+    def is_milestone(self, step: int, before: int) -> bool:
+        every = self._milestone_steps
+        return every is not None and (step % every == 0 or _passes_multiple(step, before, every))
+
+
+def _passes_multiple(step: int, before: int, every: int) -> bool:
+    """Steps may come in strides, as when they count frames, so passing a multiple counts as reaching it."""
+    return step // every > before // every

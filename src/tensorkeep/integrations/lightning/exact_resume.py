@@ -4,14 +4,11 @@ import copy
 from typing import Any
 
 import lightning.pytorch as pl
-import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
-from tensorkeep.errors import CheckpointError, warn
-from tensorkeep.state import generators
-from tensorkeep.state.buckets import bucket_orders, replay_bucket_orders
-from tensorkeep.state.loader.resumable import ResumableLoader
+from tensorkeep import ResumableLoader
+from tensorkeep.errors import CheckpointError, StateWarning, warn
+from tensorkeep.run.exactness import RandomState, restore_summation_order, summation_order
 
 
 class ExactResume(pl.Callback):
@@ -22,54 +19,54 @@ class ExactResume(pl.Callback):
     """
 
     def __init__(self) -> None:
-        self._random: dict[str, Any] | None = None
+        self._random: RandomState | None = None
         self._positions: list[dict[str, Any]] = []
-        """The loaders' states. Like the random state, as the last batch ended: an exception may save in the next."""
+        """The loaders' states when the last batch ended, since an exception may cause a save during the next."""
         self._saved: list[dict[str, Any]] = []
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        loaders, saved, self._saved = _loaders(trainer), self._saved, []
+        saved, self._saved = self._saved, []
+        loaders = _loaders(trainer)
         own = saved[trainer.global_rank] if len(saved) == trainer.world_size else None
         if own and own["loaders"]:
-            self._random, self._positions = own["random"], own["loaders"]
-            for name in ("python", "numpy"):
-                own["random"][name] = tree_map_only(torch.Tensor, torch.Tensor.numpy, own["random"][name])
-            replay_bucket_orders(trainer.strategy.model or pl_module, own["buckets"] or {})
+            self._random, self._positions = RandomState.from_tensors(own["random"]), own["loaders"]
+            restore_summation_order(trainer.strategy.model or pl_module, own["buckets"])
             for loader, state in zip(loaders, self._positions, strict=True):
                 if state["epoch"] == trainer.current_epoch or not vars(trainer)["reload_dataloaders_every_n_epochs"]:
                     loader.load_state_dict(copy.deepcopy(state))
         elif saved and not own:
-            warn("The number of processes has changed, so the resume is not bit-identical.")
-        elif not trainer.global_step:  # a search for the learning rate, or another fit, may have used these
+            warn(StateWarning("The number of processes has changed, so the resume is not bit-identical."))
+        elif not trainer.global_step:  # A search for the learning rate, or another fit, may have used the loaders.
             self._random, self._positions = None, []
             for loader in loaders:
                 loader.set_epoch(trainer.current_epoch + 1)
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        for loader, before in zip(loaders := _loaders(trainer), self._positions, strict=False):
-            # One that Lightning has just made anew drew its seed at a moment that a resume does not repeat.
-            if (state := loader.state_dict())["seed"] != before["seed"]:
+        loaders = _loaders(trainer)
+        for loader, before in zip(loaders, self._positions, strict=False):
+            state = loader.state_dict()
+            # A loader that Lightning has just made anew drew its seed at a moment that a resume does not repeat.
+            if state["seed"] != before["seed"]:
                 loader.load_state_dict(state | {"seed": before["seed"]})
-        for loader in loaders:  # Lightning counts batches, and never exhausts a loader
+        for loader in loaders:  # Lightning counts batches, and never exhausts a loader.
             loader.set_epoch(trainer.current_epoch)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         if self._random:
-            generators.set_global_state(self._random)
+            self._random.restore()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        self._random = generators.global_state()
+        self._random = RandomState.now()
         self._positions = [copy.deepcopy(loader.state_dict()) for loader in _loaders(trainer)]
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # As tensors, so that an exported file loads with `weights_only`.
         own = {
-            "random": tree_map_only(np.ndarray, lambda words: torch.tensor(words.astype(np.int64)), self._random),
+            "random": self._random.to_tensors() if self._random else None,
             "loaders": self._positions,
-            "buckets": bucket_orders(trainer.strategy.model or pl_module),
+            "buckets": summation_order(trainer.strategy.model or pl_module),
         }
         checkpoint["exact_resume"] = [own] * trainer.world_size
         if trainer.world_size > 1 and torch.distributed.is_initialized():

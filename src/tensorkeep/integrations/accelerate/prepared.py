@@ -1,14 +1,10 @@
-"""Accelerate: track everything that an `Accelerator` has prepared."""
+"""Find the objects that an `Accelerator` has prepared, and make its loaders resumable."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from tensorkeep import Attributes, ResumableLoader, Run
 from tensorkeep.errors import CheckpointError
-from tensorkeep.run.run import Run
-from tensorkeep.state.attributes import Attributes
-from tensorkeep.state.loader.resumable import ResumableLoader
-
-__all__ = ["track_accelerator"]
 
 _SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU")
 
@@ -29,12 +25,16 @@ def track_accelerator(run: Run, accelerator: Any) -> None:
     }
     if not any(kinds.values()):
         raise CheckpointError("The accelerator has prepared nothing yet. Call track_accelerator after prepare.")
-    parts = {f"{kind}_{n}" if n else kind: part for kind, found in kinds.items() for n, part in enumerate(found)}
+    parts = {}
+    for kind, found in kinds.items():
+        for number, part in enumerate(found):
+            parts[f"{kind}_{number}" if number else kind] = part
     run.track(**parts, accelerator=Attributes(accelerator, only=["step"]))
 
 
 def require_supported(accelerator: Any) -> None:
-    if (name := accelerator.distributed_type.name) not in _SUPPORTED:
+    name = accelerator.distributed_type.name
+    if name not in _SUPPORTED:
         raise CheckpointError(f"tensorkeep's integration does not support {name}, only one process and DDP.")
 
 
@@ -44,8 +44,9 @@ def _made_resumable(loader: Any) -> ResumableLoader:
         original = object.__new__(type(loader))
         vars(original).update(vars(loader))
         vars(loader)["_resumable"] = ResumableLoader(original)
-        # Its `__class__` is a property that poses as the loader inside.
-        vars(object)["__class__"].__set__(loader, type(type(loader).__name__, (type(loader),), dict(_DELEGATED)))
+        subclass = type(type(loader).__name__, (type(loader),), dict(_DELEGATED))
+        # Accelerate makes `__class__` a property that poses as the loader inside, so it cannot simply be assigned.
+        vars(object)["__class__"].__set__(loader, subclass)
     resumable: ResumableLoader = loader._resumable
     return resumable
 

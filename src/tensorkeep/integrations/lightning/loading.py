@@ -1,0 +1,75 @@
+"""Turn Lightning's checkpoint dict into one that can be stored and back, and make a module from it."""
+
+import os
+import sys
+from typing import Any, TypeVar, cast
+
+import lightning.pytorch as pl
+from lightning.pytorch.core.saving import _load_state
+from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
+
+from tensorkeep import Checkpoint, Opaque, load
+from tensorkeep.errors import StateWarning, choices, warn
+
+Module = TypeVar("Module", bound=pl.LightningModule | pl.LightningDataModule)
+
+_OMEGACONF = "omegaconf.Container"
+
+
+def load_from_checkpoint(
+    cls: type[Module],
+    source: str | os.PathLike[str] | Checkpoint,
+    *,
+    strict: bool | None = None,
+    **hyperparameters: Any,
+) -> Module:
+    """In place of `cls.load_from_checkpoint(path)`, which goes past every plugin. The module is on the CPU."""
+    checkpoint = _pl_migrate_checkpoint(from_stored(load(source)))
+    stored = checkpoint.get("hyper_parameters")
+    if not isinstance(stored, dict):
+        stored = {}
+    stand_ins = [name for name, value in stored.items() if isinstance(value, Opaque) and name not in hyperparameters]
+    if stand_ins:
+        advice = "Pass the real ones, or register their classes."
+        warn(StateWarning(f"The hyperparameters {choices(stand_ins)} are stand-ins. {advice}"))
+    checkpoint["hyper_parameters"] = stored | hyperparameters
+    return cast(Module, _load_state(cast(Any, cls), checkpoint, strict=strict, **hyperparameters))
+
+
+def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """OmegaConf's containers are stored as plain ones, so they are given a name that brings them back."""
+    omegaconf = sys.modules.get("omegaconf")  # Lightning has imported it, if it is installed.
+    if omegaconf is None:
+        return checkpoint
+    parts = dict(checkpoint)
+    for name, hyperparameters in _hyperparameter_parts(checkpoint).items():
+        parts[name] = dict(hyperparameters)
+        for key, value in hyperparameters.items():
+            if omegaconf.OmegaConf.is_config(value):
+                parts[name][key] = Opaque(_OMEGACONF, {"value": value}, kind="custom")
+    return parts
+
+
+def from_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    omegaconf = sys.modules.get("omegaconf")
+    for name in list(checkpoint):
+        if omegaconf and name.endswith("hparams_type"):
+            stored_type = checkpoint.pop(name)
+            if "omegaconf" in str(stored_type):
+                checkpoint[name] = omegaconf.OmegaConf.create
+    for hyperparameters in _hyperparameter_parts(checkpoint).values():
+        for key, value in hyperparameters.items():
+            if isinstance(value, Opaque) and value.name == _OMEGACONF:
+                hyperparameters[key] = omegaconf.OmegaConf.create(value["value"]) if omegaconf else value["value"]
+    for state in checkpoint.get("lr_schedulers", ()):
+        for key, value in list(state.items()):
+            if isinstance(value, Opaque):  # A scheduler keeps its own functions.
+                del state[key]
+    return checkpoint
+
+
+def _hyperparameter_parts(checkpoint: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Those of the module and of the data module."""
+    return {
+        name: part for name, part in checkpoint.items() if name.endswith("hyper_parameters") and isinstance(part, dict)
+    }

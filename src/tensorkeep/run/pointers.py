@@ -1,0 +1,43 @@
+"""A framework's folder: a run, and beside it the pointers into it that the framework knows by name."""
+
+import os
+import re
+from pathlib import Path
+
+from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.pointer import POINTER_IN_FOLDER, RUN_NAME, Pointer, read_pointer, write_pointer
+from tensorkeep.storage.locations import Location
+
+__all__ = ["Pointer", "PointerFolder", "at_of", "pin_for", "pointer_at", "pointer_inside"]
+
+
+class PointerFolder:
+    def __init__(self, folder: Location) -> None:
+        self.run = os.path.join(folder, RUN_NAME)
+
+    def point(self, file: Location, at: str) -> None:
+        """Make the file stand for `RUN@at`. The run is named by a relative path, so the folder can be moved."""
+        write_pointer(file, Path(os.path.relpath(self.run, os.path.dirname(file))).as_posix(), at)
+
+    def holds(self, pointer: Pointer) -> bool:
+        return os.path.realpath(pointer.run) == os.path.realpath(self.run)
+
+
+def pointer_inside(folder: Path) -> Path:
+    """The file that makes a whole folder stand for a checkpoint."""
+    return folder / POINTER_IN_FOLDER
+
+
+def pointer_at(path: Location) -> Pointer | None:
+    """Where a file or folder points, or None if it is no pointer."""
+    return read_pointer(path)
+
+
+def at_of(checkpoint: Checkpoint) -> str:
+    """What follows the `@` in the name of exactly this checkpoint."""
+    return checkpoint.source.rpartition("@")[2]
+
+
+def pin_for(kind: str, name: str) -> str:
+    """A valid pin for a file or folder of any name."""
+    return re.sub(r"[^\w.+=-]", "_", f"{kind}-{name}")[:100]

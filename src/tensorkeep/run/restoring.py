@@ -1,0 +1,110 @@
+"""Restore the tracked objects from one checkpoint, on all ranks together."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorkeep.blocks.tree import Node, fields
+from tensorkeep.catalog.record import RNG_PART
+from tensorkeep.errors import CheckpointError, MismatchError, choices
+from tensorkeep.run.fallback import on_all_ranks
+from tensorkeep.run.resharding import settle_rank_state
+from tensorkeep.sources.history import History, stored_history
+from tensorkeep.sources.stored import InRun
+from tensorkeep.state import generators
+from tensorkeep.state.loader.randomness import derive, seed_all
+from tensorkeep.state.plan import Plan
+from tensorkeep.state.restore import Restore
+from tensorkeep.writing.team import Team
+
+
+class Restored(NamedTuple):
+    """A checkpoint, and all that is read from it before any live object changes."""
+
+    opened: InRun
+    plan: Plan
+    parts: list[str]
+    generator_state: dict[str, Any] | None
+    history: History
+    config: Node
+
+
+class Restoration:
+    """One resume, which may take several attempts. It knows which objects the failed ones have changed."""
+
+    def __init__(self, team: Team, parts: Mapping[str, Any], missing_ok: Collection[str]) -> None:
+        self._team, self._parts, self._missing_ok = team, parts, missing_ok
+        self.partly_filled: set[str] = set()
+
+    def attempt(self, opened: InRun) -> Restored:
+        restored = on_all_ranks(self._team, partial(self._plan, opened))
+        on_all_ranks(self._team, partial(self._read, restored))
+        on_all_ranks(self._team, partial(self._apply, restored))
+        return restored
+
+    @contextlib.contextmanager
+    def admitting_changes(self) -> Iterator[None]:
+        """Add to an error that the objects are no longer as they were."""
+        try:
+            yield
+        except CheckpointError as error:
+            if not self.partly_filled:
+                raise
+            message = error.without_assurance if isinstance(error, MismatchError) else None
+            raise type(error)(
+                f"{message or error}\nThe tracked objects are now partly filled, so the Run saves nothing "
+                "until a resume succeeds."
+            ) from error
+
+    def _plan(self, opened: InRun) -> Restored:
+        stored = fields(opened.tree)
+        # An object that an earlier attempt has half filled can no longer start afresh.
+        may_lack = set(self._missing_ok) - self.partly_filled
+        lacking = [name for name in self._parts if name not in stored and name not in may_lack]
+        if lacking:
+            raise MismatchError.before_any_change(
+                f"{opened.source} has no part {choices(lacking)}",
+                f" It has {choices(stored)}. To start these afresh, call resume(missing_ok={lacking!r}).",
+            )
+        restore = Restore(Plan(opened.contents, resuming=True))
+        left_fresh: set[str] = set()
+        if self._has_other_ranks(opened):
+            left_fresh, restore.plan.warnings = settle_rank_state(opened, self._team.size, self._parts, may_lack)
+        else:
+            restore.plan.same_ranks = self._team.size > 1
+        parts = [name for name in self._parts if name in stored and name not in left_fresh]
+        for name in parts:
+            restore.into(self._parts[name], stored[name], (name,))
+        plan = restore.finish()
+        generator_state = opened.decoder().load(opened.reserved(RNG_PART))
+        # Only rank 0 stores the curves and the config.
+        leader = InRun(opened.storage, opened.entry, opened.fetcher) if self._team.rank > 0 else opened
+        return Restored(opened, plan, parts, generator_state, stored_history(leader), leader.about_node("config"))
+
+    def _read(self, restored: Restored) -> None:
+        try:
+            restored.plan.read_live()
+        finally:
+            if restored.plan.touched:
+                self.partly_filled.update(restored.parts)
+
+    def _apply(self, restored: Restored) -> None:
+        self.partly_filled.update(restored.parts)
+        try:
+            restored.plan.apply()
+        except Exception as error:
+            source = restored.opened.source
+            raise MismatchError(f"A tracked object refused its state from {source}: {error!r}") from error
+        if restored.generator_state:  # These come last, since `load_state_dict` may draw random numbers.
+            generators.set_global_state(restored.generator_state)
+            if self._has_other_ranks(restored.opened):
+                seed = derive(int(torch.randint(2**62, (), device="cpu")), self._team.rank)
+                torch.manual_seed(seed)  # This also seeds the accelerators.
+                seed_all(seed)
+        self.partly_filled.clear()
+
+    def _has_other_ranks(self, opened: InRun) -> bool:
+        return opened.entry.record.ranks != self._team.size

@@ -1,0 +1,84 @@
+"""What the engine does around the writing of a checkpoint: find its base, thin it, and add late metrics."""
+
+import contextlib
+import logging
+from collections import defaultdict, deque
+from functools import partial
+
+from tensorkeep.blocks.payload import Draft
+from tensorkeep.blocks.tree import dict_node, fields
+from tensorkeep.catalog import annotate
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.record import Policy, Record, is_reserved
+from tensorkeep.catalog.select import current_line
+from tensorkeep.catalog.stored import source_name
+from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.sources.checkpoint import Source, target_of
+from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.failures import DiskFullError
+from tensorkeep.storage.interface import Storage
+from tensorkeep.storage.locations import open_storage
+from tensorkeep.writing.borrow import Base
+from tensorkeep.writing.team import Team, from_leader
+
+logger = logging.getLogger("tensorkeep")
+
+LateMetrics = deque[tuple[int, dict[str, float]]]
+"""Steps that were saved already, with the values logged for them since. One thread adds, and another takes."""
+
+
+def find_base(team: Team, source: Source, place: str) -> Base | None:
+    """A base only saves room, so a save goes on without one that cannot be used. Collective."""
+    found = from_leader(team, partial(_locate_base, source, place))
+    if found is None:
+        return None
+    location, record = found
+    return Base(open_storage(location), record)
+
+
+def _locate_base(source: Source, place: str) -> tuple[str, Record] | None:
+    try:
+        opened = read_source(target_of(source), lambda opened: opened)
+    except CheckpointError as error:
+        cause = str(error)
+    else:
+        if isinstance(opened, InRun):
+            return opened.storage.identity, opened.entry.record
+        cause = f"{opened.source} is not in a run. `tensorkeep import` makes one of it"
+    logger.warning("%s is saved without its base: %s", place, cause)
+    return None
+
+
+def thinned(draft: Draft, policy: Policy) -> Draft | None:
+    """The draft with only the parts in `thin_to`, or None if that would leave nothing out."""
+    if not policy.thin_to:
+        return None
+    parts = fields(draft.tree)
+    kept = {name: node for name, node in parts.items() if name in policy.thin_to or is_reserved(name)}
+    return Draft(dict_node(kept), draft.payloads) if len(kept) < len(parts) else None
+
+
+def only_some_fitted(error: DiskFullError, storage: Storage, saved: Record) -> DiskFullError:
+    return DiskFullError(
+        f"{error} Only {choices(saved.policy.thin_to or ())} fitted, and is saved as "
+        f"{source_name(storage, saved.number)}, which cannot be resumed."
+    )
+
+
+def note_late_metrics(catalog: Catalog, latest: Record | None, late: LateMetrics) -> dict[int, dict[str, float]]:
+    """Empty `late` into notes on the checkpoints that lead to `latest`. Returns what was noted, by step."""
+    by_step: dict[int, dict[str, float]] = defaultdict(dict)
+    while late:
+        step, values = late.popleft()
+        by_step[step].update(values)
+    if not by_step or latest is None:
+        return {}
+    entries = {entry.record.step: entry for entry in current_line(catalog.refresh().entries_up_to(latest))}
+    noted = {}
+    for step, values in by_step.items():
+        if step in entries and not values.items() <= entries[step].metrics.items():
+            with contextlib.suppress(NotFoundError):  # It was removed just now. The curves still have the values.
+                annotate.add_metrics(catalog, entries[step].number, values)
+                noted[step] = values
+    return noted
