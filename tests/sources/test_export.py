@@ -1,5 +1,8 @@
+import collections
+import dataclasses
 import os
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -93,3 +96,98 @@ def test_a_folder_whose_library_would_pass_over_the_export(file, folder):
     tensorkeep.Config().to_json(folder / "adapter_config.json")
     with pytest.raises(tensorkeep.ConflictError, match="adapter_config.json.*save_pretrained"):
         tensorkeep.export(file, folder)
+
+
+@dataclasses.dataclass
+class Average:
+    weight: torch.Tensor
+
+
+Pair = collections.namedtuple("Pair", ["first", "second"])
+
+
+def exported_both_ways(file, **options):
+    """What safetensors and torch each read from an export of the part `part`."""
+    flat, nested = file.parent / "both.safetensors", file.parent / "both.pt"
+    for out in (flat, nested):
+        tensorkeep.export(file, out, part="part", **options)
+    return safetensors.torch.load_file(flat), torch.load(nested)
+
+
+def at(value, name):
+    for key in name.split("."):
+        value = value[key] if isinstance(value, dict) else value[int(key)]
+    return value
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"),
+    [
+        (lambda tensor: {"ema": [tensor]}, "ema.0"),
+        (lambda tensor: {"ema": ([tensor],)}, "ema.0.0"),
+        (lambda tensor: [tensor], "0"),
+        (lambda tensor: {"outer": {"inner": {"weight": tensor}}}, "outer.inner.weight"),
+        (lambda tensor: {"ema": Average(tensor)}, "ema.weight"),
+        (lambda tensor: {"ema": Pair(tensor, [tensor])}, "ema.second.0"),
+        (lambda tensor: tensorkeep.Config(weight=tensor), "weight"),
+        (lambda tensor: tensor, None),
+    ],
+)
+def test_both_formats_convert_a_tensor_wherever_it_lies(file, wrap, name):
+    tensor = torch.randn(5, 3)
+    tensorkeep.save({"part": wrap(tensor)}, file)
+    flat, nested = exported_both_ways(file, dtype="bf16", trim={"*": 4})
+    assert_same(flat[name or "part"], tensor[:4].bfloat16())
+    assert_same(at(nested, name) if name else nested, tensor[:4].bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore::tensorkeep.errors.StateWarning")
+def test_both_formats_cast_a_long_list(file):
+    tensors = list(torch.randn(1500, 2))
+    tensorkeep.save({"part": {"w": torch.ones(2), "buffer": [(tensor, 0.1) for tensor in tensors]}}, file)
+    flat, nested = exported_both_ways(file, dtype="bf16", rename={"": "new."})
+    assert_same(flat["new.buffer.pools.0.stacked"], torch.stack(tensors).bfloat16())
+    assert_same(nested["new.buffer"], [(tensor.bfloat16(), 0.1) for tensor in tensors])
+
+
+def test_both_formats_rename_a_list_and_trim_by_its_new_name(file):
+    first, second = torch.randn(3), torch.randn(3)
+    tensorkeep.save({"part": {"w": first, "ema": [first, second]}}, file)
+    flat, nested = exported_both_ways(file, rename={"ema": "mean"}, trim={"mean.1": 2})
+    assert_same(nested, {"w": first, "mean": [first, second[:2]]})
+    assert_same(dict(sorted(flat.items())), {"mean.0": first, "mean.1": second[:2], "w": first})
+    with pytest.raises(tensorkeep.MismatchError, match="matches no tensor"):
+        tensorkeep.export(file, file.parent / "out.pt", part="part", rename={"ema.0": "first"})
+
+
+@pytest.mark.parametrize(("stored", "wanted"), [(torch.float64, torch.float16), (torch.bfloat16, torch.float32)])
+def test_both_formats_cast_tensors_of_many_windows_and_of_none(file, stored, wanted):
+    state = {"empty": torch.ones(0, 2, dtype=stored), "large": torch.randn(9_000_001).to(stored)}
+    tensorkeep.save({"part": state}, file)
+    for got in exported_both_ways(file, dtype=wanted):
+        assert_same(dict(sorted(got.items())), {name: tensor.to(wanted) for name, tensor in state.items()})
+
+
+def test_a_torch_file_keeps_ties_and_numpy_arrays(file, tmp_path):
+    tied = torch.randn(4)
+    tensorkeep.save({"a": tied, "b": [tied], "short": tied, "numpy": np.ones(2)}, file)
+    tensorkeep.export(file, tmp_path / "out.pt", dtype="bf16", trim={"short": 2})
+    got = torch.load(tmp_path / "out.pt", weights_only=False)
+    assert_same(got, {"a": tied.bfloat16(), "b": [tied.bfloat16()], "short": tied[:2].bfloat16(), "numpy": np.ones(2)})
+    assert got["a"] is got["b"][0]
+
+
+def test_a_torch_file_renames_inside_every_part(file, tmp_path):
+    tensorkeep.save({"net": network(0), "ema": network(1)}, file)
+    tensorkeep.export(file, tmp_path / "out.pt", rename={"": "module."})
+    for seed, state in enumerate(map(torch.load(tmp_path / "out.pt").get, ["net", "ema"])):
+        expected = torch.nn.ModuleDict({"module": network(seed)}).state_dict()
+        assert_same(dict(state), dict(expected))
+        assert set(state._metadata) == set(expected._metadata) - {""}
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.pt"])
+def test_a_rename_may_not_merge_two_tensors(file, tmp_path, name):
+    tensorkeep.save({"a": torch.ones(1), "b": torch.ones(1)}, file)
+    with pytest.raises(tensorkeep.MismatchError, match="two tensors the name b"):
+        tensorkeep.export(file, tmp_path / name, rename={"a": "b"})

@@ -35,13 +35,18 @@ def export(
     rows = _pairs(trim, "--trim takes GLOB=ROWS")
     if not all(value.isdecimal() for value in rows.values()):
         raise ValueError(f"--trim takes a whole number of rows, not {', '.join(rows.values())}.")
-    conversion = Conversion(dtype, _pairs(rename, "--rename takes OLD=NEW"), {k: int(v) for k, v in rows.items()})
+    prefixes = _pairs(rename, "--rename takes OLD=NEW")
+    conversion = Conversion(dtype, prefixes, {glob: int(count) for glob, count in rows.items()})
     with progress_bar("exporting", None) as progress:
         write_export(source, out, part, conversion, max_shard_size, progress)
     report({"out": out}, f"Wrote {out}.", as_json)
 
 
 def _pairs(options: list[str] | None, usage: str) -> dict[str, str]:
-    if wrong := [option for option in options or () if "=" not in option]:
-        raise ValueError(f"{usage}, not {wrong[0]!r}.")
-    return dict(option.split("=", 1) for option in options or ())
+    pairs = {}
+    for option in options or ():
+        name, equals, value = option.partition("=")
+        if not equals:
+            raise ValueError(f"{usage}, not {option!r}.")
+        pairs[name] = value
+    return pairs

@@ -1,57 +1,208 @@
-"""What an export does to each tensor, in whichever format."""
+"""Turn a stored tree into the tree that an export writes, whatever the format.
+
+`rename` and `trim` go by the names of tensors. A tensor's name is its key in the dict that holds it, however deep that
+dict lies. A tensor in a list or tuple is named by the list's key and its position, such as `ema.0`.
+"""
 
 import fnmatch
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from tensorkeep.blocks.contents import Contents
 from tensorkeep.blocks.datafile import SAFETENSORS_DTYPES
-from tensorkeep.blocks.tree import Array
+from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, key_text, unwrap
 from tensorkeep.errors import MismatchError, choices
-from tensorkeep.values.keys import has_prefix
+from tensorkeep.sources.exporting.converted import ConvertedContents, element_size
+from tensorkeep.values.keys import has_prefix, renamed
 from tensorkeep.values.memory import dtype_name
 
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_EXPORTED_AS_DICTS = ("dict", "OrderedDict", "Counter", "defaultdict", "dataclass", "namedtuple", "object")
 
 
 class Conversion:
+    """The `dtype`, `rename` and `trim` that the user asked for."""
+
     def __init__(self, dtype: Any, rename: Mapping[str, str], trim: Mapping[str, int]) -> None:
-        self.dtype, self.rename, self.trim = None if dtype is None else _floating_dtype(dtype), rename, trim
+        self.dtype = None if dtype is None else _floating_dtype(dtype)
+        self.rename = rename
+        self.trim = trim
 
-    def converted(self, name: str, array: Array) -> Array:
-        shape, dtype = array.shape, array.dtype
-        for rows in [rows for glob, rows in self.trim.items() if fnmatch.fnmatchcase(name, glob)][:1]:
-            if not shape or not 0 < rows <= shape[0]:
-                raise MismatchError(f"{name} has the shape {shape}, so it cannot be trimmed to {rows} rows.")
-            shape = (rows, *shape[1:])
-        width = array.nbytes // max(1, math.prod(array.shape))
-        is_counter = name.rpartition(".")[2] == "step"  # an optimizer's would stop counting in a short float
-        if self.dtype and "float" in dtype and not dtype.startswith("float4") and not is_counter:
-            dtype, width = dtype_name(self.dtype), self.dtype.itemsize
-        return Array(dtype, shape, math.prod(shape) * width)
+    def new_dtype(self, name: str, dtype: str) -> str:
+        is_castable = "float" in dtype and not dtype.startswith("float4")
+        # An optimizer's step counter would stop counting in a short float.
+        is_counter = name.rpartition(".")[2] == "step"
+        if self.dtype is None or not is_castable or is_counter:
+            return dtype
+        return dtype_name(self.dtype)
 
-    def check_keys(self, before: list[str], after: list[str]) -> None:
-        if len(set(after)) < len(set(before)):
-            raise MismatchError(
-                f"rename gives two tensors the name {next(name for name in after if after.count(name) > 1)}."
-            )
-        idle = [glob for glob in self.trim if not fnmatch.filter(after, glob)]
-        idle += [
-            old for old, new in self.rename.items() if old != new and not any(has_prefix(name, old) for name in before)
+    def new_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """If several globs match the name, the first one decides."""
+        for glob, rows in self.trim.items():
+            if fnmatch.fnmatchcase(name, glob):
+                if not shape or not 0 < rows <= shape[0]:
+                    raise MismatchError(f"{name} has the shape {shape}, so it cannot be trimmed to {rows} rows.")
+                return (rows, *shape[1:])
+        return shape
+
+
+def convert(
+    contents: Contents, path: Path, tree: Node, conversion: Conversion, *, all_arrays: bool = False
+) -> ConvertedContents:
+    """Rename, trim and cast the tensors of `tree`, which lies at `path` in `contents`. No bytes are read yet.
+
+    NumPy arrays and byte strings stay as they are, unless `all_arrays` says that the format makes tensors of them.
+    """
+    name = _Name("", "")
+    if isinstance(unwrap(tree), Array):
+        name = _Name(bare_name(path), renamed(bare_name(path), conversion.rename))
+    converter = _Converter(conversion, all_arrays)
+    converted = converter.node(tree, name)
+    _check_all_patterns_match(conversion, converter.names)
+    return ConvertedContents(contents, converted, converter.originals)
+
+
+def bare_name(path: Path) -> str:
+    """The name of a value that is exported by itself, and so has no key."""
+    return path[-1] if path else "value"
+
+
+class _Name(NamedTuple):
+    """A name before and after the renaming."""
+
+    old: str
+    new: str
+
+    def at(self, position: int) -> "_Name":
+        if not self.old:
+            return _Name(str(position), str(position))
+        return _Name(f"{self.old}.{position}", f"{self.new}.{position}")
+
+
+class _Converter:
+    """Builds the converted tree in one walk."""
+
+    def __init__(self, conversion: Conversion, all_arrays: bool) -> None:
+        self.names: list[_Name] = []
+        """The names of all the tensors that were met."""
+        self.originals: dict[Array, Array] = {}
+        """The stored array behind each array that was trimmed or cast."""
+        self._conversion = conversion
+        self._all_arrays = all_arrays
+        self._ties: dict[object, int] = {}
+
+    def node(self, node: Node, name: _Name | None) -> Node:
+        """`name` is None where the keys are the format's and not the user's, so that only casting applies."""
+        node = unwrap(node)
+        if isinstance(node, Array):
+            return self._array(node, name)
+        if isinstance(node, Items):
+            return self._sequence(node, name)
+        if not isinstance(node, Entries) or node.kind in ("sparse", "quantized"):
+            return node
+        if name is None or node.kind == "rows":
+            # A long list keeps its tensors in a few stacks. Trimming a stack would drop items of the list.
+            return self._with_same_keys(node, None)
+        if node.kind in ("custom", "enum"):
+            # Such an instance is exported as the one value that it wraps.
+            return self._with_same_keys(node, name)
+        return self._mapping(node)
+
+    def _sequence(self, node: Items, name: _Name | None) -> Items:
+        items = []
+        for position, item in enumerate(node.items):
+            item_name = None if name is None else name.at(position)
+            items.append(self.node(item, item_name))
+        return Items(node.kind, items, node.extra)
+
+    def _with_same_keys(self, node: Entries, name: _Name | None) -> Entries:
+        return Entries(node.kind, node.keys, [self.node(value, name) for value in node.values], node.extra)
+
+    def _mapping(self, node: Entries) -> Entries:
+        keys, extra = node.keys, node.extra
+        if _has_renamable_keys(node):
+            keys = _renamed_keys(keys, self._conversion.rename)
+            extra = _renamed_module_metadata(extra, self._conversion.rename)
+        values = [
+            self.node(value, _Name(key_text(old), key_text(new)))
+            for old, new, value in zip(node.keys, keys, node.values, strict=True)
         ]
-        if idle:
-            raise MismatchError(
-                f"{choices(idle)} in trim or rename matches no tensor. The keys are {choices(before, 6)}."
-            )
+        return Entries(node.kind, keys, values, extra)
+
+    def _array(self, old: Array, name: _Name | None) -> Array:
+        if old.kind not in ("tensor", "parameter") and not self._all_arrays:
+            return old
+        if name is None:
+            dtype, shape = self._conversion.new_dtype("", old.dtype), old.shape
+        else:
+            self.names.append(name)
+            dtype = self._conversion.new_dtype(name.new, old.dtype)
+            shape = self._conversion.new_shape(name.new, old.shape)
+        if (dtype, shape) == (old.dtype, old.shape):
+            return old
+        width = element_size(old) if dtype == old.dtype else getattr(torch, dtype).itemsize
+        # Tied tensors stay tied if they are converted alike. Negative numbers cannot clash with those of stored ties.
+        tie = self._ties.setdefault((old.tie or old, dtype, shape), -1 - len(self._ties))
+        new = Array(dtype, shape, math.prod(shape) * width, tie=tie)
+        self.originals[new] = old
+        return new
+
+
+def _has_renamable_keys(node: Entries) -> bool:
+    """Only a dict that holds an array itself is renamed, so `{"": "module."}` leaves the names of the parts alone."""
+    # A dict subclass from another tool's file keeps its items under `__entries__`, beside its attributes.
+    if node.kind not in _EXPORTED_AS_DICTS or "__entries__" in node.keys:
+        return False
+    return any(isinstance(value, Array) for value in node.values)
+
+
+def _renamed_keys(keys: list[Node], rename: Mapping[str, str]) -> list[Node]:
+    new_keys: list[Node] = []
+    taken = set()
+    for key in keys:
+        if isinstance(key, str):
+            key = renamed(key, rename)
+            if key in taken:
+                raise MismatchError(f"rename gives two tensors the name {key}.")
+            taken.add(key)
+        new_keys.append(key)
+    return new_keys
+
+
+def _renamed_module_metadata(attributes: Node, rename: Mapping[str, str]) -> Node:
+    """A state dict's `_metadata` attribute has an entry for each submodule, which must follow the submodule's keys."""
+    if not isinstance(attributes, Entries):
+        return attributes
+    values = []
+    for name, value in zip(attributes.keys, attributes.values, strict=True):
+        if name == "_metadata" and isinstance(value, Entries):
+            modules: list[Node] = [renamed(f"{key_text(module)}.", rename).rstrip(".") for module in value.keys]
+            value = Entries("dict", modules, value.values)
+        values.append(value)
+    return Entries(attributes.kind, attributes.keys, values, attributes.extra)
+
+
+def _check_all_patterns_match(conversion: Conversion, names: list[_Name]) -> None:
+    """A glob or a prefix that has no effect is most likely a typo."""
+    new_names = [name.new for name in names]
+    unmatched = [glob for glob in conversion.trim if not fnmatch.filter(new_names, glob)]
+    # A prefix does not count as matched by a name that it could not change, such as a position in a list.
+    renamable = [name.old for name in names if name.new == renamed(name.old, conversion.rename)]
+    for old, new in conversion.rename.items():
+        if old != new and not any(has_prefix(name, old) for name in renamable):
+            unmatched.append(old)
+    if unmatched:
+        keys = choices([name.old for name in names], 6)
+        raise MismatchError(f"{choices(unmatched)} in trim or rename matches no tensor. The keys are {keys}.")
 
 
 def _floating_dtype(dtype: Any) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     found = vars(torch).get(_ALIASES.get(name, name))
     if not isinstance(found, torch.dtype) or not found.is_floating_point or dtype_name(found) not in SAFETENSORS_DTYPES:
-        raise ValueError(
-            f"Cannot cast to {dtype!r}. Choose from: {choices(name for name in SAFETENSORS_DTYPES if 'float' in name)}."
-        )
+        floating = [name for name in SAFETENSORS_DTYPES if "float" in name]
+        raise ValueError(f"Cannot cast to {dtype!r}. Choose from: {choices(floating)}.")
     return found

@@ -10,8 +10,9 @@ from tensorkeep.blocks.contents import Progress
 from tensorkeep.blocks.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORCH_SUFFIXES
 from tensorkeep.errors import ConflictError
 from tensorkeep.sources.checkpoint import Source, target_of
-from tensorkeep.sources.exporting.conversion import Conversion
-from tensorkeep.sources.exporting.safetensors import write_safetensors
+from tensorkeep.sources.exporting.conversion import Conversion, convert
+from tensorkeep.sources.exporting.flat import find_weights, flatten
+from tensorkeep.sources.exporting.safetensors import write_safetensors, write_shards
 from tensorkeep.sources.exporting.torch_file import write_torch_file
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
@@ -19,6 +20,8 @@ from tensorkeep.storage.locations import Location, stat_of
 
 _OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
 _TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)
+_SIZE = re.compile(r"\s*(?P<number>[0-9]+\.?[0-9]*)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*", re.IGNORECASE)
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def export(
@@ -39,9 +42,8 @@ def export(
 
         tensorkeep.export("runs/gpt2@best", "release/model.safetensors", part="model", dtype="bfloat16")
     """
-    write_export(
-        source, os.fspath(out), part, Conversion(dtype, rename or {}, trim or {}), max_shard_size, lambda _: None
-    )
+    conversion = Conversion(dtype, rename or {}, trim or {})
+    write_export(source, os.fspath(out), part, conversion, max_shard_size, progress=lambda _: None)
 
 
 def write_export(
@@ -52,33 +54,52 @@ def write_export(
     max_shard_size: int | str | None,
     progress: Progress,
 ) -> None:
-    shard_size, stat = None if max_shard_size is None else _byte_count(max_shard_size), stat_of(out)
+    shard_size = None if max_shard_size is None else _byte_count(max_shard_size)
+    stat = stat_of(out)
     is_folder = bool(stat and stat.is_folder) or not os.path.splitext(out)[1]
-    suffixes = SAFETENSORS, *_TORCH_SUFFIXES
-    if not is_folder and (shard_size or not out.endswith(suffixes)):
-        wanted = "for shards" if shard_size else f"or a file ending in {', '.join(suffixes)}"
-        raise ValueError(f"Cannot export to {out}. Name a folder, as in {out}/, {wanted}.")
-
-    if is_folder and stat and (rival := next((n for n in _OTHER_WEIGHTS if stat_of(f"{out}/{n}")), None)):
-        raise ConflictError(
-            f"{out} has {rival}, so its library would pass over the model.safetensors of an export. "
-            "Use load_into on the model, and then its save_pretrained."
-        )
+    if not is_folder:
+        _check_file_name(out, sharded=bool(shard_size))
+    elif stat:
+        _check_no_other_weights(out)
 
     def write(opened: Opened) -> None:
         if not is_folder and out.endswith(_TORCH_SUFFIXES):
-            write_torch_file(opened, part, conversion, out)
+            path, tree = opened.part(part) if part else ((), opened.tree)
+            write_torch_file(convert(opened.contents, path, tree, conversion), out)
+            return
+        path, tree = opened.part(part) if part else find_weights(opened)
+        flat = flatten(opened.source, path, tree)
+        converted = convert(opened.contents, path, flat, conversion, all_arrays=True)
+        if shard_size:
+            write_shards(converted, out, shard_size, progress)
         else:
-            write_safetensors(
-                opened, part, conversion, out, is_folder=is_folder, shard_size=shard_size, progress=progress
-            )
+            write_safetensors(converted, out, is_folder=is_folder, progress=progress)
 
     read_source(target_of(source), write)
 
 
+def _check_file_name(out: str, *, sharded: bool) -> None:
+    suffixes = (SAFETENSORS, *_TORCH_SUFFIXES)
+    if sharded or not out.endswith(suffixes):
+        wanted = "for shards" if sharded else f"or a file ending in {', '.join(suffixes)}"
+        raise ValueError(f"Cannot export to {out}. Name a folder, as in {out}/, {wanted}.")
+
+
+def _check_no_other_weights(folder: str) -> None:
+    for name in _OTHER_WEIGHTS:
+        if stat_of(f"{folder}/{name}"):
+            raise ConflictError(
+                f"{folder} has {name}, so its library would pass over the model.safetensors of an export. "
+                "Use load_into on the model, and then its save_pretrained."
+            )
+
+
 def _byte_count(size: int | str) -> int:
-    match = re.fullmatch(r"(?i)\s*([0-9]+\.?[0-9]*)\s*(?:([kmgt])(i?))?b?\s*", str(size))
-    count = match and float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
-    if not count:
+    match = _SIZE.fullmatch(str(size))
+    if not match or not float(match["number"]):
         raise ValueError(f"{size!r} is no shard size. Write '5GB', '500MB' or a number of bytes.")
+    count = float(match["number"])
+    if match["prefix"]:
+        base = 1024 if match["binary"] else 1000
+        count *= base ** _POWERS[match["prefix"].lower()]
     return int(count)
