@@ -3,11 +3,13 @@ import copy
 import dataclasses
 import pickle
 
+import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
 import tensorkeep
 from tensorkeep import Config
+from tensorkeep.values.settings import is_left_out
 
 Inner = dataclasses.make_dataclass("Inner", ["depth"])
 Outer = dataclasses.make_dataclass("Outer", ["lr", "model"])
@@ -48,3 +50,10 @@ def test_bad_json_names_the_line(tmp_path):
     (path := tmp_path / "config.json").write_text('{\n"a": 1,\n}')
     with pytest.raises(tensorkeep.CheckpointError, match=r"config.json is not valid JSON.*line [23]"):
         Config.from_json(path)
+
+
+def test_placeholders_are_told_from_settings(file):
+    config = {"password": "hunter2", "url": "https://me:hunter2@host", "table": np.zeros(5000), "name": "<unk>"}
+    tensorkeep.save({}, file, config=config)
+    stored = tensorkeep.Checkpoint(file).config
+    assert [name for name in config if is_left_out(stored[name])] == ["password", "url", "table"]

@@ -14,28 +14,23 @@ from tensorkeep.values.encode import Encoder
 from tensorkeep.values.secrets import REDACTED, is_secret_name, redact_arguments, redact_text
 
 _MOST_NUMBERS = 4096
+_ARRAY_PLACEHOLDER = "<array of shape"
 
 
 def config_node(config: Any) -> Node:
     return None if config is None else _ConfigEncoder().encode(Config(config))
 
 
+def is_left_out(text: str) -> bool:
+    """Whether a stored setting is a placeholder for a large array, or has one in place of a secret."""
+    return REDACTED in text or text.startswith(_ARRAY_PLACEHOLDER)
+
+
 class _ConfigEncoder(Encoder):
-    """Makes no arrays, so a config needs no blocks."""
+    """Makes no arrays, so a config needs no blocks. A value that cannot be stored is described instead."""
 
     def encode(self, value: Any) -> Node:
-        name = next((step for step in reversed(self.path) if isinstance(step, str)), "")
-        if isinstance(value, (str, bytes)):
-            hidden = value and "<key>" not in self.path[-1:] and _is_secret_path(self.path)
-            value = REDACTED if hidden else redact_text(value) if type(value) is str else value
-        elif type(value) is int and "pass" in name.lower() and is_secret_name(name):
-            value = REDACTED
-        if isinstance(value, (torch.Tensor, np.ndarray)):
-            value = (
-                value.tolist() if np.prod(value.shape) <= _MOST_NUMBERS else f"<array of shape {tuple(value.shape)}>"
-            )
-        if isinstance(value, (bytes, bytearray)) and len(value) > _MOST_NUMBERS:
-            value = f"<{len(value)} bytes>"
+        value = _without_arrays(_without_secrets(value, self.path))
         if type(value) is tuple and all(type(item) is str for item in value):
             value = tuple(redact_arguments(value))
         depth, active = len(self.path), set(self.active)
@@ -52,6 +47,31 @@ class _ConfigEncoder(Encoder):
         return self.items(type(value).__name__, value)
 
 
+def _without_secrets(value: Any, path: list[object]) -> Any:
+    if isinstance(value, (str, bytes)):
+        is_key = "<key>" in path[-1:]
+        if value and not is_key and _is_secret_path(path):
+            return REDACTED
+        return redact_text(value) if type(value) is str else value
+    if type(value) is int:
+        # A number is taken for a secret only if it is a password. Under a name such as `token` it is an ID.
+        name = next((step for step in reversed(path) if isinstance(step, str)), "")
+        if "pass" in name.lower() and is_secret_name(name):
+            return REDACTED
+    return value
+
+
+def _without_arrays(value: Any) -> Any:
+    """A small array becomes a list. A large array or byte string becomes a placeholder."""
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        if np.prod(value.shape) > _MOST_NUMBERS:
+            return f"{_ARRAY_PLACEHOLDER} {tuple(value.shape)}>"
+        value = value.tolist()
+    if isinstance(value, (bytes, bytearray)) and len(value) > _MOST_NUMBERS:
+        return f"<{len(value)} bytes>"
+    return value
+
+
 def _is_secret_path(path: list[object]) -> bool:
     """A group such as `token` may hold a whole model's settings, but one called `secrets` holds nothing else."""
     names = list(map(str, path))
@@ -62,12 +82,17 @@ def _described(value: Any) -> Entries:
     if callable(value) and hasattr(value, "__qualname__"):
         return Entries("reference", [], [], class_name(value))
     text = redact_text(repr(value)[:500])
-    shown = [] if " at 0x" in text else [text]  # an address would differ at every start
-    return Entries("object", ["repr"] * len(shown), list(shown), class_name(type(value)))
+    if " at 0x" in text:  # An address would differ at every start.
+        return Entries("object", [], [], class_name(type(value)))
+    return Entries("object", ["repr"], [text], class_name(type(value)))
 
 
 def config_change(saved: Node, live: Node, place: str) -> list[Warning]:
-    if saved is None or live is None or not (changed := changed_values(saved, live)):
+    """The warning to give if the live config differs from the saved one, in a list that is otherwise empty."""
+    if saved is None or live is None:
+        return []
+    changed = changed_values(saved, live)
+    if not changed:
         return []
     lines = [
         f"{'.'.join(path)}: saved {old or 'nothing'}, now {new or 'nothing'}" for path, (old, new) in changed.items()
