@@ -15,42 +15,56 @@ from tensorkeep.storage.interface import Chunk
 from tensorkeep.storage.pages import allocate_pages
 
 STRETCH = 4 << 20
+"""The size of the buffer that gathers chunks for one direct write. A file up to this size goes through the cache."""
 SECTOR = 4096
 """A direct write's memory, offset and length are multiples of this."""
 
+_SMALL_CHUNK = 1 << 16
+"""Below this size, a chunk is copied sooner than NumPy could be set to copy it."""
+
 
 def write_chunks(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
-    chunks, first, size = iter(chunks), [], 0
-    for chunk in chunks:
+    rest = iter(chunks)
+    first = []
+    size = 0
+    for chunk in rest:
         first.append(chunk)
         size += len(chunk)
         if size > STRETCH:
-            _write_stretches(file, itertools.chain(first, chunks))
+            _write_directly(file, itertools.chain(first, rest))
             return
     write_all(file, memoryview(b"".join(first)))
 
 
-def _write_stretches(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
-    """Write directly, out of an aligned buffer unless a chunk is aligned itself, and the tail through the cache."""
-    import numpy as np  # its copies release the GIL; imported late so that `ls` starts quickly
+def _write_directly(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
+    """Gather the chunks in an aligned buffer, and write it each time that it is full.
+
+    A large chunk that is aligned already is written from where it lies. The end of the file need not fill a sector, so
+    it goes through the cache.
+    """
+    import numpy as np  # Its copies release the GIL. It is imported late so that `ls` starts quickly.
 
     buffer = np.frombuffer(allocate_pages(STRETCH), np.uint8)
-    view, filled, direct = buffer.data, 0, _set_direct(file, True)
+    view = buffer.data
+    filled = 0
+    direct = _set_direct(file, True)
     for chunk in chunks:
-        if len(chunk) < min(STRETCH - filled, 1 << 16):
+        if len(chunk) < min(STRETCH - filled, _SMALL_CHUNK):
             view[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
             continue
         rest = np.frombuffer(chunk, np.uint8)
-        if rest.size >= STRETCH // 4 and filled % SECTOR == rest.ctypes.data % SECTOR == 0:
-            whole = rest.size - rest.size % SECTOR
-            for data in (view[:filled], rest[:whole].data):
-                direct = write_all(file, data, direct=direct)
-            rest, filled = rest[whole:], 0
+        if rest.size >= STRETCH // 4 and filled % SECTOR == 0 and rest.ctypes.data % SECTOR == 0:
+            aligned_size = rest.size - rest.size % SECTOR
+            direct = write_all(file, view[:filled], direct=direct)
+            direct = write_all(file, rest[:aligned_size].data, direct=direct)
+            rest = rest[aligned_size:]
+            filled = 0
         while rest.size:
             taken = min(rest.size, STRETCH - filled)
             buffer[filled : filled + taken] = rest[:taken]
-            rest, filled = rest[taken:], filled + taken
+            rest = rest[taken:]
+            filled += taken
             if filled == STRETCH:
                 direct = write_all(file, view, direct=direct)
                 filled = 0
@@ -73,6 +87,7 @@ def write_all(file: io.FileIO, data: Chunk, *, direct: bool = False) -> bool:
 
 
 def _set_direct(file: io.FileIO, direct: bool) -> bool:
+    """Returns whether the file is now written directly, which not every system allows."""
     if sys.platform != "linux":
         return False
     import fcntl

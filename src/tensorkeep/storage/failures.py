@@ -11,11 +11,11 @@ _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 class UnreachableError(OSError):
-    """A store has not answered for as long as was allowed. It may again."""
+    """An object store did not answer within the time allowed. A later attempt may succeed."""
 
 
 class DiskFullError(CheckpointError):
-    """The disk, a quota or a limit on file size was in the way."""
+    """A write failed because the disk is full, or because of a quota or a limit on file size."""
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def attempting(action: str) -> Iterator[None]:
 
 
 def put_file(storage: Storage, name: str, chunks: Chunks, size: int, *, overwrite: bool = True) -> None:
-    """Write a file outside any run, whole and durably."""
+    """Write a file that belongs to no run, atomically and durably."""
     place = f"{storage.location}/{name}"
     try:
         storage.put(name, chunks, overwrite=overwrite)
@@ -47,7 +47,8 @@ def write_error(error: OSError, storage: Storage, place: str, needed: int) -> Ch
         return CheckpointError(f"Could not save to {place}: {error}. What was saved before is intact.")
     room = f"It needs {needed:,} bytes ({format_size(needed)})"
     with contextlib.suppress(OSError):
-        if (free := storage.free_bytes()) is not None:
+        free = storage.free_bytes()
+        if free is not None:
             room += f", and {free:,} ({format_size(free)}) are free"
     return DiskFullError(
         f"Could not save to {place}: {error.strerror}. {room}. What was saved before is intact. "

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 Chunk = bytes | memoryview
 Chunks = Callable[[], Iterable[Chunk]]
-"""Gives a file's bytes, anew each time that an upload has to start over."""
+"""A function that gives a file's bytes. It is called again each time that an upload has to start over."""
 
 
 class Stat(NamedTuple):
@@ -18,11 +18,11 @@ class Storage(Protocol):
     """Files under names such as `data/x`. Failures are `OSError`s; a missing file is `FileNotFoundError`."""
 
     location: str
-    """As the user wrote it, for messages."""
+    """The path or URL as the user wrote it, for messages."""
     identity: str
-    """The same for every spelling of one place."""
+    """A form of the location that is the same however the user spelled it."""
     remote: bool
-    """Requests are slow but scale, so they are made larger and more at a time."""
+    """Whether this is an object store. Its requests are slow, so callers make larger ones, and more at a time."""
 
     def prepare(self, folders: Sequence[str]) -> None:
         """Make the place ready for writing, with these folders, durably."""
@@ -40,16 +40,17 @@ class Storage(Protocol):
         """Fill the buffers from consecutive bytes. Raises `EOFError` if the file ends first."""
 
     def write(self, name: str, chunks: Chunks, head: Callable[[], bytes] | None = None) -> None:
-        """Create a file whose bytes are durable on return; its name is once its folder is synced.
+        """Create a file. Its bytes are durable on return, and its name is durable once its folder is synced.
 
-        `head` gives the file's first bytes anew after the last chunk, for a header that depends on the rest.
+        `head` is for a header that depends on the rest of the file. It is called after the last chunk, and what it
+        returns replaces the file's first bytes.
         """
 
     def publish(self, name: str, data: bytes, temporary: str) -> bool:
-        """Create a small file whole, and only if absent. Returns whether this call made it."""
+        """Create a small file atomically, unless it exists. Returns whether this call made it."""
 
     def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
-        """Create or replace a file outside any run, whole and durably. May raise `FileExistsError`."""
+        """Create or replace a file that belongs to no run, atomically and durably. May raise `FileExistsError`."""
 
     def link(self, name: str, source: "Storage", source_name: str) -> bool:
         """Give another place's file a name here without copying it. Returns False if that is impossible."""

@@ -59,8 +59,9 @@ class LocalFolder:
             return file.readall()
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        # The buffer gathers tiny tensors into few system calls; large reads go past it.
-        with io.BufferedReader(io.FileIO(self.path(name)), 1 << 17 if len(buffers) > 8 else 1 << 12) as file:
+        # A large buffer gathers the reads of many tiny tensors into few system calls. Large reads go past it.
+        buffer_size = 1 << 17 if len(buffers) > 8 else 1 << 12
+        with io.BufferedReader(io.FileIO(self.path(name)), buffer_size) as file:
             file.seek(offset)
             if sum(map(file.readinto, buffers)) != sum(map(len, buffers)):
                 raise EOFError(name)
@@ -76,14 +77,11 @@ class LocalFolder:
     def publish(self, name: str, data: bytes, temporary: str) -> bool:
         try:
             if data:
-                self._create(temporary, data)
-            if not data or not _link(self.path(temporary), self.path(name)):
-                self._create(name, data)
+                self._create_by_link(name, data, temporary)
+            else:
+                self._create(name, b"")  # An empty file cannot be seen half written.
         except FileExistsError:
             return False
-        finally:
-            if data:
-                self.delete(temporary)
         return True
 
     def link(self, name: str, source: Storage, source_name: str) -> bool:
@@ -110,6 +108,7 @@ class LocalFolder:
                     shutil.copymode(self.path(name), self.path(temporary))
                 os.replace(self.path(temporary), self.path(name))
             elif not _link(self.path(temporary), self.path(name)):
+                # Without hard links, an empty file claims the name, and fails if the name is taken.
                 self._create(name, b"")
                 os.replace(self.path(temporary), self.path(name))
         finally:
@@ -120,6 +119,15 @@ class LocalFolder:
         with self.replacing(name, overwrite=overwrite) as temporary:
             self.write(temporary, chunks)
 
+    def _create_by_link(self, name: str, data: bytes, temporary: str) -> None:
+        """A hard link gives the finished file its name in one step. Without hard links, it is written in place."""
+        try:
+            self._create(temporary, data)
+            if not _link(self.path(temporary), self.path(name)):
+                self._create(name, data)
+        finally:
+            self.delete(temporary)
+
     def _create(self, name: str, data: bytes) -> None:
         with io.FileIO(self.path(name), "x") as file:
             write_all(file, data)
@@ -127,6 +135,7 @@ class LocalFolder:
 
 
 def _link(existing: str, new: str) -> bool:
+    """Returns False if the file system cannot make this hard link."""
     try:
         os.link(existing, new)
     except OSError as error:
@@ -140,7 +149,7 @@ def _sync_file(descriptor: int) -> None:
     if sys.platform == "darwin":
         import fcntl
 
-        # Here `fsync` stops at the drive's cache.
+        # On macOS, `fsync` leaves the bytes in the drive's own cache.
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return

@@ -14,7 +14,10 @@ Location = str | os.PathLike[str]
 
 
 def open_storage(location: Location, patience: float = 90.0) -> Storage:
-    """Touches nothing: the place need not exist yet. `patience` is the seconds for which a store is tried again."""
+    """This reads and writes nothing, so the place need not exist yet.
+
+    `patience` is the number of seconds for which a failing request to an object store is tried again.
+    """
     text = os.fspath(location)
     if not text:
         raise ValueError("The location is empty. Name a folder, such as 'runs/first'.")
@@ -35,13 +38,16 @@ def open_parent(location: Location, *, follow: bool = True) -> tuple[Storage, st
     path = os.path.expanduser(location)
     if "://" in path:
         parent, _, name = path.rstrip("/").rpartition("/")
-        return (open_storage(path), "") if parent.endswith(":/") else (open_storage(parent), name)
+        if parent.endswith(":/"):  # The URL names only a bucket, which has no parent.
+            return open_storage(path), ""
+        return open_storage(parent), name
     folder, name = os.path.split(os.path.realpath(path) if follow else os.path.abspath(path))
     return open_storage(folder), name
 
 
 def write_small_file(location: Location, data: bytes, *, follow: bool = True) -> None:
-    put_file(*open_parent(location, follow=follow), lambda: [data], len(data))
+    storage, name = open_parent(location, follow=follow)
+    put_file(storage, name, lambda: [data], len(data))
 
 
 def stat_of(location: Location) -> Stat | None:

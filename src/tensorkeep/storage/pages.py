@@ -1,4 +1,7 @@
-"""Memory in huge pages, where the system has them: first touches cost a fraction, and disks get larger requests."""
+"""Memory in huge pages, where the system has them.
+
+Such memory is much cheaper to touch for the first time, and lets the disk take larger requests.
+"""
 
 import contextlib
 import ctypes
@@ -23,7 +26,7 @@ def allocate_pages(nbytes: int) -> mmap.mmap:
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
-    """For memory that another allocator made, and that is about to be written in full."""
+    """Ask for huge pages behind memory that another allocator made, and that is about to be written in full."""
     skipped = -address % _HUGE_PAGE
     if sys.platform == "linux" and nbytes - skipped >= _HUGE_PAGE:
         length = (nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE

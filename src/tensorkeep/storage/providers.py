@@ -10,17 +10,20 @@ SCHEMES = ("s3", "gs", "az")
 
 
 def connect(scheme: str, bucket: str, request_seconds: float) -> Any:
-    if not all(map(importlib.util.find_spec, ["obstore", *["botocore"] * (scheme == "s3")])):
+    packages = ["obstore", "botocore"] if scheme == "s3" else ["obstore"]
+    if not all(importlib.util.find_spec(package) for package in packages):
         raise CheckpointError(f"{scheme}:// needs obstore and botocore. Install tensorkeep's `remote` extra.")
     from obstore import store
 
     options: dict[str, Any] = {
         "client_options": {"timeout": datetime.timedelta(seconds=request_seconds)},
-        # These few retries save a multipart upload from starting over; the deadline is the caller's.
+        # These few retries save a multipart upload from starting over. The caller does the longer waiting.
         "retry_config": {"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=request_seconds)},
     }
-    if scheme != "s3":
-        return (store.GCSStore if scheme == "gs" else store.AzureStore)(bucket, **options)
+    if scheme == "gs":
+        return store.GCSStore(bucket, **options)
+    if scheme == "az":
+        return store.AzureStore(bucket, **options)
     import botocore.exceptions
 
     try:
@@ -43,17 +46,22 @@ def _s3_options(options: dict[str, Any]) -> dict[str, Any]:
     meta = session.create_client("s3").meta
 
     def provide() -> dict[str, Any]:
-        # botocore renews what has less than this left, and obstore asks again before the time that we give.
-        current, expiry = credentials.get_frozen_credentials(), datetime.timedelta(minutes=10)
-        keys = {"access_key_id": current.access_key, "secret_access_key": current.secret_key, "token": current.token}
-        return keys | {"expires_at": datetime.datetime.now(datetime.timezone.utc) + expiry}
+        # botocore renews credentials that have less than ten minutes left, so these are good for that long.
+        # obstore asks again before the time that we give.
+        current = credentials.get_frozen_credentials()
+        return {
+            "access_key_id": current.access_key,
+            "secret_access_key": current.secret_key,
+            "token": current.token,
+            "expires_at": datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(minutes=10),
+        }
 
-    provide()
+    provide()  # Credentials that cannot be fetched fail here, with botocore's own error.
     options["client_options"]["allow_http"] = meta.endpoint_url.startswith("http://")
     region = "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
-    endpoint = (
-        {}
-        if meta.endpoint_url.endswith(".amazonaws.com") and "vpce" not in meta.endpoint_url
-        else {"endpoint": meta.endpoint_url}
-    )
-    return options | endpoint | {"region": region, "credential_provider": provide}
+    s3_options = options | {"region": region, "credential_provider": provide}
+    # obstore works out Amazon's public endpoints from the region.
+    is_public_aws = meta.endpoint_url.endswith(".amazonaws.com") and "vpce" not in meta.endpoint_url
+    if not is_public_aws:
+        s3_options["endpoint"] = meta.endpoint_url
+    return s3_options
