@@ -1,4 +1,4 @@
-"""Small values that JSON cannot hold, as exact text. Torch is imported only for its own."""
+"""Small values that JSON cannot hold, as exact text. Torch is imported only to read one of torch's values."""
 
 import base64
 import contextlib
@@ -21,12 +21,16 @@ _PATHS = ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
 
 
 def float_text(value: float) -> str:
+    """A NaN other than the usual one is written as its bits, so that it comes back the same."""
     bits = struct.pack(">d", value).hex()
     return f"nan:{bits}" if math.isnan(value) and bits != "7ff8000000000000" else repr(value)
 
 
 def _parse_float(text: str) -> float:
-    return float(struct.unpack(">d", bytes.fromhex(text[4:]))[0] if text.startswith("nan:") else text)
+    if text.startswith("nan:"):
+        bits = bytes.fromhex(text.removeprefix("nan:"))
+        return float(struct.unpack(">d", bits)[0])
+    return float(text)
 
 
 def _bytes_text(value: bytes | bytearray) -> str:
@@ -58,8 +62,9 @@ def _parse_clock(cls: type[dt.datetime] | type[dt.time], text: str) -> dt.dateti
 
 
 def _parse_path(name: str, text: str) -> pathlib.PurePath:
-    foreign = not name.startswith("Pure") and name != type(pathlib.Path()).__name__
-    path: pathlib.PurePath = getattr(pathlib, f"Pure{name}" if foreign else name)(_unescape(text))
+    if not name.startswith("Pure") and name != type(pathlib.Path()).__name__:
+        name = f"Pure{name}"  # Another system's path can exist here only as a pure path.
+    path: pathlib.PurePath = getattr(pathlib, name)(_unescape(text))
     return path
 
 
@@ -85,6 +90,11 @@ def torch_dtype(name: str) -> Any:
     if not isinstance(dtype, _torch().dtype):
         raise UnsupportedValueError(f"torch {_torch().__version__} has no dtype {name!r}. Upgrade torch")
     return dtype
+
+
+def _parse_uninitialized(text: str) -> Any:
+    nn = _torch().nn
+    return nn.UninitializedParameter() if text == "parameter" else nn.UninitializedBuffer()
 
 
 WRITERS: dict[type, tuple[str, Callable[[Any], str]]] = {
@@ -122,14 +132,12 @@ READERS: dict[str, Callable[[str], Any]] = {
     "torch.dtype": torch_dtype,
     "torch.device": lambda text: _torch().device(text),
     "torch.version": lambda text: _torch().torch_version.TorchVersion(text),
-    "uninitialized": lambda text: (
-        _torch().nn.UninitializedParameter() if text == "parameter" else _torch().nn.UninitializedBuffer()
-    ),
+    "uninitialized": _parse_uninitialized,
 }
 
 
 def readable(node: Text) -> str:
-    """For people, and without importing torch."""
+    """The value as it is shown to people. This does not import torch."""
     if node.kind in ("int", "numpy", "bytes", "range", "timedelta", "complex") and len(node.text) < 1000:
         with contextlib.suppress(ValueError, TypeError, ArithmeticError):
             return str(READERS[node.kind](node.text))

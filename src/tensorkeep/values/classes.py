@@ -12,7 +12,9 @@ Class = TypeVar("Class", bound=type)
 
 KINDS = ("dataclass", "namedtuple", "enum", "object", "custom", "reference")
 ARGUMENTS = "__args__"
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+# These are CPython's flags in `type.__flags__`.
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
 
 
 class Opaque:
@@ -76,7 +78,9 @@ def register(
         raise TypeError("register takes both encode= and decode=, or neither.")
     if encode is None and not _fields_kind(cls) and not is_plain_class(cls):
         raise TypeError(f"{class_name(cls)} keeps data outside its attributes. Pass encode= and decode= to register.")
-    _by_class[cls] = _by_name[name or class_name(cls)] = Registration(cls, name or class_name(cls), encode, decode)
+    registration = Registration(cls, name or class_name(cls), encode, decode)
+    _by_class[cls] = registration
+    _by_name[registration.name] = registration
     return cls
 
 
@@ -87,14 +91,19 @@ def class_name(cls: Any) -> str:
 
 def is_plain_class(cls: type) -> bool:
     """Whether an instance is nothing but its attributes, as it is when every base is written in Python."""
-    return cls is not object and all(
-        base.__flags__ & _HEAP_TYPE
-        and not base.__flags__ & _IMMUTABLE_TYPE
-        and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-        and ("__slots__" in vars(base) or base.__dictoffset__)
-        for base in cls.__mro__
-        if base not in (object, Generic)
-    )
+    if cls is object:
+        return False
+    return all(_is_written_in_python(base) for base in cls.__mro__ if base not in (object, Generic))
+
+
+def _is_written_in_python(cls: type) -> bool:
+    if not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE:
+        return False
+    # An extension's class can have the same flags as a Python class, but it has a `__new__` written in C, or no place
+    # for attributes.
+    if isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType):
+        return False
+    return "__slots__" in vars(cls) or bool(cls.__dictoffset__)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -105,8 +114,10 @@ def attributes_of(value: Any) -> dict[str, Any]:
 def describe_class(cls: type) -> tuple[str, str] | None:
     """The kind and the name under which instances are stored, if they can be."""
     registration = _by_class.get(cls)
+    if registration and registration.encode:
+        return "custom", registration.name
     if registration:
-        return "custom" if registration.encode else _fields_kind(cls) or "object", registration.name
+        return _fields_kind(cls) or "object", registration.name
     kind = _fields_kind(cls)
     return (kind, class_name(cls)) if kind else None
 
@@ -128,14 +139,15 @@ def find_class(name: str, known: Iterable[type] = ()) -> Registration | None:
     candidates = {class_name(cls): Registration(cls, class_name(cls)) for cls in known} | _by_name
     if name in candidates:
         return candidates[name]
-    # The training script's classes are `__main__.X` there, and `train.X` wherever it is imported.
     matches = [
-        found
-        for other, found in candidates.items()
-        if (name.startswith("__main__.") and other.endswith(name.removeprefix("__main__")))
-        or (other.startswith("__main__.") and name.endswith(other.removeprefix("__main__")))
+        found for other, found in candidates.items() if _is_script_name(name, other) or _is_script_name(other, name)
     ]
     return matches[0] if len(matches) == 1 else None
+
+
+def _is_script_name(name: str, imported_name: str) -> bool:
+    """A training script's class is `__main__.X` while the script runs, and `train.X` wherever it is imported."""
+    return name.startswith("__main__.") and imported_name.endswith(name.removeprefix("__main__"))
 
 
 def build(found: Registration, kind: str, fields: dict[str, Any]) -> Any:
@@ -170,9 +182,11 @@ def _build_named_tuple(found: Registration, fields: dict[str, Any]) -> Any:
 
 
 def _defaults(found: Registration, fields: dict[str, Any]) -> dict[str, Any]:
-    """For the fields that a dataclass has gained since the save."""
+    """The default values of the fields that a dataclass has gained since the save."""
+    if not dataclasses.is_dataclass(found.cls):
+        return {}
     defaults = {}
-    for field in dataclasses.fields(found.cls) if dataclasses.is_dataclass(found.cls) else ():
+    for field in dataclasses.fields(found.cls):
         if field.name in fields:
             continue
         if field.default is not dataclasses.MISSING:
@@ -193,5 +207,6 @@ def _fields_kind(cls: type) -> str | None:
 
 
 def _slots(cls: type) -> list[str]:
-    members = vars(cls).items() if "__slots__" in vars(cls) else ()
-    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+    if "__slots__" not in vars(cls):
+        return []
+    return [name for name, member in vars(cls).items() if isinstance(member, types.MemberDescriptorType)]

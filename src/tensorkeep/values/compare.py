@@ -17,14 +17,16 @@ def inline(node: Node) -> str | None:
 
         return readable(node)
     if isinstance(node, Items) and all(map(is_scalar, node.items)):
-        return ("[{}]" if node.kind == "list" else "({})").format(", ".join(str(inline(item)) for item in node.items))
+        items = ", ".join(str(inline(item)) for item in node.items)
+        return f"[{items}]" if node.kind == "list" else f"({items})"
     if isinstance(node, Entries) and not node.keys:
         return node.extra if isinstance(node.extra, str) else "{}"
     return repr(node) if is_scalar(node) else None
 
 
 def small_values(node: Node, path: Path = ()) -> Iterator[tuple[Path, str]]:
-    if (text := inline(node)) is not None:
+    text = inline(node)
+    if text is not None:
         yield path, text
     else:
         for name, child in children(node):
@@ -33,7 +35,8 @@ def small_values(node: Node, path: Path = ()) -> Iterator[tuple[Path, str]]:
 
 def changed_values(first: Node, second: Node) -> dict[Path, tuple[str | None, str | None]]:
     """Each small value that differs, with None for the side that lacks it."""
-    before, after = ({} if node is None else dict(small_values(node)) for node in (first, second))
+    before = {} if first is None else dict(small_values(first))
+    after = {} if second is None else dict(small_values(second))
     return {path: (before.get(path), after.get(path)) for path in before | after if before.get(path) != after.get(path)}
 
 

@@ -62,9 +62,11 @@ class Config(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         settings = [f"{name}={value!r}" for name, value in vars(self).items()]
-        if len(line := f"Config({', '.join(settings)})") <= 80:
+        line = f"Config({', '.join(settings)})"
+        if len(line) <= 80:
             return line
-        return "Config(\n" + "".join("    " + setting.replace("\n", "\n    ") + ",\n" for setting in settings) + ")"
+        indented = ["    " + setting.replace("\n", "\n    ") + ",\n" for setting in settings]
+        return f"Config(\n{''.join(indented)})"
 
     def to_dict(self) -> dict[str, Any]:
         return {name: Config.to_dict(v) if isinstance(v, Config) else v for name, v in vars(self).items()}
@@ -113,7 +115,8 @@ def from_omegaconf(value: Any) -> Any:
         return value
     try:
         return omegaconf.OmegaConf.to_container(value, resolve=True)
-    except omegaconf.errors.OmegaConfBaseException:  # such as a resolver that only Hydra's process has
+    except omegaconf.errors.OmegaConfBaseException:
+        # An interpolation may need a resolver that only Hydra's process has. Then all are kept as they are written.
         return omegaconf.OmegaConf.to_container(value)
 
 
@@ -125,7 +128,8 @@ def _nested(value: Any) -> Any:
 
 
 def _for_json(value: Any) -> Any:
-    if (settings := as_mapping(value)) is not None:
+    settings = as_mapping(value)
+    if settings is not None:
         return settings
     if isinstance(value, Path):
         return str(value)

@@ -9,13 +9,14 @@ from typing import Any
 from tensorkeep.values import ndarrays
 from tensorkeep.values.config import Config
 
-DEFAULT_FACTORIES: dict[str | None, Any] = {None: None} | {
-    cls.__name__: cls
-    for cls in (
-        *(bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict),
-        *(collections.deque, collections.Counter, collections.OrderedDict),
-    )
+_BUILTIN_FACTORIES = (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict)
+_COLLECTION_FACTORIES = (collections.deque, collections.Counter, collections.OrderedDict)
+
+DEFAULT_FACTORIES: dict[str | None, Any] = {
+    None: None,
+    **{cls.__name__: cls for cls in (*_BUILTIN_FACTORIES, *_COLLECTION_FACTORIES)},
 }
+"""The factories that a stored `defaultdict` may have, by their stored names."""
 
 
 def _size(items: list[int], _: None) -> Any:
@@ -29,6 +30,7 @@ def _with_attributes(value: Any, attributes: dict[str, Any] | None) -> Any:
     return value
 
 
+# In both tables, a function takes the decoded contents of a node, and then its decoded `extra`.
 SEQUENCES: dict[str, Callable[[list[Any], Any], Any]] = {
     "list": lambda items, _: items,
     "tuple": lambda items, _: tuple(items),

@@ -26,8 +26,9 @@ class Decoder:
     def __init__(self, contents: Contents, device: Any = "cpu") -> None:
         self.contents = contents
         self.device = device
-        """None puts each tensor on the kind of device that it was saved from, where there is one."""
+        """If this is None, each tensor goes to the kind of device that it was saved from, if this machine has one."""
         self.ties: dict[object, Any] = {}
+        """The values made so far that other nodes may share."""
         self._tensors: list[Fill] = []
         self._requests: list[Request] = []
         self._room = _memory_size()
@@ -38,7 +39,8 @@ class Decoder:
         return value
 
     def flush(self) -> None:
-        tensors, requests, self._tensors, self._requests = self._tensors, self._requests, [], []
+        tensors, self._tensors = self._tensors, []
+        requests, self._requests = self._requests, []
         if tensors:
             from tensorkeep.values.fill import fill_tensors
 
@@ -56,7 +58,9 @@ class Decoder:
                 return SEQUENCES[node.kind]([self.value(item) for item in node.items], self.value(node.extra))
             if isinstance(node, Text):
                 return atoms.READERS[node.kind](node.text)
-            return self.state(node) if isinstance(node, State) else node
+            if isinstance(node, State):
+                return self.state(node)
+            return node
         except _MALFORMED as error:
             raise CheckpointError(f"Cannot load {self.where(node)}: {type(error).__name__}: {error}") from error
 
@@ -74,7 +78,7 @@ class Decoder:
         return f"{path_text(path)} of {self.contents.place}"
 
     def tensor(self, array: Array, device: Any = None) -> Any:
-        """A new tensor for the array, the same for all that are tied to it."""
+        """A tensor for the array, which the next `flush` fills. Arrays that are tied get the same tensor."""
         import torch
 
         if array.tie is not None and array.tie in self.ties:
@@ -95,16 +99,20 @@ class Decoder:
         self._tensors.append(fill)
 
     def _device_for(self, saved: str) -> Any:
-        if self.device is not None or saved == "cpu":
+        if self.device is not None:
             return self.device or "cpu"
+        if saved == "cpu":
+            return "cpu"
         import torch
 
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         return accelerator if accelerator is not None and accelerator.type == saved else "cpu"
 
     def _claim(self, array: Array, *, on_host: bool = True) -> None:
+        """Check, before memory is allocated, that the source holds the array and that this machine has room for it."""
         self.contents.check_size(array)
-        self._room -= array.nbytes if on_host else 0
+        if on_host:
+            self._room -= array.nbytes
         if self._room < 0:
             raise UnsupportedValueError(
                 f"{self.contents.place} holds more than this machine's {format_size(_memory_size())} of memory. "
@@ -116,10 +124,12 @@ class Decoder:
             tensor = self.tensor(array)
             if array.kind == "tensor" and not array.grad:
                 return tensor
-            key = array if array.tie is None else (array.tie, array.kind, array.grad)
+            key: object = array if array.tie is None else (array.tie, array.kind, array.grad)
             return self._once(key, lambda: _with_grad(tensor, array))
         if array.kind == "ndarray":
-            return self._once(array if array.tie is None else array.tie, lambda: self._ndarray(array))
+            key = array if array.tie is None else array.tie
+            return self._once(key, lambda: self._ndarray(array))
+        # What is left is a long byte string. It is copied from its buffer, so the buffer must be filled now.
         data = self._ndarray(array)
         self.flush()
         return {"bytes": bytes, "bytearray": bytearray}[array.kind](data)
@@ -138,16 +148,18 @@ class Decoder:
 
     def _entries(self, node: Entries) -> Any:
         if node.kind in ("sparse", "quantized"):
-            return self._once(node if node.extra is None else node.extra, lambda: self._composite(node))
+            key = node if node.extra is None else node.extra  # For these, `extra` is the number of a tie.
+            return self._once(key, lambda: self._composite(node))
         fields, extra = self._fields(node), self.value(node.extra)
         if node.kind in MAPPINGS and node.kind != "record":
             return MAPPINGS[node.kind](fields, extra)
         if node.kind in ("rows", "record", "custom", "enum") and arrays(node):
-            self.flush()  # these look at their contents, where the others only hold them
+            # Building these kinds reads their arrays, where the other kinds only hold on to them.
+            self.flush()
         if node.kind == "rows":
-            return SEQUENCES[extra[0]](
-                rows.unpack(fields, functools.partial(self.builder, node=node), self._place), extra[1]
-            )
+            kind, max_length = extra[0], extra[1]
+            items = rows.unpack(fields, functools.partial(self.builder, node=node), self._place)
+            return SEQUENCES[kind](items, max_length)
         if node.kind in classes.KINDS:
             return self.builder(node.kind, extra, node)(fields)
         return MAPPINGS[node.kind](fields, extra)
@@ -161,7 +173,9 @@ class Decoder:
 
         fields = self._fields(node)
         self.flush()
-        return (composites.build_sparse if node.kind == "sparse" else composites.build_quantized)(fields)
+        if node.kind == "sparse":
+            return composites.build_sparse(fields)
+        return composites.build_quantized(fields)
 
     def _place(self, tensor: Any, saved: str) -> Any:
         return tensor.to(self._device_for(saved))
@@ -170,9 +184,13 @@ class Decoder:
 def _with_grad(tensor: Any, array: Array) -> Any:
     import torch
 
-    return torch.nn.Parameter(tensor, array.grad) if array.kind == "parameter" else tensor.detach().requires_grad_()
+    if array.kind == "parameter":
+        return torch.nn.Parameter(tensor, array.grad)
+    return tensor.detach().requires_grad_()
 
 
 @functools.cache
 def _memory_size() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,4 +1,7 @@
-"""Read arrays into tensors: straight into flat ones, and through one small buffer into the rest."""
+"""Read arrays into tensors.
+
+A contiguous tensor on the host is read into directly. Any other is filled through one small staging buffer.
+"""
 
 from collections.abc import Sequence
 
@@ -32,13 +35,14 @@ def fill_tensors(contents: Contents, fills: Sequence[Fill]) -> None:
 
 
 def _fill_staged(contents: Contents, fills: Sequence[Fill]) -> None:
+    """Read as many pieces as fit into the staging buffer, copy them to their tensors, and repeat."""
     size = min(_STAGING, sum(padded(tensor.nbytes) for _, tensor, _ in fills))
     pinned = any(tensor.is_cuda for _, tensor, _ in fills)
     staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
     batch: list[tuple[Request, torch.Tensor, torch.Tensor]] = []
     used = 0
 
-    def drain() -> None:
+    def read_and_copy() -> None:
         contents.read([request for request, _, _ in batch])
         for request, tensor, flat in batch:
             for target, source in paired_pieces(tensor, request.start, flat):
@@ -49,9 +53,9 @@ def _fill_staged(contents: Contents, fills: Sequence[Fill]) -> None:
         for start in range(0, tensor.nbytes, _STAGING):
             length = min(_STAGING, tensor.nbytes - start)
             if used + length > size:
-                drain()
+                read_and_copy()
                 used = 0
             flat = staging[used : used + length]
             batch.append((Request(array, memory_of(flat), start, box), tensor, flat))
             used += padded(length)
-    drain()
+    read_and_copy()

@@ -24,9 +24,11 @@ def is_flat(tensor: torch.Tensor) -> bool:
 
 
 def memory_of(tensor: torch.Tensor, nbytes: int | None = None) -> memoryview:
-    """A flat tensor's memory. Not by `.numpy()`, after which torch refuses for good to resize the storage."""
-    buffer = _buffer_type(tensor.nbytes if nbytes is None else nbytes).from_address(tensor.data_ptr())
-    buffer.owner = tensor
+    """A flat tensor's memory. This avoids `.numpy()`, after which torch never again lets the storage be resized."""
+    if nbytes is None:
+        nbytes = tensor.nbytes
+    buffer = _buffer_type(nbytes).from_address(tensor.data_ptr())
+    buffer.owner = tensor  # This keeps the tensor alive for as long as the view is.
     return memoryview(buffer).cast("B")
 
 
@@ -39,10 +41,16 @@ def copyable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def paired_pieces(tensor: torch.Tensor, start: int, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Matching views of the tensor's bytes from `start` on, and of `flat`, a `uint8` tensor that mirrors them."""
-    tensor, width = copyable(tensor), tensor.element_size()
-    elements, everything = flat.view(tensor.dtype), whole(tensor.shape)
-    first, stop = start // width, start // width + len(elements)
+    """Pairs of views with the same shape, one of `tensor` and one of `flat`, for copying in either direction.
+
+    `flat` is a `uint8` tensor that stands for the tensor's row-major bytes from `start` on.
+    """
+    width = tensor.element_size()
+    tensor = copyable(tensor)
+    elements = flat.view(tensor.dtype)
+    everything = whole(tensor.shape)
+    first = start // width
+    stop = first + len(elements)
     # A strided copy off a GPU goes through a temporary there, so it is made in small pieces.
     step = stop if tensor.is_cpu or tensor.is_contiguous() else _DEVICE_CHUNK // width
     for at in range(first, stop, max(step, 1)):
@@ -56,7 +64,7 @@ class GatheredBytes:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
-        if tensor.is_cuda:  # the threads that gather do not share the caller's stream
+        if tensor.is_cuda:  # The threads that gather do not share the caller's stream.
             torch.cuda.current_stream(tensor.device).synchronize()
 
     def __len__(self) -> int:
@@ -88,9 +96,10 @@ def identity(tensor: torch.Tensor) -> object:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    return not tensor.is_contiguous() and any(
-        s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True)
-    )
+    """Whether several elements share one place in memory, as they do after `expand`."""
+    if tensor.is_contiguous():
+        return False
+    return any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 @functools.cache
@@ -99,5 +108,5 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def padded(nbytes: int) -> int:
-    """The room that keeps the next tensor in a buffer aligned."""
+    """Round a size up, so that the next tensor in a buffer is aligned."""
     return nbytes + -nbytes % 64

@@ -57,11 +57,16 @@ def record_fields(array: np.ndarray) -> dict[str, Any]:
 def build_records(fields: dict[str, Any]) -> np.ndarray:
     dtype = np.lib.format.descr_to_dtype(fields["descr"])
     if fields["aligned"]:
-        layout = [dtype.fields[name] for name in dtype.names]  # type: ignore[index, union-attr]
-        formats, offsets = [field[0] for field in layout], [field[1] for field in layout]
-        dtype = np.dtype(
-            {"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}, align=True
-        )  # type: ignore[call-overload]
+        # A descriptor has the offsets of an aligned dtype, but does not say that it is aligned.
+        members: Any = dtype.fields
+        names = dtype.names or ()
+        layout: Any = {
+            "names": names,
+            "formats": [members[name][0] for name in names],
+            "offsets": [members[name][1] for name in names],
+            "itemsize": dtype.itemsize,
+        }
+        dtype = np.dtype(layout, align=True)
     records: np.ndarray = fields["data"].view(dtype)
     return records
 
