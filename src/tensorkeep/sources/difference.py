@@ -6,13 +6,13 @@ from typing import Any
 
 from tensorkeep.blocks.contents import Progress, StoredBytes
 from tensorkeep.blocks.payload import BLOCK_SIZE, WINDOW, block_count
-from tensorkeep.blocks.tree import Array, path_text
+from tensorkeep.blocks.tree import Array, Node, path_text
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InRun
 from tensorkeep.values.compare import changed_values
 
 _STEP = WINDOW // 4
-"""Elements compared at a time."""
+"""The number of elements that are compared at a time."""
 
 
 @dataclass
@@ -25,44 +25,41 @@ class Difference:
     reshaped: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)
     changed: dict[str, float | None] = field(default_factory=dict)
-    """The norm of the change over the norm of the first; None for what is no number."""
+    """For each changed tensor, the norm of the change over the norm of the first. None if it holds no numbers."""
     unchanged: int = 0
     first_nan: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By source: the tensor and the index."""
+    """For each source that has a NaN, the name of the tensor and the index at which the first was found."""
 
 
 def compare(first: Opened, second: Opened, progress: Progress) -> Difference:
-    def texts(one: Any, other: Any, separator: str = ".") -> dict[str, tuple[str | None, str | None]]:
-        return {separator.join(path) or path_text(path): sides for path, sides in changed_values(one, other).items()}
-
     before, after = _by_name(first), _by_name(second)
     difference = Difference(
-        config=texts(first.about_node("config"), second.about_node("config")),
-        provenance=texts(first.about_node("provenance"), second.about_node("provenance")),
-        values=texts(first.tree, second.tree, "/"),
+        config=_changed_texts(first.about_node("config"), second.about_node("config"), "."),
+        provenance=_changed_texts(first.about_node("provenance"), second.about_node("provenance"), "."),
+        values=_changed_texts(first.tree, second.tree, "/"),
         added=[name for name in after if name not in before],
         removed=[name for name in before if name not in after],
     )
     for name in before | after:
-        old, new = before.get(name), after.get(name)
-        sides = [_Side(opened, name, array, difference) for opened, array in ((first, old), (second, new)) if array]
-        if old and new and old.dtype != new.dtype:
-            difference.cast[name] = old.dtype, new.dtype
-        if old and new and old.shape != new.shape:
-            difference.reshaped[name] = old.shape, new.shape
-        elif old and new:
-            differs, change = _change(*sides)
-            difference.unchanged += not differs
-            if differs:
-                difference.changed[name] = change
-        for side in sides:
-            side.look_for_nan(compared=bool(old and new and old.shape == new.shape))
-        progress(sides[0].array.nbytes)
+        readers = []
+        if name in before:
+            readers.append(_TensorReader(first, name, before[name], difference.first_nan))
+        if name in after:
+            readers.append(_TensorReader(second, name, after[name], difference.first_nan))
+        if len(readers) == 2:
+            _compare_tensors(difference, name, readers[0], readers[1])
+        else:
+            readers[0].look_for_nan(compared=False)
+        progress(readers[0].array.nbytes)
     return difference
 
 
+def _changed_texts(first: Node, second: Node, separator: str) -> dict[str, tuple[str | None, str | None]]:
+    return {separator.join(path) or path_text(path): sides for path, sides in changed_values(first, second).items()}
+
+
 def _by_name(opened: Opened) -> dict[str, Array]:
-    """The keys 1 and "1" print alike, and neither tensor may hide the other."""
+    """The keys 1 and "1" print alike, so the later tensor's name gets an apostrophe."""
     named: dict[str, Array] = {}
     for array, path in opened.paths.items():
         name = path_text(path)
@@ -72,78 +69,147 @@ def _by_name(opened: Opened) -> dict[str, Array]:
     return named
 
 
-class _Side:
-    def __init__(self, opened: Opened, name: str, array: Array, difference: Difference) -> None:
-        self.array, self.hashes = array, opened.contents.hashes(array)
+class _TensorReader:
+    """Reads one tensor of one source, and notes in `first_nan` the first NaN that it meets."""
+
+    def __init__(self, opened: Opened, name: str, array: Array, first_nan: dict[str, dict[str, Any]]) -> None:
+        self.array = array
+        self.hashes = opened.contents.hashes(array)
         self.count = math.prod(array.shape)
         self.width = array.nbytes // max(self.count, 1)
-        self._opened, self._name, self._first_nan = opened, name, difference.first_nan
-        self._seen: set[int] = set()
+        self._opened = opened
+        self._name = name
+        self._first_nan = first_nan
+        self._was_read = False
 
     def read(self, start: int, stop: int) -> memoryview:
-        """Elements, by their flat positions."""
+        """The bytes of the elements between two flat positions."""
         return StoredBytes(self._opened.contents, self.array)[start * self.width : stop * self.width]
 
     def numbers(self, data: memoryview, start: int) -> Any:
+        """The values of `data`, which holds the elements from `start` on. None if they are not numbers."""
         import numpy as np
 
-        self._seen.add(start)
+        self._was_read = True
         values = _numbers(data, self.array)
-        if values is not None and self._opened.source not in self._first_nan and (nans := np.isnan(values)).any():
+        if values is None or self._opened.source in self._first_nan:
+            return values
+        nans = np.isnan(values)
+        if nans.any():
             index = np.unravel_index(start + int(nans.argmax()), self.array.shape)
             self._first_nan[self._opened.source] = {"tensor": self._name, "index": [int(at) for at in index]}
         return values
 
     def look_for_nan(self, *, compared: bool) -> None:
-        """In what the comparison did not read. For equal tensors, a record that says `finite` spares the reading."""
+        """Search the tensor, unless the comparison has read it already."""
+        if self._was_read or "float" not in self.array.dtype:
+            return
+        # A tensor that was compared without being read is unchanged. Then a record that says `finite` is trusted.
         if compared and isinstance(self._opened, InRun) and self._opened.entry.record.finite:
             return
-        for start in range(0, self.count if "float" in self.array.dtype and not self._seen else 0, _STEP):
-            if self._opened.source not in self._first_nan:
-                self.numbers(self.read(start, start + _STEP), start)
+        for start in range(0, self.count, _STEP):
+            if self._opened.source in self._first_nan:
+                return
+            self.numbers(self.read(start, start + _STEP), start)
 
 
-def _change(old: _Side, new: _Side) -> tuple[bool, float | None]:
+def _compare_tensors(difference: Difference, name: str, old: _TensorReader, new: _TensorReader) -> None:
+    if old.array.dtype != new.array.dtype:
+        difference.cast[name] = old.array.dtype, new.array.dtype
+    same_shape = old.array.shape == new.array.shape
+    if same_shape:
+        differs, change = _change(old, new)
+        if differs:
+            difference.changed[name] = change
+        else:
+            difference.unchanged += 1
+    else:
+        difference.reshaped[name] = old.array.shape, new.array.shape
+    old.look_for_nan(compared=same_shape)
+    new.look_for_nan(compared=same_shape)
+
+
+def _change(old: _TensorReader, new: _TensorReader) -> tuple[bool, float | None]:
+    """Whether two tensors of one shape differ, and by how much relative to the old one, if they hold numbers."""
+    same_dtype = old.array.dtype == new.array.dtype
+    if _have_equal_hashes(old, new, slice(None)):
+        return False, None
+    differs = False
+    is_numeric = True
+    squared_change = squared_size = 0.0
+    for start in range(0, old.count, _STEP):
+        old_data, new_data, same_bytes = _read_both(old, new, start, min(start + _STEP, old.count))
+        old_values = old.numbers(old_data, start)
+        new_values = new.numbers(new_data, start)
+        if old_values is None or new_values is None:
+            is_numeric = False
+            differs = differs or not same_bytes
+            continue
+        squared_size += _squared_norm(_finite(old_values))
+        if not same_bytes:
+            delta = _delta(old_values, new_values)
+            squared_change += _squared_norm(delta)
+            # Under one dtype, any other bytes count as a change. Under two, only other values do.
+            differs = differs or same_dtype or bool(delta.any())
+    if not is_numeric:
+        return differs, None
+    return differs, _relative_norm(squared_change, squared_size)
+
+
+def _have_equal_hashes(old: _TensorReader, new: _TensorReader, blocks: slice) -> bool:
+    if old.array.dtype != new.array.dtype or old.hashes is None or new.hashes is None:
+        return False
+    return old.hashes[blocks] == new.hashes[blocks]
+
+
+def _read_both(old: _TensorReader, new: _TensorReader, start: int, stop: int) -> tuple[memoryview, memoryview, bool]:
+    """The same elements of both tensors, and whether they are the same bytes of the same dtype."""
+    old_data = old.read(start, stop)
+    blocks = slice(start * old.width // BLOCK_SIZE, block_count(stop * old.width))
+    if _have_equal_hashes(old, new, blocks):
+        # Equal blocks are read from one source only, and only because the norm needs them.
+        return old_data, old_data, True
+    new_data = new.read(start, stop)
+    same_bytes = old.array.dtype == new.array.dtype and old_data.tobytes() == new_data.tobytes()
+    return old_data, new_data, same_bytes
+
+
+def _delta(old: Any, new: Any) -> Any:
+    """An infinity or a NaN that is on both sides has not changed."""
     import numpy as np
 
-    same_dtype = old.array.dtype == new.array.dtype
-    if same_dtype and old.hashes is not None and old.hashes == new.hashes:
-        return False, None
-    differs, numeric, moved, size = False, True, 0.0, 0.0
-    for start in range(0, old.count, _STEP):
-        stop = min(start + _STEP, old.count)
-        blocks = slice(start * old.width // BLOCK_SIZE, block_count(stop * old.width))
-        # Equal blocks are read on one side only, for the norm.
-        equal = (
-            same_dtype
-            and old.hashes is not None
-            and new.hashes is not None
-            and old.hashes[blocks] == new.hashes[blocks]
-        )
-        data = old.read(start, stop)
-        other = data if equal else new.read(start, stop)
-        one, two = old.numbers(data, start), new.numbers(other, start)
-        equal = equal or (same_dtype and data.tobytes() == other.tobytes())
-        if one is None or two is None:
-            differs, numeric = differs or not equal, False
-            continue
-        with np.errstate(all="ignore"):
-            # An infinity or a NaN that is on both sides has not moved.
-            delta = np.zeros(0) if equal else np.where((one == two) | (np.isnan(one) & np.isnan(two)), 0, two - one)
-            moved += float(np.vdot(delta, delta).real)
-            finite = one[np.isfinite(one)]
-            size += float(np.vdot(finite, finite).real)
-        differs = differs or (not equal if same_dtype else bool(delta.any()))
-    if not numeric:
-        return differs, None
-    return differs, math.sqrt(moved / size) if size else moved * math.inf if moved else 0.0
+    with np.errstate(all="ignore"):
+        unchanged = (old == new) | (np.isnan(old) & np.isnan(new))
+        return np.where(unchanged, 0, new - old)
+
+
+def _finite(values: Any) -> Any:
+    import numpy as np
+
+    return values[np.isfinite(values)]
+
+
+def _squared_norm(values: Any) -> float:
+    import numpy as np
+
+    with np.errstate(all="ignore"):
+        return float(np.vdot(values, values).real)
+
+
+def _relative_norm(squared_change: float, squared_size: float) -> float:
+    if squared_size:
+        return math.sqrt(squared_change / squared_size)
+    if squared_change:
+        return squared_change * math.inf  # Any change from zero is infinite, and a NaN stays one.
+    return 0.0
 
 
 def _numbers(data: memoryview, array: Array) -> Any:
-    """As 64-bit floats, or None if the elements are not numbers."""
+    """The elements as 64-bit floats or complex numbers, or None if they are not numbers."""
     import numpy as np
 
     if array.dtype == "bfloat16":
+        # NumPy lacks this dtype, which is the upper half of a float32.
         return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
     if array.dtype.startswith("float8"):
         import torch
