@@ -2,16 +2,20 @@
 
 import pickletools
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 
 @dataclass(frozen=True)
 class Global:
+    """A class or function that the pickle names, as `module.name`."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Persistent:
+    """A reference to data outside the pickle, such as a tensor's storage."""
+
     key: Any
 
 
@@ -39,34 +43,50 @@ class Call:
     """Keys and values, in turn."""
 
 
+class EvaluatedCall(NamedTuple):
+    """A `Call` whose nodes have been turned into values. A builder makes the result from it."""
+
+    arguments: Any
+    state: Any
+    items: list[Any]
+    pairs: list[tuple[Any, Any]]
+
+
+class ParsedPickle(NamedTuple):
+    root: Any
+    references: list[Persistent]
+    operations: int
+
+
 _LITERALS = {
     "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE", "UNICODE",
     "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8",
 }  # fmt: skip
 _CONTAINERS = {name: Global(f"builtins.{name.lower()}") for name in ("LIST", "DICT", "SET", "FROZENSET")}
+_MODULE_ALIASES = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._local": "pathlib"}
 
 
-def parse(file: IO[bytes]) -> tuple[Any, list[Persistent], int]:
-    """The next pickle in the file, its references to data outside it, and its number of operations."""
+def parse(file: IO[bytes]) -> ParsedPickle:
+    """Parse the next pickle in the file."""
     stack: list[Any] = []
     marks: list[list[Any]] = []
     memo: dict[Any, Any] = {}
-    outside: list[Persistent] = []
-    count = 0
+    references: list[Persistent] = []
+    operations = 0
 
-    def since_mark() -> list[Any]:
+    def pop_to_mark() -> list[Any]:
         nonlocal stack
         taken, stack = stack, marks.pop()
         return taken
 
-    def last(number: int) -> list[Any]:
+    def pop(number: int) -> list[Any]:
         return [stack.pop() for _ in range(number)][::-1]
 
     def push(node: Any) -> None:
         stack.append(node)
 
     for opcode, argument, _ in pickletools.genops(file):
-        count += 1
+        operations += 1
         match opcode.name:
             case name if name in _LITERALS:
                 push(argument)
@@ -80,59 +100,59 @@ def parse(file: IO[bytes]) -> tuple[Any, list[Persistent], int]:
                 marks.append(stack)
                 stack = []
             case "TUPLE":
-                push(tuple(since_mark()))
+                push(tuple(pop_to_mark()))
             case "EMPTY_TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                push(tuple(last(len(opcode.stack_before))))
+                push(tuple(pop(len(opcode.stack_before))))
             case "NEWTRUE" | "NEWFALSE":
                 push(opcode.name == "NEWTRUE")
             case "REDUCE" | "NEWOBJ":
-                push(Call(*last(2)))
+                push(Call(*pop(2)))
             case "NEWOBJ_EX":
-                push(Call(*last(3)))
+                push(Call(*pop(3)))
             case "OBJ":
-                function, *arguments = since_mark()
+                function, *arguments = pop_to_mark()
                 push(Call(function, tuple(arguments)))
             case "INST":
-                push(Call(_global(*str(argument).split(" ", 1)), tuple(since_mark())))
+                push(Call(_global(*str(argument).split(" ", 1)), tuple(pop_to_mark())))
             case "GLOBAL":
                 push(_global(*str(argument).split(" ", 1)))
             case "STACK_GLOBAL":
-                push(_global(*last(2)))
+                push(_global(*pop(2)))
             case "BINPERSID" | "PERSID":
-                outside.append(Persistent(argument or stack.pop()))
-                push(outside[-1])
+                references.append(Persistent(argument or stack.pop()))
+                push(references[-1])
             case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
                 push(OldText(str(argument)))
             case "EMPTY_LIST" | "EMPTY_DICT" | "EMPTY_SET":
                 push(Call(_CONTAINERS[opcode.name.removeprefix("EMPTY_")]))
             case "LIST" | "FROZENSET":
-                push(Call(_CONTAINERS[opcode.name], items=since_mark()))
+                push(Call(_CONTAINERS[opcode.name], items=pop_to_mark()))
             case "DICT":
-                push(Call(_CONTAINERS["DICT"], pairs=since_mark()))
+                push(Call(_CONTAINERS["DICT"], pairs=pop_to_mark()))
             case "APPEND" | "APPENDS" | "ADDITEMS":
-                added = last(1) if opcode.name == "APPEND" else since_mark()
+                added = pop(1) if opcode.name == "APPEND" else pop_to_mark()
                 stack[-1].items.extend(added)
             case "SETITEM" | "SETITEMS":
-                added = last(2) if opcode.name == "SETITEM" else since_mark()
+                added = pop(2) if opcode.name == "SETITEM" else pop_to_mark()
                 stack[-1].pairs.extend(added)
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
-            case "POP":
-                stack.pop() if stack else since_mark()
-            case "POP_MARK":
-                since_mark()
+            case "POP" if stack:
+                stack.pop()
+            case "POP" | "POP_MARK":
+                pop_to_mark()
             case "DUP":
                 push(stack[-1])
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case name:
                 raise ValueError(f"its pickle uses {name}, which needs data from outside the file")
-    return stack.pop(), outside, count
+    return ParsedPickle(stack.pop(), references, operations)
 
 
 def _global(module: str, name: str) -> Global:
     if not isinstance(module, str) or not isinstance(name, str):
         raise TypeError("its pickle names a class by something other than text")
-    old_names = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._local": "pathlib"}
-    return Global(f"{old_names.get(module, module.replace('numpy.core.', 'numpy._core.'))}.{name}")
+    module = _MODULE_ALIASES.get(module, module).replace("numpy.core.", "numpy._core.")
+    return Global(f"{module}.{name}")

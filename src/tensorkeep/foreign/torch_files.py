@@ -9,10 +9,10 @@ from typing import IO, Any
 
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.errors import CheckpointError
-from tensorkeep.foreign.allowed import BUILDERS, STORAGE_DTYPES, Parts
 from tensorkeep.foreign.archive import Archive
-from tensorkeep.foreign.lazy import TorchStorage
+from tensorkeep.foreign.lazy import Lazy, TorchStorage
 from tensorkeep.foreign.regions import Stream, Window
+from tensorkeep.foreign.torch_builders import STORAGE_DTYPES, build_tensor
 from tensorkeep.foreign.unpickle import ScriptClasses, unpickle
 
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C
@@ -20,10 +20,11 @@ _SCRIPT_CLASS = re.compile(r"^class (\w+)\(Module\):\n((?:  __(?:parameters|buff
 
 
 def pickle_folder(archive: Archive) -> str | None:
-    """Torch puts everything in one folder, named for the file as it was first saved."""
-    return next(
-        (name.removesuffix("data.pkl") for name in archive.names if re.fullmatch(r"([^/]*/)?data\.pkl", name)), None
-    )
+    """Torch puts everything in one folder, named for the file as it was first saved. Other archives give None."""
+    for name in archive.names:
+        if re.fullmatch(r"([^/]*/)?data\.pkl", name):
+            return name.removesuffix("data.pkl")
+    return None
 
 
 def read_zip(archive: Archive, folder: str) -> Any:
@@ -41,7 +42,7 @@ def read_zip(archive: Archive, folder: str) -> Any:
 
 
 def _script_classes(archive: Archive, folder: str) -> ScriptClasses:
-    """From the archive's code, read as text."""
+    """Find the modules of a TorchScript archive by searching its code as text."""
     classes = {}
     for name in archive.names:
         if name.startswith(folder + "code/") and name.endswith(".py"):
@@ -51,8 +52,8 @@ def _script_classes(archive: Archive, folder: str) -> ScriptClasses:
     return classes
 
 
-class _Later:
-    """A storage's bytes. Only the list after the main pickle says where they lie."""
+class _PendingBytes:
+    """The bytes of a storage in a stream. Where they lie is known only after the main pickle has been read."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -68,60 +69,94 @@ class _Later:
 
 
 def read_stream(data: Bytes, place: str) -> Any:
+    """Read the form that `torch.save` wrote before version 1.6.
+
+    It is three pickles of header, the main pickle, a pickled list of the storages' names, and then their bytes.
+    """
     file = Stream(data)
-    if unpickle(file) != _STREAM_MAGIC:
-        raise CheckpointError(
-            f"{place} is a plain pickle, which torch.save did not write. tensorkeep does not read those."
-        )
-    unpickle(file)
-    if not unpickle(file)["little_endian"]:
-        raise _big_endian(place)
-    roots: dict[str, TorchStorage] = {}
+    _check_stream_header(file, place)
+    storages: dict[str, TorchStorage] = {}
+    pending: dict[str, _PendingBytes] = {}
 
     def persistent(key: tuple[Any, ...]) -> Any:
         if key[0] == "module":
             return key[1]
-        _, cls, name, _, count, *view = key
+        _, cls, name, _device, count, *rest = key
         dtype = STORAGE_DTYPES[cls.name]
-        root = roots.setdefault(name, TorchStorage(dtype, _Later(count * dtype.itemsize)))
-        return _view(root, *view[0][1:]) if view and view[0] else root
+        size = count * dtype.itemsize
+        if name not in storages:
+            pending[name] = _PendingBytes(size)
+            storages[name] = TorchStorage(dtype, pending[name])
+        if rest and rest[0]:
+            _view_name, view_offset, view_count = rest[0]
+            return _view(storages[name], view_offset, view_count)
+        return storages[name]
 
     value = unpickle(file, persistent)
     for name in unpickle(file):
-        later: Any = roots[name].data
-        later.data = _next_storage(file, data, roots[name].dtype.itemsize)
-        if len(later.data) != later.size:
-            raise ValueError(f"storage {name} has {len(later.data)} bytes of {later.size}")
-    if any(getattr(storage.data, "data", None) is None for storage in roots.values()):
+        window = _next_storage(file, data, storages[name].dtype.itemsize)
+        if len(window) != pending[name].size:
+            raise ValueError(f"storage {name} has {len(window)} bytes of {pending[name].size}")
+        pending[name].data = window
+    if any(storage.data is None for storage in pending.values()):
         raise EOFError("a tensor's data is missing")
     return value
 
 
+def _check_stream_header(file: IO[bytes], place: str) -> None:
+    if unpickle(file) != _STREAM_MAGIC:
+        raise CheckpointError(
+            f"{place} is a plain pickle, which torch.save did not write. tensorkeep does not read those."
+        )
+    unpickle(file)  # This is the version of the format, which has never changed.
+    if not unpickle(file)["little_endian"]:
+        raise _big_endian(place)
+
+
 def read_tar(data: Bytes, place: str) -> Any:
-    """The form of early 2017, in which torchvision's first weights still circulate."""
+    """Read the form of early 2017, in which torchvision's first weights still circulate."""
     with tarfile.open(fileobj=Stream(data), mode="r:") as tar:
         members = {member.name: Window(data, member.offset_data, member.size) for member in itertools.islice(tar, 8)}
     if not {"storages", "tensors", "pickle"} <= members.keys():
         raise CheckpointError(f"{place} is a tar archive that torch.save did not write. Unpack it first.")
-    objects: dict[int, Any] = {}
-    file = Stream(members["storages"])
+    storages = _tar_storages(members["storages"])
+    objects = storages | _tar_tensors(members["tensors"], storages)
+
+    def persistent(key: Any) -> Any:
+        if isinstance(key, tuple):  # This is a class, followed by its source code.
+            return key[0]
+        return objects[int(key)]
+
+    return unpickle(Stream(members["pickle"]), persistent)
+
+
+def _tar_storages(data: Bytes) -> dict[int, TorchStorage]:
+    """The member holds a count, so many storages with their bytes, and a list of views into those."""
+    file = Stream(data)
+    storages = {}
     for _ in range(unpickle(file)):
-        key, _, cls = unpickle(file)
+        key, _device, cls = unpickle(file)
         dtype = STORAGE_DTYPES[cls.name]
-        objects[key] = TorchStorage(dtype, _next_storage(file, members["storages"], dtype.itemsize))
+        storages[key] = TorchStorage(dtype, _next_storage(file, data, dtype.itemsize))
     for key, root, offset, count in unpickle(file):
-        objects[key] = _view(objects[root], offset, count)
-    file = Stream(members["tensors"])
+        storages[key] = _view(storages[root], offset, count)
+    return storages
+
+
+def _tar_tensors(data: Bytes, storages: dict[int, TorchStorage]) -> dict[int, Lazy]:
+    file = Stream(data)
+    tensors = {}
     for _ in range(unpickle(file)):
-        key, storage, _ = unpickle(file)
+        key, storage_key, _cls = unpickle(file)
         (dimensions,) = struct.unpack("<B7x", file.read(8))
-        *sizes, offset = struct.unpack(f"<{2 * dimensions + 1}q", file.read(16 * dimensions + 8))
-        arguments = objects[storage], offset, sizes[:dimensions], sizes[dimensions:]
-        objects[key] = BUILDERS["torch._utils._rebuild_tensor"](Parts(arguments, None, [], []))
-    return unpickle(Stream(members["pickle"]), lambda key: key[0] if isinstance(key, tuple) else objects[int(key)])
+        *numbers, offset = struct.unpack(f"<{2 * dimensions + 1}q", file.read(16 * dimensions + 8))
+        shape, strides = numbers[:dimensions], numbers[dimensions:]
+        tensors[key] = build_tensor(storages[storage_key], offset, shape, strides)
+    return tensors
 
 
 def _next_storage(file: IO[bytes], data: Bytes, width: int) -> Window:
+    """Step over a count and that many elements of `width` bytes, and return where the elements lie."""
     (count,) = struct.unpack("<q", file.read(8))
     window = Window(data, file.tell(), count * width)
     file.seek(len(window), io.SEEK_CUR)
