@@ -9,12 +9,14 @@ from typing import IO
 from tensorkeep.blocks.payload import Bytes, windows
 from tensorkeep.errors import CheckpointError, DamagedError, format_size
 from tensorkeep.foreign.lazy import Materialized
-from tensorkeep.foreign.regions import Stream, Window, reading
+from tensorkeep.foreign.regions import Stream, Window, check_range, reading
 
 MAX_INFLATION = 100
 """An archive may inflate to this many times its size, plus the allowance."""
 _ALLOWANCE = 1 << 30
 _ALLOWANCE_FOR_STRUCTURE = 1 << 22
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+"""What precedes each member: a signature, fields that we skip, and the lengths of its name and its extra field."""
 
 
 class Archive:
@@ -25,13 +27,15 @@ class Archive:
         except zipfile.BadZipFile:
             raise DamagedError(f"{place} is a zip archive without its end: it is cut short or damaged.") from None
         self._members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
-        self._check_inflation(sum(info.file_size for info in self._members.values()), len(data), _ALLOWANCE)
-        if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in self._members.values()):
+        members = self._members.values()
+        self._check_inflation(sum(info.file_size for info in members), len(data), _ALLOWANCE)
+        if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in members):
             raise CheckpointError(
                 f"{place} is compressed by a method that torch and NumPy do not write. Unpack it first."
             )
-        if not any(info.CRC for info in self._members.values()):  # torch can be told to leave them out
-            for info in self._members.values():
+        # Torch can be told to write zeros for all CRCs. zipfile skips its check for a member without the attribute.
+        if not any(info.CRC for info in members):
+            for info in members:
                 del info.CRC
 
     @property
@@ -42,7 +46,7 @@ class Archive:
         return name in self._members
 
     def read(self, name: str) -> bytes:
-        """For what is parsed, which takes far longer for each byte than a tensor does."""
+        """Read a member that will be parsed. Parsing is slow, so it may inflate less than a tensor may."""
         info = self._members[name]
         self._check_inflation(info.file_size, info.compress_size, _ALLOWANCE_FOR_STRUCTURE)
         return bytes(self.member(name)[:])
@@ -51,11 +55,12 @@ class Archive:
         return self._zip.open(name)
 
     def member(self, name: str) -> Bytes:
+        """Return a member's bytes without reading them yet."""
         if name not in self._members:
             raise DamagedError(f"{self.place} is damaged: it lacks its member {name}")
         info = self._members[name]
         if info.compress_type == zipfile.ZIP_STORED:
-            return _Stored(self._data, info, self.place)
+            return _UncompressedMember(self._data, info, self.place)
         return Materialized(info.file_size, lambda: self._inflate(info))
 
     def _inflate(self, info: zipfile.ZipInfo) -> memoryview:
@@ -73,11 +78,11 @@ class Archive:
             )
 
 
-class _Stored:
+class _UncompressedMember:
     """No byte is handed out before the whole member has matched its CRC."""
 
     def __init__(self, data: Bytes, info: zipfile.ZipInfo, place: str) -> None:
-        Window(data, info.header_offset, info.file_size)
+        check_range(data, info.header_offset, info.file_size)
         self._data, self._info, self._place = data, info, place
         self._window: Window | None = None
         self._lock = threading.Lock()
@@ -87,18 +92,25 @@ class _Stored:
 
     def __getitem__(self, span: slice, /) -> memoryview:
         with self._lock:
-            self._window = self._window or self._check()
+            if self._window is None:
+                self._window = self._verified_window()
         return self._window[span]
 
-    def _check(self) -> Window:
-        info, crc = self._info, 0
+    def _verified_window(self) -> Window:
+        info = self._info
         with reading(self._place):
-            signature, name_length, extra_length = struct.unpack(
-                "<4s22xHH", Window(self._data, info.header_offset, 30)[:]
-            )
-            window = Window(self._data, info.header_offset + 30 + name_length + extra_length, info.file_size)
-        for chunk in windows(window) if hasattr(info, "CRC") else ():
-            crc = zlib.crc32(chunk, crc)
-        if signature != b"PK\x03\x04" or crc != getattr(info, "CRC", 0):
+            header = Window(self._data, info.header_offset, _LOCAL_HEADER.size)
+            signature, name_length, extra_length = _LOCAL_HEADER.unpack(header[:])
+            start = info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+            window = Window(self._data, start, info.file_size)
+        crc_differs = hasattr(info, "CRC") and _crc32(window) != info.CRC
+        if signature != b"PK\x03\x04" or crc_differs:
             raise DamagedError(f"{self._place} is damaged: its member {info.filename} does not match its CRC")
         return window
+
+
+def _crc32(data: Bytes) -> int:
+    crc = 0
+    for chunk in windows(data):
+        crc = zlib.crc32(chunk, crc)
+    return crc

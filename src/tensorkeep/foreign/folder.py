@@ -20,16 +20,18 @@ MAX_TEXT_BYTES = 1 << 28
 
 
 class Folder:
-    """A place in a storage, with its name for messages."""
+    """A folder in a storage. Its `label` is what messages call it."""
 
     def __init__(self, storage: Storage, prefix: str = "", label: str | None = None) -> None:
         self.storage, self._prefix = storage, prefix
         self.label = storage.location if label is None else label
 
     def path(self, name: str) -> str:
+        """Return a file's name in the storage."""
         return posixpath.join(self._prefix, name)
 
     def place(self, name: str) -> str:
+        """Return what messages call a file."""
         return posixpath.join(self.label, name)
 
     def names(self) -> list[str]:
@@ -39,13 +41,16 @@ class Folder:
         return Folder(self.storage, self.path(name), self.place(name))
 
     def is_file(self, name: str) -> bool:
-        return (stat := self.storage.stat(self.path(name))) is not None and not stat.is_folder
+        stat = self.storage.stat(self.path(name))
+        return stat is not None and not stat.is_folder
 
     def is_folder(self, name: str) -> bool:
-        return (stat := self.storage.stat(self.path(name))) is not None and stat.is_folder
+        stat = self.storage.stat(self.path(name))
+        return stat is not None and stat.is_folder
 
     def modified(self, name: str) -> float:
-        return stat.modified if (stat := self.storage.stat(self.path(name))) else 0.0
+        stat = self.storage.stat(self.path(name))
+        return stat.modified if stat else 0.0
 
     def data(self, name: str) -> Bytes:
         if posixpath.isabs(name) or ".." in re.split(r"[/\\]", name):
@@ -55,7 +60,8 @@ class Folder:
         return FileBytes(self.storage, self.path(name), self.place(name))
 
     def text(self, name: str) -> bytes:
-        if len(data := self.data(name)) > MAX_TEXT_BYTES:
+        data = self.data(name)
+        if len(data) > MAX_TEXT_BYTES:
             raise CheckpointError(f"{self.place(name)} is past the limit of 256 MiB for a text file.")
         return bytes(data[:])
 
@@ -63,49 +69,49 @@ class Folder:
         return read_json_object(self.text(name), self.place(name))
 
     def is_checkpoint(self, name: str) -> bool:
-        return self.is_file(name) and format_of(bytes(self.data(name)[:512])) is not None
+        return self.is_file(name) and format_of(self.data(name)) is not None
 
     def read(self, name: str) -> Any:
+        """Read a checkpoint file of any format, ours included, to a value with lazy tensors."""
         with reading(self.place(name)):
             data = self.data(name)
             if is_single_file(bytes(data[:PROBE_BYTES])):
                 contents = open_single_file(self.storage, self.path(name), self.place(name))[0]
                 return _LazyDecoder(contents).load(contents.tree)
-            if (
-                format_of(bytes(data[:512])) is None
-                and len(data) < MAX_TEXT_BYTES
-                and b'"weight_map"' in bytes(data[:4096])
-            ):
+            if _is_shard_index(data):
                 return self._read_shards(name)
             return read_bytes(data, self.place(name))
 
     def _read_shards(self, index: str) -> dict[str, Any]:
-        homes = self.json(index)["weight_map"]
-        files = {file: read_bytes(self.data(file), self.place(file)) for file in dict.fromkeys(homes.values())}
-        for key, file in homes.items():
-            if key not in files[file]:
+        weight_map = self.json(index)["weight_map"]
+        shards = {file: read_bytes(self.data(file), self.place(file)) for file in dict.fromkeys(weight_map.values())}
+        for key, file in weight_map.items():
+            if key not in shards[file]:
                 raise DamagedError(f"{self.place(file)} lacks {key}, which {index} puts there")
-        return {key: files[file][key] for key, file in homes.items()}
+        return {key: shards[file][key] for key, file in weight_map.items()}
+
+
+def _is_shard_index(data: Bytes) -> bool:
+    """Recognise the JSON file in which Hugging Face says which shard holds each tensor."""
+    return format_of(data) is None and len(data) < MAX_TEXT_BYTES and b'"weight_map"' in bytes(data[:4096])
 
 
 class _LazyDecoder(Decoder):
-    """For one of our own files among others. Only what is made from its tensors' values is read at once."""
+    """Decodes one of our own files that lies among other tools' files.
+
+    Tensors stay lazy, except inside values that are built from their tensors' contents, such as sparse tensors.
+    """
 
     _eager = False
 
     def value(self, node: Any) -> Any:
         if isinstance(node, Array) and node.kind in ("tensor", "parameter") and not self._eager:
-            return Lazy(
-                node.dtype,
-                node.shape,
-                StoredBytes(self.contents, node),
-                node.kind,
-                node.grad,
-                node.tie and (self, node.tie),
-            )
-        outer = self._eager
-        self._eager = outer or getattr(node, "kind", None) in ("sparse", "quantized", "rows", "custom")
+            identity = (self, node.tie) if node.tie else None
+            return Lazy(node.dtype, node.shape, StoredBytes(self.contents, node), node.kind, node.grad, identity)
+        was_eager = self._eager
+        if getattr(node, "kind", None) in ("sparse", "quantized", "rows", "custom"):
+            self._eager = True
         try:
             return super().value(node)
         finally:
-            self._eager = outer
+            self._eager = was_eager

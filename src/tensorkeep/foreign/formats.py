@@ -11,7 +11,7 @@ from tensorkeep.foreign.lazy import Materialized
 from tensorkeep.foreign.regions import reading
 from tensorkeep.values.config import read_json_object
 
-_IMPOSTORS = {
+_NOT_CHECKPOINTS = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|body)": "is a web page: the download probably failed",
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it first",
@@ -21,22 +21,33 @@ _IMPOSTORS = {
     rb"\0+\Z": "begins with zeros, as a file does after a crash or an unfinished download",
     rb"\Z": "is empty, as a file is when its save or download was interrupted",
 }
+"""How files begin that people mistake for checkpoints, and what to tell them."""
+_FORMAT_PROBE_BYTES = 512
 
 
-def format_of(first: bytes) -> str | None:
-    if first.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+def format_of(data: Bytes) -> str | None:
+    """Name the format by the file's first bytes. "stream" is the pickle stream of older versions of torch."""
+    return _format_of_start(bytes(data[:_FORMAT_PROBE_BYTES]))
+
+
+def _format_of_start(start: bytes) -> str | None:
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
-    if first[8:9] == b"{" and first[5:8] == b"\0\0\0":
+    if start[8:9] == b"{" and start[5:8] == b"\0\0\0":  # The header's length is followed by its JSON.
         return "safetensors"
-    if first[257:262] == b"ustar":
+    if start[257:262] == b"ustar":
         return "tar"
-    return "stream" if re.match(rb"\x80[\x02-\x05]|L119547037146038801333356L", first) else None
+    # A binary pickle begins with its protocol. In a text pickle, torch's magic number comes first.
+    if re.match(rb"\x80[\x02-\x05]|L119547037146038801333356L", start):
+        return "stream"
+    return None
 
 
 def read_bytes(data: Bytes, place: str, *, nested: bool = False) -> Any:
+    """Read a file of any known format. A `nested` one lies inside another, and may not hold further files."""
     with reading(place):
-        first = bytes(data[:512])
-        match format_of(first):
+        start = bytes(data[:_FORMAT_PROBE_BYTES])
+        match _format_of_start(start):
             case "zip":
                 return _read_archive(Archive(data, place), nested)
             case "safetensors":
@@ -45,16 +56,17 @@ def read_bytes(data: Bytes, place: str, *, nested: bool = False) -> Any:
                 return torch_files.read_tar(data, place)
             case "stream":
                 return torch_files.read_stream(data, place)
-    for pattern, cause in _IMPOSTORS.items():
-        if re.match(pattern, first):
+    for pattern, cause in _NOT_CHECKPOINTS.items():
+        if re.match(pattern, start):
             raise DamagedError(f"{place} {cause}.")
     raise DamagedError(
-        f"{place} is in no format that tensorkeep knows, or its start is damaged. It begins {first[:24]!r}."
+        f"{place} is in no format that tensorkeep knows, or its start is damaged. It begins {start[:24]!r}."
     )
 
 
 def _read_archive(archive: Archive, nested: bool) -> Any:
-    if (folder := torch_files.pickle_folder(archive)) is not None:
+    folder = torch_files.pickle_folder(archive)
+    if folder is not None:
         return torch_files.read_zip(archive, folder)
     if all(name.endswith(".npy") for name in archive.names):
         return array_files.read_npz(archive)
@@ -63,9 +75,14 @@ def _read_archive(archive: Archive, nested: bool) -> Any:
         raise CheckpointError(
             f"{archive.place} is a zip archive, but not torch's, NumPy's or stable-baselines'. Unpack it first."
         )
+    return _read_stable_baselines(archive, weights)
+
+
+def _read_stable_baselines(archive: Archive, weights: list[str]) -> dict[str, Any]:
     parts = {"data": read_json_object(archive.read("data"), f"data in {archive.place}")}
     for name in weights:
         member = archive.member(name)
-        whole = member[:] if isinstance(member, Materialized) else member
-        parts[name.removesuffix(".pth")] = read_bytes(whole, f"{name} in {archive.place}", nested=True)
+        if isinstance(member, Materialized):  # Inflate it once, and not again for each tensor in it.
+            member = member[:]
+        parts[name.removesuffix(".pth")] = read_bytes(member, f"{name} in {archive.place}", nested=True)
     return parts

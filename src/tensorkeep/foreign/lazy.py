@@ -20,18 +20,20 @@ from tensorkeep.values.decode import Decoder
 from tensorkeep.values.encode import Encoder
 from tensorkeep.values.memory import dtype_name
 
-_MOST_EXPANSION = 1 << 30
+_MAX_EXPANSION = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
 class Lazy:
+    """A dense tensor or NumPy array whose bytes have not been read."""
+
     dtype: str
     shape: tuple[int, ...]
     data: Bytes
     kind: str = "tensor"
     grad: bool = False
     identity: object = None
-    """Equal for two names of one tensor."""
+    """If a file holds one tensor under two names, both have the same identity."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,15 +46,22 @@ class Composite:
 
 @dataclass(frozen=True, eq=False)
 class TorchStorage:
+    """The flat memory of which tensors in a torch.save file are views."""
+
     dtype: torch.dtype
     data: Bytes
 
 
 class Materialized:
-    """Bytes that can only be made whole. They are held until as many have been read."""
+    """Bytes that can only be made all at once, such as by inflating them.
+
+    They are made at the first read, and dropped once all of them, or the last of them, have been read.
+    """
 
     def __init__(self, size: int, make: Callable[[], memoryview]) -> None:
-        self._size, self._make, self._lock = size, make, threading.Lock()
+        self._size = size
+        self._make = make
+        self._lock = threading.Lock()
         self._held: memoryview | None = None
         self._unread = 0
 
@@ -65,7 +74,8 @@ class Materialized:
                 self._held, self._unread = self._make(), self._size
             piece = self._held[span]
             self._unread -= len(piece)
-            if self._unread <= 0 or span.indices(self._size)[1] == self._size:
+            _, stop, _ = span.indices(self._size)
+            if self._unread <= 0 or stop == self._size:
                 self._held = None
         return piece
 
@@ -77,33 +87,42 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 
 
 def strided(data: Bytes, width: int, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Bytes:
-    """The row-major bytes of a view. Offset and strides count elements of `width` bytes."""
-    shape, strides, nbytes = checked_shape(shape), checked_shape(strides), math.prod(shape) * width
+    """Return the bytes of a view in row-major order. Offset and strides count elements of `width` bytes."""
+    shape, strides = checked_shape(shape), checked_shape(strides)
+    nbytes = math.prod(shape) * width
     if not nbytes:
         return memoryview(b"")
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    span = Window(data, checked_shape([offset])[0] * width, reach * width)
-    if all(
-        size == 1 or stride == math.prod(shape[at + 1 :])
-        for at, (size, stride) in enumerate(zip(shape, strides, strict=True))
-    ):
+    elements_spanned = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    (offset,) = checked_shape([offset])
+    span = Window(data, offset * width, elements_spanned * width)
+    if _is_contiguous(shape, strides):
         return span
-    if nbytes > len(span) + _MOST_EXPANSION:
+    if nbytes > len(span) + _MAX_EXPANSION:
         raise ValueError(f"a view expands {len(span):,} bytes to {nbytes:,}, past the limit of 1 GiB more")
-    steps = [0 if size == 1 else stride * width for size, stride in zip(shape, strides, strict=True)]
+    byte_strides = [0 if size == 1 else stride * width for size, stride in zip(shape, strides, strict=True)]
 
     def gather() -> memoryview:
-        return np.ndarray(shape, f"V{width}", span[:], 0, steps).copy().reshape(-1).view(np.uint8).data
+        view = np.ndarray(shape, f"V{width}", buffer=span[:], strides=byte_strides)
+        return view.copy().reshape(-1).view(np.uint8).data
 
     return Materialized(nbytes, gather)
 
 
+def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+
+
 class _ForeignEncoder(Encoder):
+    """Also encodes the types that only the readers of other tools' files make."""
+
     def instance(self, value: Any) -> Node:
         if isinstance(value, OldText):
             return self.encode(str(value))
-        if isinstance(value, (TorchStorage, datetime.timezone)):
-            return self.encode(_plain(value))
+        if isinstance(value, TorchStorage):
+            length = len(value.data) // value.dtype.itemsize
+            return self.encode(Lazy(dtype_name(value.dtype), (length,), value.data))
+        if isinstance(value, datetime.timezone):
+            return self.encode(Opaque("datetime.timezone", {"offset": value.utcoffset(None)}))
         if isinstance(value, Composite):
             return self.entries(value.kind, value.fields)
         if not isinstance(value, Lazy):
@@ -113,19 +132,14 @@ class _ForeignEncoder(Encoder):
         return array
 
 
-def _plain(value: TorchStorage | datetime.timezone) -> Any:
-    if isinstance(value, TorchStorage):
-        return Lazy(dtype_name(value.dtype), (len(value.data) // value.dtype.itemsize,), value.data)
-    return Opaque("datetime.timezone", {"offset": value.utcoffset(None)})
-
-
 def foreign_draft(value: Any) -> Draft:
+    """Encode a value that holds lazy tensors, without reading them."""
     encoder = _ForeignEncoder()
     encoder.watch = "nan"
     return encoder.draft(value)
 
 
 def loaded(value: Any, place: str) -> Any:
-    """With real tensors in place of lazy ones."""
+    """Return the value with real tensors in place of lazy ones."""
     draft = foreign_draft(value)
     return Decoder(DraftContents(draft, place)).load(draft.tree)

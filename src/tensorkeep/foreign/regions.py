@@ -1,4 +1,4 @@
-"""Stretches of a file, read on demand."""
+"""Byte ranges of a file, read on demand."""
 
 import contextlib
 import errno
@@ -24,7 +24,7 @@ _MALFORMED = (
 
 @contextlib.contextmanager
 def reading(place: str) -> Iterator[None]:
-    """Libraries meet a malformed file with errors of every sort."""
+    """Report a malformed file as damaged, whichever error the code that parses it happens to raise."""
     try:
         with attempting(f"read {place}"):
             yield
@@ -33,6 +33,8 @@ def reading(place: str) -> Iterator[None]:
 
 
 class FileBytes:
+    """A file in a storage, of which each slice is read when it is asked for."""
+
     def __init__(self, storage: Storage, name: str, place: str) -> None:
         self._storage, self._name, self._place = storage, name, place
         self._stat = storage.stat(name)
@@ -51,10 +53,16 @@ class FileBytes:
         return memoryview(data)
 
 
+def check_range(data: Bytes, offset: int, size: int) -> None:
+    if not 0 <= offset <= offset + size <= len(data):
+        raise EOFError(f"it declares {size:,} bytes at {offset:,}, and has {len(data):,}")
+
+
 class Window:
+    """A range of other bytes. Making one reads nothing."""
+
     def __init__(self, data: Bytes, offset: int, size: int) -> None:
-        if not 0 <= offset <= offset + size <= len(data):
-            raise EOFError(f"it declares {size:,} bytes at {offset:,}, and has {len(data):,}")
+        check_range(data, offset, size)
         self._data, self._offset, self._size = data, offset, size
 
     def __len__(self) -> int:
@@ -65,7 +73,7 @@ class Window:
         return self._data[self._offset + start : self._offset + stop]
 
 
-class _Raw(io.RawIOBase):
+class _RawStream(io.RawIOBase):
     def __init__(self, data: Bytes) -> None:
         self._data, self._position = data, 0
 
@@ -76,9 +84,10 @@ class _Raw(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, len(self._data))[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "it is shorter than its own structure")  # as zipfile expects of a file
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._data)}
+        position = origins[whence] + offset
+        if position < 0:  # zipfile expects the error that a real file would raise.
+            raise OSError(errno.EINVAL, "it is shorter than its own structure")
         self._position = position
         return position
 
@@ -90,10 +99,13 @@ class _Raw(io.RawIOBase):
 
 
 class Stream(io.BufferedReader):
-    """For libraries that want a file. A length that the file declares cannot allocate more than the file holds."""
+    """Bytes as a file object, for libraries that want one.
+
+    A read never allocates more than the file holds, whatever length a damaged file declares.
+    """
 
     def __init__(self, data: Bytes) -> None:
-        super().__init__(_Raw(data), 1 << 14)
+        super().__init__(_RawStream(data), 1 << 14)
         self._length = len(data)
 
     def read(self, size: int | None = -1, /) -> bytes:
