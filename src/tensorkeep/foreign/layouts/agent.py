@@ -1,4 +1,7 @@
-"""An agent's file `P`, with `P.backup` and a TorchScript trio to fall back on."""
+"""The file `P` of a reinforcement-learning agent, with its fallbacks.
+
+`P.backup` is a second copy of `P`. Where torch.save failed, the saver wrote two TorchScript archives and a JSON file.
+"""
 
 import re
 from typing import Any
@@ -9,41 +12,63 @@ from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece
 from tensorkeep.foreign.lazy import foreign_draft
 
-_TRIO = (".policy.jit", ".target.jit", ".params.json")
+_POLICY = ".policy.jit"
+_TARGET = ".target.jit"
+_PARAMS = ".params.json"
 _FALLBACK = re.compile(r"(.+)\.(?:backup|policy\.jit)")
 
 
 def read_agent(folder: Folder, name: str) -> Layout | None:
-    has_trio = all(folder.is_file(name + suffix) for suffix in _TRIO)
-    if not has_trio and not folder.is_file(f"{name}.backup"):
+    """Take the newest copy that is undamaged, or else the TorchScript files."""
+    has_torchscript = all(folder.is_file(name + suffix) for suffix in (_POLICY, _TARGET, _PARAMS))
+    if not has_torchscript and not folder.is_file(f"{name}.backup"):
         return None
     layout = Layout()
-    copies = sorted(filter(folder.is_file, (name, f"{name}.backup")), key=folder.modified, reverse=True)
-    for copy in copies:
-        if (value := layout.attempt(lambda: _whole(folder.read(copy)))) is not None:  # noqa: B023
-            if not isinstance(value, dict) or "policy_net" not in value:
-                return None  # anyone's file may have a `.backup`, and then the name means that very file
-            break
-    else:
-        copy, value = name + _TRIO[0], layout.attempt(lambda: _whole(_from_trio(folder, name))) if has_trio else None
-    if value is None:
-        raise DamagedError(f"No copy of {folder.place(name)} is whole:{bullet_lines(layout.problems)}")
-    layout.checkpoints.append(Found(folder.place(copy), [Piece(None, lambda: value)], folder.modified(copy)))
-    return layout
+    copies = [copy for copy in (name, f"{name}.backup") if folder.is_file(copy)]
+    for copy in sorted(copies, key=folder.modified, reverse=True):
+        value = layout.attempt(_read_copy, folder, copy)
+        if value is None:
+            continue
+        if not isinstance(value, dict) or "policy_net" not in value:
+            return None  # Any file may have a `.backup`. If it is no agent's, the name means that very file.
+        layout.checkpoints.append(_checkpoint(folder, copy, value))
+        return layout
+    if has_torchscript:
+        value = layout.attempt(_read_torchscript, folder, name)
+        if value is not None:
+            layout.checkpoints.append(_checkpoint(folder, name + _POLICY, value))
+            return layout
+    raise DamagedError(f"No copy of {folder.place(name)} is whole:{bullet_lines(layout.problems)}")
 
 
 def read_agent_folder(folder: Folder) -> Layout | None:
-    names = {match[1] for name in folder.names() if (match := _FALLBACK.fullmatch(name))}
-    return read_agent(folder, names.pop()) if len(names) == 1 else None
+    """Read a folder that holds the files of exactly one agent."""
+    agents = {match[1] for match in map(_FALLBACK.fullmatch, folder.names()) if match}
+    return read_agent(folder, agents.pop()) if len(agents) == 1 else None
 
 
-def _from_trio(folder: Folder, name: str) -> dict[str, Any]:
-    policy, target, numbers = (name + suffix for suffix in _TRIO)
-    return {"policy_net": folder.read(policy), "target_net": folder.read(target), **folder.json(numbers)}
+def _checkpoint(folder: Folder, name: str, value: Any) -> Found:
+    return Found(folder.place(name), [Piece.of_value(None, value)], folder.modified(name))
 
 
-def _whole(value: Any) -> Any:
+def _read_copy(folder: Folder, name: str) -> Any:
+    value = folder.read(name)
+    _verify(value)
+    return value
+
+
+def _read_torchscript(folder: Folder, name: str) -> dict[str, Any]:
+    value = {
+        "policy_net": folder.read(name + _POLICY),
+        "target_net": folder.read(name + _TARGET),
+        **folder.json(name + _PARAMS),
+    }
+    _verify(value)
+    return value
+
+
+def _verify(value: Any) -> None:
+    """Read every tensor, so that damage shows now, while another copy can still be chosen."""
     for payload in foreign_draft(value).payloads.values():
         for _ in windows(payload.data):
             pass
-    return value

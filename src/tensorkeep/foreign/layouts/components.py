@@ -12,31 +12,37 @@ from tensorkeep.values.classes import Opaque
 
 def read_components(folder: Folder) -> Layout | None:
     names = folder.names()
-    members = [name for name in names if "." not in name and name != "config" and folder.is_file(name)]
-    if not any(map(folder.is_checkpoint, members)):
+    if all(name.isdigit() for name in names):  # These are steps, and not the names of modules.
         return None
-    # A cut member must be an error, but a README beside them is none.
-    members = [name for name in members if folder.is_checkpoint(name) or len(folder.data(name)) < 4]
-    pieces = [Piece(name, functools.partial(_component, folder, name)) for name in members]
+    candidates = [name for name in names if "." not in name and name != "config" and folder.is_file(name)]
+    if not any(map(folder.is_checkpoint, candidates)):
+        return None
+    # A file too short to show its format counts as a member, so that it is reported as damaged. A README does not.
+    members = [name for name in candidates if folder.is_checkpoint(name) or len(folder.data(name)) < 4]
+    pieces = [Piece(name, functools.partial(_read_component, folder, name)) for name in members]
     found = Found(folder.label, pieces, max(map(folder.modified, members)))
     if "config" in names:
-        place = folder.place("config")
-        found.config = lambda: (
-            settings_in(folder.read("config"), place) if folder.is_checkpoint("config") else folder.json("config")
-        )
+        found.config = functools.partial(_read_config, folder)
     return Layout([found], ignored=[name for name in names if name not in (*members, "config")])
 
 
-def _component(folder: Folder, name: str) -> Any:
+def _read_component(folder: Folder, name: str) -> Any:
     return as_tensors(folder.read(name))
 
 
+def _read_config(folder: Folder) -> Any:
+    if folder.is_checkpoint("config"):
+        return settings_in(folder.read("config"), folder.place("config"))
+    return folder.json("config")
+
+
 def is_old_config(value: Any) -> bool:
+    """This saver used to pickle its config as an object, whose `memo` lists the names of the settings."""
     return isinstance(value, Opaque) and isinstance(value.fields.get("memo"), list)
 
 
 def settings_in(value: Any, place: str) -> Any:
-    """A pickled config object's settings. `memo` lists them, where it exists."""
+    """Return the settings that a pickled config holds."""
     if is_old_config(value):
         value = {name: value.fields[name] for name in value.memo if isinstance(name, str) and name in value.fields}
     elif isinstance(value, Opaque):

@@ -1,138 +1,174 @@
-"""Any folder of numbered checkpoints, and UNITER's step pairs, which are one such."""
+"""Any folder whose checkpoints, be they files or subfolders, have a step in their names."""
 
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from tensorkeep.blocks.seal import is_sealed
 from tensorkeep.blocks.suffixes import POSSIBLE_SUFFIXES
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece, is_state_dict, numbers_in
+from tensorkeep.foreign.layouts.found import Found, Layout, Piece, as_number, is_state_dict
+from tensorkeep.foreign.layouts.model_folders import read_model_folder
 
-_NUMBER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]{1,15}(?![0-9]|\.[0-9])")
+_INTEGER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]{1,15}(?![0-9]|\.[0-9])")
+"""Neither half of a decimal fraction, such as a score in the name, counts as an integer."""
 _NAMED_STEP = re.compile(r"(?i)(?:step|iter)[a-z]*[-_=]?([0-9]{1,15})")
 _NAMED_EPOCH = re.compile(r"(?i)epoch[-_=]?([0-9]{1,15})")
+_NUMBER_WITH_LABEL = re.compile(r"(?i)[-_=.]*(step|iter|epoch)?[-_=]?[0-9]+")
 _TRAIN_STATE = "train_state_"
+"""UNITER keeps the step and the optimizer in a file with this prefix, beside the model of the same step."""
 
-OpenFolder = Callable[[Folder], Found | None]
 
-
-def read_numbered(folder: Folder, open_folder: OpenFolder) -> Layout | None:
-    """`open_folder` reads a subfolder that is one checkpoint."""
+def read_numbered(folder: Folder) -> Layout | None:
     names = [name for name in folder.names() if not name.startswith(".")]
-    subfolders = {
-        name: found
-        for name in names
-        if _NUMBER.search(name) and folder.is_folder(name) and (found := open_folder(folder.inside(name)))
-    }
-    # By suffix too, so that an emptied file is reported as damaged.
-    files = [
-        name
-        for name in names
-        if folder.is_checkpoint(name) or (name.endswith(POSSIBLE_SUFFIXES) and folder.is_file(name))
-    ]
-    files = [name for name in files if not is_sealed(folder.data(name)[:64])]  # pointers into a run
-    groups = _by_step([*subfolders, *(name for name in files if _NUMBER.search(name))])
-    if not groups and not any(name.startswith(_TRAIN_STATE) for name in files):
+    subfolders = _numbered_subfolders(folder, names)
+    files = [name for name in names if _is_checkpoint_file(folder, name)]
+    numbered = [*subfolders, *(name for name in files if _INTEGER.search(name))]
+    by_step = _group_by_step(numbered)
+    if not by_step and not any(name.startswith(_TRAIN_STATE) for name in files):
         return None
     layout = Layout()
-    for step, group in sorted(groups.items()):
-        for name in [name for name in group if name in subfolders]:
-            subfolders[name].step = step
-            layout.checkpoints.append(subfolders[name])
-        if members := [name for name in group if name not in subfolders]:
-            _add(layout, folder, members, step)
-    used = {name for group in groups.values() for name in group}
-    stems = {name.rpartition(str(step))[0] for step, group in groups.items() for name in group}
-    stems |= {_TRAIN_STATE, "model_step_"}
-    by_word: dict[str, list[str]] = defaultdict(list)
-    for name in files:
-        if name not in used and (
-            stem := next((s for s in stems if s.endswith(("_", "-")) and name.startswith(s)), None)
-        ):
-            by_word[name.removeprefix(stem).partition(".")[0]].append(name)
-    for word, members in by_word.items():
-        stored = _stored_step(layout, folder, members)
-        if stored is not None or word in ("final", "last"):  # any other word says nothing of where it belongs
-            _add(layout, folder, members, max(groups, default=0) if stored is None else stored, pin=f"imported-{word}")
-            used.update(members)
+    for step, group in sorted(by_step.items()):
+        _add_step(layout, folder, step, group, subfolders)
+    unnumbered = [name for name in files if not _INTEGER.search(name)]
+    used = {*numbered, *_add_named_by_word(layout, folder, unnumbered, by_step)}
     layout.checkpoints.sort(key=lambda found: found.step or 0)
     layout.ignored = [name for name in names if name not in used]
     return layout
 
 
-def read_step_pairs(folder: Folder, open_folder: OpenFolder) -> Layout | None:
-    layout = read_numbered(folder.inside("ckpt"), open_folder) if folder.is_folder("ckpt") else None
-    if layout is None:
-        return None
-    log = folder.inside("log")
-    arguments, model, git = (
-        layout.attempt(functools.partial(log.json, name)) if log.is_file(name) else None
-        for name in ("hps.json", "model.json", "git_info.json")
-    )
-    config = (arguments or {}) | ({"model": model} if model is not None else {})
-    renamed = {"branch": "branch", "sha": "commit", "is_dirty": "dirty", "status": "status"}
-    for found in layout.checkpoints:
-        found.config = lambda: config or None
-        found.provenance = git and {"git": {renamed.get(name, name): value for name, value in git.items()}}
-    layout.ignored = [f"ckpt/{name}" for name in layout.ignored]
-    layout.ignored += [name for name in folder.names() if name not in ("ckpt", "log")]
-    layout.ignored += [f"log/{name}" for name in log.names() if name not in ("hps.json", "model.json", "git_info.json")]
-    return layout
-
-
-def _by_step(names: list[str]) -> dict[int, list[str]]:
-    """The number after `step`, `iter` or `epoch`; else the first that varies among names of one pattern."""
-    patterns: dict[str, list[str]] = defaultdict(list)
+def _numbered_subfolders(folder: Folder, names: list[str]) -> dict[str, Found]:
+    subfolders = {}
     for name in names:
-        patterns[re.sub(r"[0-9.]+", "#", name)].append(name)
-    groups: dict[int, list[str]] = defaultdict(list)
-    for alike in patterns.values():
-        columns = list(zip(*(_NUMBER.findall(name) for name in alike), strict=False))
-        varying = next((at for at, column in enumerate(columns) if len(set(column)) > 1), -1)
-        for name in alike:
-            named = _NAMED_STEP.search(name) or _NAMED_EPOCH.search(name)
-            groups[int(named[1] if named else _NUMBER.findall(name)[varying])].append(name)
-    return groups
+        if _INTEGER.search(name) and folder.is_folder(name):
+            found = read_model_folder(folder.inside(name))
+            if found is not None:
+                subfolders[name] = found
+    return subfolders
 
 
-def _add(layout: Layout, folder: Folder, members: list[str], step: int, pin: str | None = None) -> None:
-    weights = [name for name in members if not name.startswith(_TRAIN_STATE)]
+def _is_checkpoint_file(folder: Folder, name: str) -> bool:
+    # The suffix counts as well as the content, so that an emptied file is reported as damaged.
+    if folder.is_checkpoint(name) or (name.endswith(POSSIBLE_SUFFIXES) and folder.is_file(name)):
+        return not is_sealed(folder.data(name)[:64])  # A sealed file is one of our pointers into a run.
+    return False
+
+
+def _group_by_step(names: list[str]) -> dict[int, list[str]]:
+    """A name's step is the number after `step`, `iter` or `epoch`.
+
+    Without such a word, the name is compared with those that differ from it only in their numbers.
+    """
+    by_pattern: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        by_pattern[re.sub(r"[0-9.]+", "#", name)].append(name)
+    by_step: dict[int, list[str]] = defaultdict(list)
+    for similar in by_pattern.values():
+        position = _position_of_step(similar)
+        for name in similar:
+            labelled = _NAMED_STEP.search(name) or _NAMED_EPOCH.search(name)
+            digits = labelled[1] if labelled else _INTEGER.findall(name)[position]
+            by_step[int(digits)].append(name)
+    return by_step
+
+
+def _position_of_step(names: list[str]) -> int:
+    """Of the integers in each name, the step is the first that varies among the names. If none does, it is the last."""
+    integers = [_INTEGER.findall(name) for name in names]
+    for position, column in enumerate(zip(*integers, strict=False)):
+        if len(set(column)) > 1:
+            return position
+    return -1
+
+
+def _add_step(layout: Layout, folder: Folder, step: int, names: list[str], subfolders: dict[str, Found]) -> None:
+    """Each subfolder is a checkpoint of its own, and the files are one checkpoint together."""
+    files = []
+    for name in names:
+        if name in subfolders:
+            subfolders[name].step = step
+            layout.checkpoints.append(subfolders[name])
+        else:
+            files.append(name)
+    if files:
+        _add_checkpoint(layout, folder, files, step)
+
+
+def _add_named_by_word(layout: Layout, folder: Folder, names: list[str], by_step: dict[int, list[str]]) -> list[str]:
+    """Add the checkpoints that have a word in place of the step, as `model_final.pt` has. Return their files."""
+    used = []
+    for word, files in _group_by_word(names, by_step).items():
+        step = _stored_step(layout, folder, files)
+        if step is None:
+            if word not in ("final", "last"):
+                continue  # Any other word says nothing about where the checkpoint belongs.
+            step = max(by_step, default=0)
+        _add_checkpoint(layout, folder, files, step, pin=f"imported-{word}")
+        used += files
+    return used
+
+
+def _group_by_word(names: list[str], by_step: dict[int, list[str]]) -> dict[str, list[str]]:
+    """The word is what follows a prefix that the numbered checkpoints have before their step."""
+    prefixes = {name.rpartition(str(step))[0] for step, group in by_step.items() for name in group}
+    prefixes |= {_TRAIN_STATE, "model_step_"}
+    by_word: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        for prefix in prefixes:
+            if prefix.endswith(("_", "-")) and name.startswith(prefix):
+                word = name.removeprefix(prefix).partition(".")[0]
+                by_word[word].append(name)
+                break
+    return by_word
+
+
+def _stored_step(layout: Layout, folder: Folder, files: list[str]) -> int | None:
+    """Return the step that the training state among these files records, if there is one."""
+    for name in files:
+        if not name.startswith(_TRAIN_STATE):
+            continue
+        state = layout.attempt(folder.read, name)
+        if isinstance(state, dict):
+            step = as_number("step", state.get("step"), name)
+            return int(step) if step is not None and 0 <= step < 1e15 else None
+    return None
+
+
+def _add_checkpoint(layout: Layout, folder: Folder, files: list[str], step: int, pin: str | None = None) -> None:
+    train_states = [name for name in files if name.startswith(_TRAIN_STATE)]
+    weights = [name for name in files if name not in train_states]
     if not weights:
-        layout.problems.append(f"{folder.place(members[0])} has no model beside it.")
+        layout.problems.append(f"{folder.place(files[0])} has no model beside it.")
         return
-    weights.sort(key=lambda name: "opt" in name)
-    pieces = [Piece(None, functools.partial(_as_parts, folder, weights[0]))]
-    if len(weights) > 1:
-        parts = [
-            re.sub(r"(?i)[-_=.]*(step|iter|epoch)?[-_=]?[0-9]+", "", name.rpartition(".")[0] or name).strip("-_.")
-            for name in weights
-        ]
-        parts = parts if all(parts) and len(set(parts)) == len(parts) else weights
-        pieces = [Piece(part, functools.partial(folder.read, name)) for part, name in zip(parts, weights, strict=True)]
-    pieces += [Piece(None, functools.partial(_optimizer, folder, name)) for name in members if name not in weights]
+    weights.sort(key=lambda name: "opt" in name)  # An import needs the first piece, so that should be a model.
+    if len(weights) == 1:
+        pieces = [Piece(None, functools.partial(_read_as_parts, folder, weights[0]))]
+    else:
+        pieces = [Piece.of_file(part, folder, name) for part, name in zip(_part_names(weights), weights, strict=True)]
+    pieces += [Piece(None, functools.partial(_read_train_state, folder, name)) for name in train_states]
     layout.checkpoints.append(Found(folder.place(weights[0]), pieces, folder.modified(weights[0]), step, pin=pin))
 
 
-def _as_parts(folder: Folder, name: str) -> Any:
+def _part_names(files: list[str]) -> list[str]:
+    """Name each part for its file without the number and suffix, unless that makes a name empty or ambiguous."""
+    stems = [name.rpartition(".")[0] or name for name in files]
+    parts = [_NUMBER_WITH_LABEL.sub("", stem).strip("-_.") for stem in stems]
+    if all(parts) and len(set(parts)) == len(parts):
+        return parts
+    return files
+
+
+def _read_as_parts(folder: Folder, name: str) -> Any:
     value = folder.read(name)
-    return {"model": value} if is_state_dict(value) or not isinstance(value, dict) else value
+    if isinstance(value, dict) and not is_state_dict(value):
+        return value
+    return {"model": value}
 
 
-def _optimizer(folder: Folder, name: str) -> Any:
+def _read_train_state(folder: Folder, name: str) -> Any:
     state = folder.read(name)
     if not isinstance(state, dict):
         raise CheckpointError(f"{folder.place(name)} is no dict of a step and an optimizer.")
     return {part: value for part, value in state.items() if part != "step"}
-
-
-def _stored_step(layout: Layout, folder: Folder, members: list[str]) -> int | None:
-    for name in members:
-        state = layout.attempt(functools.partial(folder.read, name)) if name.startswith(_TRAIN_STATE) else None
-        if isinstance(state, dict):
-            step = numbers_in({"step": state.get("step")}, name).get("step", -1)
-            return int(step) if 0 <= step < 1e15 else None
-    return None

@@ -1,0 +1,109 @@
+"""The folders that `torch.distributed.checkpoint` writes."""
+
+import functools
+import io
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkeep.blocks.boxes import overlap, slices, volume, whole
+from tensorkeep.errors import CheckpointError
+from tensorkeep.foreign.folder import Folder
+from tensorkeep.foreign.formats import read_bytes
+from tensorkeep.foreign.lazy import Lazy, Materialized, checked_shape
+from tensorkeep.foreign.regions import Window, reading
+from tensorkeep.foreign.unpickle import unpickle
+from tensorkeep.values.memory import dtype_name
+
+METADATA_FILE = ".metadata"
+
+_MAX_LIST_GAPS = 1000
+"""Integer keys with more gaps than this stay a dict, so that one huge key cannot make a huge list."""
+
+
+class _Chunk(NamedTuple):
+    """A range of a data file. It is a torch.save file of its own, with a slice of a tensor or one other value."""
+
+    data: Window
+    place: str
+
+    def read(self) -> Any:
+        return read_bytes(self.data, self.place, nested=True)
+
+
+_Chunks = dict[tuple[str, tuple[int, ...] | None], _Chunk]
+"""The key is a value's flattened name and the chunk's offsets in the tensor, or None if the value is no tensor."""
+
+
+class _Container(dict[Any, Any]):
+    """A dict or list that torch took apart when it flattened the state. The keys of a list are its positions."""
+
+
+def read_distributed(folder: Folder) -> dict[str, Any]:
+    with reading(folder.place(METADATA_FILE)):
+        metadata = unpickle(io.BytesIO(folder.text(METADATA_FILE)))
+        chunks = _find_chunks(folder, metadata)
+        state: dict[Any, Any] = {}
+        for name, entry in metadata.state_dict_metadata.items():
+            is_tensor = "chunks" in entry.fields
+            value = _tensor(entry, name, chunks, folder.label) if is_tensor else chunks[name, None].read()
+            path = (metadata.planner_data or {}).get(name, (name,))
+            _insert(state, path, value)
+        return {key: _restore_containers(value) for key, value in state.items()}
+
+
+def _find_chunks(folder: Folder, metadata: Any) -> _Chunks:
+    open_file = functools.cache(folder.data)
+    chunks: _Chunks = {}
+    for index, stored in metadata.storage_data.items():
+        if stored.fields.get("transform_descriptors"):
+            raise CheckpointError(
+                f"{folder.label} was written with {stored.transform_descriptors}, which cannot be read."
+            )
+        offsets = index.fields.get("offset")
+        place = folder.place(stored.relative_path)
+        with reading(place):
+            window = Window(open_file(stored.relative_path), stored.offset, stored.length)
+        chunks[index.fqn, None if offsets is None else tuple(offsets)] = _Chunk(window, place)
+    return chunks
+
+
+def _insert(state: dict[Any, Any], path: Any, value: Any) -> None:
+    *parents, last = path
+    container = state
+    for key in parents:
+        container = container.setdefault(key, _Container())
+    container[last] = value
+
+
+def _restore_containers(value: Any) -> Any:
+    if not isinstance(value, _Container):
+        return value
+    if all(isinstance(key, int) for key in value) and max(value) < len(value) + _MAX_LIST_GAPS:
+        return [_restore_containers(value.get(position)) for position in range(max(value) + 1)]
+    return {key: _restore_containers(item) for key, item in value.items()}
+
+
+def _tensor(entry: Any, name: str, chunks: _Chunks, place: str) -> Lazy:
+    """Check that the chunks make up the tensor, and return one that is put together when it is read."""
+    properties = entry.properties.fields
+    dtype = properties["__state__"][0] if "__state__" in properties else properties["dtype"]
+    shape = checked_shape(entry.size)
+    boxes = [(checked_shape(chunk.offsets), checked_shape(chunk.sizes)) for chunk in entry.chunks]
+    boxes = [box for box in boxes if volume(box)]
+    if sum(map(volume, boxes)) != math.prod(shape) or any(overlap(box, whole(shape)) != box for box in boxes):
+        raise ValueError(f"the chunks of {name} do not cover it")
+    pieces = [((offsets, sizes), chunks[name, offsets]) for offsets, sizes in boxes]
+    if any(len(chunk.data) < volume(box) * dtype.itemsize for box, chunk in pieces):
+        raise ValueError(f"{name} is larger than its data")
+
+    def assemble() -> memoryview:
+        with reading(place):
+            array = np.empty(shape, f"V{dtype.itemsize}")
+            for box, chunk in pieces:
+                _, sizes = box
+                array[slices(box, whole(shape))] = np.frombuffer(chunk.read().data[:], array.dtype).reshape(sizes)
+            return array.reshape(-1).view(np.uint8).data
+
+    return Lazy(dtype_name(dtype), shape, Materialized(math.prod(shape) * dtype.itemsize, assemble))
