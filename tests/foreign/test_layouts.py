@@ -10,6 +10,7 @@ import torch
 from support import MIB, assert_same, bytes_in, cli, files_in, needs_torchscript, network, noise, steps_of, train_step
 
 import tensorkeep
+from tensorkeep.errors import FallbackWarning
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_an_agent_file_and_its_fallbacks(old, folder):
         torch.jit.script(network(3)).save(old / f"agent.{name}.jit")
     (old / "agent.params.json").write_text(json.dumps(numbers, default=int))
     cut(old / "agent.backup")
-    with pytest.warns(UserWarning, match="agent.backup"):
+    with pytest.warns(FallbackWarning, match="agent.backup"):
         assert tensorkeep.load(path)["epsilon"] == 0.9
         path.unlink()
         state = tensorkeep.load(path)
@@ -114,7 +115,8 @@ def test_a_folder_of_components(old, folder, form):
         torch.save(weights, source / "encoder")
     cli("import", source, folder)
     run = tensorkeep.Run(folder)
-    run.track(encoder=(model := network(1)), activation=torch.nn.ReLU())
+    model = network(1)
+    run.track(encoder=model, activation=torch.nn.ReLU())
     assert (run.resume(), run.latest.config, sorted(run.latest.parts)) == (0, {"width": 8}, ["activation", "encoder"])
     assert_same(model.state_dict(), weights)
 
@@ -169,7 +171,8 @@ def test_step_pairs(old, folder):
 def test_numbered_files_share_blocks_and_import_again_without_duplicates(old, folder, tmp_path):
     for epoch in (1, 2, 10):
         torch.save({"frozen": noise(2, 0), "head": torch.full((2,), epoch)}, old / f"resnet50_{epoch}_0.9{epoch}.pt")
-    shutil.move(last := old / "resnet50_10_0.910.pt", tmp_path / "later")
+    last = old / "resnet50_10_0.910.pt"
+    shutil.move(last, tmp_path / "later")
     cli("import", old, folder)
     shutil.move(tmp_path / "later", last)
     report = cli("import", old, folder, "--json")

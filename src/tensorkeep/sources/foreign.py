@@ -7,7 +7,7 @@ from tensorkeep.blocks.payload import windows
 from tensorkeep.blocks.tree import Node, path_text
 from tensorkeep.catalog.names import RECORDS
 from tensorkeep.catalog.select import number_in
-from tensorkeep.errors import DamagedError, NotFoundError, bullet_lines, choices, warn
+from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, UsageWarning, bullet_lines, choices, warn
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout
 from tensorkeep.foreign.layouts.latest_and_best import BEST_PIN
@@ -21,6 +21,8 @@ from tensorkeep.values.settings import config_node
 
 
 class InForeign(Opened):
+    """A checkpoint in another tool's file or folder."""
+
     def __init__(self, found: Found, source: str) -> None:
         self.found, self.source = found, source
         self.step, self.time, self.metrics = found.step, found.time, found.metrics
@@ -36,7 +38,7 @@ class InForeign(Opened):
             return config_node(self.found.config() if name == "config" else self.found.provenance)
 
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
-        """As far as the format can tell: only zip archives have checksums."""
+        """Find what the format can reveal. Only zip archives have checksums."""
         damage = {}
         for array, path in self.paths.items():
             try:
@@ -49,22 +51,26 @@ class InForeign(Opened):
 
 
 def survey(location: str) -> Layout:
+    """Find the checkpoints in another tool's file or folder. There is at least one, or this raises."""
     stat = stat_of(location)
-    if stat and stat.is_folder:
+    is_folder = stat is not None and stat.is_folder
+    if is_folder:
         layout = survey_folder(Folder(open_storage(location)))
     else:
         storage, name = open_parent(location, follow=False)
         layout = survey_file(Folder(storage, label=location.removesuffix(name)), name)
     if layout is None:
-        raise NotFoundError(f"{location} {'holds no checkpoint' if stat else 'does not exist'}.{_runs_in(location)}")
+        finding = "holds no checkpoint" if stat else "does not exist"
+        raise NotFoundError(f"{location} {finding}.{_suggest_runs(location)}")
     if not layout.checkpoints:
         raise DamagedError(f"{location} holds no checkpoint that can be read:{bullet_lines(layout.problems)}")
-    if stat and stat.is_folder and stat_of(f"{location}/{RUN_NAME}/{RECORDS}"):
-        warn(f"{location} also holds a run, which this leaves out. To read that, name {location}/{RUN_NAME}.")
+    run = f"{location}/{RUN_NAME}"
+    if is_folder and stat_of(f"{run}/{RECORDS}"):
+        warn(UsageWarning(f"{location} also holds a run, which this leaves out. To read that, name {run}."))
     return layout
 
 
-def _runs_in(location: str) -> str:
+def _suggest_runs(location: str) -> str:
     storage = open_storage(location)
     runs = [name for name in sorted(storage.names(""))[:100] if storage.stat(f"{name}/{RECORDS}")]
     return f" Name one of the runs in it: {choices(runs)}." if runs else ""
@@ -77,18 +83,21 @@ def all_foreign(location: str, layout: Layout) -> list[InForeign]:
 
 
 def open_foreign(location: str, at: str | None) -> InForeign:
+    """Open the newest checkpoint that `at` names."""
     layout = survey(location)
-    matches = everything = all_foreign(location, layout)
-    if at not in (None, "latest"):
-        pin = BEST_PIN if at == "best" else at
-        matches = [
-            opened
-            for number, opened in enumerate(everything, 1)
-            if number == number_in(str(at)) or at == str(opened.step) or pin == opened.found.pin
-        ]
+    checkpoints = all_foreign(location, layout)
+    matches = [opened for number, opened in enumerate(checkpoints, 1) if _is_named_by(at, opened, number)]
     if not matches:
-        names = [name for opened in everything for name in (opened.step, opened.found.pin) if name is not None]
+        names = [name for opened in checkpoints for name in (opened.step, opened.found.pin) if name is not None]
         raise NotFoundError(f"{location} has no checkpoint {at!r}. It has: {choices(['latest', *names])}.")
+    chosen = matches[-1]
     if layout.problems:
-        warn(f"Using {matches[-1].found.place}, and passing over:{bullet_lines(layout.problems)}")
-    return matches[-1]
+        warn(FallbackWarning(f"Using {chosen.found.place}, and passing over:{bullet_lines(layout.problems)}"))
+    return chosen
+
+
+def _is_named_by(at: str | None, opened: InForeign, number: int) -> bool:
+    if at is None or at == "latest":
+        return True
+    pin = BEST_PIN if at == "best" else at
+    return number == number_in(at) or at == str(opened.step) or pin == opened.found.pin
