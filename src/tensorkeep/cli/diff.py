@@ -1,8 +1,7 @@
 """`tensorkeep diff`."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
@@ -12,16 +11,18 @@ from tensorkeep.cli.output import (
     AsJson,
     abridged,
     count,
-    plain,
     print_json,
     print_table,
+    printable,
     progress_bar,
     say,
 )
 from tensorkeep.sources.difference import Difference, compare
+from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 
-_MOST_ROWS = 20
+_MAX_ROWS = 20
+_MAX_TEXT = 50
 
 
 def diff(
@@ -37,33 +38,72 @@ def diff(
     \b
     tensorkeep diff runs/gpt2@1000 runs/gpt2@latest
     """
-    with progress_bar("comparing", read_source(a, lambda opened: opened.nbytes)) as progress:
-        found = read_source(a, lambda first: read_source(b, lambda second: compare(first, second, progress)))
+    difference = _compare_sources(a, b)
     if as_json:
-        print_json(dataclasses.asdict(found))
+        print_json(difference)
     else:
-        _print(found, None if everything else _MOST_ROWS)
-    if any((found.config, found.values, found.added, found.removed, found.reshaped, found.cast, found.changed)):
+        _print(difference, everything)
+    if _differs(difference):
         raise typer.Exit(1)
 
 
-def _print(found: Difference, most: int | None) -> None:
-    def section(header: list[str], rows: Sequence[Sequence[str]]) -> None:
-        if rows:
-            print_table(header, rows[:most])
-            say(f"... {len(rows) - most:,} more; --all shows them\n" if most and len(rows) > most else "")
+def _compare_sources(a: str, b: str) -> Difference:
+    nbytes = read_source(a, lambda opened: opened.nbytes)
+    with progress_bar("comparing", nbytes) as progress:
 
-    for title, changes in (("CONFIG", found.config), ("PROVENANCE", found.provenance), ("VALUE", found.values)):
-        section(
-            [title, "A", "B"],
-            [[name, *(abridged(side or "-", most and 50) for side in sides)] for name, sides in changes.items()],
-        )
-    section(["ADDED"], [[name] for name in found.added])
-    section(["REMOVED"], [[name] for name in found.removed])
-    for title, pairs in (("RESHAPED", found.reshaped), ("CAST", found.cast)):
-        section([title, "A", "B"], [[name, str(one), str(other)] for name, (one, other) in pairs.items()])
-    largest = sorted(found.changed.items(), key=lambda item: -math.inf if math.isnan(item[1] or 0) else -(item[1] or 0))
-    section(["CHANGED", "RELATIVE"], [[name, "" if change is None else f"{change:.3g}"] for name, change in largest])
-    for source, nan in found.first_nan.items():
-        say(plain(f"First NaN in {source}: {nan['tensor']} at {nan['index']}"))
-    say(f"{count(len(found.changed), 'tensor')} changed, {found.unchanged:,} the same.")
+        def compare_with_b(first: Opened) -> Difference:
+            return read_source(b, lambda second: compare(first, second, progress))
+
+        return read_source(a, compare_with_b)
+
+
+def _differs(difference: Difference) -> bool:
+    """A change in the provenance is shown, but it does not count here."""
+    tensors = (difference.added, difference.removed, difference.reshaped, difference.cast, difference.changed)
+    return any((difference.config, difference.values, *tensors))
+
+
+def _print(difference: Difference, everything: bool) -> None:
+    for header, rows in _tables(difference, None if everything else _MAX_TEXT):
+        if not rows:
+            continue
+        shown = rows if everything else rows[:_MAX_ROWS]
+        print_table(header, shown)
+        if len(shown) < len(rows):
+            say(f"... {len(rows) - len(shown):,} more; --all shows them")
+        say()
+    for source, nan in difference.first_nan.items():
+        say(printable(f"First NaN in {source}: {nan['tensor']} at {nan['index']}"))
+    say(f"{count(len(difference.changed), 'tensor')} changed, {difference.unchanged:,} the same.")
+
+
+def _tables(difference: Difference, max_text: int | None) -> list[tuple[list[str], list[list[str]]]]:
+    """Return the header and the rows for each kind of change."""
+
+    def text_rows(changes: Mapping[str, tuple[str | None, str | None]]) -> list[list[str]]:
+        return [[name, abridged(a or "-", max_text), abridged(b or "-", max_text)] for name, (a, b) in changes.items()]
+
+    return [
+        (["CONFIG", "A", "B"], text_rows(difference.config)),
+        (["PROVENANCE", "A", "B"], text_rows(difference.provenance)),
+        (["VALUE", "A", "B"], text_rows(difference.values)),
+        (["ADDED"], [[name] for name in difference.added]),
+        (["REMOVED"], [[name] for name in difference.removed]),
+        (["RESHAPED", "A", "B"], [[name, str(a), str(b)] for name, (a, b) in difference.reshaped.items()]),
+        (["CAST", "A", "B"], [[name, a, b] for name, (a, b) in difference.cast.items()]),
+        (["CHANGED", "RELATIVE"], _changed_rows(difference.changed)),
+    ]
+
+
+def _changed_rows(changed: Mapping[str, float | None]) -> list[list[str]]:
+    """The largest change comes first, and NaN counts as infinitely large."""
+
+    def magnitude(name: str) -> float:
+        change = changed[name] or 0.0
+        return math.inf if math.isnan(change) else change
+
+    rows = []
+    for name in sorted(changed, key=magnitude, reverse=True):
+        change = changed[name]
+        rows.append([name, "" if change is None else f"{change:.3g}"])
+    return rows

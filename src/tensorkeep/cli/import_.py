@@ -1,11 +1,10 @@
 """`tensorkeep import`."""
 
-import dataclasses
 from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import AsJson, count, plain, print_json, progress_bar, say
+from tensorkeep.cli.output import AsJson, count, print_json, printable, progress_bar, say
 from tensorkeep.errors import CheckpointError
 from tensorkeep.sources.resolve import find_run
 from tensorkeep.storage.locations import open_storage
@@ -24,7 +23,8 @@ def import_(
     \b
     tensorkeep import old/experiment runs/experiment
     """
-    from tensorkeep.sources.foreign import survey  # brings in torch
+    # These import torch, which most commands can do without.
+    from tensorkeep.sources.foreign import survey
     from tensorkeep.transfer.importing import import_layout
 
     target = open_storage(run)
@@ -36,11 +36,11 @@ def import_(
     with progress_bar("importing", len(layout.checkpoints), in_bytes=False) as done:
         report = import_layout(layout, target, done)
     if as_json:
-        print_json(dataclasses.asdict(report))
+        print_json(report)
     else:
         there = f"; {len(report.already_there)} were there already" if report.already_there else ""
-        say(plain(f"Imported {count(len(report.imported), 'checkpoint')} into {run}{there}."))
+        say(printable(f"Imported {count(len(report.imported), 'checkpoint')} into {run}{there}."))
         for line in report.not_carried + report.problems:
-            say(plain(f"Not carried: {' '.join(line.split())}"))
+            say(printable(f"Not carried: {' '.join(line.split())}"))
     if report.problems:
         raise typer.Exit(1)

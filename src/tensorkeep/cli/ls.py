@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
-from typing import Annotated, Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
 import typer
 
@@ -13,7 +15,38 @@ from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_t
 from tensorkeep.errors import DamagedError, choices, format_size
 from tensorkeep.sources.resolve import find_run, resolve_all
 
-_MOST_METRICS = 6
+_MAX_METRICS = 6
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int | None
+    step: int | None
+    time: float | None
+    metrics: dict[str, float]
+    parts: list[str]
+    size: int | None
+    alone: int | None
+    """The bytes on disk that no other checkpoint needs."""
+    marks: list[str]
+    pins: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    number: int | None
+    cause: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What `--json` prints. The totals are None for anything but a run."""
+
+    run: str
+    checkpoints: list[Row]
+    on_disk: int | None
+    saved_by_sharing: int | None
+    unreadable: list[Unreadable]
 
 
 def ls(
@@ -33,122 +66,159 @@ def ls(
     tensorkeep ls runs/gpt2 --all --sort accuracy:max
     """
     catalog = find_run(run)
-    listing = _listing(catalog, everything) if catalog else _plain_listing(run)
-    rows, best = listing["checkpoints"], catalog.policy().best if catalog else None
-    metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
-    leading = [parse_best(best)[0]] if best else []
+    listing = _list_run(catalog, everything) if catalog else _list_other_source(run)
+    best = catalog.policy().best if catalog else None
+    metrics = list(dict.fromkeys(name for row in listing.checkpoints for name in row.metrics))
+    first_columns = []
     if sort:
-        metric, sign = _ordering(sort, best, metrics)
-        rows.sort(
-            key=lambda row: math.inf if math.isnan(score := row["metrics"].get(metric, math.nan)) else sign * score
-        )
-        leading.insert(0, metric)
+        metric, sign = _parse_sort(sort, best, metrics)
+        listing.checkpoints.sort(key=lambda row: _sort_key(row, metric, sign))
+        first_columns.append(metric)
+    if best:
+        best_metric, _ = parse_best(best)
+        first_columns.append(best_metric)
     if as_json:
         print_json(listing)
     else:
-        _print(listing, [name for name in dict.fromkeys(leading + metrics) if name in metrics])
-    if listing["unreadable"]:
+        _print(listing, [name for name in dict.fromkeys(first_columns + metrics) if name in metrics])
+    if listing.unreadable:
         raise typer.Exit(1)
 
 
-def _ordering(sort: str, best: str | None, metrics: list[str]) -> tuple[str, int]:
-    if sort in metrics:
-        return parse_best(best) if best and parse_best(best)[0] == sort else (sort, 1)
-    if sort.rpartition(":")[0] not in metrics:
-        raise ValueError(f"No checkpoint has the metric {sort!r}. Choose from: {choices(metrics)}.")
-    return parse_best(sort)
+def _parse_sort(sort: str, best: str | None, metrics: list[str]) -> tuple[str, int]:
+    """Return the metric to sort by, and 1 for lowest first or -1 for highest first."""
+    if sort not in metrics:  # It must then be METRIC:min or METRIC:max.
+        if sort.rpartition(":")[0] not in metrics:
+            raise ValueError(f"No checkpoint has the metric {sort!r}. Choose from: {choices(metrics)}.")
+        return parse_best(sort)
+    if best:
+        best_metric, best_sign = parse_best(best)
+        if best_metric == sort:
+            return sort, best_sign
+    return sort, 1
 
 
-def _listing(catalog: Catalog, everything: bool) -> dict[str, Any]:
+def _sort_key(row: Row, metric: str, sign: int) -> float:
+    """Checkpoints without a score go last."""
+    score = row.metrics.get(metric, math.nan)
+    return math.inf if math.isnan(score) else sign * score
+
+
+def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
     entries = catalog.entries()
-    files = {entry: entry.sizes() for entry in entries}
-    users = Counter(name for sizes in files.values() for name in sizes)
-    on_disk = sum({name: size for sizes in files.values() for name, size in sizes.items()}.values())
-    best, current = ranked(entries, catalog.policy().best)[:1], set(current_line(entries))
+    file_sizes = {entry: entry.sizes() for entry in entries}
+    references = Counter(name for sizes in file_sizes.values() for name in sizes)
+    best = ranked(entries, catalog.policy().best)[:1]
+    not_abandoned = set(current_line(entries))
 
-    def row(entry: Entry) -> dict[str, Any]:
-        kept, record = entry in files, entry.record
+    def kept_row(entry: Entry) -> Row:
         marks = {
-            "latest": kept and entry is entries[-1],
+            "latest": entry is entries[-1],
             "best": entry in best,
-            "pinned": kept and bool(entry.pins),
-            "thinned": kept and entry.thinned,
-            "non-finite": not record.finite,
-            "abandoned": kept and entry not in current,
-            "removed": not kept,
+            "pinned": bool(entry.pins),
+            "thinned": entry.thinned,
+            "non-finite": not entry.record.finite,
+            "abandoned": entry not in not_abandoned,
         }
-        return {
-            "number": entry.number,
-            "step": record.step,
-            "time": record.time,
-            "metrics": entry.metrics,
-            "parts": entry.user_parts if kept else [],
-            "size": entry.nbytes if kept else None,
-            "alone": sum(size for name, size in files[entry].items() if users[name] == 1) if kept else None,
-            "marks": [mark for mark, applies in marks.items() if applies],
-            "pins": entry.pins if kept else [],
-        }
+        return Row(
+            number=entry.number,
+            step=entry.record.step,
+            time=entry.record.time,
+            metrics=entry.metrics,
+            parts=entry.user_parts,
+            size=entry.nbytes,
+            alone=sum(size for name, size in file_sizes[entry].items() if references[name] == 1),
+            marks=[mark for mark, applies in marks.items() if applies],
+            pins=entry.pins,
+        )
 
-    shown = sorted(entries + catalog.removed_entries(), key=lambda entry: entry.order) if everything else entries
-    return {
-        "run": catalog.storage.location,
-        "checkpoints": [row(entry) for entry in shown],
-        "on_disk": on_disk,
-        "saved_by_sharing": sum(sum(sizes.values()) for sizes in files.values()) - on_disk,
-        "unreadable": [{"number": number, "cause": str(error)} for number, error in sorted(catalog.unreadable.items())],
-    }
+    shown = entries
+    if include_removed:
+        shown = sorted(entries + catalog.removed_entries(), key=lambda entry: entry.order)
+    distinct_files = {name: size for sizes in file_sizes.values() for name, size in sizes.items()}
+    on_disk = sum(distinct_files.values())
+    without_sharing = sum(sum(sizes.values()) for sizes in file_sizes.values())
+    return Listing(
+        run=catalog.storage.location,
+        checkpoints=[kept_row(entry) if entry in file_sizes else _removed_row(entry) for entry in shown],
+        on_disk=on_disk,
+        saved_by_sharing=without_sharing - on_disk,
+        unreadable=[Unreadable(number, str(error)) for number, error in sorted(catalog.unreadable.items())],
+    )
 
 
-def _plain_listing(source: str) -> dict[str, Any]:
-    """Of another tool's folder, or of one checkpoint."""
-    checkpoints, unreadable = resolve_all(source)
+def _removed_row(entry: Entry) -> Row:
+    return Row(
+        number=entry.number,
+        step=entry.record.step,
+        time=entry.record.time,
+        metrics=entry.metrics,
+        parts=[],
+        size=None,
+        alone=None,
+        marks=["removed"] if entry.record.finite else ["non-finite", "removed"],
+        pins=[],
+    )
+
+
+def _list_other_source(source: str) -> Listing:
+    """List another tool's folder, or a single checkpoint."""
+    checkpoints, problems = resolve_all(source)
+    unreadable = [Unreadable(None, cause) for _, cause in problems]
+    several = len(checkpoints) > 1
     rows = []
     for number, opened in enumerate(checkpoints, 1):
         try:
             parts, size = opened.parts, opened.nbytes
         except DamagedError as error:
             parts, size = [], None
-            unreadable.append((opened.source, str(error)))
-        marks = ["latest"] * (1 < number == len(checkpoints)) + ["pinned"] * bool(opened.pins)
-        facts = {
-            "step": opened.step,
-            "time": opened.time,
-            "metrics": dict(opened.metrics),
-            "parts": parts,
-            "size": size,
-        }
-        rows.append(
-            {
-                "number": number if len(checkpoints) > 1 else None,
-                **facts,
-                "alone": None,
-                "marks": marks,
-                "pins": opened.pins,
-            }
+            unreadable.append(Unreadable(None, str(error)))
+        marks = []
+        if several and number == len(checkpoints):
+            marks.append("latest")
+        if opened.pins:
+            marks.append("pinned")
+        row = Row(
+            number=number if several else None,
+            step=opened.step,
+            time=opened.time,
+            metrics=dict(opened.metrics),
+            parts=parts,
+            size=size,
+            alone=None,
+            marks=marks,
+            pins=opened.pins,
         )
-    damage = [{"number": None, "cause": cause} for _, cause in unreadable]
-    return {"run": source, "checkpoints": rows, "on_disk": None, "saved_by_sharing": None, "unreadable": damage}
+        rows.append(row)
+    return Listing(source, rows, on_disk=None, saved_by_sharing=None, unreadable=unreadable)
 
 
-def _print(listing: dict[str, Any], metrics: list[str]) -> None:
-    rows, shown = listing["checkpoints"], metrics[:_MOST_METRICS]
-    table = [
-        [
-            "" if row["number"] is None else f"#{row['number']}",
-            "" if row["step"] is None else str(row["step"]),
-            format_age(row["time"]),
-            *(f"{row['metrics'][name]:.5g}" if name in row["metrics"] else "" for name in shown),
-            *("" if row[key] is None else format_size(row[key]) for key in ("size", "alone")),
-            ", ".join(f"pinned {' '.join(row['pins'])}" if mark == "pinned" else mark for mark in row["marks"]),
-        ]
-        for row in rows
-    ]
-    print_table(["#", "STEP", "AGE", *shown, "SIZE", "ALONE", ""], table, right=range(5 + len(shown)))
-    kept = sum("removed" not in row["marks"] for row in rows)
-    if listing["on_disk"] is not None:
-        on_disk, saved = format_size(listing["on_disk"]), format_size(listing["saved_by_sharing"])
+def _print(listing: Listing, metrics: list[str]) -> None:
+    shown, hidden = metrics[:_MAX_METRICS], metrics[_MAX_METRICS:]
+    header = ["#", "STEP", "AGE", *shown, "SIZE", "ALONE", ""]
+    print_table(header, [_cells(row, shown) for row in listing.checkpoints], right=range(len(header) - 1))
+    if listing.on_disk is not None and listing.saved_by_sharing is not None:
+        kept = sum("removed" not in row.marks for row in listing.checkpoints)
+        on_disk, saved = format_size(listing.on_disk), format_size(listing.saved_by_sharing)
         say(f"{count(kept, 'checkpoint')} in {on_disk}; sharing saves {saved}.")
-    if len(metrics) > len(shown):
-        say(f"--json and `show` have {count(len(metrics) - len(shown), 'more metric')}.")
-    for damaged in listing["unreadable"]:
-        say(f"#{damaged['number']} is damaged: " * bool(damaged["number"]) + damaged["cause"], error=True)
+    if hidden:
+        say(f"--json and `show` have {count(len(hidden), 'more metric')}.")
+    for damaged in listing.unreadable:
+        if damaged.number:
+            say(f"#{damaged.number} is damaged: {damaged.cause}", error=True)
+        else:
+            say(damaged.cause, error=True)
+
+
+def _cells(row: Row, metrics: list[str]) -> list[str]:
+    scores = [f"{row.metrics[name]:.5g}" if name in row.metrics else "" for name in metrics]
+    marks = [f"pinned {' '.join(row.pins)}" if mark == "pinned" else mark for mark in row.marks]
+    return [
+        "" if row.number is None else f"#{row.number}",
+        "" if row.step is None else str(row.step),
+        "" if row.time is None else format_age(row.time),
+        *scores,
+        "" if row.size is None else format_size(row.size),
+        "" if row.alone is None else format_size(row.alone),
+        ", ".join(marks),
+    ]

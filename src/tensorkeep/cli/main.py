@@ -18,9 +18,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (ls, show, verify, diff, plot, pin, unpin, rm, prune, cp, import_, export):
-    name = module.__name__.rpartition(".")[2]
-    app.command(name.rstrip("_"))(getattr(module, name))
+_COMMANDS = (
+    ls.ls,
+    show.show,
+    verify.verify,
+    diff.diff,
+    plot.plot,
+    pin.pin,
+    unpin.unpin,
+    rm.rm,
+    prune.prune,
+    cp.cp,
+    import_.import_,
+    export.export,
+)
+for command in _COMMANDS:
+    name = command.__name__.removesuffix("_")  # `import` is a keyword, so its function is `import_`.
+    app.command(name)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,10 +53,14 @@ def _root(
     """
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    say(f"tensorkeep: warning: {message}", error=True)
+
+
 def main() -> None:
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"tensorkeep: warning: {message}", error=True)
+            warnings.showwarning = _show_warning
             app(prog_name="tensorkeep")
     except (CheckpointError, OSError) as error:
         say(f"tensorkeep: {error}", error=True)

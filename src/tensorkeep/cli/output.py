@@ -1,6 +1,7 @@
-"""Print tables, JSON and progress. Names come from users and files, so all of it passes through `plain`."""
+"""Print tables, JSON and progress. Names come from users and files, so all text passes through `printable`."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import sys
@@ -17,56 +18,71 @@ SOURCE_HELP = "A run, RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER, RUN@PIN, or a
 CHECKPOINT_HELP = "RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER or RUN@PIN."
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot move the cursor or start a line."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def say(text: str = "", *, error: bool = False) -> None:
-    typer.echo("\n".join(map(plain, text.split("\n"))), err=error)
+    """Print text that may have several lines. If it must stay one line, pass it through `printable` first."""
+    typer.echo("\n".join(map(printable, text.split("\n"))), err=error)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
-    """Laid out by hand: rich takes longer over a thousand rows than `ls` may take in all."""
-    cells = [[plain(cell) for cell in row] for row in (header, *rows)]
+    """Print aligned columns. `right` holds the positions of those that are aligned to the right.
+
+    This does not use rich, which takes longer over a thousand rows than `ls` may take in all.
+    """
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
-    lines = [
-        "  ".join(
-            c.rjust(w) if n in right else c.ljust(w) for n, (c, w) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    ]
-    if lines[0]:
-        typer.secho(lines[0], bold=True)
-    if rows:
-        typer.echo("\n".join(lines[1:]))
+    title, *lines = [_table_line(row, widths, right) for row in cells]
+    if title:
+        typer.secho(title, bold=True)
+    if lines:
+        typer.echo("\n".join(lines))
+
+
+def _table_line(row: Sequence[str], widths: Sequence[int], right: Collection[int]) -> str:
+    padded = []
+    for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+        padded.append(cell.rjust(width) if column in right else cell.ljust(width))
+    return "  ".join(padded).rstrip()
 
 
 def print_json(value: Any) -> None:
-    typer.echo(json.dumps(_strict(value), indent=2))
+    """Print strict JSON. A dataclass becomes an object, so the names of its fields are part of the interface."""
+    typer.echo(json.dumps(_jsonable(value), indent=2))
+
+
+def _jsonable(value: Any) -> Any:
+    """Whatever JSON cannot hold, including NaN and the infinities, becomes a string."""
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if isinstance(value, dict):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_jsonable(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {field.name: _jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return str(value)
 
 
 def report(summary: Any, sentence: str, as_json: bool) -> None:
+    """Print a command's result: the summary as JSON, or else the sentence."""
     if as_json:
         print_json(summary)
     else:
-        say(plain(sentence))
+        say(printable(sentence))
 
 
-def abridged(text: str, most: int | None) -> str:
-    return text if most is None or len(text) <= most else text[: most - 3] + "..."
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _strict(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_strict(item) for item in value]
-    if value is None or isinstance(value, (str, int)) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    return str(value)
+def abridged(text: str, max_length: int | None) -> str:
+    if max_length is None or len(text) <= max_length:
+        return text
+    return text[: max_length - 3] + "..."
 
 
 def format_age(moment: float) -> str:
@@ -83,21 +99,16 @@ def count(number: int, noun: str) -> str:
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: int | None, *, in_bytes: bool = True) -> Iterator[Progress]:
-    """On standard error, where that is a terminal."""
+    """Show a bar on standard error, if that is a terminal. Yields the function that advances it."""
     from rich import console, progress
 
-    columns = (
-        progress.TextColumn(label),
-        progress.BarColumn(),
-        *(
-            (progress.DownloadColumn(), progress.TransferSpeedColumn())
-            if in_bytes
-            else (progress.MofNCompleteColumn(),)
-        ),
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(
-        *columns, console=console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
+    columns: list[progress.ProgressColumn] = [progress.TextColumn(label), progress.BarColumn()]
+    if in_bytes:
+        columns += [progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    else:
+        columns.append(progress.MofNCompleteColumn())
+    columns.append(progress.TimeRemainingColumn())
+    stderr = console.Console(stderr=True)
+    with progress.Progress(*columns, console=stderr, transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(label, total=total)
-        yield lambda nbytes: bar.advance(task, nbytes)
+        yield lambda amount: bar.advance(task, amount)

@@ -20,5 +20,8 @@ def pin(
     """
     checkpoint = Checkpoint(source)
     checkpoint.pin(name)
-    summary = {"source": checkpoint.source, "step": checkpoint.step, "pins": checkpoint.pins}
-    report(summary, f"Pinned {checkpoint.source}, step {checkpoint.step}, as {name}.", as_json)
+    report(pins_summary(checkpoint), f"Pinned {checkpoint.source}, step {checkpoint.step}, as {name}.", as_json)
+
+
+def pins_summary(checkpoint: Checkpoint) -> dict[str, object]:
+    return {"source": checkpoint.source, "step": checkpoint.step, "pins": checkpoint.pins}

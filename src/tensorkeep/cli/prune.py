@@ -1,15 +1,25 @@
 """`tensorkeep prune`."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 import typer
 
 from tensorkeep.catalog import prune as pruning
-from tensorkeep.catalog.retention import check_policy
+from tensorkeep.catalog.retention import Verdict, check_policy
 from tensorkeep.cli.output import AsJson, count, print_json, print_table, say
 from tensorkeep.errors import format_size
 from tensorkeep.sources.resolve import open_run
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    step: int
+    action: str
+    reasons: list[str]
+    """Why the checkpoint is kept."""
 
 
 def prune(
@@ -29,27 +39,37 @@ def prune(
     """
     catalog = open_run(run)
     given = {"keep_last": keep_last, "keep_best": keep_best, "keep_every": keep_every}
-    policy = msgspec.structs.replace(catalog.policy(), **{name: n for name, n in given.items() if n is not None})
+    changes = {name: value for name, value in given.items() if value is not None}
+    policy = msgspec.structs.replace(catalog.policy(), **changes)
     if keep_best and policy.best is None:
         raise ValueError(
             f"--keep-best needs a metric, and {run} was not saved with Run(best=...). Pin what should stay."
         )
-    verdict, freed = (pruning.rehearse_prune if dry_run else pruning.prune)(catalog, check_policy(policy))
-    rows = [
-        {
-            "number": entry.number,
-            "step": entry.record.step,
-            "action": "thin" if entry in verdict.thinned else "keep" if entry in verdict.kept else "remove",
-            "reasons": verdict.kept.get(entry, []),
-        }
-        for entry in sorted([*verdict.kept, *verdict.removed], key=lambda entry: entry.order)
-    ]
+    policy = check_policy(policy)
+    if dry_run:
+        verdict, freed = pruning.rehearse_prune(catalog, policy)
+    else:
+        verdict, freed = pruning.prune(catalog, policy)
+    rows = _rows(verdict)
     if as_json:
         print_json({"dry_run": dry_run, "checkpoints": rows, "freed": freed})
         return
-    table = [[f"#{row['number']}", str(row["step"]), str(row["action"]), ", ".join(row["reasons"])] for row in rows]  # type: ignore[arg-type]
+    table = [[f"#{row.number}", str(row.step), row.action, ", ".join(row.reasons)] for row in rows]
     print_table(["#", "STEP", "ACTION", "KEPT AS"], table, right=(0, 1))
     removed, size = count(len(verdict.removed), "checkpoint"), format_size(freed)
     say(f"Would remove {removed} and free {size}." if dry_run else f"Removed {removed} and freed {size}.")
     if policy.keep_last is None:
         say("Nothing is removed without --keep-last.")
+
+
+def _rows(verdict: Verdict) -> list[Row]:
+    rows = []
+    for entry in sorted([*verdict.kept, *verdict.removed], key=lambda entry: entry.order):
+        if entry in verdict.thinned:
+            action = "thin"
+        elif entry in verdict.kept:
+            action = "keep"
+        else:
+            action = "remove"
+        rows.append(Row(entry.number, entry.record.step, action, verdict.kept.get(entry, [])))
+    return rows

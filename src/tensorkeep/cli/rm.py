@@ -20,25 +20,29 @@ def rm(sources: Annotated[list[str], typer.Argument(help=CHECKPOINT_HELP)], as_j
     \b
     tensorkeep rm runs/gpt2@1500 'runs/gpt2@#12'
     """
+    # All are found before any is removed, because a removal changes what `latest` and `best` mean.
     catalogs: dict[str, Catalog] = {}
-    doomed: dict[str, tuple[Catalog, int]] = {}
-    for source in sources:  # all are found before any goes, since a removal changes what `latest` and `best` mean
+    targets: dict[str, tuple[Catalog, int]] = {}
+    for source in sources:
         location, at = split_source(source)
         if at is None:
             raise ValueError(f"Say which checkpoint to remove, as in {source}@latest or {source}@1500.")
-        catalog = catalogs[location] = catalogs.get(location) or open_run(location)
-        number = number_in(at)
-        if number not in catalog.unreadable:
-            number = annotate.require_unpinned(catalog, select(catalog, at)).number
-        assert number is not None
-        doomed[source_name(catalog.storage, number)] = catalog, number
-    for catalog, number in doomed.values():
+        if location not in catalogs:
+            catalogs[location] = open_run(location)
+        catalog = catalogs[location]
+        number = _number_to_remove(catalog, at)
+        targets[source_name(catalog.storage, number)] = catalog, number
+    for catalog, number in targets.values():
         annotate.remove(catalog, number)
     freed = sum(map(sweep, catalogs.values()))
-    waiting = any(number == catalog.highest for catalog, number in doomed.values())
-    later = " The newest checkpoint's space returns after the next save." if waiting else ""
-    report(
-        {"removed": list(doomed), "freed": freed},
-        f"Removed {', '.join(doomed)}; {format_size(freed)} freed.{later}",
-        as_json,
-    )
+    sentence = f"Removed {', '.join(targets)}; {format_size(freed)} freed."
+    if any(number == catalog.highest for catalog, number in targets.values()):
+        sentence += " The newest checkpoint's space returns after the next save."
+    report({"removed": list(targets), "freed": freed}, sentence, as_json)
+
+
+def _number_to_remove(catalog: Catalog, at: str) -> int:
+    number = number_in(at)
+    if number is not None and number in catalog.unreadable:  # A damaged record can only be named by its number.
+        return number
+    return annotate.require_unpinned(catalog, select(catalog, at)).number

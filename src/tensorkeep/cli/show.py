@@ -1,21 +1,34 @@
 """`tensorkeep show`."""
 
+import dataclasses
 import datetime
 from collections.abc import Iterator
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated
 
 import typer
 
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, State, arrays, children, fields, unwrap, walk
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, abridged, count, plain, print_json, print_table, say
+from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, arrays, children, fields, unwrap, walk
+from tensorkeep.cli.output import SOURCE_HELP, AsJson, abridged, count, print_json, print_table, printable, say
 from tensorkeep.errors import format_size
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.values.compare import as_json_value, inline, is_scalar, small_values
 
-_MOST_CHILDREN = 24
-_MOST_TEXT = 70
+_MAX_CHILDREN = 24
+_MAX_TEXT = 70
 _ABOUT = ("config", "provenance")
+
+
+@dataclass(frozen=True)
+class Summary:
+    source: str
+    step: int | None
+    time: float | None
+    metrics: dict[str, float]
+    parts: list[str]
+    nbytes: int
+    optimizer_state: bool
 
 
 def show(
@@ -33,79 +46,119 @@ def show(
     opened, summary = read_source(source, lambda opened: (opened, _summary(opened)))
     path, tree = opened.part(part) if part else ((), opened.tree)
     if as_json:
-        found = {"/".join(at): node for at, node in walk(tree, path)}
-        tensors = [
-            {"path": "/".join(at), "dtype": a.dtype, "shape": a.shape, "nbytes": a.nbytes}
-            for a, at in arrays(tree, path).items()
-        ]
-        values = {at: as_json_value(node) for at, node in found.items() if is_scalar(node)}
-        about = {name: as_json_value(opened.about_node(name)) for name in _ABOUT}
-        print_json(summary | about | {"tensors": tensors, "values": values})
+        _print_as_json(opened, summary, path, tree)
         return
-    say(plain(opened.source))
-    print_table(["", ""], list(_facts(summary)))
-    for name in () if part else _ABOUT:
-        if (node := opened.about_node(name)) is not None:
-            say()
-            most = None if everything else _MOST_TEXT
-            print_table([name.upper(), ""], [[".".join(at), abridged(text, most)] for at, text in small_values(node)])
+    say(printable(opened.source))
+    print_table(["", ""], list(_summary_rows(summary)))
+    if not part:
+        _print_about(opened, everything)
     say()
-    rows = _rows(path[-1], tree, 0, everything) if path else _child_rows(tree, 0, everything)
-    print_table(["NAME", "SIZE", "CONTENT"], list(rows) or list(_rows("value", tree, 0, everything)), right=[1])
+    print_table(["NAME", "SIZE", "CONTENT"], _content_rows(path, tree, everything), right=[1])
 
 
-def _summary(opened: Opened) -> dict[str, Any]:
-    return {
-        "source": opened.source,
-        "step": opened.step,
-        "time": opened.time,
-        "metrics": dict(opened.metrics),
-        "parts": opened.parts,
-        "nbytes": opened.nbytes,
-        "optimizer_state": any(_is_optimizer(node) for _, node in walk(opened.tree)),
-    }
-
-
-def _facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if summary["step"] is not None:
-        yield "step", str(summary["step"])
-    if summary["time"] is not None:
-        yield "saved", f"{datetime.datetime.fromtimestamp(summary['time']).astimezone():%Y-%m-%d %H:%M:%S %Z}"
-    yield "size", format_size(summary["nbytes"])
-    yield "optimizer state", "yes" if summary["optimizer_state"] else "no"
-    for name, value in summary["metrics"].items():
-        yield f"metric {name}", f"{value:.6g}"
+def _summary(opened: Opened) -> Summary:
+    return Summary(
+        source=opened.source,
+        step=opened.step,
+        time=opened.time,
+        metrics=dict(opened.metrics),
+        parts=opened.parts,
+        nbytes=opened.nbytes,
+        optimizer_state=any(_is_optimizer(node) for _, node in walk(opened.tree)),
+    )
 
 
 def _is_optimizer(node: Node) -> bool:
+    """A tracked optimizer is marked as one. A plain state dict is recognised by its keys."""
     if isinstance(node, State):
         return node.kind == "optimizer"
     return isinstance(node, Entries) and len(node.keys) < 8 and {"state", "param_groups"} <= fields(node).keys()
 
 
-def _child_rows(node: Node, depth: int, everything: bool) -> Iterator[list[str]]:
-    found = list(children(node))
-    nested = any(isinstance(unwrap(child), Entries) for _, child in found)
-    most = len(found) if everything else 3 if nested and depth > 1 and len(found) > 6 else _MOST_CHILDREN
-    for name, child in found[:most]:
-        yield from _rows(name, child, depth, everything)
-    if len(found) > most:
-        yield ["  " * depth + "...", "", f"{len(found) - most:,} more; --all shows them"]
+def _print_as_json(opened: Opened, summary: Summary, path: Path, tree: Node) -> None:
+    tensors = [
+        {"path": "/".join(at), "dtype": array.dtype, "shape": array.shape, "nbytes": array.nbytes}
+        for array, at in arrays(tree, path).items()
+    ]
+    nodes = {"/".join(at): node for at, node in walk(tree, path)}
+    values = {at: as_json_value(node) for at, node in nodes.items() if is_scalar(node)}
+    about = {name: as_json_value(opened.about_node(name)) for name in _ABOUT}
+    print_json(dataclasses.asdict(summary) | about | {"tensors": tensors, "values": values})
 
 
-def _rows(name: str, node: Node, depth: int, everything: bool) -> Iterator[list[str]]:
-    label, inner = "  " * depth + name, unwrap(node)
+def _summary_rows(summary: Summary) -> Iterator[tuple[str, str]]:
+    if summary.step is not None:
+        yield "step", str(summary.step)
+    if summary.time is not None:
+        yield "saved", f"{datetime.datetime.fromtimestamp(summary.time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    yield "size", format_size(summary.nbytes)
+    yield "optimizer state", "yes" if summary.optimizer_state else "no"
+    for name, value in summary.metrics.items():
+        yield f"metric {name}", f"{value:.6g}"
+
+
+def _print_about(opened: Opened, everything: bool) -> None:
+    max_text = None if everything else _MAX_TEXT
+    for name in _ABOUT:
+        node = opened.about_node(name)
+        if node is not None:
+            say()
+            rows = [[".".join(at), abridged(text, max_text)] for at, text in small_values(node)]
+            print_table([name.upper(), ""], rows)
+
+
+def _content_rows(path: Path, tree: Node, everything: bool) -> list[list[str]]:
+    if path:
+        return list(_node_rows(path[-1], tree, 0, everything))
+    rows = list(_child_rows(tree, 0, everything))
+    if not rows:  # The checkpoint is a single value, or an empty container.
+        rows = list(_node_rows("value", tree, 0, everything))
+    return rows
+
+
+def _node_rows(name: str, node: Node, depth: int, everything: bool) -> Iterator[list[str]]:
+    """Yield a row for the node, and then rows for what it contains."""
+    label = "  " * depth + name
+    inner = unwrap(node)
     if isinstance(inner, Array):
-        yield [label, format_size(inner.nbytes), f"{inner.dtype} {inner.shape}" + (", tied" if inner.tie else "")]
-    elif (text := inline(inner)) is not None:
-        yield [label, "", abridged(text, None if everything else _MOST_TEXT)]
-    else:
-        assert isinstance(inner, (Entries, Items))
-        held = arrays(inner)
-        kind = node.kind if isinstance(node, State) else inner.extra if isinstance(inner.extra, str) else inner.kind
-        size = format_size(sum({a.tie or a: a.nbytes for a in held}.values())) if held else ""
-        if inner.kind == "rows":
-            yield [label, size, f"{fields(inner).get('count')} items"]
-            return
-        yield [label, size, f"{kind}, {count(len(held), 'tensor')}" if held else kind]
-        yield from _child_rows(inner, depth + 1, everything)
+        tied = ", tied" if inner.tie else ""
+        yield [label, format_size(inner.nbytes), f"{inner.dtype} {inner.shape}{tied}"]
+        return
+    text = inline(inner)
+    if text is not None:
+        yield [label, "", abridged(text, None if everything else _MAX_TEXT)]
+        return
+    assert isinstance(inner, (Entries, Items))
+    tensors = arrays(inner)
+    sizes = {array.tie or array: array.nbytes for array in tensors}  # Tied tensors count once.
+    size = format_size(sum(sizes.values())) if tensors else ""
+    if inner.kind == "rows":
+        yield [label, size, f"{fields(inner).get('count')} items"]
+        return
+    kind = _kind_of(node, inner)
+    yield [label, size, f"{kind}, {count(len(tensors), 'tensor')}" if tensors else kind]
+    yield from _child_rows(inner, depth + 1, everything)
+
+
+def _kind_of(node: Node, inner: Entries | Items) -> str:
+    if isinstance(node, State):
+        return node.kind
+    if isinstance(inner.extra, str):
+        return inner.extra
+    return inner.kind
+
+
+def _child_rows(node: Node, depth: int, everything: bool) -> Iterator[list[str]]:
+    named = list(children(node))
+    shown = named if everything else named[: _max_children([child for _, child in named], depth)]
+    for name, child in shown:
+        yield from _node_rows(name, child, depth, everything)
+    if len(shown) < len(named):
+        yield ["  " * depth + "...", "", f"{len(named) - len(shown):,} more; --all shows them"]
+
+
+def _max_children(nodes: list[Node], depth: int) -> int:
+    """Many dicts deep in the tree tend to be alike, as an optimizer's state for each parameter is. A few will do."""
+    if depth > 1 and len(nodes) > 6 and any(isinstance(unwrap(node), Entries) for node in nodes):
+        return 3
+    return _MAX_CHILDREN

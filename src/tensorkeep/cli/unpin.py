@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, report
+from tensorkeep.cli.pin import pins_summary
 from tensorkeep.errors import NotFoundError, choices
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.resolve import split_source
@@ -21,10 +22,15 @@ def unpin(
     tensorkeep unpin runs/gpt2@paper-v1
     tensorkeep unpin runs/gpt2@1500 paper-v1
     """
-    at = split_source(source)[1]
+    _, at = split_source(source)
     checkpoint = Checkpoint(f"{source}@{name}" if name and at is None else source)
-    if (name := name or (at if at in checkpoint.pins else None)) is None:
-        raise NotFoundError(f"Name the pin to take from {checkpoint.source}. Its pins: {choices(checkpoint.pins)}.")
+    if not name:
+        if at is None or at not in checkpoint.pins:
+            raise NotFoundError(f"Name the pin to take from {checkpoint.source}. Its pins: {choices(checkpoint.pins)}.")
+        name = at
     checkpoint.unpin(name)
-    summary = {"source": checkpoint.source, "step": checkpoint.step, "pins": checkpoint.pins}
-    report(summary, f"{checkpoint.source}, step {checkpoint.step}, is no longer pinned as {name}.", as_json)
+    report(
+        pins_summary(checkpoint),
+        f"{checkpoint.source}, step {checkpoint.step}, is no longer pinned as {name}.",
+        as_json,
+    )
