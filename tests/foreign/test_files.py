@@ -31,7 +31,8 @@ def path(tmp_path):
 
 def varied():
     base, model = torch.arange(24.0).view(4, 6), network(0)
-    train_step(model, optimizer := torch.optim.Adam(model.parameters()))
+    optimizer = torch.optim.Adam(model.parameters())
+    train_step(model, optimizer)
     return {
         "state_dict": model.state_dict(),
         "optimizer": optimizer.state_dict(),
@@ -96,7 +97,8 @@ def test_the_tar_form_of_2017(path):
     value = b"\x80\x02}U\x01wctorch.nn.parameter\nParameter\n)R(U\x018QNN\x88\x89tbs."
     with tarfile.open(path, "w", format=tarfile.PAX_FORMAT) as tar:
         for name, data in {"sys_info": b"", "pickle": value, "tensors": tensors, "storages": storages}.items():
-            (info := tarfile.TarInfo(name)).size = len(data)
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
             tar.addfile(info, io.BytesIO(data))
     assert_same(tensorkeep.load(path), {"w": torch.nn.Parameter(torch.tensor([2.0, 3.0]))})
 
@@ -111,8 +113,10 @@ def test_a_whole_module_gives_its_state_dict(path, form):
         model.register_buffer("transient", torch.ones(1), persistent=False)
         model[0].parents = [model]
         torch.save(model, path, _use_new_zipfile_serialization=form == "zip")
+    elif form == "script":
+        torch.jit.script(model).save(path)
     else:
-        (torch.jit.script(model) if form == "script" else torch.jit.trace(model, torch.ones(2, 4))).save(path)
+        torch.jit.trace(model, torch.ones(2, 4)).save(path)
     assert_same(dict(tensorkeep.load(path)), dict(model.state_dict()))
 
 
@@ -163,10 +167,9 @@ def test_safetensors_alone_and_sharded(tmp_path):
 
 
 def test_stable_baselines(path):
-    torch.save(network(0).state_dict(), inner := io.BytesIO())
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("data", '{"gamma": 0.99}')
-        archive.writestr("policy.pth", inner.getvalue())
+        archive.writestr("policy.pth", saved(network(0).state_dict()))
     assert_same(tensorkeep.load(path), {"data": {"gamma": 0.99}, "policy": network(0).state_dict()})
 
 
@@ -188,19 +191,25 @@ def test_crcs_are_checked_when_weights_are_read_unless_there_are_none(path):
 
 
 def zipped(**members):
-    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():
             archive.writestr(name, content)
     return data.getvalue()
 
 
 def saved(value, **options):
-    torch.save(value, data := io.BytesIO(), **options)
+    data = io.BytesIO()
+    torch.save(value, data, **options)
     return data.getvalue()
 
 
 def doubling(levels):
-    return [inner := doubling(levels - 1), inner] if levels else []
+    """Return a list that pickles to a few bytes for each level, and doubles in size with each."""
+    value = []
+    for _ in range(levels):
+        value = [value, value]
+    return value
 
 
 @pytest.mark.parametrize(
@@ -228,7 +237,8 @@ def test_bad_files_get_their_cause(path, content, cause):
 
 
 def npz():
-    np.savez(data := io.BytesIO(), a=np.ones((2, 2), order="F"), b=np.array([None]))
+    data = io.BytesIO()
+    np.savez(data, a=np.ones((2, 2), order="F"), b=np.array([None]))
     return data.getvalue()
 
 
