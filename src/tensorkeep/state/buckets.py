@@ -1,6 +1,8 @@
-"""DDP sorts its gradient buckets after its first step, and their layout decides the last bit of each sum.
+"""Save and restore the order of the gradient buckets of `DistributedDataParallel` (DDP).
 
-A resumed run's first step is its DDP's first too, so it is shown the order that the saved one had found.
+DDP sorts its buckets after its first step, and their layout decides how each sum of gradients is rounded. A resumed
+run has a new DDP, whose first step would use the unsorted layout. To stay bit-identical with an unbroken run, the new
+DDP is given the order that the saved one had found.
 """
 
 import re
@@ -10,51 +12,75 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-_known: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+from tensorkeep.errors import StateWarning, warn
+from tensorkeep.values import private_torch
 
-
-def _wrappers(module: torch.nn.Module) -> list[Any]:
-    return [child for child in module.modules() if isinstance(child, DistributedDataParallel)]
+_known_orders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_already_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def bucket_orders(module: torch.nn.Module) -> dict[str, str] | None:
+    """The order of each DDP in the module that has one, or None if there are none."""
     orders = {}
-    for number, wrapper in enumerate(_wrappers(module)):
-        if order := _known.get(wrapper) or _logged_order(wrapper):
-            orders[f"buckets {number}"] = _known[wrapper] = order
+    for key, ddp in _wrappers(module).items():
+        try:
+            order = _order_of(ddp)
+        except private_torch.MissingFromTorch as error:
+            _warn_once(ddp, error)
+            continue
+        if order:
+            orders[key] = order
+            _known_orders[ddp] = order
     return orders or None
 
 
-def _logged_order(wrapper: Any) -> str | None:
-    if wrapper.logger is None or wrapper.static_graph or wrapper.find_unused_parameters:
-        return None
-    wrapper.logger.set_runtime_stats_and_log()  # DDP itself does this only as its next step begins
-    data = wrapper._get_ddp_logging_data()
-    order: str | None = data.get("rebuilt_per_bucket_param_indices")
-    return order or data.get("prev_iteration_grad_ready_order_indices")
-
-
 def replay_bucket_orders(module: torch.nn.Module, orders: dict[str, str]) -> None:
-    """Collective: it reduces one set of empty gradients. A communication hook might count that, so none may be set."""
-    for number, wrapper in enumerate(_wrappers(module)):
-        order = [int(index) for index in re.findall(r"\d+", orders.get(f"buckets {number}", ""))]
-        fixed = wrapper._has_rebuilt_buckets or wrapper.static_graph or wrapper.find_unused_parameters
-        if (
-            order
-            and not (fixed or wrapper._comm_hooks)
-            and sorted(order) == list(range(len(wrapper._build_params_for_reducer()[0])))
-        ):
-            _mark_ready(wrapper, order)
-            _known[wrapper] = orders[f"buckets {number}"]
+    """Give each DDP its saved order. Every rank must call this, because it reduces one set of empty gradients."""
+    for key, ddp in _wrappers(module).items():
+        try:
+            _replay(ddp, orders.get(key, ""))
+        except private_torch.MissingFromTorch as error:
+            _warn_once(ddp, error)
 
 
-def _mark_ready(wrapper: Any, order: list[int]) -> None:
-    if not (rebuilt := wrapper.reducer._rebuild_buckets()):  # it may have had its first step already
-        with torch.enable_grad():
-            wrapper.reducer.prepare_for_backward([])
-            trigger = torch.zeros((), requires_grad=True)  # the reducer only works inside a backward pass
-            trigger.register_hook(lambda _: [wrapper.reducer._autograd_hook(index) for index in order] and None)
-            trigger.backward()
-        rebuilt = wrapper.reducer._rebuild_buckets()
-    wrapper._has_rebuilt_buckets = rebuilt
-    wrapper.zero_grad(set_to_none=True)
+def _wrappers(module: torch.nn.Module) -> dict[str, Any]:
+    """Each DDP in the module, by the key under which its order is stored."""
+    wrappers = [child for child in module.modules() if isinstance(child, DistributedDataParallel)]
+    return {f"buckets {number}": ddp for number, ddp in enumerate(wrappers)}
+
+
+def _has_replayable_order(ddp: Any) -> bool:
+    return not (ddp.static_graph or ddp.find_unused_parameters)
+
+
+def _order_of(ddp: Any) -> str | None:
+    if ddp in _known_orders:
+        return _known_orders[ddp]
+    if not _has_replayable_order(ddp):
+        return None
+    return private_torch.logged_bucket_order(ddp)
+
+
+def _replay(ddp: Any, saved_order: str) -> None:
+    order = [int(index) for index in re.findall(r"\d+", saved_order)]
+    if not order or not _has_replayable_order(ddp) or private_torch.has_sorted_buckets(ddp):
+        return
+    if private_torch.has_communication_hook(ddp):  # The hook might count the empty gradients as a step.
+        return
+    if sorted(order) != list(range(private_torch.reduced_parameter_count(ddp))):
+        return
+    private_torch.sort_buckets(ddp, order)
+    ddp.zero_grad(set_to_none=True)
+    _known_orders[ddp] = saved_order
+
+
+def _warn_once(ddp: Any, error: private_torch.MissingFromTorch) -> None:
+    if ddp in _already_warned:
+        return
+    _already_warned.add(ddp)
+    warn(
+        StateWarning(
+            f"{error} The order of DDP's gradient buckets does not carry over, so a resumed run may differ from an "
+            "unbroken one by rounding."
+        )
+    )

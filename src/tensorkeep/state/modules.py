@@ -10,7 +10,7 @@ import torch
 from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, Text, fields, stored_shape, unwrap
 from tensorkeep.errors import MismatchError, choices
 from tensorkeep.state.buckets import replay_bucket_orders
-from tensorkeep.state.hooks import rehearse
+from tensorkeep.state.hooks import rehearse_load
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
 from tensorkeep.state.plan import MODULES, Plan, live_identity
 from tensorkeep.state.report import LoadReport
@@ -132,7 +132,7 @@ class _ModuleRestore:
                 stand_ins[key] = torch.empty(node.shape, dtype=atoms.torch_dtype(node.dtype), device="meta")
             else:
                 stand_ins[key] = self.live.get(key)
-        outcome = rehearse(self.module, stand_ins)
+        outcome = rehearse_load(self.module, stand_ins)
         if outcome is None:
             return None
         missing, unexpected = ({self.plain(key) for key in keys} for keys in outcome)

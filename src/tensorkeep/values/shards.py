@@ -1,4 +1,4 @@
-"""A `DTensor`'s share of its whole."""
+"""Which part of a `DTensor` this rank holds."""
 
 import math
 import sys
@@ -8,34 +8,43 @@ import torch
 
 from tensorkeep.blocks.boxes import Box
 from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.values import private_torch
 
-_boxes: dict[object, Box] = {}
-"""Layers repeat, and so do saves, while torch takes long enough over each box to show in the stall."""
+_box_cache: dict[object, Box] = {}
+"""Torch computes a box slowly enough to lengthen a save's pause, and the same boxes recur in every layer and save."""
 
 
 def is_sharded(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and if nobody has, there is no DTensor
+    # This module is slow to import, and no DTensor can exist unless somebody has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 def local_share(tensor: Any) -> tuple[torch.Tensor, Box]:
-    """This rank's tensor, and where it lies in the whole."""
-    local, mesh = tensor._local_tensor.detach(), tensor.device_mesh
-    if (coordinate := mesh.get_coordinate()) is None:
-        return local, ((0,) * tensor.dim(), (0,) * tensor.dim())
+    """This rank's tensor, and the box that it fills in the full tensor."""
+    local = private_torch.local_tensor(tensor).detach()
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:  # This rank is not in the mesh, so its box is empty.
+        zeros = (0,) * tensor.dim()
+        return local, (zeros, zeros)
     key = tensor.shape, tensor.placements, mesh.shape, tuple(coordinate), local.shape
-    if key not in _boxes:
-        _boxes[key] = _box_of(tensor)
-    return local, _boxes[key]
+    if key not in _box_cache:
+        _box_cache[key] = _compute_box(tensor, local)
+    return local, _box_cache[key]
 
 
-def _box_of(tensor: Any) -> Box:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+def shard_identity(tensor: Any) -> object:
+    """A key that is equal for two names of one tensor, even on a rank whose part of it is empty."""
+    local = private_torch.local_tensor(tensor)
+    return private_torch.storage_identity(local), local.storage_offset(), local.stride(), tensor.shape, tensor.dtype
 
+
+def _compute_box(tensor: Any, local: torch.Tensor) -> Box:
     if any(placement.is_partial() for placement in tensor.placements):
         raise UnsupportedValueError("it is a DTensor whose ranks hold partial sums. Redistribute it first")
-    sizes, offsets = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    if tuple(sizes) != tuple(tensor._local_tensor.shape) or not _is_one_box(tensor):
+    sizes, offsets = private_torch.local_shape_and_offset(tensor)
+    if tuple(sizes) != tuple(local.shape) or not _is_one_box(tensor):
         raise UnsupportedValueError(
             f"it is a DTensor placed as {tensor.placements}, whose share is not one box. Redistribute it first"
         )
@@ -43,19 +52,17 @@ def _box_of(tensor: Any) -> Box:
 
 
 def _is_one_box(tensor: Any) -> bool:
-    """A strided shard is one box only if later mesh dimensions make the split that it assumes."""
-    for at, placement in enumerate(tensor.placements):
-        later = [
-            tensor.device_mesh.size(n)
-            for n, other in enumerate(tensor.placements)
-            if n > at and getattr(other, "dim", None) == getattr(placement, "dim", -1)
+    """Whether this rank's part has no gaps.
+
+    A strided shard assumes that its dimension is also split into a certain number of pieces. It has no gaps only if
+    the later dimensions of the mesh really make that split.
+    """
+    for mesh_dim, placement in enumerate(tensor.placements):
+        later_splits = [
+            tensor.device_mesh.size(other_mesh_dim)
+            for other_mesh_dim, other in enumerate(tensor.placements)
+            if other_mesh_dim > mesh_dim and getattr(other, "dim", None) == getattr(placement, "dim", -1)
         ]
-        if getattr(placement, "split_factor", 1) not in (1, math.prod(later)):
+        if private_torch.split_factor(placement) not in (1, math.prod(later_splits)):
             return False
     return True
-
-
-def shard_identity(tensor: Any) -> object:
-    """Equal for two names of one tensor on every rank, even one whose share is empty."""
-    local = tensor._local_tensor
-    return local.untyped_storage()._cdata, local.storage_offset(), local.stride(), tensor.shape, tensor.dtype
