@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import choices
+from tensorkeep.values import private_torch
 from tensorkeep.values.classes import attributes_of
 from tensorkeep.values.keys import listed
 
@@ -32,7 +33,7 @@ class Attributes:
 
 
 class BundleBase:
-    """What capture and restore need of a `Bundle`, which itself needs them."""
+    """The part of `Bundle` that capture and restore use. They cannot import `Bundle`, because it imports them."""
 
     config: Any
 
@@ -40,45 +41,63 @@ class BundleBase:
         raise NotImplementedError
 
 
-def selected(attributes: Attributes) -> dict[str, Any]:
-    """The attributes that count, with their values."""
-    everything = _attributes(attributes.obj)
-    return {name: value for name, value in everything.items() if covers(attributes, name)}
+def without_config(bundle_attributes: dict[str, Any]) -> dict[str, Any]:
+    """A bundle's config is not among its state. It is stored separately, with its secrets removed."""
+    return {name: value for name, value in bundle_attributes.items() if name != "config"}
 
 
-def unknown_names(attributes: Attributes) -> str | None:
-    """A misspelt `only` would save nothing of what was meant."""
-    everything = _attributes(attributes.obj)
-    unknown = [name for name in attributes._only or () if not fnmatch.filter(everything, name.partition(".")[0])]
-    return f"only= names {choices(unknown)}, but its attributes are {choices(everything)}" if unknown else None
+def selected(selection: Attributes) -> dict[str, Any]:
+    """The attributes that `only` and `exclude` let through, with their values."""
+    everything = _all_attributes(selection.obj)
+    return {name: value for name, value in everything.items() if is_selected(selection, name)}
 
 
-def covers(attributes: Attributes, name: str) -> bool:
-    if any(fnmatch.fnmatchcase(name, pattern) for pattern in attributes._exclude):
+def is_selected(selection: Attributes, name: str) -> bool:
+    if any(fnmatch.fnmatchcase(name, pattern) for pattern in selection._exclude):
         return False
-    return attributes._only is None or any(fnmatch.fnmatchcase(name, p.partition(".")[0]) for p in attributes._only)
+    if selection._only is None:
+        return True
+    return any(fnmatch.fnmatchcase(name, _first_name(pattern)) for pattern in selection._only)
 
 
-def inner(attributes: Attributes, name: str, helper: object) -> Attributes:
-    """The selection for the helper object in one attribute."""
+def describe_unknown_names(selection: Attributes) -> str | None:
+    """A complaint about the patterns in `only` that match nothing, since a misspelt one would silently save nothing."""
+    if selection._only is None:
+        return None
+    everything = _all_attributes(selection.obj)
+    unknown = [pattern for pattern in selection._only if not fnmatch.filter(everything, _first_name(pattern))]
+    if not unknown:
+        return None
+    return f"only= names {choices(unknown)}, but its attributes are {choices(everything)}"
 
-    def below(patterns: list[str]) -> list[str]:
-        split = (pattern.partition(".") for pattern in patterns)
-        return [rest for first, _, rest in split if fnmatch.fnmatchcase(name, first)]
 
-    only = below(attributes._only or [])
-    return Attributes(helper, only=only if only and all(only) else None, exclude=below(attributes._exclude))
+def nested_selection(selection: Attributes, name: str, helper: object) -> Attributes:
+    """The selection for the helper object in one attribute. In the attribute `buffer`, `buffer.lock` becomes `lock`."""
+    only = _patterns_below(name, selection._only or [])
+    exclude = _patterns_below(name, selection._exclude)
+    if not only or "" in only:  # A pattern that ends at this attribute selects all of it.
+        return Attributes(helper, exclude=exclude)
+    return Attributes(helper, only=only, exclude=exclude)
 
 
-def _attributes(obj: object) -> dict[str, Any]:
-    if isinstance(obj, BundleBase):  # its config is stored apart, without secrets
-        return {name: value for name, value in attributes_of(obj).items() if name != "config"}
-    if not isinstance(obj, torch.nn.Module):
-        return attributes_of(obj)
-    own = {name: value for name, value in vars(obj).items() if name not in _module_internals()}
-    return {**obj._parameters, **obj._buffers, **obj._modules, **own}
+def _first_name(pattern: str) -> str:
+    return pattern.partition(".")[0]
+
+
+def _patterns_below(name: str, patterns: list[str]) -> list[str]:
+    return [pattern.partition(".")[2] for pattern in patterns if fnmatch.fnmatchcase(name, _first_name(pattern))]
+
+
+def _all_attributes(obj: object) -> dict[str, Any]:
+    if isinstance(obj, BundleBase):
+        return without_config(attributes_of(obj))
+    if isinstance(obj, torch.nn.Module):
+        own = {name: value for name, value in vars(obj).items() if name not in _module_internals()}
+        return private_torch.registered_members(obj) | own
+    return attributes_of(obj)
 
 
 @functools.cache
 def _module_internals() -> frozenset[str]:
+    """The attributes that torch gives every module."""
     return frozenset(vars(torch.nn.Module()))

@@ -1,10 +1,10 @@
-"""Take the state of live objects, wherever in a value they stand."""
+"""Encode a value that may hold live objects at any depth. Each live object is stored as its state."""
 
 import collections
 import contextlib
 import enum
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,33 +13,41 @@ import torch
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.tree import Array, Entries, Node, State
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.state import attributes, generators
+from tensorkeep.state import attributes, generators, graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
-from tensorkeep.state.kinds import class_kind, is_code, is_helper, kind_of
+from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.optimizers import describe_parameters, local_optimizer, settings_of
 from tensorkeep.state.wrappers import ParameterNames, unwrapper
+from tensorkeep.values import private_torch
 from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 from tensorkeep.values.encode import Encoder
 from tensorkeep.values.settings import config_node
 
 _DATA = (int, float, complex, str, bytes, enum.Enum, np.ndarray, np.generic, torch.Tensor)
+_DATA_CONTAINERS = (list, tuple, dict)
+_DATA_SEARCH = graph.Search(lambda value: type(value) in _DATA_CONTAINERS, max_depth=4)
 
 
 class Capture(Encoder):
+    """An encoder that also takes live objects, and the helper objects and code inside them."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.watch = "nan"  # a bare tensor may be a weight or a mask, and only the mask may hold infinity
+        self.watch = "nan"  # A tensor outside any module may be a mask, in which infinity is normal.
         self._names = ParameterNames()
         self._optimizers: list[tuple[State, torch.optim.Optimizer]] = []
-        self._inside_object = False
-        self._exclusion: tuple[str, ...] | None = None
+        self._inside_live_object = False
+        self._excludable_path: tuple[str, ...] | None = None
+        """The attribute names by which the user could exclude what is being encoded, for an error to suggest."""
 
     def draft(self, value: Any) -> Draft:
         draft = super().draft(value)
-        for node, optimizer in self._optimizers:  # last, since an optimizer may come before its model
-            node.parameters, node.settings = describe_parameters(optimizer, self._names), settings_of(optimizer)
+        # An optimizer may come before its model, so its parameters' names are known only now.
+        for node, optimizer in self._optimizers:
+            node.parameters = describe_parameters(optimizer, self._names)
+            node.settings = settings_of(optimizer)
         return draft
 
     def is_plain(self, cls: type) -> bool:
@@ -51,17 +59,18 @@ class Capture(Encoder):
         return super().tensor(tensor)
 
     def sequence(self, value: Any) -> Node:
-        """A fresh object's buffer is empty, so what fills one is stored with its class, from which to build it."""
-        if self._inside_object and value and is_helper(value[0]):
-            cls, name = type(value[0]), class_name(type(value[0]))
-            if class_kind(cls) is None and not hasattr(cls, "__getattr__") and _are_data(cls, value):
-                records = (Opaque(name, attributes_of(item)) for item in value)
-                value = list(records) if type(value) is list else collections.deque(records, value.maxlen)
+        """Helper objects that fill a buffer are stored with their class's name.
+
+        Other helpers are restored in place. These cannot be, because a fresh object's buffer is empty.
+        """
+        if self._inside_live_object and _is_buffer_of_records(value):
+            name = class_name(type(value[0]))
+            records = (Opaque(name, attributes_of(item)) for item in value)
+            value = list(records) if type(value) is list else collections.deque(records, value.maxlen)
         return super().sequence(value)
 
     def instance(self, value: Any) -> Node:
-        described = describe_class(type(value))
-        kind = None if described and described[0] == "custom" else kind_of(value)
+        kind = None if _has_custom_encoding(value) else kind_of(value)
         if kind == "generator":
             return State(kind, self.encode(generators.state_of(value)))
         if isinstance(value, BundleBase):
@@ -69,31 +78,28 @@ class Capture(Encoder):
         if kind == "attributes":
             return self._attributes(value, ())
         if kind:
-            with self._inside():
-                if kind == "module":
-                    return self._module(value)
-                node = State(kind, self.encode((local_optimizer(value) if kind == "optimizer" else value).state_dict()))
-            if kind == "optimizer":
-                self._optimizers.append((node, local_optimizer(value)))
-            return node
-        if self._inside_object and is_helper(value):
+            with self._in_live_object():
+                return self._state_dict(value, kind)
+        if self._inside_live_object and is_helper(value):
             return self._attributes(Attributes(value), None)
-        if self._inside_object and is_code(value):
+        if self._inside_live_object and is_code(value):
             return _reference(value)
         return super().instance(value)
 
     def cycle(self, value: Any) -> Node:
-        """A helper's reference back to its owner is the same after a restore in place."""
-        return _reference(value) if kind_of(value) or is_helper(value) else super().cycle(value)
+        """A helper may refer back to its owner. That reference is still right after a restore in place."""
+        if kind_of(value) or is_helper(value):
+            return _reference(value)
+        return super().cycle(value)
 
     def way_out(self, value: Any) -> str:
-        if not self._inside_object and is_helper(value):
+        if not self._inside_live_object and is_helper(value):
             return f"Wrap it in tensorkeep.Attributes, or call tensorkeep.register({type(value).__name__})"
         return super().way_out(value)
 
     def refusal(self, cause: str) -> UnsupportedValueError:
-        if self._exclusion:
-            names = dict.fromkeys([".".join(self._exclusion), self._exclusion[0]])
+        if self._excludable_path:
+            names = dict.fromkeys([".".join(self._excludable_path), self._excludable_path[0]])
             cause += ". To leave it out, give Attributes " + " or ".join(f"exclude=[{name!r}]" for name in names)
         return super().refusal(cause)
 
@@ -101,73 +107,119 @@ class Capture(Encoder):
         return "/".join(map(str, self.path))
 
     @contextlib.contextmanager
-    def _inside(self) -> Iterator[None]:
-        outer = self._inside_object, self.watch
-        self._inside_object, self.watch = True, None
+    def _in_live_object(self) -> Iterator[None]:
+        outer = self._inside_live_object, self.watch
+        self._inside_live_object, self.watch = True, None
         yield
-        self._inside_object, self.watch = outer
+        self._inside_live_object, self.watch = outer
+
+    def _state_dict(self, live: Any, kind: Kind) -> State:
+        if kind == "module":
+            return self._module(live)
+        if kind == "optimizer":
+            optimizer = local_optimizer(live)
+            node = State(kind, self.encode(optimizer.state_dict()))
+            self._optimizers.append((node, optimizer))
+            return node
+        return State(kind, self.encode(live.state_dict()))
 
     def _module(self, module: torch.nn.Module) -> State:
         self._names.add_module(self._path_text(), module)
-        state, unwrap = module.state_dict(), unwrapper(module)
-        plain: Any = collections.OrderedDict((unwrap(key), value) for key, value in state.items())
-        if hasattr(state, "_metadata"):  # a wrapper comes before what it wraps, which so has the last word
-            plain._metadata = collections.OrderedDict((unwrap(key), value) for key, value in state._metadata.items())
-        node = self.encode(plain)
+        unwrap = unwrapper(module)
+        node = self.encode(_with_unwrapped_keys(module.state_dict(), unwrap))
         assert isinstance(node, Entries)
         saved = dict(zip(node.keys, node.values, strict=True))
         for name, parameter in module.named_parameters():
-            if isinstance(array := saved.get(unwrap(name)), Array):
+            array = saved.get(unwrap(name))
+            if isinstance(array, Array):
                 self.mark_parameter(array, parameter)
         return State("module", node, settings=bucket_orders(module))
 
-    def _attributes(self, selection: Attributes, dotted: tuple[str, ...] | None) -> State:
-        """`dotted` leads here from the user's `Attributes`, by attributes alone. Only then can `exclude` name it."""
-        if problem := attributes.unknown_names(selection):
+    def _attributes(self, selection: Attributes, attribute_path: tuple[str, ...] | None) -> State:
+        """Encode the selected attributes of an object.
+
+        `attribute_path` holds the names that lead here from the user's `Attributes`. It is None if the way here
+        passes through anything other than attributes, because `exclude` cannot name such a place.
+        """
+        problem = attributes.describe_unknown_names(selection)
+        if problem:
             raise self.refusal(problem)
         self.check_depth()
-        outer, entered = self._exclusion, {id(selection.obj)} - self.active
-        self.active |= entered
+        outer_path = self._excludable_path
+        was_active = id(selection.obj) in self.active
+        self.active.add(id(selection.obj))
         node = Entries("dict", [], [])
-        with self._inside():
+        with self._in_live_object():
             for name, value in attributes.selected(selection).items():
                 if is_code(value):
                     continue
-                further = None if dotted is None else (*dotted, name)
-                self._exclusion = further or outer
+                inner_path = None if attribute_path is None else (*attribute_path, name)
+                self._excludable_path = inner_path or outer_path
                 self.path.append(name)
                 node.keys.append(name)
-                if is_helper(value) and not kind_of(value) and id(value) not in self.active:
-                    node.values.append(self._attributes(attributes.inner(selection, name, value), further))
-                elif type(value) is collections.defaultdict and is_code(value.default_factory):
-                    node.values.append(self.encode(_without_code(value)))
-                else:
-                    node.values.append(self.encode(value))
+                node.values.append(self._attribute(selection, name, value, inner_path))
                 self.path.pop()
-        self.active -= entered
-        self._exclusion = outer
+        if not was_active:
+            self.active.discard(id(selection.obj))
+        self._excludable_path = outer_path
         config = config_node(selection.obj.config) if isinstance(selection.obj, BundleBase) else None
         return State("attributes", node, config=config)
 
-
-def _are_data(cls: type, items: Iterable[Any]) -> bool:
-    """Whether all are of one class, and hold neither code nor other objects."""
-    return all(type(item) is cls and all(map(_is_data, attributes_of(item).values())) for item in items)
-
-
-def _is_data(value: Any, depth: int = 0) -> bool:
-    if type(value) in (list, tuple, dict):
-        inside = value.values() if type(value) is dict else value
-        return depth < 4 and all(_is_data(item, depth + 1) for item in inside)
-    return value is None or isinstance(value, _DATA)
+    def _attribute(self, selection: Attributes, name: str, value: Any, attribute_path: tuple[str, ...] | None) -> Node:
+        if is_plain_helper(value) and id(value) not in self.active:
+            return self._attributes(attributes.nested_selection(selection, name, value), attribute_path)
+        if _has_unstorable_factory(value):
+            return self.encode(dict(value))  # The restore is in place, so the live dict keeps its factory.
+        return self.encode(value)
 
 
-def _without_code(table: collections.defaultdict[Any, Any]) -> dict[Any, Any]:
-    """A restore in place leaves the live table its factory."""
-    return table if table.default_factory in DEFAULT_FACTORIES.values() else dict(table)
+def _has_custom_encoding(value: Any) -> bool:
+    """Whether the user has registered its class with `encode=`, which then takes the place of its state dict."""
+    described = describe_class(type(value))
+    return described is not None and described[0] == "custom"
+
+
+def _has_unstorable_factory(value: Any) -> bool:
+    if type(value) is not collections.defaultdict:
+        return False
+    return is_code(value.default_factory) and value.default_factory not in DEFAULT_FACTORIES.values()
+
+
+def _with_unwrapped_keys(state: dict[str, Any], unwrap: Callable[[str], str]) -> dict[str, Any]:
+    unwrapped = collections.OrderedDict((unwrap(key), value) for key, value in state.items())
+    metadata = private_torch.metadata_of(state)
+    if metadata is not None:
+        # A wrapper and the module in it get the same key. The module comes later, so its entry wins.
+        metadata = collections.OrderedDict((unwrap(key), value) for key, value in metadata.items())
+        private_torch.set_metadata(unwrapped, metadata)
+    return unwrapped
+
+
+def _is_buffer_of_records(items: Any) -> bool:
+    """Whether the items are helper objects of one class that hold only data, as a replay buffer's transitions do."""
+    if not items or not is_helper(items[0]):
+        return False
+    cls = type(items[0])
+    if class_kind(cls) is not None or hasattr(cls, "__getattr__"):
+        return False
+    if any(type(item) is not cls for item in items):
+        return False
+    return _are_data(value for item in items for value in attributes_of(item).values())
+
+
+def _are_data(values: Iterable[Any]) -> bool:
+    """Whether these are numbers, text, arrays and shallow containers of those, with no code and no other objects."""
+    for value, _, depth in graph.walk(values, _DATA_SEARCH):
+        if type(value) in _DATA_CONTAINERS:
+            if depth == _DATA_SEARCH.max_depth:
+                return False
+        elif not isinstance(value, _DATA):
+            return False
+    return True
 
 
 def _reference(value: Any) -> Entries:
-    """Stands for something that a restore leaves as the live object has it."""
-    named = isinstance(value, (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType))
-    return Entries("reference", [], [], class_name(value if named and hasattr(value, "__qualname__") else type(value)))
+    """A node that stores only a name. It stands for something that a restore leaves as the live object has it."""
+    is_named = isinstance(value, (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType))
+    named = value if is_named and hasattr(value, "__qualname__") else type(value)
+    return Entries("reference", [], [], class_name(named))

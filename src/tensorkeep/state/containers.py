@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from tensorkeep.blocks.tree import Entries, Items, Node, Path, arrays
-from tensorkeep.state.kinds import NAMESPACES, has_fields, kind_of
+from tensorkeep.state.kinds import NAMESPACES, has_settable_fields, kind_of
 from tensorkeep.state.plan import Plan
 from tensorkeep.values import classes
 from tensorkeep.values.containers import MAPPINGS, SEQUENCES
@@ -36,7 +36,7 @@ class Containers:
             value = MAPPINGS[node.kind](entries, decoder.value(node.extra))
         elif isinstance(node, Entries) and stores_fields(node, live):
             entries = self._entries(classes.attributes_of(live), node, path, in_place)
-            if in_place and has_fields(live):
+            if in_place and has_settable_fields(live):
                 self._claimed[id(live)] = live, node
                 for name, item in entries.items():
                     self._plan.later(functools.partial(set_attribute, live, name, item))

@@ -1,10 +1,15 @@
-"""Which objects are live: restored in place from their state, where a value is simply replaced."""
+"""Tell apart the sorts of object that a save and a restore meet.
+
+- A **live object**, such as a module, has a `Kind`. Its state is saved, and a restore loads that back into it.
+- A **value**, such as a number or a tuple, is saved as it is, and a restore may replace it.
+- A **helper** is an instance of an ordinary Python class that is not registered. Its attributes are its state.
+- **Code**, such as a function, is never saved. A restore leaves it as it is.
+"""
 
 import argparse
 import collections
 import contextlib
 import dataclasses
-import itertools
 import random
 import types
 from collections.abc import Iterator
@@ -13,8 +18,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from tensorkeep.state.attributes import Attributes, BundleBase, selected
-from tensorkeep.values.classes import attributes_of, describe_class, is_plain_class
+from tensorkeep.state import graph
+from tensorkeep.state.attributes import Attributes, BundleBase
+from tensorkeep.values.classes import describe_class, is_plain_class
 from tensorkeep.values.config import Config
 from tensorkeep.values.encode import has_rule
 
@@ -39,53 +45,66 @@ def class_kind(cls: type) -> Kind | None:
 
 
 def kind_of(value: Any) -> Kind | None:
+    """The kind of a live object, or None for anything else."""
     kind = class_kind(type(value))
     if kind is None and is_helper(value):
-        # Wrappers forward these two through `__getattr__`.
+        # A wrapper's class may lack these two methods, and forward them through `__getattr__`.
         with contextlib.suppress(AttributeError, KeyError):
-            return "object" if callable(value.state_dict) and callable(value.load_state_dict) else None
+            if callable(value.state_dict) and callable(value.load_state_dict):
+                return "object"
     return kind
 
 
 def is_helper(value: Any) -> bool:
-    """An ordinary object, which is its attributes but has no rule as a value."""
+    """Whether this is an ordinary Python object that the encoder has no rule for. A live object can be one too."""
     cls = type(value)
     return not has_rule(cls) and is_plain_class(cls) and describe_class(cls) is None
 
 
+def is_plain_helper(value: Any) -> bool:
+    """Whether this is a helper and not a live object, so that only its attributes can give its state."""
+    return is_helper(value) and kind_of(value) is None
+
+
 def is_code(value: Any) -> bool:
-    """An object with `__call__` and attributes, such as a running normalizer, is state like any other."""
+    """Whether this is a function or the like. A callable object with attributes, such as a normalizer, is not."""
     cls = type(value)
     return callable(value) and not (has_rule(cls) or kind_of(value) or is_helper(value) or describe_class(cls))
 
 
 def is_trackable(value: Any) -> bool:
-    """Whether a restore can reach the user through this object."""
+    """Whether a restore can change this object in place, so that the user's reference to it sees the result."""
     mutable = isinstance(value, (torch.Tensor, np.ndarray, dict, list, set, collections.deque))
-    return mutable or kind_of(value) is not None or has_fields(value)
+    return mutable or kind_of(value) is not None or has_settable_fields(value)
 
 
-def has_fields(value: Any) -> bool:
-    """Whether it is stored by fields that can be set."""
+def has_settable_fields(value: Any) -> bool:
+    """Whether this is a namespace, an instance of a registered class, or a dataclass that is not frozen."""
     if isinstance(value, NAMESPACES):
         return True
-    kind = (describe_class(type(value)) or ("",))[0]
-    return kind == "object" or (kind == "dataclass" and not value.__dataclass_params__.frozen)
+    described = describe_class(type(value))
+    if described is None:
+        return False
+    stored_as, _ = described
+    if stored_as == "dataclass":
+        return not value.__dataclass_params__.frozen
+    return stored_as == "object"
 
 
-def classes_in(live: Any, depth: int = 0) -> Iterator[type]:
-    """The classes that a live object holds anywhere. They are safe to build, registered or not."""
-    inside: Any = ()
-    if isinstance(live, Attributes):
-        inside = selected(live).values()
-    elif isinstance(live, dict):
-        inside = [*itertools.islice(live, 100), *itertools.islice(live.values(), 1000)]
-    elif isinstance(live, (list, tuple, set, frozenset, collections.deque)):
-        inside = itertools.islice(live, 20)
-    elif is_helper(live) or dataclasses.is_dataclass(live) or isinstance(live, NAMESPACES):
-        inside = () if kind_of(live) or isinstance(live, type) else attributes_of(live).values()
-    cls = live if isinstance(live, type) else type(live)
-    if describe_class(cls) or is_helper(live):
-        yield cls
-    for item in inside if depth < 6 else ():
-        yield from classes_in(item, depth + 1)
+def _may_hold_classes(value: Any) -> bool:
+    if isinstance(value, (Attributes, dict, *graph.COLLECTIONS)):
+        return True
+    is_record = is_helper(value) or dataclasses.is_dataclass(value) or isinstance(value, NAMESPACES)
+    return is_record and kind_of(value) is None and not isinstance(value, type)
+
+
+# The items of a long container are usually all alike, so its first few are enough.
+_CLASS_SEARCH = graph.Search(_may_hold_classes, max_depth=6, max_items=20, max_values=1000, max_keys=100)
+
+
+def classes_in(live: Any) -> Iterator[type]:
+    """The user's classes that a live object already holds. A restore may build these even if they are unregistered."""
+    for value, _, _ in graph.walk([live], _CLASS_SEARCH):
+        cls = value if isinstance(value, type) else type(value)
+        if describe_class(cls) or is_helper(value):
+            yield cls

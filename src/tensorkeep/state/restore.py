@@ -153,11 +153,11 @@ class Restore:
                 UserWarning(f"{path_text(path)} was saved without {new}, which keep their live values.")
             )
         for name, child in stored.items():
-            if not attributes.covers(selection, name):
+            if not attributes.is_selected(selection, name):
                 continue
             live = current.get(name)
             if is_helper(live) and not kind_of(live) and isinstance(child, State):
-                self._attributes(attributes.inner(selection, name, live), child, (*path, name))
+                self._attributes(attributes.nested_selection(selection, name, live), child, (*path, name))
             else:
                 self._attribute(selection.obj, name, current, child, path)
 

@@ -12,12 +12,12 @@ from tensorkeep.state.generators import state_of
 from tensorkeep.state.loader.position import Position, is_stateful, rank
 from tensorkeep.state.loader.randomness import (
     PrivateRandomness,
-    continued,
+    continued_from,
     derive,
     generators_in,
-    rewind,
+    reseed_for_epoch,
     seeded,
-    turn_to,
+    set_states,
 )
 from tensorkeep.state.loader.workers import inner_loader
 
@@ -46,7 +46,7 @@ class _Stream(IterableDataset[Any]):
         if self._counts[worker] > self._counts[-1] and self._counts[worker] == max(self._counts):
             yield None
         # Workers may shuffle alike and then take their shares, so the data set's generators get no seed per worker.
-        turn_to(self._epoch, streams := _generators_of(self.dataset))
+        reseed_for_epoch(self._epoch, streams := _generators_of(self.dataset))
         own = [generator for generator in generators_in(self._collate) if generator not in streams]
         with seeded(derive(self._seed, worker), own):
             samples = iter(self.dataset)
@@ -77,13 +77,13 @@ class StreamedPasses:
         counts = list(detail["counts"]) if stateful else [0] * len(detail["counts"])
         stream = _Stream(self._loader, position.epoch, seed, counts, list(detail["states"]), list(detail["ended"]))
         own, states = _generators_of(self._dataset), list(detail.get("generators", ()))
-        with continued(own, states):
+        with continued_from(own, states):
             if hasattr(self._dataset, "set_epoch"):
                 self._dataset.set_epoch(position.epoch)
             made = filter(None, inner_loader(self._loader, stream, None, seed))
         rest = itertools.islice(made, 0 if stateful else position.batches, None)
         while True:
-            with continued(own, states):
+            with continued_from(own, states):
                 if (item := next(rest, None)) is None:
                     return
             worker, state, ended, batch = item
@@ -132,7 +132,7 @@ class ReplayedPasses:
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         position.detail = self.detail(position)
-        rewind(self._generators(), position.detail["generators"])
+        set_states(self._generators(), position.detail["generators"])
         for loader in self._loaders():
             vars(loader)["_iterator"] = None  # persistent workers would carry their generators into this epoch
         for target in (self._loader, getattr(self._loader, "sampler", None)):
