@@ -1,4 +1,4 @@
-"""Where a loader is."""
+"""A loader's position in its data, and what each way of making passes must provide."""
 
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -12,26 +12,26 @@ class Position:
     seed: int
     epoch: int = 0
     batches: int = 0
-    """Handed to the training in this epoch; what workers have fetched ahead does not count."""
+    """How many batches the training has taken in this epoch. Those that workers have fetched ahead do not count."""
     detail: dict[str, Any] = field(default_factory=dict)
-    """What this kind of pass needs to go on. It is empty until the epoch begins."""
+    """Whatever else this kind of pass needs in order to continue. It is empty until the epoch begins."""
 
 
 class Passes(Protocol):
     def remaining(self, position: Position) -> Generator[Any, None, None]:
-        """The rest of the epoch. Keeps `position.detail` up to date with each batch that it yields."""
+        """Yield the rest of the epoch, and keep `position.detail` up to date with each batch."""
 
     def detail(self, position: Position) -> dict[str, Any]:
-        """What to save."""
+        """The detail to save with this position."""
 
     def adopt(self, position: Position) -> None:
         """Take up a saved position, adapting it if the loader has changed."""
 
 
 def rank() -> int:
-    return (
-        torch.distributed.get_rank() if torch.distributed.is_available() and torch.distributed.is_initialized() else 0
-    )
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return 0
 
 
 def is_stateful(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""`ResumableLoader`."""
+"""`ResumableLoader`: a `DataLoader` that can be saved and resumed in the middle of an epoch."""
 
 import operator
 from collections.abc import Generator, Iterator
@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from tensorkeep.errors import CheckpointError, MismatchError, warn
+from tensorkeep.errors import CheckpointError, MismatchError, UsageWarning, warn
 from tensorkeep.state.loader.indexed import IndexedPasses
 from tensorkeep.state.loader.position import Passes, Position
-from tensorkeep.state.loader.streamed import ReplayedPasses, StreamedPasses
+from tensorkeep.state.loader.replayed import ReplayedPasses
+from tensorkeep.state.loader.streamed import StreamedPasses
 
 
 class ResumableLoader:
@@ -27,10 +28,9 @@ class ResumableLoader:
         if not isinstance(loader, DataLoader):
             raise TypeError(f"ResumableLoader wraps a DataLoader, not a {type(loader).__name__}.")
         self.loader = loader
-        # Drawn once, so that the script's seed decides the order, and two loaders differ.
-        seed = int(
-            torch.randint(2**62, (), generator=loader.generator, device=getattr(loader.generator, "device", "cpu"))
-        )
+        # The seed is drawn rather than fixed, so that the script's seed decides the order and two loaders differ.
+        device = getattr(loader.generator, "device", "cpu")
+        seed = int(torch.randint(2**62, (), generator=loader.generator, device=device))
         self._position = Position(seed)
         self._passes: Passes
         if type(loader).__iter__ is not DataLoader.__iter__:
@@ -61,22 +61,26 @@ class ResumableLoader:
         return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        # A resume on the last batch rightly finds nothing left, but it has no pass under way.
-        begun, empty = self._pass is not None, True
-        for batch in self._rest():
-            empty = False
+        # After a resume on an epoch's last batch the pass is rightly empty. No pass is under way in that case.
+        was_under_way = self._pass is not None
+        is_empty = True
+        for batch in self._rest_of_epoch():
+            is_empty = False
             yield batch
-        if begun and empty:
+        if was_under_way and is_empty:
             warn(
-                "This pass is empty: the one before took every batch but did not run to its end, as with zip() or "
-                "islice(). Call set_epoch(epoch) at the start of each epoch."
+                UsageWarning(
+                    "This pass is empty: the one before took every batch but did not run to its end, as with zip() or "
+                    "islice(). Call set_epoch(epoch) at the start of each epoch."
+                )
             )
 
-    def _rest(self) -> Iterator[Any]:
-        # One pass serves every iterator, so that a `break` loses no prefetched batch and restarts no worker.
+    def _rest_of_epoch(self) -> Iterator[Any]:
+        # All iterators share one pass, so that a `break` loses no prefetched batch and restarts no worker.
         position = self._position
         while self._position is position:
-            self._pass = self._pass or self._passes.remaining(position)
+            if self._pass is None:
+                self._pass = self._passes.remaining(position)
             try:
                 batch = next(self._pass)
             except StopIteration:
@@ -89,8 +93,8 @@ class ResumableLoader:
             yield batch
 
     def __next__(self) -> Any:
-        for _ in range(2):
-            for batch in self._rest():
+        for _ in range(2):  # The current epoch may have nothing left, but the next must have a batch.
+            for batch in self._rest_of_epoch():
                 return batch
         raise CheckpointError("The loader gives no batch in a whole epoch. Is the data set smaller than one batch?")
 
