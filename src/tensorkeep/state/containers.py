@@ -1,8 +1,11 @@
-"""Plan the restore of dicts, lists and objects that are stored by their fields, around whatever they hold."""
+"""Plan the restore of containers: dicts, sequences, and objects that are stored by their fields.
+
+A container cannot simply be replaced by the stored one, because it may hold live objects that are restored in place.
+"""
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import msgspec
@@ -15,57 +18,67 @@ from tensorkeep.values import classes
 from tensorkeep.values.containers import MAPPINGS, SEQUENCES
 
 _DICTS = ("dict", "OrderedDict", "Counter", "defaultdict")
+_NAMESPACES = ("Namespace", "SimpleNamespace", "Config")
+_SEQUENCES = ("list", "tuple", "deque")
 
 
-class Containers:
-    def __init__(self, plan: Plan, slot: Callable[..., Any]) -> None:
-        """`slot` is `Restore.slot`, for the contents."""
-        self._plan, self._slot = plan, slot
+class ContainerRestore:
+    def __init__(self, plan: Plan, restore_value: Callable[..., Any]) -> None:
+        """`restore_value` is `Restore.value`, which is called for everything that a container holds."""
+        self._plan = plan
+        self._restore_value = restore_value
         self._claimed: dict[int, tuple[Any, Node]] = {}
+        """The live containers that will be changed in place, each with the node that it takes, by id."""
 
     def restore(self, live: Any, node: Entries | Items, path: Path, in_place: bool) -> Any:
-        """What should stand where `live` does. One live container cannot take two different values."""
+        """Returns what should take the place of `live`, which is `live` itself if it can be changed in place."""
         if in_place and id(live) in self._claimed:
-            return live if _one_value(self._claimed[id(live)][1], node) else self._container(live, node, path, False)
-        return self._container(live, node, path, in_place)
-
-    def _container(self, live: Any, node: Entries | Items, path: Path, in_place: bool) -> Any:
-        decoder = self._plan.decoder
-        if isinstance(node, Entries) and node.kind in _DICTS and isinstance(live, dict):
-            entries = self._entries(live, node, path, in_place)
-            value = MAPPINGS[node.kind](entries, decoder.value(node.extra))
-        elif isinstance(node, Entries) and stores_fields(node, live):
-            entries = self._entries(classes.attributes_of(live), node, path, in_place)
-            if in_place and has_settable_fields(live):
-                self._claimed[id(live)] = live, node
-                for name, item in entries.items():
-                    self._plan.later(functools.partial(set_attribute, live, name, item))
+            _, earlier_node = self._claimed[id(live)]
+            if _may_be_one_object(earlier_node, node):
                 return live
-            is_namespace = node.kind in MAPPINGS
-            return (
-                MAPPINGS[node.kind](entries, None)
-                if is_namespace
-                else decoder.builder(node.kind, str(node.extra), node)(entries)
-            )
-        elif (
-            isinstance(node, Items)
-            and node.kind in ("list", "tuple", "deque")
-            and type(live) in (list, tuple, collections.deque)
-        ):
-            value = SEQUENCES[node.kind](self._items(list(live), node, path, in_place), decoder.value(node.extra))
-        elif isinstance(node, Entries) and node.kind == "namedtuple" and hasattr(live, "_asdict"):
-            return decoder.builder(node.kind, str(node.extra), node)(
-                self._entries(live._asdict(), node, path, in_place)
-            )
+            in_place = False  # One container cannot take two different values, so this place gets a new one.
+        if isinstance(node, Entries):
+            return self._restore_entries(live, node, path, in_place)
+        decoder = self._plan.decoder
+        if node.kind in _SEQUENCES and type(live) in (list, tuple, collections.deque):
+            items = self._items(list(live), node, path, in_place)
+            value = SEQUENCES[node.kind](items, decoder.value(node.extra))
         else:
             value = decoder.value(node)
-        alike = type(value) is type(live) or (isinstance(value, dict) and isinstance(live, dict))
-        if not (in_place and alike and isinstance(live, (dict, list, set, collections.deque))):
+        return self._refill_or_replace(live, value, node, path, in_place)
+
+    def _restore_entries(self, live: Any, node: Entries, path: Path, in_place: bool) -> Any:
+        decoder = self._plan.decoder
+        if node.kind in _DICTS and isinstance(live, dict):
+            entries = self._entries(live, node, path, in_place)
+            value = MAPPINGS[node.kind](entries, decoder.value(node.extra))
+        elif stores_fields(node, live):
+            return self._restore_fields(live, node, path, in_place)
+        elif node.kind == "namedtuple" and hasattr(live, "_asdict"):
+            build = decoder.builder(node.kind, str(node.extra), node)
+            return build(self._entries(live._asdict(), node, path, in_place))
+        else:
+            value = decoder.value(node)
+        return self._refill_or_replace(live, value, node, path, in_place)
+
+    def _restore_fields(self, live: Any, node: Entries, path: Path, in_place: bool) -> Any:
+        entries = self._entries(classes.attributes_of(live), node, path, in_place)
+        if in_place and has_settable_fields(live):
+            self._claimed[id(live)] = live, node
+            for name, item in entries.items():
+                self._plan.later(functools.partial(set_attribute, live, name, item))
+            return live
+        if node.kind in _NAMESPACES:
+            return MAPPINGS[node.kind](entries, None)
+        build = self._plan.decoder.builder(node.kind, str(node.extra), node)
+        return build(entries)
+
+    def _refill_or_replace(self, live: Any, value: Any, node: Node, path: Path, in_place: bool) -> Any:
+        if not (in_place and _can_refill(live, value)):
             return value
         if isinstance(live, collections.deque) and live.maxlen is not None and len(value) > live.maxlen:
-            raise self._plan.mismatch(
-                path, [f"saved {len(value)} items, live maxlen {live.maxlen}"], "Make it as long as it was."
-            )
+            lines = [f"saved {len(value)} items, live maxlen {live.maxlen}"]
+            raise self._plan.mismatch(path, lines, "Make it as long as it was.")
         self._claimed[id(live)] = live, node
         self._plan.later(functools.partial(_refill, live, value))
         return live
@@ -74,33 +87,54 @@ class Containers:
         keys = [self._plan.decoder.value(key) for key in node.keys]
         remedy = "Track it as a part of its own, and name that in missing_ok."
         require_saved(self._plan, current, set(keys), path, remedy)
-        pairs = zip(keys, node.values, strict=True)
-        return {key: self._slot(current.get(key), child, (*path, str(key)), in_place=in_place) for key, child in pairs}
+        return {
+            key: self._restore_value(current.get(key), child, (*path, str(key)), in_place=in_place)
+            for key, child in zip(keys, node.values, strict=True)
+        }
 
-    def _items(self, current: list[Any], node: Items, path: Path, in_place: bool) -> list[Any]:
-        stored = range(len(node.items))
-        require_saved(self._plan, dict(enumerate(current)), stored, path, "Make the list as long as it was.")
-        current += [None] * (len(stored) - len(current))
-        return [self._slot(current[at], node.items[at], (*path, str(at)), in_place=in_place) for at in stored]
+    def _items(self, items: list[Any], node: Items, path: Path, in_place: bool) -> list[Any]:
+        current = dict(enumerate(items))
+        require_saved(self._plan, current, range(len(node.items)), path, "Make the list as long as it was.")
+        return [
+            self._restore_value(current.get(position), child, (*path, str(position)), in_place=in_place)
+            for position, child in enumerate(node.items)
+        ]
 
 
-def require_saved(plan: Plan, current: dict[Any, Any], stored: Any, path: Path, remedy: str) -> None:
-    """A value that the checkpoint lacks simply goes, but a network that it lacks would stay random unnoticed."""
+def require_saved(plan: Plan, current: dict[Any, Any], stored: Container[Any], path: Path, remedy: str) -> None:
+    """Refuse a live object that the checkpoint lacks. A network would keep its random weights without being noticed."""
     lacking = [name for name, value in current.items() if name not in stored and kind_of(value)]
     if lacking:
         raise plan.mismatch(path, [f"{name} is live, not saved" for name in lacking], remedy)
 
 
 def stores_fields(node: Entries, live: Any) -> bool:
-    if node.kind in ("Namespace", "SimpleNamespace", "Config"):
+    """Whether the node holds the fields of an object of the same class as `live`. All namespaces count as one class."""
+    if node.kind in _NAMESPACES:
         return isinstance(live, NAMESPACES)
-    found = classes.find_class(str(node.extra), [type(live)]) if node.kind in ("dataclass", "object") else None
+    if node.kind not in ("dataclass", "object"):
+        return False
+    found = classes.find_class(str(node.extra), [type(live)])
     return found is not None and found.cls is type(live)
 
 
-def _one_value(first: Node, second: Node) -> bool:
-    """Whether two nodes can have come from one object."""
+def set_attribute(target: Any, name: str, value: Any) -> None:
+    """Bypasses the object's own `__setattr__`, except for a module, which keeps its parameters and buffers apart."""
+    if isinstance(target, torch.nn.Module):
+        setattr(target, name, value)
+    else:
+        object.__setattr__(target, name, value)
+
+
+def _may_be_one_object(first: Node, second: Node) -> bool:
+    """Equal nodes say nothing about their arrays' bytes, so the arrays must also have been saved as ties."""
     return msgspec.json.encode(first) == msgspec.json.encode(second) and all(array.tie for array in arrays(first))
+
+
+def _can_refill(live: Any, value: Any) -> bool:
+    if isinstance(live, dict):
+        return isinstance(value, dict)
+    return isinstance(live, (list, set, collections.deque)) and type(value) is type(live)
 
 
 def _refill(live: Any, value: Any) -> None:
@@ -108,9 +142,7 @@ def _refill(live: Any, value: Any) -> None:
     if isinstance(live, dict):
         for key, item in value.items():
             live[key] = item
+    elif isinstance(live, set):
+        live.update(value)
     else:
-        (live.update if isinstance(live, set) else live.extend)(value)
-
-
-def set_attribute(target: Any, name: str, value: Any) -> None:
-    (setattr if isinstance(target, torch.nn.Module) else object.__setattr__)(target, name, value)
+        live.extend(value)

@@ -9,7 +9,7 @@ from tensorkeep.blocks.singlefile import About, file_chunks
 from tensorkeep.blocks.suffixes import TORCH_SUFFIXES
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.record import store_metrics
-from tensorkeep.errors import warn
+from tensorkeep.errors import UsageWarning, warn
 from tensorkeep.state.attributes import BundleBase
 from tensorkeep.state.capture import Capture
 from tensorkeep.storage.failures import put_file
@@ -32,12 +32,15 @@ def save(
         raise TypeError(f"save takes the state and then a path, not a {type(path).__name__}.")
     if config is None and isinstance(state, BundleBase):
         config = state.config
-    about = About(time.time(), config_node(config), dict(store_metrics(checked_metrics(metrics or {}))))
+    stored_metrics: dict[str, float | str] = dict(store_metrics(checked_metrics(metrics or {})))
+    about = About(time.time(), config_node(config), stored_metrics)
     size, chunks = file_chunks(Capture().draft(state), about)
     put_file(*open_parent(path), chunks, size, overwrite=overwrite)
     if os.fspath(path).endswith(TORCH_SUFFIXES):
         suffix = os.path.splitext(path)[1]
         warn(
-            f"This {suffix} file is in safetensors format, which torch.load will not expect. Read it with "
-            "tensorkeep.load, and better name it .safetensors; tensorkeep.export writes a torch.save file."
+            UsageWarning(
+                f"This {suffix} file is in safetensors format, which torch.load will not expect. Read it with "
+                "tensorkeep.load, and better name it .safetensors; tensorkeep.export writes a torch.save file."
+            )
         )

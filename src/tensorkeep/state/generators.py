@@ -17,9 +17,11 @@ def state_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, np.random.Generator):
-        state, seeds = dict(generator.bit_generator.state), generator.bit_generator.seed_seq
-        # `spawn` draws on the seed sequence, not on the stream.
-        return state | {"seeds": seeds.state} if isinstance(seeds, np.random.SeedSequence) else state
+        state = dict(generator.bit_generator.state)
+        seeds = generator.bit_generator.seed_seq
+        if isinstance(seeds, np.random.SeedSequence):  # `spawn` uses the seed sequence, so that is state too.
+            state["seeds"] = seeds.state
+        return state
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     version, words, gauss = generator.getstate()
@@ -54,7 +56,7 @@ def blank_like(generator: Any) -> Any:
 
 
 def blank_for(state: Any) -> Any:
-    """For an attribute that holds no generator until first use. Torch's do not say which device they are for."""
+    """A generator that can take this state. Torch's states do not name their device, so that is taken to be the CPU."""
     if isinstance(state, torch.Tensor):
         return torch.Generator()
     if "words" in state:
@@ -74,6 +76,7 @@ def plan_generator(plan: Plan, live: Any, node: Node, path: Path) -> None:
 
 
 def new_generator(plan: Plan, node: State) -> Any:
+    """For an attribute that is None in a fresh object, because its generator is created on first use."""
     state = plan.decoder.load(node.state)
     generator = blank_for(state)
     set_state(generator, state)
@@ -85,15 +88,17 @@ def reseed(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif generator is random or isinstance(generator, random.Random):
+        generator.seed(seed)
     else:
-        generator.seed(seed if generator is random or isinstance(generator, random.Random) else seed % 2**32)
+        generator.seed(seed % 2**32)  # NumPy's legacy generators take only 32 bits.
 
 
 HOST_GENERATORS: dict[str, Any] = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 
 
 def global_state() -> dict[str, Any]:
-    """Reads the state without drawing from it, and without starting CUDA."""
+    """The states of all global generators. Reading them draws no number, and does not start CUDA."""
     state = {name: state_of(generator) for name, generator in HOST_GENERATORS.items()}
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state_all()
@@ -106,7 +111,7 @@ def set_global_state(state: dict[str, Any]) -> None:
     for name, generator in HOST_GENERATORS.items():
         set_state(generator, state[name])
     if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.init()  # or a seed that the script has queued would be applied after this state
+        torch.cuda.init()  # Otherwise a seed that the script has queued would be applied later, and undo this state.
         for device, device_state in enumerate(state["cuda"][: torch.cuda.device_count()]):
             torch.cuda.set_rng_state(device_state, device)
     if "mps" in state and torch.backends.mps.is_available():

@@ -69,24 +69,24 @@ def walk(roots: Iterable[Any], search: Search, *, avoid: Iterable[Any] = ()) -> 
     loader's generators are stored by the position at which they are found.
     """
     seen = set(map(id, avoid))
-
-    def visit(value: Any, path: tuple[Any, ...], depth: int) -> Iterator[Visit]:
-        if id(value) in seen:
-            return
-        if search.once:
-            seen.add(id(value))
-        yield Visit(value, path, depth)
-        if not isinstance(value, search.transparent):
-            depth += 1
-        if depth > search.max_depth or not search.enters(value):
-            return
-        for key, item in _limited_contents(value, search):
-            if type(item) not in search.ignored:
-                yield from visit(item, (*path, key), depth)
-
     for root in roots:
         if type(root) not in search.ignored:
-            yield from visit(root, (), 0)
+            yield from _visit(root, (), 0, search, seen)
+
+
+def _visit(value: Any, path: tuple[Any, ...], depth: int, search: Search, seen: set[int]) -> Iterator[Visit]:
+    if id(value) in seen:
+        return
+    if search.once:
+        seen.add(id(value))
+    yield Visit(value, path, depth)
+    if not isinstance(value, search.transparent):
+        depth += 1
+    if depth > search.max_depth or not search.enters(value):
+        return
+    for key, item in _limited_contents(value, search):
+        if type(item) not in search.ignored:
+            yield from _visit(item, (*path, key), depth, search, seen)
 
 
 def _limited_contents(value: Any, search: Search) -> Iterable[tuple[Any, Any]]:

@@ -6,10 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorkeep.errors import MismatchError
-from tensorkeep.state.wrappers import without
+from tensorkeep.state.wrappers import strip_wrappers
 from tensorkeep.values.keys import has_prefix, renamed
-
-_MODULE = frozenset({"module"})
 
 
 @dataclass(frozen=True)
@@ -23,104 +21,156 @@ class Matching:
     match: str = "name"
 
     def skips(self, name: str) -> bool:
-        return any(_covers(glob, name) for glob in self.skip)
+        return any(_matches(glob, name) for glob in self.skip)
 
     def on_mismatch(self, name: str) -> str | None:
-        return next((action for glob, action in self.mismatch.items() if _covers(glob, name)), None)
+        """What to do if this key's shapes differ. The first glob that matches decides."""
+        for glob, action in self.mismatch.items():
+            if _matches(glob, name):
+                return action
+        return None
 
-    def idle(self, stored: Iterable[str], live: Iterable[str]) -> list[str]:
-        """The prefixes and globs that apply to nothing, and so are likely misspelt."""
+    def unused_patterns(self, stored: Iterable[str], live: Iterable[str]) -> list[str]:
+        """The prefixes and globs that apply to no key, and so are probably misspelt."""
         if not (self.rename or self.skip or self.mismatch):
             return []
-        plain = [spelling for key in stored for spelling in (without(key), without(without(key), _MODULE))]
-        names = [*live, *(renamed(name, self.rename) for name in plain)]
-        idle = [old for old in self.rename if not any(has_prefix(name, old) for name in plain)]
-        return idle + [glob for glob in (*self.skip, *self.mismatch) if not any(_covers(glob, n) for n in names)]
-
-
-def _covers(glob: str, name: str) -> bool:
-    """A module's name stands for everything in it."""
-    return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*")
+        spellings = []
+        for key in stored:
+            plain = strip_wrappers(key)
+            spellings += [plain, _strip_module(plain)]
+        names = [*live, *(renamed(name, self.rename) for name in spellings)]
+        prefixes = [old for old in self.rename if not any(has_prefix(name, old) for name in spellings)]
+        globs = [glob for glob in (*self.skip, *self.mismatch) if not any(_matches(glob, name) for name in names)]
+        return prefixes + globs
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """Here a *key* is spelt as it is stored, and a *name* is a key without its wrappers, after any renaming."""
+
     pairs: dict[str, str]
     """The stored key for each live name."""
     renamed: dict[str, str]
+    """The live name for each stored key that was renamed."""
     missing: list[str]
+    """The live names that no stored key fills."""
     unexpected: dict[str, str]
-    """The stored key for each name that nothing took."""
+    """The stored key for each name that the live module does not have."""
     skipped: list[str]
 
 
 def pair_keys(stored: Iterable[str], live: Sequence[str], matching: Matching) -> Pairing:
-    """`live` is free of wrappers already."""
-    plain = {key: without(key) for key in stored}
-    excess = max(0, _wrapping(plain.values()) - _wrapping(live))
-    plain = {key: name.split(".", excess)[-1] for key, name in plain.items()}
-    names = {key: _renamed_through_wrappers(name, matching.rename) for key, name in plain.items()}
+    """Pair stored keys with live names, which must already be free of wrappers."""
+    plain = _unwrapped(stored, live)
+    names = {key: _apply_rename(name, matching.rename) for key, name in plain.items()}
     skipped = [name for name in dict.fromkeys([*live, *names.values()]) if matching.skips(name)]
     wanted = [name for name in live if not matching.skips(name)]
-    offered = _by_name({key: name for key, name in names.items() if not matching.skips(name)})
+    offered = _keys_by_name({key: name for key, name in names.items() if not matching.skips(name)})
     if matching.match == "order":
         if len(offered) != len(wanted):
             raise MismatchError(f"by order, {len(offered)} saved tensors cannot fill {len(wanted)} live ones")
         pairs = dict(zip(wanted, offered.values(), strict=True))
-        return Pairing(pairs, {key: name for name, key in pairs.items() if plain[key] != name}, [], {}, skipped)
+        changed = {key: name for name, key in pairs.items() if plain[key] != name}
+        return Pairing(pairs, changed, missing=[], unexpected={}, skipped=skipped)
     pairs = {name: offered.pop(name) for name in wanted if name in offered}
-    # What is left may have been inside a wrapper further down, on either side.
-    left: dict[str, list[str]] = defaultdict(list)
-    for name in live if offered else ():
-        left[without(name, _MODULE)].append(name)
-    for name in list(offered):
-        candidates = left.get(without(name, _MODULE), [])
-        free = [other for other in candidates if other not in pairs]
-        if len(free) > 1 or (candidates and not free):
-            rival = pairs[candidates[0]] if not free else free[1]
-            raise MismatchError(f"{offered[name]} and {rival} are both {candidates[0]} once wrappers are removed")
-        if free:
-            key = offered.pop(name)
-            if not matching.skips(free[0]):
-                pairs[free[0]] = key
+    if offered:
+        _pair_across_inner_wrappers(pairs, offered, live, matching)
     changed = {key: name for name, key in pairs.items() if names[key] != plain[key]}
-    return Pairing(pairs, changed, [name for name in wanted if name not in pairs], offered, skipped)
+    missing = [name for name in wanted if name not in pairs]
+    return Pairing(pairs, changed, missing, unexpected=offered, skipped=skipped)
 
 
 def suggest_rename(stored: Iterable[str], live: Iterable[str]) -> dict[str, str] | None:
     """The change of prefix that would pair the most keys."""
-    by_ending: dict[str, list[str]] = defaultdict(list)
+    live_prefixes: dict[str, list[str]] = defaultdict(list)
     for name in live:
-        for at in _starts(name):
-            by_ending[name[at:]].append(name[:at])
+        for prefix, ending in _splits(name):
+            live_prefixes[ending].append(prefix)
     votes: Counter[tuple[str, str]] = Counter()
     for key in stored:
-        for at in [at for at in _starts(key) if key[at:] in by_ending][:1]:
-            votes.update((key[:at], prefix) for prefix in by_ending[key[at:]][:50])
-    return dict([votes.most_common(1)[0][0]]) if votes else None
+        for old_prefix, ending in _splits(key):
+            if ending in live_prefixes:
+                votes.update((old_prefix, new_prefix) for new_prefix in live_prefixes[ending][:50])
+                break  # Only the longest ending that a live name shares gets to vote.
+    if not votes:
+        return None
+    (old_prefix, new_prefix), _ = votes.most_common(1)[0]
+    return {old_prefix: new_prefix}
 
 
-def _starts(key: str) -> list[int]:
-    return [0, *(at + 1 for at, character in enumerate(key) if character == ".")]
+def _matches(glob: str, name: str) -> bool:
+    """A glob that matches a module's name also matches everything in that module."""
+    return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*")
 
 
-def _renamed_through_wrappers(name: str, rename: Mapping[str, str]) -> str:
-    for spelling in (name, without(name, _MODULE)) if rename else ():
-        if (changed := renamed(spelling, rename)) != spelling:
+def _strip_module(name: str) -> str:
+    return strip_wrappers(name, frozenset({"module"}))
+
+
+def _unwrapped(stored: Iterable[str], live: Sequence[str]) -> dict[str, str]:
+    """Each stored key without its wrappers. A leading `module.` is one only if the live names lack it."""
+    plain = {key: strip_wrappers(key) for key in stored}
+    excess = max(0, _common_module_prefixes(plain.values()) - _common_module_prefixes(live))
+    return {key: name.split(".", excess)[-1] for key, name in plain.items()}
+
+
+def _common_module_prefixes(keys: Iterable[str]) -> int:
+    """How many times over all the keys begin with `module.`."""
+    return min(map(_module_prefixes, keys), default=0)
+
+
+def _module_prefixes(key: str) -> int:
+    count = 0
+    while key.startswith("module."):
+        key = key.removeprefix("module.")
+        count += 1
+    return count
+
+
+def _apply_rename(name: str, rename: Mapping[str, str]) -> str:
+    """The user may have written the old prefix with or without `module`."""
+    if not rename:
+        return name
+    for spelling in (name, _strip_module(name)):
+        changed = renamed(spelling, rename)
+        if changed != spelling:
             return changed
     return name
 
 
-def _wrapping(keys: Iterable[str]) -> int:
-    """How many times every key begins with `module.`."""
-    return min(
-        (next(n for n in range(len(key) + 1) if not key.startswith("module.", 7 * n)) for key in keys), default=0
-    )
-
-
-def _by_name(names: Mapping[str, str]) -> dict[str, str]:
+def _keys_by_name(names: Mapping[str, str]) -> dict[str, str]:
     keys: dict[str, str] = {}
     for key, name in names.items():
-        if keys.setdefault(name, key) != key:
+        if name in keys:
             raise MismatchError(f"{keys[name]} and {key} are both {name} once wrappers are removed and keys renamed")
+        keys[name] = key
     return keys
+
+
+def _pair_across_inner_wrappers(
+    pairs: dict[str, str], offered: dict[str, str], live: Sequence[str], matching: Matching
+) -> None:
+    """Move keys from `offered` to `pairs` if they differ from a live name only by a `module` somewhere inside.
+
+    That happens when a submodule is in a parallel wrapper on one side only.
+    """
+    live_names: dict[str, list[str]] = defaultdict(list)
+    for name in live:
+        live_names[_strip_module(name)].append(name)
+    for name, key in list(offered.items()):
+        candidates = live_names.get(_strip_module(name))
+        if not candidates:
+            continue
+        free = [candidate for candidate in candidates if candidate not in pairs]
+        if len(free) != 1:
+            rival = free[1] if free else pairs[candidates[0]]
+            raise MismatchError(f"{key} and {rival} are both {candidates[0]} once wrappers are removed")
+        del offered[name]
+        if not matching.skips(free[0]):
+            pairs[free[0]] = key
+
+
+def _splits(key: str) -> list[tuple[str, str]]:
+    """Each way to cut a dotted key into a prefix and an ending, with the longest ending first."""
+    cuts = [position + 1 for position, character in enumerate(key) if character == "."]
+    return [(key[:cut], key[cut:]) for cut in (0, *cuts)]

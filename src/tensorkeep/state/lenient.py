@@ -1,4 +1,4 @@
-"""Capture a value in which strange objects must not be the reason for a failure."""
+"""Capture a value that a framework has put together, in which an unknown object must not make the save fail."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,27 +17,30 @@ _BUILTINS: tuple[Any, ...] = (list, tuple, str, int, float)
 
 
 class LenientCapture(Capture):
-    """What has no rule is stored as the plain thing that it resembles, or else by its class's name alone."""
+    """Stores an unknown object as the builtin type that it resembles, or else as nothing but its class's name."""
 
     def instance(self, value: Any) -> Node:
         if isinstance(value, (torch.Tensor, np.generic, np.dtype)) or kind_of(value) or describe_class(type(value)):
             return super().instance(value)
-        if (plain := from_omegaconf(value)) is not value:
+        plain = from_omegaconf(value)
+        if plain is not value:
             return self.encode(plain)
         if isinstance(value, Mapping):
             return self.entries("dict", value)
         for builtin in _BUILTINS:
             if isinstance(value, builtin):
                 return self.encode(builtin(value))
-        return self.cycle(value)
+        return _name_only(value)
 
     def cycle(self, value: Any) -> Node:
-        named = callable(value) and hasattr(value, "__qualname__")
-        return Entries("reference", [], [], class_name(value if named else type(value)))
+        return _name_only(value)
 
     def default_dict(self, value: Any) -> Node:
-        return (
-            super().default_dict(value)
-            if value.default_factory in DEFAULT_FACTORIES.values()
-            else self.entries("dict", value)
-        )
+        if value.default_factory in DEFAULT_FACTORIES.values():
+            return super().default_dict(value)
+        return self.entries("dict", value)
+
+
+def _name_only(value: Any) -> Entries:
+    has_own_name = callable(value) and hasattr(value, "__qualname__")
+    return Entries("reference", [], [], class_name(value if has_own_name else type(value)))

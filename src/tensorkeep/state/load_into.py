@@ -9,12 +9,13 @@ from tensorkeep.blocks.contents import Contents, DraftContents
 from tensorkeep.blocks.tree import Items, Node, Path, State, children, fields, find, is_state_dict, stored_shape, walk
 from tensorkeep.errors import MismatchError, NotFoundError, UnsupportedValueError, bullet_lines, choices
 from tensorkeep.sources.checkpoint import Source, target_of
+from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.keys import Matching, pair_keys
 from tensorkeep.state.kinds import is_trackable
 from tensorkeep.state.lenient import LenientCapture
-from tensorkeep.state.optimizers import is_ordinary
+from tensorkeep.state.optimizers import is_standard_state
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.restore import Restore
@@ -22,7 +23,12 @@ from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.values.keys import listed
 from tensorkeep.values.snapshot import Snapshots
 
-_DEEPEST_WRAPPER = 3
+_SEARCH_DEPTH = 3
+"""How many levels deep to look for the state that fits the target."""
+
+_WRONG_SORT = -1
+Scorer = Callable[[Node], int]
+"""Says how well a stored node fits the target. 0 means that it is the right sort of state, but nothing in it fits."""
 
 
 def load_into(
@@ -48,17 +54,26 @@ def load_into(
     matching = Matching(strict, dict(rename or {}), listed(skip), by_glob, match)
     _check_arguments(target, matching)
     if isinstance(source, Mapping):
-        draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))
-        draft = Snapshots().freeze(draft)  # it may be the target's own memory, under other names
-        found = find(draft.tree, part) if part else ((), draft.tree)
-        if found is None:
-            raise NotFoundError(f"The mapping has no part {part!r}. It has: {choices(source)}.")
-        return _load(target, DraftContents(draft, "The mapping"), *found, matching)
-    chosen = _first_existing(source) if isinstance(source, (list, tuple)) else target_of(source)  # type: ignore[arg-type]
-    return read_source(
-        chosen,
-        lambda opened: _load(target, opened.contents, *(opened.part(part) if part else ((), opened.tree)), matching),
-    )
+        return _load_from_mapping(target, source, part, matching)
+
+    def load_from(opened: Opened) -> LoadReport:
+        path, node = opened.part(part) if part else ((), opened.tree)
+        return _load(target, opened.contents, path, node, matching)
+
+    if isinstance(source, (list, tuple)):
+        return read_source(_first_existing(source), load_from)
+    return read_source(target_of(source), load_from)  # type: ignore[arg-type]
+
+
+def _load_from_mapping(target: Any, source: Mapping[str, Any], part: str | None, matching: Matching) -> LoadReport:
+    draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))
+    # The mapping is copied, because its tensors may be the target's own, under other names.
+    draft = Snapshots().freeze(draft)
+    found = find(draft.tree, part) if part else ((), draft.tree)
+    if found is None:
+        raise NotFoundError(f"The mapping has no part {part!r}. It has: {choices(source)}.")
+    path, node = found
+    return _load(target, DraftContents(draft, "The mapping"), path, node, matching)
 
 
 def _check_arguments(target: Any, matching: Matching) -> None:
@@ -68,7 +83,8 @@ def _check_arguments(target: Any, matching: Matching) -> None:
         )
     if matching.match not in ("name", "order"):
         raise ValueError(f"match={matching.match!r} must be 'name' or 'order'.")
-    if unknown := set(matching.mismatch.values()) - {"overlap", "skip"}:
+    unknown = set(matching.mismatch.values()) - {"overlap", "skip"}
+    if unknown:
         raise ValueError(f"mismatch takes 'overlap' or 'skip' for each glob, not {choices(unknown)}.")
     if not isinstance(target, torch.nn.Module) and matching != Matching(skip=[]):
         raise ValueError(
@@ -87,7 +103,7 @@ def _first_existing(sources: Sequence[Source]) -> Any:
 
 
 def _load(target: Any, contents: Contents, path: Path, node: Node, matching: Matching) -> LoadReport:
-    path, node = _fitting(contents.place, path, node, _scorer(target, matching))
+    path, node = _best_fit(contents.place, path, node, _scorer(target, matching))
     restore = Restore(Plan(contents, resuming=False))
     if isinstance(target, torch.nn.Module):
         report = restore.module(target, node, path, matching)
@@ -98,50 +114,86 @@ def _load(target: Any, contents: Contents, path: Path, node: Node, matching: Mat
     return report
 
 
-def _fitting(place: str, path: Path, node: Node, score: Callable[[Node], int]) -> tuple[Path, Node]:
-    """The state that fits best. A score of 0 is of the right sort but does not fit, which its error will explain."""
-    scores = {at: (score(inner), inner) for at, inner in walk(node, path, _DEEPEST_WRAPPER)}
-    top = max(points for points, _ in scores.values())
-    best = [at for at, (points, _) in scores.items() if points == top]
-    if top < 0 or (path and path in best):
+def _best_fit(place: str, path: Path, node: Node, score: Scorer) -> tuple[Path, Node]:
+    """The node that fits best, among `node` and those inside it. If it fits badly, the restore will explain why."""
+    candidates = dict(walk(node, path, _SEARCH_DEPTH))
+    scores = {inner_path: score(inner) for inner_path, inner in candidates.items()}
+    top_score = max(scores.values())
+    best = [inner_path for inner_path, points in scores.items() if points == top_score]
+    is_named_by_user = bool(path) and path in best
+    if top_score == _WRONG_SORT or is_named_by_user:
         return path, node
     if len(best) > 1:
-        verdict = "Several parts of {} fit" if top else "No part of {} fits by its names"
-        raise MismatchError(
-            f"{verdict.format(place)}; nothing was changed. Pass part=, one of {choices('/'.join(at) for at in best)}."
-        )
-    return best[0], scores[best[0]][1]
+        finding = f"Several parts of {place} fit" if top_score else f"No part of {place} fits by its names"
+        names = ["/".join(inner_path) for inner_path in best]
+        raise MismatchError.before_any_change(finding, f" Pass part=, one of {choices(names)}.")
+    return best[0], candidates[best[0]]
 
 
-def _scorer(target: Any, matching: Matching) -> Callable[[Node], int]:
+def _scorer(target: Any, matching: Matching) -> Scorer:
     if isinstance(target, torch.optim.Optimizer):
-        sizes = [len(group["params"]) for group in target.param_groups]
-        return lambda node: int(_group_sizes(node) == sizes) if is_ordinary(node) else -1
-    if not isinstance(target, torch.nn.Module):
-        names, kind = fields(live := Capture().draft(target).tree).keys(), getattr(live, "kind", None)
-        return lambda node: len(names & fields(node).keys()) + (isinstance(node, State) and node.kind == kind) or -1
-    unwrap = unwrapper(target)
-    shapes = {
-        unwrap(key): tuple(value.shape) if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value) else None
-        for key, value in target.state_dict().items()
-    }
+        return _optimizer_scorer(target)
+    if isinstance(target, torch.nn.Module):
+        return _module_scorer(target, matching)
+    return _object_scorer(target)
+
+
+def _optimizer_scorer(optimizer: torch.optim.Optimizer) -> Scorer:
+    """Gives a point if the parameter groups have the same sizes."""
+    live_sizes = [len(group["params"]) for group in optimizer.param_groups]
+
+    def score(node: Node) -> int:
+        if not is_standard_state(node):
+            return _WRONG_SORT
+        return 1 if _group_sizes(node) == live_sizes else 0
+
+    return score
+
+
+def _module_scorer(module: torch.nn.Module, matching: Matching) -> Scorer:
+    """Gives a point for each key that pairs, and another if its shape fits too."""
+    unwrap = unwrapper(module)
+    live_shapes = {}
+    for key, value in module.state_dict().items():
+        has_shape = torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+        live_shapes[unwrap(key)] = tuple(value.shape) if has_shape else None
 
     def score(node: Node) -> int:
         stored = fields(node)
+        # Adam's state for one parameter is a dict of tensors too, and would otherwise pass for a module's.
         if not is_state_dict(node) or "exp_avg" in stored:
-            return -1
+            return _WRONG_SORT
         try:
-            pairs = pair_keys(stored, list(shapes), matching).pairs
+            pairs = pair_keys(stored, list(live_shapes), matching).pairs
         except MismatchError:
             return 0
-        return sum(1 + (shapes[name] in (None, stored_shape(stored[key]))) for name, key in pairs.items())
+        fitting = [name for name, key in pairs.items() if live_shapes[name] in (None, stored_shape(stored[key]))]
+        return len(pairs) + len(fitting)
+
+    return score
+
+
+def _object_scorer(target: Any) -> Scorer:
+    """Gives a point for each field that the target has too, and one for the same kind of state."""
+    live = Capture().draft(target).tree
+    live_names = fields(live).keys()
+    live_kind = getattr(live, "kind", None)
+
+    def score(node: Node) -> int:
+        points = len(live_names & fields(node).keys())
+        if isinstance(node, State) and node.kind == live_kind:
+            points += 1
+        return points if points else _WRONG_SORT
 
     return score
 
 
 def _group_sizes(node: Node) -> list[int]:
-    groups = [fields(group)["params"] for _, group in children(fields(node)["param_groups"])]
-    return [
-        len(params.items) if isinstance(params, Items) else int(str(fields(params).get("count", 0)))
-        for params in groups
-    ]
+    sizes = []
+    for _, group in children(fields(node)["param_groups"]):
+        keys = fields(group)["params"]
+        if isinstance(keys, Items):
+            sizes.append(len(keys.items))
+        else:  # A long list is stored in packed form, with its length in `count`.
+            sizes.append(int(str(fields(keys).get("count", 0))))
+    return sizes

@@ -1,25 +1,25 @@
-"""Plan the restore of a module."""
+"""Plan the restore of a module.
+
+One tensor can go by three spellings. Its *stored key* is the one in the checkpoint, its *live key* is the one in the
+module's state dict, and its *name* is the live key without wrappers. Reports and messages use names.
+"""
 
 import collections
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, Text, fields, stored_shape, unwrap
-from tensorkeep.errors import MismatchError, choices
+from tensorkeep.errors import MismatchError, UsageWarning, choices
 from tensorkeep.state.buckets import replay_bucket_orders
 from tensorkeep.state.hooks import rehearse_load
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
-from tensorkeep.state.plan import MODULES, Plan, live_identity
+from tensorkeep.state.plan import MODULES, Merge, Plan, is_tensor_node, live_identity
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, same_bytes
 from tensorkeep.state.wrappers import unwrapper
-from tensorkeep.values import atoms, memory
-
-Merge = Callable[[Any, Node, Path], Any]
-"""Gives the value to pass to `load_state_dict`, from the live one and the stored one."""
+from tensorkeep.values import atoms, memory, private_torch
 
 
 def plan_module(
@@ -33,49 +33,44 @@ def plan_module(
 
 class _ModuleRestore:
     def __init__(self, plan: Plan, module: torch.nn.Module, node: Node, path: Path, matching: Matching) -> None:
-        self.plan, self.module, self.node, self.path, self.matching = plan, module, node, path, matching
+        self.plan = plan
+        self.module = module
+        self.node = node
+        self.path = path
+        self.matching = matching
         self.stored = fields(node)
         self.live = module.state_dict()
-        self.plain = unwrapper(module)
-        self.keys = {self.plain(key): key for key in self.live}
-        """The module's own key for each name."""
+        self.name_of = unwrapper(module)
+        self.live_keys = {self.name_of(key): key for key in self.live}
+        """The live key for each name."""
 
     def prepare(self, merge: Merge) -> LoadReport:
-        try:
-            pairing = pair_keys(self.stored, list(self.keys), self.matching)
-        except MismatchError as error:
-            raise self.plan.mismatch(self.path, [str(error)], "Use rename= or skip= to settle it.") from None
-        if idle := self.matching.idle(self.stored, self.keys):
-            message = f"{choices(idle)} in rename, skip or mismatch matches no key. They are {choices(self.keys, 6)}."
-            self.plan.warnings.append(UserWarning(message))
-        report = LoadReport(renamed=pairing.renamed, skipped=pairing.skipped)
-        pairs, misfits = self._sort_by_shape(pairing, report)
-        tied = {self._identity(name) for name in pairs}
-        report.missing.extend(name for name in pairing.missing if self._identity(name) not in tied)
-        report.unexpected.extend(pairing.unexpected)
-        extra = self._leave_to_hooks(pairs, pairing, report) if misfits or report.missing or report.unexpected else None
-        self._check(pairing, {} if extra is not None else misfits, report)
-        state = self._new_state(pairs)
-        for key, stored_key in (extra or {}).items():
-            state[key] = self.plan.decoder.value(self.stored[stored_key])
-        sources: dict[object, str] = {}
-        for name, stored_key in pairs.items():
-            node, live = self.stored[stored_key], self.live[self.keys[name]]
-            if not self._is_weight(name) or name in misfits:
-                state[self.keys[name]] = merge(live, node, (*self.path, name))
-            elif (first := sources.setdefault(self._identity(name), stored_key)) != stored_key:
-                self._check_tie(first, stored_key)
-                state[self.keys[name]] = live
-            else:
-                state[self.keys[name]] = self._weight(name, node, live, report)
-        report.loaded.extend(
-            name for name in self.keys if name in pairs or (name in pairing.missing and name not in report.missing)
-        )
-        self.plan.later(lambda: self._load(state), MODULES)
+        pairing = self._pair_keys()
+        report = LoadReport(renamed=pairing.renamed, skipped=pairing.skipped, unexpected=list(pairing.unexpected))
+        pairs, misfits = self._compare_shapes(pairing, report)
+        # A name is not missing if its tensor is tied to one that is loaded.
+        filled = {self._identity(name) for name in pairs}
+        report.missing.extend(name for name in pairing.missing if self._identity(name) not in filled)
+
+        hooks_accept = False
+        if misfits or report.missing or report.unexpected:
+            hooks_accept = self._ask_hooks(pairs, pairing, report)
+        self._refuse_what_does_not_fit(pairing, {} if hooks_accept else misfits, report)
+
+        state = self._empty_state_dict(pairs)
+        for name, stored_key in pairing.unexpected.items():
+            if hooks_accept and name not in report.unexpected:  # A hook consumes this key.
+                state[self._live_key_for_unknown(name)] = self.plan.decoder.value(self.stored[stored_key])
+        state.update(self._paired_values(pairs, misfits, merge, report))
+        self.plan.later(functools.partial(self._load, state), MODULES)
+
+        loaded = pairs.keys() | (set(pairing.missing) - set(report.missing))
+        report.loaded.extend(name for name in self.live_keys if name in loaded)
         return report
 
     def _load(self, state: dict[str, Any]) -> None:
-        # Copying a tensor onto itself costs nothing, and hooks and version upgrades get to run.
+        # Most tensors have been filled by now, and `state` holds the live tensors themselves. Copying one onto itself
+        # costs nothing, and this call lets hooks and version upgrades run.
         self.module.load_state_dict(state, strict=False)
         if self.plan.same_ranks and isinstance(self.node, State) and self.node.settings:
             replay_bucket_orders(self.module, self.node.settings)
@@ -83,7 +78,8 @@ class _ModuleRestore:
             self.module.zero_grad(set_to_none=True)
 
     def _is_weight(self, name: str) -> bool:
-        live = self.live[self.keys[name]]
+        """Whether this is a parameter or buffer with a shape, and not extra state or a lazy module's placeholder."""
+        live = self.live[self.live_keys[name]]
         return (
             isinstance(live, torch.Tensor)
             and not name.endswith("_extra_state")
@@ -91,122 +87,170 @@ class _ModuleRestore:
         )
 
     def _identity(self, name: str) -> object:
-        live = self.live[self.keys[name]]
-        return live_identity(live) if self._is_weight(name) else name
+        """A key that is equal for the names of tied weights."""
+        if self._is_weight(name):
+            return live_identity(self.live[self.live_keys[name]])
+        return name
 
-    def _sort_by_shape(self, pairing: Pairing, report: LoadReport) -> tuple[dict[str, str], dict[str, str]]:
-        """The pairs to load, and a line for each whose shapes do not fit."""
-        pairs, misfits = dict(pairing.pairs), {}
+    def _pair_keys(self) -> Pairing:
+        try:
+            pairing = pair_keys(self.stored, list(self.live_keys), self.matching)
+        except MismatchError as error:
+            raise self.plan.mismatch(self.path, [str(error)], "Use rename= or skip= to settle it.") from None
+        unused = self.matching.unused_patterns(self.stored, self.live_keys)
+        if unused:
+            known = choices(self.live_keys, 6)
+            message = f"{choices(unused)} in rename, skip or mismatch matches no key. They are {known}."
+            self.plan.warnings.append(UsageWarning(message))
+        return pairing
+
+    def _compare_shapes(self, pairing: Pairing, report: LoadReport) -> tuple[dict[str, str], dict[str, str]]:
+        """Returns the pairs that are not skipped, and a description of each one whose shapes do not fit."""
+        pairs = dict(pairing.pairs)
+        misfits = {}
         for name, stored_key in pairing.pairs.items():
-            node = self.stored[stored_key]
             if not self._is_weight(name):
                 continue
-            saved, live = stored_shape(node), tuple(self.live[self.keys[name]].shape)
+            node = self.stored[stored_key]
+            saved, live = stored_shape(node), tuple(self.live[self.live_keys[name]].shape)
             if saved == live:
                 continue
             action = self.matching.on_mismatch(name)
             if action == "skip":
                 del pairs[name]
                 report.skipped.append(name)
-            elif (action == "overlap" and saved is not None and len(saved) == len(live)) or (
-                saved == (1,) and live == ()
-            ):
+            elif saved is None:
+                was_lazy = isinstance(node, Text) and node.kind == "uninitialized"
+                how = "before its first use" if was_lazy else "as no tensor"
+                misfits[name] = f"saved {how}, live {live}"
+            elif _can_resize(saved, live, action):
                 report.resized[name] = saved, live
             else:
-                other = (
-                    "before its first use"
-                    if isinstance(node, Text) and node.kind == "uninitialized"
-                    else "as no tensor"
-                )
-                misfits[name] = f"saved {other if saved is None else saved}, live {live}"
+                misfits[name] = f"saved {saved}, live {live}"
         return pairs, misfits
 
-    def _leave_to_hooks(self, pairs: dict[str, str], pairing: Pairing, report: LoadReport) -> dict[str, str] | None:
-        """If the module's hooks make the load fit, the further stored keys that they take."""
-        stand_ins = self._new_state(pairs)
-        offered = {self.keys[name]: key for name, key in pairs.items() if name not in report.resized}
-        extra = {self._own_key(name): key for name, key in pairing.unexpected.items()}
-        for key, stored_key in (offered | extra).items():
+    def _ask_hooks(self, pairs: dict[str, str], pairing: Pairing, report: LoadReport) -> bool:
+        """Whether the module has load hooks that accept the shapes. The keys that they settle leave the report."""
+        offered = {self.live_keys[name]: key for name, key in pairs.items() if name not in report.resized}
+        offered |= {self._live_key_for_unknown(name): key for name, key in pairing.unexpected.items()}
+        state = self._empty_state_dict(pairs)
+        for live_key, stored_key in offered.items():
             node = self.stored[stored_key]
-            if isinstance(node, Array) and node.kind in ("tensor", "parameter"):
-                stand_ins[key] = torch.empty(node.shape, dtype=atoms.torch_dtype(node.dtype), device="meta")
+            if isinstance(node, Array) and is_tensor_node(node):
+                state[live_key] = torch.empty(node.shape, dtype=atoms.torch_dtype(node.dtype), device="meta")
             else:
-                stand_ins[key] = self.live.get(key)
-        outcome = rehearse_load(self.module, stand_ins)
+                state[live_key] = self.live.get(live_key)
+        outcome = rehearse_load(self.module, state)
         if outcome is None:
-            return None
-        missing, unexpected = ({self.plain(key) for key in keys} for keys in outcome)
+            return False
+        missing_keys, unexpected_keys = outcome
+        missing = set(map(self.name_of, missing_keys))
+        unexpected = set(map(self.name_of, unexpected_keys))
         report.missing[:] = [name for name in report.missing if name in missing]
         report.unexpected[:] = [
             name for name in report.unexpected if name in unexpected or name.split(".")[0] in unexpected
         ]
-        return {self._own_key(name): key for name, key in pairing.unexpected.items() if name not in report.unexpected}
+        return True
 
-    def _own_key(self, name: str) -> str:
-        """Put the live wrappers back into a name that the module does not have, going by its nearest neighbour."""
+    def _live_key_for_unknown(self, name: str) -> str:
+        """For a name that the module lacks, put back the wrappers of the nearest submodule above it that does exist."""
         parent = name
         while parent:
             parent = parent.rpartition(".")[0]
-            if parent in self._prefixes:
-                return f"{self._prefixes[parent]}.{name.removeprefix(parent).lstrip('.')}".lstrip(".")
+            if parent in self._live_prefixes:
+                rest = name.removeprefix(parent).lstrip(".")
+                return f"{self._live_prefixes[parent]}.{rest}".lstrip(".")
         return name
 
     @functools.cached_property
-    def _prefixes(self) -> dict[str, str]:
-        return {self.plain(prefix): prefix for prefix, _ in self.module.named_modules(remove_duplicate=False)}
+    def _live_prefixes(self) -> dict[str, str]:
+        """The path of each submodule with its wrappers, by its path without them."""
+        return {self.name_of(prefix): prefix for prefix, _ in self.module.named_modules(remove_duplicate=False)}
 
-    def _check(self, pairing: Pairing, misfits: dict[str, str], report: LoadReport) -> None:
+    def _refuse_what_does_not_fit(self, pairing: Pairing, misfits: dict[str, str], report: LoadReport) -> None:
+        problems = dict(misfits)
+        # A load that fills nothing at all is refused even if it is not strict.
         nothing_fits = not pairing.pairs and bool(report.missing)
-        absent = report.missing + report.unexpected if self.matching.strict or nothing_fits else []
-        if not misfits and not absent:
+        rename = None
+        if self.matching.strict or nothing_fits:
+            for name in report.missing + report.unexpected:
+                problems[name] = "live, not saved" if name in self.live_keys else "saved, not live"
+            if problems:
+                rename = suggest_rename(report.unexpected, report.missing)
+        if not problems:
             return
-        problems = misfits | {name: "live, not saved" if name in self.keys else "saved, not live" for name in absent}
+        if rename and (nothing_fits or len(pairing.pairs) < len(report.missing)):
+            arguments = f"rename={rename!r} to pair them"
+        elif nothing_fits:
+            arguments = 'rename= to pair the names, or match="order" to pair by position'
+        else:
+            globs = list(dict.fromkeys(self._glob_to_skip(name, problems) for name in problems))[:6]
+            arguments = f"skip={globs!r} to load the other {len(pairing.pairs) - len(misfits)} tensors"
+        if self.plan.resuming:
+            advice = "Build the model as it was saved, or start a new run from its weights: call load_into with"
+        else:
+            advice = "Pass"
         width = min(max(map(len, problems)), 60)
         lines = [f"{name:<{width}}   {problem}" for name, problem in problems.items()]
-        rename = suggest_rename(report.unexpected, report.missing) if absent else None
-        if rename and (nothing_fits or len(pairing.pairs) < len(report.missing)):
-            remedy = f"rename={rename!r} to pair them"
-        elif nothing_fits:
-            remedy = 'rename= to pair the names, or match="order" to pair by position'
-        else:
-            globs = list(dict.fromkeys(self._glob(name, problems) for name in problems))[:6]
-            remedy = f"skip={globs!r} to load the other {len(pairing.pairs) - len(misfits)} tensors"
-        resuming = "Build the model as it was saved, or start a new run from its weights: call load_into with"
-        raise self.plan.mismatch(self.path, lines, f"{resuming if self.plan.resuming else 'Pass'} {remedy}.")
+        raise self.plan.mismatch(self.path, lines, f"{advice} {arguments}.")
 
-    def _glob(self, name: str, problems: dict[str, str]) -> str:
-        parent = name.rpartition(".")[0] + "."
-        return parent + "*" if parent != "." and all(n in problems for n in self.keys if n.startswith(parent)) else name
+    def _glob_to_skip(self, name: str, problems: dict[str, str]) -> str:
+        """A glob for the name's whole submodule if nothing in that fits, and otherwise the name itself."""
+        parent = name.rpartition(".")[0]
+        siblings = (other for other in self.live_keys if other.startswith(f"{parent}."))
+        if parent and all(sibling in problems for sibling in siblings):
+            return f"{parent}.*"
+        return name
 
-    def _new_state(self, pairs: dict[str, str]) -> Any:
-        """An empty state dict with the stored module versions, under the live modules' names."""
+    def _empty_state_dict(self, pairs: dict[str, str]) -> Any:
+        """It carries the stored version of each submodule, which tells torch whether to upgrade that one's state."""
         state: Any = collections.OrderedDict()
         entries = unwrap(self.node)
         assert isinstance(entries, Entries)
         stored = self.plan.decoder.load(fields(entries.extra).get("_metadata"))
-        if isinstance(stored, dict):
-            # Torch takes this flag from the metadata, where an earlier load with assign=True leaves it.
-            stored = {
-                k: {n: v for n, v in meta.items() if n != "assign_to_params_buffers"} for k, meta in stored.items()
-            }
-            parents = {name.rpartition(".")[0]: key.rpartition(".")[0] for name, key in pairs.items()}
-            state._metadata = {
-                prefix: stored.get(parents.get(self.plain(prefix), self.plain(prefix)), live)
-                for prefix, live in getattr(self.live, "_metadata", {}).items()
-            }
+        if not isinstance(stored, dict):
+            return state
+        stored = {prefix: _without_assign_flag(entry) for prefix, entry in stored.items()}
+        stored_prefixes = {name.rpartition(".")[0]: key.rpartition(".")[0] for name, key in pairs.items()}
+        live_metadata = private_torch.metadata_of(self.live) or {}
+        metadata = {}
+        for live_prefix, live_entry in live_metadata.items():
+            name = self.name_of(live_prefix)
+            metadata[live_prefix] = stored.get(stored_prefixes.get(name, name), live_entry)
+        private_torch.set_metadata(state, metadata)
         return state
 
-    def _weight(self, name: str, node: Node, live: torch.Tensor, report: LoadReport) -> torch.Tensor:
+    def _paired_values(
+        self, pairs: dict[str, str], misfits: dict[str, str], merge: Merge, report: LoadReport
+    ) -> dict[str, Any]:
+        """The value to pass to `load_state_dict` for each live key that has a stored one."""
+        values = {}
+        first_stored_keys: dict[object, str] = {}
+        for name, stored_key in pairs.items():
+            live_key = self.live_keys[name]
+            node, live = self.stored[stored_key], self.live[live_key]
+            if not self._is_weight(name) or name in misfits:
+                values[live_key] = merge(live, node, (*self.path, name))
+                continue
+            first_stored_key = first_stored_keys.setdefault(live_identity(live), stored_key)
+            if first_stored_key == stored_key:
+                values[live_key] = self._plan_weight(name, node, live, report)
+            else:  # This is another name of a tied weight, which is filled only once.
+                self._check_tie(first_stored_key, stored_key)
+                values[live_key] = live
+        return values
+
+    def _plan_weight(self, name: str, node: Node, live: torch.Tensor, report: LoadReport) -> torch.Tensor:
+        """Returns the live tensor if the plan fills it, or else a new one for `load_state_dict` to copy from."""
         if isinstance(node, Array) and node.dtype != memory.dtype_name(live.dtype):
             report.cast[name] = node.dtype, memory.dtype_name(live.dtype)
         if name in report.resized:
-            value = decode_on_host(self.plan, node)
-            self.plan.later(lambda: copy_overlap(live, value), MODULES)
-        elif isinstance(node, Array) or live.is_meta:
+            self.plan.later(functools.partial(copy_overlap, live, decode_on_host(self.plan, node)), MODULES)
+            return live
+        if isinstance(node, Array) or live.is_meta:
             fill_live(self.plan, node, live, (*self.path, name))
-        else:
-            return decode_on_host(self.plan, node)
-        return live
+            return live
+        return decode_on_host(self.plan, node)
 
     def _check_tie(self, first: str, second: str) -> None:
         one, other = self.stored[first], self.stored[second]
@@ -217,3 +261,14 @@ class _ModuleRestore:
         if not same_bytes(*values):
             lines = [f"{first} and {second} are one live tensor, but were saved with different values"]
             raise self.plan.mismatch(self.path, lines, f"Untie them, or call load_into with skip=[{second!r}].")
+
+
+def _can_resize(saved: tuple[int, ...], live: tuple[int, ...], action: str | None) -> bool:
+    if saved == (1,) and live == ():  # Very old versions of torch saved scalars this way, and torch accepts them.
+        return True
+    return action == "overlap" and len(saved) == len(live)
+
+
+def _without_assign_flag(entry: dict[str, Any]) -> dict[str, Any]:
+    """A load with `assign=True` leaves this flag in the metadata, and torch would obey it in our load too."""
+    return {name: value for name, value in entry.items() if name != "assign_to_params_buffers"}

@@ -1,24 +1,30 @@
-"""An optimizer's state, which follows its parameters' names."""
+"""Describe an optimizer for a save, and plan its restore.
+
+Torch matches an optimizer's state to its parameters by position. Where the parameters' names are known, they are
+matched by name here, so that a script may list its parameters in another order than it did at the save.
+"""
 
 import contextlib
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
 
 from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, children, fields, path_text
 from tensorkeep.errors import ConfigChanged, bullet_lines
-from tensorkeep.state.plan import OPTIMIZERS, Plan, is_tensor_node
+from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan, is_tensor_node
 from tensorkeep.state.wrappers import ParameterNames
+from tensorkeep.values import private_torch
 from tensorkeep.values.memory import dtype_name
 
-Described = tuple[str | None, str, tuple[int, ...]]
-_FLAGS = ("True", "False")
+Description = tuple[str | None, str, tuple[int, ...]]
+"""A parameter's name if it is known, its dtype and its shape."""
+
 _REMEDY = "Build the optimizer as it was saved, or leave it untracked to start it afresh."
 
 
 def local_optimizer(optimizer: Any) -> Any:
-    """A `ZeroRedundancyOptimizer` has no state of its own until it is gathered. Each rank keeps its share."""
+    """The optimizer that holds this rank's state. A `ZeroRedundancyOptimizer` keeps that in an inner one."""
     return optimizer.optim if type(optimizer).__name__ == "ZeroRedundancyOptimizer" else optimizer
 
 
@@ -26,18 +32,22 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def describe_parameters(optimizer: torch.optim.Optimizer, names: ParameterNames) -> list[Described]:
-    return [
-        (next(iter(names.of(p)), None), dtype_name(p.dtype), () if torch.nn.parameter.is_lazy(p) else tuple(p.shape))
-        for p in parameters_of(optimizer)
-    ]
+def describe_parameters(optimizer: torch.optim.Optimizer, names: ParameterNames) -> list[Description]:
+    descriptions = []
+    for parameter in parameters_of(optimizer):
+        known_names = names.of(parameter)
+        name = known_names[0] if known_names else None
+        shape = () if torch.nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+        descriptions.append((name, dtype_name(parameter.dtype), shape))
+    return descriptions
 
 
 def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
-    """What the user chose, as against what a schedule has made of it since."""
+    """The settings that the user chose. The current ones in `param_groups` may have been changed by a scheduler."""
     settings = {"class": type(optimizer).__name__}
     for name, value in optimizer.defaults.items():
-        if isinstance(value, (int, float)) or (isinstance(value, tuple) and all(isinstance(v, float) for v in value)):
+        is_tuple_of_floats = isinstance(value, tuple) and all(isinstance(item, float) for item in value)
+        if isinstance(value, (int, float)) or is_tuple_of_floats:
             settings[name] = str(value)
     for number, group in enumerate(optimizer.param_groups):
         if isinstance(group.get("initial_lr"), float):
@@ -45,7 +55,8 @@ def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
     return settings
 
 
-def is_ordinary(node: Node) -> bool:
+def is_standard_state(node: Node) -> bool:
+    """Whether this has the layout of the state dict of torch's own optimizers."""
     stored = fields(node)
     groups = stored.get("param_groups")
     return (
@@ -56,71 +67,66 @@ def is_ordinary(node: Node) -> bool:
     )
 
 
-def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Callable[[Any, Node, Path], Any]) -> None:
+def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merge) -> None:
     optimizer = local_optimizer(tracked)
     stored = fields(node)
-    group_nodes = [group for _, group in children(stored["param_groups"])]
+    groups = _read_groups(plan, optimizer, stored["param_groups"], path, merge)
+    _check_settings(plan, optimizer, node, groups[0] if groups else {}, path)
+    descriptions = node.parameters if isinstance(node, State) else None
+    positions = _stored_positions(plan, optimizer, descriptions, groups, path)
+
+    # A state dict knows each parameter by a key, which is usually its position.
+    keys = [key for group in groups for key in group["params"]]
+    entries = fields(stored["state"])
+    state = {}
+    uncast = []
+    for parameter, position in zip(parameters_of(optimizer), positions, strict=True):
+        key = keys[position]
+        entry = entries.pop(str(key), None)
+        if entry is None:
+            continue
+        description = descriptions[position] if descriptions else None
+        _check_shape(plan, optimizer, parameter, key, entry, description, path)
+        current = optimizer.state.get(parameter, {})
+        state[key] = _parameter_state(plan, parameter, current, entry, (*path, "state"), merge)
+        if description and description[1] == dtype_name(parameter.dtype):
+            uncast.append((parameter, state[key]))
+    for name, entry in entries.items():  # Some optimizers also keep state that belongs to no parameter.
+        state[name] = merge(None, entry, (*path, "state", name))
+
+    _put_keys_in_live_order(groups, keys, positions)
+    state_dict = {"state": state, "param_groups": groups}
+    plan.later(functools.partial(_load, tracked, state_dict, uncast, plan.resuming), OPTIMIZERS)
+
+
+def _read_groups(plan: Plan, optimizer: torch.optim.Optimizer, node: Node, path: Path, merge: Merge) -> list[Any]:
+    group_nodes = [group for _, group in children(node)]
     sizes = [len(plan.decoder.load(fields(group)["params"])) for group in group_nodes]
-    if sizes != (live_sizes := [len(group["params"]) for group in optimizer.param_groups]):
+    live_sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if sizes != live_sizes:
         raise plan.mismatch(path, [f"saved groups of {sizes} parameters, live groups of {live_sizes}"], _REMEDY)
     groups = [
         merge({**live, "params": None}, group, (*path, "param_groups", str(number)))
         for number, (live, group) in enumerate(zip(optimizer.param_groups, group_nodes, strict=True))
     ]
     plan.read_new()
-    _check_settings(plan, optimizer, node, groups, path)
-    described = node.parameters if isinstance(node, State) else None
-    order = _stored_positions(plan, optimizer, described, groups, path)
-    keys = [key for group in groups for key in group["params"]]
-    entries, state, keeping = fields(stored["state"]), {}, []
-    for parameter, position in zip(parameters_of(optimizer), order, strict=True):
-        entry, about = entries.pop(str(keys[position]), None), described[position] if described else None
-        _check_shape(plan, optimizer, parameter, entry, about, (*path, "state", str(keys[position])))
-        if entry is not None:
-            current = optimizer.state.get(parameter, {})
-            state[keys[position]] = values = _state_of(plan, parameter, current, entry, (*path, "state"), merge)
-            if about and about[1] == dtype_name(parameter.dtype):
-                keeping.append((parameter, values))
-    # Some optimizers keep state under names of their own.
-    state |= {name: merge(None, entry, (*path, "state", name)) for name, entry in entries.items()}
-    remaining = iter(order)
+    return groups
+
+
+def _put_keys_in_live_order(groups: list[Any], keys: list[Any], positions: list[int]) -> None:
+    """Torch pairs the keys in `groups` with the live parameters by position."""
+    order_has_changed = positions != sorted(positions)
+    remaining = iter(positions)
     for group in groups:
         group["params"] = [keys[next(remaining)] for _ in group["params"]]
-        if order != sorted(order):
+        if order_has_changed:
             group.pop("param_names", None)
-    plan.later(lambda: _load(tracked, {"state": state, "param_groups": groups}, keeping, plan.resuming), OPTIMIZERS)
 
 
-def _load(
-    tracked: Any, state: dict[str, Any], keeping: list[tuple[torch.Tensor, dict[Any, Any]]], resuming: bool
-) -> None:
-    optimizer = local_optimizer(tracked)
-    # Newer torch warns that it will stop casting. Which moments to cast is decided below, in either case.
-    with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False):
-        optimizer.load_state_dict(state)
-    # `load_state_dict` casts every tensor to its parameter's dtype, and garbles strings.
-    for parameter, values in keeping:
-        loaded = optimizer.state[parameter]
-        for name, value in values.items():
-            if name in loaded and name != "step" and (not torch.is_tensor(value) or loaded[name].dtype != value.dtype):
-                loaded[name] = value
-    if tracked is not optimizer:
-        for outer, inner in zip(tracked.param_groups, optimizer.param_groups, strict=True):
-            outer.update((name, value) for name, value in inner.items() if name != "params")
-    if resuming:
-        tracked._opt_called = True  # or a scheduler that steps first, as at an epoch's end, warns of the order
-        for parameter in parameters_of(tracked):
-            parameter.grad = None
-
-
-def _state_of(
-    plan: Plan,
-    parameter: torch.Tensor,
-    current: dict[Any, Any],
-    entry: Node,
-    path: Path,
-    merge: Callable[[Any, Node, Path], Any],
+def _parameter_state(
+    plan: Plan, parameter: torch.Tensor, current: dict[Any, Any], entry: Node, path: Path, merge: Merge
 ) -> Any:
+    """The state of one parameter, such as its moments. They are read into the current tensors where those fit."""
     if not isinstance(entry, Entries):
         return merge(current, entry, path)
     values = {}
@@ -132,89 +138,149 @@ def _state_of(
         elif isinstance(live, torch.Tensor) and node.tie is None and plan.bind(node, live):
             values[name] = live
         elif node.shape == () and node.device == "cpu" and (name == "step" or not parameter.is_cpu):
-            values[name] = plan.decoder.tensor(node, "cpu")  # counters stay where reading them needs no GPU sync
+            # A counter stays on the host, where reading it does not wait for the GPU.
+            values[name] = plan.decoder.tensor(node, "cpu")
         else:
             values[name] = plan.new_like(node, parameter)
     return values
 
 
+def _load(
+    tracked: Any, state_dict: dict[str, Any], uncast: list[tuple[torch.Tensor, dict[Any, Any]]], resuming: bool
+) -> None:
+    """`uncast` has each parameter whose dtype is the saved one, with its state, which must then keep its dtypes."""
+    optimizer = local_optimizer(tracked)
+    # Newer versions of torch warn that they will stop casting, unless told what to do. `uncast` decides that here.
+    with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False):
+        optimizer.load_state_dict(state_dict)
+    for parameter, saved in uncast:
+        _undo_casts(optimizer.state[parameter], saved)
+    if tracked is not optimizer:
+        for outer, inner in zip(tracked.param_groups, optimizer.param_groups, strict=True):
+            outer.update((name, value) for name, value in inner.items() if name != "params")
+    if resuming:
+        # After a resume at the end of an epoch, the scheduler rightly steps before the optimizer does.
+        private_torch.mark_as_stepped(tracked)
+        for parameter in parameters_of(tracked):
+            parameter.grad = None
+
+
+def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """`load_state_dict` casts every tensor to its parameter's dtype, and garbles strings."""
+    for name, value in saved.items():
+        if name == "step" or name not in loaded:
+            continue
+        if not torch.is_tensor(value) or loaded[name].dtype != value.dtype:
+            loaded[name] = value
+
+
 def _stored_positions(
-    plan: Plan, optimizer: torch.optim.Optimizer, described: list[Described] | None, groups: list[Any], path: Path
+    plan: Plan, optimizer: torch.optim.Optimizer, descriptions: list[Description] | None, groups: list[Any], path: Path
 ) -> list[int]:
     """For each live parameter, its position among the stored ones."""
     parameters = parameters_of(optimizer)
-    saved = [name for name, _, _ in described or ()]
-    live = [plan.names.of(parameter) for parameter in parameters]
-    if not (any(saved) and any(live)):
-        saved = [name for group in groups for name in group.get("param_names", ())]
-        live = [[name] for group in optimizer.param_groups for name in group.get("param_names", ())]
-        if not saved or sorted(map(str, saved)) != sorted(names[0] for names in live):
+    saved_names = [name for name, _, _ in descriptions or ()]
+    live_names = [plan.names.of(parameter) for parameter in parameters]
+    if not (any(saved_names) and any(live_names)):
+        # We know no names, but torch does if the optimizer was given `named_parameters()`.
+        saved_names = [name for group in groups for name in group.get("param_names", ())]
+        live_names = [[name] for group in optimizer.param_groups for name in group.get("param_names", ())]
+        if not saved_names or sorted(map(str, saved_names)) != sorted(names[0] for names in live_names):
             return list(range(len(parameters)))
-    positions = {name: position for position, name in enumerate(saved) if name}
-    unnamed = (position for position, name in enumerate(saved) if not name)
-    order = [next((positions[name] for name in names if name in positions), None) for names in live]
-    found = [next(unnamed, -1) if position is None else position for position in order]
-    if sorted(found) != list(range(len(saved))):
-        lines = [
-            f"{names[0] if names else 'a parameter'} is live, not saved"
-            for names, at in zip(live, found, strict=True)
-            if at < 0
-        ]
-        raise plan.mismatch(
-            path, lines + [f"{name} is saved, not live" for name, at in positions.items() if at not in found], _REMEDY
-        )
-    group_of = [number for number, group in enumerate(groups) for _ in group["params"]]
+    positions = _match_names(plan, saved_names, live_names, path)
+    _check_groups_are_kept(plan, saved_names, positions, groups, path)
+    if isinstance(optimizer, torch.optim.LBFGS) and positions != sorted(positions):
+        raise plan.mismatch(path, ["LBFGS keeps one flat history, and the parameters are in another order"], _REMEDY)
+    return positions
+
+
+def _match_names(plan: Plan, saved_names: list[str | None], live_names: list[list[str]], path: Path) -> list[int]:
+    """Live parameters whose names were not saved take, in order, the positions that were saved without a name."""
+    named = {name: position for position, name in enumerate(saved_names) if name}
+    unnamed = (position for position, name in enumerate(saved_names) if not name)
+    positions = []
+    problems = []
+    for names in live_names:
+        matches = [named[name] for name in names if name in named]
+        position = matches[0] if matches else next(unnamed, None)
+        if position is None:
+            shown = names[0] if names else "a parameter"
+            problems.append(f"{shown} is live, not saved")
+        else:
+            positions.append(position)
+    if problems or sorted(positions) != list(range(len(saved_names))):
+        problems += [f"{name} is saved, not live" for name, position in named.items() if position not in positions]
+        raise plan.mismatch(path, problems, _REMEDY)
+    return positions
+
+
+def _check_groups_are_kept(
+    plan: Plan, saved_names: list[str | None], positions: list[int], groups: list[Any], path: Path
+) -> None:
+    # The live groups have the sizes of the saved ones, so this list serves for both.
+    group_at = [number for number, group in enumerate(groups) for _ in group["params"]]
     moved = [
-        f"{saved[at]} was in group {group_of[at]}, and is in {now}"
-        for at, now in zip(found, group_of, strict=True)
-        if group_of[at] != now
+        f"{saved_names[position]} was in group {group_at[position]}, and is in {live_group}"
+        for position, live_group in zip(positions, group_at, strict=True)
+        if group_at[position] != live_group
     ]
-    if moved or (isinstance(optimizer, torch.optim.LBFGS) and found != sorted(found)):
-        raise plan.mismatch(
-            path, moved or ["LBFGS keeps one flat history, and the parameters are in another order"], _REMEDY
-        )
-    return found
+    if moved:
+        raise plan.mismatch(path, moved, _REMEDY)
 
 
 def _check_shape(
     plan: Plan,
     optimizer: torch.optim.Optimizer,
     parameter: torch.Tensor,
+    key: Any,
     entry: Node,
-    about: Described | None,
+    description: Description | None,
     path: Path,
 ) -> None:
-    if torch.nn.parameter.is_lazy(parameter) or entry is None:
+    if torch.nn.parameter.is_lazy(parameter):
         return
     live = tuple(parameter.shape)
-    shapes = (
-        [about[2]]
-        if about
-        else [n.shape for n in fields(entry).values() if isinstance(n, Array) and n.shape not in ((), (1,))]
-    )
-    # Without a record of the parameter's shape, go by the moments. Factored ones keep a dimension or drop it.
+    if description:
+        name, _, saved = description
+        if saved == live:
+            return
+    else:
+        # Another tool's file does not record the parameter's shape, so go by the shapes of its moments.
+        shapes = [node.shape for node in fields(entry).values() if isinstance(node, Array)]
+        shapes = [shape for shape in shapes if shape not in ((), (1,))]
+        if isinstance(optimizer, torch.optim.LBFGS) or _moments_fit(shapes, live):  # LBFGS keeps only flat state.
+            return
+        name, saved = None, shapes[0]
+    shown = name or f"parameter {key}"
+    raise plan.mismatch(path, [f"{shown}   saved {saved}, live {live}"], _REMEDY)
+
+
+def _moments_fit(shapes: list[tuple[int, ...]], live: tuple[int, ...]) -> bool:
+    if not shapes or live in shapes:
+        return True
+    # Factored moments, such as Adafactor's, reduce one of the last two dimensions to 1 or drop it.
     factored = [(*live[:-1], 1), (*live[:-2], 1, *live[-1:]), live[:-1], (*live[:-2], *live[-1:])]
-    if (
-        not shapes
-        or live in shapes
-        or (not about and len(set(shapes)) > 1 and all(shape in factored for shape in shapes))
-    ):
-        return
-    if about or not isinstance(optimizer, torch.optim.LBFGS):
-        name = (about and about[0]) or f"parameter {path[-1]}"
-        raise plan.mismatch(path[:-2], [f"{name}   saved {shapes[0]}, live {live}"], _REMEDY)
+    return len(set(shapes)) > 1 and all(shape in factored for shape in shapes)
 
 
-def _check_settings(plan: Plan, optimizer: torch.optim.Optimizer, node: Node, groups: list[Any], path: Path) -> None:
-    saved, live = (node.settings if isinstance(node, State) else None) or {}, settings_of(optimizer)
-    if saved.get("class", live["class"]) != live["class"] and not groups[0].keys() >= optimizer.defaults.keys():
+def _check_settings(
+    plan: Plan, optimizer: torch.optim.Optimizer, node: Node, first_group: dict[str, Any], path: Path
+) -> None:
+    """Refuse the state of another sort of optimizer, and warn if only the settings have changed."""
+    saved = node.settings if isinstance(node, State) and node.settings else {}
+    live = settings_of(optimizer)
+    unsaved = [name for name in optimizer.defaults if name not in first_group]
+    if unsaved and "class" in saved and saved["class"] != live["class"]:
         raise plan.mismatch(path, [f"saved {saved['class']}, live {live['class']}"], _REMEDY)
-    # Another tool's file names no class. Torch's optimizers have gained flags over the years, but no numbers.
-    lacking = [name for name in optimizer.defaults if name not in groups[0] and live.get(name, "True") not in _FLAGS]
-    if lacking and type(optimizer).__module__.startswith("torch.optim."):
-        raise plan.mismatch(path, [f"saved without {', '.join(lacking)}, so not by {live['class']}"], _REMEDY)
+    # Another tool's file names no class. Torch's optimizers have gained flags over the years, but no numeric settings,
+    # so a state that lacks one of those is another optimizer's.
+    numeric = [name for name in unsaved if name in live and live[name] not in ("True", "False")]
+    if numeric and type(optimizer).__module__.startswith("torch.optim."):
+        raise plan.mismatch(path, [f"saved without {', '.join(numeric)}, so not by {live['class']}"], _REMEDY)
     changed = [
-        f"{name}: saved {saved[name]}, now {value}" for name, value in live.items() if saved.get(name, value) != value
+        f"{name}: saved {saved[name]}, now {value}"
+        for name, value in live.items()
+        if name in saved and saved[name] != value
     ]
     if changed and plan.resuming:
         plan.warnings.append(

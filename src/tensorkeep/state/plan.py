@@ -1,4 +1,9 @@
-"""A restore that has been checked and has changed nothing yet."""
+"""`Plan`: the reads and changes that make up a restore.
+
+They are all collected and checked before any is made, so a checkpoint that does not fit changes nothing. A plan is
+then carried out in three steps: `read_new` reads into new memory, `read_live` reads straight into the live tensors
+and arrays, and `apply` makes the remaining changes, such as calls to `load_state_dict`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +13,7 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.contents import Contents, Request
-from tensorkeep.blocks.tree import Array, Node, Path, State, path_text
+from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, path_text
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
 from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.values import atoms, classes, memory, ndarrays, shards
@@ -16,43 +21,50 @@ from tensorkeep.values.decode import Decoder
 from tensorkeep.values.fill import Fill, fill_tensors
 
 MODULES, OPTIMIZERS, THE_REST = range(3)
-"""The order of the changes: a lazy module must have its parameters before an optimizer takes their state."""
+"""The phases in which changes are made. A lazy module must have its parameters before an optimizer takes their state."""
+
+Merge = Callable[[Any, Node, Path], Any]
+"""Takes a value in a live state dict and its stored node, and gives the value to pass to `load_state_dict`."""
 
 
 class LiveDecoder(Decoder):
-    """Decodes for a live object, which must never be handed a stand-in."""
+    """Decodes values for a live object. Where `load` would give a stand-in such as an `Opaque`, this raises."""
 
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents, None)
         self.live_classes: set[type] = set()
+        """Classes that the live objects already hold, which may be built without being registered."""
 
     def state(self, node: State) -> Any:
         remedy = "Create it before resuming"
         if node.kind == "attributes":
             remedy += ", or give its class to tensorkeep.register in the script that saves"
-        raise MismatchError(
-            f"{self.where(node)} is the state of an object that is not there; nothing was changed. {remedy}."
+        raise MismatchError.before_any_change(
+            f"{self.where(node)} is the state of an object that is not there", f" {remedy}."
         )
 
     def builder(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
-        if found := classes.find_class(name, self.live_classes):
+        found = classes.find_class(name, self.live_classes)
+        if found:
             return functools.partial(classes.build, found, kind)
         remedy = f"Call tensorkeep.register({name.rpartition('.')[2]}) before resuming"
         if kind == "reference":
             remedy = "Files hold no code, so put it in place before resuming"
-        raise MismatchError(
-            f"{self.where(node)} is a {name}, which the live object does not hold; nothing was changed. {remedy}."
+        raise MismatchError.before_any_change(
+            f"{self.where(node)} is a {name}, which the live object does not hold", f" {remedy}."
         )
 
 
 class Plan:
     def __init__(self, contents: Contents, *, resuming: bool) -> None:
-        self.contents, self.resuming = contents, resuming
+        self.contents = contents
+        self.resuming = resuming
+        """Whether a run is being resumed, as opposed to state being loaded by `load_into` or `from_checkpoint`."""
         self.decoder = LiveDecoder(contents)
         self.names = ParameterNames()
         self.warnings: list[Warning] = []
         self.same_ranks = False
-        """Every rank that saved is restoring now, so the plan may be collective."""
+        """Whether every rank that saved is restoring now, so that the plan may use collective operations."""
         self.touched = False
         """Whether any live object has been changed."""
         self._changes: list[tuple[int, Callable[[], object]]] = []
@@ -61,55 +73,70 @@ class Plan:
         self._bound: dict[object, Array] = {}
 
     def later(self, change: Callable[[], object], phase: int = THE_REST) -> None:
+        """Add a change for `apply` to make."""
         self._changes.append((phase, change))
 
     def mismatch(self, path: Path, lines: list[str], remedy: str) -> MismatchError:
         target = f'part "{path_text(path)}"' if path else "the target"
-        return MismatchError(
-            f"{self.contents.place} does not fit {target}; nothing was changed.{bullet_lines(lines)}\n{remedy}"
+        return MismatchError.before_any_change(
+            f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}"
         )
 
     def bound_to(self, live: torch.Tensor | np.ndarray) -> Array | None:
+        """The stored array that will be read into this live memory, if there is one."""
         return self._bound.get(live_identity(live))
 
     def bind(self, array: Array, live: torch.Tensor | np.ndarray) -> bool:
-        """Have the array read straight into the live memory, if it fits there."""
+        """Arrange for a stored array to be read straight into live memory. Returns False if that cannot be done."""
         key = live_identity(live)
-        if key in self._bound:
+        if key in self._bound:  # One memory can take two arrays only if they were saved as one tensor.
             return array.tie is not None and self._bound[key].tie == array.tie
         if tuple(live.shape) != array.shape or live.nbytes != array.nbytes:
             return False
         self.contents.check_size(array)
-        if isinstance(live, np.ndarray):
-            if not (live.flags.c_contiguous and live.flags.writeable) or ndarrays.dtype_name(live.dtype) != array.dtype:
-                return False
-            if array.nbytes:
-                self._requests.append(Request(array, ndarrays.memory_of(live)))
-        elif shards.is_sharded(live) and memory.dtype_name(live.dtype) == array.dtype:
-            self._fills.append((array, *shards.local_share(live)))
-        elif is_dense(live) and memory.dtype_name(live.dtype) == array.dtype and not memory.is_expanded(live):
-            self._fills.append((array, live, None))
-        else:
+        bound = self._bind_ndarray(array, live) if isinstance(live, np.ndarray) else self._bind_tensor(array, live)
+        if bound:
+            self._bound[key] = array
+        return bound
+
+    def _bind_ndarray(self, array: Array, live: np.ndarray) -> bool:
+        if not (live.flags.c_contiguous and live.flags.writeable) or ndarrays.dtype_name(live.dtype) != array.dtype:
             return False
-        self._bound[key] = array
+        if array.nbytes:
+            self._requests.append(Request(array, ndarrays.memory_of(live)))
         return True
 
-    def new_like(self, array: Array, model: torch.Tensor) -> torch.Tensor:
-        """A new tensor for the array, on the model's device and, if it has the model's shape, in its layout."""
-        sharded = shards.is_sharded(model)
-        alike = not torch.nn.parameter.is_lazy(model) and tuple(model.shape) == array.shape
-        if not (alike and (sharded or (is_dense(model) and array.tie is None))):
-            tensor: torch.Tensor = self.decoder.tensor(array, model.device)
+    def _bind_tensor(self, array: Array, live: torch.Tensor) -> bool:
+        if memory.dtype_name(live.dtype) != array.dtype:
+            return False
+        if shards.is_sharded(live):
+            local, box = shards.local_share(live)
+            self._fills.append((array, local, box))
+            return True
+        if is_dense(live) and not memory.is_expanded(live):
+            self._fills.append((array, live, None))
+            return True
+        return False
+
+    def new_like(self, array: Array, template: torch.Tensor) -> torch.Tensor:
+        """A new tensor for the array, on the template's device. If the shapes agree, it has the same layout too."""
+        sharded = shards.is_sharded(template)
+        same_shape = not torch.nn.parameter.is_lazy(template) and tuple(template.shape) == array.shape
+        # A tied array is left to the decoder, which makes one tensor for all its names.
+        can_copy_layout = same_shape and (sharded or (is_dense(template) and array.tie is None))
+        if not can_copy_layout:
+            tensor: torch.Tensor = self.decoder.tensor(array, template.device)
             return tensor
         self.contents.check_size(array)
-        tensor = torch.empty_like(model, dtype=atoms.torch_dtype(array.dtype), requires_grad=False)
+        tensor = torch.empty_like(template, dtype=atoms.torch_dtype(array.dtype), requires_grad=False)
         if tensor.nbytes != array.nbytes:
             raise CheckpointError(f"{self.decoder.where(array)} is malformed: its size does not match its shape.")
-        self.decoder.fill_later((array, *shards.local_share(tensor)) if sharded else (array, tensor, None))
+        local, box = shards.local_share(tensor) if sharded else (tensor, None)
+        self.decoder.fill_later((array, local, box))
         return tensor
 
     def read_new(self) -> None:
-        """Read all that is not going into live memory. Damage found here has cost nothing."""
+        """Read everything that goes into new memory. If that is damaged, no live object has been changed yet."""
         self.decoder.flush()
 
     def carry_out(self) -> None:
@@ -130,13 +157,15 @@ class Plan:
         self.touched = True
         # Autograd should notice that these changed, as it would after `copy_`.
         torch.autograd.graph.increment_version([tensor for _, tensor, _ in self._fills])
-        changes, self._changes = self._changes, []  # they refer to the plan, and the cycle would hold their memory
+        # The changes refer to the plan. Keeping them would make a cycle that holds on to their memory.
+        changes, self._changes = self._changes, []
         with torch.no_grad():
             for _, change in sorted(changes, key=lambda change: change[0]):
                 change()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether this is an ordinary strided tensor with data, so that bytes can be read straight into it."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
 
@@ -145,8 +174,15 @@ def is_tensor_node(node: Node) -> bool:
     return isinstance(node, Array) and node.kind in ("tensor", "parameter")
 
 
+def is_reference(node: Node) -> bool:
+    """Whether only a name was stored, for code or for an object that is stored elsewhere in the tree."""
+    return isinstance(node, Entries) and node.kind == "reference"
+
+
 def live_identity(live: torch.Tensor | np.ndarray) -> object:
-    """Equal for two names of one tensor."""
+    """A key that is equal for two names of one tensor."""
     if shards.is_sharded(live):
         return shards.shard_identity(live)
-    return memory.identity(live) if isinstance(live, torch.Tensor) and is_dense(live) and live.numel() else id(live)
+    if isinstance(live, torch.Tensor) and is_dense(live) and live.numel():
+        return memory.identity(live)
+    return id(live)

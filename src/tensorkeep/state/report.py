@@ -22,14 +22,21 @@ class LoadReport:
 
     def __repr__(self) -> str:
         lines = [f"loaded     {len(self.loaded):>5}"]
-        for name in [column.name for column in fields(self)][1:]:
-            if keys := getattr(self, name):
-                shown = [_example(key, keys) for key in list(keys)[:3]] + ["..."] * (len(keys) > 3)
-                lines.append(f"{name:<11}{len(keys):>5}  {', '.join(shown)}")
+        for column in fields(self):
+            keys = getattr(self, column.name)
+            if column.name == "loaded" or not keys:
+                continue
+            examples = [_example(key, keys) for key in list(keys)[:3]]
+            if len(keys) > 3:
+                examples.append("...")
+            lines.append(f"{column.name:<11}{len(keys):>5}  {', '.join(examples)}")
         return "\n".join(lines)
 
 
 def _example(key: str, keys: Any) -> str:
     if isinstance(keys, list):
         return key
-    return f"{key} -> {keys[key]}" if isinstance(keys[key], str) else f"{key} {keys[key][0]} -> {keys[key][1]}"
+    if isinstance(keys[key], str):
+        return f"{key} -> {keys[key]}"
+    saved, live = keys[key]
+    return f"{key} {saved} -> {live}"

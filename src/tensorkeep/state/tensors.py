@@ -1,4 +1,6 @@
-"""Put stored values into a live tensor that cannot simply be read into."""
+"""Put stored values into a live tensor, through a copy on the host if they cannot be read straight into it."""
+
+import functools
 
 import torch
 
@@ -9,7 +11,7 @@ from tensorkeep.values import memory, shards
 
 
 def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
-    """A new tensor with the stored values. One of another dtype waits on the host, to spare the GPU's memory."""
+    """A new tensor with the stored values. It is kept on the host until it is copied, to spare the GPU's memory."""
     if isinstance(node, Array) and node.kind == "ndarray":
         return torch.from_numpy(plan.decoder.value(node))
     value: torch.Tensor = plan.decoder.tensor(node, "cpu") if isinstance(node, Array) else plan.decoder.value(node)
@@ -17,27 +19,30 @@ def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
 
 
 def fill_live(plan: Plan, node: Node, live: torch.Tensor, path: Path) -> None:
-    """The shapes are known to agree."""
+    """Plan to overwrite a live tensor. The caller has checked that the shapes agree."""
     if live.is_meta:
-        raise plan.mismatch(
-            path, ["the live tensor is on the meta device"], "Give it memory first, as with to_empty()."
-        )
+        lines = ["the live tensor is on the meta device"]
+        raise plan.mismatch(path, lines, "Give it memory first, as with to_empty().")
     if isinstance(node, Array) and plan.bind(node, live):
         return
     value = decode_on_host(plan, node)
     if value.layout != live.layout or value.is_quantized != live.is_quantized:
-        raise plan.mismatch(
-            path, [f"saved {_sort(value)}, live {_sort(live)}"], "Make the live tensor as it was saved."
-        )
-    target = live
+        lines = [f"saved {_layout_name(value)}, live {_layout_name(live)}"]
+        raise plan.mismatch(path, lines, "Make the live tensor as it was saved.")
     if is_dense(live) and memory.is_expanded(live):
-        plan.read_new()
-        once = tuple(slice(1 if stride == 0 else None) for stride in live.stride())
-        if not same_bytes(value[once].expand_as(value), value):
-            lines = ["the live tensor is expanded, and the saved values do not repeat that way"]
-            raise plan.mismatch(path, lines, "Make it contiguous() first.")
-        target, value = live.detach()[once], value[once]
-    plan.later(lambda: _copy(target, value), MODULES)
+        _fill_expanded(plan, value, live, path)
+    else:
+        plan.later(functools.partial(_copy, live, value), MODULES)
+
+
+def _fill_expanded(plan: Plan, value: torch.Tensor, live: torch.Tensor, path: Path) -> None:
+    """An expanded tensor shows the same memory many times, so it can only take values that repeat in the same way."""
+    plan.read_new()
+    distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in live.stride())
+    if not same_bytes(value[distinct].expand_as(value), value):
+        lines = ["the live tensor is expanded, and the saved values do not repeat that way"]
+        raise plan.mismatch(path, lines, "Make it contiguous() first.")
+    plan.later(functools.partial(_copy, live.detach()[distinct], value[distinct]), MODULES)
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -45,7 +50,8 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _copy(target: torch.Tensor, value: torch.Tensor) -> None:
-    if target.layout not in (torch.strided, torch.sparse_coo):  # these copy only between equal numbers of entries
+    if target.layout not in (torch.strided, torch.sparse_coo):
+        # The compressed sparse layouts can copy only between tensors with equally many entries.
         target.resize_as_sparse_(value.to(target.device))
     if shards.is_sharded(target):
         copy_overlap(target, value)
@@ -54,12 +60,15 @@ def _copy(target: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def copy_overlap(live: torch.Tensor, value: torch.Tensor) -> None:
-    """Copy what both shapes have, of which a sharded tensor takes its own box."""
-    value = value if live.dim() else value.reshape(())
-    local, box = shards.local_share(live) if shards.is_sharded(live) else (live, whole(live.shape))
-    if common := overlap(box, whole(value.shape)):
-        local[slices(common, box)].copy_(value[slices(common, whole(value.shape))])
+    """Copy the elements that both shapes have. A sharded tensor takes only those that this rank holds."""
+    if live.dim() == 0:
+        value = value.reshape(())
+    local, live_box = shards.local_share(live) if shards.is_sharded(live) else (live, whole(live.shape))
+    value_box = whole(value.shape)
+    common = overlap(live_box, value_box)
+    if common:
+        local[slices(common, live_box)].copy_(value[slices(common, value_box)])
 
 
-def _sort(tensor: torch.Tensor) -> str:
+def _layout_name(tensor: torch.Tensor) -> str:
     return "quantized" if tensor.is_quantized else str(tensor.layout)

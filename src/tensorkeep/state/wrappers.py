@@ -8,20 +8,31 @@ WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wra
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
-def without(key: str, names: frozenset[str] = WRAPPER_NAMES) -> str:
-    return ".".join(piece for piece in key.split(".") if piece not in names) if "mod" in key else key
+def strip_wrappers(key: str, names: frozenset[str] = WRAPPER_NAMES) -> str:
+    """The dotted key without those of its pieces that are in `names`."""
+    if "mod" not in key:  # Every wrapper's name has these letters, and most keys do not.
+        return key
+    return ".".join(piece for piece in key.split(".") if piece not in names)
 
 
 def unwrapper(module: torch.nn.Module) -> Callable[[str], str]:
-    """Only a wrapper's `module` is dropped: `AveragedModel` and others have a real child of that name."""
-    named = module.named_modules(remove_duplicate=False)
-    wrapped = {without(f"{name}.module".lstrip(".")) for name, child in named if isinstance(child, _PARALLEL)}
+    """A function that removes all wrappers from this module's keys.
+
+    The name `module` is removed only where it belongs to a parallel wrapper. `AveragedModel` and others have a real
+    child of that name.
+    """
+    wrapped_paths = {
+        strip_wrappers(f"{name}.module".lstrip("."))
+        for name, child in module.named_modules(remove_duplicate=False)
+        if isinstance(child, _PARALLEL)
+    }
+    if not wrapped_paths:
+        return strip_wrappers
 
     def unwrap(key: str) -> str:
-        if not wrapped:
-            return without(key)
-        pieces = without(key).split(".")
-        return ".".join(piece for at, piece in enumerate(pieces) if ".".join(pieces[: at + 1]) not in wrapped)
+        pieces = strip_wrappers(key).split(".")
+        kept = [piece for end, piece in enumerate(pieces, start=1) if ".".join(pieces[:end]) not in wrapped_paths]
+        return ".".join(kept)
 
     return unwrap
 
@@ -30,18 +41,19 @@ class ParameterNames:
     """The names of the parameters met so far, such as `model/head.weight`. A tied parameter has several."""
 
     def __init__(self) -> None:
-        self._modules: list[tuple[str, torch.nn.Module]] = []
+        self._unlisted_modules: list[tuple[str, torch.nn.Module]] = []
         self._names: dict[int, list[str]] = {}
 
     def add_module(self, path: str, module: torch.nn.Module) -> None:
-        self._modules.append((path, module))
+        self._unlisted_modules.append((path, module))
 
     def add_tensor(self, path: str, tensor: torch.Tensor) -> None:
         self._names.setdefault(id(tensor), []).append(path)
 
     def of(self, parameter: torch.Tensor) -> list[str]:
-        while self._modules:
-            path, module = self._modules.pop()
+        # Only optimizers need the names, so a module's parameters are not listed until one asks.
+        while self._unlisted_modules:
+            path, module = self._unlisted_modules.pop()
             unwrap = unwrapper(module)
             for name, tensor in module.named_parameters(remove_duplicate=False):
                 self.add_tensor(f"{path}/{unwrap(name)}", tensor)
