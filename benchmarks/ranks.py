@@ -14,10 +14,10 @@ from benchmarks.harness import interleaved, remove, scratch, seconds, size_of
 from benchmarks.peers import Distributed, Limit, Saver, Tensorkeep
 from benchmarks.report import Report, Samples
 from benchmarks.workloads import Workload
-from tensorkeep.blocks.index import ROW, DataFile, Table, pack_starts
-from tensorkeep.blocks.tree import Array, dict_node
 from tensorkeep.catalog.commit import Committer
-from tensorkeep.catalog.record import Record
+from tensorkeep.format.index import ROW, DataFile, Table, pack_starts
+from tensorkeep.format.record import Record
+from tensorkeep.format.tree import Array, dict_node
 from tensorkeep.storage.local import LocalFolder
 from tensorkeep.writing import phases
 from tensorkeep.writing.assign import assign

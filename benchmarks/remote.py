@@ -12,9 +12,9 @@ import tensorkeep
 from benchmarks import workloads
 from benchmarks.harness import interleaved, scratch, seconds, size_of
 from benchmarks.report import Report
-from tensorkeep.blocks import planes
-from tensorkeep.blocks.payload import BLOCK_SIZE
-from tensorkeep.values.memory import memory_of
+from tensorkeep.format import planes
+from tensorkeep.format.index import BLOCK_SIZE
+from tensorkeep.tensors.memory import memory_of
 from tests.servers import Minio, Proxy, client_settings, minio_program
 
 

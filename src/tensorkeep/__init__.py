@@ -28,10 +28,10 @@ _HOMES = {
     "Config": "values.config",
     "LoadReport": "state.report",
     "Opaque": "values.classes",
-    "ResumableLoader": "state.loader.resumable",
+    "ResumableLoader": "loader.resumable",
     "Run": "run.run",
     "check_resume": "run.check",
-    "export": "sources.exporting.export",
+    "export": "transfer.exporting.export",
     "load": "sources.checkpoint",
     "load_into": "state.load_into",
     "register": "values.classes",
@@ -68,16 +68,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tensorkeep.loader.resumable import ResumableLoader
     from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run
     from tensorkeep.sources.checkpoint import Checkpoint, load
-    from tensorkeep.sources.exporting.export import export
     from tensorkeep.state.attributes import Attributes
     from tensorkeep.state.bundle import Bundle
     from tensorkeep.state.files import save
     from tensorkeep.state.load_into import load_into
-    from tensorkeep.state.loader.resumable import ResumableLoader
     from tensorkeep.state.report import LoadReport
+    from tensorkeep.transfer.exporting.export import export
     from tensorkeep.values.classes import Opaque, register
     from tensorkeep.values.config import Config
 else:

@@ -70,7 +70,7 @@ class UsageWarning(CheckpointWarning):
     """What the program does is allowed, but is more often a mistake."""
 
 
-def warn(warning: Warning | str) -> None:
+def warn(warning: Warning) -> None:
     """Blame the user's line, however deep in the package the warning arises."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("tensorkeep", "contextlib"):

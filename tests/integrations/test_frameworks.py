@@ -22,10 +22,10 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import get_last_checkpoint
 
 import tensorkeep
+from tensorkeep.format.pointer import write_pointer
 from tensorkeep.integrations.accelerate import track_accelerator
 from tensorkeep.integrations.lightning import ExactResume, TensorkeepCheckpointIO, load_from_checkpoint
 from tensorkeep.integrations.transformers import TensorkeepMixin
-from tensorkeep.sources.pointer import write_pointer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -11,14 +11,15 @@ from simulation.wire import SimulatedChannel, Wire
 
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Draft, Payload
-from tensorkeep.blocks.tree import Array, dict_node, fields
-from tensorkeep.catalog import annotate, names
+from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
-from tensorkeep.catalog.record import Policy, Record
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import CheckpointError, DamagedError
-from tensorkeep.sources.resolve import explained
+from tensorkeep.format import names
+from tensorkeep.format.record import Policy, Record
+from tensorkeep.format.tree import Array, dict_node, fields
+from tensorkeep.sources.resolve import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.transfer import mirroring
 from tensorkeep.transfer.copy import Copier
@@ -231,7 +232,8 @@ class World:
                 for entry in self.newest(Catalog(self.run)):
                     try:
                         assert (
-                            explained(InRun(self.run, entry), read_parts).items() <= content(entry.record.step).items()
+                            read_unless_gone(InRun(self.run, entry), read_parts).items()
+                            <= content(entry.record.step).items()
                         )
                     except DamagedError as error:
                         raise AssertionError(f"a reader took removal for damage: {error}") from None

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 import tensorkeep
-from tensorkeep.state.loader.randomness import generators_in
+from tensorkeep.loader.randomness import generators_in
 
 
 class Holder:

@@ -1,1 +1,1 @@
-"""Data files, the index and its tree, hashing and parallel IO."""
+"""Hash, read and write blocks in parallel, and say which are damaged."""

@@ -5,10 +5,10 @@ from typing import Protocol
 
 import msgspec
 
-from tensorkeep.blocks.boxes import Box, cover, slices, volume, whole
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import WINDOW, Draft, Payload, windows
-from tensorkeep.blocks.tree import Array, Node, Path, arrays
+from tensorkeep.format.boxes import Box, cover, slices, volume, whole
+from tensorkeep.format.tree import Array, Node, Path, arrays
 
 Progress = Callable[[int], None]
 """Told the number of bytes that were just dealt with, from any thread."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from tensorkeep.blocks.index import Block
 from tensorkeep.errors import DamagedError, bullet_lines
+from tensorkeep.format.index import Block
 
 
 class Fault(enum.Enum):

@@ -8,10 +8,9 @@ import msgspec
 
 from tensorkeep.blocks.contents import Progress
 from tensorkeep.blocks.damage import Damage, Fault
-from tensorkeep.blocks.index import PLANES, RAW, Block, DataFile
 from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_parallel
-from tensorkeep.blocks.payload import BLOCK_SIZE
-from tensorkeep.blocks.seal import MAX_JSON_BYTES, digest, hexdigest
+from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
+from tensorkeep.format.seal import MAX_JSON_BYTES, digest, hexdigest
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
@@ -163,6 +162,6 @@ def _deliver(block: Block, stored: memoryview, target: Target) -> bool:
 
 
 def _decode(block: Block, stored: memoryview) -> memoryview | None:
-    from tensorkeep.blocks.planes import decompress  # Imported late, since it brings in NumPy and zstd.
+    from tensorkeep.format.planes import decompress  # Imported late, since it brings in NumPy and zstd.
 
     return decompress(stored) if block.codec == PLANES else None

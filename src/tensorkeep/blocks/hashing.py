@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Set
 
 import msgspec
 
-from tensorkeep.blocks.index import table_order
 from tensorkeep.blocks.parallel import CORES, in_parallel
-from tensorkeep.blocks.payload import BLOCK_SIZE, WINDOW, Draft, Payload, Watch, block_count
-from tensorkeep.blocks.seal import digest
-from tensorkeep.blocks.tree import Array, Node, Path, arrays, path_text
+from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch
 from tensorkeep.errors import CheckpointError
+from tensorkeep.format.index import BLOCK_SIZE, block_count, table_order
+from tensorkeep.format.seal import digest
+from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
 
 _TINY = 1 << 15
 """A payload up to this size is hashed in the calling thread, since threads would only fight over the interpreter."""

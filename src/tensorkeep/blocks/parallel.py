@@ -25,7 +25,9 @@ def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task], threads: 
 
     def drain() -> None:
         try:
-            while not failures and (position := next(waiting, None)) is not None:
+            for position in waiting:
+                if failures:
+                    return
                 results[position] = work(tasks[position])
         except BaseException as error:
             failures.append(error)
@@ -35,7 +37,7 @@ def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task], threads: 
         thread = threading.Thread(target=drain, name="tensorkeep-io")
         try:
             thread.start()
-        except RuntimeError:  # at a thread limit or at shutdown, this thread does more of the work
+        except RuntimeError:  # At a thread limit or at shutdown, this thread does more of the work.
             break
         started.append(thread)
     drain()

@@ -5,10 +5,10 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from tensorkeep.blocks.boxes import Box
-from tensorkeep.blocks.tree import Array, Node
+from tensorkeep.format.boxes import Box
+from tensorkeep.format.index import BLOCK_SIZE
+from tensorkeep.format.tree import Array, Node
 
-BLOCK_SIZE = 1 << 20
 WINDOW = 4 * BLOCK_SIZE
 """Bytes that are made on demand are asked for in pieces of this size, which bounds the memory that they take."""
 
@@ -45,10 +45,6 @@ class Draft(msgspec.Struct, frozen=True):
 
     tree: Node
     payloads: dict[Array, Payload]
-
-
-def block_count(nbytes: int) -> int:
-    return -(-nbytes // BLOCK_SIZE)
 
 
 def windows(data: Bytes, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:

@@ -3,14 +3,13 @@
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from tensorkeep.blocks.boxes import Box, cover, extent, overlap, slices, volume, whole
 from tensorkeep.blocks.contents import Progress, Request, in_bytes
 from tensorkeep.blocks.damage import Damage, damage_error
 from tensorkeep.blocks.fetch import Fetcher, Target
-from tensorkeep.blocks.index import Block, Index
-from tensorkeep.blocks.payload import BLOCK_SIZE, block_count
-from tensorkeep.blocks.tree import Array, Path, path_text
 from tensorkeep.errors import DamagedError
+from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
+from tensorkeep.format.index import BLOCK_SIZE, Block, Index, block_count
+from tensorkeep.format.tree import Array, Path, path_text
 
 _Pieces = Iterator[tuple[Block, Target]]
 

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from tensorkeep.blocks.datafile import HeaderEntry, add_entry, frame_header, header_entry
 from tensorkeep.blocks.hashing import HashedArray
-from tensorkeep.blocks.index import PLANES, RAW, Block, DataFile
-from tensorkeep.blocks.payload import BLOCK_SIZE
-from tensorkeep.blocks.seal import hexdigest
-from tensorkeep.storage.direct import SECTOR, STRETCH
+from tensorkeep.format.datafile import HeaderEntry, add_entry, frame_header, header_entry
+from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
+from tensorkeep.format.seal import hexdigest
+from tensorkeep.storage.direct import DIRECT_BUFFER, SECTOR
 from tensorkeep.storage.interface import Chunk, Storage
 
 _MAX_NAMED_TINY = 1000
@@ -43,7 +42,7 @@ def total_bytes(ranges: Iterable[BlockRange]) -> int:
 def write_data_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
     ranges = sorted(ranges, key=_alignment_order)
     header = _header(name, _header_entries(ranges))
-    if total_bytes(ranges) > STRETCH:
+    if total_bytes(ranges) > DIRECT_BUFFER:
         header = frame_header(header[8:], len(header) + -len(header) % SECTOR - 8)
 
     def chunks() -> Iterator[Chunk]:
@@ -82,7 +81,7 @@ def write_compressed_file(storage: Storage, folder: str, name: str, ranges: Sequ
 
 def _compressed(blocks: BlockRange) -> Iterator[tuple[int, Sequence[Chunk]]]:
     """The codec and the stored bytes of each block."""
-    from tensorkeep.blocks.planes import compress  # Imported late, since it brings in NumPy and zstd.
+    from tensorkeep.format.planes import compress  # Imported late, since it brings in NumPy and zstd.
 
     array = blocks.source.array
     width = array.nbytes // math.prod(array.shape)

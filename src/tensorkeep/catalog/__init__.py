@@ -1,1 +1,1 @@
-"""Records, notes, commit, borrowing, retention and sweep."""
+"""The checkpoints of a run: list, choose, commit, annotate, prune and sweep."""

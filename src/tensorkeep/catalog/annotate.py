@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from tensorkeep.blocks.seal import seal_json
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.names import FOLDERS, NOTES, RECORDS, random_id, temporary_path
-from tensorkeep.catalog.notes import RECORD, Entry, Note
-from tensorkeep.catalog.record import store_metrics
 from tensorkeep.catalog.select import check_pin_name, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import ConflictError, NotFoundError, choices
+from tensorkeep.format.names import FOLDERS, NOTES, RECORDS, random_id, temporary_path
+from tensorkeep.format.notes import RECORD, Entry, Note
+from tensorkeep.format.record import store_metrics
+from tensorkeep.format.seal import seal_json
 from tensorkeep.storage.interface import Storage
 
 _ATTEMPTS = 10
@@ -24,7 +24,7 @@ def write_note(storage: Storage, number: int, note: Note) -> None:
                 f"{NOTES}/{number:08d}-{note_id[:16]}.note", seal_json(note), temporary_path(number, note_id)
             )
             break
-        except FileNotFoundError:  # a sweep took the temporary file, or a copy of the run lacks the empty folder
+        except FileNotFoundError:  # A sweep took the temporary file, or a copy of the run lacks the empty folder.
             if not attempts_left:
                 raise
             storage.prepare(FOLDERS)
@@ -38,7 +38,8 @@ def write_removal(storage: Storage, number: int) -> None:
 
 def remove(catalog: Catalog, number: int) -> None:
     catalog.storage.prepare(FOLDERS)
-    catalog.storage.sync(RECORDS)  # were the record lost and its number taken again, the note would remove a stranger
+    # If a power cut took the record and its number were used again, the note would remove another checkpoint.
+    catalog.storage.sync(RECORDS)
     write_removal(catalog.storage, number)
     catalog.storage.sync(NOTES)
 
@@ -58,15 +59,17 @@ def delete(catalog: Catalog, number: int) -> None:
 
 def _current(catalog: Catalog, number: int) -> Entry:
     entry = select(catalog.refresh(), f"#{number}")
-    catalog.storage.sync(RECORDS)  # as for a removal
+    catalog.storage.sync(RECORDS)  # The record must be durable before a note on it is, as in `remove`.
     return entry
 
 
 def pin(catalog: Catalog, number: int, name: str) -> None:
     check_pin_name(name)
     _current(catalog, number)
-    write_note(catalog.storage, number, Note(pin=name))  # even if it has this pin, whose note may not be durable
-    select(catalog.refresh(), f"#{number}")  # a prune that began before the note is not bound by it
+    # The note is written even if the checkpoint has this pin, since that pin's note may not be durable yet.
+    write_note(catalog.storage, number, Note(pin=name))
+    # A prune that began before the note is not bound by it, and may have removed the checkpoint.
+    select(catalog.refresh(), f"#{number}")
 
 
 def unpin(catalog: Catalog, number: int, name: str) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
-from tensorkeep.blocks.seal import unseal_json
-from tensorkeep.catalog.names import NOTE_NAME, NOTES, RECORD_NAME, RECORDS, number_of
-from tensorkeep.catalog.notes import Entry, Note, combine
-from tensorkeep.catalog.record import Policy, Record, read_record
 from tensorkeep.errors import DamagedError
+from tensorkeep.format.names import NOTE_NAME, NOTES, RECORD_NAME, RECORDS, number_of
+from tensorkeep.format.notes import Entry, Note, combine
+from tensorkeep.format.record import Policy, Record, read_record
+from tensorkeep.format.seal import unseal_json
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage
 

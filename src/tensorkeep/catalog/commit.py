@@ -5,9 +5,10 @@ import time
 
 import msgspec
 
-from tensorkeep.blocks.seal import seal_json
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.names import (
+from tensorkeep.catalog.sweep import sweep
+from tensorkeep.errors import ConflictError, DamagedError
+from tensorkeep.format.names import (
     DATA,
     DATA_NAME,
     FOLDERS,
@@ -18,9 +19,8 @@ from tensorkeep.catalog.names import (
     stem,
     temporary_path,
 )
-from tensorkeep.catalog.record import Record, read_record
-from tensorkeep.catalog.sweep import sweep
-from tensorkeep.errors import ConflictError, DamagedError
+from tensorkeep.format.record import Record, read_record
+from tensorkeep.format.seal import seal_json
 from tensorkeep.storage.interface import Storage, size_if_present
 
 _UNREADABLE = "unreadable"

@@ -6,11 +6,11 @@ import msgspec
 
 from tensorkeep.catalog.annotate import write_note, write_removal
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.names import FOLDERS, NOTES
-from tensorkeep.catalog.notes import Note
-from tensorkeep.catalog.record import Policy
 from tensorkeep.catalog.retention import Verdict, judge
 from tensorkeep.catalog.sweep import delete_garbage, garbage, settle, total_size
+from tensorkeep.format.names import FOLDERS, NOTES
+from tensorkeep.format.notes import Note
+from tensorkeep.format.record import Policy
 
 
 def prune(

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorkeep.catalog.notes import Entry
-from tensorkeep.catalog.record import Policy
 from tensorkeep.catalog.select import current_line, parse_best, ranked
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Policy
 
 
 class Verdict(NamedTuple):

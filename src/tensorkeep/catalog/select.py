@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.notes import Entry
 from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.format.notes import Entry
 
 _STEP = re.compile(r"[0-9]{1,18}")
 _PIN = re.compile(r"(?![0-9.]*\Z)\w[\w.+=-]{0,99}")
@@ -50,38 +50,68 @@ def number_in(at: str) -> int | None:
 
 
 def select(catalog: Catalog, at: str) -> Entry:
-    """`at` is what follows the `@` of a source."""
-    place, entries = catalog.storage.location, catalog.entries()
-    if (number := number_in(at)) is not None:
-        if number in catalog.unreadable:
-            raise catalog.unreadable[number]
-        matches = [entry for entry in entries if entry.number == number]
+    """`at` is what follows the `@` of a source. If several checkpoints match, it means the newest."""
+    number = number_in(at)
+    if number is not None:
+        return _by_number(catalog, number)
+    if at == "latest":
+        return _latest(catalog)
+    if at == "best":
+        return _best(catalog)
+    if _STEP.fullmatch(at):
+        return _by_step(catalog, int(at))
+    return _by_pin(catalog, at)
+
+
+def _by_number(catalog: Catalog, number: int) -> Entry:
+    if number in catalog.unreadable:
+        raise catalog.unreadable[number]
+    entry = catalog.entry(number)
+    if entry is None:
         fate = "has been removed from" if number in catalog.removed else "is not in"
-        missing = f"#{number} {fate} {place}. Its numbers: {choices(entry.number for entry in entries)}."
-    elif at == "latest":
-        newer = [n for n in catalog.unreadable if not entries or n > entries[-1].number]
-        if newer:
-            older = f" The newest that can be read is {place}@#{entries[-1].number}." if entries else ""
-            error = catalog.unreadable[max(newer)]
-            raise type(error)(f"The latest checkpoint is damaged: {error}.{older}")
-        matches, missing = entries, f"{place} holds no checkpoint."
-    elif at == "best":
-        best = catalog.policy().best
-        matches = ranked(entries, best)[:1]
+        numbers = choices(entry.number for entry in catalog.entries())
+        raise NotFoundError(f"#{number} {fate} {catalog.storage.location}. Its numbers: {numbers}.")
+    return entry
+
+
+def _latest(catalog: Catalog) -> Entry:
+    place, latest = catalog.storage.location, catalog.latest()
+    newer = [number for number in catalog.unreadable if latest is None or number > latest.number]
+    if newer:
+        older = f" The newest that can be read is {place}@#{latest.number}." if latest else ""
+        error = catalog.unreadable[max(newer)]
+        raise type(error)(f"The latest checkpoint is damaged: {error}.{older}")
+    if latest is None:
+        raise NotFoundError(f"{place} holds no checkpoint.")
+    return latest
+
+
+def _best(catalog: Catalog) -> Entry:
+    entries, best = catalog.entries(), catalog.policy().best
+    ranking = ranked(entries, best)
+    if not ranking:
         metrics = choices(dict.fromkeys(name for entry in entries for name in entry.metrics))
         cause = f"none has a score for {best!r}" if best else "it was not saved with Run(best=...)"
-        missing = f"{place} has no best checkpoint: {cause}. Its metrics: {metrics}."
-    elif _STEP.fullmatch(at):
-        matches = [entry for entry in entries if entry.record.step == int(at)]
-        steps = choices(sorted({entry.record.step for entry in entries}))
-        missing = f"{place} has no checkpoint of step {at}. Its steps: {steps}."
-    else:
-        matches = [entry for entry in entries if at in entry.pins]
-        pins = choices(sorted({pin for entry in entries for pin in entry.pins}))
-        missing = f"{place} has no pin {at!r}. Its pins: {pins}. Also: latest, best, a step, or #number."
-    if not matches:
-        raise NotFoundError(missing)
-    return matches[-1]
+        raise NotFoundError(f"{catalog.storage.location} has no best checkpoint: {cause}. Its metrics: {metrics}.")
+    return ranking[0]
+
+
+def _by_step(catalog: Catalog, step: int) -> Entry:
+    newest_of_step = {entry.record.step: entry for entry in catalog.entries()}
+    if step not in newest_of_step:
+        steps = choices(sorted(newest_of_step))
+        raise NotFoundError(f"{catalog.storage.location} has no checkpoint of step {step}. Its steps: {steps}.")
+    return newest_of_step[step]
+
+
+def _by_pin(catalog: Catalog, name: str) -> Entry:
+    newest_with_pin = {pin: entry for entry in catalog.entries() for pin in entry.pins}
+    if name not in newest_with_pin:
+        raise NotFoundError(
+            f"{catalog.storage.location} has no pin {name!r}. Its pins: {choices(sorted(newest_with_pin))}. "
+            "Also: latest, best, a step, or #number."
+        )
+    return newest_with_pin[name]
 
 
 def is_pin_name(name: object) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from tensorkeep.blocks.damage import Damage, DamagedFilesError, Fault
 from tensorkeep.blocks.fetch import Fetcher
-from tensorkeep.blocks.index import Index, Root
 from tensorkeep.blocks.reader import BlockContents
-from tensorkeep.blocks.seal import MAX_JSON_BYTES, hexdigest, parse_json
-from tensorkeep.catalog.names import DATA
-from tensorkeep.catalog.record import Record
 from tensorkeep.errors import DamagedError
+from tensorkeep.format.index import Index, Root
+from tensorkeep.format.names import DATA
+from tensorkeep.format.record import Record
+from tensorkeep.format.seal import MAX_JSON_BYTES, hexdigest, parse_json
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.names import DATA, DATA_NAME, NOTES, RECORDS, number_of
-from tensorkeep.catalog.notes import Entry
+from tensorkeep.format.names import DATA, DATA_NAME, NOTES, RECORDS, number_of
+from tensorkeep.format.notes import Entry
 from tensorkeep.storage.interface import size_if_present
 
 

@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.blocks.suffixes import CHECKPOINT_SUFFIXES
+from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report
 from tensorkeep.errors import CheckpointError
+from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
 from tensorkeep.sources.resolve import find_run, open_run, resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import open_storage
@@ -35,12 +36,7 @@ def cp(
     if run.endswith(CHECKPOINT_SUFFIXES) and not find_run(run):
         raise ValueError(f"cp makes a run, which is a folder. For a file, use `tensorkeep export` to write {run}.")
     catalog = open_run(source) if everything else None
-    if catalog:
-        checkpoints = [InRun(catalog.storage, entry) for entry in catalog.entries()]
-    elif isinstance(opened := resolve(source), InRun):
-        checkpoints = [opened]
-    else:
-        raise CheckpointError(f"{source} is not in a run. Use `tensorkeep import` to make one from it.")
+    checkpoints = _all_of(catalog) if catalog else [_one_of_a_run(source)]
     with progress_bar("copying", sum(sum(opened.entry.sizes().values()) for opened in checkpoints)) as progress:
         records, skipped = copy_into(open_storage(run), checkpoints, catalog, part, compress, progress)
     summary = {"copied": [record.step for record in records], "already_there": [opened.step for opened in skipped]}
@@ -48,3 +44,14 @@ def cp(
     report(summary, f"Copied {count(len(records), 'checkpoint')} to {run}{there}.", as_json)
     if catalog and catalog.unreadable:
         raise CheckpointError(f"Not copied: {'; '.join(map(str, catalog.unreadable.values()))}")
+
+
+def _all_of(catalog: Catalog) -> list[InRun]:
+    return [InRun(catalog.storage, entry) for entry in catalog.entries()]
+
+
+def _one_of_a_run(source: str) -> InRun:
+    opened = resolve(source)
+    if not isinstance(opened, InRun):
+        raise CheckpointError(f"{source} is not in a run. Use `tensorkeep import` to make one from it.")
+    return opened

@@ -17,9 +17,9 @@ from tensorkeep.cli.output import (
     progress_bar,
     say,
 )
-from tensorkeep.sources.difference import Difference, compare
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
+from tensorkeep.transfer.difference import Difference, compare
 
 _MAX_ROWS = 20
 _MAX_TEXT = 50

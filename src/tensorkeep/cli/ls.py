@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.select import current_line, parse_best, ranked
 from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, say
 from tensorkeep.errors import DamagedError, choices, format_size
+from tensorkeep.format.notes import Entry
 from tensorkeep.sources.resolve import find_run, resolve_all
 
 _MAX_METRICS = 6

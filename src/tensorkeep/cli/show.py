@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, arrays, children, fields, unwrap, walk
 from tensorkeep.cli.output import SOURCE_HELP, AsJson, abridged, count, print_json, print_table, printable, say
 from tensorkeep.errors import format_size
+from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, arrays, children, fields, unwrap, walk
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.values.compare import as_json_value, inline, is_scalar, small_values

@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tensorkeep.blocks.datafile import MAX_HEADER_BYTES, SAFETENSORS_DTYPES, HeaderEntry
 from tensorkeep.blocks.payload import Bytes
-from tensorkeep.blocks.seal import parse_json
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.foreign.archive import Archive
 from tensorkeep.foreign.lazy import Lazy, Materialized, checked_shape, strided
 from tensorkeep.foreign.regions import Window
 from tensorkeep.foreign.unpickle import unpickle
+from tensorkeep.format.datafile import MAX_HEADER_BYTES, SAFETENSORS_DTYPES, HeaderEntry
+from tensorkeep.format.seal import parse_json
 from tensorkeep.values import atoms, ndarrays
 
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()} | {

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkeep.blocks.boxes import overlap, slices, volume, whole
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.formats import read_bytes
 from tensorkeep.foreign.lazy import Lazy, Materialized, checked_shape
 from tensorkeep.foreign.regions import Window, reading
 from tensorkeep.foreign.unpickle import unpickle
-from tensorkeep.values.memory import dtype_name
+from tensorkeep.format.boxes import overlap, slices, volume, whole
+from tensorkeep.tensors.memory import dtype_name
 
 METADATA_FILE = ".metadata"
 

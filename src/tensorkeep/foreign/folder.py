@@ -7,11 +7,11 @@ from typing import Any
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.blocks.singlefile import PROBE_BYTES, is_single_file, open_single_file
-from tensorkeep.blocks.tree import Array
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.foreign.formats import format_of, read_bytes
 from tensorkeep.foreign.lazy import Lazy
 from tensorkeep.foreign.regions import FileBytes, reading
+from tensorkeep.format.tree import Array
 from tensorkeep.storage.interface import Storage
 from tensorkeep.values.config import read_json_object
 from tensorkeep.values.decode import Decoder

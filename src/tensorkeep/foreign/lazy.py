@@ -12,13 +12,13 @@ import torch
 
 from tensorkeep.blocks.contents import DraftContents
 from tensorkeep.blocks.payload import Bytes, Draft
-from tensorkeep.blocks.tree import MAX_DIMENSIONS, Array, Node
 from tensorkeep.foreign.pickles import OldText
 from tensorkeep.foreign.regions import Window
+from tensorkeep.format.tree import MAX_DIMENSIONS, Array, Node
+from tensorkeep.tensors.memory import dtype_name
 from tensorkeep.values.classes import Opaque
 from tensorkeep.values.decode import Decoder
 from tensorkeep.values.encode import Encoder
-from tensorkeep.values.memory import dtype_name
 
 _MAX_EXPANSION = 1 << 30
 

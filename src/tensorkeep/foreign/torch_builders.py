@@ -12,8 +12,8 @@ import torch
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.foreign.lazy import Composite, Lazy, Materialized, TorchStorage, checked_shape, loaded, strided
 from tensorkeep.foreign.pickles import EvaluatedCall
+from tensorkeep.tensors.memory import bytes_of, dtype_name
 from tensorkeep.values.classes import Opaque
-from tensorkeep.values.memory import bytes_of, dtype_name
 
 _DTYPES_BY_PREFIX = {
     "Double": torch.float64,

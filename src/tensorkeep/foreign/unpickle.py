@@ -4,10 +4,10 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
-from tensorkeep.blocks.tree import MAX_DEPTH
 from tensorkeep.foreign.allowed import CONSTANTS, build, is_allowed
 from tensorkeep.foreign.lazy import Composite, Lazy
 from tensorkeep.foreign.pickles import Call, EvaluatedCall, Global, Persistent, parse
+from tensorkeep.format.tree import MAX_DEPTH
 from tensorkeep.values.classes import ARGUMENTS, Opaque
 
 _MAX_REPETITION = 20

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from tensorkeep.catalog import pending
+from tensorkeep.catalog import in_flight
 from tensorkeep.storage.interface import Storage
 
 
@@ -55,11 +55,11 @@ class Background:
         settle_at_exit(self)
         # It is no daemon, so that a script which ends without `close` still finishes its last save.
         thread = threading.Thread(target=self._work, name="tensorkeep-save", daemon=False)
-        pending.announce(self._storage, thread)
+        in_flight.announce(self._storage, thread)
         try:
             thread.start()
         except RuntimeError:  # No thread is to be had, as in an `atexit` handler.
-            pending.withdraw(thread)
+            in_flight.withdraw(thread)
             self._work()
 
     def wait(self) -> None:
@@ -83,7 +83,7 @@ class Background:
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)
                 self._error = error
-        pending.withdraw(threading.current_thread())
+        in_flight.withdraw(threading.current_thread())
 
     def _has_more(self) -> bool:
         """If not, this thread's turn is over, and the next job starts another."""

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.catalog.notes import Entry
-from tensorkeep.catalog.record import Policy
 from tensorkeep.catalog.select import parse_best, ranked
 from tensorkeep.errors import CheckpointError, UsageWarning, choices, warn
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Policy
 
 
 @dataclass(frozen=True)

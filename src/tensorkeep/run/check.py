@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensorkeep.blocks.hashing import hash_draft
-from tensorkeep.blocks.tree import path_text
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines
+from tensorkeep.format.tree import path_text
 from tensorkeep.run.parts import capture
 from tensorkeep.run.run import Run, step_observers
 from tensorkeep.values.compare import small_values

@@ -17,13 +17,13 @@ import msgspec
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.catalog.notes import Entry
-from tensorkeep.catalog.pending import wait_for_saves
 from tensorkeep.catalog.prune import prune
-from tensorkeep.catalog.record import ABOUT_PART, Policy, Record, store_metrics
 from tensorkeep.catalog.select import ranked
 from tensorkeep.errors import CheckpointError, ConflictError, Preempted, choices, warn
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import ABOUT_PART, Policy, Record, store_metrics
 from tensorkeep.run import saving
 from tensorkeep.run.background import Background
 from tensorkeep.run.best import Standings
@@ -46,9 +46,9 @@ from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.failures import DiskFullError
 from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.settings import config_change
-from tensorkeep.values.snapshot import Snapshots
 from tensorkeep.writing.team import Team, from_leader
 from tensorkeep.writing.writer import Writer
 
@@ -104,7 +104,7 @@ class Engine:
         self._writer = Writer(self.storage, compress=options.compress)
         self._mirror = None if options.mirror is None else Mirror(self.storage, options.mirror, options.timeout)
         self._background = Background(self.storage)
-        self._snapshots, self._spare_snapshots = Snapshots(), Snapshots()
+        self._buffer, self._spare_buffer = SnapshotBuffer(), SnapshotBuffer()
         self._late_metrics: saving.LateMetrics = deque()
         self._provenance = Provenance()
         self._ranks: Ranks | None = None
@@ -190,7 +190,7 @@ class Engine:
         scores, history = self.journal.for_save(step, metrics or {})
         draft = with_history(draft, history if self.leads else None)
         if not block:
-            draft = self._snapshots.freeze(draft)
+            draft = self._buffer.freeze(draft)
         summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
         write = partial(self._write, draft, summary, self.ranks.saving, full)
         state = self.state
@@ -213,8 +213,8 @@ class Engine:
             self._finish_background()
         if not self.state.is_attached:
             self._attach()
-        snapshots = self._spare_snapshots if overtake else self._snapshots
-        draft = snapshots.freeze(LenientCapture().draft(dict(parts)))
+        buffer = self._spare_buffer if overtake else self._buffer
+        draft = buffer.freeze(LenientCapture().draft(dict(parts)))
         self.state.has_saved = True
         summary = Record(step=step, time=time.time(), pin=pin)
         self._background.submit(partial(self._write, draft, summary, self.ranks.saving, False))
@@ -252,8 +252,8 @@ class Engine:
             self.wait()
             self._wait_for_mirror()
         finally:
-            self._snapshots.release()
-            self._spare_snapshots.release()
+            self._buffer.release()
+            self._spare_buffer.release()
             self.signals.stop()
 
     # The end of a step
@@ -339,9 +339,8 @@ class Engine:
         state, catalog = self.state, self._writer.committer.catalog
         state.is_attached, state.parent, state.first_parent = True, parent, parent
         stored = catalog.policy()
-        if (
-            state.policy.best is None and stored.best
-        ):  # A restart that forgets `best=` must not cost the best checkpoint.
+        # A restart that forgets `best=` must not cost the best checkpoint.
+        if state.policy.best is None and stored.best:
             state.policy = msgspec.structs.replace(state.policy, best=stored.best, keep_best=stored.keep_best)
         state.standings = Standings.of(state.policy, catalog.entries_up_to(parent))
 

@@ -8,11 +8,11 @@ from typing import TypeVar
 from tensorkeep.blocks.damage import has_missing_file
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import Committer
-from tensorkeep.catalog.names import DATA, DATA_NAME, number_of
-from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.select import fallback_order, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, bullet_lines, choices, warn
+from tensorkeep.format.names import DATA, DATA_NAME, number_of
+from tensorkeep.format.notes import Entry
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import size_if_present

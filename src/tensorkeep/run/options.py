@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep.blocks.tree import Node
-from tensorkeep.catalog.record import Policy
 from tensorkeep.catalog.retention import check_policy
+from tensorkeep.format.record import Policy
+from tensorkeep.format.tree import Node
 from tensorkeep.run.schedule import Duration, seconds_of
 from tensorkeep.sources.checkpoint import Source
 from tensorkeep.storage.locations import Location

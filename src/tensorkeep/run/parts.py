@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.blocks.tree import Node, State, dict_node, fields
-from tensorkeep.catalog.record import HISTORY_PART, RNG_PART, Record
+from tensorkeep.format.record import HISTORY_PART, RNG_PART, Record
+from tensorkeep.format.tree import Node, State, dict_node, fields
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.tracking import check_part_names

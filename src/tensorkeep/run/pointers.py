@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from tensorkeep.format.pointer import POINTER_IN_FOLDER, RUN_NAME, Pointer, read_pointer, write_pointer
 from tensorkeep.sources.checkpoint import Checkpoint
-from tensorkeep.sources.pointer import POINTER_IN_FOLDER, RUN_NAME, Pointer, read_pointer, write_pointer
 from tensorkeep.storage.locations import Location
 
 __all__ = ["Pointer", "PointerFolder", "at_of", "pin_for", "pointer_at", "pointer_inside"]

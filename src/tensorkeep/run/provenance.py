@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import tensorkeep
-from tensorkeep.blocks.tree import Node
+from tensorkeep.format.tree import Node
 from tensorkeep.run.background import before_threads
 from tensorkeep.values.settings import config_node
 
@@ -71,13 +71,16 @@ class Provenance:
                 "dirty": None,
                 "status": None,
             }
-            # Last, since it is what may run out of time. Untracked files, such as the run itself, are not dirt.
-            if (status := self._git_says(folder, "status", "--porcelain")) is not None:
+            # This comes last, since it may run out of time.
+            status = self._git_says(folder, "status", "--porcelain")
+            if status is not None:
+                # Untracked files, such as the run itself, do not count as changes.
                 dirty = any(not line.startswith("??") for line in status.splitlines())
                 self._git = self._git | {"dirty": dirty, "status": status[:_MOST_STATUS]}
 
     def _git_says(self, folder: str, *arguments: str) -> str | None:
-        if (git := shutil.which("git")) is None:
+        git = shutil.which("git")
+        if git is None:
             return None
         # No pipes: a loader worker forked at this moment would inherit one, and hold it open.
         with tempfile.TemporaryFile() as output:
@@ -102,6 +105,6 @@ def _versions() -> dict[str, str]:
 
 
 def _devices() -> list[str]:
-    if not torch.cuda.is_initialized():  # asking would start CUDA
+    if not torch.cuda.is_initialized():  # Asking would start CUDA.
         return ["cpu"]
     return [torch.cuda.get_device_name(device) for device in range(torch.cuda.device_count())]

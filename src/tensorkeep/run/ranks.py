@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import PrefixStore, _get_process_group_store
+from torch.distributed.distributed_c10d import PrefixStore
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.values.memory import memory_of
+from tensorkeep.tensors import private_torch
+from tensorkeep.tensors.memory import memory_of
 from tensorkeep.writing.team import Answer, Offer, Solo, Team
 
 
@@ -43,7 +44,7 @@ def connect(group: Any, timeout: float) -> Ranks:
     if group.size() == 1:
         return Ranks(Solo(), Solo())
     # Not `new_group`: a last save must outlive `destroy_process_group`, and other groups' ranks need not join in.
-    store = _get_process_group_store(group)
+    store = private_torch.store_of(group)
     number = store.add(f"tensorkeep/connections/{group.rank()}", 1)
     training = Channel(PrefixStore(f"tensorkeep/{number}/training", store), group, timeout)
     saving = Channel(PrefixStore(f"tensorkeep/{number}/saving", store), group, timeout)

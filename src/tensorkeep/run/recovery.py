@@ -3,9 +3,9 @@
 import logging
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.select import fallback_order, select
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
+from tensorkeep.format.notes import Entry
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import UnreachableError
 from tensorkeep.storage.interface import Storage

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
-from tensorkeep.blocks.tree import Node, Path, State, children, fields, path_text
 from tensorkeep.errors import MismatchError, StateWarning, bullet_lines
+from tensorkeep.format.tree import Node, Path, State, children, fields, path_text
 from tensorkeep.sources.stored import InRun
 
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorkeep.blocks.tree import Node, fields
-from tensorkeep.catalog.record import RNG_PART
 from tensorkeep.errors import CheckpointError, MismatchError, choices
+from tensorkeep.format.record import RNG_PART
+from tensorkeep.format.tree import Node, fields
+from tensorkeep.loader.randomness import derive, seed_all
 from tensorkeep.run.fallback import on_all_ranks
 from tensorkeep.run.resharding import settle_rank_state
 from tensorkeep.sources.history import History, stored_history
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import generators
-from tensorkeep.state.loader.randomness import derive, seed_all
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.restore import Restore
 from tensorkeep.writing.team import Team

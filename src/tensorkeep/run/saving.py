@@ -6,13 +6,13 @@ from collections import defaultdict, deque
 from functools import partial
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.blocks.tree import dict_node, fields
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.record import Policy, Record, is_reserved
 from tensorkeep.catalog.select import current_line
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.format.record import Policy, Record, is_reserved
+from tensorkeep.format.tree import dict_node, fields
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.sources.stored import InRun

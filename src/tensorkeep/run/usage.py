@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.suffixes import CHECKPOINT_SUFFIXES
 from tensorkeep.errors import StateWarning, UsageWarning, choices, warn
+from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
 from tensorkeep.state.attributes import Attributes
 from tensorkeep.storage.interface import Storage
 

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Union
 
-from tensorkeep.blocks.tree import narrowed
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, DamagedError, bullet_lines
+from tensorkeep.format.tree import narrowed
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import explained, read_source, resolve
+from tensorkeep.sources.resolve import read_source, read_unless_gone, resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location
@@ -60,13 +60,13 @@ class Checkpoint:
     @property
     def config(self) -> Config | None:
         """As it was given to `Run` or `save`, without its secrets."""
-        config: Config | None = explained(self._opened, lambda opened: opened.about("config"))
+        config: Config | None = read_unless_gone(self._opened, lambda opened: opened.about("config"))
         return config
 
     @property
     def provenance(self) -> Config | None:
         """The command, git state, versions, host and devices of its save, and the checkpoint that it continues."""
-        provenance = explained(self._opened, lambda opened: opened.about("provenance"))
+        provenance = read_unless_gone(self._opened, lambda opened: opened.about("provenance"))
         return None if provenance is None else Config(provenance)
 
     @property
@@ -75,7 +75,7 @@ class Checkpoint:
 
     @property
     def parts(self) -> list[str]:
-        return explained(self._opened, lambda opened: opened.parts)
+        return read_unless_gone(self._opened, lambda opened: opened.parts)
 
     @property
     def nbytes(self) -> int:
@@ -84,7 +84,7 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, TensorInfo]:
         """Each tensor and array by its path, such as `model/head.weight`."""
-        paths = explained(self._opened, lambda opened: opened.paths)
+        paths = read_unless_gone(self._opened, lambda opened: opened.paths)
         return {"/".join(path): TensorInfo(array.dtype, array.shape, array.nbytes) for array, path in paths.items()}
 
     def verify(self) -> None:
@@ -95,7 +95,7 @@ class Checkpoint:
             if lines:
                 raise DamagedError(f"{opened.source} is damaged:{bullet_lines(lines)}")
 
-        explained(self._opened.afresh(), check)
+        read_unless_gone(self._opened.afresh(), check)
 
     def add_metrics(self, values: Mapping[str, Any]) -> None:
         """Score it after its save. Like the three methods below, this is safe beside training, from any process."""

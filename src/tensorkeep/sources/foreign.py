@@ -4,8 +4,6 @@ from functools import cached_property
 
 from tensorkeep.blocks.contents import DraftContents, Progress
 from tensorkeep.blocks.payload import windows
-from tensorkeep.blocks.tree import Node, path_text
-from tensorkeep.catalog.names import RECORDS
 from tensorkeep.catalog.select import number_in
 from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, UsageWarning, bullet_lines, choices, warn
 from tensorkeep.foreign.folder import Folder
@@ -14,8 +12,10 @@ from tensorkeep.foreign.layouts.latest_and_best import BEST_PIN
 from tensorkeep.foreign.layouts.survey import survey_file, survey_folder
 from tensorkeep.foreign.lazy import foreign_draft
 from tensorkeep.foreign.regions import reading
+from tensorkeep.format.names import RECORDS
+from tensorkeep.format.pointer import RUN_NAME
+from tensorkeep.format.tree import Node, path_text
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.pointer import RUN_NAME
 from tensorkeep.storage.locations import open_parent, open_storage, stat_of
 from tensorkeep.values.settings import config_node
 

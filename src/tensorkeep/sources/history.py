@@ -6,15 +6,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.record import HISTORY_PART, Record
-from tensorkeep.sources.resolve import GoneError, explained
+from tensorkeep.format.record import HISTORY_PART, Record
+from tensorkeep.sources.resolve import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
 
 Curves = dict[str, tuple[list[int], list[float]]]
 
 ROW = struct.Struct("<Iqd")
 _ROW_FIELDS = [("name", "<u4"), ("step", "<i8"), ("value", "<f8")]
-_SEALED = 1 << 20
+_FULL_CHUNK = 1 << 20
+"""A chunk of this many bytes is never merged with another."""
 
 
 class History:
@@ -39,17 +40,19 @@ class History:
             self.chunks.append(bytes(self.tail))
             self.tail = bytearray()
         # Merging chunks of like size keeps them few, and writes a row only a few times in all.
-        while len(self.chunks) > 1 and len(self.chunks[-2]) < min(_SEALED, 2 * len(self.chunks[-1])):
+        while len(self.chunks) > 1 and len(self.chunks[-2]) < min(_FULL_CHUNK, 2 * len(self.chunks[-1])):
             self.chunks[-2:] = [b"".join(self.chunks[-2:])]
         return {"names": tuple(self.numbers), "chunks": tuple(self.chunks)}
 
     def rows_from(self, step: int, *, tail_only: bool = False) -> list[tuple[int, str, float]]:
         """The step, name and value of each row at or past a step."""
-        names, rows = list(self.numbers), _rows([self.tail] if tail_only else [*self.chunks, self.tail])
+        names = list(self.numbers)
+        rows = _rows([self.tail] if tail_only else [*self.chunks, self.tail])
         return [(at, names[number], value) for number, at, value in rows[rows["step"] >= step].tolist()]
 
     def drop_after(self, step: int) -> None:
-        kept = [(rows := _rows([chunk]))[rows["step"] <= step].tobytes() for chunk in self.chunks]
+        tables = [_rows([chunk]) for chunk in self.chunks]
+        kept = [rows[rows["step"] <= step].tobytes() for rows in tables]
         self.chunks = [chunk for chunk in kept if chunk]
 
     def curves(self) -> Curves:
@@ -89,7 +92,7 @@ def run_curves(catalog: Catalog) -> Curves:
     """The latest checkpoint's history, with the scores that an evaluator has added to those on the way to it."""
     while entries := catalog.entries():
         try:
-            history = explained(InRun(catalog.storage, entries[-1]), stored_history)
+            history = read_unless_gone(InRun(catalog.storage, entries[-1]), stored_history)
         except GoneError:
             catalog.refresh()
             continue

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Progress
-from tensorkeep.blocks.tree import Array, Node, Path, arrays, fields, find
 from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.format.tree import Array, Node, Path, arrays, fields, find
 
 if TYPE_CHECKING:
     from tensorkeep.values.decode import Decoder
@@ -61,16 +61,23 @@ class Opened(ABC):
         return sum({array.tie or array: array.nbytes for array in self.paths}.values())
 
     def decoder(self, device: Any = "cpu") -> "Decoder":
-        from tensorkeep.values.decode import Decoder  # brings in NumPy, which `ls` can do without
+        from tensorkeep.values.decode import Decoder  # This imports NumPy, which `ls` can do without.
 
         return Decoder(self.contents, device)
 
     def part(self, name: str) -> tuple[Path, Node]:
         """A part, or something inside one: `agent/policy_net`."""
-        if found := find(self.tree, name):
-            return found
-        parent = name
-        while (parent := parent.rpartition("/")[0]) and not (found := find(self.tree, parent)):
-            pass
-        there = [f"{parent}/{child}" for child in fields(found[1])] if found else self.parts
-        raise NotFoundError(f"{self.source} has no part {name!r}. It has: {choices(there)}.")
+        found = find(self.tree, name)
+        if found is None:
+            raise NotFoundError(f"{self.source} has no part {name!r}. It has: {choices(self._names_near(name))}.")
+        return found
+
+    def _names_near(self, missing: str) -> list[str]:
+        """What lies directly in the longest beginning of the name that exists."""
+        parent = missing.rpartition("/")[0]
+        if not parent:
+            return self.parts
+        found = find(self.tree, parent)
+        if found is None:
+            return self._names_near(parent)
+        return [f"{parent}/{child}" for child in fields(found[1])]

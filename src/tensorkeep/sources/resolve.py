@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from tensorkeep.blocks.singlefile import is_single_file
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.names import NOTES
-from tensorkeep.catalog.pending import wait_for_saves
+from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import DamagedError, NotFoundError
+from tensorkeep.format.names import NOTES
+from tensorkeep.format.pointer import read_pointer
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.pointer import read_pointer
 from tensorkeep.sources.stored import InFile, InRun, first_bytes
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage
@@ -72,17 +72,20 @@ def open_run(location: str) -> Catalog:
 def resolve(source: Location) -> Opened:
     with attempting(f"read {os.fspath(source)}"):
         location, at = split_source(source)
-        if catalog := find_run(location):
+        catalog = find_run(location)
+        if catalog:
             return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
-        if at is None and (pointer := read_pointer(location)):
-            wait_for_saves(open_storage(pointer.run))  # a save in flight may move the pointer
+        pointer = read_pointer(location) if at is None else None
+        if pointer:
+            wait_for_saves(open_storage(pointer.run))  # A save in flight may move the pointer.
             return resolve("@".join(read_pointer(location) or pointer))
-        if opened := _open_own_file(location):
+        opened = _open_own_file(location)
+        if opened:
             if at not in (None, "latest"):
                 raise NotFoundError(f"{location} is a file, with one checkpoint in it. Leave out '@{at}'.")
             return opened
         _require_something(location)
-        from tensorkeep.sources.foreign import open_foreign  # brings in torch
+        from tensorkeep.sources.foreign import open_foreign  # This imports torch.
 
         return open_foreign(location, at)
 
@@ -111,24 +114,29 @@ def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, str]]]:
 
 
 def _require_something(location: str) -> None:
-    """So that a mistyped name is answered before torch is imported. An agent's file may survive in its fallbacks."""
+    """Refuse a mistyped name before torch is imported. An agent's file may survive only in its fallbacks."""
     if not any(stat_of(location + suffix) for suffix in ("", ".backup", ".policy.jit")):
         raise NotFoundError(f"{location} does not exist.")
 
 
 def _open_own_file(location: str) -> Opened | None:
     storage, name = open_parent(location)
-    while (stat := storage.stat(name)) and not stat.is_folder and is_single_file(first := first_bytes(storage, name)):
+    while True:
+        stat = storage.stat(name)
+        if stat is None or stat.is_folder:
+            return None
+        first = first_bytes(storage, name)
+        if not is_single_file(first):
+            return None
         try:
             return InFile(storage, name, location, first)
         except (DamagedError, EOFError):
-            if first_bytes(storage, name) == first:  # otherwise it was replaced while we read
+            if first_bytes(storage, name) == first:  # Otherwise it was replaced while it was being read.
                 raise
-    return None
 
 
-def explained(opened: Source, read: Callable[[Source], Result]) -> Result:
-    """Removed is not damaged."""
+def read_unless_gone(opened: Source, read: Callable[[Source], Result]) -> Result:
+    """A checkpoint that is removed while it is read looks damaged. That raises `GoneError` instead."""
     try:
         return read(opened)
     except DamagedError as error:
@@ -140,10 +148,10 @@ def explained(opened: Source, read: Callable[[Source], Result]) -> Result:
 def read_source(source: "Location | Opened", read: Callable[[Opened], Result]) -> Result:
     """If the checkpoint goes while it is read, the name may mean another by now."""
     if isinstance(source, Opened):
-        return explained(source, read)
+        return read_unless_gone(source, read)
     for _ in range(_ATTEMPTS):
         try:
-            return explained(resolve(source), read)
+            return read_unless_gone(resolve(source), read)
         except GoneError:
             continue
-    return explained(resolve(source), read)
+    return read_unless_gone(resolve(source), read)

@@ -7,12 +7,12 @@ from tensorkeep.blocks.damage import Damage
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.singlefile import PROBE_BYTES, open_single_file
-from tensorkeep.blocks.tree import Node, dict_node, fields
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.notes import Entry
-from tensorkeep.catalog.record import ABOUT_PART
 from tensorkeep.catalog.stored import open_record, run_fetcher, source_name
 from tensorkeep.errors import NotFoundError
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import ABOUT_PART
+from tensorkeep.format.tree import Node, dict_node, fields
 from tensorkeep.sources.opened import Opened
 from tensorkeep.storage.interface import Storage, read_range
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.contents import StoredBytes
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, fields, path_text, unwrap
 from tensorkeep.errors import UsageWarning, choices
+from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, fields, path_text, unwrap
 from tensorkeep.state.plan import Plan, is_dense, is_reference
 from tensorkeep.state.wrappers import unwrapper
 

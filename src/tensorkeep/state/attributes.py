@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import choices
-from tensorkeep.values import private_torch
+from tensorkeep.tensors import private_torch
 from tensorkeep.values.classes import attributes_of
 from tensorkeep.values.keys import listed
 

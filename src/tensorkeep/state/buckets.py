@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from tensorkeep.errors import StateWarning, warn
-from tensorkeep.values import private_torch
+from tensorkeep.tensors import private_torch
 
 _known_orders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _already_warned: weakref.WeakSet[Any] = weakref.WeakSet()

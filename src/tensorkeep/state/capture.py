@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.blocks.tree import Array, Entries, Node, State
 from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.format.tree import Array, Entries, Node, State
 from tensorkeep.state import attributes, generators, graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.optimizers import describe_parameters, local_optimizer, settings_of
 from tensorkeep.state.wrappers import ParameterNames, unwrapper
-from tensorkeep.values import private_torch
+from tensorkeep.tensors import private_torch
 from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 from tensorkeep.values.encode import Encoder

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import torch
 
-from tensorkeep.blocks.tree import Entries, Items, Node, Path, arrays
+from tensorkeep.format.tree import Entries, Items, Node, Path, arrays
 from tensorkeep.state.kinds import NAMESPACES, has_settable_fields, kind_of
 from tensorkeep.state.plan import Plan
 from tensorkeep.values import classes

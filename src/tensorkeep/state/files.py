@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep.blocks.singlefile import About, file_chunks
-from tensorkeep.blocks.suffixes import TORCH_SUFFIXES
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.catalog.record import store_metrics
 from tensorkeep.errors import UsageWarning, warn
+from tensorkeep.format.record import store_metrics
+from tensorkeep.format.suffixes import TORCH_SUFFIXES
 from tensorkeep.state.attributes import BundleBase
 from tensorkeep.state.capture import Capture
 from tensorkeep.storage.failures import put_file

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep.blocks.tree import Node, Path, State, unwrap
+from tensorkeep.format.tree import Node, Path, State, unwrap
 from tensorkeep.state.plan import Plan
 
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.values import private_torch
+from tensorkeep.tensors import private_torch
 
 
 def rehearse_load(module: torch.nn.Module, state: dict[str, Any]) -> tuple[list[str], list[str]] | None:

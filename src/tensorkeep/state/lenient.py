@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep.blocks.tree import Entries, Node
+from tensorkeep.format.tree import Entries, Node
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.values.classes import class_name, describe_class

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from tensorkeep.blocks.contents import Contents, DraftContents
-from tensorkeep.blocks.tree import Items, Node, Path, State, children, fields, find, is_state_dict, stored_shape, walk
 from tensorkeep.errors import MismatchError, NotFoundError, UnsupportedValueError, bullet_lines, choices
+from tensorkeep.format.tree import Items, Node, Path, State, children, fields, find, is_state_dict, stored_shape, walk
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
@@ -20,8 +20,8 @@ from tensorkeep.state.plan import Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.restore import Restore
 from tensorkeep.state.wrappers import unwrapper
+from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.keys import listed
-from tensorkeep.values.snapshot import Snapshots
 
 _SEARCH_DEPTH = 3
 """How many levels deep to look for the state that fits the target."""
@@ -68,7 +68,7 @@ def load_into(
 def _load_from_mapping(target: Any, source: Mapping[str, Any], part: str | None, matching: Matching) -> LoadReport:
     draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))
     # The mapping is copied, because its tensors may be the target's own, under other names.
-    draft = Snapshots().freeze(draft)
+    draft = SnapshotBuffer().freeze(draft)
     found = find(draft.tree, part) if part else ((), draft.tree)
     if found is None:
         raise NotFoundError(f"The mapping has no part {part!r}. It has: {choices(source)}.")

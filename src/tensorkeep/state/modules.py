@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, Text, fields, stored_shape, unwrap
 from tensorkeep.errors import MismatchError, UsageWarning, choices
+from tensorkeep.format.tree import Array, Entries, Node, Path, State, Text, fields, stored_shape, unwrap
 from tensorkeep.state.buckets import replay_bucket_orders
 from tensorkeep.state.hooks import rehearse_load
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
@@ -19,7 +19,8 @@ from tensorkeep.state.plan import MODULES, Merge, Plan, is_tensor_node, live_ide
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, same_bytes
 from tensorkeep.state.wrappers import unwrapper
-from tensorkeep.values import atoms, memory, private_torch
+from tensorkeep.tensors import memory, private_torch
+from tensorkeep.values import atoms
 
 
 def plan_module(

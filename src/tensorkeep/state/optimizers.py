@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, children, fields, path_text
 from tensorkeep.errors import ConfigChanged, bullet_lines
+from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, children, fields, path_text
 from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan, is_tensor_node
 from tensorkeep.state.wrappers import ParameterNames
-from tensorkeep.values import private_torch
-from tensorkeep.values.memory import dtype_name
+from tensorkeep.tensors import private_torch
+from tensorkeep.tensors.memory import dtype_name
 
 Description = tuple[str | None, str, tuple[int, ...]]
 """A parameter's name if it is known, its dtype and its shape."""

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.contents import Contents, Request
-from tensorkeep.blocks.tree import Array, Entries, Node, Path, State, path_text
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
+from tensorkeep.format.tree import Array, Entries, Node, Path, State, path_text
 from tensorkeep.state.wrappers import ParameterNames
-from tensorkeep.values import atoms, classes, memory, ndarrays, shards
+from tensorkeep.tensors import memory, shards
+from tensorkeep.tensors.fill import Fill, fill_tensors
+from tensorkeep.values import atoms, classes, ndarrays
 from tensorkeep.values.decode import Decoder
-from tensorkeep.values.fill import Fill, fill_tensors
 
 MODULES, OPTIMIZERS, THE_REST = range(3)
-"""The phases in which changes are made. A lazy module must have its parameters before an optimizer takes their state."""
+"""The order of the changes. A lazy module must have its parameters before an optimizer takes their state."""
 
 Merge = Callable[[Any, Node, Path], Any]
 """Takes a value in a live state dict and its stored node, and gives the value to pass to `load_state_dict`."""

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, fields, path_text, stored_shape, unwrap
 from tensorkeep.errors import StateWarning, bullet_lines, choices
+from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, fields, path_text, stored_shape, unwrap
 from tensorkeep.state import attributes, generators
 from tensorkeep.state.aliases import AliasCheck
 from tensorkeep.state.attributes import Attributes, BundleBase
@@ -20,7 +20,7 @@ from tensorkeep.state.plan import Plan, is_reference, is_tensor_node
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.schedulers import check_scheduler
 from tensorkeep.state.tensors import fill_live
-from tensorkeep.values import private_torch
+from tensorkeep.tensors import private_torch
 from tensorkeep.values.settings import config_change, config_node
 
 _CHECK_THE_NAME = "Check the part's name."

@@ -6,8 +6,8 @@ A scheduler's `load_state_dict` accepts any dict, and silently overwrites the se
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorkeep.blocks.tree import Path, path_text
 from tensorkeep.errors import ConfigChanged, StateWarning, bullet_lines
+from tensorkeep.format.tree import Path, path_text
 from tensorkeep.state.plan import Plan
 
 _SETTINGS = (

@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from tensorkeep.blocks.boxes import overlap, slices, whole
-from tensorkeep.blocks.tree import Array, Node, Path
+from tensorkeep.format.boxes import overlap, slices, whole
+from tensorkeep.format.tree import Array, Node, Path
 from tensorkeep.state.plan import MODULES, Plan, is_dense
-from tensorkeep.values import memory, shards
+from tensorkeep.tensors import memory, shards
 
 
 def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:

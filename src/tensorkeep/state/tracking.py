@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from tensorkeep.catalog.record import is_part_name
 from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.format.record import is_part_name
 from tensorkeep.state import graph
 from tensorkeep.state.kinds import is_helper, is_trackable
 

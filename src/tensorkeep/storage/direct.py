@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from tensorkeep.storage.interface import Chunk
 from tensorkeep.storage.pages import allocate_pages
 
-STRETCH = 4 << 20
+DIRECT_BUFFER = 4 << 20
 """The size of the buffer that gathers chunks for one direct write. A file up to this size goes through the cache."""
 SECTOR = 4096
 """A direct write's memory, offset and length are multiples of this."""
@@ -30,7 +30,7 @@ def write_chunks(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
     for chunk in rest:
         first.append(chunk)
         size += len(chunk)
-        if size > STRETCH:
+        if size > DIRECT_BUFFER:
             _write_directly(file, itertools.chain(first, rest))
             return
     write_all(file, memoryview(b"".join(first)))
@@ -44,28 +44,28 @@ def _write_directly(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
     """
     import numpy as np  # Its copies release the GIL. It is imported late so that `ls` starts quickly.
 
-    buffer = np.frombuffer(allocate_pages(STRETCH), np.uint8)
+    buffer = np.frombuffer(allocate_pages(DIRECT_BUFFER), np.uint8)
     view = buffer.data
     filled = 0
     direct = _set_direct(file, True)
     for chunk in chunks:
-        if len(chunk) < min(STRETCH - filled, _SMALL_CHUNK):
+        if len(chunk) < min(DIRECT_BUFFER - filled, _SMALL_CHUNK):
             view[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
             continue
         rest = np.frombuffer(chunk, np.uint8)
-        if rest.size >= STRETCH // 4 and filled % SECTOR == 0 and rest.ctypes.data % SECTOR == 0:
+        if rest.size >= DIRECT_BUFFER // 4 and filled % SECTOR == 0 and rest.ctypes.data % SECTOR == 0:
             aligned_size = rest.size - rest.size % SECTOR
             direct = write_all(file, view[:filled], direct=direct)
             direct = write_all(file, rest[:aligned_size].data, direct=direct)
             rest = rest[aligned_size:]
             filled = 0
         while rest.size:
-            taken = min(rest.size, STRETCH - filled)
+            taken = min(rest.size, DIRECT_BUFFER - filled)
             buffer[filled : filled + taken] = rest[:taken]
             rest = rest[taken:]
             filled += taken
-            if filled == STRETCH:
+            if filled == DIRECT_BUFFER:
                 direct = write_all(file, view, direct=direct)
                 filled = 0
     if direct:

@@ -7,15 +7,15 @@ import msgspec
 
 from tensorkeep.blocks.contents import Progress, StoredBytes, no_progress
 from tensorkeep.blocks.payload import Draft, Payload
-from tensorkeep.blocks.seal import COMPRESSION
-from tensorkeep.blocks.tree import arrays, dict_node, fields
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import continuing, discard
-from tensorkeep.catalog.notes import Entry
-from tensorkeep.catalog.record import Origin, Record, is_reserved, store_metrics
 from tensorkeep.errors import CheckpointError, NotFoundError, choices
-from tensorkeep.sources.resolve import explained
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Origin, Record, is_reserved, store_metrics
+from tensorkeep.format.seal import COMPRESSION
+from tensorkeep.format.tree import arrays, dict_node, fields
+from tensorkeep.sources.resolve import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.transfer import mirroring
@@ -144,7 +144,7 @@ def copy_into(
             skipped.append(opened)
             progress(sum(opened.entry.sizes().values()))
         else:
-            records.append(explained(opened, copy))
+            records.append(read_unless_gone(opened, copy))
     return records, skipped
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import msgspec
 
 from tensorkeep.blocks.contents import Progress
-from tensorkeep.blocks.index import Block, DataFile
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.commit import PendingSave
-from tensorkeep.catalog.names import DATA
-from tensorkeep.catalog.record import Record
 from tensorkeep.catalog.stored import open_record, run_fetcher
+from tensorkeep.format.index import Block, DataFile
+from tensorkeep.format.names import DATA
+from tensorkeep.format.record import Record
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Chunk, Storage, read_range, size_if_present
 

@@ -8,15 +8,15 @@ import msgspec
 
 from tensorkeep.blocks.hashing import hash_draft
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.blocks.seal import hexdigest
-from tensorkeep.blocks.tree import dict_node, fields
-from tensorkeep.catalog.record import ABOUT_PART, HISTORY_PART, Origin, Record, is_part_name, store_metrics
 from tensorkeep.catalog.select import is_pin_name
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.layouts.components import is_old_config
 from tensorkeep.foreign.layouts.found import Found, Layout, is_state_dict
 from tensorkeep.foreign.lazy import foreign_draft
 from tensorkeep.foreign.regions import reading
+from tensorkeep.format.record import ABOUT_PART, HISTORY_PART, Origin, Policy, Record, is_part_name, store_metrics
+from tensorkeep.format.seal import hexdigest
+from tensorkeep.format.tree import dict_node, fields
 from tensorkeep.sources.history import History
 from tensorkeep.storage.interface import Storage
 from tensorkeep.values.settings import config_node
@@ -37,44 +37,58 @@ def import_layout(layout: Layout, target: Storage, done: Callable[[int], None]) 
     writer, history = Writer(target), History()
     catalog = writer.committer.take_over()
     there = {entry.record.save_id for entry in catalog.entries() + catalog.removed_entries()}
-    parent = catalog.entries()[-1].record if catalog.entries() else None
+    latest = catalog.latest()
+    parent = latest.record if latest else None
     for found in layout.checkpoints:
         for step, row in found.log.items():
             layout.log(step, row)
-    carried = -1
+    last_step = -1
     for found in layout.checkpoints:
         step = found.step or 0
+        _add_curves(history, layout, after=last_step, up_to=step)
+        history.add(step, found.metrics)
+        last_step = step
         try:
-            for name, values in layout.curves.items():
-                for at in sorted(at for at in values if carried < at <= step):
-                    history.add(at, {name: values[at]})
-            history.add(step, found.metrics)
-            carried = step
-            draft, identity = _draft(found, history, report.problems)
+            draft, content_id = _draft(found, history, report.problems)
         except CheckpointError as error:
             report.problems.append(str(error))
             continue
         finally:
             done(1)
-        if identity in there:
+        if content_id in there:
             report.already_there.append(step)
         elif parent and step < parent.step:
             report.problems.append(
                 f"{found.place} is of step {step}, and {target.location} is past that. Import into a new run."
             )
         else:
-            pin = found.pin if is_pin_name(found.pin) else None
-            summary = Record(
-                step=step, time=found.time, metrics=store_metrics(found.metrics), pin=pin, policy=catalog.policy()
-            )
-            parent = writer.write(draft, msgspec.structs.replace(summary, origin=Origin(0, identity, None)), parent)
-            there.add(identity)
+            parent = writer.write(draft, _summary(found, content_id, catalog.policy()), parent)
+            there.add(content_id)
             report.imported.append(step)
-    if ahead := sorted({at for values in layout.curves.values() for at in values if at > carried}):
+    ahead = sorted({step for values in layout.curves.values() for step in values if step > last_step})
+    if ahead:
         report.not_carried.append(
             f"the scores of step {', '.join(map(str, ahead[:10]))}, which no weights have reached"
         )
     return report
+
+
+def _add_curves(history: History, layout: Layout, *, after: int, up_to: int) -> None:
+    for name, values in layout.curves.items():
+        for step in sorted(values):
+            if after < step <= up_to:
+                history.add(step, {name: values[step]})
+
+
+def _summary(found: Found, content_id: str, policy: Policy) -> Record:
+    return Record(
+        step=found.step or 0,
+        time=found.time,
+        metrics=store_metrics(found.metrics),
+        pin=found.pin if is_pin_name(found.pin) else None,
+        policy=policy,
+        origin=Origin(0, content_id, None),
+    )
 
 
 def _draft(found: Found, history: History, problems: list[str]) -> tuple[Draft, str]:

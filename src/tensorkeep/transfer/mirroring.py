@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.notes import Entry
 from tensorkeep.catalog.prune import prune
-from tensorkeep.catalog.record import Policy, Record, read_record, store_metrics
 from tensorkeep.catalog.retention import milestones
 from tensorkeep.catalog.select import ranked
 from tensorkeep.errors import ConflictError, DamagedError
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Policy, Record, read_record, store_metrics
 
 Identity = tuple[str, int]
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.blocks.tree import Text
 from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.format.tree import Text
 
 _PATHS = ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
 

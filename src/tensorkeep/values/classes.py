@@ -84,9 +84,15 @@ def register(
     return cls
 
 
+_STORED_MODULE_NAMES = {
+    "__mp_main__": "__main__",  # This is what a script is called in the processes that it spawns.
+    "tensorkeep.loader.resumable": "tensorkeep.state.loader.resumable",  # Stored names stay as they were released.
+}
+
+
 def class_name(cls: Any) -> str:
-    # A script is `__mp_main__` in the processes that it spawns.
-    return f"{str(cls.__module__).replace('__mp_main__', '__main__')}.{cls.__qualname__}"
+    module = str(cls.__module__)
+    return f"{_STORED_MODULE_NAMES.get(module, module)}.{cls.__qualname__}"
 
 
 def is_plain_class(cls: type) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, State, Text, children, unwrap
+from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, Text, children, unwrap
 
 
 def is_scalar(node: Node) -> bool:
@@ -13,7 +13,7 @@ def inline(node: Node) -> str | None:
     """A small value, or a flat list of them, on one line."""
     node = unwrap(node)
     if isinstance(node, Text):
-        from tensorkeep.values.atoms import readable  # brings in NumPy
+        from tensorkeep.values.atoms import readable  # This imports NumPy.
 
         return readable(node)
     if isinstance(node, Items) and all(map(is_scalar, node.items)):

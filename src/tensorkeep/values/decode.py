@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Request
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, State, Text, arrays, path_text, walk
 from tensorkeep.errors import CheckpointError, UnsupportedValueError, format_size
+from tensorkeep.format.tree import Array, Entries, Items, Node, State, Text, arrays, path_text, walk
 from tensorkeep.values import atoms, classes, ndarrays, rows
 from tensorkeep.values.containers import MAPPINGS, SEQUENCES
 
 if TYPE_CHECKING:
-    from tensorkeep.values.fill import Fill
+    from tensorkeep.tensors.fill import Fill
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, SyntaxError)
 
@@ -42,7 +42,7 @@ class Decoder:
         tensors, self._tensors = self._tensors, []
         requests, self._requests = self._requests, []
         if tensors:
-            from tensorkeep.values.fill import fill_tensors
+            from tensorkeep.tensors.fill import fill_tensors
 
             fill_tensors(self.contents, tensors)
         if requests:
@@ -169,7 +169,7 @@ class Decoder:
         return dict(zip(keys, map(self.value, node.values), strict=True))
 
     def _composite(self, node: Entries) -> Any:
-        from tensorkeep.values import composites
+        from tensorkeep.tensors import composites
 
         fields = self._fields(node)
         self.flush()

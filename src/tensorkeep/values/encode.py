@@ -11,11 +11,12 @@ import msgspec
 import numpy as np
 import torch
 
-from tensorkeep.blocks.boxes import Box
 from tensorkeep.blocks.payload import Bytes, Draft, Payload, Watch
-from tensorkeep.blocks.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.values import atoms, composites, memory, ndarrays, rows, shards
+from tensorkeep.format.boxes import Box
+from tensorkeep.format.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
+from tensorkeep.tensors import composites, memory, shards
+from tensorkeep.values import atoms, ndarrays, rows
 from tensorkeep.values.classes import Opaque, class_name, describe_class, fields_of
 from tensorkeep.values.config import Config
 from tensorkeep.values.containers import DEFAULT_FACTORIES

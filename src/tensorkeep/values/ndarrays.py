@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.blocks.boxes import cover, slices, volume, whole
+from tensorkeep.format.boxes import cover, slices, volume, whole
 
 
 @functools.lru_cache(maxsize=256)

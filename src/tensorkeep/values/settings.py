@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep.blocks.tree import Entries, Node
 from tensorkeep.errors import ConfigChanged, UnsupportedValueError, bullet_lines
+from tensorkeep.format.tree import Entries, Node
 from tensorkeep.values.classes import class_name
 from tensorkeep.values.compare import changed_values
 from tensorkeep.values.config import Config

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tensorkeep.blocks.index import Root
-from tensorkeep.blocks.payload import BLOCK_SIZE, block_count
-from tensorkeep.blocks.tree import Node
+from tensorkeep.format.index import BLOCK_SIZE, Root, block_count
+from tensorkeep.format.tree import Node
 from tensorkeep.writing.holdings import Holdings, shared_root
 
 _TINY = BLOCK_SIZE >> 8

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray
-from tensorkeep.blocks.index import Block, DataFile
 from tensorkeep.catalog.commit import PendingSave
-from tensorkeep.catalog.names import DATA
-from tensorkeep.catalog.record import Record
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import DamagedError
+from tensorkeep.format.index import Block, DataFile
+from tensorkeep.format.names import DATA
+from tensorkeep.format.record import Record
 from tensorkeep.storage.interface import Storage, size_if_present
 
 logger = logging.getLogger("tensorkeep")

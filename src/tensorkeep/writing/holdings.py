@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence, Set
 
 import msgspec
 
-from tensorkeep.blocks.boxes import Box, volume, whole
 from tensorkeep.blocks.hashing import HashedDraft
-from tensorkeep.blocks.index import Root, table_order
-from tensorkeep.blocks.seal import digest
-from tensorkeep.blocks.tree import Array, Node, Path, arrays, children, fields, path_text, unwrap
 from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.format.boxes import Box, volume, whole
+from tensorkeep.format.index import Root, table_order
+from tensorkeep.format.seal import digest
+from tensorkeep.format.tree import Array, Node, Path, arrays, children, fields, path_text, unwrap
 
 
 class Holdings(msgspec.Struct, frozen=True):

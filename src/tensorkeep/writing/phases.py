@@ -7,7 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedDraft
-from tensorkeep.blocks.index import (
+from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
+from tensorkeep.blocks.write import BlockRange, total_bytes, write_compressed_file, write_data_file
+from tensorkeep.catalog.commit import Committer, PendingSave, discard
+from tensorkeep.errors import CheckpointError
+from tensorkeep.format.index import (
     Block,
     DataFile,
     Root,
@@ -18,14 +22,10 @@ from tensorkeep.blocks.index import (
     pack_starts,
     renumber_files,
 )
-from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
-from tensorkeep.blocks.seal import hexdigest
-from tensorkeep.blocks.tree import Node, fields
-from tensorkeep.blocks.write import BlockRange, total_bytes, write_compressed_file, write_data_file
-from tensorkeep.catalog.commit import Committer, PendingSave, discard
-from tensorkeep.catalog.names import DATA
-from tensorkeep.catalog.record import IndexFile, Part, Record
-from tensorkeep.errors import CheckpointError
+from tensorkeep.format.names import DATA
+from tensorkeep.format.record import IndexFile, Part, Record
+from tensorkeep.format.seal import hexdigest
+from tensorkeep.format.tree import Node, fields
 from tensorkeep.storage.failures import write_error
 from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.writing.assign import Assignment

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 
 from tensorkeep.blocks.hashing import HashedArray
-from tensorkeep.blocks.payload import BLOCK_SIZE
 from tensorkeep.blocks.write import BlockRange, total_bytes
+from tensorkeep.format.index import BLOCK_SIZE
 
 _SMALL_PART = BLOCK_SIZE
 _MAX_GROUPS = 32

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Set
 from functools import partial
 
 from tensorkeep.blocks.hashing import FiniteBlock, hash_draft
-from tensorkeep.blocks.index import Block
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.commit import Committer, PendingSave, continuing, discard
-from tensorkeep.catalog.record import Record
 from tensorkeep.errors import CheckpointError
+from tensorkeep.format.index import Block
+from tensorkeep.format.record import Record
 from tensorkeep.storage.interface import Storage
 from tensorkeep.writing import phases
 from tensorkeep.writing.assign import assign
@@ -86,19 +86,21 @@ class Writer:
         self._finite_blocks = hashed.finite_blocks
 
         previous = self._previous_blocks(pending, rank)
-        lender = previous
+        reusable = previous
         if full:
-            lender = StoredBlocks(storage)
+            reusable = StoredBlocks(storage)
         elif base:
-            lender = stored_blocks(base.storage, base.record, rank)
+            reusable = stored_blocks(base.storage, base.record, rank)
 
         trees = own_trees(draft.tree, start.leader_parts) if rank > 0 else b""
-        assignment = team.exchange(describe_holdings(hashed, lender.by_hash.keys(), trees), partial(assign, draft.tree))
+        assignment = team.exchange(
+            describe_holdings(hashed, reusable.by_hash.keys(), trees), partial(assign, draft.tree)
+        )
         owned = [hashed.arrays[position] for position in sorted(assignment.owned)]
 
-        matching = matching_blocks(lender, owned)
-        lent_files = agree(team, bytes_by_file(matching), partial(choose_files, storage, pending, base))
-        borrowed = borrow(lender, matching, lent_files)
+        matching = matching_blocks(reusable, owned)
+        borrowed_files = agree(team, bytes_by_file(matching), partial(choose_files, storage, pending, base))
+        borrowed = borrow(reusable, matching, borrowed_files)
 
         files = plan_files(owned, borrowed, previous.by_hash)
         blocks = borrowed | phases.write_files(storage, pending, rank, files, compress=self.compress)

@@ -5,12 +5,12 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from tensorkeep.blocks.seal import is_sealed
-from tensorkeep.blocks.suffixes import POSSIBLE_SUFFIXES
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece, as_number, is_state_dict
 from tensorkeep.foreign.layouts.model_folders import read_model_folder
+from tensorkeep.format.seal import is_sealed
+from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
 
 _INTEGER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]{1,15}(?![0-9]|\.[0-9])")
 """Neither half of a decimal fraction, such as a score in the name, counts as an integer."""
@@ -116,7 +116,7 @@ def _group_by_word(names: list[str], by_step: dict[int, list[str]]) -> dict[str,
     prefixes |= {_TRAIN_STATE, "model_step_"}
     by_word: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        for prefix in prefixes:
+        for prefix in sorted(prefixes, key=len, reverse=True):
             if prefix.endswith(("_", "-")) and name.startswith(prefix):
                 word = name.removeprefix(prefix).partition(".")[0]
                 by_word[word].append(name)

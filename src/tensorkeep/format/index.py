@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from tensorkeep.blocks.boxes import Box, volume, whole
-from tensorkeep.blocks.payload import BLOCK_SIZE, block_count
-from tensorkeep.blocks.seal import COMPRESSION, hexdigest, parse_json
-from tensorkeep.blocks.tree import Array, Count, Node, Path, Shape, arrays, dict_node, fields
 from tensorkeep.errors import DamagedError
+from tensorkeep.format.boxes import Box, volume, whole
+from tensorkeep.format.seal import COMPRESSION, hexdigest, parse_json
+from tensorkeep.format.tree import Array, Count, Node, Path, Shape, arrays, dict_node, fields
 
+BLOCK_SIZE = 1 << 20
 RAW, PLANES = 0, 1
 _FEATURE_OF_CODEC = {PLANES: COMPRESSION}
 ROW = struct.Struct("<16sIQIB")
@@ -77,6 +77,10 @@ class _UnpackedTable(NamedTuple):
     trees: bytes
     starts: list[tuple[int, int]]
     rows: list[Block]
+
+
+def block_count(nbytes: int) -> int:
+    return -(-nbytes // BLOCK_SIZE)
 
 
 def pack_starts(starts: Iterable[tuple[int, int]]) -> bytes:

@@ -11,9 +11,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from tensorkeep.errors import StateWarning, warn
-from tensorkeep.state.loader.position import Position
-from tensorkeep.state.loader.randomness import PrivateRandomness, derive, generators_in, set_states, states_of
-from tensorkeep.values import private_torch
+from tensorkeep.loader.position import Position
+from tensorkeep.loader.randomness import PrivateRandomness, derive, generators_in, set_states, states_of
+from tensorkeep.tensors import private_torch
 
 _END = object()
 

@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import zstandard
 
-from tensorkeep.blocks.payload import BLOCK_SIZE
+from tensorkeep.format.index import BLOCK_SIZE
 
 _HEAD = struct.Struct("<IB")
 _SAMPLE = 4096

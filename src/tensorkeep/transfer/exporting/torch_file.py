@@ -10,7 +10,7 @@ import torch
 
 from tensorkeep.blocks.contents import Contents
 from tensorkeep.blocks.payload import WINDOW
-from tensorkeep.blocks.tree import Node
+from tensorkeep.format.tree import Node
 from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Chunk
 from tensorkeep.storage.locations import open_parent

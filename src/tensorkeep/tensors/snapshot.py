@@ -7,16 +7,17 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.parallel import CORES, in_parallel
-from tensorkeep.blocks.payload import BLOCK_SIZE, Bytes, Draft, Payload
+from tensorkeep.blocks.payload import Bytes, Draft, Payload
+from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.storage.direct import SECTOR
 from tensorkeep.storage.pages import allocate_pages
-from tensorkeep.values.memory import GatheredBytes, padded, paired_pieces
+from tensorkeep.tensors.memory import GatheredBytes, padded, paired_pieces
 
 _SMALL = 1 << 17
 _PIECE = 32 << 20
 
 
-class Snapshots:
+class SnapshotBuffer:
     """Owns the buffer. A draft that `freeze` has returned is valid until the next call."""
 
     def __init__(self) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from tensorkeep.values import private_torch
-from tensorkeep.values.memory import memory_of
+from tensorkeep.tensors import private_torch
+from tensorkeep.tensors.memory import memory_of
 
 _LAYOUTS = {
     "coo": torch.sparse_coo,

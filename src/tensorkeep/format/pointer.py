@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from tensorkeep.blocks.seal import FORMAT, is_sealed, seal_json, unseal_json
+from tensorkeep.format.seal import FORMAT, is_sealed, seal_json, unseal_json
 from tensorkeep.storage.locations import Location, open_parent, write_small_file
 
 RUN_NAME = "tensorkeep"
-"""Of the run that a framework's folder has beside its pointers."""
+"""The name of the run that a framework's folder has beside its pointers."""
 POINTER_IN_FOLDER = "checkpoint.tensorkeep"
 _MOST_BYTES = 4096
 
@@ -32,14 +32,15 @@ def write_pointer(path: Location, run: str, at: str) -> None:
 
 
 def read_pointer(path: Location) -> Pointer | None:
-    """Of a pointer file, or of a folder that holds one."""
+    """Read a pointer file, or the one inside a folder. Returns None for anything else."""
     storage, name = open_parent(path)
     stat = None if storage.remote else storage.stat(name)
     if stat and stat.is_folder and name != POINTER_IN_FOLDER:
         return read_pointer(os.path.join(path, POINTER_IN_FOLDER))
     if not stat or stat.is_folder or stat.size > _MOST_BYTES:
         return None
-    if not is_sealed(data := storage.read(name)):
+    data = storage.read(name)
+    if not is_sealed(data):
         return None
     stored = unseal_json(data, _Stored, os.fspath(path))
     return Pointer(os.path.normpath(os.path.join(storage.identity, stored.run)), stored.at)

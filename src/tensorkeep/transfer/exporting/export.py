@@ -7,16 +7,16 @@ from collections.abc import Mapping
 import torch
 
 from tensorkeep.blocks.contents import Progress
-from tensorkeep.blocks.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORCH_SUFFIXES
 from tensorkeep.errors import ConflictError
+from tensorkeep.format.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORCH_SUFFIXES
 from tensorkeep.sources.checkpoint import Source, target_of
-from tensorkeep.sources.exporting.conversion import Conversion, convert
-from tensorkeep.sources.exporting.flat import find_weights, flatten
-from tensorkeep.sources.exporting.safetensors import write_safetensors, write_shards
-from tensorkeep.sources.exporting.torch_file import write_torch_file
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.storage.locations import Location, stat_of
+from tensorkeep.transfer.exporting.conversion import Conversion, convert
+from tensorkeep.transfer.exporting.flat import find_weights, flatten
+from tensorkeep.transfer.exporting.safetensors import write_safetensors, write_shards
+from tensorkeep.transfer.exporting.torch_file import write_torch_file
 
 _OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
 _TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)

@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tensorkeep.errors import CheckpointError, MismatchError, UsageWarning, warn
-from tensorkeep.state.loader.indexed import IndexedPasses
-from tensorkeep.state.loader.position import Passes, Position
-from tensorkeep.state.loader.replayed import ReplayedPasses
-from tensorkeep.state.loader.streamed import StreamedPasses
+from tensorkeep.loader.indexed import IndexedPasses
+from tensorkeep.loader.position import Passes, Position
+from tensorkeep.loader.replayed import ReplayedPasses
+from tensorkeep.loader.streamed import StreamedPasses
 
 
 class ResumableLoader:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from tensorkeep.state.loader.shield import WorkerShield
-from tensorkeep.values import private_torch
+from tensorkeep.loader.shield import WorkerShield
+from tensorkeep.tensors import private_torch
 
 
 class _WorkerInit:

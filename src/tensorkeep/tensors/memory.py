@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.boxes import cover, slices, volume, whole
+from tensorkeep.format.boxes import cover, slices, volume, whole
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DEVICE_CHUNK = 4 << 20

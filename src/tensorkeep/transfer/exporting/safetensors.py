@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import msgspec
 
 from tensorkeep.blocks.contents import Contents, Progress, StoredBytes
-from tensorkeep.blocks.datafile import alignment, frame_header, header_entry
 from tensorkeep.blocks.payload import windows
-from tensorkeep.blocks.tree import Array, children
+from tensorkeep.format.datafile import alignment, frame_header, header_entry
+from tensorkeep.format.tree import Array, children
 from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Chunk, Storage
 from tensorkeep.storage.locations import open_parent, open_storage

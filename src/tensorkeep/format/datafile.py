@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tensorkeep.blocks.tree import Array
+from tensorkeep.format.tree import Array
 
 MAX_HEADER_BYTES = 100_000_000
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from tensorkeep.blocks.seal import FORMAT
-from tensorkeep.catalog.record import Record, StoredMetric, is_reserved
+from tensorkeep.format.record import Record, StoredMetric, is_reserved
+from tensorkeep.format.seal import FORMAT
 
 RECORD = "record"
 """Stands in `supersedes` for the record's own pin."""
@@ -62,19 +62,25 @@ class Entry(msgspec.Struct, eq=False):
 
 
 def combine(record: Record, notes: Mapping[str, Note | None]) -> Entry:
-    """A note overrides those that it names, for what it speaks of. Between strangers the later name wins."""
     readable = {name: note for name, note in sorted(notes.items()) if note}
-    metrics, pins = dict(record.metrics), {RECORD: record.pin}
-    overridden = {(old, metric) for note in readable.values() for old in note.supersedes for metric in note.metrics}
-    unpinned = {(old, note.unpin) for note in readable.values() for old in note.supersedes}
-    for name, note in readable.items():
-        metrics.update((metric, value) for metric, value in note.metrics.items() if (name, metric) not in overridden)
-        pins[name] = note.pin
     dropped = {part for note in readable.values() for part in note.drop}
-    return Entry(
-        record,
-        dict(notes),
-        {name: float(value) for name, value in metrics.items()},
-        sorted({pin for name, pin in pins.items() if pin and (name, pin) not in unpinned}),
-        [part for part in record.parts if part not in dropped],
-    )
+    parts = [part for part in record.parts if part not in dropped]
+    return Entry(record, dict(notes), _metrics(record, readable), _pins(record, readable), parts)
+
+
+def _metrics(record: Record, notes: Mapping[str, Note]) -> dict[str, float]:
+    """If neither of two notes supersedes the other, the one whose file name sorts last wins."""
+    superseded = {(file, metric) for note in notes.values() for file in note.supersedes for metric in note.metrics}
+    metrics = dict(record.metrics)
+    for file, note in notes.items():
+        for metric, value in note.metrics.items():
+            if (file, metric) not in superseded:
+                metrics[metric] = value
+    return {metric: float(value) for metric, value in metrics.items()}
+
+
+def _pins(record: Record, notes: Mapping[str, Note]) -> list[str]:
+    """An unpin cancels its pin only in the notes that it names, so a later pin of that name stands."""
+    pins = {RECORD: record.pin} | {file: note.pin for file, note in notes.items()}
+    cancelled = {(file, note.unpin) for note in notes.values() for file in note.supersedes}
+    return sorted({pin for file, pin in pins.items() if pin and (file, pin) not in cancelled})

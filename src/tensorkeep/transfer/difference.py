@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.blocks.contents import Progress, StoredBytes
-from tensorkeep.blocks.payload import BLOCK_SIZE, WINDOW, block_count
-from tensorkeep.blocks.tree import Array, Node, path_text
+from tensorkeep.blocks.payload import WINDOW
+from tensorkeep.format.index import BLOCK_SIZE, block_count
+from tensorkeep.format.tree import Array, Node, path_text
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InRun
 from tensorkeep.values.compare import changed_values

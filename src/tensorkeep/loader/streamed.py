@@ -12,8 +12,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tensorkeep.errors import MismatchError
-from tensorkeep.state.loader.position import Position, is_stateful, rank
-from tensorkeep.state.loader.randomness import (
+from tensorkeep.loader.position import Position, is_stateful, rank
+from tensorkeep.loader.randomness import (
     continued_from,
     derive,
     generators_in,
@@ -21,7 +21,7 @@ from tensorkeep.state.loader.randomness import (
     seeded,
     states_of,
 )
-from tensorkeep.state.loader.workers import inner_loader
+from tensorkeep.loader.workers import inner_loader
 
 
 class _Stream(IterableDataset[Any]):

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import tensorkeep
 from tensorkeep.errors import StateWarning
-from tensorkeep.values.private_torch import store_of
+from tensorkeep.tensors.private_torch import store_of
 
 
 def naming(thing):

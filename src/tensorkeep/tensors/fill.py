@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import torch
 
-from tensorkeep.blocks.boxes import Box
 from tensorkeep.blocks.contents import Contents, Request
-from tensorkeep.blocks.payload import BLOCK_SIZE
-from tensorkeep.blocks.tree import Array
+from tensorkeep.format.boxes import Box
+from tensorkeep.format.index import BLOCK_SIZE
+from tensorkeep.format.tree import Array
 from tensorkeep.storage.pages import prefer_huge_pages
-from tensorkeep.values.memory import is_flat, memory_of, padded, paired_pieces
+from tensorkeep.tensors.memory import is_flat, memory_of, padded, paired_pieces
 
 _STAGING = 32 * BLOCK_SIZE
 

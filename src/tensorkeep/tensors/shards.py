@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.boxes import Box
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.values import private_torch
+from tensorkeep.format.boxes import Box
+from tensorkeep.tensors import private_torch
 
 _box_cache: dict[object, Box] = {}
 """Torch computes a box slowly enough to lengthen a save's pause, and the same boxes recur in every layer and save."""

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorkeep.blocks.contents import Contents
-from tensorkeep.blocks.datafile import SAFETENSORS_DTYPES
-from tensorkeep.blocks.tree import Array, Entries, Items, Node, Path, key_text, unwrap
 from tensorkeep.errors import MismatchError, choices
-from tensorkeep.sources.exporting.converted import ConvertedContents, element_size
+from tensorkeep.format.datafile import SAFETENSORS_DTYPES
+from tensorkeep.format.tree import Array, Entries, Items, Node, Path, key_text, unwrap
+from tensorkeep.tensors.memory import dtype_name
+from tensorkeep.transfer.exporting.converted import ConvertedContents, element_size
 from tensorkeep.values.keys import has_prefix, renamed
-from tensorkeep.values.memory import dtype_name
 
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _EXPORTED_AS_DICTS = ("dict", "OrderedDict", "Counter", "defaultdict", "dataclass", "namedtuple", "object")

@@ -8,8 +8,8 @@ import torch
 
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.payload import WINDOW
-from tensorkeep.blocks.tree import Array, Node, arrays
-from tensorkeep.values.memory import memory_of
+from tensorkeep.format.tree import Array, Node, arrays
+from tensorkeep.tensors.memory import memory_of
 
 _BATCH_BYTES = 2 * WINDOW
 """The stored bytes that are read together and then cast. This bounds the memory that casting takes."""

@@ -6,11 +6,11 @@ from typing import Literal
 
 import msgspec
 
-from tensorkeep.blocks.index import DataFile
-from tensorkeep.blocks.seal import FORMAT, unseal_json
-from tensorkeep.blocks.tree import Count
-from tensorkeep.catalog.names import DATA_NAME, record_path
 from tensorkeep.errors import DamagedError
+from tensorkeep.format.index import DataFile
+from tensorkeep.format.names import DATA_NAME, record_path
+from tensorkeep.format.seal import FORMAT, unseal_json
+from tensorkeep.format.tree import Count
 from tensorkeep.storage.interface import Storage
 
 StoredMetric = float | Literal["nan", "inf", "-inf"]

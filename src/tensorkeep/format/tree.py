@@ -138,16 +138,17 @@ def arrays(tree: Node, path: Path = ()) -> dict[Array, Path]:
     found: dict[Array, Path] = {}
 
     def visit(node: Node, path: Path, depth: int) -> None:
-        if depth > 2 * MAX_DEPTH:  # a value may take two levels: its state's mark, and the state
+        if depth > 2 * MAX_DEPTH:  # A value may take two levels: its state's mark, and the state.
             raise DamagedError(f"{path_text(path[:3])} nests deeper than the limit of {MAX_DEPTH} levels")
         if isinstance(node, Array):
             found[node] = path
         elif isinstance(node, State):
             visit(node.state, path, depth + 1)
         elif isinstance(node, (Entries, Items)):
-            for key in node.keys if isinstance(node, Entries) else ():
-                if isinstance(key, _Branch):
-                    visit(key, (*path, "<key>"), depth + 1)
+            if isinstance(node, Entries):
+                for key in node.keys:
+                    if isinstance(key, _Branch):
+                        visit(key, (*path, "<key>"), depth + 1)
             for name, child in children(node):
                 if type(child) is Array:
                     found[child] = (*path, name)
@@ -162,8 +163,9 @@ def arrays(tree: Node, path: Path = ()) -> dict[Array, Path]:
 def walk(node: Node, path: Path = (), depth: int = 4 * MAX_DEPTH) -> Iterator[tuple[Path, Node]]:
     """Every node that a path reaches, parents first."""
     yield path, node
-    for name, child in children(node) if depth else ():
-        yield from walk(child, (*path, name), depth - 1)
+    if depth > 0:
+        for name, child in children(node):
+            yield from walk(child, (*path, name), depth - 1)
 
 
 def find(node: Node, path: str) -> tuple[Path, Node] | None:
@@ -173,8 +175,10 @@ def find(node: Node, path: str) -> tuple[Path, Node] | None:
         if name == path:
             return (name,), child
     for name, child in found:
-        if path.startswith(name + "/") and (inner := find(child, path[len(name) + 1 :])):
-            return (name, *inner[0]), inner[1]
+        if path.startswith(name + "/"):
+            inner = find(child, path[len(name) + 1 :])
+            if inner:
+                return (name, *inner[0]), inner[1]
     return None
 
 

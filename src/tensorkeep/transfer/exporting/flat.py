@@ -1,7 +1,8 @@
 """Choose the tensors of a safetensors export, and give them the flat names that the format needs."""
 
-from tensorkeep.blocks.datafile import SAFETENSORS_DTYPES
-from tensorkeep.blocks.tree import (
+from tensorkeep.errors import CheckpointError, StateWarning, UnsupportedValueError, choices, warn
+from tensorkeep.format.datafile import SAFETENSORS_DTYPES
+from tensorkeep.format.tree import (
     Array,
     Entries,
     Node,
@@ -13,9 +14,8 @@ from tensorkeep.blocks.tree import (
     unwrap,
     walk,
 )
-from tensorkeep.errors import CheckpointError, StateWarning, UnsupportedValueError, choices, warn
-from tensorkeep.sources.exporting.conversion import bare_name
 from tensorkeep.sources.opened import Opened
+from tensorkeep.transfer.exporting.conversion import bare_name
 
 _USUAL_PATHS = ((), ("model",), ("state_dict",))
 

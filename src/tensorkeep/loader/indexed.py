@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
 from tensorkeep.errors import StateWarning, warn
+from tensorkeep.loader.position import Position, is_stateful, rank
+from tensorkeep.loader.randomness import PrivateRandomness, derive, generators_in, seeded, states_of
+from tensorkeep.loader.workers import inner_loader
 from tensorkeep.state.generators import set_state
-from tensorkeep.state.loader.position import Position, is_stateful, rank
-from tensorkeep.state.loader.randomness import PrivateRandomness, derive, generators_in, seeded, states_of
-from tensorkeep.state.loader.workers import inner_loader
 
 _END = object()
 _Key = tuple[int, int, Any]

@@ -1,0 +1,1 @@
+"""The memory of tensors: layouts, shards, snapshots, and reading into them."""
