@@ -35,6 +35,7 @@ _HOMES = {
     "load": "sources.checkpoint",
     "load_into": "state.load_into",
     "register": "values.classes",
+    "repair": "transfer.repair.repair",
     "save": "state.files",
 }
 
@@ -64,6 +65,7 @@ __all__ = [
     "load",
     "load_into",
     "register",
+    "repair",
     "save",
 ]
 
@@ -78,6 +80,7 @@ if TYPE_CHECKING:
     from tensorkeep.state.load_into import load_into
     from tensorkeep.state.report import LoadReport
     from tensorkeep.transfer.exporting.export import export
+    from tensorkeep.transfer.repair.repair import repair
     from tensorkeep.values.classes import Opaque, register
     from tensorkeep.values.config import Config
 else:

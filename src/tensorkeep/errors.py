@@ -1,5 +1,6 @@
 """Everything that tensorkeep raises or warns."""
 
+import shlex
 import sys
 import warnings
 from collections.abc import Iterable
@@ -91,6 +92,11 @@ def choices(names: Iterable[object], most: int = 20) -> str:
     if len(shown) > most:
         shown = [*shown[: most // 2], "...", *shown[-most // 2 :]]
     return ", ".join(shown) or "none"
+
+
+def command_line(*words: str) -> str:
+    """A `tensorkeep` command for a message. It can be pasted into a shell, whatever the paths in it hold."""
+    return shlex.join(["tensorkeep", *words])
 
 
 def format_size(nbytes: float) -> str:

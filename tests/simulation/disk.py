@@ -92,6 +92,27 @@ class SimulatedFolder:
                 self.delete(temporary)
         return True
 
+    def put(self, name, chunks, *, overwrite):
+        folder, file = name.split("/")
+        temporary = f"{folder}/.{file}.{self.disk.chance.getrandbits(32):08x}.tmp"
+        try:
+            self.write(temporary, chunks)
+            self.disk.pause()
+            self.disk.live[self._key(name)] = self._inode(temporary)
+            self.disk.makers[self._key(name)] = self.machine
+        finally:
+            self.delete(temporary)
+        self.sync(folder)
+
+    def discard_unfinished(self, name):
+        folder, file = name.split("/")
+        for found in self.names(folder):
+            if found.startswith(f".{file}."):
+                self.delete(f"{folder}/{found}")
+
+    def evict(self, name):
+        pass
+
     def link(self, name, source, source_name):
         if self.disk.chance.random() < 0.5:
             return False

@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 
+from simulation.accidents import Accident
 from simulation.world import World, small_scale
 
 
@@ -11,6 +12,8 @@ def play(seeds):
         for seed in seeds:
             try:
                 World(seed).play()
+                if seed % 4 == 0:
+                    Accident(seed).play()
             except Exception as error:
                 raise AssertionError(f"schedule {seed}: {error!r}") from error
     return len(seeds)

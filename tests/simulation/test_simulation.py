@@ -1,4 +1,5 @@
 import pytest
+from simulation.accidents import Accident
 from simulation.soak import play
 from simulation.weakenings import WEAKENINGS
 from simulation.world import World, small_scale
@@ -8,14 +9,15 @@ def test_seeded_interleavings_with_crashes_errors_and_power_cuts():
     assert play(range(1500)) == 1500
 
 
+@pytest.mark.parametrize("world", [World, Accident])
 @pytest.mark.parametrize("fault", ["crash", "error", "power"])
-def test_a_fault_at_every_single_operation(fault):
+def test_a_fault_at_every_single_operation(world, fault):
     with small_scale():
         for seed in range(2):
-            operations = World(seed, (0, None)).play()
+            operations = world(seed, (0, None)).play()
             assert operations > 100
             for operation in range(1, operations + 1):
-                World(seed, (operation, fault)).play()
+                world(seed, (operation, fault)).play()
 
 
 @pytest.mark.parametrize("weakened", WEAKENINGS.values(), ids=WEAKENINGS)

@@ -4,6 +4,7 @@ Most are made at the simulated disk or wire, and the rest by replacing one small
 """
 
 import contextlib
+import copy
 import dataclasses
 from unittest import mock
 
@@ -11,7 +12,7 @@ import greenlet
 from simulation.disk import SimulatedFolder
 from simulation.wire import SimulatedChannel
 
-from tensorkeep.catalog import commit, retention, sweep
+from tensorkeep.catalog import commit, lost, retention, sweep
 from tensorkeep.writing.phases import Contribution
 from tensorkeep.writing.writer import Writer
 
@@ -88,6 +89,19 @@ def not_waiting_to_commit(receive, channel, rank):
     return message
 
 
+def without_its_folder_sync(put, storage, name, chunks, overwrite):
+    forgetful = copy.copy(storage)
+    forgetful.sync = lambda folder: None
+    put(forgetful, name, chunks, overwrite=overwrite)
+
+
+def in_place(put, storage, name, chunks, overwrite):
+    data = b"".join(chunks())
+    storage.delete(name)
+    storage.write(name, lambda: [data])
+    storage.sync(name.partition("/")[0])
+
+
 def remembering_older_blocks(remember, writer, record, blocks):
     remember(writer, record, writer.last_written.by_hash | blocks)
 
@@ -102,8 +116,14 @@ WEAKENINGS = {
     "no sync of a copy's data folder": without_syncs("data", lambda sync: sync.location == "mirror"),
     "no sync after the commit": without_syncs("checkpoints", lambda sync: sync.after.endswith(".json")),
     "no sync of listed records": without_syncs(
-        "checkpoints", lambda sync: sync.role in PRUNERS and sync.after.startswith("names")
+        "checkpoints", lambda sync: sync.role in PRUNERS and sync.after.startswith("names notes")
     ),
+    "no sync of the record that a writer goes on from": without_syncs(
+        "checkpoints", lambda sync: sync.after == "names data"
+    ),
+    "no sync after a repair": around(SimulatedFolder, "put", without_its_folder_sync),
+    "a repair writes in place": around(SimulatedFolder, "put", in_place),
+    "saves go on above lost records": mock.patch.object(lost.LostRecords, "require_none_above", lambda self: None),
     "no sync of listed notes": without_syncs("notes", lambda sync: sync.after == "sync checkpoints"),
     "no sync of a prune's removals": without_syncs(
         "notes", lambda sync: sync.role in PRUNERS and sync.after.endswith(".removed")

@@ -13,6 +13,7 @@ from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import CheckpointError, DamagedError
@@ -21,8 +22,9 @@ from tensorkeep.format.record import Policy, Record
 from tensorkeep.format.tree import Array, dict_node, fields
 from tensorkeep.sources.resolve import read_unless_gone
 from tensorkeep.sources.stored import InRun
-from tensorkeep.transfer import mirroring
 from tensorkeep.transfer.copy import Copier
+from tensorkeep.transfer.mirroring import Comparison
+from tensorkeep.transfer.reconciling import reconcile_notes
 from tensorkeep.writing.team import Solo
 from tensorkeep.writing.writer import Writer
 
@@ -87,15 +89,11 @@ class World:
             self.interleave([actor for actors in chosen for actor in actors])
             self.check()
         self.save(writer := Writer(self.run))
-        # A power cut can take an unsynced record and leave its successor's files, which wait for their number's turn.
-        while max(int(name[:8]) for name in self.run.names("data")) > self.saved[-1][1].number:
-            self.save(writer)
         self.sweep_while_a_record_is_away()
         prune(catalog := writer.committer.catalog, self.policy)
         self.check()
         needed = {name for entry in catalog.entries() for name in entry.sizes()} | set(catalog.head.sizes())
-        if len(catalog.numbers) == catalog.highest:  # a lost record protects what came before it, for good
-            assert set(self.run.names("data")) <= needed, "garbage stays"
+        assert set(self.run.names("data")) <= needed, "garbage stays"
         return self.operations
 
     def sweep_while_a_record_is_away(self):
@@ -224,7 +222,8 @@ class World:
             with attempt:
                 for entry in self.newest(catalog := Catalog(self.run)):
                     self.saved.append((self.mirror, copier.copy(InRun(self.run, entry), in_order=True)))
-                    mirroring.follow_notes(catalog, copier.catalog, removals=False)
+                    reconcile_notes(Comparison(catalog, copier.catalog.refresh()))
+                    prune(copier.catalog, catalog.policy())
 
     def reader(self):
         for attempt in self.attempts(4):
@@ -237,10 +236,12 @@ class World:
                         )
                     except DamagedError as error:
                         raise AssertionError(f"a reader took removal for damage: {error}") from None
+                assert not find_lost(Catalog(self.run).refresh()), "a reader took a save under way for lost records"
 
     def check(self):
         catalogs = {storage: Catalog(storage).refresh() for storage in (self.run, self.mirror)}
         for storage, catalog in catalogs.items():
+            assert not find_lost(catalog), "a record seems to be lost"
             assert not catalog.unreadable, f"a torn record: {catalog.unreadable}"
             for entry in catalog.entries():
                 assert not entry.protected, "a torn note"

@@ -35,7 +35,8 @@ def test_a_save_makes_the_calls_that_the_simulation_assumes(folder, tmp_path):
     subprocess.run([*trace, sys.executable, "-c", code, folder], check=True)
     calls = []
     for call, arguments in re.findall(r"^\d+ +(\w+)\((.*)", (tmp_path / "trace").read_text(), re.MULTILINE):
-        if (paths := re.findall(rf"{folder}/([\w./-]+)", arguments)) and (call != "openat" or "O_CREAT" in arguments):
+        paths = re.findall(rf"{folder}/(\w[\w./-]+)", arguments)  # Not the lock, on which nothing rests.
+        if paths and (call != "openat" or "O_CREAT" in arguments):
             assert call != "openat" or "O_EXCL" in arguments
             calls.append(f"{CALLS[call]} {shortened(paths[-1])}")
     second = calls[calls.index("create data/2-000.safetensors") :]

@@ -14,6 +14,7 @@ class Fault(enum.Enum):
     WRONG_SIZE = "wrong size"
     BAD_HEADER = "bad header"
     BAD_CONTENT = "bad content"
+    UNREADABLE = "unreadable"
 
 
 class Damage(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Fetch blocks in parallel and check each against its hash."""
 
+import errno
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -34,8 +35,9 @@ class _Span(msgspec.Struct):
 class Fetcher:
     """Remembers what it has checked, so that a block that several checkpoints share need be read only once."""
 
-    def __init__(self, storage: Storage, folder: str) -> None:
-        self.storage, self._folder = storage, folder
+    def __init__(self, storage: Storage, folder: str, *, unreadable_is_damage: bool = False) -> None:
+        """`unreadable_is_damage` is for a caller that mends what it finds. A bad sector shows as an I/O error."""
+        self.storage, self._folder, self._unreadable_is_damage = storage, folder, unreadable_is_damage
         self.verified: set[Block] = set()
         self._checked_files: dict[DataFile, Damage | None] = {}
 
@@ -91,6 +93,8 @@ class Fetcher:
                 return None
         except (FileNotFoundError, EOFError):
             return Damage(Fault.MISSING, name, f"{name} is missing")
+        except OSError as error:
+            return self._unreadable(name, error)
         return Damage(Fault.BAD_HEADER, name, f"the header of {name} does not match its hash")
 
     def _read(self, progress: Progress | None, span: _Span) -> dict[Block, Damage]:
@@ -101,6 +105,8 @@ class Fetcher:
         except (FileNotFoundError, EOFError):
             missing = Damage(Fault.MISSING, name, f"{name} is missing or cut short")
             return {block: missing for block, _ in span.pieces}
+        except OSError as error:
+            return dict.fromkeys([block for block, _ in span.pieces], self._unreadable(name, error))
         damaged = {}
         for (block, target), stored in zip(span.pieces, stored_bytes, strict=True):
             if _deliver(block, stored, target):
@@ -110,6 +116,11 @@ class Fetcher:
         if progress:
             progress(sum(block.length for block, _ in span.pieces))
         return damaged
+
+    def _unreadable(self, name: str, error: OSError) -> Damage:
+        if not (self._unreadable_is_damage and error.errno == errno.EIO):
+            raise error
+        return Damage(Fault.UNREADABLE, name, f"{name} cannot be read: {error.strerror}")
 
 
 def _spans(pieces: list[tuple[Block, Target]]) -> list[_Span]:
@@ -148,8 +159,8 @@ def _buffers_for(span: _Span) -> tuple[list[memoryview], list[memoryview]]:
 
 def _deliver(block: Block, stored: memoryview, target: Target) -> bool:
     """Give the block's bytes to its target. Returns False if they are damaged."""
-    data = stored if block.codec == RAW else _decode(block, stored)
-    if data is None or digest(data) != block.hash:
+    data = decoded(block, stored)
+    if data is None:
         return False
     if isinstance(target, memoryview):
         if len(target) != len(data):
@@ -161,7 +172,13 @@ def _deliver(block: Block, stored: memoryview, target: Target) -> bool:
     return True
 
 
-def _decode(block: Block, stored: memoryview) -> memoryview | None:
+def decoded(block: Block, stored: memoryview) -> memoryview | None:
+    """The block's bytes, or None if what is stored does not match its hash."""
+    data = stored if block.codec == RAW else _decompressed(block, stored)
+    return data if data is not None and digest(data) == block.hash else None
+
+
+def _decompressed(block: Block, stored: memoryview) -> memoryview | None:
     from tensorkeep.format.planes import decompress  # Imported late, since it brings in NumPy and zstd.
 
     return decompress(stored) if block.codec == PLANES else None

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray
-from tensorkeep.format.datafile import HeaderEntry, add_entry, frame_header, header_entry
+from tensorkeep.format.datafile import (
+    WholeTensor,
+    compressed_header,
+    plain_header,
+)
 from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
 from tensorkeep.format.seal import hexdigest
-from tensorkeep.storage.direct import DIRECT_BUFFER, SECTOR
+from tensorkeep.storage.direct import SECTOR
 from tensorkeep.storage.interface import Chunk, Storage
 
 _MAX_NAMED_TINY = 1000
-_TINY = 1 << 16
-_MAX_NAMED = 50_000
-_COMPRESSED_HEADER_BYTES = 248
 
 
 class BlockRange(msgspec.Struct, frozen=True, gc=False):
@@ -41,9 +42,7 @@ def total_bytes(ranges: Iterable[BlockRange]) -> int:
 
 def write_data_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
     ranges = sorted(ranges, key=_alignment_order)
-    header = _header(name, _header_entries(ranges))
-    if total_bytes(ranges) > DIRECT_BUFFER:
-        header = frame_header(header[8:], len(header) + -len(header) % SECTOR - 8)
+    header = plain_header(name, total_bytes(ranges), _whole_tensors(ranges), name_tiny=len(ranges) <= _MAX_NAMED_TINY)
 
     def chunks() -> Iterator[Chunk]:
         yield header
@@ -59,8 +58,7 @@ def write_compressed_file(storage: Storage, folder: str, name: str, ranges: Sequ
     written: list[tuple[bytes, int, int]] = []
 
     def header() -> bytes:
-        size = sum(length for _, length, _ in written)
-        return _header(name, {"blocks@0": HeaderEntry("U8", (size,), (0, size))}, _COMPRESSED_HEADER_BYTES)
+        return compressed_header(name, sum(length for _, length, _ in written))
 
     def chunks() -> Iterator[Chunk]:
         yield header()
@@ -112,27 +110,11 @@ def _locate(ranges: Sequence[BlockRange], file: DataFile) -> list[Block]:
     return located
 
 
-def _header(name: str, entries: dict[str, HeaderEntry], width: int = 0) -> bytes:
-    return frame_header(msgspec.json.encode({"__metadata__": {"tensorkeep.file": name}, **entries}), width)
-
-
-def _header_entries(ranges: Sequence[BlockRange]) -> dict[str, HeaderEntry]:
-    """Whole tensors are entered under their paths. What lies between two of them is one `U8` entry."""
-    name_tiny = len(ranges) <= _MAX_NAMED_TINY
-    entries: dict[str, HeaderEntry] = {}
-    offset = named_until = 0
+def _whole_tensors(ranges: Sequence[BlockRange]) -> list[WholeTensor]:
+    tensors, offset = [], 0
     for blocks in ranges:
         array = blocks.source.array
-        is_whole = blocks.nbytes == array.nbytes and array.shard is None
-        if is_whole and (name_tiny or array.nbytes > _TINY) and len(entries) < _MAX_NAMED:
-            _add_unnamed(entries, named_until, offset)
-            add_entry(entries, "/".join(blocks.source.path)[-250:], header_entry(array, offset))
-            named_until = offset + array.nbytes
+        if blocks.nbytes == array.nbytes and array.shard is None:
+            tensors.append((offset, blocks.source.path, array))
         offset += blocks.nbytes
-    _add_unnamed(entries, named_until, offset)
-    return entries
-
-
-def _add_unnamed(entries: dict[str, HeaderEntry], start: int, stop: int) -> None:
-    if start < stop:
-        add_entry(entries, f"blocks@{start}", HeaderEntry("U8", (stop - start,), (start, stop)))
+    return tensors

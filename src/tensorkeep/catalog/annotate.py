@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 
+import msgspec
+
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import check_pin_name, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import ConflictError, NotFoundError, choices
-from tensorkeep.format.names import FOLDERS, NOTES, RECORDS, random_id, temporary_path
-from tensorkeep.format.notes import RECORD, Entry, Note
+from tensorkeep.format.names import FOLDERS, NOTES, RECORDS, random_id, record_path, removal_path, temporary_path
+from tensorkeep.format.notes import RECORD, Entry, Note, pins_by_holder, unpin_marker
 from tensorkeep.format.record import store_metrics
 from tensorkeep.format.seal import seal_json
+from tensorkeep.storage.failures import is_full
 from tensorkeep.storage.interface import Storage
 
 _ATTEMPTS = 10
@@ -33,7 +36,17 @@ def write_note(storage: Storage, number: int, note: Note) -> None:
 
 def write_removal(storage: Storage, number: int) -> None:
     """The caller syncs the folder, as the sweep does before it acts on this."""
-    storage.publish(f"{NOTES}/{number:08d}.removed", b"", "")
+    _write_marker(storage, number, removal_path(number))
+
+
+def _write_marker(storage: Storage, number: int, name: str) -> None:
+    """Make a file whose name says everything. It takes no space, so that a full disk can be freed."""
+    try:
+        storage.publish(name, b"", "")
+    except OSError as error:
+        # Even an empty file needs an inode, and a second name for the record does not.
+        if not (is_full(error) and storage.link(name, storage, record_path(number))):
+            raise
 
 
 def remove(catalog: Catalog, number: int) -> None:
@@ -65,25 +78,35 @@ def _current(catalog: Catalog, number: int) -> Entry:
 
 def pin(catalog: Catalog, number: int, name: str) -> None:
     check_pin_name(name)
-    _current(catalog, number)
     # The note is written even if the checkpoint has this pin, since that pin's note may not be durable yet.
-    write_note(catalog.storage, number, Note(pin=name))
+    write_note(catalog.storage, number, superseding(_current(catalog, number), Note(pin=name)))
     # A prune that began before the note is not bound by it, and may have removed the checkpoint.
     select(catalog.refresh(), f"#{number}")
 
 
 def unpin(catalog: Catalog, number: int, name: str) -> None:
-    entry = _current(catalog, number)
+    storage, entry = catalog.storage, _current(catalog, number)
     if name not in entry.pins:
-        raise NotFoundError(
-            f"{source_name(catalog.storage, number)} has no pin {name!r}. Its pins: {choices(entry.pins)}."
-        )
-    pins = [file for file, note in entry.notes.items() if note and note.pin == name]
-    write_note(catalog.storage, number, Note(unpin=name, supersedes=[RECORD, *pins]))
+        raise NotFoundError(f"{source_name(storage, number)} has no pin {name!r}. Its pins: {choices(entry.pins)}.")
+    try:
+        write_note(storage, number, superseding(entry, Note(unpin=name)))
+    except OSError as error:
+        if not is_full(error):
+            raise
+        for holder, held in pins_by_holder(entry.record, entry.notes).items():
+            if held == name:
+                _write_marker(storage, number, f"{NOTES}/{unpin_marker(number, holder)}")
+        storage.sync(NOTES)
 
 
 def add_metrics(catalog: Catalog, number: int, metrics: Mapping[str, float]) -> None:
-    earlier = [
-        file for file, note in _current(catalog, number).notes.items() if note and note.metrics.keys() & metrics.keys()
-    ]
-    write_note(catalog.storage, number, Note(metrics=store_metrics(metrics), supersedes=earlier))
+    write_note(catalog.storage, number, superseding(_current(catalog, number), Note(metrics=store_metrics(metrics))))
+
+
+def superseding(entry: Entry, note: Note) -> Note:
+    """Make the note the last word on its subjects. Unless it has a revision, it gets the next one."""
+    earlier = sorted({file for subject in note.subjects for file in entry.notes_on(subject)})
+    revision = note.revision
+    if revision is None:
+        revision = max(map(entry.revision, note.subjects), default=0) + 1
+    return msgspec.structs.replace(note, supersedes=[RECORD, *earlier], revision=revision)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.errors import DamagedError
 from tensorkeep.format.names import NOTE_NAME, NOTES, RECORD_NAME, RECORDS, number_of
-from tensorkeep.format.notes import Entry, Note, combine
+from tensorkeep.format.notes import UNPINNED, Entry, Note, combine, with_unpin_markers
 from tensorkeep.format.record import Policy, Record, read_record
 from tensorkeep.format.seal import unseal_json
 from tensorkeep.storage.failures import attempting
@@ -28,6 +28,8 @@ class Catalog:
         self.head: Record | None = None
         """The highest record, removed or not, if it can be read."""
         self.last_sequence = 0
+        self.highest_noted = 0
+        """The highest number that has a note, whether or not it has a record."""
         self.numbers: set[int] = set()
         self.removed: set[int] = set()
         self.unreadable: dict[int, DamagedError] = {}
@@ -35,6 +37,7 @@ class Catalog:
         self._note_names: set[str] = set()
         self._notes: dict[int, list[str]] = defaultdict(list)
         self._entries: dict[int, Entry] = {}
+        self._removed_entries: dict[int, Entry | DamagedError] = {}
         self._stale: set[int] = set()
 
     def refresh(self) -> "Catalog":
@@ -62,13 +65,21 @@ class Catalog:
     def entry(self, number: int) -> Entry | None:
         return self._entries.get(number)
 
-    def removed_entries(self) -> list[Entry]:
-        """Reads every removed checkpoint's record, which `refresh` does not."""
-        return self._read_entries(self.removed)
+    def removed_entries(self, *, only_annotated: bool = False) -> list[Entry]:
+        """Reads the records of removed checkpoints, which `refresh` does not. Each is read once."""
+        return self._read_removed(set(self._notes) if only_annotated else self.removed)
+
+    def removed_entry(self, number: int) -> Entry | None:
+        found = self._read_removed({number})
+        return found[0] if found else None
 
     def annotated_entries(self) -> list[Entry]:
         """The checkpoints that have notes, removed or not."""
-        return self._read_entries(set(self._notes))
+        kept = [entry for entry in self._entries.values() if entry.notes]
+        return sorted(kept + self.removed_entries(only_annotated=True), key=lambda entry: entry.number)
+
+    def has_notes(self, number: int) -> bool:
+        return number in self._notes
 
     def learn_removal(self, number: int) -> None:
         """For a removal that the caller has just written, to spare a listing."""
@@ -82,19 +93,26 @@ class Catalog:
             return latest.record.policy
         return self.head.policy if self.head else Policy()
 
-    def _read_entries(self, numbers: set[int]) -> list[Entry]:
-        found = self._map(self._read, sorted(numbers & self.numbers))
+    def _read_removed(self, numbers: set[int]) -> list[Entry]:
+        numbers = numbers & self.removed & self.numbers
+        unread = sorted(numbers.difference(self._removed_entries))
+        self._removed_entries.update(zip(unread, self._map(self._read, unread), strict=True))
+        found = [self._removed_entries[number] for number in sorted(numbers)]
         return [entry for entry in found if isinstance(entry, Entry) and not entry.record.void]
 
     def _learn(self, record_names: set[str], note_names: set[str]) -> None:
         for name in record_names:
-            if number := number_of(name, RECORD_NAME):
+            number = number_of(name, RECORD_NAME)
+            if number:
                 self.numbers.add(number)
                 self._stale.add(number)
                 self.highest = max(self.highest, number)
         for name in note_names:
-            if number := number_of(name, NOTE_NAME):
+            number = number_of(name, NOTE_NAME)
+            if number:
                 self._stale.add(number)
+                self._removed_entries.pop(number, None)
+                self.highest_noted = max(self.highest_noted, number)
                 if name.endswith(".removed"):
                     self.removed.add(number)
                 else:
@@ -104,25 +122,27 @@ class Catalog:
         for number in self._stale & self.removed:
             self._entries.pop(number, None)
             self.unreadable.pop(number, None)
-        wanted = [n for n in self._stale if n in self.numbers and (n not in self.removed or n == self.highest)]
+        wanted = [n for n in self._stale & self.numbers if n not in self.removed or n == self.highest]
         found = self._map(self._read, wanted)
-        # Without hard links a file can be seen half written, so what was unreadable is read again next time.
         self._stale = set()
         for number, entry in zip(wanted, found, strict=True):
-            if number == self.highest:
-                self.head = entry.record if isinstance(entry, Entry) else None
-            if isinstance(entry, DamagedError):
-                self._entries.pop(number, None)
-                self._stale.add(number)
-                if number not in self.removed:
-                    self.unreadable[number] = entry
-                continue
-            self.unreadable.pop(number, None)
-            self.last_sequence = max(self.last_sequence, entry.record.sequence)
-            if entry.protected:
-                self._stale.add(number)
-            if not entry.record.void and number not in self.removed:
-                self._entries[number] = entry
+            self._accept(number, entry)
+
+    def _accept(self, number: int, entry: Entry | DamagedError) -> None:
+        if number == self.highest:
+            self.head = entry.record if isinstance(entry, Entry) else None
+        # Without hard links a file can be seen half written, so what was unreadable is read again next time.
+        if isinstance(entry, DamagedError) or entry.protected:
+            self._stale.add(number)
+        if isinstance(entry, DamagedError):
+            self._entries.pop(number, None)
+            if number not in self.removed:
+                self.unreadable[number] = entry
+            return
+        self.unreadable.pop(number, None)
+        self.last_sequence = max(self.last_sequence, entry.record.sequence)
+        if not entry.record.void and number not in self.removed:
+            self._entries[number] = entry
 
     def _read(self, number: int) -> Entry | DamagedError:
         known = self._entries.get(number)
@@ -130,7 +150,9 @@ class Catalog:
             record = known.record if known else read_record(self.storage, number)
         except DamagedError as error:
             return error.with_traceback(None)
-        return combine(record, {name: self._read_note(name) for name in self._notes.get(number, ())})
+        names = self._notes.get(number, [])
+        notes = {name: self._read_note(name) for name in names if not name.endswith(UNPINNED)}
+        return combine(record, with_unpin_markers(record, notes, names))
 
     def _read_note(self, name: str) -> Note | None:
         try:

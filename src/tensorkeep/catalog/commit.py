@@ -6,6 +6,7 @@ import time
 import msgspec
 
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import ConflictError, DamagedError
 from tensorkeep.format.names import (
@@ -53,6 +54,7 @@ class Committer:
         self._highest: int | None = None
         self._head: Record | None = None
         self._sequence = 0
+        self._lowest_sequence = 0
         self._is_up_to_date = False
         self._unconfirmed: dict[str, int] = {}
         """By id, the numbers of the saves whose commit failed, and may have happened all the same."""
@@ -63,12 +65,22 @@ class Committer:
         self._highest = self.catalog.refresh().highest
         return self.catalog
 
+    def continue_above(self, sequence: int) -> None:
+        """Order all further saves after this sequence, even if the run has never held it."""
+        self._lowest_sequence = max(self._lowest_sequence, sequence + 1)
+
     def begin(self) -> PendingSave:
         if self._is_up_to_date:
             self._check_head()
         else:
             self._catch_up()
         return self._next_save()
+
+    def skip_to(self, number: int) -> None:
+        """Put a void record at this number, above records that are lost, so that their numbers are never used again."""
+        self.storage.prepare(FOLDERS)
+        self._adopt(self.catalog.refresh())
+        self.commit(msgspec.structs.replace(self._next_save(), number=number), self._void_record())
 
     def commit(self, pending: PendingSave, record: Record) -> Record:
         """The data files, and their folder, must have been synced."""
@@ -104,7 +116,7 @@ class Committer:
 
     def _next_save(self) -> PendingSave:
         number = (self._highest or 0) + 1
-        return PendingSave(number, random_id(), max(number, self._sequence + 1), self._head)
+        return PendingSave(number, random_id(), max(number, self._sequence + 1, self._lowest_sequence), self._head)
 
     def _check_head(self) -> None:
         """A scratch disk's purge may have taken the last save's files, and the folders with them."""
@@ -120,15 +132,23 @@ class Committer:
     def _catch_up(self) -> None:
         self.storage.prepare(FOLDERS)
         catalog = self.catalog.refresh()
+        data_names = self.storage.names(DATA)
+        find_lost(catalog, data_names).require_none_above()
         if self._highest is not None and catalog.highest > self._highest and not self._highest_is_ours():
             raise self._conflict(catalog.highest)
-        self._highest, self._head, self._sequence = catalog.highest, catalog.head, catalog.last_sequence
+        self._adopt(catalog)
         pending = self._next_save()
-        if any(number_of(name, DATA_NAME) == pending.number for name in self.storage.names(DATA)):
+        if any(number_of(name, DATA_NAME) == pending.number for name in data_names):
             # Whoever left these files may be alive. Taking the number stops their commit, and frees the files.
             self.commit(pending, self._void_record())
             sweep(catalog)
         self._is_up_to_date = True
+
+    def _adopt(self, catalog: Catalog) -> None:
+        """Go on from the highest record. If a power cut could still take it, our files would make it look lost."""
+        self.storage.sync(RECORDS)
+        self._highest, self._head = catalog.highest, catalog.head
+        self._sequence = max(self._sequence, catalog.last_sequence)
 
     def _highest_is_ours(self) -> bool:
         if self.catalog.head:
@@ -178,4 +198,6 @@ def continuing(record: Record, parent: Record | None, sequence: int) -> Record:
     first_skipped = parent.sequence + 1 if parent else 1
     if first_skipped < sequence:
         abandoned.append((first_skipped, sequence - 1))
-    return msgspec.structs.replace(record, continues=parent.save_id if parent else None, abandoned=abandoned)
+    if parent is None:
+        return msgspec.structs.replace(record, continues=None, training=None, abandoned=abandoned)
+    return msgspec.structs.replace(record, continues=parent.save_id, training=parent.training_id, abandoned=abandoned)

@@ -20,15 +20,18 @@ def prune(
     settle(catalog)
     verdict = judge(catalog.entries(), policy, at_most)
     try:
-        _write_notes(catalog, verdict)
+        _write_removals(catalog, verdict)
     except FileNotFoundError:  # A copy of the run may lack the empty folder.
         catalog.storage.prepare(FOLDERS)
-        _write_notes(catalog, verdict)
+        _write_removals(catalog, verdict)
+    freed = delete_garbage(catalog, spare)
+    # Thinning comes second, since its notes need room that a full disk may not have had until now.
     if verdict.thinned:
+        for entry, parts in verdict.thinned.items():
+            write_note(catalog.storage, entry.number, Note(drop=parts))
         settle(catalog)
-    elif verdict.removed:
-        catalog.storage.sync(NOTES)
-    return verdict, delete_garbage(catalog, spare)
+        freed += delete_garbage(catalog, spare)
+    return verdict, freed
 
 
 def rehearse_prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
@@ -40,9 +43,9 @@ def rehearse_prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
     return verdict, total_size(catalog, garbage(catalog, left))
 
 
-def _write_notes(catalog: Catalog, verdict: Verdict) -> None:
+def _write_removals(catalog: Catalog, verdict: Verdict) -> None:
     for entry in verdict.removed:
         write_removal(catalog.storage, entry.number)
         catalog.learn_removal(entry.number)
-    for entry, parts in verdict.thinned.items():
-        write_note(catalog.storage, entry.number, Note(drop=parts))
+    if verdict.removed:
+        catalog.storage.sync(NOTES)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorkeep.catalog.select import current_line, parse_best, ranked
+from tensorkeep.catalog.select import current_line, fallback_order, parse_best, ranked
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Policy
 
@@ -68,6 +68,21 @@ def newest_resumable(entries: Sequence[Entry]) -> Entry | None:
     return next((entry for entry in reversed(entries) if not entry.thinned), None)
 
 
+def to_keep_across_break(entries: Sequence[Entry]) -> list[str]:
+    """The ids of the latest and the best checkpoint, for the saves that come after a break in the training."""
+    if not entries:
+        return []
+    latest = fallback_order(entries)[:1] or entries[-1:]
+    best = ranked(entries, entries[-1].record.policy.best)[:1]
+    return sorted({entry.record.save_id for entry in [*latest, *best]})
+
+
+def from_before_break(entries: Sequence[Entry]) -> list[Entry]:
+    by_id = {entry.record.save_id: entry for entry in entries}
+    kept_ids = entries[-1].record.before_break if entries else []
+    return [by_id[save_id] for save_id in kept_ids if save_id in by_id]
+
+
 def _kept_whatever_the_policy(entries: Sequence[Entry]) -> dict[Entry, list[str]]:
     reasons: dict[Entry, list[str]] = defaultdict(list)
     for entry in filter(is_held, entries):
@@ -78,6 +93,8 @@ def _kept_whatever_the_policy(entries: Sequence[Entry]) -> dict[Entry, list[str]
     newest_finite = newest_resumable([entry for entry in entries if entry.record.finite])
     if newest_finite and newest_finite is not newest:
         reasons[newest_finite].append("last with finite parameters")
+    for entry in from_before_break(entries):
+        reasons[entry].append("from before a break")
     return reasons
 
 

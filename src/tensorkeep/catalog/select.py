@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.catalog.lost import find_lost, record_damage
+from tensorkeep.errors import DamagedError, NotFoundError, choices
 from tensorkeep.format.notes import Entry
 
 _STEP = re.compile(r"[0-9]{1,18}")
@@ -68,6 +69,9 @@ def _by_number(catalog: Catalog, number: int) -> Entry:
         raise catalog.unreadable[number]
     entry = catalog.entry(number)
     if entry is None:
+        lost = find_lost(catalog)
+        if number in lost and number not in catalog.removed:
+            raise DamagedError(f"{catalog.storage.location} is damaged: {lost.describe(range(number, number + 1))}.")
         fate = "has been removed from" if number in catalog.removed else "is not in"
         numbers = choices(entry.number for entry in catalog.entries())
         raise NotFoundError(f"#{number} {fate} {catalog.storage.location}. Its numbers: {numbers}.")
@@ -75,12 +79,12 @@ def _by_number(catalog: Catalog, number: int) -> Entry:
 
 
 def _latest(catalog: Catalog) -> Entry:
+    damage = record_damage(catalog)
     place, latest = catalog.storage.location, catalog.latest()
-    newer = [number for number in catalog.unreadable if latest is None or number > latest.number]
+    newer = [number for number in damage if latest is None or number > latest.number]
     if newer:
         older = f" The newest that can be read is {place}@#{latest.number}." if latest else ""
-        error = catalog.unreadable[max(newer)]
-        raise type(error)(f"The latest checkpoint is damaged: {error}.{older}")
+        raise DamagedError(f"The latest checkpoint is damaged: {damage[max(newer)]}.{older}")
     if latest is None:
         raise NotFoundError(f"{place} holds no checkpoint.")
     return latest

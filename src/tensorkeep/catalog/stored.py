@@ -15,8 +15,8 @@ from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
 
-def run_fetcher(storage: Storage) -> Fetcher:
-    return Fetcher(storage, f"{DATA}/")
+def run_fetcher(storage: Storage, *, unreadable_is_damage: bool = False) -> Fetcher:
+    return Fetcher(storage, f"{DATA}/", unreadable_is_damage=unreadable_is_damage)
 
 
 def source_name(storage: Storage, number: int) -> str:

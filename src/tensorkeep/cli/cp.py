@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import record_damage
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
@@ -42,8 +43,9 @@ def cp(
     summary = {"copied": [record.step for record in records], "already_there": [opened.step for opened in skipped]}
     there = f"; {len(skipped)} there already" if skipped else ""
     report(summary, f"Copied {count(len(records), 'checkpoint')} to {run}{there}.", as_json)
-    if catalog and catalog.unreadable:
-        raise CheckpointError(f"Not copied: {'; '.join(map(str, catalog.unreadable.values()))}")
+    damage = record_damage(catalog) if catalog else {}
+    if damage:
+        raise CheckpointError(f"Not copied: {'; '.join(damage.values())}")
 
 
 def _all_of(catalog: Catalog) -> list[InRun]:

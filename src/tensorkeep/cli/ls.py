@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import record_damage
 from tensorkeep.catalog.select import current_line, parse_best, ranked
 from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, say
 from tensorkeep.errors import DamagedError, choices, format_size
@@ -105,6 +106,7 @@ def _sort_key(row: Row, metric: str, sign: int) -> float:
 
 
 def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
+    damage = record_damage(catalog)
     entries = catalog.entries()
     file_sizes = {entry: entry.sizes() for entry in entries}
     references = Counter(name for sizes in file_sizes.values() for name in sizes)
@@ -143,7 +145,7 @@ def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
         checkpoints=[kept_row(entry) if entry in file_sizes else _removed_row(entry) for entry in shown],
         on_disk=on_disk,
         saved_by_sharing=without_sharing - on_disk,
-        unreadable=[Unreadable(number, str(error)) for number, error in sorted(catalog.unreadable.items())],
+        unreadable=[Unreadable(number, cause) for number, cause in damage.items()],
     )
 
 

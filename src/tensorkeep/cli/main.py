@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli import cp, diff, export, import_, ls, pin, plot, prune, rm, show, unpin, verify
+from tensorkeep.cli import cp, diff, export, import_, ls, pin, plot, prune, repair, rm, show, unpin, verify
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -22,6 +22,7 @@ _COMMANDS = (
     ls.ls,
     show.show,
     verify.verify,
+    repair.repair,
     diff.diff,
     plot.plot,
     pin.pin,

@@ -6,7 +6,9 @@ import typer
 
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.select import number_in, select
+from tensorkeep.catalog.settle_lost import give_up
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, report
@@ -14,12 +16,28 @@ from tensorkeep.errors import format_size
 from tensorkeep.sources.resolve import open_run, split_source
 
 
-def rm(sources: Annotated[list[str], typer.Argument(help=CHECKPOINT_HELP)], as_json: AsJson = False) -> None:
+def rm(
+    sources: Annotated[list[str], typer.Argument(help=CHECKPOINT_HELP)],
+    as_json: AsJson = False,
+    lost: Annotated[
+        bool, typer.Option("--lost", help="Name runs instead, and give up all checkpoints whose records are lost.")
+    ] = False,
+) -> None:
     """Remove checkpoints, for good. A pinned one must be unpinned first.
 
     \b
     tensorkeep rm runs/gpt2@1500 'runs/gpt2@#12'
+    tensorkeep rm --lost runs/gpt2
     """
+    removed, catalogs = _remove_lost(sources) if lost else _remove(sources)
+    freed = sum(map(sweep, catalogs))
+    sentence = f"Removed {', '.join(removed) or 'no checkpoint'}; {format_size(freed)} freed."
+    if not lost and any(source_name(catalog.storage, catalog.highest) in removed for catalog in catalogs):
+        sentence += " The newest checkpoint's space returns after the next save."
+    report({"removed": removed, "freed": freed}, sentence, as_json)
+
+
+def _remove(sources: list[str]) -> tuple[list[str], list[Catalog]]:
     # All are found before any is removed, because a removal changes what `latest` and `best` mean.
     catalogs: dict[str, Catalog] = {}
     targets: dict[str, tuple[Catalog, int]] = {}
@@ -33,16 +51,25 @@ def rm(sources: Annotated[list[str], typer.Argument(help=CHECKPOINT_HELP)], as_j
         number = _number_to_remove(catalog, at)
         targets[source_name(catalog.storage, number)] = catalog, number
     for catalog, number in targets.values():
-        annotate.remove(catalog, number)
-    freed = sum(map(sweep, catalogs.values()))
-    sentence = f"Removed {', '.join(targets)}; {format_size(freed)} freed."
-    if any(number == catalog.highest for catalog, number in targets.values()):
-        sentence += " The newest checkpoint's space returns after the next save."
-    report({"removed": list(targets), "freed": freed}, sentence, as_json)
+        if number in catalog.numbers:
+            annotate.remove(catalog, number)
+        else:
+            give_up(catalog, [range(number, number + 1)])
+    return list(targets), list(catalogs.values())
+
+
+def _remove_lost(runs: list[str]) -> tuple[list[str], list[Catalog]]:
+    catalogs = [open_run(run) for run in runs]
+    removed = []
+    for catalog in catalogs:
+        numbers = give_up(catalog, find_lost(catalog).ranges)
+        removed += [source_name(catalog.storage, number) for number in numbers]
+    return removed, catalogs
 
 
 def _number_to_remove(catalog: Catalog, at: str) -> int:
     number = number_in(at)
-    if number is not None and number in catalog.unreadable:  # A damaged record can only be named by its number.
+    # A damaged or lost record can only be named by its number.
+    if number is not None and (number in catalog.unreadable or number in find_lost(catalog)):
         return number
     return annotate.require_unpinned(catalog, select(catalog, at)).number

@@ -1,10 +1,20 @@
 """The header of a data file, which makes it a valid safetensors file."""
 
+from collections.abc import Iterable
+
 import msgspec
 
-from tensorkeep.format.tree import Array
+from tensorkeep.format.tree import Array, Path
+from tensorkeep.storage.direct import DIRECT_BUFFER, SECTOR
 
 MAX_HEADER_BYTES = 100_000_000
+
+_TINY = 1 << 16
+_MAX_NAMED = 50_000
+_COMPRESSED_HEADER_BYTES = 248
+
+WholeTensor = tuple[int, Path, Array]
+"""A tensor that lies in a file in one piece: its offset after the header, its path and its node."""
 
 SAFETENSORS_DTYPES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64", "bool": "BOOL",
@@ -41,3 +51,33 @@ def alignment(array: Array) -> int:
 def frame_header(text: bytes, width: int = 0) -> bytes:
     text = text.ljust(max(width, len(text) + -len(text) % 8))
     return len(text).to_bytes(8, "little") + text
+
+
+def plain_header(name: str, nbytes: int, tensors: Iterable[WholeTensor], *, name_tiny: bool) -> bytes:
+    """For a run's file with `nbytes` of blocks. Tensors are entered by path, and what lies between two as one `U8`."""
+    entries: dict[str, HeaderEntry] = {}
+    named_until = 0
+    for offset, path, array in tensors:
+        if (name_tiny or array.nbytes > _TINY) and len(entries) < _MAX_NAMED:
+            _add_unnamed(entries, named_until, offset)
+            add_entry(entries, "/".join(path)[-250:], header_entry(array, offset))
+            named_until = offset + array.nbytes
+    _add_unnamed(entries, named_until, nbytes)
+    header = _header(name, entries)
+    if nbytes > DIRECT_BUFFER:  # The blocks then begin on a sector, which a direct write needs.
+        header = frame_header(header[8:], len(header) + -len(header) % SECTOR - 8)
+    return header
+
+
+def compressed_header(name: str, nbytes: int) -> bytes:
+    """Its length does not depend on `nbytes`, so it can be written before the blocks and again after them."""
+    return _header(name, {"blocks@0": HeaderEntry("U8", (nbytes,), (0, nbytes))}, _COMPRESSED_HEADER_BYTES)
+
+
+def _header(name: str, entries: dict[str, HeaderEntry], width: int = 0) -> bytes:
+    return frame_header(msgspec.json.encode({"__metadata__": {"tensorkeep.file": name}, **entries}), width)
+
+
+def _add_unnamed(entries: dict[str, HeaderEntry], start: int, stop: int) -> None:
+    if start < stop:
+        add_entry(entries, f"blocks@{start}", HeaderEntry("U8", (stop - start,), (start, stop)))

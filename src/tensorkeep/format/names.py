@@ -7,7 +7,7 @@ RECORDS, DATA, NOTES = FOLDERS = ("checkpoints", "data", "notes")
 
 _NUMBER = r"([0-9]{8}|[1-9][0-9]{8,17})"
 RECORD_NAME = re.compile(_NUMBER + r"\.json")
-NOTE_NAME = re.compile(_NUMBER + r"(\.removed|-[0-9a-f]{16}\.note)")
+NOTE_NAME = re.compile(_NUMBER + r"(\.removed|-[0-9a-f]{16}\.note|-[0-9a-f]{16}\.unpinned|\.unpinned)")
 DATA_NAME = re.compile(_NUMBER + r"-[0-9a-f]{8}(-b?[0-9]{3,}\.safetensors|\.index|\.tmp)")
 
 
@@ -23,6 +23,10 @@ def random_id() -> str:
 
 def record_path(number: int) -> str:
     return f"{RECORDS}/{number:08d}.json"
+
+
+def removal_path(number: int) -> str:
+    return f"{NOTES}/{number:08d}.removed"
 
 
 def stem(number: int, save_id: str) -> str:

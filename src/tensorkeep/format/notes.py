@@ -1,14 +1,16 @@
 """Notes: what is said of a checkpoint after its commit."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from tensorkeep.format.record import Record, StoredMetric, is_reserved
+from tensorkeep.format.record import Record, StoredMetric, is_reserved, store_metrics
 from tensorkeep.format.seal import FORMAT
 
 RECORD = "record"
 """Stands in `supersedes` for the record's own pin."""
+UNPINNED = ".unpinned"
 
 
 class Note(msgspec.Struct, kw_only=True):
@@ -20,6 +22,24 @@ class Note(msgspec.Struct, kw_only=True):
     metrics: dict[str, StoredMetric] = {}
     drop: list[str] = []
     """Parts that are removed, for good."""
+    deleted: bool = False
+    """The checkpoint was removed although the run's policy would have kept it."""
+    revision: int | None = None
+    """How often its pin or its metrics have changed, with this note. Between a run and its mirror, the higher wins."""
+    repeated: bool = False
+    """It repeats what was said in another run."""
+
+    @property
+    def subjects(self) -> list["Subject"]:
+        pin = self.pin or self.unpin
+        return [Subject("pin", pin)] if pin else [Subject("metric", name) for name in self.metrics]
+
+
+class Subject(NamedTuple):
+    """One thing that notes can change."""
+
+    kind: Literal["pin", "metric"]
+    name: str
 
 
 class Entry(msgspec.Struct, eq=False):
@@ -60,6 +80,43 @@ class Entry(msgspec.Struct, eq=False):
     def sizes(self) -> dict[str, int]:
         return self.record.sizes(self.parts)
 
+    def notes_on(self, subject: Subject) -> dict[str, Note]:
+        return {file: note for file, note in self.notes.items() if note and subject in note.subjects}
+
+    def revision(self, subject: Subject) -> int:
+        """A note without a revision counts as one more change, unless a note with one has superseded it."""
+        notes = self.notes_on(subject)
+        numbered = [note for note in notes.values() if note.revision is not None]
+        counted = {file for note in numbered for file in note.supersedes}
+        uncounted = [file for file, note in notes.items() if note.revision is None and file not in counted]
+        return max((note.revision or 0 for note in numbered), default=0) + len(uncounted)
+
+    def value(self, subject: Subject) -> bool | StoredMetric | None:
+        """Whether it has that pin, or its value for that metric."""
+        return subject.name in self.pins if subject.kind == "pin" else store_metrics(self.metrics).get(subject.name)
+
+
+def unpin_marker(number: int, holder: str) -> str:
+    """The name of the empty file that cancels the pin in `holder`, which is a note's name or `RECORD`."""
+    return f"{number:08d}{UNPINNED}" if holder == RECORD else holder.removesuffix(".note") + UNPINNED
+
+
+def with_unpin_markers(
+    record: Record, notes: Mapping[str, Note | None], names: Collection[str]
+) -> dict[str, Note | None]:
+    """Add the note that each marker among `names` stands for."""
+    combined = dict(notes)
+    for holder, pin in pins_by_holder(record, notes).items():
+        marker = unpin_marker(record.number, holder)
+        if marker in names:
+            combined[marker] = Note(unpin=pin, supersedes=[holder])
+    return combined
+
+
+def pins_by_holder(record: Record, notes: Mapping[str, Note | None]) -> dict[str, str]:
+    pins = {RECORD: record.pin} | {file: note.pin for file, note in notes.items() if note}
+    return {holder: pin for holder, pin in pins.items() if pin}
+
 
 def combine(record: Record, notes: Mapping[str, Note | None]) -> Entry:
     readable = {name: note for name, note in sorted(notes.items()) if note}
@@ -81,6 +138,5 @@ def _metrics(record: Record, notes: Mapping[str, Note]) -> dict[str, float]:
 
 def _pins(record: Record, notes: Mapping[str, Note]) -> list[str]:
     """An unpin cancels its pin only in the notes that it names, so a later pin of that name stands."""
-    pins = {RECORD: record.pin} | {file: note.pin for file, note in notes.items()}
     cancelled = {(file, note.unpin) for note in notes.values() for file in note.supersedes}
-    return sorted({pin for file, pin in pins.items() if pin and (file, pin) not in cancelled})
+    return sorted({pin for file, pin in pins_by_holder(record, notes).items() if (file, pin) not in cancelled})

@@ -74,10 +74,16 @@ class Record(msgspec.Struct, kw_only=True):
     id: str = ""
     continues: str | None = None
     sequence: int = 0
-    """Its place in the order of saves: its number, unless the run holds copies of another's saves."""
+    """Its place in the order of saves: its number, unless the run has a mirror or holds copies."""
     abandoned: list[tuple[int, int]] = []
     """Inclusive ranges of the sequences that rollbacks on the way here left behind."""
     origin: Origin | None = None
+    training: str | None = None
+    """The id of the save that this training began with. Two runs that share it belong together."""
+    mirrored: bool = False
+    """Whether it was saved by a job that had a mirror."""
+    before_break: list[str] = []
+    """The ids of the latest and the best save from before the most recent break in the training."""
     void: bool = False
     step: int
     time: float
@@ -95,6 +101,10 @@ class Record(msgspec.Struct, kw_only=True):
     def save_id(self) -> str:
         """The same for a save and for every mirror's copy of it."""
         return self.origin.id if self.origin else self.id
+
+    @property
+    def training_id(self) -> str:
+        return self.training or self.save_id
 
     def sizes(self, parts: Iterable[str] | None = None) -> dict[str, int]:
         """The files that these parts need, or all that the record names, with the index."""

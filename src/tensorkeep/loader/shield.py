@@ -1,4 +1,4 @@
-"""Keep loader workers alive when a signal is sent to the whole job.
+"""Keep worker processes alive when a signal is sent to the whole job.
 
 A scheduler's SIGTERM or a terminal's Ctrl-C reaches every process of the job. The training only notes the signal, and
 saves when its step has ended. If the workers died at once, that step would fail for want of a batch.
@@ -6,37 +6,32 @@ saves when its step has ended. If the workers died at once, that step would fail
 There are two shields, because there are two kinds of child:
 
 - The workers of a `ResumableLoader` are known to be workers, and run our code as they start, whether they are forked
-  or spawned. `WorkerShield` simply makes them ignore the signals.
+  or spawned. `WorkerShield` simply makes them do nothing on these signals.
 - Any other process that is forked during a training loop may be a plain `DataLoader`'s worker, or something unrelated.
-  `shield_forked_child` holds back each signal only until it is clear whether the parent has received it too.
+  `ChildShield` holds back each signal only until it is clear whether the parent has received it too.
+
+Both are handlers. A blocked or ignored signal would stay so in every program that the child starts.
 """
 
-import mmap
+import contextlib
+import ctypes
 import multiprocessing
 import multiprocessing.util
 import os
 import signal
 import threading
 import time
+import weakref
+from collections.abc import Collection
 from types import FrameType
 
-_GRACE = 10.0
+from tensorkeep.tensors import private_torch
+
+HAS_CHILD_SHIELD = hasattr(os, "memfd_create")
+
+_NO_WAKEUP = -1
+_GRACE = 0.2
 """For how many seconds a child waits to see whether its parent receives the same signal."""
-_GRACE_IF_FROM_PARENT = 0.1
-
-_stopping = mmap.mmap(-1, 1)
-"""One byte that forked children can read. It is set from a signal's arrival until the loop has dealt with it."""
-
-
-def set_stopping(stopping: bool) -> None:
-    """Tell forked children whether this process has a signal that it has yet to deal with."""
-    _stopping[0] = int(stopping)
-
-
-def unblock(signals: list[signal.Signals]) -> None:
-    """Let this process receive signals that it may have had blocked as a shielded child."""
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
 
 
 class WorkerShield:
@@ -51,55 +46,117 @@ class WorkerShield:
         multiprocessing.util.Finalize(self, setattr, (self._parent_is_exiting, "value", 1), exitpriority=100)
 
     def install(self) -> None:
-        ignored = [signal.SIGINT]
-        if hasattr(signal, "SIGUSR1"):
-            ignored.append(signal.SIGUSR1)
-        for number in ignored:
-            signal.signal(number, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, self._on_sigterm)
-        unblock([signal.SIGTERM, *ignored])
+        for name in ("SIGTERM", "SIGINT", "SIGUSR1"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), self._handle)
 
-    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
-        if self._parent_is_exiting.value:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTERM and self._parent_is_exiting.value:
             os._exit(0)
 
 
-def shield_forked_child(signals: set[signal.Signals]) -> None:
-    """Call this in every newly forked child, with the signals that its parent was watching, if any."""
-    global _stopping
-    parent_stopping = _stopping
-    _stopping = mmap.mmap(-1, 1)  # The child may run a loop, and have children, of its own.
-    if not signals or not hasattr(signal, "sigwaitinfo"):
-        return
-    # A handler would not do, because torch replaces a worker's handlers. So a thread takes the blocked signals.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    threading.Thread(target=_hold_signals, args=(signals, os.getppid(), parent_stopping), daemon=True).start()
+class Arrivals:
+    """The signals that a training has received and not yet dealt with, in a file that its forked children can read.
+
+    Python writes each signal's number there the moment that it arrives, even during a long call into torch.
+    """
+
+    def __init__(self) -> None:
+        self._descriptor = os.memfd_create("tensorkeep-signals")
+        os.set_blocking(self._descriptor, False)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        _replace_wakeup(_NO_WAKEUP, self._descriptor)
+
+    def add(self, number: int) -> None:
+        os.write(self._descriptor, bytes([number]))
+
+    def has_any(self, signals: Collection[int]) -> bool:
+        arrived = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        return any(number in arrived for number in signals)
+
+    def stop_listening(self) -> None:
+        _replace_wakeup(self._descriptor, _NO_WAKEUP)
+
+    def close(self) -> None:
+        self.stop_listening()
+        os.ftruncate(self._descriptor, 0)
 
 
-def _hold_signals(signals: set[signal.Signals], parent: int, parent_stopping: mmap.mmap) -> None:
-    while True:
-        received = signal.sigwaitinfo(signals)
-        from_parent = received.si_pid == parent
-        deadline = time.monotonic() + (_GRACE_IF_FROM_PARENT if from_parent else _GRACE)
-        while not parent_stopping[0] and time.monotonic() < deadline and os.getppid() == parent:
+class ChildShield:
+    """Created in a newly forked child, with the signals that its parent is watching."""
+
+    def __init__(self, signals: Collection[int], in_parent: Arrivals) -> None:
+        self._in_parent, self._parent = in_parent, os.getppid()
+        self._earlier = {number: signal.getsignal(number) for number in signals}
+        self._is_loader_worker = False
+        self._process = os.getpid()
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+
+    def install(self) -> None:
+        for number, earlier in self._earlier.items():
+            if earlier != signal.SIG_IGN:
+                signal.signal(number, self._handle)
+        # A handler waits for the main thread, which may be stuck. A signal that ends the process must not wait.
+        _replace_wakeup(_NO_WAKEUP, self._writer)
+        threading.Thread(target=self._watch, name="tensorkeep-shield", daemon=True).start()
+        with contextlib.suppress(private_torch.MissingFromTorch):
+            private_torch.after_worker_signal_handlers(self._install_in_loader_worker)
+
+    def uninstall(self) -> None:
+        """For a process that was forked from the shielded one, and so lacks its thread."""
+        for number, earlier in self._earlier.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, earlier)
+        _replace_wakeup(self._writer, _NO_WAKEUP)
+
+    def _install_in_loader_worker(self) -> None:
+        """Torch has just replaced the handler of SIGTERM by one that ends the worker."""
+        if signal.SIGTERM in self._earlier and os.getpid() == self._process:
+            self._is_loader_worker, self._earlier[signal.SIGTERM] = True, signal.SIG_DFL
+            signal.signal(signal.SIGTERM, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        earlier = self._earlier[number]
+        if not callable(earlier):
+            os.write(self._writer, bytes([number]))  # If the child has an event loop, the thread has not been told.
+        elif not self._is_for_whole_job():
+            earlier(number, frame)
+
+    def _watch(self) -> None:
+        while True:
+            number = os.read(self._reader, 1)[0]
+            if signal.getsignal(number) != self._handle or callable(self._earlier[number]):
+                continue
+            if not self._is_for_whole_job():
+                self._die_of(number)
+            elif number == signal.SIGTERM:
+                self._exit_after_parent_has_saved()
+            # Any other signal to the whole job is for the parent to deal with, and is dropped here.
+
+    def _is_for_whole_job(self) -> bool:
+        deadline = time.monotonic() + _GRACE
+        while not self._is_parent_stopping() and time.monotonic() < deadline:
             time.sleep(0.002)
-        if not parent_stopping[0]:
-            _deliver(received.si_signo, signals, from_parent)
-        elif received.si_signo == signal.SIGTERM:
-            _exit_after_parent_has_saved(parent, parent_stopping)
-        # Any other signal to the whole job is for the parent to deal with, and is dropped here.
+        return self._is_parent_stopping()
+
+    def _is_parent_stopping(self) -> bool:
+        return os.getppid() == self._parent and self._in_parent.has_any(self._earlier)
+
+    def _exit_after_parent_has_saved(self) -> None:
+        while self._is_parent_stopping():
+            time.sleep(0.01)
+        os._exit(0)
+
+    def _die_of(self, number: int) -> None:
+        if number == signal.SIGTERM and self._is_loader_worker:
+            os._exit(0)  # This is what torch makes a worker do when its loader ends it.
+        ctypes.pythonapi.PyOS_setsig(number, None)  # Unlike `signal.signal`, this works off the main thread.
+        signal.raise_signal(number)
 
 
-def _exit_after_parent_has_saved(parent: int, parent_stopping: mmap.mmap) -> None:
-    while parent_stopping[0] and os.getppid() == parent:
-        time.sleep(0.01)
-    os._exit(0)
-
-
-def _deliver(number: int, blocked: set[signal.Signals], from_parent: bool) -> None:
-    """Give a signal that was meant for this process alone the effect that it would have had without the shield."""
-    if number == signal.SIGTERM and from_parent and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        os._exit(0)  # This is what torch makes a worker do when its parent ends it.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
-    signal.raise_signal(number)
-    signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+def _replace_wakeup(expected: int, new: int) -> None:
+    """Python writes signals' numbers to one descriptor. If an event loop has it, the handlers alone must do."""
+    current = signal.set_wakeup_fd(new)
+    if current != expected:
+        signal.set_wakeup_fd(current)

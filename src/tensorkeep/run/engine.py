@@ -7,81 +7,49 @@ import contextlib
 import logging
 import signal
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 
-from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.in_flight import wait_for_saves
+from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.select import ranked
 from tensorkeep.errors import CheckpointError, ConflictError, Preempted, choices, warn
 from tensorkeep.format.notes import Entry
-from tensorkeep.format.record import ABOUT_PART, Policy, Record, store_metrics
-from tensorkeep.run import saving
+from tensorkeep.format.record import Record, store_metrics
 from tensorkeep.run.background import Background
 from tensorkeep.run.best import Standings
+from tensorkeep.run.breaks import changed_config, changed_config_without_resume, dropped_parts, missing_resume
 from tensorkeep.run.fallback import Fallback, on_all_ranks
 from tensorkeep.run.journal import Journal
-from tensorkeep.run.mirror import Mirror
+from tensorkeep.run.lock import Hold, lock_run
 from tensorkeep.run.options import Options
-from tensorkeep.run.parts import about_part, capture, live_parts, with_history, with_part
-from tensorkeep.run.provenance import Provenance
+from tensorkeep.run.parts import capture, live_parts, with_history
 from tensorkeep.run.ranks import Ranks, connect
-from tensorkeep.run.recovery import Recovery
 from tensorkeep.run.restoring import Restoration
+from tensorkeep.run.retrying import Outage, may_pass
+from tensorkeep.run.saver import SaveJob, Saver
 from tensorkeep.run.signals import SignalWatch
-from tensorkeep.run.usage import warn_of_dropped_parts, warn_of_missing_resume
+from tensorkeep.run.state import EngineState
+from tensorkeep.run.usage import announce_resume
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
 from tensorkeep.sources.resolve import read_catalog
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.tracking import check_part_names
-from tensorkeep.storage.failures import DiskFullError
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.collector import collector_paused
-from tensorkeep.values.settings import config_change
-from tensorkeep.writing.team import Team, from_leader
-from tensorkeep.writing.writer import Writer
+from tensorkeep.writing.team import from_leader
 
 logger = logging.getLogger("tensorkeep")
 
 Result = TypeVar("Result")
-
-
-@dataclass
-class EngineState:
-    """The training thread changes this only while no save is in flight, except for the fields that say otherwise."""
-
-    policy: Policy
-    """That of the options, with the run's stored `best` if they name none."""
-    standings: Standings
-    is_attached: bool = False
-    """Whether `parent` is known."""
-    parent: Record | None = None
-    """The checkpoint that the next save continues."""
-    first_parent: Record | None = None
-    """The checkpoint from which this process went on, whether or not it restored it."""
-    resumed_from: Checkpoint | None = None
-    resumed_parts: Sequence[str] = ()
-    """The live objects that the resumed checkpoint has, until the first save after it."""
-    is_partly_filled: bool = False
-    """A restore has changed some of the live objects and then failed."""
-    has_resumed: bool = False
-    has_saved: bool = False
-    has_trained: bool = False
-    step: int = 0
-    """The last step that was resumed, saved or ended. It belongs to the training thread."""
-    saved_step: int = -1
-    """The step of the last save that has not failed. It belongs to the training thread."""
 
 
 class StepEnd(NamedTuple):
@@ -101,12 +69,15 @@ class Engine:
         self.state = EngineState(options.policy, Standings(options.policy))
         self.journal = Journal()
         self.signals = SignalWatch(options.signals)
-        self._writer = Writer(self.storage, compress=options.compress)
-        self._mirror = None if options.mirror is None else Mirror(self.storage, options.mirror, options.timeout)
+        self._saver = Saver(self.storage, options, self.state)
         self._background = Background(self.storage)
         self._buffer, self._spare_buffer = SnapshotBuffer(), SnapshotBuffer()
-        self._late_metrics: saving.LateMetrics = deque()
-        self._provenance = Provenance()
+        self._job: SaveJob | None = None
+        """The background save whose outcome has not been looked at yet."""
+        self._outage = Outage(options.retry_for)
+        self._tolerated: Exception | None = None
+        """The failure that `retry_for` has let pass, until a later save makes up for it."""
+        self._loop_lock: Hold | None = None
         self._ranks: Ranks | None = None
 
     @property
@@ -126,11 +97,21 @@ class Engine:
 
     # Restoring
 
-    def restore(self, parts: Mapping[str, Any], at: str | None = None, missing_ok: Collection[str] = ()) -> int:
-        """Restore live objects from the first sound checkpoint, or from `at`. Returns the step, 0 for a new run."""
+    def restore(
+        self,
+        parts: Mapping[str, Any],
+        at: str | None = None,
+        missing_ok: Collection[str] = (),
+        *,
+        last_step: int | None = None,
+    ) -> int:
+        """Restore live objects from the first sound checkpoint, or from `at`. Returns the step, 0 for a new run.
+
+        `last_step` is the one that the training ends with, if that is known.
+        """
         state, fallback = self.state, self._fallback(at)
         if self.leads:
-            self._provenance.start()
+            self._saver.provenance.start()
         restoration = Restoration(self.ranks.training, parts, missing_ok)
         try:
             with restoration.admitting_changes():
@@ -139,23 +120,26 @@ class Engine:
             state.is_partly_filled |= bool(restoration.partly_filled)
             state.is_attached = False
             raise
-        state.has_resumed, state.is_partly_filled = True, False
+        state.has_resumed, state.is_partly_filled, state.is_break = True, False, False
+        warnings = fallback.warnings
         if restored is None:
             self._continue_from(None)
-            self._writer.start_from_restore(())
+            self._saver.writer.start_from_restore(())
             state.resumed_from, state.resumed_parts, state.step = None, (), 0
-            return 0
-        opened = restored.opened
-        self._continue_from(opened.entry.record)
-        self._writer.start_from_restore(opened.fetcher.verified)
-        state.resumed_from, state.resumed_parts = Checkpoint._of(opened.afresh()), live_parts(opened.tree)
-        state.step = state.saved_step = opened.entry.record.step
-        self.journal = Journal(restored.history, state.step)
-        logger.info("Resumed %s at step %d.", opened.source, state.step)
+        else:
+            opened = restored.opened
+            self._continue_from(opened.entry.record)
+            self._saver.writer.start_from_restore(opened.fetcher.verified)
+            state.resumed_from, state.resumed_parts = Checkpoint._of(opened.afresh()), live_parts(opened.tree)
+            state.step = state.saved_step = opened.entry.record.step
+            self.journal = Journal(restored.history, state.step)
+            if self.leads:
+                announce_resume(opened.source, state.step, fallback.mirror_behind(opened.entry), last_step)
+            changed = changed_config(restored.config, self.options.config, opened.source)
+            state.is_break = bool(changed)
+            warnings = [*changed, *warnings, *restored.plan.warnings]
         # These come last, since the user may have made warnings raise.
-        for warning in config_change(restored.config, self.options.config, opened.source):
-            warn(warning)
-        for warning in fallback.warnings + restored.plan.warnings:
+        for warning in warnings:
             warn(warning)
         return state.step
 
@@ -182,26 +166,42 @@ class Engine:
         pin: str | None = None,
         block: bool = False,
         full: bool = False,
+        is_last: bool = False,
+        is_urgent: bool = False,
     ) -> None:
-        """Save live objects and the `extra` values, with the global generators and the curves."""
-        self._finish_background()
-        self._check_may_save(step, parts, extra)
-        draft = capture(parts, extra)
-        scores, history = self.journal.for_save(step, metrics or {})
-        draft = with_history(draft, history if self.leads else None)
-        if not block:
-            draft = self._buffer.freeze(draft)
-        summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
-        write = partial(self._write, draft, summary, self.ranks.saving, full)
+        """Save live objects and the `extra` values, with the global generators and the curves.
+
+        No later save can stand in for one that `is_last`. One that `is_urgent` follows a signal, and blocks.
+        """
         state = self.state
-        state.standings = state.standings.including(step, scores)
-        state.saved_step, state.has_saved = step, True
-        if block:
-            with self._noting_failure():
-                write()
-        else:
-            self._background.submit(write)
-        state.step = max(state.step, step)
+        try:
+            self.finish_save()
+        except CheckpointError:
+            state.step = max(state.step, step)  # The caller has said that this step is done.
+            raise
+        with self._lock() as lock:
+            self._check_may_save(step, parts, extra)
+            state.step = max(state.step, step)
+            draft = capture(parts, extra)
+            scores, history = self.journal.for_save(step, metrics or {})
+            draft = with_history(draft, history if self.leads else None)
+            job = SaveJob(
+                draft if block or is_urgent else self._buffer.freeze(draft),
+                Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin),
+                full=full,
+                is_urgent=is_urgent,
+                is_replaceable=not (pin or extra or is_last or is_urgent or state.standings.would_rank(scores)),
+                is_break=state.is_break,
+            )
+            state.standings = state.standings.including(step, scores)
+            state.saved_step, state.has_saved, state.is_break = step, True, False
+            if is_urgent:
+                self._recover_from_failure(job, partial(self._run, job))
+            elif block:
+                with self._noting_failure():
+                    self._run(job)
+            else:
+                self._submit(job, lock.again())
 
     def save_values(self, step: int, parts: Mapping[str, Any], *, pin: str, overtake: bool = False) -> None:
         """Save a checkpoint that a framework has put together, in the background, and add nothing to it.
@@ -211,13 +211,27 @@ class Engine:
         check_part_names(parts)
         if not overtake:
             self._finish_background()
-        if not self.state.is_attached:
-            self._attach()
-        buffer = self._spare_buffer if overtake else self._buffer
-        draft = buffer.freeze(LenientCapture().draft(dict(parts)))
-        self.state.has_saved = True
-        summary = Record(step=step, time=time.time(), pin=pin)
-        self._background.submit(partial(self._write, draft, summary, self.ranks.saving, False))
+        with self._lock() as lock:
+            if not self.state.is_attached:
+                self._attach()
+            buffer = self._spare_buffer if overtake else self._buffer
+            draft = buffer.freeze(LenientCapture().draft(dict(parts)))
+            self.state.has_saved = True
+            self._submit(SaveJob(draft, Record(step=step, time=time.time(), pin=pin)), lock.again())
+
+    def finish_save(self) -> None:
+        """Wait for the save in flight. If it has failed, try it once more, or let that pass if `retry_for` allows."""
+        job, self._job = self._job, None
+        if job is None:
+            self._finish_background()
+        else:
+            self._recover_from_failure(job, self._background.wait)
+
+    def note_break(self, warnings: Sequence[Warning]) -> None:
+        """Each warning says that the next save does not go on from the trained state, which must then not be pruned."""
+        for warning in warnings:
+            self.state.is_break = True
+            warn(warning)
 
     def after_saves(self, job: Callable[[], None]) -> None:
         """Do this in the background once the saves so far are durable. It is not done if one of them fails."""
@@ -225,46 +239,62 @@ class Engine:
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if step <= self.state.saved_step and self.leads:
-            self._late_metrics.append((step, checked_metrics(values)))
-            self._background.submit(self._write_late_metrics)
+            self._saver.late_metrics.append((step, checked_metrics(values)))
+            if self._job and self._job.summary.step == step and self.state.standings.would_rank(values):
+                self._job.is_replaceable = False
+            self._background.submit(self._try_late_metrics)
         self.journal.log(step, values)
 
     def tidy(self, at_most: int | None = None) -> None:
         """Prune now, without a save. With `at_most`, the best and the pinned checkpoints count towards that number."""
         self.wait()
-        if self._writer.committer.catalog.refresh().entries():
-            self._tidy(at_most)
+        if self._saver.catalog.refresh().entries():
+            self._saver.tidy(at_most)
 
     def wait(self) -> None:
-        """Wait until every save is durable, and raise the error of one that failed."""
+        """Wait until every save is durable, and raise the error of one that failed. This is not collective."""
         self._finish_background()
-        if self._late_metrics:  # Their job was dropped after an earlier failure.
-            self._background.submit(self._write_late_metrics)
-            self._finish_background()
+        tolerated, self._tolerated = self._tolerated, None
+        if tolerated:
+            raise tolerated
+        self._saver.write_late_metrics()
 
     def detach(self) -> None:
         """Let another writer have the run. The next save continues whatever is the latest checkpoint by then."""
         self.state.is_attached = False
 
     def close(self) -> None:
-        """Wait, for the mirror too, and give back the memory and the signal handlers. The engine can be used again."""
+        """Wait, for the mirror too, and give back memory, lock and signal handlers. The engine can be used again."""
         try:
             self.wait()
             self._wait_for_mirror()
+            self._saver.fetch_from_mirror()
         finally:
             self._buffer.release()
             self._spare_buffer.release()
-            self.signals.stop()
+            self.stop_training()
 
-    # The end of a step
+    # The loop
+
+    def require_no_other_job(self) -> None:
+        from_leader(self.ranks.training, lambda: lock_run(self.storage, create=False).release())
 
     def start_training(self) -> None:
-        """From now on, a signal waits for the end of the step."""
+        """From now on, no other job may save into the run, and a signal waits for the end of the step."""
+        if self._loop_lock is None:
+            self._loop_lock = self._lock()
         self.state.has_trained = True
         self.signals.start()
 
+    def stop_training(self, *, honoured: bool = False) -> None:
+        """`honoured` says that the training ends because of the signal that was received."""
+        lock, self._loop_lock = self._loop_lock, None
+        if lock:
+            lock.release()
+        self.signals.stop(honoured=honoured)
+
     def agree_on_step(self, step: int, *, save_is_due: bool, stopping: bool) -> StepEnd:
-        """This is also where the failure of a background save is raised, on all ranks at once."""
+        """This is also where the failure of a background save is dealt with, on all ranks at once."""
         opinion = [save_is_due, stopping, self.signals.received, self._background.failed, step, -step]
         due, stop, received, failed, highest, negated_lowest = self.ranks.maximum(list(map(int, opinion)))
         if highest != -negated_lowest:
@@ -273,7 +303,7 @@ class Engine:
                 "Every rank must end every step."
             )
         if failed:
-            self._finish_background()
+            self.finish_save()
         return StepEnd(bool(due), bool(stop), received)
 
     def exit_for(self, received: int) -> NoReturn:
@@ -286,7 +316,7 @@ class Engine:
             # The other ranks wait too, since a launcher ends all ranks when one of them exits.
             from_leader(self.ranks.training, self._wait_for_mirror)
         finally:
-            self.signals.stop(honoured=True)
+            self.stop_training(honoured=True)
         if received == signal.SIGINT:
             raise KeyboardInterrupt
         raise Preempted(received, self.state.step)
@@ -303,10 +333,9 @@ class Engine:
         return self._checkpoint(ranking[0]) if ranking else None
 
     def mirrored(self) -> Checkpoint | None:
-        if self._mirror is None:
-            return None
-        entries = Catalog(self._mirror.storage).refresh().entries()
-        return Checkpoint._of(InRun(self._mirror.storage, entries[-1])) if entries else None
+        mirror = self._saver.mirror
+        latest = Catalog(mirror.storage).refresh().latest() if mirror else None
+        return Checkpoint._of(InRun(mirror.storage, latest)) if mirror and latest else None
 
     def curves(self) -> Curves:
         history = History()
@@ -325,23 +354,39 @@ class Engine:
     def _fallback(self, at: str | None, among: Callable[[Entry], bool] = lambda _: True) -> Fallback:
         self.wait()
         wait_for_saves(self.storage)
-        recovery = Recovery(self._mirror.storage, self._writer) if self._mirror else None
-        return Fallback(self._writer.committer, recovery, self.ranks.training, at, among, self.options.timeout)
+        committer, recovery = self._saver.writer.committer, self._saver.new_recovery()
+        return Fallback(committer, recovery, self.ranks.training, at, among, self.options.timeout)
+
+    def _lock(self) -> Hold:
+        """Rank 0 locks the run, and all ranks learn if it cannot be saved into. In a loop, that is settled already."""
+        if self._loop_lock:
+            return self._loop_lock.again()
+        holds = [Hold()]
+
+        def lock_and_check() -> None:
+            with lock_run(self.storage) as hold:
+                if not self.state.has_saved:
+                    find_lost(self._saver.catalog.refresh()).require_none_above()
+                holds.append(hold.again())
+
+        from_leader(self.ranks.training, lock_and_check)
+        return holds[-1]
 
     def _attach(self) -> Entry | None:
         """A save without a resume continues the latest checkpoint, which this returns."""
         wait_for_saves(self.storage)
-        latest = from_leader(self.ranks.training, lambda: self._writer.committer.take_over().latest())
+        latest = from_leader(self.ranks.training, self._saver.take_over)
         self._continue_from(latest.record if latest else None)
         return latest
 
     def _continue_from(self, parent: Record | None) -> None:
-        state, catalog = self.state, self._writer.committer.catalog
+        state, catalog = self.state, self._saver.catalog
         state.is_attached, state.parent, state.first_parent = True, parent, parent
-        stored = catalog.policy()
+        stored, latest = catalog.policy(), catalog.latest()
         # A restart that forgets `best=` must not cost the best checkpoint.
         if state.policy.best is None and stored.best:
             state.policy = msgspec.structs.replace(state.policy, best=stored.best, keep_best=stored.keep_best)
+        state.before_break = latest.record.before_break if latest else []
         state.standings = Standings.of(state.policy, catalog.entries_up_to(parent))
 
     def _check_may_save(self, step: int, parts: Mapping[str, Any], extra: Mapping[str, Any] | None) -> None:
@@ -351,10 +396,13 @@ class Engine:
                 f"A resume of {place} failed halfway and left the objects partly filled. Resume again."
             )
         is_first = not (state.has_resumed or state.has_saved)
+        warnings = []
         if not state.is_attached:
             latest = self._attach()
             if latest and is_first:
-                self.journal = self.journal.after(InRun(self.storage, latest))
+                opened = InRun(self.storage, latest)
+                self.journal = self.journal.after(opened)
+                warnings += changed_config_without_resume(opened, self.options.config)
         if state.parent and step < state.parent.step:
             raise ConflictError(
                 f"Cannot save step {step}: {place} is at step {state.parent.step}. Call resume() to go on from there, "
@@ -366,11 +414,45 @@ class Engine:
             raise ValueError(f"thin_to names {choices(unknown)}, but the parts are {choices(names)}.")
         resumed_parts, state.resumed_parts = state.resumed_parts, ()
         if state.resumed_from:
-            warn_of_dropped_parts(resumed_parts, names, state.resumed_from.source)
+            warnings += dropped_parts(resumed_parts, names, state.resumed_from.source)
         if parts and state.parent and is_first:
-            warn_of_missing_resume(place, state.parent.step)
+            warnings += missing_resume(place, state.parent.step)
+        self.note_break(warnings)
+
+    def _submit(self, job: SaveJob, lock: Hold) -> None:
+        def run_and_unlock() -> None:
+            with lock:
+                self._run(job)
+
+        self._job = job
+        self._background.submit(run_and_unlock)
+
+    def _recover_from_failure(self, job: SaveJob, finish: Callable[[], None]) -> None:
+        """`finish` ends the job's first attempt. A save fails on all ranks or on none."""
+        try:
+            with self._noting_failure():
+                finish()
+            return
+        except Exception as error:
+            if not may_pass(error):
+                raise
+            failure = error
+        place, step = self.storage.location, job.summary.step
+        seconds_left = from_leader(self.ranks.saving, lambda: self._outage.seconds_left if job.is_replaceable else 0)
+        if seconds_left:
+            self._tolerated = failure
+            message = f"Training goes on, for at most {seconds_left:.0f} s more unless a save succeeds"
+        else:
+            self._outage.pause()
+            with self._lock(), self._noting_failure():
+                self._run(job)
+            self.state.saved_step = step
+            message = "A second attempt succeeded"
+        if self.leads:
+            logger.warning("The save of step %d to %s failed. %s. The cause: %s", step, place, message, failure)
 
     def _finish_background(self) -> None:
+        self._job = None
         with self._noting_failure():
             self._background.wait()
 
@@ -381,58 +463,26 @@ class Engine:
         except BaseException:
             if not self._background.busy:  # Otherwise only the waiting was interrupted.
                 self.state.saved_step = self.state.parent.step if self.state.parent else -1
+                self._tolerated = None
             raise
 
     def _wait_for_mirror(self) -> None:
         # An evaluator that only reads must not become the mirror's second writer.
-        if self._mirror and self.leads and (self.state.has_saved or self.state.has_trained):
-            self._mirror.catch_up()
+        if self._saver.mirror and self.leads and (self.state.has_saved or self.state.has_trained):
+            self._saver.mirror.catch_up()
 
     # On the thread that saves
 
-    def _write(self, draft: Draft, summary: Record, team: Team, full: bool) -> None:
-        state, base = self.state, None
-        if self.options.base is not None and state.parent is None:
-            base = saving.find_base(team, self.options.base, self.storage.location)
-        about = None
-        if team.rank == 0:
-            about = about_part(self.options.config, self._provenance.node(team.size), state.parent, state.first_parent)
-        summary = msgspec.structs.replace(summary, policy=state.policy)
-        write = partial(self._writer.write, parent=state.parent, team=team, base=base)
-        draft = with_part(draft, ABOUT_PART, Draft(about, {}))
+    def _run(self, job: SaveJob) -> None:
         try:
-            state.parent = write(draft, summary, full=full)
-        except DiskFullError as error:
-            thinned = saving.thinned(draft, state.policy)
-            if thinned is None:
-                raise
-            state.parent = write(thinned, msgspec.structs.replace(summary, thinned=True))
-            raise saving.only_some_fitted(error, self.storage, state.parent) from error
-        from_leader(team, self._tidy)
+            self._saver.run(job, self.ranks.saving)
+        except Exception:
+            self._outage.note_failure()
+            raise
+        self._outage.note_success()
+        self._tolerated = None
 
-    def _tidy(self, at_most: int | None = None) -> None:
-        state, catalog = self.state, self._writer.committer.catalog
-        try:
-            self._note_late_metrics()
-            if state.policy.keep_last is not None or state.policy.thin_to or catalog.refresh().removed:
-                prune(catalog, state.policy, self._mirror.in_use if self._mirror else (), at_most)
-        except OSError as error:
-            raise CheckpointError(
-                f"The checkpoint is saved, but {self.storage.location} could not be pruned: {error}"
-            ) from error
-        state.standings = Standings.of(state.policy, catalog.entries())
-        self._notify_mirror()
-
-    def _write_late_metrics(self) -> None:
-        if self._late_metrics:
-            self._note_late_metrics()
-            self._notify_mirror()
-
-    def _note_late_metrics(self) -> None:
-        noted = saving.note_late_metrics(self._writer.committer.catalog, self.state.parent, self._late_metrics)
-        for step, values in noted.items():
-            self.state.standings = self.state.standings.including(step, values)
-
-    def _notify_mirror(self) -> None:
-        if self._mirror:
-            self._mirror.notify()
+    def _try_late_metrics(self) -> None:
+        """If this fails, the next save or `wait` tries again. Only rank 0 would know of a failure here."""
+        with contextlib.suppress(CheckpointError):
+            self._saver.write_late_metrics()

@@ -8,10 +8,11 @@ from typing import TypeVar
 from tensorkeep.blocks.damage import has_missing_file
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import Committer
+from tensorkeep.catalog.lost import LostRecords, find_lost, record_damage
 from tensorkeep.catalog.select import fallback_order, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, bullet_lines, choices, warn
-from tensorkeep.format.names import DATA, DATA_NAME, number_of
+from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.sources.stored import InRun
@@ -54,11 +55,10 @@ class Fallback:
         self._deadline = time.monotonic() + timeout
         self._damage: dict[int, str] = {}
         self._reported: set[int] = set()
-
-    @property
-    def warnings(self) -> list[Warning]:
-        """What went wrong with the mirror."""
-        return [FallbackWarning(notice) for notice in self._recovery.notices] if self._recovery else []
+        self._mended: set[int] = set()
+        self._has_reconciled = False
+        self.warnings: list[Warning] = []
+        """What was mended, is lost or went wrong with the mirror. They are given once the resume is done."""
 
     def search(self, attempt: Callable[[InRun], Result]) -> Result | None:
         """Returns the first attempt's result that raises no `DamagedError`, or None for a run without checkpoints."""
@@ -74,27 +74,32 @@ class Fallback:
             try:
                 return attempt(opened)
             except DamagedError as error:
-                if not from_leader(team, partial(self._is_only_late, opened, error)):
+                if not from_leader(team, partial(self._is_worth_another_try, opened, error)):
                     self._damage[entry.number] = str(error)
+
+    def mirror_behind(self, entry: Entry) -> str | None:
+        """The mirror's location, if this checkpoint came from there."""
+        return self._recovery.source_of(entry) if self._recovery else None
 
     def _choose(self) -> tuple[Entry | None, list[str]]:
         """The checkpoint to try next, and the damage that it is the first to pass over."""
         catalog = self._committer.take_over()
-        while self._recovery and self._recovery.fetch(self._candidate(catalog), self._named):
-            catalog = self._committer.take_over()
+        if self._recovery:
+            self._consult_mirror(self._recovery, catalog)
         if self._named is not None:
             return self._require_named(catalog, self._named), []
-        candidate = self._candidate(catalog)
-        damage = self._damage_above(catalog, candidate.number if candidate else 0)
+        candidate, lost = self._candidate(catalog), find_lost(catalog)
+        damage = self._damage_above(catalog, lost, candidate.number if candidate else 0)
         if candidate:
+            self._warn_of_older_losses(lost, candidate)
             unreported = [text for number, text in damage.items() if number not in self._reported]
             self._reported.update(damage)
             return candidate, unreported
         if damage:
+            advice = lost.advice if lost else "Repair it from a copy, or train into another folder."
             raise DamagedError(
                 f"Every checkpoint of {self._storage.location} that could be resumed is damaged:"
-                f"{bullet_lines(' '.join(text.split()) for text in damage.values())}\n"
-                "Restore its files from a copy, or train into another folder."
+                f"{bullet_lines(' '.join(text.split()) for text in damage.values())}\n{advice}"
             )
         if any(map(self._among, catalog.entries())):
             raise NotFoundError(
@@ -103,6 +108,14 @@ class Fallback:
         if self._must_exist:
             select(catalog, "latest")
         return None, []
+
+    def _consult_mirror(self, recovery: Recovery, catalog: Catalog) -> None:
+        if not self._has_reconciled:
+            self._has_reconciled = True
+            recovery.take_over(needed=self._candidate(catalog) is None)
+        while recovery.fetch_better(self._candidate(self._committer.take_over()), self._named):
+            pass
+        self.warnings += map(FallbackWarning, recovery.take_notices())
 
     def _candidate(self, catalog: Catalog) -> Entry | None:
         """The run's first checkpoint that is not known to be damaged."""
@@ -128,20 +141,29 @@ class Fallback:
             )
         return entry
 
-    def _damage_above(self, catalog: Catalog, chosen: int) -> dict[int, str]:
+    def _damage_above(self, catalog: Catalog, lost: LostRecords, chosen: int) -> dict[int, str]:
         """By number, newest first: the failed attempts, and the records newer than the chosen one that are unusable."""
         damage = {number: text for number, text in self._damage.items() if catalog.entry(number)}
-        for number, error in (catalog.unreadable | self._lost_records(catalog)).items():
-            if number > chosen:
-                damage[number] = str(error)
+        damage |= {number: text for number, text in record_damage(catalog, lost).items() if number > chosen}
         return dict(sorted(damage.items(), reverse=True))
 
-    def _lost_records(self, catalog: Catalog) -> dict[int, DamagedError]:
-        """Data far past the highest record means that records have been deleted."""
-        newest = max((number_of(name, DATA_NAME) or 0 for name in self._storage.names(DATA)), default=0)
-        if newest <= catalog.highest + 1 or newest <= self._committer.take_over().highest + 1:
-            return {}
-        return {newest: DamagedError(f"the record of {source_name(self._storage, newest)} is missing")}
+    def _warn_of_older_losses(self, lost: LostRecords, chosen: Entry) -> None:
+        """One of them may have been the best checkpoint, or a pinned one."""
+        for numbers in lost.gaps:
+            if numbers[-1] < chosen.number and numbers[-1] not in self._reported:
+                self._reported.add(numbers[-1])
+                self.warnings.append(FallbackWarning(f"A checkpoint is lost: {lost.describe(numbers)}. {lost.advice}"))
+
+    def _is_worth_another_try(self, opened: InRun, error: DamagedError) -> bool:
+        if self._is_only_late(opened, error):
+            return True
+        if self._recovery is None or opened.entry.number in self._mended:
+            return False
+        self._mended.add(opened.entry.number)
+        if not self._recovery.mend(opened.entry):
+            return False
+        self.warnings.append(FallbackWarning(f"{error}\nIts files were mended from the mirror."))
+        return True
 
     def _is_only_late(self, opened: InRun, error: DamagedError) -> bool:
         """A network file system may show a new file to some ranks late. Then all ranks try again."""

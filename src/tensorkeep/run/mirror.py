@@ -6,16 +6,21 @@ import time
 from collections.abc import Collection
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.errors import CheckpointError, ConflictError, DamagedError
+from tensorkeep.catalog.prune import prune
+from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, command_line
+from tensorkeep.format.notes import Entry
 from tensorkeep.run.background import settle_at_exit, settled
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
-from tensorkeep.transfer import mirroring
 from tensorkeep.transfer.copy import Copier
+from tensorkeep.transfer.mirroring import Comparison
+from tensorkeep.transfer.reconciling import pin_left_behind, reconcile_notes, repeat_removals
 from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 
 
 class Mirror:
@@ -23,89 +28,108 @@ class Mirror:
         self.storage, self._timeout = open_storage(location, timeout), timeout
         if self.storage.identity == run.identity:
             raise ValueError(f"mirror={self.storage.location!r} is the run itself. Name another place.")
-        self._run, self._copier = Catalog(run), Copier(Writer(self.storage), link=False)
         self.in_use: Collection[str] = ()
         """The run's files that are being sent. Were they swept, a mirror slower than the saves would never get one."""
+        self.has_more = False
+        """Whether it holds checkpoints that the run should have too. Only the run's writer can fetch them."""
+        self._run, self._writer = Catalog(run), Writer(self.storage)
+        self._copier = Copier(self._writer, link=False)
+        self._tried: set[tuple[str, int]] = set()
+        """The id of each checkpoint that was sent or found damaged, and how many notes it had then."""
         self._changed = threading.Condition()
         self._asked = self._done = self._given_up = 0
-        self._working = False
+        """Counts of `notify`: all calls, those caught up with, and those whose failure has been raised."""
+        self._is_working = False
         self._problem: BaseException | None = None
-        self._settled: set[str] = set()
-        """Sent once, or damaged. What the mirror's own pruning removes is not sent again."""
 
     def notify(self) -> None:
         """The run has changed."""
         with self._changed:
             self._asked += 1
-            if not self._working:
+            if not self._is_working:
                 settle_at_exit(self)
                 threading.Thread(target=self._work, name="tensorkeep-mirror", daemon=True).start()
-                self._working = True
+                self._is_working = True
 
     def catch_up(self) -> None:
-        """Also with the pins and scores that other processes have added."""
-        if self._asked == self._done:
+        """Wait until the mirror has everything, even the pins and scores that other processes have added."""
+        if self._asked != self._given_up or self._asked == self._done:
             self.notify()
         self.wait()
 
     def wait(self) -> None:
         with self._changed:
-            if self._given_up == self._asked:  # that has been raised already
+            if self._given_up == self._asked:
                 return
-            self._changed.wait_for(lambda: not self._working, self._timeout)
+            self._changed.wait_for(lambda: not self._is_working, self._timeout)
             if self._done == self._asked:
                 return
-            self._given_up, place = self._asked, self._run.storage.location
+            self._given_up = self._asked
         if isinstance(self._problem, ConflictError):
             raise self._problem
+        run = self._run.storage
         raise CheckpointError(
-            f"{place} is saved, but its mirror "
-            f"{self.storage.location} did not catch up within {self._timeout:g} s: "
-            f"{self._problem or 'it is still sending'}. "
-            f"Finish with: tensorkeep cp --all {place} {self.storage.location}"
+            f"{run.location} is saved, but its mirror {self.storage.location} did not catch up within "
+            f"{self._timeout:g} s: {self._problem or 'it is still sending'}. "
+            f"Finish with: {command_line('cp', '--all', run.identity, self.storage.identity)}"
         )
 
     def _work(self) -> None:
-        pause = 0.25
+        pause, refused = _FIRST_PAUSE, None
         while True:
             with self._changed:
-                if self._asked in (self._done, self._given_up) or isinstance(self._problem, ConflictError):
-                    self._working = False
-                    if self._asked in (self._done, self._given_up):
+                asked = self._asked
+                if asked in (self._done, self._given_up, refused):
+                    self._is_working = False
+                    if asked != refused:
                         settled(self)
                     self._changed.notify_all()
                     return
-                asked = self._asked
             try:
                 if self._advance():
                     self._done = asked
-                self._problem, pause = None, 0.25
+                self._problem, pause = None, _FIRST_PAUSE
             except Exception as error:
                 if self._problem is None:
                     logger.warning("The mirror %s is behind, and training goes on: %s", self.storage.location, error)
                 self._problem = error
-                time.sleep(pause)
-                pause = min(2 * pause, 5.0)
+                if isinstance(error, ConflictError):  # Waiting does not help, but the run's next change may.
+                    refused = asked
+                else:
+                    time.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
             finally:
                 self.in_use = ()
 
     def _advance(self) -> bool:
-        """Send the most urgent checkpoint that is missing. Returns whether none was."""
-        run, mirror = self._run.refresh(), self._copier.catalog.refresh()
-        mirroring.require_one_history(run, mirror)
-        there = mirroring.by_identity(mirror.entries())
-        for entry in mirroring.worth_mirroring(run.entries(), run.policy()):
-            if mirroring.identity(entry.record) not in there and entry.record.id not in self._settled:
-                self.in_use = entry.sizes()
-                try:
-                    self._copier.copy(InRun(run.storage, entry), in_order=True)
-                except DamagedError as error:
-                    if entry is run.entries()[-1]:
-                        raise
-                    logger.warning("Not mirrored: %s", error)
-                self._settled.add(entry.record.id)
-                mirroring.follow_notes(run, mirror, removals=False)
-                return False
-        if run.entries():
-            mirroring.follow_notes(run, mirror, removals=True)
-        return True
+        """Send the most urgent checkpoint that the mirror lacks. Returns True once it lacks none."""
+        pair = Comparison(self._run.refresh(), self._writer.committer.take_over())
+        pair.require_one_training()
+        pair.require_leading()
+        for notice in pin_left_behind(pair):
+            logger.warning("%s", notice)
+        pair = reconcile_notes(pair)
+        unsent = [entry for entry in pair.to_send() if _attempt_key(entry) not in self._tried]
+        if unsent:
+            self._send(unsent[0], is_latest=unsent[0] is pair.saves[-1])
+        else:
+            repeat_removals(pair)
+            self.has_more = bool(pair.to_fetch())
+        if pair.ours:
+            prune(pair.mirror, pair.run.policy())
+        return not unsent
+
+    def _send(self, entry: Entry, *, is_latest: bool) -> None:
+        self.in_use = entry.sizes()
+        try:
+            self._copier.copy(InRun(self._run.storage, entry), in_order=True)
+        except DamagedError as error:
+            if is_latest:
+                raise
+            logger.warning("Not mirrored: %s", error)
+        self._tried.add(_attempt_key(entry))
+
+
+def _attempt_key(entry: Entry) -> tuple[str, int]:
+    """What the mirror has pruned is not sent again, unless a new pin or score has made it worth keeping."""
+    return entry.record.id, len(entry.notes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,8 @@ class Options:
     signals: tuple[int, ...]
     group: Any
     timeout: float
-    """In seconds."""
+    """In seconds, like `retry_for`."""
+    retry_for: float | None
 
     @classmethod
     def checked(
@@ -46,11 +48,28 @@ class Options:
         signals: Iterable[int] | None = None,
         group: Any = None,
         timeout: Duration = "10min",
+        retry_for: Duration | None = None,
     ) -> Options:
         """The arguments are those of `Run`, except that no signal is handled by default."""
         thin_parts = None if thin_to is None else tuple(listed(thin_to))
         policy = check_policy(Policy(best, keep_last, keep_best, keep_every, keep_unscored, thin_parts, keep_full))
         if keep_best > 1 and best is None:
             raise ValueError(f"keep_best={keep_best} needs a metric. Add best=, as in best='val_loss:min'.")
-        seconds = seconds_of(timeout, "timeout")
-        return cls(policy, config_node(config), compress, base, mirror, tuple(signals or ()), group, seconds)
+        return cls(
+            policy=policy,
+            config=config_node(config),
+            compress=compress,
+            base=_absolute(base),
+            mirror=mirror,
+            signals=tuple(signals or ()),
+            group=group,
+            timeout=seconds_of(timeout, "timeout"),
+            retry_for=None if retry_for is None else seconds_of(retry_for, "retry_for"),
+        )
+
+
+def _absolute(source: Source | None) -> Source | None:
+    """The base is looked for at the first save, and the script may have changed its directory by then."""
+    if isinstance(source, (str, os.PathLike)) and "://" not in os.fspath(source):
+        return os.path.join(os.getcwd(), os.path.expanduser(source))
+    return source

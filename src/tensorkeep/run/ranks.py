@@ -18,6 +18,10 @@ from tensorkeep.tensors.memory import memory_of
 from tensorkeep.writing.team import Answer, Offer, Solo, Team
 
 
+class SilentRankError(CheckpointError):
+    """A rank has died, or is doing something else. No further exchange can succeed."""
+
+
 class Ranks(NamedTuple):
     training: Team
     """For the training thread."""
@@ -156,7 +160,7 @@ class Channel:
         try:
             yield
         except RuntimeError as error:
-            raise CheckpointError(
+            raise SilentRankError(
                 f"{who} has died, or did not make the same call within {self._timeout:g} s. Every rank must call "
                 "resume, save and end_step; for a run that one rank uses alone, pass group=False."
             ) from error

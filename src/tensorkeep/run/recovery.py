@@ -1,90 +1,140 @@
-"""Bring back from the mirror what a resume lacks."""
-
-import logging
+"""Bring back from the mirror what the run lacks. Only the run's writer may, since each copy is a save of the run."""
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import fallback_order, select
-from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
+from tensorkeep.errors import DamagedError, NotFoundError
 from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Record
+from tensorkeep.run.lock import lock_run
 from tensorkeep.sources.stored import InRun
-from tensorkeep.storage.failures import UnreachableError
+from tensorkeep.storage.failures import UnreachableError, attempting
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
-from tensorkeep.transfer import mirroring
 from tensorkeep.transfer.copy import Copier
+from tensorkeep.transfer.mirroring import Comparison, by_identity, identity, sequence_to_take_over
+from tensorkeep.transfer.reconciling import pin_left_behind, reconcile_notes, repeat_removals
+from tensorkeep.transfer.repair.files import mend_files
+from tensorkeep.transfer.repair.records import rebuild_records
 from tensorkeep.writing.writer import Writer
 
-logger = logging.getLogger("tensorkeep")
-
 _BRIEF = 5.0
-"""The seconds that a resume waits for a mirror that it can do without."""
+"""The seconds to wait for a mirror that the run can do without."""
 
 
 class Recovery:
-    """For one resume. What it copies are new saves of the run."""
+    """It lasts from one resume to the next, and tries each of the mirror's checkpoints once."""
 
     def __init__(self, mirror: Storage, writer: Writer) -> None:
         self._mirror, self._writer = mirror, writer
+        self._run = writer.committer.catalog
         self._catalog: Catalog | None = None
+        """The mirror's, if it has answered."""
         self._tried: set[int] = set()
-        self.notices: list[str] = []
+        self._has_met_damage = False
+        self._notices: list[str] = []
 
-    def fetch(self, local: Entry | None, at: str | None) -> bool:
-        """Copy one checkpoint that is better than the run's own candidate. Returns whether there was one."""
-        run = self._writer.committer.catalog
-        mirror = self._listing(run, needed=local is None)
+    def take_notices(self) -> list[str]:
+        """What the user should be told, since this was last asked."""
+        notices, self._notices = self._notices, []
+        return notices
+
+    def take_over(self, *, needed: bool) -> None:
+        """Reconcile the two runs, and order this job's saves after all others. `needed` says to wait for the mirror."""
+        self.reconcile(needed=needed)
+        known = max(self._run.refresh().last_sequence, self._catalog.last_sequence if self._catalog else 0)
+        self._writer.committer.continue_above(sequence_to_take_over(known))
+
+    def reconcile(self, *, needed: bool = False) -> None:
+        mirror = self._list_mirror(needed=needed)
         if mirror is None:
+            return
+        with attempting(f"bring {self._run.storage.location} and its mirror {self._mirror.location} into step"):
+            Comparison(self._run.refresh(), mirror).require_one_training()
+            rebuilt = rebuild_records(self._run, [mirror])
+            if rebuilt:
+                mend_files(self._run, [mirror], only={name for record in rebuilt for name in record.sizes()})
+                numbers = ", ".join(f"#{record.number}" for record in rebuilt)
+                self._notices.append(
+                    f"{self._run.storage.location} had lost the record of {numbers}. It is rebuilt from the mirror, "
+                    f"{self._mirror.location}."
+                )
+            self._notices += pin_left_behind(Comparison(self._run, mirror))
+            pair = reconcile_notes(Comparison(self._run, mirror))
+            for entry in pair.to_fetch():
+                self._copy(entry)
+            pair = pair.afresh()
+            if not pair.to_send():
+                repeat_removals(pair)
+
+    def fetch_better(self, local: Entry | None, at: str | None) -> bool:
+        """Copy a checkpoint that a resume would try before `local`. Returns whether there was one."""
+        if self._catalog is None and local is None:
+            self.take_over(needed=True)
+            return True
+        if self._catalog is None:
             return False
-        was_empty = not run.entries()
-        for entry in self._candidates(run, mirror, local, at):
-            if self._copy(entry):
-                places = run.storage.location, entry.record.step, self._mirror.location
-                logger.warning("%s takes step %d from its mirror, %s.", *places)
-                if was_empty:
-                    self._copy_earlier(mirror, entry)
-                return True
-        if local is None and was_empty and (self._tried or mirror.unreadable):
-            raise DamagedError(f"The run is gone, and no checkpoint of its mirror is whole:\n{' '.join(self.notices)}")
+        pair = Comparison(self._run, self._catalog)
+        if any(map(self._copy, self._better_than(pair, local, at))):
+            return True
+        if not pair.ours and (self._has_met_damage or self._catalog.unreadable):
+            causes = [*self._notices, *map(str, self._catalog.unreadable.values())]
+            raise DamagedError(f"The run is gone, and no checkpoint of its mirror is whole:\n{' '.join(causes)}")
         return False
 
-    def _candidates(self, run: Catalog, mirror: Catalog, local: Entry | None, at: str | None) -> list[Entry]:
-        entries = fallback_order(mirror.entries())
-        if at is not None:
-            if local or at.startswith("#"):  # Numbers are each run's own.
-                return []
-            try:
-                entries = fallback_order([select(mirror, at)])
-            except NotFoundError:
-                return []
-        elif local:
-            entries = [entry for entry in entries if entry.record.sequence > local.record.sequence]
-        return [e for e in entries if e.number not in self._tried and not mirroring.is_removed_from(run, e.record)]
+    def mend(self, entry: Entry) -> bool:
+        """Repair a checkpoint's files where they lie. Returns whether any was replaced."""
+        if self._catalog is None:
+            return False
+        with attempting(f"repair {self._run.storage.location}"):
+            return bool(mend_files(self._run, [self._catalog], only=entry.sizes()))
 
-    def _copy_earlier(self, mirror: Catalog, resumed: Entry) -> None:
-        """The best and the pinned checkpoints come back too, or retention would begin again without them."""
-        for entry in mirroring.worth_mirroring(mirror.entries(), mirror.policy()):
-            if entry.number not in self._tried and entry.order < resumed.order:
-                self._copy(entry)
+    def source_of(self, entry: Entry) -> str | None:
+        """The mirror's location, if this checkpoint was saved elsewhere and came from there."""
+        if self._catalog is None or entry.record.origin is None:
+            return None
+        return self._mirror.location if identity(entry.record) in by_identity(self._catalog.entries()) else None
+
+    def _better_than(self, pair: Comparison, local: Entry | None, at: str | None) -> list[Entry]:
+        if at is None:
+            copies = [copy for copy in fallback_order(pair.mirror.entries()) if not pair.is_given_up(copy)]
+            if local is None:
+                return copies
+            newest = pair.saves[-1].record
+            return [copy for copy in copies if _rank(copy, newest) > _rank(local, newest)]
+        if local or at.startswith("#"):  # Numbers are each run's own.
+            return []
+        try:
+            copy = select(pair.mirror, at)
+        except NotFoundError:
+            return []
+        return [] if copy.thinned or pair.is_given_up(copy) else [copy]
 
     def _copy(self, entry: Entry) -> bool:
+        if entry.number in self._tried:
+            return False
         self._tried.add(entry.number)
         try:
-            Copier(self._writer, link=False).copy(InRun(self._mirror, entry), in_order=True)
+            with lock_run(self._run.storage):
+                Copier(self._writer, link=False).copy(InRun(self._mirror, entry), in_order=True)
         except DamagedError as error:
-            self.notices.append(str(error))
+            self._notices.append(str(error))
+            self._has_met_damage = True
             return False
         return True
 
-    def _listing(self, run: Catalog, *, needed: bool) -> Catalog | None:
-        if self._catalog is None:
-            storage = self._mirror if needed or not self._mirror.remote else open_storage(self._mirror.location, _BRIEF)
-            try:
-                self._catalog = Catalog(storage).refresh()
-            except CheckpointError as error:
-                cause = error.__cause__
-                if needed or not isinstance(cause, UnreachableError):
-                    raise
-                self.notices.append(f"The mirror {storage.location} cannot be reached, so it is not compared: {cause}")
-                return None
-            mirroring.require_one_history(run, self._catalog)
+    def _list_mirror(self, *, needed: bool) -> Catalog | None:
+        place = self._mirror.location
+        if self._mirror.remote and not needed:
+            with attempting(f"read the run {place}"):
+                try:
+                    open_storage(place, _BRIEF).names("")
+                except UnreachableError as error:
+                    self._notices.append(f"The mirror {place} cannot be reached, so it is not compared: {error}")
+                    return None
+        self._catalog = (self._catalog or Catalog(self._mirror)).refresh()
         return self._catalog
+
+
+def _rank(entry: Entry, newest: Record) -> tuple[bool, int]:
+    """A resume tries the higher first."""
+    return not newest.abandons(entry.record), entry.record.sequence

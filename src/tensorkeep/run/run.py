@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import check_pin_name
+from tensorkeep.errors import CheckpointError
 from tensorkeep.run.best import BestWatch
+from tensorkeep.run.breaks import late_parts, replaced_parts
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
 from tensorkeep.run.schedule import Duration, Schedule, checked_step
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.run.usage import (
+    announce_finished,
     warn_of_foreign_checkpoints,
-    warn_of_late_parts,
-    warn_of_replaced_parts,
+    warn_of_repeated_step,
     warn_of_unsaved_logs,
 )
 from tensorkeep.sources.checkpoint import Checkpoint, Source
@@ -74,6 +77,7 @@ class Run:
         signals: Iterable[int] | None = DEFAULT_SIGNALS,
         group: Any = None,
         timeout: Duration = "10min",
+        retry_for: Duration | None = None,
     ) -> None:
         options = Options.checked(
             config=config,
@@ -90,6 +94,7 @@ class Run:
             signals=signals,
             group=group,
             timeout=timeout,
+            retry_for=retry_for,
         )
         self._engine = Engine(location, options)
         self._schedule, self._best = Schedule(save_every, keep_every), BestWatch()
@@ -97,6 +102,10 @@ class Run:
         self._is_stopping = self._is_in_loop = self._has_logged = False
         self._was_saved_mid_step = False
         """Whether the last save was made by hand, so that the step may have changed the state since."""
+        self._owes_save = False
+        """Whether the end of the last step raised, so that a save which was due may not have been made."""
+        self._begun_step = 0
+        """The last step that `steps` has yielded."""
         # A Run that is dropped unclosed, as in a notebook, must not go on swallowing signals.
         weakref.finalize(self, self._engine.signals.stop).atexit = False
 
@@ -105,19 +114,14 @@ class Run:
         check_trackable(parts)
         state, before = self._engine.state, self._parts
         if state.resumed_from:
-            warn_of_late_parts(before, parts, state.resumed_from.parts)
+            self._engine.note_break(late_parts(before, parts, state.resumed_from.parts))
         self._parts = before | parts
         if (state.resumed_from or state.has_saved) and not self._is_in_loop:
-            warn_of_replaced_parts(before, parts)
+            self._engine.note_break(replaced_parts(before, parts))
 
     def resume(self, at: str | int | None = None, *, missing_ok: str | Iterable[str] = ()) -> int:
         """Restore the tracked objects from the newest sound checkpoint, or from `at`. Returns the step, 0 if new."""
-        self._best.due_step, self._was_saved_mid_step = None, False
-        step = self._engine.restore(self._parts, None if at is None else str(at), listed(missing_ok))
-        self._schedule.restart_clock()
-        if self.resumed_from is None and self._engine.leads:
-            warn_of_foreign_checkpoints(self._engine.storage)
-        return step
+        return self._resume(None if at is None else str(at), listed(missing_ok))
 
     def save(
         self,
@@ -135,20 +139,21 @@ class Run:
         """
         if pin is not None:
             check_pin_name(pin)
-        engine, scores = self._engine, checked_metrics(metrics or {})
-        engine.save(checked_step(step), self._parts, extra=state, metrics=scores, pin=pin, block=block, full=full)
+        scores = checked_metrics(metrics or {})
+        self._save(checked_step(step), extra=state, metrics=scores, pin=pin, block=block, full=full)
         self._was_saved_mid_step = not state
-        self._schedule.restart_clock()
-        if engine.leads:
-            self._best.warn_if_misspelt(engine.state.policy, engine.journal.names)
 
     def steps(self, total: int | None = None) -> Steps:
         """Resume, unless that was done, and yield the steps left. Each ends in `end_step`; the last is saved."""
         total = None if total is None else checked_step(total)
-        if not self._engine.state.has_resumed:
-            self.resume()
+        engine, state = self._engine, self._engine.state
+        engine.require_no_other_job()
+        if not state.has_resumed:
+            self._resume(None, (), last_step=total)
+        elif total is not None and state.step >= total and engine.leads:
+            announce_finished(engine.storage.location, state.step, total)
         self._is_stopping = False
-        return Steps(self._steps(total), None if total is None else max(0, total - self._engine.state.step))
+        return Steps(self._steps(total), None if total is None else max(0, total - state.step))
 
     def end_step(self, step: int) -> None:
         """Say that the state is consistent. Saves if that is due; after a signal, saves, waits and raises."""
@@ -218,21 +223,43 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self._engine.storage.location!r})"
 
-    def _steps(self, total: int | None) -> Iterator[int]:
+    def _resume(self, at: str | None, missing_ok: Collection[str], last_step: int | None = None) -> int:
+        self._best.due_step, self._was_saved_mid_step, self._owes_save, self._begun_step = None, False, False, 0
+        step = self._engine.restore(self._parts, at, missing_ok, last_step=last_step)
+        self._schedule.restart_clock()
+        if self.resumed_from is None and self._engine.leads:
+            warn_of_foreign_checkpoints(self._engine.storage)
+        return step
+
+    def _save(self, step: int, **options: Any) -> None:
         engine = self._engine
+        engine.save(step, self._parts, **options)
+        self._owes_save = False
+        self._schedule.restart_clock()
+        if engine.leads:
+            self._best.warn_if_misspelt(engine.state.policy, engine.journal.names)
+
+    def _steps(self, total: int | None) -> Iterator[int]:
+        engine, state = self._engine, self._engine.state
         engine.start_training()
         self._is_in_loop = True
         try:
-            while total is None or engine.state.step < total:
-                step = engine.state.step + 1
+            if self._begun_step > state.step:
+                warn_of_repeated_step(self._begun_step)
+            elif self._owes_save:
+                self._save(state.step, is_last=True)
+            while total is None or state.step < total:
+                self._begun_step = step = state.step + 1
                 yield step
                 self._end_step(step, is_last=step == total)
                 if self._is_stopping:
                     break
-            engine.wait()
+            with self._owing_save_on_failure():
+                engine.finish_save()
+                engine.wait()
         finally:
             self._is_in_loop = False
-            engine.signals.stop()
+            engine.stop_training()
 
     def _end_step(self, step: int, *, is_last: bool) -> None:
         engine, state = self._engine, self._engine.state
@@ -240,21 +267,34 @@ class Run:
         observe = step_observers.get(engine.storage.identity)
         if observe:
             observe(self, self._parts, step)
-        is_due = step == self._best.due_step or self._schedule.is_due(step, state.step)
-        agreed = engine.agree_on_step(step, save_is_due=is_due or is_last, stopping=self._is_stopping)
-        self._is_stopping |= agreed.stopping
-        self._best.warn_if_missed(state.standings, ended=state.step, ending=step)
-        is_ending = is_last or self._is_stopping or bool(agreed.signal)
-        if step == state.saved_step:
-            # A save in the middle of the step stands for a periodic one, but not for the state that the run ends in.
-            must_save = is_ending and self._was_saved_mid_step
-        else:
-            must_save = is_ending or agreed.save_is_due
-        if must_save:
-            self.save(step, block=bool(agreed.signal))
-        state.step, self._was_saved_mid_step = step, False
+        # The step has run, so it counts as ended whatever fails below.
+        before, state.step = state.step, step
+        is_due = self._owes_save or step == self._best.due_step or self._schedule.is_due(step, before)
+        with self._owing_save_on_failure():
+            agreed = engine.agree_on_step(step, save_is_due=is_due or is_last, stopping=self._is_stopping)
+            self._is_stopping |= agreed.stopping
+            self._best.warn_if_missed(state.standings, ended=before, ending=step)
+            is_ending = is_last or self._is_stopping or bool(agreed.signal)
+            if is_ending:
+                engine.finish_save()
+            if step == state.saved_step:
+                # A save in the middle of the step stands for a periodic one, but not for the final state.
+                must_save = is_ending and self._was_saved_mid_step
+            else:
+                must_save = is_ending or agreed.save_is_due
+            if must_save:
+                self._save(step, is_last=is_ending, is_urgent=bool(agreed.signal))
+        self._was_saved_mid_step = False
         if agreed.signal:
             engine.exit_for(agreed.signal)
+
+    @contextlib.contextmanager
+    def _owing_save_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            self._owes_save = True
+            raise
 
     def _warn_of_waste(self) -> None:
         engine, state = self._engine, self._engine.state

@@ -1,16 +1,18 @@
-"""What the engine does around the writing of a checkpoint: find its base, thin it, and add late metrics."""
+"""What the engine does around the writing of a checkpoint: find a base, thin, add late metrics, and heal."""
 
 import contextlib
 import logging
 from collections import defaultdict, deque
 from functools import partial
 
+from tensorkeep.blocks.damage import Damage
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import current_line
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.errors import CheckpointError, NotFoundError, bullet_lines, choices, command_line
+from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Policy, Record, is_reserved
 from tensorkeep.format.tree import dict_node, fields
 from tensorkeep.sources.checkpoint import Source, target_of
@@ -19,6 +21,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import DiskFullError
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
+from tensorkeep.transfer.repair.files import mend_files
 from tensorkeep.writing.borrow import Base
 from tensorkeep.writing.team import Team, from_leader
 
@@ -67,18 +70,43 @@ def only_some_fitted(error: DiskFullError, storage: Storage, saved: Record) -> D
 
 
 def note_late_metrics(catalog: Catalog, latest: Record | None, late: LateMetrics) -> dict[int, dict[str, float]]:
-    """Empty `late` into notes on the checkpoints that lead to `latest`. Returns what was noted, by step."""
+    """Empty `late` into notes on the checkpoints that lead to `latest`. Returns what was noted, by step.
+
+    After a failure, `late` still has all its values.
+    """
+    count = len(late)
     by_step: dict[int, dict[str, float]] = defaultdict(dict)
-    while late:
-        step, values = late.popleft()
+    for position in range(count):
+        step, values = late[position]
         by_step[step].update(values)
-    if not by_step or latest is None:
-        return {}
-    entries = {entry.record.step: entry for entry in current_line(catalog.refresh().entries_up_to(latest))}
+    line = current_line(catalog.refresh().entries_up_to(latest)) if by_step else []
+    entries = {entry.record.step: entry for entry in line}
     noted = {}
     for step, values in by_step.items():
         if step in entries and not values.items() <= entries[step].metrics.items():
             with contextlib.suppress(NotFoundError):  # It was removed just now. The curves still have the values.
                 annotate.add_metrics(catalog, entries[step].number, values)
                 noted[step] = values
+    for _ in range(count):
+        late.popleft()
     return noted
+
+
+def heal(storage: Storage, saved: Record, damage: list[Damage]) -> None:
+    """A save has written anew what it found damaged. From those bytes, mend the older checkpoints too."""
+    names = {found.file.removeprefix(f"{DATA}/") for found in damage}
+    try:
+        mended = mend_files(Catalog(storage), [], only=names)
+    except (CheckpointError, OSError) as error:
+        outcome = f"The older checkpoints could not be mended: {error}"
+    else:
+        outcome = f"Files of older checkpoints that were mended from it: {len(mended)} of {len(names)}."
+        outcome += "".join(f" {file.describe_links()}" for file in mended if file.other_links)
+    logger.warning(
+        "%s has damage on its disk:%s\n%s has that data anew. %s `%s` checks everything.",
+        storage.location,
+        bullet_lines(found.description for found in damage),
+        source_name(storage, saved.number),
+        outcome,
+        command_line("verify", storage.identity),
+    )

@@ -13,6 +13,8 @@ from tensorkeep.loader import shield
 DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
 
 _active_watches: list["SignalWatch"] = []
+_own_shield: shield.ChildShield | None = None
+"""Set if this process was forked during another's loop."""
 
 
 class SignalWatch:
@@ -27,6 +29,7 @@ class SignalWatch:
         self._signals = [signal.Signals(number) for number in signals or ()]
         self._earlier_handlers: dict[int, Any] = {}
         self._had_ctrl_c = False
+        self._arrivals: shield.Arrivals | None = None
 
     def start(self) -> None:
         if self in _active_watches or not _on_main_thread():
@@ -34,7 +37,8 @@ class SignalWatch:
         for number in self._signals:
             # The earlier handler is None if it was not installed from Python.
             self._earlier_handlers[number] = signal.signal(number, self._handle) or signal.SIG_DFL
-        shield.unblock(self._signals)
+        if self._signals and shield.HAS_CHILD_SHIELD:
+            self._arrivals = shield.Arrivals()
         _active_watches.append(self)
 
     def stop(self, *, honoured: bool = False) -> None:
@@ -52,7 +56,8 @@ class SignalWatch:
         pending = self.received
         self.received = 0
         self._had_ctrl_c = False
-        shield.set_stopping(False)
+        if self._arrivals:
+            self._arrivals.close()
         if not pending:
             return
         has_default_handler = self._earlier_handlers[pending] in (signal.SIG_DFL, signal.default_int_handler)
@@ -70,7 +75,8 @@ class SignalWatch:
         if not self.received:
             _acknowledge(number)
             self.received = number
-        shield.set_stopping(True)
+        if self._arrivals:
+            self._arrivals.add(number)
         if number == signal.SIGINT:
             self._had_ctrl_c = True
 
@@ -99,12 +105,21 @@ def _acknowledge(number: int) -> None:
 
 def _after_fork_in_child() -> None:
     """A child does not run its parent's loops, so it gets the earlier handlers back, and a shield instead."""
-    watched = {number for watch in _active_watches for number in watch._signals}
-    for watch in reversed(_active_watches):
+    global _own_shield
+    watches = list(reversed(_active_watches))
+    _active_watches.clear()
+    for watch in watches:
         for number, earlier in watch._earlier_handlers.items():
             signal.signal(number, earlier)
-    _active_watches.clear()
-    shield.shield_forked_child(watched)
+        if watch._arrivals:
+            watch._arrivals.stop_listening()
+    if _own_shield:
+        _own_shield.uninstall()
+    _own_shield = None
+    arrivals = [watch._arrivals for watch in watches if watch._arrivals]
+    if arrivals:
+        _own_shield = shield.ChildShield({number for watch in watches for number in watch._signals}, arrivals[-1])
+        _own_shield.install()
 
 
 if hasattr(os, "register_at_fork"):

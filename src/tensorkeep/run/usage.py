@@ -1,15 +1,13 @@
-"""Warn of uses that are allowed, but are more often mistakes that would cost someone their training."""
+"""Tell the user where a run goes on, and warn of uses that are allowed but are more often mistakes."""
 
+import logging
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
 
-import torch
-
-from tensorkeep.errors import StateWarning, UsageWarning, choices, warn
+from tensorkeep.errors import UsageWarning, choices, command_line, warn
 from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
-from tensorkeep.state.attributes import Attributes
 from tensorkeep.storage.interface import Storage
+
+logger = logging.getLogger("tensorkeep")
 
 _TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
 
@@ -22,47 +20,33 @@ def warn_of_foreign_checkpoints(storage: Storage) -> None:
         warn(
             UsageWarning(
                 f"{storage.location} starts at step 0, although it holds {choices(found, 4)}. To go on from those, run "
-                f"`tensorkeep import {storage.location} NEW_FOLDER` now, and train there."
+                f"`{command_line('import', storage.identity, 'NEW_FOLDER')}` now, and train there."
             )
         )
 
 
-def warn_of_missing_resume(place: str, step: int) -> None:
+def announce_resume(source: str, step: int, mirror: str | None, last_step: int | None) -> None:
+    """This is logged as a warning, since Python shows nothing milder unless the program sets logging up."""
+    origin = f", which came from the mirror {mirror}" if mirror else ""
+    rest = f" {_nothing_left(last_step)}" if last_step is not None and step >= last_step else ""
+    logger.warning("Resumed %s at step %d%s.%s", source, step, origin, rest)
+
+
+def announce_finished(place: str, step: int, last_step: int) -> None:
+    logger.warning("%s is at step %d. %s", place, step, _nothing_left(last_step))
+
+
+def _nothing_left(last_step: int) -> str:
+    return f"The run is finished: steps({last_step}) has no step left to train."
+
+
+def warn_of_repeated_step(step: int) -> None:
     warn(
         UsageWarning(
-            f"{place} is at step {step} and was not resumed, so this save continues it with whatever the "
-            "tracked objects hold. Call resume() first, or choose another folder."
+            f"Step {step} was begun and never ended, because of a break or an exception, so it comes again. If its "
+            f"update was made, call end_step({step}) before steps(), or resume() to go back to the last checkpoint."
         )
     )
-
-
-def warn_of_late_parts(tracked: Collection[str], added: Collection[str], resumed: Collection[str]) -> None:
-    late = [name for name in resumed if name in added and name not in tracked]
-    if late:
-        warn(UsageWarning(f"{choices(late)} is tracked after the resume, so it was not restored. Call track first."))
-
-
-def warn_of_replaced_parts(tracked: Mapping[str, Any], added: Mapping[str, Any]) -> None:
-    """This happens when a notebook's cell builds the model again."""
-    replaced = [name for name, part in added.items() if name in tracked and not _share_state(tracked[name], part)]
-    if replaced:
-        warn(
-            UsageWarning(
-                f"{choices(replaced)} is now another object, which was not restored, and the next save takes it as "
-                "it is. Call resume() first to go on from the checkpoint."
-            )
-        )
-
-
-def warn_of_dropped_parts(resumed: Collection[str], saved: Collection[str], source: str) -> None:
-    dropped = [name for name in resumed if name not in saved]
-    if dropped:
-        warn(
-            StateWarning(
-                f"{source} has {choices(dropped)}, which is not tracked now. It was not restored, and later "
-                "checkpoints will lack it."
-            )
-        )
 
 
 def warn_of_unsaved_logs(*, has_resumed: bool, has_schedule: bool) -> None:
@@ -78,10 +62,3 @@ def warn_of_unsaved_logs(*, has_resumed: bool, has_schedule: bool) -> None:
         warn(
             UsageWarning("Nothing was saved: save_every takes effect in steps() or end_step(), and neither was called.")
         )
-
-
-def _share_state(old: Any, new: Any) -> bool:
-    old, new = (part.obj if isinstance(part, Attributes) else part for part in (old, new))
-    if isinstance(old, torch.nn.Module) and isinstance(new, torch.nn.Module):  # One may wrap the other.
-        return old is new or not set(old.parameters()).isdisjoint(new.parameters())
-    return old is new

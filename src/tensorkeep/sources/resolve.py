@@ -7,6 +7,7 @@ from typing import TypeVar
 from tensorkeep.blocks.singlefile import is_single_file
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.in_flight import wait_for_saves
+from tensorkeep.catalog.lost import find_lost, record_damage
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import DamagedError, NotFoundError
@@ -53,8 +54,10 @@ def find_run(location: str) -> Catalog | None:
     storage = open_storage(location)
     wait_for_saves(storage)
     stat = stat_of(location)
-    catalog = read_catalog(storage) if stat and stat.is_folder else None
-    return catalog if catalog and catalog.highest else None
+    if stat is None or not stat.is_folder:
+        return None
+    catalog = read_catalog(storage)
+    return catalog if catalog.highest or find_lost(catalog) else None
 
 
 def open_run(location: str) -> Catalog:
@@ -103,7 +106,7 @@ def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, str]]]:
         layout = survey(location)
         return [*all_foreign(location, layout)], [(location, problem) for problem in layout.problems]
     storage, fetcher = catalog.storage, run_fetcher(catalog.storage)
-    unreadable = [(source_name(storage, number), str(error)) for number, error in catalog.unreadable.items()]
+    unreadable = [(source_name(storage, number), cause) for number, cause in record_damage(catalog).items()]
     unreadable += [
         (source_name(storage, entry.number), f"{NOTES}/{name} does not match its checksum")
         for entry in catalog.entries()

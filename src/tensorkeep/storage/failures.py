@@ -18,6 +18,10 @@ class DiskFullError(CheckpointError):
     """A write failed because the disk is full, or because of a quota or a limit on file size."""
 
 
+def is_full(error: OSError) -> bool:
+    return error.errno in _FULL
+
+
 @contextlib.contextmanager
 def attempting(action: str) -> Iterator[None]:
     """Turn the system's error into one that begins "Could not `action`"."""
@@ -43,7 +47,7 @@ def put_file(storage: Storage, name: str, chunks: Chunks, size: int, *, overwrit
 
 
 def write_error(error: OSError, storage: Storage, place: str, needed: int) -> CheckpointError:
-    if error.errno not in _FULL:
+    if not is_full(error):
         return CheckpointError(f"Could not save to {place}: {error}. What was saved before is intact.")
     room = f"It needs {needed:,} bytes ({format_size(needed)})"
     with contextlib.suppress(OSError):

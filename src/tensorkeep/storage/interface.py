@@ -12,6 +12,10 @@ class Stat(NamedTuple):
     size: int
     modified: float
     is_folder: bool
+    links: int = 1
+    """The number of hard links to the file."""
+    inode: tuple[int, int] | None = None
+    """The same for all hard links to one file."""
 
 
 class Storage(Protocol):
@@ -50,7 +54,13 @@ class Storage(Protocol):
         """Create a small file atomically, unless it exists. Returns whether this call made it."""
 
     def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
-        """Create or replace a file that belongs to no run, atomically and durably. May raise `FileExistsError`."""
+        """Create or replace a file, atomically and durably. May raise `FileExistsError`."""
+
+    def discard_unfinished(self, name: str) -> None:
+        """Delete what a killed `put` of this file has left behind."""
+
+    def evict(self, name: str) -> None:
+        """Have the next read of this file come from the disk, and not from the system's cache."""
 
     def link(self, name: str, source: "Storage", source_name: str) -> bool:
         """Give another place's file a name here without copying it. Returns False if that is impossible."""

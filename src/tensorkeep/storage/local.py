@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import io
 import os
 import shutil
@@ -49,7 +50,9 @@ class LocalFolder:
             found = os.stat(self.path(name))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return Stat(found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode))
+        return Stat(
+            found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode), found.st_nlink, (found.st_dev, found.st_ino)
+        )
 
     def size(self, name: str) -> int:
         return os.stat(self.path(name)).st_size
@@ -100,7 +103,7 @@ class LocalFolder:
     def replacing(self, name: str, *, overwrite: bool) -> Iterator[str]:
         """Yield a temporary name to write, which then takes the place of `name` in one step."""
         self.prepare(())
-        temporary = f".{name[:64]}.{os.urandom(4).hex()}.tmp"
+        temporary = f"{_temporary_prefix(name)}{os.urandom(4).hex()}.tmp"
         try:
             yield temporary
             if overwrite:
@@ -113,11 +116,20 @@ class LocalFolder:
                 os.replace(self.path(temporary), self.path(name))
         finally:
             self.delete(temporary)
-        self.sync("")
+        self.sync(os.path.dirname(name))
 
     def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
         with self.replacing(name, overwrite=overwrite) as temporary:
             self.write(temporary, chunks)
+
+    def discard_unfinished(self, name: str) -> None:
+        for path in glob.glob(f"{glob.escape(self.path(_temporary_prefix(name)))}*.tmp"):
+            Path(path).unlink(missing_ok=True)
+
+    def evict(self, name: str) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError), io.FileIO(self.path(name)) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _create_by_link(self, name: str, data: bytes, temporary: str) -> None:
         """A hard link gives the finished file its name in one step. Without hard links, it is written in place."""
@@ -132,6 +144,11 @@ class LocalFolder:
         with io.FileIO(self.path(name), "x") as file:
             write_all(file, data)
             _sync_file(file.fileno())
+
+
+def _temporary_prefix(name: str) -> str:
+    folder, file = os.path.split(name)
+    return os.path.join(folder, f".{file[:64]}.")
 
 
 def _link(existing: str, new: str) -> bool:

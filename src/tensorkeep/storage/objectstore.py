@@ -127,6 +127,12 @@ class ObjectFolder:
         if not self.publish(name, data, "") and self.read(name) != data:
             raise FileExistsError(name)
 
+    def discard_unfinished(self, name: str) -> None:
+        """An unfinished upload has no name. A bucket's lifecycle rule removes its parts."""
+
+    def evict(self, name: str) -> None:
+        """Nothing is cached."""
+
     def link(self, name: str, source: Storage, source_name: str) -> bool:
         return False
 

@@ -6,7 +6,7 @@ functions that need it, because some builds of torch lack it.
 """
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -119,6 +119,18 @@ def drop_persistent_workers(loader: Any) -> None:
         attributes["_iterator"] = None
     elif attributes.get("persistent_workers"):
         raise _missing("DataLoader._iterator")
+
+
+def after_worker_signal_handlers(action: Callable[[], None]) -> None:
+    """If this process becomes a loader's worker, call `action` once torch has installed its signal handlers."""
+    module = _imported("torch.utils.data._utils", "signal_handling")
+    install = _attribute(module, module.__name__, "_set_worker_signal_handlers")
+
+    def install_and_act() -> None:
+        install()
+        action()
+
+    module._set_worker_signal_handlers = install_and_act
 
 
 def set_worker_dataset(worker_info: Any, dataset: Any) -> None:

@@ -7,11 +7,10 @@ import msgspec
 
 from tensorkeep.blocks.contents import Progress, StoredBytes, no_progress
 from tensorkeep.blocks.payload import Draft, Payload
-from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import continuing, discard
 from tensorkeep.errors import CheckpointError, NotFoundError, choices
-from tensorkeep.format.notes import Entry
+from tensorkeep.format.notes import Entry, combine
 from tensorkeep.format.record import Origin, Record, is_reserved, store_metrics
 from tensorkeep.format.seal import COMPRESSION
 from tensorkeep.format.tree import arrays, dict_node, fields
@@ -20,6 +19,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.transfer import mirroring
 from tensorkeep.transfer.files import FileCopier
+from tensorkeep.transfer.reconciling import newer_in, repeat
 from tensorkeep.writing.writer import Writer
 
 
@@ -50,17 +50,18 @@ class Copier:
             summary, parent = self._as_latest(source, summary)
         store = self._compress_blocks if self._compress else self._copy_files
         record = store(source, summary, parent, copied_parts, progress)
-        if record.pin:  # A record has room for only one pin.
-            for pin in entry.pins[1:]:
-                annotate.pin(self.catalog, record.number, pin)
+        if record.origin:  # Otherwise it is a rollback within one run, which is a new save without pins.
+            copy = combine(record, {})
+            repeat(self.catalog, copy, entry, newer_in(entry, copy))
         return record
 
     def _as_latest(self, source: InRun, summary: Record) -> tuple[Record, Record | None]:
         """The summary of a copy that becomes the latest, and the record that it continues."""
         there = self.catalog.refresh().entries()
-        summary = msgspec.structs.replace(
-            summary, sequence=0, policy=self.catalog.policy() if there else summary.policy
-        )
+        summary = msgspec.structs.replace(summary, sequence=0)
+        if there:
+            latest = there[-1].record
+            summary = msgspec.structs.replace(summary, policy=latest.policy, before_break=latest.before_break)
         if source.storage.identity == self._writer.storage.identity:  # This is a rollback, and so a save of its own.
             return msgspec.structs.replace(summary, origin=None, pin=None), source.entry.record
         earlier = [entry.record for entry in there if entry.record.step <= summary.step]
@@ -130,7 +131,7 @@ def copy_into(
     catalog = writer.committer.take_over()
     if whole_run:
         # A whole run keeps its order and its rollbacks, unless the target has a history of its own.
-        in_order = all(mirroring.has_held(whole_run, entry.record) for entry in catalog.entries())
+        in_order = mirroring.fits_in_order(whole_run, catalog)
         there = catalog.removed_entries() + catalog.entries()
     else:
         in_order, there = False, catalog.entries()[-1:]

@@ -62,7 +62,7 @@ def import_layout(layout: Layout, target: Storage, done: Callable[[int], None]) 
                 f"{found.place} is of step {step}, and {target.location} is past that. Import into a new run."
             )
         else:
-            parent = writer.write(draft, _summary(found, content_id, catalog.policy()), parent)
+            parent = writer.write(draft, _summary(found, content_id, catalog.policy(), parent), parent)
             there.add(content_id)
             report.imported.append(step)
     ahead = sorted({step for values in layout.curves.values() for step in values if step > last_step})
@@ -80,13 +80,14 @@ def _add_curves(history: History, layout: Layout, *, after: int, up_to: int) -> 
                 history.add(step, {name: values[step]})
 
 
-def _summary(found: Found, content_id: str, policy: Policy) -> Record:
+def _summary(found: Found, content_id: str, policy: Policy, parent: Record | None) -> Record:
     return Record(
         step=found.step or 0,
         time=found.time,
         metrics=store_metrics(found.metrics),
         pin=found.pin if is_pin_name(found.pin) else None,
         policy=policy,
+        before_break=parent.before_break if parent else [],
         origin=Origin(0, content_id, None),
     )
 

@@ -1,18 +1,22 @@
-"""Keep a run and its mirror in step. A copy is known by its save's id and sequence, whatever its number."""
+"""Compare a run with its mirror, and decide what each lacks.
 
-import contextlib
-from collections.abc import Iterable
+The two hold one training between them. A save is known in both by its first id and its sequence, whatever its numbers.
+"""
 
-from tensorkeep.catalog import annotate
+import time
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.prune import prune
-from tensorkeep.catalog.retention import milestones
+from tensorkeep.catalog.retention import from_before_break, milestones, to_keep_across_break
 from tensorkeep.catalog.select import ranked
-from tensorkeep.errors import ConflictError, DamagedError
-from tensorkeep.format.notes import Entry
-from tensorkeep.format.record import Policy, Record, read_record, store_metrics
+from tensorkeep.errors import ConflictError
+from tensorkeep.format.notes import Entry, Subject
+from tensorkeep.format.record import Record
 
 Identity = tuple[str, int]
+
+_UNSENT_SAVES = 10_000
 
 
 def identity(record: Record) -> Identity:
@@ -23,60 +27,172 @@ def by_identity(entries: Iterable[Entry]) -> dict[Identity, Entry]:
     return {identity(entry.record): entry for entry in entries}
 
 
-def is_removed_from(catalog: Catalog, record: Record) -> bool:
-    """Whether the checkpoint that `record` copies has been removed where it was first saved."""
-    if record.origin is None or record.origin.number not in catalog.removed:
-        return False
-    with contextlib.suppress(FileNotFoundError, DamagedError):
-        return identity(read_record(catalog.storage, record.origin.number)) == identity(record)
-    return False
+def sequence_to_take_over(highest_known: int) -> int:
+    """A job that takes a mirrored training over numbers its saves from here.
+
+    Another machine may hold later saves that never reached the mirror. The jump puts them among the abandoned ones. The
+    clock only orders two jobs that took over from the same save and never heard of each other.
+    """
+    return max(highest_known + _UNSENT_SAVES, time.time_ns() // 1000)
 
 
-def has_held(catalog: Catalog, record: Record) -> bool:
-    if identity(record) in by_identity(catalog.entries()) or is_removed_from(catalog, record):
-        return True
-    unknown = record.origin is not None and record.origin.number in catalog.unreadable
-    return unknown or identity(record) in by_identity(catalog.removed_entries())
-
-
-def require_one_history(run: Catalog, mirror: Catalog) -> None:
-    """The one that is behind must be at a save that the other has held."""
-    if not (run.entries() and mirror.entries()):
-        return
-    ours, theirs = run.entries()[-1].record, mirror.entries()[-1].record
-    if not (has_held(run, theirs) or (theirs.sequence > ours.sequence and has_held(mirror, ours))):
-        raise ConflictError(
-            f"{run.storage.location} (at step {ours.step}) and its mirror "
-            f"{mirror.storage.location} (at step {theirs.step}) "
-            "have diverged: each holds saves that the other never did. Move the local folder away to go on from the "
-            "mirror, or name a new mirror to go on from the local one."
-        )
-
-
-def worth_mirroring(entries: list[Entry], policy: Policy) -> list[Entry]:
-    """Most urgent first."""
-    whole = [entry for entry in entries if not entry.thinned]
-    finite = [entry for entry in whole if entry.record.finite]
+def worth_mirroring(entries: Sequence[Entry]) -> list[Entry]:
+    """The checkpoints that both the run and its mirror must hold, most urgent first."""
+    if not entries:
+        return []
+    policy = entries[-1].record.policy
+    resumable = [entry for entry in entries if not entry.thinned]
+    finite = [entry for entry in resumable if entry.record.finite]
     marked = set(milestones(entries, policy.keep_every)) if policy.keep_every else set()
     lasting = [entry for entry in reversed(entries) if entry.pins or entry in marked]
     best = ranked(entries, policy.best)[: policy.keep_best]
-    return list(dict.fromkeys([*whole[-1:], *entries[-1:], *best, *finite[-1:], *lasting]))
+    urgent = [*resumable[-1:], entries[-1], *best, *finite[-1:]]
+    return list(dict.fromkeys([*urgent, *from_before_break(entries), *lasting]))
 
 
-def follow_notes(run: Catalog, mirror: Catalog, *, removals: bool) -> None:
-    """Repeat pins and late metrics in the mirror, and prune it. Removals wait until their successors are there."""
-    ours = by_identity(run.entries())
-    for copy in mirror.refresh().entries():
-        if (entry := ours.get(identity(copy.record))) is None:
-            if removals and not copy.pins and is_removed_from(run, copy.record):
-                annotate.remove(mirror, copy.number)
-            continue
-        if not store_metrics(entry.metrics).items() <= store_metrics(copy.metrics).items():
-            annotate.add_metrics(mirror, copy.number, entry.metrics)
-        for pin in set(entry.pins) - set(copy.pins):
-            annotate.pin(mirror, copy.number, pin)
-        # Only those that the run has taken away: one may have been put on the mirror itself.
-        unpinned = {note.unpin for note in entry.notes.values() if note}
-        for pin in set(copy.pins).difference(entry.pins) & unpinned:
-            annotate.unpin(mirror, copy.number, pin)
-    prune(mirror, run.policy())
+class Comparison:
+    """A run and its mirror, as their catalogs were last refreshed."""
+
+    def __init__(self, run: Catalog, mirror: Catalog) -> None:
+        self.run, self.mirror = run, mirror
+        self.ours, self.theirs = by_identity(run.entries()), by_identity(mirror.entries())
+
+    def afresh(self) -> "Comparison":
+        return Comparison(self.run.refresh(), self.mirror.refresh())
+
+    @cached_property
+    def saves(self) -> list[Entry]:
+        """The checkpoints of both, oldest first and each once, without those that the run has removed."""
+        only_there = [copy for key, copy in self.theirs.items() if key not in self.ours and not self.is_given_up(copy)]
+        return sorted([*only_there, *self.ours.values()], key=lambda entry: entry.record.sequence)
+
+    def to_send(self) -> list[Entry]:
+        return [entry for entry in worth_mirroring(self.saves) if identity(entry.record) not in self.theirs]
+
+    def to_fetch(self) -> list[Entry]:
+        """Oldest first, so that each can borrow from the one before, and the next save from the last."""
+        lacking = [entry for entry in worth_mirroring(self.saves) if identity(entry.record) not in self.ours]
+        return sorted(lacking, key=lambda entry: entry.order)
+
+    def removed_here(self, copy: Entry) -> Entry | None:
+        """The run's checkpoint of the same save as one in the mirror, if the run has removed it."""
+        key = identity(copy.record)
+        if key in self.ours:
+            return None
+        # Most saves were made in this folder, which spares reading the record of every removed one.
+        first = self.run.removed_entry(copy.record.origin.number) if copy.record.origin else None
+        return first if first and identity(first.record) == key else self._removed_here.get(key)
+
+    def removed_there(self, entry: Entry) -> Entry | None:
+        """The mirror's copy of a checkpoint, if the mirror has removed it and has notes on it."""
+        key = identity(entry.record)
+        return None if key in self.theirs else self._removed_there.get(key)
+
+    def is_given_up(self, copy: Entry) -> bool:
+        """Whether the run has removed this checkpoint, and no other folder of the training has pinned it since."""
+        removed = self.removed_here(copy)
+        if removed is None:
+            return False
+        pins = [Subject("pin", pin) for pin in copy.pins]
+        return not any(is_repeated(copy, pin) and copy.revision(pin) > removed.revision(pin) for pin in pins)
+
+    def are_related(self) -> bool:
+        """Whether they hold the same training. A run without checkpoints may go on with any."""
+        if not (self.ours and self.theirs):
+            return True
+        theirs = _ancestry(self.theirs.values())
+        return bool(theirs & _ancestry(self.ours.values()) or theirs & _ancestry(self.run.removed_entries()))
+
+    def require_one_training(self) -> None:
+        if not self.are_related():
+            cause = "no save of one descends from a save of the other, so they seem to be different experiments"
+        elif self._has_gone_its_own_way():
+            cause = "the folder was trained on without the mirror, and the mirror has had other saves since"
+        else:
+            return
+        raise ConflictError(
+            f"{self._places()} have diverged: {cause}. Both are unchanged. To go on from this folder, give it a new "
+            "mirror. To go on from the mirror, resume it in a new folder."
+        )
+
+    def require_leading(self) -> None:
+        """For a job that is training. Its saves would count as abandoned, so they would never be sent."""
+        ours = self.run.latest()
+        if ours and self.saves[-1].record.abandons(ours.record):
+            raise ConflictError(
+                f"{self._places()} have diverged: another job has taken the training over since this one resumed. "
+                "Both keep their checkpoints. Stop one of the jobs, or give it a mirror of its own."
+            )
+
+    def left_behind(self) -> list[tuple[Catalog, Entry]]:
+        """The latest and the best checkpoint of a side that trained further than the one that went on without it.
+
+        That is no rollback, since the job that went on had never seen those saves.
+        """
+        if not (self.ours and self.theirs):
+            return []
+        newest = self.saves[-1].record
+        loser, winner = (self.mirror, self.run) if identity(newest) in self.ours else (self.run, self.mirror)
+        entries = loser.entries()
+        tip = entries[-1].record
+        if not newest.abandons(tip) or tip.step <= newest.step or has_held(winner, tip):
+            return []
+        kept = to_keep_across_break(entries)
+        return [(loser, entry) for entry in entries if entry.record.save_id in kept and newest.abandons(entry.record)]
+
+    def _has_gone_its_own_way(self) -> bool:
+        """A job with a mirror may be cut off before its last saves are sent. One without it chose to go on alone."""
+        ours, theirs = self.run.latest(), self.mirror.latest()
+        if ours is None or theirs is None or ours.record.mirrored:
+            return False
+        if has_held(self.run, theirs.record) or has_held(self.mirror, ours.record):
+            return False
+        shared = self.theirs.keys() | by_identity(self.mirror.removed_entries()).keys()
+        ever_here = self._removed_here | self.ours
+        ancestors = [key for key, entry in ever_here.items() if not ours.record.abandons(entry.record)]
+        fork = max(shared.intersection(ancestors), key=lambda key: key[1], default=None)
+        return fork not in self.theirs
+
+    @cached_property
+    def _removed_here(self) -> dict[Identity, Entry]:
+        return by_identity(self.run.removed_entries())
+
+    @cached_property
+    def _removed_there(self) -> dict[Identity, Entry]:
+        return by_identity(self.mirror.removed_entries(only_annotated=True))
+
+    def _places(self) -> str:
+        ours, theirs = (catalog.entries()[-1].record.step for catalog in (self.run, self.mirror))
+        return (
+            f"{self.run.storage.location} (at step {ours}) and its mirror "
+            f"{self.mirror.storage.location} (at step {theirs})"
+        )
+
+
+def is_repeated(copy: Entry, subject: Subject) -> bool:
+    """Whether the mirror's last word on this came from a run. What is done to the mirror by hand stays there."""
+    revision = copy.revision(subject)
+    return any(note.repeated and note.revision == revision for note in copy.notes_on(subject).values())
+
+
+def has_held(catalog: Catalog, record: Record) -> bool:
+    key = identity(record)
+    return key in by_identity(catalog.entries()) or key in by_identity(catalog.removed_entries())
+
+
+def fits_in_order(source: Catalog, target: Catalog) -> bool:
+    """Whether the target has no history of its own, so that copies can keep their places among the source's saves."""
+    unknown = [entry.record.sequence for entry in target.entries() if not has_held(source, entry.record)]
+    if not unknown:
+        return True
+    used = {entry.record.sequence for entry in source.entries() + source.removed_entries()}
+    return Comparison(source, target).are_related() and used.isdisjoint(unknown) and max(unknown) < max(used, default=0)
+
+
+def _ancestry(entries: Iterable[Entry]) -> set[str]:
+    """The ids of these saves, and of the ones that they are known to descend from."""
+    ids: set[str] = set()
+    for entry in entries:
+        record = entry.record
+        ids.update(filter(None, [record.save_id, record.continues, record.training]))
+    return ids

@@ -87,11 +87,9 @@ def _described(value: Any) -> Entries:
     return Entries("object", ["repr"], [text], class_name(type(value)))
 
 
-def config_change(saved: Node, live: Node, place: str) -> list[Warning]:
+def config_change(saved: Node, live: Node, place: str, consequence: str = "") -> list[Warning]:
     """The warning to give if the live config differs from the saved one, in a list that is otherwise empty."""
-    if saved is None or live is None:
-        return []
-    changed = changed_values(saved, live)
+    changed = {} if saved is None or live is None else changed_values(saved, live)
     if not changed:
         return []
     lines = [
@@ -100,6 +98,6 @@ def config_change(saved: Node, live: Node, place: str) -> list[Warning]:
     return [
         ConfigChanged(
             f"The config differs from that of {place}:{bullet_lines(lines, 30)}\nWhere a tracked object holds the "
-            "setting, as an optimizer does its learning rate, the saved value is in force."
+            f"setting, as an optimizer does its learning rate, the saved value is in force. {consequence}".rstrip()
         )
     ]

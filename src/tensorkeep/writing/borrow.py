@@ -3,10 +3,11 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from tensorkeep.blocks.damage import Damage, Fault
 from tensorkeep.blocks.hashing import HashedArray
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.catalog.stored import open_record, run_fetcher
@@ -82,13 +83,18 @@ def choose_files(
     return {file: file for file in files}
 
 
-def borrow(stored: StoredBlocks, matching: Sequence[Block], files: Mapping[DataFile, DataFile]) -> dict[bytes, Block]:
-    """The matching blocks in those of the chosen files that still exist, and in which no damage is found."""
-    used = {block.file for block in matching}.intersection(files)
-    sound = {file for file in used if size_if_present(stored.storage, f"{DATA}/{file.name}") == file.size}
-    unread = [block for block in stored.unverified.intersection(matching) if block.file in sound]
-    sound -= {block.file for block in run_fetcher(stored.storage).check(unread)}
-    return {block.hash: block.moved_to(files[block.file]) for block in matching if block.file in sound}
+def find_damage(stored: StoredBlocks, wanted: Sequence[Block], reread: Sequence[Block]) -> dict[DataFile, Damage]:
+    """Check that the wanted blocks' files exist. Read the blocks that are unverified, and those to `reread`."""
+    storage, damage = stored.storage, {}
+    for file in dict.fromkeys(block.file for block in wanted):
+        name = f"{DATA}/{file.name}"
+        if size_if_present(storage, name) != file.size:
+            damage[file] = Damage(Fault.MISSING, name, f"{name} is missing or has the wrong size")
+    for file in {block.file for block in reread}:
+        storage.evict(f"{DATA}/{file.name}")
+    unread = [block for block in stored.unverified.intersection(wanted).union(reread) if block.file not in damage]
+    found = run_fetcher(storage, unreadable_is_damage=True).check(unread)
+    return damage | {block.file: finding for block, finding in found.items()}
 
 
 def _link_from(base: Base, files: list[DataFile], target: Storage, pending: PendingSave) -> dict[DataFile, DataFile]:

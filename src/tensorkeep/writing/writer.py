@@ -7,7 +7,7 @@ from tensorkeep.blocks.hashing import FiniteBlock, hash_draft
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.commit import Committer, PendingSave, continuing, discard
 from tensorkeep.errors import CheckpointError
-from tensorkeep.format.index import Block
+from tensorkeep.format.index import Block, DataFile
 from tensorkeep.format.record import Record
 from tensorkeep.storage.interface import Storage
 from tensorkeep.writing import phases
@@ -15,13 +15,14 @@ from tensorkeep.writing.assign import assign
 from tensorkeep.writing.borrow import (
     Base,
     StoredBlocks,
-    borrow,
     bytes_by_file,
     choose_files,
+    find_damage,
     matching_blocks,
     stored_blocks,
 )
 from tensorkeep.writing.holdings import describe_holdings, own_trees
+from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.phases import Start, saving_to
 from tensorkeep.writing.placement import plan_files
 from tensorkeep.writing.team import Solo, Team, agree, from_leader
@@ -48,16 +49,18 @@ class Writer:
         *,
         full: bool = False,
         base: Base | None = None,
+        patrol: Patrol | None = None,
     ) -> Record:
         """Write a dict of parts, and commit `summary`, completed, as the successor of `parent`. Collective.
 
-        Blocks are borrowed from `base`, or else from the record before. With `full`, none is.
+        Blocks are borrowed from `base`, or else from the record before. With `full`, none is. A `patrol` has some of
+        them read again first, and is told of any damage.
         """
         start = agree(team, summary.step, partial(phases.begin, self.committer, draft.tree))
         pending = start.pending
         try:
             with team.failing_together(), saving_to(self.storage, uncommitted=pending):
-                record, blocks = self._write_data(start, draft, summary, team, full, base)
+                record, blocks = self._write_data(start, draft, summary, team, full, base, patrol)
         except BaseException as error:
             discard(self.storage, pending)
             if isinstance(error, CheckpointError):
@@ -77,7 +80,14 @@ class Writer:
         self.last_written, self._verified = StoredBlocks(self.storage), frozenset(verified)
 
     def _write_data(
-        self, start: Start, draft: Draft, summary: Record, team: Team, full: bool, base: Base | None
+        self,
+        start: Start,
+        draft: Draft,
+        summary: Record,
+        team: Team,
+        full: bool,
+        base: Base | None,
+        patrol: Patrol | None,
     ) -> tuple[Record, dict[bytes, Block]]:
         """Everything but the commit. Returns the record, and this rank's blocks by hash."""
         storage, pending, rank = self.storage, start.pending, team.rank
@@ -100,7 +110,9 @@ class Writer:
 
         matching = matching_blocks(reusable, owned)
         borrowed_files = agree(team, bytes_by_file(matching), partial(choose_files, storage, pending, base))
-        borrowed = borrow(reusable, matching, borrowed_files)
+        wanted = [block for block in matching if block.file in borrowed_files]
+        damaged = self._check_borrowed(reusable, wanted, pending, None if base else patrol)
+        borrowed = {b.hash: b.moved_to(borrowed_files[b.file]) for b in wanted if b.file not in damaged}
 
         files = plan_files(owned, borrowed, previous.by_hash)
         blocks = borrowed | phases.write_files(storage, pending, rank, files, compress=self.compress)
@@ -108,6 +120,16 @@ class Writer:
         contribution = phases.contribute(hashed, assignment, blocks, trees)
         finish = partial(phases.finish, storage, pending, summary, assignment.root, phases.part_sizes(hashed))
         return agree(team, contribution, finish), blocks
+
+    def _check_borrowed(
+        self, stored: StoredBlocks, wanted: list[Block], pending: PendingSave, patrol: Patrol | None
+    ) -> Set[DataFile]:
+        """Returns the damaged files. What is wanted of them is written again."""
+        reread = patrol.next_share(wanted, pending.number) if patrol else []
+        damage = find_damage(stored, wanted, reread)
+        if patrol:
+            patrol.note(damage.values())
+        return damage.keys()
 
     def _previous_blocks(self, pending: PendingSave, rank: int) -> StoredBlocks:
         """Those of the record before, which is the only one that a save may borrow from."""

@@ -1,0 +1,163 @@
+"""The engine's work on the thread that saves: write a checkpoint, heal, prune, and tell the mirror."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from tensorkeep.blocks.payload import Draft
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.prune import prune
+from tensorkeep.catalog.retention import to_keep_across_break
+from tensorkeep.errors import CheckpointError
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import ABOUT_PART, Record
+from tensorkeep.run import saving
+from tensorkeep.run.best import Standings
+from tensorkeep.run.mirror import Mirror
+from tensorkeep.run.options import Options
+from tensorkeep.run.parts import about_part, with_part
+from tensorkeep.run.provenance import Provenance
+from tensorkeep.run.recovery import Recovery
+from tensorkeep.run.state import EngineState
+from tensorkeep.storage.failures import DiskFullError, attempting
+from tensorkeep.storage.interface import Storage
+from tensorkeep.writing.patrol import Patrol
+from tensorkeep.writing.team import Team, from_leader
+from tensorkeep.writing.writer import Writer
+
+logger = logging.getLogger("tensorkeep")
+
+
+@dataclass
+class SaveJob:
+    """One save. If it fails it can be run again, and does only what is left."""
+
+    draft: Draft | None
+    """None once the checkpoint is committed, so that the job no longer holds its memory."""
+    summary: Record
+    full: bool = False
+    is_urgent: bool = False
+    """The process is about to end, so the save does nothing that can wait."""
+    is_replaceable: bool = False
+    """A save of a later step would do as well."""
+    is_break: bool = False
+    may_thin: bool = True
+    """Whether to save at least the parts in `thin_to` if the disk is full."""
+
+
+class Saver:
+    """Only one thread at a time may use it, except to add to `late_metrics`."""
+
+    def __init__(self, storage: Storage, options: Options, state: EngineState) -> None:
+        self._storage, self._options, self._state = storage, options, state
+        self.writer = Writer(storage, compress=options.compress)
+        self.mirror = None if options.mirror is None else Mirror(storage, options.mirror, options.timeout)
+        self.provenance = Provenance()
+        self.late_metrics: saving.LateMetrics = deque()
+        self._recovery: Recovery | None = None
+        self._patrol = None if storage.remote else Patrol()
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.writer.committer.catalog
+
+    def new_recovery(self) -> Recovery | None:
+        self._recovery = Recovery(self.mirror.storage, self.writer) if self.mirror else None
+        return self._recovery
+
+    def take_over(self) -> Entry | None:
+        """For a save without a resume. Returns the latest checkpoint."""
+        recovery, is_empty = self.new_recovery(), not self.catalog.refresh().entries()
+        if recovery and not is_empty:  # A new run takes nothing from a mirror that it was not told to resume.
+            recovery.take_over(needed=False)
+            self._log_notices(recovery)
+        return self.writer.committer.take_over().latest()
+
+    def run(self, job: SaveJob, team: Team) -> None:
+        """Collective."""
+        if job.draft is not None:
+            saved = self._write(job, job.draft, team)
+            job.draft = None
+            damage = self._patrol.take_damage() if self._patrol else []
+            if damage:
+                saving.heal(self._storage, saved, damage)
+        from_leader(team, partial(self._after_commit, job))
+
+    def tidy(self, at_most: int | None = None) -> None:
+        state, catalog = self._state, self.catalog
+        try:
+            self._note_late_metrics()
+            if state.policy.keep_last is not None or state.policy.thin_to or catalog.refresh().removed:
+                prune(catalog, state.policy, self.mirror.in_use if self.mirror else (), at_most)
+        except OSError as error:
+            raise CheckpointError(
+                f"The checkpoint is saved, but {self._storage.location} could not be pruned: {error}"
+            ) from error
+        state.standings = Standings.of(state.policy, catalog.entries())
+        self._notify_mirror()
+
+    def write_late_metrics(self) -> None:
+        if self.late_metrics:
+            with attempting(f"add late metrics to {self._storage.location}"):
+                self._note_late_metrics()
+            self._notify_mirror()
+
+    def fetch_from_mirror(self) -> None:
+        """Bring back what the folder has lost while it was in use, if the mirror has found that it has."""
+        if self.mirror and self.mirror.has_more and self._recovery:
+            self.mirror.has_more = False
+            try:
+                self._recovery.reconcile()
+            except CheckpointError as error:
+                logger.warning("%s lacks checkpoints that its mirror has: %s", self._storage.location, error)
+            self._log_notices(self._recovery)
+
+    def _write(self, job: SaveJob, draft: Draft, team: Team) -> Record:
+        state, options, base = self._state, self._options, None
+        if options.base is not None and state.parent is None:
+            base = saving.find_base(team, options.base, self._storage.location)
+        about = None
+        if team.rank == 0:
+            about = about_part(options.config, self.provenance.node(team.size), state.parent, state.first_parent)
+        draft = with_part(draft, ABOUT_PART, Draft(about, {}))
+        before_break = from_leader(team, self._ids_across_break) if job.is_break else state.before_break
+        summary = msgspec.structs.replace(
+            job.summary, policy=state.policy, before_break=before_break, mirrored=self.mirror is not None
+        )
+        state.before_break, job.is_break = before_break, False
+        patrol = None if job.is_urgent else self._patrol
+        write = partial(self.writer.write, parent=state.parent, team=team, base=base, patrol=patrol)
+        try:
+            state.parent = write(draft, summary, full=job.full)
+        except DiskFullError as error:
+            thinned = saving.thinned(draft, state.policy) if job.may_thin else None
+            if thinned is None:
+                raise
+            state.parent = write(thinned, msgspec.structs.replace(summary, thinned=True))
+            job.may_thin = False
+            raise saving.only_some_fitted(error, self._storage, state.parent) from error
+        return state.parent
+
+    def _log_notices(self, recovery: Recovery) -> None:
+        for notice in recovery.take_notices():
+            logger.warning("%s", notice)
+
+    def _ids_across_break(self) -> list[str]:
+        return to_keep_across_break(self.catalog.refresh().entries())
+
+    def _after_commit(self, job: SaveJob) -> None:
+        if not job.is_urgent:
+            self.fetch_from_mirror()
+        self.tidy()
+
+    def _note_late_metrics(self) -> None:
+        noted = saving.note_late_metrics(self.catalog, self._state.parent, self.late_metrics)
+        for step, values in noted.items():
+            self._state.standings = self._state.standings.including(step, values)
+
+    def _notify_mirror(self) -> None:
+        if self.mirror:
+            self.mirror.notify()

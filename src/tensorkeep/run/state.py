@@ -1,0 +1,39 @@
+"""What an engine knows of its run and of the training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tensorkeep.format.record import Policy, Record
+from tensorkeep.run.best import Standings
+from tensorkeep.sources.checkpoint import Checkpoint
+
+
+@dataclass
+class EngineState:
+    """The training thread changes this only while no save is in flight, except for the fields that say otherwise."""
+
+    policy: Policy
+    """That of the options, with the run's stored `best` if they name none."""
+    standings: Standings
+    is_attached: bool = False
+    """Whether `parent` is known."""
+    parent: Record | None = None
+    """The checkpoint that the next save continues."""
+    first_parent: Record | None = None
+    """The checkpoint from which this process went on, whether or not it restored it."""
+    before_break: list[str] = field(default_factory=list)
+    """What the next record says of the checkpoints from before the most recent break."""
+    resumed_from: Checkpoint | None = None
+    resumed_parts: Sequence[str] = ()
+    """The live objects that the resumed checkpoint has, until the first save after it."""
+    is_partly_filled: bool = False
+    """A restore has changed some of the live objects and then failed."""
+    has_resumed: bool = False
+    has_saved: bool = False
+    has_trained: bool = False
+    is_break: bool = False
+    """The next save does not go on from the trained state, or has another config. It belongs to the training thread."""
+    step: int = 0
+    """The last step that was resumed, saved or ended. It belongs to the training thread."""
+    saved_step: int = -1
+    """The step of the last save that has not failed. It belongs to the training thread."""

@@ -1,0 +1,103 @@
+"""Repeat pins, scores and removals between a run and its mirror. This writes only notes, so any process may do it."""
+
+from collections import defaultdict
+
+from tensorkeep.catalog import annotate
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.retention import judge
+from tensorkeep.catalog.stored import source_name
+from tensorkeep.format.names import RECORDS
+from tensorkeep.format.notes import Entry, Note, Subject
+from tensorkeep.format.record import store_metrics
+from tensorkeep.transfer.mirroring import Comparison, is_repeated
+
+
+def reconcile_notes(pair: Comparison) -> Comparison:
+    """For each pin and score, the side that has seen more changes of it wins. Returns the pair as it is then."""
+    has_written = False
+    for key, copy in pair.theirs.items():
+        entry = pair.ours.get(key) or pair.removed_here(copy)
+        if entry:
+            has_written |= repeat(pair.mirror, copy, entry, newer_in(entry, copy))
+    for key, entry in pair.ours.items():
+        known = pair.theirs.get(key) or pair.removed_there(entry)
+        if known:
+            subjects = [subject for subject in _subjects(known) if _is_news(known, entry, subject)]
+            has_written |= repeat(pair.run, entry, known, subjects)
+    if has_written:
+        pair = pair.afresh()
+    deleted = [entry for entry in pair.ours.values() if not entry.pins and _was_deleted(pair.removed_there(entry))]
+    for entry in deleted:
+        annotate.remove(pair.run, entry.number)
+    return pair.afresh() if deleted else pair
+
+
+def repeat_removals(pair: Comparison) -> None:
+    """Remove from the mirror what the run has removed. Call it once the mirror holds what takes their place."""
+    removed = [copy for copy in pair.theirs.values() if not copy.pins and pair.removed_here(copy)]
+    if not (removed and pair.ours):
+        return
+    together = sorted([*removed, *pair.saves], key=lambda entry: entry.record.sequence)
+    kept = judge(together, pair.saves[-1].record.policy).kept
+    for copy in removed:
+        if copy in kept:  # No other folder's retention would remove it, so they must be told.
+            annotate.write_note(pair.mirror.storage, copy.number, Note(deleted=True, repeated=True))
+        annotate.remove(pair.mirror, copy.number)
+
+
+def pin_left_behind(pair: Comparison) -> list[str]:
+    """Keep the work that one side has done in vain. Returns a notice for each checkpoint that it pins."""
+    notices = []
+    for catalog, entry in pair.left_behind():
+        pin = f"left-behind-{entry.record.step}"
+        if entry.revision(Subject("pin", pin)) == 0:
+            annotate.pin(catalog, entry.number, pin)
+            notices.append(
+                f"Another job went on with this training without {source_name(catalog.storage, entry.number)}, which "
+                f"is at step {entry.record.step}. That one is pinned; resume(at={pin!r}) goes on from it."
+            )
+    return notices
+
+
+def newer_in(entry: Entry, copy: Entry) -> list[Subject]:
+    """What a copy must be told. It needs the revision even if it has the value, or a later change would lose."""
+    newer = []
+    for subject in _subjects(entry):
+        lead = entry.revision(subject) - copy.revision(subject)
+        if lead > 0 or (lead == 0 and entry.value(subject) != copy.value(subject)):
+            newer.append(subject)
+    return newer
+
+
+def repeat(catalog: Catalog, target: Entry, source: Entry, subjects: list[Subject]) -> bool:
+    """Say of `target` what holds for `source` on these subjects. Returns whether there were any."""
+    notes = []
+    metrics: dict[int, dict[str, float]] = defaultdict(dict)
+    for subject in subjects:
+        revision = source.revision(subject)
+        if subject.kind == "metric":
+            metrics[revision][subject.name] = source.metrics[subject.name]
+        elif subject.name in source.pins:
+            notes.append(Note(pin=subject.name, revision=revision, repeated=True))
+        else:
+            notes.append(Note(unpin=subject.name, revision=revision, repeated=True))
+    for revision, values in metrics.items():
+        notes.append(Note(metrics=store_metrics(values), revision=revision, repeated=True))
+    if notes:
+        catalog.storage.sync(RECORDS)  # The record must be durable before a note on it is.
+    for note in notes:
+        annotate.write_note(catalog.storage, target.number, annotate.superseding(target, note))
+    return bool(notes)
+
+
+def _subjects(entry: Entry) -> list[Subject]:
+    noted = [subject for note in entry.notes.values() if note for subject in note.subjects]
+    return sorted({*noted, *(Subject("pin", pin) for pin in entry.pins)})
+
+
+def _is_news(copy: Entry, entry: Entry, subject: Subject) -> bool:
+    return copy.revision(subject) > entry.revision(subject) and is_repeated(copy, subject)
+
+
+def _was_deleted(copy: Entry | None) -> bool:
+    return copy is not None and any(note and note.deleted for note in copy.notes.values())

@@ -1,0 +1,1 @@
+"""Mend a run's damaged or missing files from runs that hold the same bytes."""

@@ -1,0 +1,132 @@
+"""Find sound bytes for a damaged file, in the run itself or in others."""
+
+import errno
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from tensorkeep.blocks.fetch import decoded
+from tensorkeep.blocks.reader import BlockContents
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.stored import open_record, run_fetcher
+from tensorkeep.errors import DamagedError
+from tensorkeep.format.datafile import WholeTensor, compressed_header, plain_header
+from tensorkeep.format.index import RAW, Block, DataFile, table_order
+from tensorkeep.format.names import DATA
+from tensorkeep.format.record import IndexFile, Record
+from tensorkeep.format.seal import hexdigest
+from tensorkeep.storage.interface import Chunk, Storage, read_range
+
+Donor = tuple[Storage, Block]
+
+
+def read_if_possible(storage: Storage, name: str, offset: int, length: int) -> bytearray | None:
+    """None if the file is missing or too short, or the disk cannot read that part of it."""
+    try:
+        return read_range(storage, f"{DATA}/{name}", offset, length)
+    except (FileNotFoundError, EOFError):
+        return None
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return None
+
+
+def used_blocks(storage: Storage, record: Record, parts: Collection[str] | None = None) -> set[Block] | None:
+    """None if the index is damaged."""
+    try:
+        return {block for _, blocks in open_record(record, run_fetcher(storage)).used_blocks(parts) for block in blocks}
+    except DamagedError:
+        return None
+
+
+def find_donors(catalogs: Sequence[Catalog], hashes: Collection[bytes]) -> dict[bytes, list[Donor]]:
+    """Every place where a block with one of these hashes should lie. None of them has been read yet."""
+    donors: dict[bytes, dict[Donor, None]] = defaultdict(dict)
+    for catalog in catalogs:
+        for entry in reversed(catalog.entries()):
+            for block in used_blocks(catalog.storage, entry.record, entry.parts) or ():
+                if block.hash in hashes:
+                    donors[block.hash][catalog.storage, block] = None
+    return {block_hash: list(places) for block_hash, places in donors.items()}
+
+
+def stored_form(block: Block, donor: Donor) -> Chunk | None:
+    """The bytes that belong in the place of `block`, made from the donor's. None if those are damaged too."""
+    storage, other = donor
+    stored = read_if_possible(storage, other.file.name, other.file.header + other.offset, other.length)
+    data = None if stored is None else decoded(other, memoryview(stored))
+    if stored is None or data is None:
+        return None
+    if (other.codec, other.length) == (block.codec, block.length):
+        return memoryview(stored)
+    return data if block.codec == RAW else _compressed_to(block.length, data)
+
+
+def _compressed_to(length: int, data: memoryview) -> bytes | None:
+    from tensorkeep.format.planes import compress  # Imported late, since it brings in NumPy and zstd.
+
+    for width in (4, 2, 1, 8):
+        stored = b"".join(compress(data, width) or ())
+        if len(stored) == length:
+            return stored
+    return None
+
+
+def find_index(catalogs: Sequence[Catalog], index: IndexFile) -> bytes | None:
+    """Copies of a checkpoint have the same index, since it names files by their positions."""
+    for catalog in catalogs:
+        for entry in catalog.entries():
+            other = entry.record.index
+            is_same = other is not None and (other.hash, other.size) == (index.hash, index.size)
+            if other and is_same and used_blocks(catalog.storage, entry.record) is not None:
+                return catalog.storage.read(f"{DATA}/{other.name}")
+    return None
+
+
+def copies_of(catalogs: Sequence[Catalog], file: DataFile) -> list[tuple[Storage, str]]:
+    """The copies of a file and the hard links to it, by storage and name."""
+    found: dict[tuple[Storage, str], None] = {}
+    for catalog in catalogs:
+        for entry in catalog.entries():
+            for other in entry.record.files:
+                if other.hash == file.hash:
+                    found[catalog.storage, other.name] = None
+    return list(found)
+
+
+def find_header(run: Catalog, catalogs: Sequence[Catalog], file: DataFile) -> bytes | None:
+    for header in _possible_headers(run, catalogs, file):
+        if header is not None and hexdigest(header) == file.hash:
+            return bytes(header)
+    return None
+
+
+def _possible_headers(run: Catalog, catalogs: Sequence[Catalog], file: DataFile) -> Iterator[bytes | bytearray | None]:
+    for storage, name in [(run.storage, file.name), *copies_of(catalogs, file)]:
+        yield read_if_possible(storage, name, 0, file.header)
+    # Without a copy, the header is made as its writer made it. That works if a checkpoint still names all its tensors.
+    nbytes = file.size - file.header
+    yield compressed_header(file.name, nbytes)
+    for entry in run.entries():
+        if file in entry.record.files:
+            try:
+                tensors = _whole_tensors(open_record(entry.record, run_fetcher(run.storage)), file)
+            except DamagedError:
+                continue
+            yield plain_header(file.name, nbytes, tensors, name_tiny=True)
+            yield plain_header(file.name, nbytes, tensors, name_tiny=False)
+
+
+def _whole_tensors(contents: BlockContents, file: DataFile) -> list[WholeTensor]:
+    """A block was written for the first tensor that had it."""
+    tensors: list[WholeTensor] = []
+    written: set[Block] = set()
+    for rank in range(len(contents.index.root.tables)):
+        view = contents.index.view(rank)
+        for array in table_order(view.paths):
+            blocks = view.own_blocks(array)
+            new = {block for block in blocks if block.file == file} - written
+            written |= new
+            if blocks and len(new) == len(blocks) and array.shard is None:
+                tensors.append((blocks[0].offset, view.paths[array], array))
+    return sorted(tensors, key=lambda tensor: tensor[0])

@@ -1,0 +1,156 @@
+"""Rebuild lost or unreadable records from their copies in a mirror."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import find_lost
+from tensorkeep.catalog.settle_lost import skip_removed
+from tensorkeep.format.index import DataFile
+from tensorkeep.format.names import (
+    DATA,
+    DATA_NAME,
+    FOLDERS,
+    RECORDS,
+    number_of,
+    random_id,
+    record_path,
+    stem,
+    temporary_path,
+)
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Origin, Record
+from tensorkeep.format.seal import hexdigest, seal_json
+from tensorkeep.storage.interface import Storage, size_if_present
+from tensorkeep.transfer.mirroring import Comparison, has_held
+from tensorkeep.transfer.reconciling import newer_in, repeat
+from tensorkeep.transfer.repair.donors import read_if_possible
+
+_REBUILT_FILES = 9_000_000
+"""Files that a rebuilt record needs anew are numbered from here, above those of any rank."""
+
+
+def rebuild_records(run: Catalog, copies: Sequence[Catalog]) -> list[Record]:
+    """Returns the rebuilt records, whose files may still need mending."""
+    data_names = run.storage.names(DATA)
+    lost = find_lost(run.refresh(), data_names)
+    files: dict[int, list[str]] = defaultdict(list)
+    for name in data_names:
+        files[number_of(name, DATA_NAME) or 0].append(name)
+    missing = {number for number in files if number in lost} | run.unreadable.keys()
+    next_number = run.highest + 1
+    if not (lost or missing or next_number in files):
+        return []
+    rebuilt = []
+    for mirror in copies:
+        if Comparison(run, mirror).are_related():
+            # Newest first: if only the newest record were left missing, it would look like an unfinished save.
+            for copy in filter(_keeps_its_place, reversed(mirror.entries())):
+                first_number = _first_number(copy.record)
+                # Files at the next number are those of an unfinished save, unless the mirror has that very save.
+                is_next = first_number == next_number and _are_files_of(copy.record, files.get(next_number, []))
+                candidates = missing | {first_number} if first_number in lost or is_next else missing
+                record = _rebuild(run, copy, candidates - run.removed, files)
+                if record:
+                    rebuilt.append(record)
+    skip_removed(run)
+    return rebuilt
+
+
+def _first_number(copy: Record) -> int:
+    return copy.origin.number if copy.origin else copy.number
+
+
+def _keeps_its_place(copy: Entry) -> bool:
+    """A single checkpoint that `cp` has made the latest of another run no longer says where it stood in ours."""
+    record = copy.record
+    return record.origin is None or (
+        record.continues == record.origin.continues and record.sequence >= record.origin.number
+    )
+
+
+def _rebuild(run: Catalog, copy: Entry, numbers: set[int], files: dict[int, list[str]]) -> Record | None:
+    """Rebuild whichever of these numbers belonged to the copy's save, if any."""
+    for number in sorted(numbers):
+        if number in run.numbers and number not in run.unreadable:
+            continue
+        record = _as_it_was(run, copy.record, number, files.get(number, []))
+        if record is None:
+            continue
+        record = _with_own_files(run, record, files, copy.parts)
+        if _publish(run, record):
+            entry = run.refresh().entry(number)
+            if entry:
+                repeat(run, entry, copy, newer_in(copy, entry))
+            return record
+    return None
+
+
+def _as_it_was(run: Catalog, copy: Record, number: int, own_files: list[str]) -> Record | None:
+    """The copy's record as the run had it under this number, or None if the number belonged to another save."""
+    if number == _first_number(copy):
+        # With nothing left under the number, nothing of another save can be taken for this one's.
+        is_vacant = not own_files and not run.has_notes(number) and not has_held(run, copy)
+        if is_vacant or _are_files_of(copy, own_files):
+            return msgspec.structs.replace(copy, number=number, id=copy.save_id, origin=None)
+    for name in own_files:
+        if _is_index_of(run.storage, name, copy) and not has_held(run, copy):  # The run's record was a copy too.
+            known_digits = name.removesuffix(".index").partition("-")[2]
+            origin = copy.origin or Origin(copy.number, copy.id, copy.continues)
+            return msgspec.structs.replace(copy, number=number, id=known_digits + random_id()[8:], origin=origin)
+    return None
+
+
+def _are_files_of(copy: Record, names: list[str]) -> bool:
+    return any(name.startswith(stem(_first_number(copy), copy.save_id)) for name in names)
+
+
+def _is_index_of(storage: Storage, name: str, record: Record) -> bool:
+    index = record.index
+    if index is None or not name.endswith(".index"):
+        return False
+    root = read_if_possible(storage, name, index.root, index.size - index.root)
+    return root is not None and hexdigest(root) == index.hash
+
+
+def _with_own_files(run: Catalog, record: Record, files: dict[int, list[str]], copied_parts: list[str]) -> Record:
+    """Give the files the names that they have in the run. One that the run lacks gets a new name.
+
+    A part that the mirror has thinned away is left out, unless the run still has its files.
+    """
+    assert record.index
+    own_stem = stem(record.number, record.id)
+    newest_first = [name for n in sorted(files, reverse=True) if 0 < n <= record.number for name in sorted(files[n])]
+    sizes = {name: size_if_present(run.storage, f"{DATA}/{name}") for name in newest_first}
+    named = []
+    for position, file in enumerate(record.files):
+        same_size = [name for name in newest_first if sizes[name] == file.size]
+        found = next((name for name in same_size if _has_header_of(run.storage, name, file)), None)
+        named.append(file.renamed(found or f"{own_stem}-{_REBUILT_FILES + position}.safetensors"))
+    index = msgspec.structs.replace(record.index, name=f"{own_stem}.index")
+    parts = {
+        name: part
+        for name, part in record.parts.items()
+        if name in copied_parts or all(named[position].name in sizes for position in part.files)
+    }
+    thinned = record.thinned or len(parts) < len(record.parts)
+    return msgspec.structs.replace(record, index=index, files=named, parts=parts, thinned=thinned)
+
+
+def _has_header_of(storage: Storage, name: str, file: DataFile) -> bool:
+    header = read_if_possible(storage, name, 0, file.header)
+    return header is not None and hexdigest(header) == file.hash
+
+
+def _publish(run: Catalog, record: Record) -> bool:
+    """Returns False if a writer has taken the number meanwhile."""
+    storage, name, data = run.storage, record_path(record.number), seal_json(record)
+    storage.prepare(FOLDERS)
+    if record.number in run.unreadable:
+        storage.put(name, lambda: [data], overwrite=True)
+        return True
+    is_new = storage.publish(name, data, temporary_path(record.number, random_id()))
+    storage.sync(RECORDS)
+    return is_new
