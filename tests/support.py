@@ -6,6 +6,9 @@ import dataclasses
 import io
 import json
 import os
+import re
+import resource
+import shlex
 import struct
 import subprocess
 import sys
@@ -122,6 +125,22 @@ def flip_tensor(run, number, name):
         if entry := json.loads(data[8 : 8 + length]).get(name):
             return flip_bit(path, 8 + length + entry["data_offsets"][0])
     raise AssertionError(f"#{number} did not write {name}")
+
+
+@contextlib.contextmanager
+def full_disk(room=50_000):
+    """No file of this process can grow past `room`. Yields the function that frees the disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def printed_command(message, name):
+    """The words of a command that a message advises, as a shell would read them."""
+    return shlex.split(re.search(rf"tensorkeep ({name} [^`\n]*)", message)[1])
 
 
 def steps_of(run):

@@ -72,3 +72,12 @@ def test_a_flipped_bit_in_a_compressed_block_never_gives_other_values(folder):
             refused += 1
         flip_bit(path, offset, bit)
     assert refused > 400
+
+
+def test_a_relative_base_is_found_after_a_change_of_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tensorkeep.Run("base").save(1, state={"weights": noise(2, 0)}, block=True)
+    run = tensorkeep.Run("tuned", base="base@latest")
+    monkeypatch.chdir("/")
+    run.save(1, state={"weights": noise(2, 0)}, block=True)
+    assert largest_file(tmp_path / "tuned", 1).samefile(largest_file(tmp_path / "base", 1))

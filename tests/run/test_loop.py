@@ -174,3 +174,77 @@ def test_steps_has_a_length_for_progress_bars(folder):
         assert (len(steps := run.steps(3)), list(steps), len(run.steps(5)), len(run.steps(1))) == (3, [1, 2, 3], 2, 0)
         with pytest.raises(TypeError, match="no length"):
             len(run.steps())
+
+
+def test_a_resume_and_a_finished_run_each_print_one_line(folder):
+    code = """
+        import sys, tensorkeep
+        run = tensorkeep.Run(sys.argv[1])
+        run.track(state={})
+        list(run.steps(int(sys.argv[2])))
+    """
+    assert run_python(code, folder, 2) == ""
+    assert run_python(code, folder, 3) == f"Resumed {folder}@#1 at step 2.\n"
+    assert run_python(code, folder, 3) == (
+        f"Resumed {folder}@#2 at step 3. The run is finished: steps(3) has no step left to train.\n"
+    )
+
+
+def test_programs_started_in_a_step_get_the_signal_state_that_they_would_have_had(folder):
+    code = """
+        import os, subprocess, sys, tensorkeep
+        from torch.utils.data import DataLoader
+
+        def state(_=None, **options):
+            return subprocess.check_output(["grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"], **options)
+
+        def states(wrap):
+            loader = DataLoader([0], num_workers=1, collate_fn=state)
+            return [state(), state(preexec_fn=os.setsid), *loader, *wrap(loader)]
+
+        expected = states(lambda loader: loader)
+        run = tensorkeep.Run(sys.argv[1])
+        run.track(state={})
+        for step in run.steps(1):
+            assert states(tensorkeep.ResumableLoader) == expected
+    """
+    run_python(code, folder)
+
+
+def test_a_child_that_is_stuck_in_native_code_can_still_be_ended(folder):
+    code = """
+        import ctypes, multiprocessing, signal, sys, time, tensorkeep
+
+        def deadlock():
+            mutex = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+        run = tensorkeep.Run(sys.argv[1])
+        run.track(state={})
+        for step in run.steps(1):
+            child = multiprocessing.get_context("fork").Process(target=deadlock)
+            child.start()
+            time.sleep(0.3)
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+    """
+    run_python(code, folder)
+
+
+def test_workers_outlive_a_signal_that_comes_during_a_long_native_call(folder):
+    code = """
+        import ctypes, os, signal, sys, time, tensorkeep
+        from torch.utils.data import DataLoader
+        run = tensorkeep.Run(sys.argv[1])
+        run.track(state={})
+        for step in run.steps(3):
+            batches = iter(DataLoader(range(99), num_workers=1))
+            next(batches)
+            ctypes.PyDLL(None).system(b"trap '' TERM; kill -TERM 0; sleep 1")  # It keeps the interpreter's lock.
+            for _ in range(10):
+                next(batches)
+    """
+    run_python(code, folder, status=128 + signal.SIGTERM, start_new_session=True)
+    assert steps_of(folder) == [1]

@@ -1,23 +1,25 @@
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from servers import Minio, client_settings
-from support import ROOT, assert_same, cli, flip_tensor, noise, run_python, steps_of
+from support import ROOT, assert_same, cli, flip_tensor, largest_file, noise, printed_command, run_python, steps_of
 
 import tensorkeep
 
 
-def train(folder, mirror, total, **options):
+def train(folder, mirror, total, at=None, best_at=2, **options):
     state = {"frozen": noise(4, 0), "changing": noise(1.5, 1)}
     with tensorkeep.Run(
         folder, mirror=mirror, **{"save_every": 1, "keep_last": 1, "best": "loss:min"} | options
     ) as run:
         run.track(state=state)
+        run.resume(at)
         for step in run.steps(total):
             state["changing"] += 1
-            run.log(step, loss=abs(step - 2))
+            run.log(step, loss=abs(step - best_at))
     return run, state
 
 
@@ -125,3 +127,143 @@ def test_the_example_through_an_outage_and_a_lost_disk(tmp_path, url, monkeypatc
         assert_same(tensorkeep.load(url), tensorkeep.load(tmp_path / "unbroken"))
     finally:
         server.stop()
+
+
+@pytest.fixture
+def machines(tmp_path):
+    return tmp_path / "a", tmp_path / "b", tmp_path / "mirror"
+
+
+def train_and_send_nothing(*arguments, **options):
+    """As a job that is killed before its mirror has caught up."""
+    with mock.patch("tensorkeep.run.mirror.Mirror.notify"):
+        return train(*arguments, **options)
+
+
+def test_a_rollback_on_a_fresh_machine_goes_on_being_mirrored(machines):
+    a, b, mirror = machines
+    train(a, mirror, 9)
+    assert train(b, mirror, 4, at="best")[0].resumed_from.step == 2
+    assert tensorkeep.Checkpoint(mirror).step == 4
+    assert train(a, mirror, 5)[0].resumed_from.step == 4
+
+
+def test_a_damaged_newest_copy_is_passed_over_and_replaced(machines):
+    a, b, mirror = machines
+    newest = train(a, mirror, 5)[0].mirrored
+    largest_file(mirror, int(newest.source.rpartition("#")[2])).write_bytes(b"")
+    with pytest.warns(tensorkeep.FallbackWarning, match="damaged"):
+        assert train(b, mirror, 6)[0].resumed_from.step == 2
+    assert tensorkeep.Checkpoint(mirror).step == 6
+
+
+def test_a_folder_that_is_purged_under_the_trainer_gets_its_best_back(folder, place):
+    mirror = place + "-mirror"
+    with tensorkeep.Run(folder, mirror=mirror, keep_last=1, best="loss:min") as run:
+        for step in range(1, 9):
+            run.save(step, state={"weights": noise(1, step)}, metrics={"loss": abs(step - 2)}, block=True)
+            if step == 5:
+                run.close()
+                shutil.rmtree(folder)
+    assert steps_of(folder) == steps_of(mirror) == [2, 8]
+
+
+def test_the_best_the_pins_and_the_milestones_follow_a_job_there_and_back(machines):
+    a, b, mirror = machines
+    options = {"best_at": 7, "keep_every": 5}
+    train(a, mirror, 3, **options)
+    train(b, mirror, 8, **options)[0].latest.pin("eight")
+    train(b, mirror, 12, **options)
+    assert train(a, mirror, 13, **options)[0].best.step == 7
+    assert steps_of(a) == steps_of(mirror) == [5, 7, 8, 10, 13]
+
+
+def test_a_recovery_that_was_killed_is_finished_by_the_next_resume(machines):
+    a, b, mirror = machines
+    train(a, mirror, 5)
+    real, copies = tensorkeep.transfer.copy.Copier.copy, []
+
+    def copy_once(*arguments, **options):
+        if copies:
+            raise KeyboardInterrupt
+        copies.append(real(*arguments, **options))
+
+    with mock.patch("tensorkeep.transfer.copy.Copier.copy", copy_once), pytest.raises(KeyboardInterrupt):
+        train(b, mirror, 6)
+    run, _ = train(b, mirror, 6)
+    assert (run.resumed_from.step, run.best.step) == (5, 2)
+
+
+def test_saves_that_never_reached_the_mirror_give_way_to_the_job_that_took_over(machines):
+    a, b, mirror = machines
+    train(a, mirror, 3)
+    train_and_send_nothing(a, mirror, 5, best_at=5)
+    train(b, mirror, 6)
+    run, _ = train(a, mirror, 7)
+    assert (run.resumed_from.step, run.best.step, steps_of(a)) == (6, 2, [2, 7])
+
+
+def test_work_that_got_further_than_the_job_that_took_over_is_pinned(machines):
+    a, b, mirror = machines
+    train(a, mirror, 3)
+    train_and_send_nothing(a, mirror, 9)
+    train(b, mirror, 4)
+    with pytest.warns(tensorkeep.FallbackWarning, match=r"resume\(at='left-behind-9'\)"):
+        train(a, mirror, 5)
+    assert train(b, mirror, 10, at="left-behind-9")[0].resumed_from.step == 9
+
+
+def test_removals_unpins_and_scores_are_not_undone_by_another_folder(machines):
+    a, b, mirror = machines
+    train(a, mirror, 4, keep_last=None)[0].latest.pin("four")
+    train(a, mirror, 5, keep_last=None)
+    train(b, mirror, 5, keep_last=None)
+    tensorkeep.Checkpoint(f"{b}@2").delete()
+    tensorkeep.Checkpoint(f"{b}@4").unpin("four")
+    tensorkeep.Checkpoint(f"{b}@5").add_metrics({"loss": 99})
+    train(b, mirror, 6, keep_last=None)
+    train(a, mirror, 7, keep_last=None)
+    for place in (a, mirror):
+        assert 2 not in steps_of(place) and tensorkeep.Checkpoint(f"{place}@4").pins == []
+        assert tensorkeep.Checkpoint(f"{place}@5").metrics == {"loss": 99}
+
+
+def test_a_fetched_checkpoint_stays_deleted(machines):
+    a, b, mirror = machines
+    train(a, mirror, 5)
+    train(b, mirror, 5)[0].latest.delete()
+    assert train(b, mirror, 3)[0].resumed_from.step == 2
+    assert train(a, mirror, 4)[0].resumed_from.step == 3 and 5 not in steps_of(a)
+
+
+def test_pruning_the_mirror_by_hand_takes_nothing_from_the_run(folder, tmp_path):
+    for total in range(1, 5):
+        train(folder, mirror := tmp_path / "mirror", total, keep_last=None)
+    cli("prune", mirror, "--keep-last", 1)
+    train(folder, mirror, 5, keep_last=None)
+    assert steps_of(folder) == [1, 2, 3, 4, 5]
+
+
+def test_another_experiment_is_told_whose_mirror_it_has(machines, caplog):
+    a, b, mirror = machines
+    train(a, mirror, 3)
+    train(b, mirror, 3)
+    assert f"at step 3, which came from the mirror {mirror}" in caplog.text
+    shutil.rmtree(b)
+    train(b, None, 4)
+    with pytest.raises(tensorkeep.ConflictError, match="different experiments.*new mirror"):
+        train(b, mirror, 5)
+    assert (steps_of(b), steps_of(mirror)) == ([2, 4], [2, 3])
+
+
+def test_the_printed_command_finishes_the_mirror(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("first", "-it's $mirror", 3)
+    with (
+        mock.patch("tensorkeep.run.mirror.Mirror._send", side_effect=OSError("away")),
+        pytest.raises(tensorkeep.CheckpointError) as failure,
+    ):
+        train("my run", "-it's $mirror", 5, timeout="0.3s")
+    monkeypatch.chdir("/")
+    cli(*printed_command(str(failure.value), "cp"))
+    assert train(tmp_path / "first", tmp_path / "-it's $mirror", 6)[0].resumed_from.step == 5

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from support import MIB, ROOT, assert_same, bytes_in, cli, flip_bit, largest_file, noise, steps_of
+from support import MIB, ROOT, assert_same, bytes_in, cli, flip_bit, full_disk, largest_file, noise, steps_of
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -210,6 +211,35 @@ def test_a_rank_killed_in_a_save_and_damage_that_one_rank_sees(folder):
     on_ranks(4, resume_at, folder, 1)
     flip_bit(largest_file(folder, int(tensorkeep.Checkpoint(folder).source.rpartition("#")[2])))
     assert on_ranks(4, resume_at, folder, 1).count("Resuming from an earlier checkpoint") >= 4
+
+
+def fail_on_one_rank(rank, folder):
+    run, state = counting(folder, rank, save_every=1, retry_for="1min")
+    for step in run.steps(4):
+        state["own"] += 1
+        run.checkpoints()  # This waits for the save in flight, and raises nothing.
+        if step in (2, 3):
+            with full_disk() if rank == 1 else contextlib.nullcontext():
+                run.save(step, pin="kept" if step == 3 else None)
+                run.checkpoints()
+    resumed, restored = counting(folder, rank + 10)
+    assert resumed.resume("kept") == 3 and torch.equal(restored["own"], noise(1.5, rank) + 1 + 1 + 1)
+
+
+def test_all_ranks_pass_over_or_repeat_a_save_that_failed_on_one(folder):
+    output = on_ranks(2, fail_on_one_rank, folder)
+    assert steps_of(folder) == [1, 3, 4]
+    assert output.count("Training goes on") == output.count("A second attempt succeeded") == 1
+
+
+def meet_another_job(rank, folder):
+    with pytest.raises(tensorkeep.ConflictError, match="Another job"):
+        counting(folder, rank)[0].steps(5)
+
+
+def test_all_ranks_of_a_second_job_are_refused(folder):
+    for _ in counting(folder, 0)[0].steps(1):
+        on_ranks(2, meet_another_job, folder)
 
 
 def signal_one(rank, folder):

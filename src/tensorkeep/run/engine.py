@@ -268,7 +268,9 @@ class Engine:
         try:
             self.wait()
             self._wait_for_mirror()
-            self._saver.fetch_from_mirror()
+            if self._saver.fetch_from_mirror():
+                self._saver.tidy()
+                self._wait_for_mirror()
         finally:
             self._buffer.release()
             self._spare_buffer.release()

@@ -58,6 +58,7 @@ class Recovery:
                     f"{self._run.storage.location} had lost the record of {numbers}. It is rebuilt from the mirror, "
                     f"{self._mirror.location}."
                 )
+            self._writer.committer.take_over()  # A rebuilt record is no other writer's.
             self._notices += pin_left_behind(Comparison(self._run, mirror))
             pair = reconcile_notes(Comparison(self._run, mirror))
             for entry in pair.to_fetch():

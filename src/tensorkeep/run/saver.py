@@ -105,15 +105,17 @@ class Saver:
                 self._note_late_metrics()
             self._notify_mirror()
 
-    def fetch_from_mirror(self) -> None:
-        """Bring back what the folder has lost while it was in use, if the mirror has found that it has."""
-        if self.mirror and self.mirror.has_more and self._recovery:
-            self.mirror.has_more = False
-            try:
-                self._recovery.reconcile()
-            except CheckpointError as error:
-                logger.warning("%s lacks checkpoints that its mirror has: %s", self._storage.location, error)
-            self._log_notices(self._recovery)
+    def fetch_from_mirror(self) -> bool:
+        """Bring back what the folder has lost while it was in use. Returns whether the mirror had anything."""
+        if not (self.mirror and self.mirror.has_more and self._recovery):
+            return False
+        self.mirror.has_more = False
+        try:
+            self._recovery.reconcile()
+        except CheckpointError as error:
+            logger.warning("%s lacks checkpoints that its mirror has: %s", self._storage.location, error)
+        self._log_notices(self._recovery)
+        return True
 
     def _write(self, job: SaveJob, draft: Draft, team: Team) -> Record:
         state, options, base = self._state, self._options, None
