@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
-test: .venv/.test .tools/minio
+test: .venv/.test .tools/minio .tools/timm
 	$(BIN)/pytest -n auto
 
 lint: .venv/.test
@@ -33,6 +33,11 @@ bench: .venv/.test .tools/minio
 # A real S3 server for the tests. Without micromamba they use a `minio` on PATH, or skip.
 .tools/minio:
 	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge minio-server; fi
+
+# Apart from the environment, because the torchvision that timm needs does not load beside every build of torch, and
+# would then break Transformers.
+.tools/timm: | .venv/.package
+	$(BIN)/pip install --quiet --no-deps --target $@ timm 'torchvision==0.28.*'
 
 soak: .venv/.test
 	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(SCHEDULES)
