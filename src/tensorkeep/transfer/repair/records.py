@@ -130,10 +130,12 @@ def _with_own_files(run: Catalog, record: Record, files: dict[int, list[str]], c
         found = next((name for name in same_size if _has_header_of(run.storage, name, file)), None)
         named.append(file.renamed(found or f"{own_stem}-{_REBUILT_FILES + position}.safetensors"))
     index = msgspec.structs.replace(record.index, name=f"{own_stem}.index")
+    # A file that an earlier repair has made holds only what the mirror had.
+    original = [name for name in sizes if not name.startswith(f"{own_stem}-{_REBUILT_FILES // 1000}")]
     parts = {
         name: part
         for name, part in record.parts.items()
-        if name in copied_parts or all(named[position].name in sizes for position in part.files)
+        if name in copied_parts or all(named[position].name in original for position in part.files)
     }
     thinned = record.thinned or len(parts) < len(record.parts)
     return msgspec.structs.replace(record, index=index, files=named, parts=parts, thinned=thinned)
