@@ -42,8 +42,9 @@ def test_a_part_that_is_no_longer_tracked(folder):
     with tensorkeep.Run(folder) as run:
         run.track(model=network(1))
         run.resume()
-        with pytest.warns(UserWarning, match="has 'optimizer', which is not tracked now"):
+        with pytest.warns(tensorkeep.StateWarning) as caught:
             run.save(3)
+        assert ["'note'" in str(caught[0].message), "'optimizer'" in str(caught[1].message)] == [True, True]
         run.save(4)
 
 

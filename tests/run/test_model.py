@@ -71,9 +71,11 @@ class Training(RuleBasedStateMachine):
         return [save for save in self.saves if not save.is_deleted]
 
     def best(self):
+        """None if that depends on whether retention has kept a checkpoint that it was free to remove."""
         line = ancestors(self.living[-1])
-        scored = [save for save in self.living if save in line and save.score is not None and not save.may_be_gone]
-        return min(scored, key=lambda save: save.score, default=None)
+        scored = [save for save in self.living if save in line and save.score is not None]
+        best = min(scored, key=lambda save: save.score, default=None)
+        return None if best is None or best.may_be_gone else best
 
     def required(self):
         """What both the folder and the mirror must hold."""
@@ -157,7 +159,7 @@ class Training(RuleBasedStateMachine):
             self.check(self.folder)
             assert self.run.latest.metrics["serial"] == self.living[-1].serial
             if self.best():
-                assert self.run.best.metrics["loss"] <= self.best().score
+                assert self.run.best.metrics["serial"] == self.best().serial
 
     # The operations
 
@@ -198,6 +200,7 @@ class Training(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
         self.open(chosen.step if in_empty_folder else chosen.source.rpartition("@")[2])
         assert self.head.serial == chosen.metrics["serial"]
+        self.observe()
         self.save([score])
 
     @rule(number=PICK, name=st.sampled_from(["p", "q"]))

@@ -159,7 +159,7 @@ def test_used_objects_lose_their_stale_gradients_and_half_used_scaler(folder):
     used["scaler"].scale(used["model"].a.weight.sum()).backward()
     used["scaler"].unscale_(used["optimizer"])
     resumed(folder, saved, used)
-    assert used["model"].a.weight.grad is None and used["scaler"].get_scale() == 8
+    assert not used["model"].a.weight.grad.any() and used["scaler"].get_scale() == 8
     assert_same(used["optimizer"].state_dict(), saved["optimizer"].state_dict())
     used["scaler"].scale(used["model"].a.weight.sum()).backward()
     used["scaler"].unscale_(used["optimizer"])  # raises if the scaler remembers the first

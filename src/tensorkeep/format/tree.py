@@ -11,6 +11,7 @@ from tensorkeep.errors import DamagedError
 
 MAX_DEPTH = 100
 MAX_DIMENSIONS = 64
+SUBCLASS_CONTEXT = "__tensor_flatten__"
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
@@ -35,6 +36,8 @@ class Array(_Branch, tag="array", gc=False):
     grad: bool = False
     shard: Count | None = None
     """Its number among the arrays that are split over ranks."""
+    transposed: bool = False
+    """The tensor lay in memory column by column. That decides the last bits of its products."""
 
 
 class Text(_Branch, tag="text", gc=False):
@@ -69,7 +72,7 @@ class State(_Branch, tag="state"):
     parameters: list[tuple[str | None, str, Shape]] | None = None
     """For an optimizer: each parameter's name, dtype and shape."""
     settings: dict[str, str] | None = None
-    """For an optimizer: what it was made with. For a module: the order of DDP's buckets."""
+    """For an optimizer: what it was made with. For a module: the order of DDP's buckets. Otherwise: the class."""
     config: Node = None
     """For a bundle: what it is built from."""
 
@@ -114,11 +117,21 @@ def fields(node: Node) -> dict[str, Node]:
     return dict(children(node)) if isinstance(node, Entries) else {}
 
 
+def is_subclass_node(node: Node) -> bool:
+    """Whether this is an instance of a tensor subclass, which is stored as the plain tensors inside it."""
+    return isinstance(node, Entries) and node.kind == "object" and node.keys[-1:] == [SUBCLASS_CONTEXT]
+
+
+def is_composite(node: Node) -> bool:
+    """Whether this is one tensor that is stored as several."""
+    return (isinstance(node, Entries) and node.kind in ("sparse", "quantized")) or is_subclass_node(node)
+
+
 def stored_shape(node: Node) -> tuple[int, ...] | None:
     """None if the node is no tensor."""
     if isinstance(node, Array) and node.kind in ("tensor", "parameter", "ndarray"):
         return node.shape
-    if isinstance(node, Entries) and node.kind in ("sparse", "quantized"):
+    if is_composite(node):
         return tuple(getattr(fields(node)["shape"], "items", ()))
     return None
 

@@ -59,16 +59,15 @@ def replaced_parts(tracked: Mapping[str, Any], added: Mapping[str, Any]) -> list
     ]
 
 
-def dropped_parts(resumed: Collection[str], saved: Collection[str], source: str) -> list[Warning]:
+def dropped_parts(resumed: Collection[str], saved: Collection[str], source: str, *, is_break: bool) -> list[Warning]:
     dropped = [name for name in resumed if name not in saved]
     if not dropped:
         return []
-    return [
-        StateWarning(
-            f"{source} has {choices(dropped)}, which is not tracked now. It was not restored, and later "
-            f"checkpoints will lack it. {_KEPT}"
-        )
-    ]
+    message = (
+        f"{source} has {choices(dropped)}, which is not tracked now. It was not restored, and later checkpoints will "
+        "lack it."
+    )
+    return [StateWarning(f"{message} {_KEPT}" if is_break else message)]
 
 
 def _share_state(old: Any, new: Any) -> bool:

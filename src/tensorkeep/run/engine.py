@@ -28,7 +28,7 @@ from tensorkeep.run.fallback import Fallback, on_all_ranks
 from tensorkeep.run.journal import Journal
 from tensorkeep.run.lock import Hold, lock_run
 from tensorkeep.run.options import Options
-from tensorkeep.run.parts import capture, live_parts, with_history
+from tensorkeep.run.parts import capture, user_parts, with_history
 from tensorkeep.run.ranks import Ranks, connect
 from tensorkeep.run.restoring import Restoration
 from tensorkeep.run.retrying import Outage, may_pass
@@ -40,6 +40,8 @@ from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
 from tensorkeep.sources.resolve import read_catalog
 from tensorkeep.sources.stored import InRun
+from tensorkeep.state.audit import Audit
+from tensorkeep.state.capture import Capture
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.locations import Location, open_storage
@@ -70,6 +72,7 @@ class Engine:
         self.journal = Journal()
         self.signals = SignalWatch(options.signals)
         self._saver = Saver(self.storage, options, self.state)
+        self._audit = Audit()
         self._background = Background(self.storage)
         self._buffer, self._spare_buffer = SnapshotBuffer(), SnapshotBuffer()
         self._job: SaveJob | None = None
@@ -121,16 +124,17 @@ class Engine:
             state.is_attached = False
             raise
         state.has_resumed, state.is_partly_filled, state.is_break = True, False, False
+        self._audit.begin(parts, has_resumed=restored is not None)
         warnings = fallback.warnings
         if restored is None:
             self._continue_from(None)
             self._saver.writer.start_from_restore(())
-            state.resumed_from, state.resumed_parts, state.step = None, (), 0
+            state.resumed_from, state.resumed_parts, state.step = None, {}, 0
         else:
             opened = restored.opened
             self._continue_from(opened.entry.record)
             self._saver.writer.start_from_restore(opened.fetcher.verified)
-            state.resumed_from, state.resumed_parts = Checkpoint._of(opened.afresh()), live_parts(opened.tree)
+            state.resumed_from, state.resumed_parts = Checkpoint._of(opened.afresh()), user_parts(opened.tree)
             state.step = state.saved_step = opened.entry.record.step
             self.journal = Journal(restored.history, state.step)
             if self.leads:
@@ -139,8 +143,7 @@ class Engine:
             state.is_break = bool(changed)
             warnings = [*changed, *warnings, *restored.plan.warnings]
         # These come last, since the user may have made warnings raise.
-        for warning in warnings:
-            warn(warning)
+        _warn_all(warnings)
         return state.step
 
     def first_sound(
@@ -182,7 +185,9 @@ class Engine:
         with self._lock() as lock:
             self._check_may_save(step, parts, extra)
             state.step = max(state.step, step)
-            draft = capture(parts, extra)
+            encoder = Capture(for_resume=True)
+            draft = capture(parts, extra, encoder)
+            warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
             scores, history = self.journal.for_save(step, metrics or {})
             draft = with_history(draft, history if self.leads else None)
             job = SaveJob(
@@ -202,6 +207,13 @@ class Engine:
                     self._run(job)
             else:
                 self._submit(job, lock.again())
+        _warn_all(warnings)
+
+    def rehearse(self, parts: Mapping[str, Any]) -> None:
+        """Unless there has been a save, warn now of what the first one would. Collective, since `state_dict` may be."""
+        if not (self.state.has_saved or self.state.has_rehearsed):
+            self.state.has_rehearsed = True
+            _warn_all(self._audit.rehearse(parts))
 
     def save_values(self, step: int, parts: Mapping[str, Any], *, pin: str, overtake: bool = False) -> None:
         """Save a checkpoint that a framework has put together, in the background, and add nothing to it.
@@ -215,9 +227,11 @@ class Engine:
             if not self.state.is_attached:
                 self._attach()
             buffer = self._spare_buffer if overtake else self._buffer
-            draft = buffer.freeze(LenientCapture().draft(dict(parts)))
+            encoder = LenientCapture()
+            draft = buffer.freeze(encoder.draft(dict(parts)))
             self.state.has_saved = True
             self._submit(SaveJob(draft, Record(step=step, time=time.time(), pin=pin)), lock.again())
+        _warn_all(self._audit.review_values(encoder))
 
     def finish_save(self) -> None:
         """Wait for the save in flight. If it has failed, try it once more, or let that pass if `retry_for` allows."""
@@ -229,9 +243,8 @@ class Engine:
 
     def note_break(self, warnings: Sequence[Warning]) -> None:
         """Each warning says that the next save does not go on from the trained state, which must then not be pruned."""
-        for warning in warnings:
-            self.state.is_break = True
-            warn(warning)
+        self.state.is_break |= bool(warnings)
+        _warn_all(warnings)
 
     def after_saves(self, job: Callable[[], None]) -> None:
         """Do this in the background once the saves so far are durable. It is not done if one of them fails."""
@@ -414,9 +427,12 @@ class Engine:
         unknown = [name for name in state.policy.thin_to or () if name not in names]
         if unknown and not state.has_saved:
             raise ValueError(f"thin_to names {choices(unknown)}, but the parts are {choices(names)}.")
-        resumed_parts, state.resumed_parts = state.resumed_parts, ()
+        resumed, state.resumed_parts = state.resumed_parts, {}
         if state.resumed_from:
-            warnings += dropped_parts(resumed_parts, names, state.resumed_from.source)
+            source = state.resumed_from.source
+            warnings += dropped_parts([name for name in resumed if resumed[name]], names, source, is_break=True)
+            # A plain value may have been saved with `state=`, for that checkpoint alone.
+            _warn_all(dropped_parts([name for name in resumed if not resumed[name]], names, source, is_break=False))
         if parts and state.parent and is_first:
             warnings += missing_resume(place, state.parent.step)
         self.note_break(warnings)
@@ -488,3 +504,8 @@ class Engine:
         """If this fails, the next save or `wait` tries again. Only rank 0 would know of a failure here."""
         with contextlib.suppress(CheckpointError):
             self._saver.write_late_metrics()
+
+
+def _warn_all(warnings: Sequence[Warning]) -> None:
+    for warning in warnings:
+        warn(warning)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.format.record import HISTORY_PART, RNG_PART, Record
+from tensorkeep.format.record import HISTORY_PART, RNG_PART, Record, is_reserved
 from tensorkeep.format.tree import Node, State, dict_node, fields
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
@@ -14,7 +14,7 @@ from tensorkeep.state.tracking import check_part_names
 from tensorkeep.values.encode import Encoder
 
 
-def capture(tracked: Mapping[str, Any], extra: Mapping[str, Any] | None) -> Draft:
+def capture(tracked: Mapping[str, Any], extra: Mapping[str, Any] | None, encoder: Capture | None = None) -> Draft:
     """The tracked objects, the values of `state=`, and the global generators."""
     if extra is not None and not isinstance(extra, Mapping):
         raise TypeError(f"state= is a dict of parts, such as {{'model': ...}}, not a {type(extra).__name__}.")
@@ -25,7 +25,7 @@ def capture(tracked: Mapping[str, Any], extra: Mapping[str, Any] | None) -> Draf
         raise ValueError(f"{sorted(twice)} are tracked, and in state= too. Leave them out of one.")
     if not tracked and not extra:
         raise ValueError("There is nothing to save. Call track(model=...) first, or pass state=.")
-    return Capture().draft({**tracked, **extra, RNG_PART: generators.global_state()})
+    return (encoder or Capture()).draft({**tracked, **extra, RNG_PART: generators.global_state()})
 
 
 def with_part(draft: Draft, name: str, part: Draft) -> Draft:
@@ -43,9 +43,9 @@ def about_part(config: Node, provenance: Node, parent: Record | None, first_pare
     return dict_node({"config": config, "provenance": dict_node(fields(provenance) | lineage)})
 
 
-def live_parts(tree: Node) -> list[str]:
-    """The parts that were live objects, as against plain values."""
-    return [name for name, node in fields(tree).items() if isinstance(node, State)]
+def user_parts(tree: Node) -> dict[str, bool]:
+    """For each part, whether it was a live object, as against a plain value."""
+    return {name: isinstance(node, State) for name, node in fields(tree).items() if not is_reserved(name)}
 
 
 def _reference_to(record: Record | None) -> Node:

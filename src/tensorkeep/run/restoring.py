@@ -95,6 +95,8 @@ class Restoration:
         self.partly_filled.update(restored.parts)
         try:
             restored.plan.apply()
+        except MismatchError:
+            raise
         except Exception as error:
             source = restored.opened.source
             raise MismatchError(f"A tracked object refused its state from {source}: {error!r}") from error

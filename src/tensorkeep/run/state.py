@@ -1,6 +1,5 @@
 """What an engine knows of its run and of the training."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorkeep.format.record import Policy, Record
@@ -24,13 +23,14 @@ class EngineState:
     before_break: list[str] = field(default_factory=list)
     """What the next record says of the checkpoints from before the most recent break."""
     resumed_from: Checkpoint | None = None
-    resumed_parts: Sequence[str] = ()
-    """The live objects that the resumed checkpoint has, until the first save after it."""
+    resumed_parts: dict[str, bool] = field(default_factory=dict)
+    """The parts of the resumed checkpoint, and whether each was a live object, until the first save after it."""
     is_partly_filled: bool = False
     """A restore has changed some of the live objects and then failed."""
     has_resumed: bool = False
     has_saved: bool = False
     has_trained: bool = False
+    has_rehearsed: bool = False
     is_break: bool = False
     """The next save does not go on from the trained state, or has another config. It belongs to the training thread."""
     step: int = 0

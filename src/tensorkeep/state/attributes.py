@@ -60,6 +60,12 @@ def is_selected(selection: Attributes, name: str) -> bool:
     return any(fnmatch.fnmatchcase(name, _first_name(pattern)) for pattern in selection._only)
 
 
+def excludes(selection: Attributes, dotted_name: str) -> bool:
+    """Whether `exclude` names this path, or something that it leads through."""
+    patterns = [variant for pattern in selection._exclude for variant in (pattern, f"{pattern}.*")]
+    return any(fnmatch.fnmatchcase(dotted_name, pattern) for pattern in patterns)
+
+
 def describe_unknown_names(selection: Attributes) -> str | None:
     """A complaint about the patterns in `only` that match nothing, since a misspelt one would silently save nothing."""
     if selection._only is None:
@@ -92,9 +98,13 @@ def _all_attributes(obj: object) -> dict[str, Any]:
     if isinstance(obj, BundleBase):
         return without_config(attributes_of(obj))
     if isinstance(obj, torch.nn.Module):
-        own = {name: value for name, value in vars(obj).items() if name not in _module_internals()}
-        return private_torch.registered_members(obj) | own
+        return private_torch.registered_members(obj) | plain_attributes(obj)
     return attributes_of(obj)
+
+
+def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    internals = _module_internals()
+    return {name: value for name, value in vars(module).items() if name not in internals}
 
 
 @functools.cache

@@ -12,15 +12,17 @@ import torch
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.format.tree import Array, Entries, Node, State
+from tensorkeep.format.tree import Array, Entries, Node, Path, State
 from tensorkeep.state import attributes, generators, graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
+from tensorkeep.state.held import Holder, taken_along
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
+from tensorkeep.state.metrics import add_running_state, is_group_of_metrics
 from tensorkeep.state.optimizers import describe_parameters, local_optimizer, settings_of
-from tensorkeep.state.wrappers import ParameterNames, unwrapper
+from tensorkeep.state.wrappers import ParameterNames, has_text_keys, unwrapper
 from tensorkeep.tensors import private_torch
-from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class
+from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, has_custom_encoding
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 from tensorkeep.values.encode import Encoder
 from tensorkeep.values.settings import config_node
@@ -33,14 +35,22 @@ _DATA_SEARCH = graph.Search(lambda value: type(value) in _DATA_CONTAINERS, max_d
 class Capture(Encoder):
     """An encoder that also takes live objects, and the helper objects and code inside them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_resume: bool = False) -> None:
         super().__init__()
+        self.notes_layouts = for_resume
         self.watch = "nan"  # A tensor outside any module may be a mask, in which infinity is normal.
         self._names = ParameterNames()
         self._optimizers: list[tuple[State, torch.optim.Optimizer]] = []
         self._inside_live_object = False
         self._excludable_path: tuple[str, ...] | None = None
         """The attribute names by which the user could exclude what is being encoded, for an error to suggest."""
+        self._holders: list[Holder] = []
+        """The modules and optimizers met so far in the innermost object that is stored by its attributes."""
+        self.met: dict[Path, Any] = {}
+        """The live objects, and the first instance of each of the user's classes, by path."""
+        self.excluded: list[Any] = []
+        """Live objects that the user has chosen to leave out."""
+        self._met_classes: set[type] = set()
 
     def draft(self, value: Any) -> Draft:
         draft = super().draft(value)
@@ -53,6 +63,11 @@ class Capture(Encoder):
     def is_plain(self, cls: type) -> bool:
         return class_kind(cls) is None
 
+    def _meet_instance(self, value: Any, *below: str) -> None:
+        if type(value) not in self._met_classes:
+            self._met_classes.add(type(value))
+            self.met[(*map(str, self.path), *below)] = value
+
     def tensor(self, tensor: torch.Tensor) -> Node:
         if tensor.requires_grad:
             self._names.add_tensor(self._path_text(), tensor)
@@ -63,6 +78,8 @@ class Capture(Encoder):
 
         Other helpers are restored in place. These cannot be, because a fresh object's buffer is empty.
         """
+        if value and (describe_class(type(value[0])) or is_plain_helper(value[0])) and not self.inside_subclass:
+            self._meet_instance(value[0], "0")
         if self._inside_live_object and _is_buffer_of_records(value):
             name = class_name(type(value[0]))
             records = (Opaque(name, attributes_of(item)) for item in value)
@@ -70,7 +87,13 @@ class Capture(Encoder):
         return super().sequence(value)
 
     def instance(self, value: Any) -> Node:
-        kind = None if _has_custom_encoding(value) else kind_of(value)
+        if self.inside_subclass:
+            return super().instance(value)
+        kind = None if has_custom_encoding(value) else kind_of(value)
+        if kind:
+            self.met[tuple(map(str, self.path))] = value
+        elif describe_class(type(value)) or is_helper(value):
+            self._meet_instance(value)
         if kind == "generator":
             return State(kind, self.encode(generators.state_of(value)))
         if isinstance(value, BundleBase):
@@ -114,6 +137,8 @@ class Capture(Encoder):
         self._inside_live_object, self.watch = outer
 
     def _state_dict(self, live: Any, kind: Kind) -> State:
+        if kind in ("module", "optimizer"):
+            self._holders.append((tuple(self.path), live))
         if kind == "module":
             return self._module(live)
         if kind == "optimizer":
@@ -121,18 +146,23 @@ class Capture(Encoder):
             node = State(kind, self.encode(optimizer.state_dict()))
             self._optimizers.append((node, optimizer))
             return node
-        return State(kind, self.encode(live.state_dict()))
+        return State(kind, self.encode(live.state_dict()), settings={"class": class_name(type(live))})
 
     def _module(self, module: torch.nn.Module) -> State:
         self._names.add_module(self._path_text(), module)
+        state = module.state_dict()
+        if not has_text_keys(state):
+            return State("module", self.encode(state))
+        if is_group_of_metrics(module):
+            add_running_state(module, state)
         unwrap = unwrapper(module)
-        node = self.encode(_with_unwrapped_keys(module.state_dict(), unwrap))
+        node = self.encode(_with_unwrapped_keys(state, unwrap))
         assert isinstance(node, Entries)
         saved = dict(zip(node.keys, node.values, strict=True))
         for name, parameter in module.named_parameters():
-            array = saved.get(unwrap(name))
-            if isinstance(array, Array):
-                self.mark_parameter(array, parameter)
+            stored = saved.get(unwrap(name))
+            if isinstance(stored, Array):
+                self.mark_parameter(stored, parameter)
         return State("module", node, settings=bucket_orders(module))
 
     def _attributes(self, selection: Attributes, attribute_path: tuple[str, ...] | None) -> State:
@@ -149,6 +179,7 @@ class Capture(Encoder):
         was_active = id(selection.obj) in self.active
         self.active.add(id(selection.obj))
         node = Entries("dict", [], [])
+        outer_holders, self._holders = self._holders, []
         with self._in_live_object():
             for name, value in attributes.selected(selection).items():
                 if is_code(value):
@@ -159,24 +190,33 @@ class Capture(Encoder):
                 node.keys.append(name)
                 node.values.append(self._attribute(selection, name, value, inner_path))
                 self.path.pop()
+            self._add_held_objects(selection, node)
+        self._holders = outer_holders
         if not was_active:
             self.active.discard(id(selection.obj))
         self._excludable_path = outer_path
         config = config_node(selection.obj.config) if isinstance(selection.obj, BundleBase) else None
-        return State("attributes", node, config=config)
+        # Only an object that is stored whole can be built anew.
+        is_whole = node.keys == list(attributes_of(selection.obj))
+        settings = {"class": class_name(type(selection.obj))} if is_whole else None
+        return State("attributes", node, settings=settings, config=config)
+
+    def _add_held_objects(self, selection: Attributes, node: Entries) -> None:
+        holders = [(path[len(self.path) :], holder) for path, holder in self._holders]
+        for name, held in taken_along(selection, holders).items():
+            if attributes.excludes(selection, name):
+                self.excluded.append(held)
+            elif id(held) not in self.active:
+                node.keys.append(name)
+                node.values.append(self.child(name, held))
 
     def _attribute(self, selection: Attributes, name: str, value: Any, attribute_path: tuple[str, ...] | None) -> Node:
         if is_plain_helper(value) and id(value) not in self.active:
+            self._meet_instance(value)
             return self._attributes(attributes.nested_selection(selection, name, value), attribute_path)
         if _has_unstorable_factory(value):
             return self.encode(dict(value))  # The restore is in place, so the live dict keeps its factory.
         return self.encode(value)
-
-
-def _has_custom_encoding(value: Any) -> bool:
-    """Whether the user has registered its class with `encode=`, which then takes the place of its state dict."""
-    described = describe_class(type(value))
-    return described is not None and described[0] == "custom"
 
 
 def _has_unstorable_factory(value: Any) -> bool:

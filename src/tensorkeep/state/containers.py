@@ -12,6 +12,7 @@ import msgspec
 import torch
 
 from tensorkeep.format.tree import Entries, Items, Node, Path, arrays
+from tensorkeep.state.keys import live_spellings
 from tensorkeep.state.kinds import NAMESPACES, has_settable_fields, kind_of
 from tensorkeep.state.plan import Plan
 from tensorkeep.values import classes
@@ -52,6 +53,7 @@ class ContainerRestore:
         if node.kind in _DICTS and isinstance(live, dict):
             entries = self._entries(live, node, path, in_place)
             value = MAPPINGS[node.kind](entries, decoder.value(node.extra))
+            decoder.note_keys(value, node)
         elif stores_fields(node, live):
             return self._restore_fields(live, node, path, in_place)
         elif node.kind == "namedtuple" and hasattr(live, "_asdict"):
@@ -84,7 +86,7 @@ class ContainerRestore:
         return live
 
     def _entries(self, current: dict[Any, Any], node: Entries, path: Path, in_place: bool) -> dict[Any, Any]:
-        keys = [self._plan.decoder.value(key) for key in node.keys]
+        keys = live_spellings(map(self._plan.decoder.value, node.keys), current)
         remedy = "Track it as a part of its own, and name that in missing_ok."
         require_saved(self._plan, current, set(keys), path, remedy)
         return {

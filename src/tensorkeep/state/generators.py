@@ -1,14 +1,10 @@
 """Random number generators: the user's own, and the global ones that every checkpoint of a run holds."""
 
-import functools
 import random
 from typing import Any
 
 import numpy as np
 import torch
-
-from tensorkeep.format.tree import Node, Path, State, unwrap
-from tensorkeep.state.plan import Plan
 
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 
@@ -65,19 +61,8 @@ def blank_for(state: Any) -> Any:
     return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
 
 
-def plan_generator(plan: Plan, live: Any, node: Node, path: Path) -> None:
-    state = plan.decoder.load(unwrap(node))
-    try:
-        set_state(blank_like(live), state)
-    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
-        lines = [f"the saved state is another generator's ({error})"]
-        raise plan.mismatch(path, lines, "Use the sort that was saved.") from None
-    plan.later(functools.partial(set_state, live, state))
-
-
-def new_generator(plan: Plan, node: State) -> Any:
-    """For an attribute that is None in a fresh object, because its generator is created on first use."""
-    state = plan.decoder.load(node.state)
+def new_generator(state: Any) -> Any:
+    """For a place that is empty in a fresh object, because its generator is created on first use."""
     generator = blank_for(state)
     set_state(generator, state)
     return generator

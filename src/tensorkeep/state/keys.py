@@ -2,8 +2,9 @@
 
 import fnmatch
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.state.wrappers import strip_wrappers
@@ -78,6 +79,19 @@ def pair_keys(stored: Iterable[str], live: Sequence[str], matching: Matching) ->
     changed = {key: name for name, key in pairs.items() if names[key] != plain[key]}
     missing = [name for name in wanted if name not in pairs]
     return Pairing(pairs, changed, missing, unexpected=offered, skipped=skipped)
+
+
+def live_spellings(stored: Iterable[Any], live: Collection[Any]) -> list[Any]:
+    """The keys of a plain dict, each as the live dict spells it if the two differ only by wrappers."""
+    stored = list(stored)
+    unmatched = {_bare(key): key for key in set(live).difference(stored) if type(key) is str}
+    if not unmatched:
+        return stored
+    return [unmatched.pop(_bare(key), key) if type(key) is str and key not in live else key for key in stored]
+
+
+def _bare(key: str) -> str:
+    return _strip_module(strip_wrappers(key))
 
 
 def suggest_rename(stored: Iterable[str], live: Iterable[str]) -> dict[str, str] | None:

@@ -10,16 +10,30 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import MismatchError, UsageWarning, choices
-from tensorkeep.format.tree import Array, Entries, Node, Path, State, Text, fields, stored_shape, unwrap
+from tensorkeep.errors import MismatchError, UsageWarning, bullet_lines, choices
+from tensorkeep.format.tree import (
+    Array,
+    Entries,
+    Node,
+    Path,
+    State,
+    Text,
+    fields,
+    is_subclass_node,
+    stored_shape,
+    unwrap,
+)
 from tensorkeep.state.buckets import replay_bucket_orders
-from tensorkeep.state.hooks import rehearse_load
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
-from tensorkeep.state.plan import MODULES, Merge, Plan, is_tensor_node, live_identity
+from tensorkeep.state.own_loading import load_leniently, overrides_loading, rehearse_load
+from tensorkeep.state.plan import MODULES, Merge, Plan, is_custom, is_tensor_node, live_identity, zero_gradient
 from tensorkeep.state.report import LoadReport
-from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, same_bytes
-from tensorkeep.state.wrappers import unwrapper
+from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
+from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, no_memory, same_value
+from tensorkeep.state.wrappers import all_named_parameters, unwrapper
 from tensorkeep.tensors import memory, private_torch
+from tensorkeep.tensors.shards import is_sharded
+from tensorkeep.tensors.subclasses import subclass_in
 from tensorkeep.values import atoms
 
 
@@ -44,6 +58,9 @@ class _ModuleRestore:
         self.name_of = unwrapper(module)
         self.live_keys = {self.name_of(key): key for key in self.live}
         """The live key for each name."""
+        self.has_own_method = overrides_loading(module)
+        self.rebuilt_keys: list[str] = []
+        """The live keys of the tensor subclasses that are left to their own `copy_`."""
 
     def prepare(self, merge: Merge) -> LoadReport:
         pairing = self._pair_keys()
@@ -51,32 +68,55 @@ class _ModuleRestore:
         pairs, misfits = self._compare_shapes(pairing, report)
         # A name is not missing if its tensor is tied to one that is loaded.
         filled = {self._identity(name) for name in pairs}
-        report.missing.extend(name for name in pairing.missing if self._identity(name) not in filled)
+        tied = {name for name in pairing.missing if self._identity(name) in filled}
+        report.missing.extend(name for name in pairing.missing if name not in tied)
 
-        hooks_accept = False
+        module_accepts = False
         if misfits or report.missing or report.unexpected:
-            hooks_accept = self._ask_hooks(pairs, pairing, report)
-        self._refuse_what_does_not_fit(pairing, {} if hooks_accept else misfits, report)
+            module_accepts = self._ask_module(pairs, pairing, misfits, report)
+        self._refuse_what_does_not_fit(pairing, {} if module_accepts else misfits, report)
+        if misfits:
+            reshaped = (p for key, p in all_named_parameters(self.module) if self.name_of(key) in misfits)
+            self.plan.reshaped.update(map(id, reshaped))
 
         state = self._empty_state_dict(pairs)
         for name, stored_key in pairing.unexpected.items():
-            if hooks_accept and name not in report.unexpected:  # A hook consumes this key.
+            if module_accepts and name not in report.unexpected:  # The module's own code consumes this key.
                 state[self._live_key_for_unknown(name)] = self.plan.decoder.value(self.stored[stored_key])
         state.update(self._paired_values(pairs, misfits, merge, report))
-        self.plan.later(functools.partial(self._load, state), MODULES)
-
         loaded = pairs.keys() | (set(pairing.missing) - set(report.missing))
         report.loaded.extend(name for name in self.live_keys if name in loaded)
+        if self.has_own_method:  # It may insist on every key, so those that stay are given their live values.
+            staying = [*report.missing, *report.skipped, *(name for name in pairing.missing if name in tied)]
+            state.update({key: self.live[key] for key in map(self.live_keys.get, staying) if key})
+        self.plan.later(functools.partial(self._load, state, report), MODULES)
         return report
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any], report: LoadReport) -> None:
         # Most tensors have been filled by now, and `state` holds the live tensors themselves. Copying one onto itself
         # costs nothing, and this call lets hooks and version upgrades run.
-        self.module.load_state_dict(state, strict=False)
+        offered = dict(state)
+        leftovers = load_leniently(self.module, state)
+        self._check_that_taken(offered, [*leftovers.unexpected, *self.rebuilt_keys], report)
         if self.plan.same_ranks and isinstance(self.node, State) and self.node.settings:
             replay_bucket_orders(self.module, self.node.settings)
         if self.plan.resuming:
-            self.module.zero_grad(set_to_none=True)
+            for parameter in self.module.parameters():
+                zero_gradient(parameter)
+
+    def _check_that_taken(self, offered: dict[str, Any], doubtful: list[str], report: LoadReport) -> None:
+        """A module may refuse a key of its own state dict. That does no harm if it holds the saved value anyway."""
+        doubtful = [key for key in dict.fromkeys(doubtful) if key in offered]
+        now = self.module.state_dict() if doubtful else {}
+        refused = [self.name_of(key) for key in doubtful if key not in now or not same_value(now[key], offered[key])]
+        if refused and self.matching.strict:
+            advice = "Build the model as it was saved" if self.plan.resuming else "Pass strict=False to do without them"
+            raise MismatchError(
+                f"{type(self.module).__name__}.load_state_dict does not take these from {self.plan.contents.place}, "
+                f"and its own values differ:{bullet_lines(refused)}\n{advice}."
+            )
+        report.loaded[:] = [name for name in report.loaded if name not in refused]
+        report.unexpected.extend(refused)
 
     def _is_weight(self, name: str) -> bool:
         """Whether this is a parameter or buffer with a shape, and not extra state or a lazy module's placeholder."""
@@ -110,10 +150,10 @@ class _ModuleRestore:
         pairs = dict(pairing.pairs)
         misfits = {}
         for name, stored_key in pairing.pairs.items():
-            if not self._is_weight(name):
-                continue
             node = self.stored[stored_key]
-            saved, live = stored_shape(node), tuple(self.live[self.live_keys[name]].shape)
+            if not self._is_weight(name) or is_custom(node):
+                continue
+            saved, live = stored_shape(node), local_shape(self.live[self.live_keys[name]])
             if saved == live:
                 continue
             action = self.matching.on_mismatch(name)
@@ -130,8 +170,8 @@ class _ModuleRestore:
                 misfits[name] = f"saved {saved}, live {live}"
         return pairs, misfits
 
-    def _ask_hooks(self, pairs: dict[str, str], pairing: Pairing, report: LoadReport) -> bool:
-        """Whether the module has load hooks that accept the shapes. The keys that they settle leave the report."""
+    def _ask_module(self, pairs: dict[str, str], pairing: Pairing, misfits: dict[str, str], report: LoadReport) -> bool:
+        """Whether the module's own code accepts the shapes. The keys that it settles leave the report."""
         offered = {self.live_keys[name]: key for name, key in pairs.items() if name not in report.resized}
         offered |= {self._live_key_for_unknown(name): key for name, key in pairing.unexpected.items()}
         state = self._empty_state_dict(pairs)
@@ -141,12 +181,12 @@ class _ModuleRestore:
                 state[live_key] = torch.empty(node.shape, dtype=atoms.torch_dtype(node.dtype), device="meta")
             else:
                 state[live_key] = self.live.get(live_key)
-        outcome = rehearse_load(self.module, state)
-        if outcome is None:
+        doubtful = map(self._live_key_for_unknown, [*misfits, *report.missing, *report.unexpected])
+        leftovers = rehearse_load(self.module, state, doubtful)
+        if leftovers is None:
             return False
-        missing_keys, unexpected_keys = outcome
-        missing = set(map(self.name_of, missing_keys))
-        unexpected = set(map(self.name_of, unexpected_keys))
+        missing = set(map(self.name_of, leftovers.missing))
+        unexpected = set(map(self.name_of, leftovers.unexpected))
         report.missing[:] = [name for name in report.missing if name in missing]
         report.unexpected[:] = [
             name for name in report.unexpected if name in unexpected or name.split(".")[0] in unexpected
@@ -204,20 +244,21 @@ class _ModuleRestore:
         return name
 
     def _empty_state_dict(self, pairs: dict[str, str]) -> Any:
-        """It carries the stored version of each submodule, which tells torch whether to upgrade that one's state."""
+        """It carries the version of each submodule, which tells torch whether to upgrade that one's state."""
         state: Any = collections.OrderedDict()
         entries = unwrap(self.node)
         assert isinstance(entries, Entries)
-        stored = self.plan.decoder.load(fields(entries.extra).get("_metadata"))
-        if not isinstance(stored, dict):
-            return state
-        stored = {prefix: _without_assign_flag(entry) for prefix, entry in stored.items()}
-        stored_prefixes = {name.rpartition(".")[0]: key.rpartition(".")[0] for name, key in pairs.items()}
         live_metadata = private_torch.metadata_of(self.live) or {}
+        stored = self.plan.decoder.load(fields(entries.extra).get("_metadata"))
+        stored_prefixes = {name.rpartition(".")[0]: key.rpartition(".")[0] for name, key in pairs.items()}
+        incomplete = {prefix for name in self.live_keys if name not in pairs for prefix in _prefixes(name)}
         metadata = {}
         for live_prefix, live_entry in live_metadata.items():
             name = self.name_of(live_prefix)
-            metadata[live_prefix] = stored.get(stored_prefixes.get(name, name), live_entry)
+            if isinstance(stored, dict):
+                metadata[live_prefix] = _without_assign_flag(stored.get(stored_prefixes.get(name, name), live_entry))
+            elif name not in incomplete:  # A submodule that lacks a key may be of an older version.
+                metadata[live_prefix] = live_entry
         private_torch.set_metadata(state, metadata)
         return state
 
@@ -227,18 +268,19 @@ class _ModuleRestore:
         """The value to pass to `load_state_dict` for each live key that has a stored one."""
         values = {}
         first_stored_keys: dict[object, str] = {}
+        planned: dict[str, torch.Tensor] = {}
         for name, stored_key in pairs.items():
             live_key = self.live_keys[name]
             node, live = self.stored[stored_key], self.live[live_key]
-            if not self._is_weight(name) or name in misfits:
+            if not self._is_weight(name) or name in misfits or is_custom(node):
                 values[live_key] = merge(live, node, (*self.path, name))
                 continue
             first_stored_key = first_stored_keys.setdefault(live_identity(live), stored_key)
             if first_stored_key == stored_key:
-                values[live_key] = self._plan_weight(name, node, live, report)
+                planned[first_stored_key] = self._plan_weight(name, node, live, report)
             else:  # This is another name of a tied weight, which is filled only once.
                 self._check_tie(first_stored_key, stored_key)
-                values[live_key] = live
+            values[live_key] = planned[first_stored_key]
         return values
 
     def _plan_weight(self, name: str, node: Node, live: torch.Tensor, report: LoadReport) -> torch.Tensor:
@@ -248,7 +290,21 @@ class _ModuleRestore:
         if name in report.resized:
             self.plan.later(functools.partial(copy_overlap, live, decode_on_host(self.plan, node)), MODULES)
             return live
-        if isinstance(node, Array) or live.is_meta:
+        if live.is_meta and not self.has_own_method:
+            raise no_memory(self.plan, (*self.path, name))
+        if is_subclass_node(node) or subclass_in(live) is not None:
+            if not self.has_own_method and bind_subclass(self.plan, node, live):
+                return live
+            if is_subclass_node(node) and subclass_in(live) is not None:
+                self.rebuilt_keys.append(self.live_keys[name])
+            return new_subclass(self.plan, node, live)
+        if self.has_own_method:  # It may reset the live tensors before it reads the values that it is given.
+            return (
+                self.plan.new_like(node, live)
+                if isinstance(node, Array) and is_sharded(live)
+                else decode_on_host(self.plan, node)
+            )
+        if isinstance(node, Array):
             fill_live(self.plan, node, live, (*self.path, name))
             return live
         return decode_on_host(self.plan, node)
@@ -259,7 +315,7 @@ class _ModuleRestore:
             return
         values = decode_on_host(self.plan, one), decode_on_host(self.plan, other)
         self.plan.read_new()
-        if not same_bytes(*values):
+        if not same_value(*values):
             lines = [f"{first} and {second} are one live tensor, but were saved with different values"]
             raise self.plan.mismatch(self.path, lines, f"Untie them, or call load_into with skip=[{second!r}].")
 
@@ -273,3 +329,9 @@ def _can_resize(saved: tuple[int, ...], live: tuple[int, ...], action: str | Non
 def _without_assign_flag(entry: dict[str, Any]) -> dict[str, Any]:
     """A load with `assign=True` leaves this flag in the metadata, and torch would obey it in our load too."""
     return {name: value for name, value in entry.items() if name != "assign_to_params_buffers"}
+
+
+def _prefixes(name: str) -> list[str]:
+    """The names of the submodules that lead to a key, beginning with the root's, which is empty."""
+    pieces = name.split(".")
+    return [".".join(pieces[:count]) for count in range(len(pieces))]

@@ -11,8 +11,21 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import ConfigChanged, bullet_lines
-from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, children, fields, path_text
-from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan, is_tensor_node
+from tensorkeep.format.tree import (
+    Array,
+    Entries,
+    Items,
+    Node,
+    Path,
+    State,
+    children,
+    fields,
+    is_subclass_node,
+    path_text,
+)
+from tensorkeep.state.in_place import keeping_identities
+from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan, is_tensor_node, lies_alike, zero_gradient
+from tensorkeep.state.subclasses import bind_subclass, new_subclass
 from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
@@ -86,7 +99,11 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
         if entry is None:
             continue
         description = descriptions[position] if descriptions else None
-        _check_shape(plan, optimizer, parameter, key, entry, description, path)
+        check = functools.partial(_check_shape, plan, optimizer, parameter, key, entry, description, path)
+        if id(parameter) in plan.reshaped:
+            plan.later(check, OPTIMIZERS)
+        else:
+            check()
         current = optimizer.state.get(parameter, {})
         state[key] = _parameter_state(plan, parameter, current, entry, (*path, "state"), merge)
         if description and description[1] == dtype_name(parameter.dtype):
@@ -133,9 +150,11 @@ def _parameter_state(
     for key, node in zip(entry.keys, entry.values, strict=True):
         name = plan.decoder.value(key)
         live = current.get(name)
-        if not (isinstance(node, Array) and is_tensor_node(node)):
+        if is_subclass_node(node):
+            values[name] = live if bind_subclass(plan, node, live) else new_subclass(plan, node, parameter)
+        elif not (isinstance(node, Array) and is_tensor_node(node)):
             values[name] = merge(live, node, (*path, str(name)))
-        elif isinstance(live, torch.Tensor) and node.tie is None and plan.bind(node, live):
+        elif isinstance(live, torch.Tensor) and _may_fill(node, live) and plan.bind(node, live):
             values[name] = live
         elif node.shape == () and node.device == "cpu" and (name == "step" or not parameter.is_cpu):
             # A counter stays on the host, where reading it does not wait for the GPU.
@@ -145,13 +164,20 @@ def _parameter_state(
     return values
 
 
+def _may_fill(array: Array, live: torch.Tensor) -> bool:
+    return array.tie is None and (not array.transposed or lies_alike(array, live))
+
+
 def _load(
     tracked: Any, state_dict: dict[str, Any], uncast: list[tuple[torch.Tensor, dict[Any, Any]]], resuming: bool
 ) -> None:
     """`uncast` has each parameter whose dtype is the saved one, with its state, which must then keep its dtypes."""
     optimizer = local_optimizer(tracked)
     # Newer versions of torch warn that they will stop casting, unless told what to do. `uncast` decides that here.
-    with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False):
+    with (
+        keeping_identities(optimizer),
+        getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False),
+    ):
         optimizer.load_state_dict(state_dict)
     for parameter, saved in uncast:
         _undo_casts(optimizer.state[parameter], saved)
@@ -159,10 +185,14 @@ def _load(
         for outer, inner in zip(tracked.param_groups, optimizer.param_groups, strict=True):
             outer.update((name, value) for name, value in inner.items() if name != "params")
     if resuming:
-        # After a resume at the end of an epoch, the scheduler rightly steps before the optimizer does.
-        private_torch.mark_as_stepped(tracked)
-        for parameter in parameters_of(tracked):
-            parameter.grad = None
+        finish_resume(tracked)
+
+
+def finish_resume(optimizer: torch.optim.Optimizer) -> None:
+    # After a resume at the end of an epoch, the scheduler rightly steps before the optimizer does.
+    private_torch.mark_as_stepped(optimizer)
+    for parameter in parameters_of(optimizer):
+        zero_gradient(parameter)
 
 
 def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:
@@ -170,7 +200,7 @@ def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:
     for name, value in saved.items():
         if name == "step" or name not in loaded:
             continue
-        if not torch.is_tensor(value) or loaded[name].dtype != value.dtype:
+        if not torch.is_tensor(value) or (loaded[name].dtype, type(loaded[name])) != (value.dtype, type(value)):
             loaded[name] = value
 
 

@@ -5,7 +5,6 @@ then carried out in three steps: `read_new` reads into new memory, `read_live` r
 and arrays, and `apply` makes the remaining changes, such as calls to `load_state_dict`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +13,12 @@ import torch
 
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
-from tensorkeep.format.tree import Array, Entries, Node, Path, State, path_text
+from tensorkeep.format.tree import Array, Entries, Node, Path, State, is_subclass_node, path_text
+from tensorkeep.state import generators
 from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import memory, shards
 from tensorkeep.tensors.fill import Fill, fill_tensors
+from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
 from tensorkeep.values import atoms, classes, ndarrays
 from tensorkeep.values.decode import Decoder
 
@@ -33,10 +34,31 @@ class LiveDecoder(Decoder):
 
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents, None)
-        self.live_classes: set[type] = set()
-        """Classes that the live objects already hold, which may be built without being registered."""
+        self.keyed_by_tensors: list[tuple[dict[Any, Any], Entries]] = []
+        """Dicts whose keys are copies so far, and may stand for live parameters."""
+
+    def value(self, node: Node) -> Any:
+        value = super().value(node)
+        if isinstance(value, dict):
+            self.note_keys(value, node)
+        return value
+
+    def allocate(self, array: Array, dtype: Any, device: Any) -> Any:
+        if not array.transposed or len(array.shape) < 2:
+            return super().allocate(array, dtype, device)
+        *batch, rows, columns = array.shape
+        return torch.empty((*batch, columns, rows), dtype=dtype, device=device).mT
+
+    def note_keys(self, mapping: dict[Any, Any], node: Node) -> None:
+        if isinstance(node, Entries) and any(isinstance(key, Array) for key in node.keys):
+            self.keyed_by_tensors.append((mapping, node))
 
     def state(self, node: State) -> Any:
+        name = classes.stored_class(node)
+        if name:
+            return self.builder("object", name, node)(self.value(node.state))
+        if node.kind == "generator":
+            return generators.new_generator(self.load(node.state))
         remedy = "Create it before resuming"
         if node.kind == "attributes":
             remedy += ", or give its class to tensorkeep.register in the script that saves"
@@ -44,13 +66,14 @@ class LiveDecoder(Decoder):
             f"{self.where(node)} is the state of an object that is not there", f" {remedy}."
         )
 
-    def builder(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
-        found = classes.find_class(name, self.live_classes)
-        if found:
-            return functools.partial(classes.build, found, kind)
+    def stand_in(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
         remedy = f"Call tensorkeep.register({name.rpartition('.')[2]}) before resuming"
         if kind == "reference":
             remedy = "Files hold no code, so put it in place before resuming"
+        elif is_subclass_node(node):
+            remedy = "Import that class before resuming"
+        elif isinstance(node, State):
+            remedy = f"Create it before resuming, or call tensorkeep.register({name.rpartition('.')[2]})"
         raise MismatchError.before_any_change(
             f"{self.where(node)} is a {name}, which the live object does not hold", f" {remedy}."
         )
@@ -66,6 +89,8 @@ class Plan:
         self.warnings: list[Warning] = []
         self.same_ranks = False
         """Whether every rank that saved is restoring now, so that the plan may use collective operations."""
+        self.reshaped: set[int] = set()
+        """The ids of the parameters to which their module's own loading will give another shape."""
         self.touched = False
         """Whether any live object has been changed."""
         self._changes: list[tuple[int, Callable[[], object]]] = []
@@ -108,7 +133,7 @@ class Plan:
         return True
 
     def _bind_tensor(self, array: Array, live: torch.Tensor) -> bool:
-        if memory.dtype_name(live.dtype) != array.dtype:
+        if memory.dtype_name(live.dtype) != array.dtype or subclass_in(live) is not None:
             return False
         if shards.is_sharded(live):
             local, box = shards.local_share(live)
@@ -124,7 +149,7 @@ class Plan:
         sharded = shards.is_sharded(template)
         same_shape = not torch.nn.parameter.is_lazy(template) and tuple(template.shape) == array.shape
         # A tied array is left to the decoder, which makes one tensor for all its names.
-        can_copy_layout = same_shape and (sharded or (is_dense(template) and array.tie is None))
+        can_copy_layout = same_shape and (sharded or (lies_alike(array, template) and array.tie is None))
         if not can_copy_layout:
             tensor: torch.Tensor = self.decoder.tensor(array, template.device)
             return tensor
@@ -136,6 +161,20 @@ class Plan:
         self.decoder.fill_later((array, local, box))
         return tensor
 
+    def put_parameters_in_keys(self) -> None:
+        """A dict that was keyed by parameters must be keyed by the live ones, or its entries would never be found."""
+        if not self.decoder.keyed_by_tensors:
+            return
+        bound = [(self.bound_to(parameter), parameter) for parameter in self.names.parameters()]
+        by_tie: dict[object, Any] = {
+            array.tie: parameter for array, parameter in bound if array and array.tie is not None
+        }
+        for mapping, node in self.decoder.keyed_by_tensors:
+            entries = list(mapping.items())
+            mapping.clear()
+            for stored_key, (key, value) in zip(node.keys, entries, strict=True):
+                mapping[by_tie.get(getattr(stored_key, "tie", None), key)] = value
+
     def read_new(self) -> None:
         """Read everything that goes into new memory. If that is damaged, no live object has been changed yet."""
         self.decoder.flush()
@@ -143,9 +182,10 @@ class Plan:
     def carry_out(self) -> None:
         try:
             self.read_live()
+            self.apply()
         except CheckpointError as error:
-            raise type(error)(f"{error}\nThe target is now partly filled.") from error
-        self.apply()
+            message = error.without_assurance if isinstance(error, MismatchError) else None
+            raise type(error)(f"{message or error}\nThe target is now partly filled.") from error
         for warning in self.warnings:
             warn(warning)
 
@@ -171,8 +211,24 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
 
 
+def lies_alike(array: Array, live: torch.Tensor) -> bool:
+    """Whether products with this tensor would have the same last bits as those with the saved one."""
+    return is_dense(live) and (memory.is_transposed(live) or not array.transposed)
+
+
+def zero_gradient(tensor: torch.Tensor) -> None:
+    """The tensor stays, because a CUDA graph or a gradient bucket may write to it."""
+    if tensor.is_leaf and tensor.grad is not None:
+        tensor.grad.detach().zero_()
+
+
 def is_tensor_node(node: Node) -> bool:
     return isinstance(node, Array) and node.kind in ("tensor", "parameter")
+
+
+def is_custom(node: Node) -> bool:
+    """Whether this was stored through the `encode=` of a registered class."""
+    return isinstance(node, Entries) and node.kind == "custom"
 
 
 def is_reference(node: Node) -> bool:
@@ -182,6 +238,9 @@ def is_reference(node: Node) -> bool:
 
 def live_identity(live: torch.Tensor | np.ndarray) -> object:
     """A key that is equal for two names of one tensor."""
+    subclass = subclass_in(live)
+    if subclass is not None:
+        return tuple(map(live_identity, subclass_fields(subclass)["tensors"].values()))
     if shards.is_sharded(live):
         return shards.shard_identity(live)
     if isinstance(live, torch.Tensor) and is_dense(live) and live.numel():

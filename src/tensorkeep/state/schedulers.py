@@ -3,11 +3,13 @@
 A scheduler's `load_state_dict` accepts any dict, and silently overwrites the settings that the scheduler was made with.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from tensorkeep.errors import ConfigChanged, StateWarning, bullet_lines
-from tensorkeep.format.tree import Path, path_text
+from tensorkeep.format.tree import Node, Path, State, path_text
 from tensorkeep.state.plan import Plan
 
 _SETTINGS = (
@@ -17,18 +19,28 @@ _SETTINGS = (
 """The settings of torch's schedulers. Unlike the rest of their state, these do not change during training."""
 
 
-def check_scheduler(plan: Plan, scheduler: Any, saved: Any, path: Path) -> None:
-    if not isinstance(saved, Mapping):
+def check_scheduler(plan: Plan, scheduler: Any, node: Node, saved: Any, path: Path) -> None:
+    """Other libraries' schedulers have no common base class, and are known by their names."""
+    live_class = type(scheduler).__name__
+    saved_class = (node.settings or {}).get("class", "").rpartition(".")[2] if isinstance(node, State) else ""
+    if not isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
+        if "Scheduler" not in live_class or not isinstance(saved, Mapping):
+            return
+    elif not isinstance(saved, Mapping):
         raise plan.mismatch(path, ["the saved value is no scheduler's state"], "Check the part's name.")
     live = scheduler.state_dict()
-    unsaved = sorted(name for name in live.keys() - saved.keys() if not name.startswith("_"))
-    if unsaved:
-        plan.warnings.append(
-            StateWarning(
-                f"{path_text(path)} was saved without {unsaved}, which keep their live values. "
-                f"Was it a {type(scheduler).__name__}?"
-            )
-        )
+    unsaved, foreign = _public(live.keys() - saved.keys()), _public(saved.keys() - live.keys())
+    # A wrapper may come or go between starts. Its state is that of the scheduler in it.
+    is_wrapper = "AcceleratedScheduler" in (saved_class, live_class)
+    if saved_class and saved_class != live_class and not is_wrapper:
+        message = f"{path_text(path)} is a {live_class}, and takes the state of a {saved_class}."
+        plan.warnings.append(StateWarning(f"{message} For another schedule, track it under another name."))
+    elif unsaved:
+        message = f"{path_text(path)} was saved without {unsaved}, which keep their live values."
+        plan.warnings.append(StateWarning(f"{message} Was it a {live_class}?"))
+    elif not saved_class and set(foreign).intersection(_SETTINGS):
+        message = f"{path_text(path)} was saved with {foreign}, which it does not have."
+        plan.warnings.append(StateWarning(f"{message} Was it a {live_class}?"))
     if not plan.resuming:
         return
     changed = list(_changed_settings(saved, live))
@@ -39,6 +51,10 @@ def check_scheduler(plan: Plan, scheduler: Any, saved: Any, path: Path) -> None:
                 "The saved values are in force. For another schedule, track a new scheduler under another name."
             )
         )
+
+
+def _public(names: Iterable[Any]) -> list[str]:
+    return sorted(name for name in map(str, names) if not name.startswith("_"))
 
 
 def _changed_settings(saved: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[str]:

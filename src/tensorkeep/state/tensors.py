@@ -1,13 +1,20 @@
 """Put stored values into a live tensor, through a copy on the host if they cannot be read straight into it."""
 
 import functools
+from typing import Any
 
 import torch
 
+from tensorkeep.blocks.hashing import hash_draft
+from tensorkeep.blocks.payload import Draft
+from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.boxes import overlap, slices, whole
-from tensorkeep.format.tree import Array, Node, Path
+from tensorkeep.format.tree import Array, Node, Path, is_subclass_node
 from tensorkeep.state.plan import MODULES, Plan, is_dense
+from tensorkeep.state.subclasses import bind_subclass, new_subclass
 from tensorkeep.tensors import memory, shards
+from tensorkeep.values.compare import small_values
+from tensorkeep.values.encode import Encoder
 
 
 def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
@@ -21,9 +28,12 @@ def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
 def fill_live(plan: Plan, node: Node, live: torch.Tensor, path: Path) -> None:
     """Plan to overwrite a live tensor. The caller has checked that the shapes agree."""
     if live.is_meta:
-        lines = ["the live tensor is on the meta device"]
-        raise plan.mismatch(path, lines, "Give it memory first, as with to_empty().")
+        raise no_memory(plan, path)
     if isinstance(node, Array) and plan.bind(node, live):
+        return
+    if is_subclass_node(node):
+        if not bind_subclass(plan, node, live):
+            plan.later(functools.partial(live.copy_, new_subclass(plan, node, live)), MODULES)
         return
     value = decode_on_host(plan, node)
     if value.layout != live.layout or value.is_quantized != live.is_quantized:
@@ -33,6 +43,10 @@ def fill_live(plan: Plan, node: Node, live: torch.Tensor, path: Path) -> None:
         _fill_expanded(plan, value, live, path)
     else:
         plan.later(functools.partial(_copy, live, value), MODULES)
+
+
+def no_memory(plan: Plan, path: Path) -> Exception:
+    return plan.mismatch(path, ["the live tensor is on the meta device"], "Give it memory first, as with to_empty().")
 
 
 def _fill_expanded(plan: Plan, value: torch.Tensor, live: torch.Tensor, path: Path) -> None:
@@ -47,6 +61,19 @@ def _fill_expanded(plan: Plan, value: torch.Tensor, live: torch.Tensor, path: Pa
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.dtype == second.dtype and memory.bytes_of(first)[:] == memory.bytes_of(second)[:]
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Whether two values of a state dict would be stored alike, whatever their devices."""
+    try:
+        one, other = Encoder().draft(first), Encoder().draft(second)
+    except UnsupportedValueError:
+        return first is second
+    return list(small_values(one.tree)) == list(small_values(other.tree)) and _hashes(one) == _hashes(other)
+
+
+def _hashes(draft: Draft) -> list[object]:
+    return [(item.array.dtype, item.array.shape, item.hashes) for item in hash_draft(draft).arrays]
 
 
 def _copy(target: torch.Tensor, value: torch.Tensor) -> None:

@@ -95,6 +95,13 @@ def identity(tensor: torch.Tensor) -> object:
     )
 
 
+def is_transposed(tensor: torch.Tensor) -> bool:
+    """Whether its matrices lie column by column, as the results of `eigh`, `qr` and `svd` do."""
+    if tensor.is_contiguous() or tensor.dim() < 2 or min(tensor.shape[-2:]) < 2:
+        return False
+    return 0 < tensor.stride(-2) < tensor.stride(-1)
+
+
 def is_expanded(tensor: torch.Tensor) -> bool:
     """Whether several elements share one place in memory, as they do after `expand`."""
     if tensor.is_contiguous():

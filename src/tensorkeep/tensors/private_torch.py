@@ -85,6 +85,15 @@ def may_customize_loading(module: torch.nn.Module) -> bool:
         return True
 
 
+def has_own_loading_code(module: torch.nn.Module) -> bool:
+    """Like `may_customize_loading`, without torch's basic layers, which only upgrade the keys of old versions."""
+    method = getattr(module, "_load_from_state_dict", None)
+    has_hooks = getattr(module, "_load_state_dict_pre_hooks", None) or getattr(
+        module, "_load_state_dict_post_hooks", None
+    )
+    return bool(has_hooks) or not getattr(method, "__module__", "").startswith("torch.nn.modules.")
+
+
 def metadata_of(state_dict: Any) -> dict[str, Any] | None:
     """The version of each submodule, which torch attaches to a module's state dict."""
     return getattr(state_dict, "_metadata", None)

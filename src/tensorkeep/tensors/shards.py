@@ -34,6 +34,15 @@ def local_share(tensor: Any) -> tuple[torch.Tensor, Box]:
     return local, _box_cache[key]
 
 
+def sharded_like(local: torch.Tensor, template: Any) -> torch.Tensor:
+    """A `DTensor` that is split as `template` is, and of which this rank holds `local`."""
+    mesh, placements = template.device_mesh, template.placements
+    tensor: torch.Tensor = type(template).from_local(
+        local, mesh, placements, shape=template.shape, stride=template.stride()
+    )
+    return tensor
+
+
 def shard_identity(tensor: Any) -> object:
     """A key that is equal for two names of one tensor, even on a rank whose part of it is empty."""
     local = private_torch.local_tensor(tensor)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorkeep.errors import MismatchError
+from tensorkeep.format.tree import Entries, Node, State, walk
 
 Class = TypeVar("Class", bound=type)
 
@@ -117,6 +118,16 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **{slot: getattr(value, slot) for slot in slots}}
 
 
+def is_registered(cls: type) -> bool:
+    return cls in _by_class
+
+
+def has_custom_encoding(value: Any) -> bool:
+    """Whether its class is registered with `encode=`, which then takes the place of its attributes or state dict."""
+    registration = _by_class.get(type(value))
+    return registration is not None and registration.encode is not None
+
+
 def describe_class(cls: type) -> tuple[str, str] | None:
     """The kind and the name under which instances are stored, if they can be."""
     registration = _by_class.get(cls)
@@ -149,6 +160,17 @@ def find_class(name: str, known: Iterable[type] = ()) -> Registration | None:
         found for other, found in candidates.items() if _is_script_name(name, other) or _is_script_name(other, name)
     ]
     return matches[0] if len(matches) == 1 else None
+
+
+def stored_class(node: Node) -> str | None:
+    """The name of the class of which this node is an instance."""
+    if isinstance(node, State):
+        return (node.settings or {}).get("class") if node.kind == "attributes" else None
+    return str(node.extra) if isinstance(node, Entries) and node.kind in KINDS else None
+
+
+def stored_names(tree: Node) -> set[str]:
+    return set(filter(None, (stored_class(node) for _, node in walk(tree))))
 
 
 def _is_script_name(name: str, imported_name: str) -> bool:

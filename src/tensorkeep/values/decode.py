@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.errors import CheckpointError, UnsupportedValueError, format_size
-from tensorkeep.format.tree import Array, Entries, Items, Node, State, Text, arrays, path_text, walk
+from tensorkeep.format.tree import Array, Entries, Items, Node, State, Text, arrays, is_subclass_node, path_text, walk
 from tensorkeep.values import atoms, classes, ndarrays, rows
 from tensorkeep.values.containers import MAPPINGS, SEQUENCES
 
@@ -29,6 +29,8 @@ class Decoder:
         """If this is None, each tensor goes to the kind of device that it was saved from, if this machine has one."""
         self.ties: dict[object, Any] = {}
         """The values made so far that other nodes may share."""
+        self.known_classes: set[type] = set()
+        """Classes that may be built without being registered."""
         self._tensors: list[Fill] = []
         self._requests: list[Request] = []
         self._room = _memory_size()
@@ -69,8 +71,13 @@ class Decoder:
 
     def builder(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
         """How to make a value of a stored class from its fields."""
-        if found := classes.find_class(name):
+        found = classes.find_class(name, self.known_classes)
+        if found:
             return functools.partial(classes.build, found, kind)
+        return self.stand_in(kind, name, node)
+
+    def stand_in(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
+        """What takes the place of a class that is not known."""
         return functools.partial(classes.Opaque, name, kind=kind)
 
     def where(self, node: Node) -> str:
@@ -79,7 +86,6 @@ class Decoder:
 
     def tensor(self, array: Array, device: Any = None) -> Any:
         """A tensor for the array, which the next `flush` fills. Arrays that are tied get the same tensor."""
-        import torch
 
         if array.tie is not None and array.tie in self.ties:
             return self.ties[array.tie]
@@ -88,12 +94,17 @@ class Decoder:
             raise ValueError(f"{array.nbytes} bytes are not a {array.dtype} tensor of shape {array.shape}")
         device = device or self._device_for(array.device)
         self._claim(array, on_host=str(device) == "cpu")
-        tensor = torch.empty(array.shape, dtype=dtype, device=device)
+        tensor = self.allocate(array, dtype, device)
         if not tensor.is_meta:
             self._tensors.append((array, tensor, None))
         if array.tie is not None:
             self.ties[array.tie] = tensor
         return tensor
+
+    def allocate(self, array: Array, dtype: Any, device: Any) -> Any:
+        import torch
+
+        return torch.empty(array.shape, dtype=dtype, device=device)
 
     def fill_later(self, fill: Fill) -> None:
         self._tensors.append(fill)
@@ -150,6 +161,8 @@ class Decoder:
         if node.kind in ("sparse", "quantized"):
             key = node if node.extra is None else node.extra  # For these, `extra` is the number of a tie.
             return self._once(key, lambda: self._composite(node))
+        if is_subclass_node(node):
+            return self._subclass(node)
         fields, extra = self._fields(node), self.value(node.extra)
         if node.kind in MAPPINGS and node.kind != "record":
             return MAPPINGS[node.kind](fields, extra)
@@ -176,6 +189,24 @@ class Decoder:
         if node.kind == "sparse":
             return composites.build_sparse(fields)
         return composites.build_quantized(fields)
+
+    def _subclass(self, node: Entries) -> Any:
+        """A class that the program has imported is built, with the records of its own package that describe it."""
+        from tensorkeep.tensors import subclasses
+
+        name = str(node.extra)
+        known = classes.find_class(name, self.known_classes)
+        cls = known.cls if known else subclasses.imported_subclass(name)
+        if cls is None:
+            return self.stand_in(node.kind, name, node)(self._fields(node))
+        outer = self.known_classes
+        package = name.partition(".")[0]
+        own_names = [other for other in classes.stored_names(node) if other.partition(".")[0] == package]
+        self.known_classes = outer | set(filter(None, map(subclasses.imported_class, own_names)))
+        fields = self._fields(node)
+        self.known_classes = outer
+        self.flush()
+        return subclasses.build_subclass(cls, fields)
 
     def _place(self, tensor: Any, saved: str) -> Any:
         return tensor.to(self._device_for(saved))

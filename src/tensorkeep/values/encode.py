@@ -15,9 +15,9 @@ from tensorkeep.blocks.payload import Bytes, Draft, Payload, Watch
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
-from tensorkeep.tensors import composites, memory, shards
+from tensorkeep.tensors import composites, memory, shards, subclasses
 from tensorkeep.values import atoms, ndarrays, rows
-from tensorkeep.values.classes import Opaque, class_name, describe_class, fields_of
+from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, fields_of, is_plain_class
 from tensorkeep.values.config import Config
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 
@@ -35,6 +35,9 @@ class Encoder:
         self.watch: Watch = None
         """What to look for in tensors that are not known to be parameters."""
         self.private = False
+        self.notes_layouts = False
+        self.inside_subclass = False
+        """The objects that describe a tensor subclass are stored without being registered."""
         self.active: set[int] = set()
         """The ids of the values that are being encoded, by which a cycle is found."""
         self._first: dict[object, tuple[Array | Entries, object]] = {}
@@ -107,10 +110,18 @@ class Encoder:
 
     def instance(self, value: Any) -> Node:
         """Anything whose exact type has no rule of its own."""
+        subclass = subclasses.subclass_in(value)
+        if subclass is not None:
+            return self.subclass(subclass)
         if shards.is_sharded(value):
             return self.tensor(value)
-        if described := describe_class(type(value)):
+        described = describe_class(type(value))
+        if described:
             return self.entries(described[0], fields_of(value, described[0]), described[1])
+        if self.inside_subclass and isinstance(value, type):
+            return Entries("reference", [], [], class_name(value))
+        if self.inside_subclass and is_plain_class(type(value)):
+            return self.entries("object", attributes_of(value), class_name(type(value)))
         if isinstance(value, np.void) and value.dtype.names:
             return self.entries("record", {"array": np.array(value)})
         if isinstance(value, np.generic):
@@ -120,6 +131,12 @@ class Encoder:
         if torch.nn.parameter.is_lazy(value):
             return Text("uninitialized", "parameter" if isinstance(value, torch.nn.Parameter) else "buffer")
         raise self.refusal(f"it is a {class_name(type(value))}. {self.way_out(value)}")
+
+    def subclass(self, tensor: torch.Tensor) -> Entries:
+        outer, self.inside_subclass = self.inside_subclass, True
+        node = self.entries("object", subclasses.subclass_fields(tensor), class_name(type(tensor)))
+        self.inside_subclass = outer
+        return node
 
     def cycle(self, value: Any) -> Node:
         raise self.refusal("it contains itself. Leave out the reference that closes the cycle")
@@ -157,6 +174,7 @@ class Encoder:
         device = "cpu" if local.is_cpu else local.device.type
         dtype, shape = memory.dtype_name(tensor.dtype), tuple(tensor.shape)
         array = Array(dtype, shape, tensor.nbytes, kind, None, device, tensor.requires_grad)
+        array.transposed = self.notes_layouts and box is None and memory.is_transposed(tensor)
         if not local.data_ptr() and local.numel():
             raise self.refusal("its memory has been freed, as FSDP does between steps. Track its module instead")
         if box:
@@ -189,6 +207,14 @@ class Encoder:
         if first.tie is None:
             first.tie = self._next_tie()
         array.tie, self._tied_to[array] = first.tie, first
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the draft has this very memory."""
+        key = shards.shard_identity(tensor) if shards.is_sharded(tensor) else memory.identity(tensor)
+        return key in self._first
+
+    def tensors_so_far(self) -> list[torch.Tensor]:
+        return [owner for _, owner in self._first.values() if isinstance(owner, torch.Tensor)]
 
     def long_bytes(self, kind: str, value: bytes | bytearray) -> Array:
         array = Array("uint8", (len(value),), len(value), kind)

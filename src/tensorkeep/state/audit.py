@@ -1,0 +1,185 @@
+"""Say at a save what the checkpoint leaves out, and what a resume would not be able to put back."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tensorkeep.errors import StateWarning, UnsupportedValueError, bullet_lines
+from tensorkeep.format.tree import Node, Path, path_text
+from tensorkeep.state import graph
+from tensorkeep.state.capture import Capture
+from tensorkeep.state.held import held_by, is_network
+from tensorkeep.state.kinds import is_code, kind_of
+from tensorkeep.state.lenient import LenientCapture
+from tensorkeep.state.metrics import is_group_of_metrics
+from tensorkeep.state.optimizers import parameters_of
+from tensorkeep.state.plan import is_dense
+from tensorkeep.tensors import shards
+from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered
+
+_TENSORS = graph.Search(lambda value: isinstance(value, (dict, list, tuple)), max_depth=5, max_items=100)
+_WITNESSES = 4
+
+
+class _Rehearsal(Capture):
+    """Goes on past what it cannot store, so that one warning names all of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.refusals: list[str] = []
+
+    def encode(self, value: Any) -> Node:
+        depth = len(self.path)
+        try:
+            return super().encode(value)
+        except UnsupportedValueError as error:
+            self.refusals.append(str(error))
+            del self.path[depth:]
+            self.active.discard(id(value))
+            return None
+
+
+class Audit:
+    """Follows the saves of one job, and gives each warning once.
+
+    A resume fills in the objects that a fresh start has made. It can add to them only instances of registered classes.
+    So the audit compares each save with the tracked parts as they were at the start.
+    """
+
+    def __init__(self) -> None:
+        self._known: set[object] | None = None
+        """The paths of the live objects and the classes that need no warning. None before the first look."""
+        self._has_resumed = False
+        self._audited_parts: set[str] = set()
+        self._reported: set[str] = set()
+        self._sums: dict[int, list[float]] = {}
+        """By the id of each network that is not saved, what some of its weights summed to at the first look."""
+
+    def begin(self, parts: Mapping[str, Any], *, has_resumed: bool) -> None:
+        """Call this before any training."""
+        self._known, self._has_resumed, self._audited_parts = None, has_resumed, set()
+        if not has_resumed:
+            with contextlib.suppress(Exception):  # Some objects have no state before their first use.
+                capture = _Rehearsal()
+                capture.draft(dict(parts))
+                self._known, self._audited_parts = set(_marks(capture)), set(parts)
+
+    def rehearse(self, parts: Mapping[str, Any]) -> list[Warning]:
+        """Go through a save without copying or writing anything."""
+        capture = _Rehearsal()
+        try:
+            capture.draft(dict(parts))
+        except Exception as error:
+            capture.refusals.append(f"{type(error).__name__}: {error}")
+        failing = self._once("As things stand, the first save will fail:", capture.refusals)
+        return failing + self.review(capture, parts, thorough=True)
+
+    def review(self, capture: Capture, parts: Mapping[str, Any], *, thorough: bool) -> list[Warning]:
+        """`capture` has made a draft of the tracked `parts`. With `thorough`, look for what is left out of it too."""
+        met = {path: value for path, value in capture.met.items() if path[0] in parts}
+        known = self._known = self._known or set()
+        for path, value in met.items():
+            # A part that is seen for the first time may be fresh or trained, but an optimizer begins without state.
+            if path[0] not in self._audited_parts and (self._has_resumed or not _is_in_optimizer(path, met)):
+                known.add(_mark(path, value))
+        self._audited_parts.update(parts)
+        added = {path: value for path, value in met.items() if _mark(path, value) not in known}
+        warnings = self._once("A fresh start lacks these, so a resume would fail:", list(_remedies(added)))
+        if thorough:
+            warnings += self._once(
+                "These hold state that is not saved. Track each as a part, or track an Attributes of its owner:",
+                list(self._left_out(capture, met)),
+            )
+        return warnings
+
+    def review_values(self, capture: LenientCapture) -> list[Warning]:
+        return self._once("These will not come back from the checkpoint as they are:", capture.stand_ins)
+
+    def _left_out(self, capture: Capture, met: Mapping[Path, Any]) -> Iterator[str]:
+        settled = set(map(id, [*met.values(), *capture.excluded]))
+        optimizers = [live for live in met.values() if isinstance(live, torch.optim.Optimizer)]
+        optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        for path, holder in met.items():
+            if kind_of(holder) not in ("module", "optimizer"):
+                continue
+            for name, held in held_by(holder):
+                if id(held) in settled or _is_covered(held, holder, capture):
+                    continue
+                settled.add(id(held))
+                if not is_network(held) or self._is_changing(held, optimized):
+                    yield f"{path_text(path)}.{name}, a {type(held).__name__}"
+
+    def _is_changing(self, network: torch.nn.Module, optimized: set[int]) -> bool:
+        """A network that is kept out of the state dict is often meant to be: a frozen teacher, or a template."""
+        if any(id(parameter) in optimized or parameter.grad is not None for parameter in network.parameters()):
+            return True
+        sums = [float(tensor.detach().abs().sum()) for tensor in _some_tensors(network) if is_dense(tensor)]
+        return self._sums.setdefault(id(network), sums) != sums
+
+    def _once(self, heading: str, lines: list[str]) -> list[Warning]:
+        lines = [line for line in lines if line not in self._reported]
+        self._reported.update(lines)
+        return [StateWarning(heading + bullet_lines(lines))] if lines else []
+
+
+def _mark(path: Path, value: Any) -> object:
+    return path if kind_of(value) else type(value)
+
+
+def _marks(capture: Capture) -> Iterator[object]:
+    return itertools.starmap(_mark, capture.met.items())
+
+
+def _is_in_optimizer(path: Path, met: Mapping[Path, Any]) -> bool:
+    return any(kind_of(met.get(path[:length])) == "optimizer" for length in range(1, len(path)))
+
+
+def _remedies(added: Mapping[Path, Any]) -> Iterator[str]:
+    for path, value in added.items():
+        kind, cls = kind_of(value), type(value)
+        if kind is None and is_plain_class(cls) and any(map(is_code, attributes_of(value).values())):
+            if not has_custom_encoding(value):
+                yield f"{path_text(path)} is a {class_name(cls)} that holds code: register it with encode= and decode="
+        elif kind is None and not is_registered(cls):
+            yield f"{path_text(path)} is a {class_name(cls)}: call tensorkeep.register({cls.__name__})"
+        elif kind not in (None, "generator") and "." not in path[-1]:
+            yield f"{path_text(path)} is a {cls.__name__}: create it before resuming"
+
+
+def _is_covered(held: Any, holder: Any, capture: Capture) -> bool:
+    """Whether the save has this object's state after all, as when a wrapper's `state_dict` includes it."""
+    if isinstance(held, torch.nn.Module) and is_group_of_metrics(held):
+        return False
+    if isinstance(held, torch.optim.Optimizer) and not isinstance(holder, torch.optim.Optimizer):
+        return False  # It may have no state yet.
+    if kind_of(held) == "generator":
+        return False
+    tensors = _some_tensors(held)
+    if tensors or kind_of(held) in ("module", "optimizer"):
+        return all(_is_saved(tensor, capture) for tensor in tensors)
+    # Plain values cannot be recognised in the draft. An override of `state_dict` is trusted to include them.
+    return type(holder).state_dict not in (torch.nn.Module.state_dict, torch.optim.Optimizer.state_dict)
+
+
+def _some_tensors(held: Any) -> list[torch.Tensor]:
+    if isinstance(held, torch.optim.Optimizer):
+        state = list(held.state.values())
+    elif isinstance(held, torch.nn.Module):
+        state = list(held.parameters())
+    else:
+        state = [held.state_dict()]
+    found = (value for value, _, _ in graph.walk(state, _TENSORS) if isinstance(value, torch.Tensor))
+    plain = (tensor for tensor in found if tensor.dim() and (is_dense(tensor) or shards.is_sharded(tensor)))
+    return list(itertools.islice(plain, _WITNESSES))
+
+
+def _is_saved(tensor: torch.Tensor, capture: Capture) -> bool:
+    """A `state_dict` may hand out copies."""
+    if capture.holds(tensor):
+        return True
+    facts = tensor.shape, tensor.dtype, tensor.device
+    alike = (other for other in capture.tensors_so_far() if (other.shape, other.dtype, other.device) == facts)
+    return is_dense(tensor) and any(is_dense(other) and torch.equal(other, tensor) for other in alike)

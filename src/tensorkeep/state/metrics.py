@@ -1,0 +1,94 @@
+"""The running state of torchmetrics' metrics, which their `state_dict` leaves out unless it is made persistent."""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+
+from tensorkeep.errors import StateWarning
+from tensorkeep.format.tree import Entries, Node, Path, State, fields, path_text, unwrap
+from tensorkeep.state.plan import Plan
+from tensorkeep.tensors import private_torch
+
+_COUNTERS = ("_update_count", "_num_vals_seen")
+_OTHER_ATTRIBUTES = "tensorkeep"
+"""Their key in a metric's metadata. Among the state dict's keys, they would make its strict load fail."""
+
+
+def is_metric(value: object) -> bool:
+    torchmetrics = sys.modules.get("torchmetrics")
+    return torchmetrics is not None and isinstance(value, torchmetrics.Metric)
+
+
+def is_group_of_metrics(module: torch.nn.Module) -> bool:
+    """Whether this is a metric, or a container that holds nothing else, as against a network that has a metric."""
+    if is_metric(module):
+        return True
+    if "torchmetrics" not in sys.modules or next(module.parameters(recurse=False), None) is not None:
+        return False
+    children = list(module.children())
+    return bool(children) and all(map(is_group_of_metrics, children))
+
+
+def metrics_in(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: child for name, child in module.named_modules() if is_metric(child)}
+
+
+def add_running_state(module: torch.nn.Module, state: dict[str, Any]) -> None:
+    """Add to the module's state dict what it would hold if its metrics were persistent."""
+    metadata = private_torch.metadata_of(state) or {}
+    for name, metric in metrics_in(module).items():
+        running = metric.metric_state
+        state.update({_key(name, key): value for key, value in running.items()})
+        others = {
+            key: value
+            for key, value in vars(metric).items()
+            if key in _COUNTERS or (torch.is_tensor(value) and key not in running and not key.startswith("_"))
+        }
+        metadata[name] = metadata.get(name, {}) | {_OTHER_ATTRIBUTES: others}
+
+
+def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Path) -> Node:
+    """Returns the node without the keys that this has dealt with."""
+    entries, stored = unwrap(node), fields(node)
+    if not (isinstance(entries, Entries) and is_group_of_metrics(module)):
+        return node
+    metadata = fields(fields(entries.extra).get("_metadata"))
+    persistent = module.state_dict().keys()
+    restarted = False
+    for name, metric in metrics_in(module).items():
+        nodes = fields(fields(metadata.get(name)).get(_OTHER_ATTRIBUTES))
+        for key in metric.metric_state:
+            if _key(name, key) in persistent:
+                continue
+            if _key(name, key) in stored:
+                nodes[key] = stored.pop(_key(name, key))
+            else:
+                restarted = True
+        values = {key: plan.decoder.value(child) for key, child in nodes.items()}
+        plan.later(functools.partial(_set_state, metric, values))
+    if restarted:
+        message = f"{path_text(path)} was saved without the running state of its metrics, which keep their live values."
+        plan.warnings.append(StateWarning(message))
+    rest = Entries(entries.kind, list(stored), list(stored.values()), entries.extra)
+    return msgspec.structs.replace(node, state=rest) if isinstance(node, State) else rest
+
+
+def _set_state(metric: Any, values: dict[str, Any]) -> None:
+    # The metrics of a collection share their tensors, and a fresh collection would add each batch to them twice.
+    move: Callable[[Any], Any] = functools.partial(_copy_to, metric.device)
+    for key, value in values.items():
+        setattr(metric, key, list(map(move, value)) if isinstance(value, list) else move(value))
+    metric._computed = None
+
+
+def _copy_to(device: torch.device, value: Any) -> Any:
+    return value.to(device, copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+
+
+def _key(name: str, key: str) -> str:
+    return f"{name}.{key}" if name else key
