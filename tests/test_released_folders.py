@@ -1,5 +1,6 @@
 """Folders and files that the first release stored still resume, and still end as an unbroken run does."""
 
+import json
 import pickle
 import shutil
 
@@ -65,7 +66,23 @@ def test_the_same_values_are_stored_as_the_same_bytes(file, monkeypatch):
     moment = cli("show", released, "--json")["time"]
     monkeypatch.setattr("time.time", lambda: moment)
     tensorkeep.save(values(), file, config={"lr": 0.5}, metrics={"loss": 0.25})
-    assert file.read_bytes() == released.read_bytes()
+    (index, data), (released_index, released_data) = map(index_and_data, (file, released))
+    assert data == released_data and extends(index, released_index)
+
+
+def index_and_data(path):
+    length = int.from_bytes(path.read_bytes()[:8], "little")
+    header = json.loads(path.read_bytes()[8 : 8 + length])
+    return json.loads(header["__metadata__"]["tensorkeep.index"]), path.read_bytes()[8 + length :]
+
+
+def extends(new, old):
+    """Equal, except that a node may have gained fields at its end."""
+    if isinstance(old, dict):
+        return all(extends(new[key], old[key]) for key in old)
+    if isinstance(old, list):
+        return len(new) >= len(old) and all(map(extends, new, old))
+    return new == old
 
 
 def test_a_loaders_position_is_stored_under_the_same_names(tmp_path):

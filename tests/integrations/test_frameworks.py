@@ -178,6 +178,19 @@ def test_a_failed_lightning_save_removes_nothing(folder):
     assert tensorkeep.load(folder / "a.ckpt") == {"w": 1} and not (folder / "last.ckpt").exists()
 
 
+def test_lightning_stores_the_fields_of_an_object_or_says_that_it_does_not(folder):
+    class Scale:
+        pass
+
+    scale = Scale()
+    scale.mean = 3.5
+    with pytest.warns(tensorkeep.StateWarning, match=r"scale loads as an Opaque.*\n.*guard is a .*only the name"):
+        TensorkeepCheckpointIO().save_checkpoint({"scale": scale, "guard": threading.Lock()}, folder / "a.ckpt")
+    assert tensorkeep.load(folder / "a.ckpt")["scale"].mean == 3.5
+    tensorkeep.register(Scale)
+    assert type(tensorkeep.load(folder / "a.ckpt")["scale"]) is Scale
+
+
 def lightning_ddp(rank, folder):
     train, sync = example("lightning")["train"], os.fsync
     os.fsync = lambda descriptor: time.sleep(0.02) or sync(descriptor)  # so that rank 0 ends well after rank 1

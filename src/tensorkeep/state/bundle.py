@@ -89,7 +89,7 @@ class Bundle(BundleBase):
             bundle = cls(_config_to_build_from(opened, node, config, cls)).to(device)
             names = None if only is None else bundle._member_names(only)
             restore = Restore(Plan(opened.contents, resuming=False))
-            restore.bundle(bundle, node, path, names)
+            restore.attributes.bundle(bundle, node, path, names)
             restore.finish().carry_out()
             return bundle
 

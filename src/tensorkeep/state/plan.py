@@ -25,6 +25,8 @@ from tensorkeep.values.decode import Decoder
 MODULES, OPTIMIZERS, THE_REST = range(3)
 """The order of the changes. A lazy module must have its parameters before an optimizer takes their state."""
 
+CHECK_THE_NAME = "Check the part's name."
+
 Merge = Callable[[Any, Node, Path], Any]
 """Takes a value in a live state dict and its stored node, and gives the value to pass to `load_state_dict`."""
 
