@@ -1,58 +1,78 @@
 """`check_resume`: find out whether a training script resumes exactly, and where it does not."""
 
+import fnmatch
+import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.blocks.hashing import hash_draft
-from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines
-from tensorkeep.format.tree import path_text
+from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, bullet_lines, warn
+from tensorkeep.format.record import RNG_PART
+from tensorkeep.format.tree import Array, Node, Path, State, children, path_text
 from tensorkeep.run.parts import capture
 from tensorkeep.run.run import Run, step_observers
 from tensorkeep.values.compare import small_values
+from tensorkeep.values.keys import listed
 
-_Trace = dict[int, dict[str, object]]
-"""After each step, every tracked and logged value, or its hashes."""
+logger = logging.getLogger("tensorkeep")
 
 _LOGGED = "logged "
+
+_Values = dict[int, dict[str, object]]
+"""After each step, every tracked and logged value, or its hashes."""
+
+
+@dataclass
+class _Trace:
+    values: _Values = field(default_factory=dict)
+    essential: set[str] = field(default_factory=set)
+    """The values that may be weights or random state. If these differ, the training itself is not deterministic."""
 
 
 class _Interrupted(BaseException):
     """Leaves the user's function as a preemption would, past any `except Exception`."""
 
 
-def check_resume(train: Callable[[str], object], *, stop_at: Iterable[int] = (3, 4), until: int = 8) -> None:
+def check_resume(
+    train: Callable[[str], object], *, stop_at: Iterable[int] = (3, 4), until: int = 8, ignore: str | Iterable[str] = ()
+) -> None:
     """Raise `MismatchError`, naming the first step and values that differ, unless a resume is exact.
 
     `train(location)` seeds, builds everything afresh, and trains in a `Run(location)` with `steps` or `end_step`. It is
     run twice up to step `until`, and then once more with an interruption after each step of `stop_at`.
+
+    `ignore` has globs over the reported paths. A value that differs between the two unbroken runs, such as a time, is
+    left out with a warning, unless it may be a weight or the state of a generator.
     """
+    globs = listed(ignore)
     stops = sorted(set(stop_at))
     if not stops or not 0 < stops[0] <= stops[-1] < until:
         raise ValueError(f"stop_at={stops} must name steps from 1 up to, but not including, until={until}.")
     with tempfile.TemporaryDirectory(prefix="tensorkeep-") as folder:
-        first, second = (_trace(train, os.path.join(folder, name), until) for name in ("first", "second"))
-        if max(first, default=0) <= stops[0]:
+        first, second = (_trace(train, os.path.join(folder, name), until, globs) for name in ("first", "second"))
+        last_step = max(first.values, default=0)
+        if last_step <= stops[0]:
             raise CheckpointError(
-                f"train() ended at step {max(first, default=0)}, so there is nothing to interrupt. It must use "
+                f"train() ended at step {last_step}, so there is nothing to interrupt. It must use "
                 f"Run(location) with steps() or end_step(), and go past step {stops[0]}."
             )
-        # A logged time differs between any two runs, and says nothing about the state.
-        noise = {
-            name for step in first for name in _differing(first[step], second.get(step, {})) if name.startswith(_LOGGED)
-        }
+        noise = _noise(first, second)
         _compare(
-            first,
-            second,
+            first.values,
+            second.values,
             noise,
             "Two unbroken runs",
-            "This is not the resume's doing. Seed inside train(), and use deterministic algorithms.",
+            "This is not the resume's doing. Seed inside train(), and use deterministic algorithms. "
+            "Pass ignore= for a value that has no effect on the training.",
         )
-        resumed: _Trace = {}
+        _announce_left_out(sorted(noise))
+        resumed: _Values = {}
         for stop in (*stops, until):
             if stop > max(resumed, default=0):
-                segment = _trace(train, os.path.join(folder, "interrupted"), stop)
+                segment = _trace(train, os.path.join(folder, "interrupted"), stop, globs).values
                 repeated = segment.keys() & resumed.keys()
                 if repeated:
                     raise MismatchError(
@@ -61,21 +81,23 @@ def check_resume(train: Callable[[str], object], *, stop_at: Iterable[int] = (3,
                     )
                 resumed |= segment
         remedy = "Something that decides these is not tracked. Track it, with Attributes or ResumableLoader if need be."
-        _compare(first, resumed, noise, f"An unbroken run and one interrupted after {stops}", remedy)
+        _compare(first.values, resumed, noise, f"An unbroken run and one interrupted after {stops}", remedy)
 
 
-def _trace(train: Callable[[str], object], location: str, stop: int) -> _Trace:
-    trace: _Trace = {}
+def _trace(train: Callable[[str], object], location: str, stop: int, ignore: list[str]) -> _Trace:
+    trace = _Trace()
 
     def observe(run: Run, parts: Mapping[str, Any], step: int) -> None:
-        if step in trace or (run.resumed_from and step == run.resumed_from.step):
+        if step in trace.values or (run.resumed_from and step == run.resumed_from.step):
             return
         draft = capture(parts, None)
-        trace[step] = {path_text(item.path): item.hashes for item in hash_draft(draft).arrays}
-        trace[step] |= {path_text(path): text for path, text in small_values(draft.tree)}
-        trace[step] |= {
-            _LOGGED + name: repr(values[-1]) for name, (steps, values) in run.history().items() if steps[-1] == step
+        values: dict[str, object] = {path_text(item.path): item.hashes for item in hash_draft(draft).arrays}
+        values |= {path_text(path): text for path, text in small_values(draft.tree)}
+        values |= {
+            _LOGGED + name: repr(curve[-1]) for name, (steps, curve) in run.history().items() if steps[-1] == step
         }
+        trace.values[step] = {name: value for name, value in values.items() if not _matches(name, ignore)}
+        trace.essential.update(_essential_names(draft.tree))
         if step >= stop:
             run.save(step, block=True)
             raise _Interrupted
@@ -90,11 +112,49 @@ def _trace(train: Callable[[str], object], location: str, stop: int) -> _Trace:
     return trace
 
 
+def _matches(name: str, globs: list[str]) -> bool:
+    """A glob that names a part or a container covers all that is in it."""
+    return any(fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}/*") for glob in globs)
+
+
+def _nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    yield path, node
+    for name, child in children(node):
+        yield from _nodes(child, (*path, name))
+
+
+def _essential_names(tree: Node) -> Iterator[str]:
+    """Every tensor, and the state of every generator. Without a module, NumPy's arrays may be the weights too."""
+    nodes = list(_nodes(tree))
+    has_module = any(isinstance(node, State) and node.kind == "module" for _, node in nodes)
+    weight_kinds = ("tensor", "parameter") if has_module else ("tensor", "parameter", "ndarray")
+    for path, node in nodes:
+        if path == (RNG_PART,) or (isinstance(node, State) and node.kind == "generator"):
+            yield from (path_text(inner) for inner, _ in _nodes(node, path))
+        elif isinstance(node, Array) and node.kind in weight_kinds:
+            yield path_text(path)
+
+
+def _noise(first: _Trace, second: _Trace) -> set[str]:
+    """The values that differ between any two runs, and so say nothing about a resume."""
+    steps = first.values.keys() & second.values.keys()
+    differing = {name for step in steps for name in _differing(first.values[step], second.values[step])}
+    return differing - first.essential - second.essential
+
+
+def _announce_left_out(names: list[str]) -> None:
+    heading = "check_resume leaves these out, since they differ between two unbroken runs:"
+    if any(not name.startswith(_LOGGED) for name in names):
+        warn(StateWarning(f"{heading}{bullet_lines(names)}\nIf that is as it should be, name them in ignore=."))
+    elif names:  # Most scripts log a timing, and a warning would fail a test that turns warnings into errors.
+        logger.warning("%s%s", heading, bullet_lines(names))
+
+
 def _differing(first: dict[str, object], second: dict[str, object]) -> list[str]:
     return [name for name in first | second if first.get(name) != second.get(name)]
 
 
-def _compare(first: _Trace, second: _Trace, noise: set[str], runs: str, remedy: str) -> None:
+def _compare(first: _Values, second: _Values, noise: set[str], runs: str, remedy: str) -> None:
     for step in sorted(first.keys() | second.keys()):
         if step not in first or step not in second:
             raise MismatchError(f"{runs} part at step {step}, which only one of them reaches.\n{remedy}")
