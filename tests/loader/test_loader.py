@@ -61,6 +61,22 @@ class StatefulStream(Stream):
         self.done = state["done"]
 
 
+class Reshuffling(StatefulStream):
+    """Its state leaves out how far the epoch has got, but decides the epoch's order."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return map(augmented, random.Random(self.passes).sample(range(11), 11))
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
 class Lazy:
     """Draws from the global generator as it goes."""
 
@@ -136,10 +152,10 @@ LOADERS = {
 }
 
 
-def events(folder, make, seed, stop_after=None):
+def events(folder, make, seed, stop_after=None, **options):
     """Three epochs of four batches, each with the training's own draw, and each epoch's tail."""
     torch.manual_seed(seed)
-    data, seen = tensorkeep.ResumableLoader(make()), []
+    data, seen = tensorkeep.ResumableLoader(make(), **options), []
     with tensorkeep.Run(folder) as run:
         run.track(data=data, seen=seen)
         run.resume()
@@ -160,6 +176,51 @@ def test_resuming_mid_epoch_on_the_last_batch_and_on_the_boundary(tmp_path, make
     for seed, stop in enumerate([1, 7, 8, 9, 10]):
         events(tmp_path / "interrupted", make, seed, stop)
     assert events(tmp_path / "interrupted", make, 99) == unbroken
+
+
+@pytest.mark.parametrize("make", [lambda: DataLoader(Reshuffling(), 3), LOADERS["stateful, workers"]])
+def test_a_replay_begins_from_the_state_that_the_epoch_began_with(tmp_path, make):
+    for seed, stop in enumerate([1, 7, 8, 9, 10]):
+        events(tmp_path / "run", make, seed, stop, replay=True)
+    assert events(tmp_path / "run", make, 99, replay=True) == events(tmp_path / "unbroken", make, 0, replay=True)
+
+
+@pytest.mark.parametrize("name", ["stateful", "stateful, workers"])
+def test_replay_may_change_at_any_resume(tmp_path, name):
+    for stop, replay in ((2, False), (3, True), (5, True), (7, False), (10, False), (12, True)):
+        events(tmp_path / "run", LOADERS[name], 0, stop, replay=replay)
+    assert events(tmp_path / "run", LOADERS[name], 1) == events(tmp_path / "unbroken", LOADERS[name], 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("stream", {"replay": False}, "needs state_dict"),
+        ("own __iter__", {"replay": False}, "can only be replayed"),
+        ("in order", {"prefetched": -1}, "negative"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        tensorkeep.ResumableLoader(LOADERS[name](), **options)
+
+
+def test_data_that_ends_during_its_replay_is_announced(folder):
+    saved, fresh = (tensorkeep.ResumableLoader(DataLoader(Stream())) for _ in range(2))
+    fresh.dataset.indices = lambda: range(1)
+    next(saved), next(saved)
+    resumed(folder, {"data": saved}, {"data": fresh})
+    with pytest.warns(UserWarning, match="ended after 1 of the 2 batches"):
+        assert list(fresh) == []
+
+
+def test_a_stream_that_began_on_another_number_of_ranks_is_announced():
+    saved, fresh = (tensorkeep.ResumableLoader(DataLoader(Stream())) for _ in range(2))
+    next(saved)
+    state = saved.state_dict()
+    state["detail"]["ranks"] = 2
+    with pytest.warns(UserWarning, match="began on 2 ranks, so on 1"):
+        fresh.load_state_dict(state)
 
 
 def test_the_number_of_workers_may_change(tmp_path):

@@ -12,7 +12,7 @@ class Position:
     seed: int
     epoch: int = 0
     batches: int = 0
-    """How many batches the training has taken in this epoch. Those that workers have fetched ahead do not count."""
+    """How many batches have been taken in this epoch. Those that workers have fetched ahead do not count."""
     detail: dict[str, Any] = field(default_factory=dict)
     """Whatever else this kind of pass needs in order to continue. It is empty until the epoch begins."""
 
@@ -32,6 +32,12 @@ def rank() -> int:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank()
     return 0
+
+
+def rank_count() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    return 1
 
 
 def is_stateful(value: object) -> bool:

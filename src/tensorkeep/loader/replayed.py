@@ -28,6 +28,7 @@ class ReplayedPasses:
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         position.detail = self.detail(position)
         set_states(self._generators(), position.detail["generators"])
+        self._drop_prepared_iterators()
         self._drop_persistent_workers()
         for target in (self._loader, getattr(self._loader, "sampler", None)):
             if target is not None and hasattr(target, "set_epoch"):
@@ -53,6 +54,15 @@ class ReplayedPasses:
             position.batches = position.batches * now // saved
             position.detail["length"] = now
             warn(StateWarning(f"An epoch had {saved} batches and now has {now}, so it goes on from the same fraction."))
+
+    def _drop_prepared_iterators(self) -> None:
+        """Asked for its state, as Accelerate does, torchdata's loader makes an iterator and keeps it for the next pass.
+
+        That iterator has drawn its order with other randomness than ours. Loading an empty state discards it.
+        """
+        for loader in self._loaders():
+            if vars(loader).get("_initial_iter_for_state_dict"):
+                loader.load_state_dict({})
 
     def _drop_persistent_workers(self) -> None:
         """They would carry their generators over from the epoch before, which a resumed run could not repeat."""

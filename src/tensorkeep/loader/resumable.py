@@ -1,5 +1,6 @@
 """`ResumableLoader`: a `DataLoader` that can be saved and resumed in the middle of an epoch."""
 
+import copy
 import operator
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tensorkeep.errors import CheckpointError, MismatchError, UsageWarning, warn
+from tensorkeep.loader.backlog import Backlog
+from tensorkeep.loader.fabric import moved_by_fabric, without_fabric
 from tensorkeep.loader.indexed import IndexedPasses
 from tensorkeep.loader.position import Passes, Position
 from tensorkeep.loader.replayed import ReplayedPasses
@@ -22,21 +25,35 @@ class ResumableLoader:
         for epoch in range(data.epoch, 10):
             for batch in data:
                 ...
+
+    `prefetched` is the number of batches that a prefetcher has taken, and the training has not had, when a step ends.
+    `replay` says whether iterable data that has a state dict is read again from the start of the epoch instead. By
+    default it is if the data is finite and its state is known to be inexact.
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], *, prefetched: int = 0, replay: bool | None = None) -> None:
+        self.loader = loader
+        loader = without_fabric(loader)
         if not isinstance(loader, DataLoader):
             raise TypeError(f"ResumableLoader wraps a DataLoader, not a {type(loader).__name__}.")
-        self.loader = loader
+        if operator.index(prefetched) < 0:
+            raise ValueError(f"prefetched={prefetched} is a number of batches, and cannot be negative.")
+        self._is_from_fabric = loader is not self.loader
+        self._backlog = Backlog(operator.index(prefetched))
         # The seed is drawn rather than fixed, so that the script's seed decides the order and two loaders differ.
         device = getattr(loader.generator, "device", "cpu")
         seed = int(torch.randint(2**62, (), generator=loader.generator, device=device))
         self._position = Position(seed)
         self._passes: Passes
         if type(loader).__iter__ is not DataLoader.__iter__:
+            if replay is False:
+                raise ValueError(
+                    f"A {type(loader).__name__} has its own __iter__, so it can only be replayed. Leave out "
+                    "replay=False, or use a plain DataLoader."
+                )
             self._kind, self._passes = "replayed", ReplayedPasses(loader)
         elif isinstance(loader.dataset, IterableDataset):
-            self._kind, self._passes = "streamed", StreamedPasses(loader)
+            self._kind, self._passes = "streamed", StreamedPasses(loader, replay)
         else:
             self._kind, self._passes = "indexed", IndexedPasses(loader, seed)
         self._pass: Generator[Any, None, None] | None = None
@@ -50,6 +67,9 @@ class ResumableLoader:
         """Go to the start of another epoch. Naming the current one changes nothing, so a resumed loop may call it."""
         if operator.index(epoch) != self.epoch:
             self._move_to(Position(self._position.seed, operator.index(epoch)))
+            self._backlog.skip_to_next_pass()
+        else:
+            self._backlog.stop_draining()
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -81,16 +101,19 @@ class ResumableLoader:
         while self._position is position:
             if self._pass is None:
                 self._pass = self._passes.remaining(position)
+            before = copy.deepcopy(self._live_state()) if self._backlog.size else None
             try:
                 batch = next(self._pass)
             except StopIteration:
                 self._move_to(Position(position.seed, position.epoch + 1))
+                self._backlog.run_out(before)
                 return
             except BaseException:
                 self._pass = None
                 raise
             position.batches += 1
-            yield batch
+            self._backlog.take(before)
+            yield moved_by_fabric(self.loader, batch) if self._is_from_fabric else batch
 
     def __next__(self) -> Any:
         for _ in range(2):  # The current epoch may have nothing left, but the next must have a batch.
@@ -99,14 +122,10 @@ class ResumableLoader:
         raise CheckpointError("The loader gives no batch in a whole epoch. Is the data set smaller than one batch?")
 
     def state_dict(self) -> dict[str, Any]:
-        position = self._position
-        return {
-            "seed": position.seed,
-            "epoch": position.epoch,
-            "batches": position.batches,
-            "detail": self._passes.detail(position),
-            "kind": self._kind,
-        }
+        if not self._backlog.size:
+            return self._live_state()
+        state = self._backlog.state_to_save() or self._live_state()
+        return state | {"batches_per_step": self._backlog.batches_per_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("kind") != self._kind:
@@ -116,6 +135,18 @@ class ResumableLoader:
         position = Position(state["seed"], state["epoch"], state["batches"], dict(state["detail"]))
         self._move_to(position)
         self._passes.adopt(position)
+        self._backlog.restart(state.get("batches_per_step"))
+
+    def _live_state(self) -> dict[str, Any]:
+        """The position after the last batch that was taken, whether or not the training has had it."""
+        position = self._position
+        return {
+            "seed": position.seed,
+            "epoch": position.epoch,
+            "batches": position.batches,
+            "detail": self._passes.detail(position),
+            "kind": self._kind,
+        }
 
     def _move_to(self, position: Position) -> None:
         if self._pass:

@@ -1,7 +1,7 @@
 """Passes over an `IterableDataset`.
 
-A data set with `state_dict` and `load_state_dict` continues from its own state. Any other is replayed from the start
-of the epoch, and the batches that the training has already had are thrown away.
+A data set with `state_dict` and `load_state_dict` continues from its own state, unless `replay` says otherwise. Any
+other is replayed from the start of the epoch, and the batches that the training has already had are thrown away.
 """
 
 import copy
@@ -11,8 +11,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from tensorkeep.errors import MismatchError
-from tensorkeep.loader.position import Position, is_stateful, rank
+from tensorkeep.errors import MismatchError, StateWarning, warn
+from tensorkeep.loader import huggingface
+from tensorkeep.loader.position import Position, is_stateful, rank, rank_count
 from tensorkeep.loader.randomness import (
     continued_from,
     derive,
@@ -27,18 +28,17 @@ from tensorkeep.loader.workers import inner_loader
 class _Stream(IterableDataset[Any]):
     """Yields `(worker, the data set's state, whether it has ended, batch)`, or None when a worker skips a turn."""
 
-    def __init__(
-        self, loader: DataLoader[Any], epoch: int, seed: int, counts: list[int], states: list[Any], ended: list[int]
-    ) -> None:
+    def __init__(self, loader: DataLoader[Any], epoch: int, seed: int, detail: dict[str, Any], replayed: bool) -> None:
         self.dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._batch_size = loader.batch_size
         self._drop_last = loader.drop_last
         self._epoch = epoch
         self._seed = seed
-        self._counts = counts
-        self._states = states
-        self._ended = ended
+        self._replayed = replayed
+        self._counts: list[int] = [0] * len(detail["counts"]) if replayed else list(detail["counts"])
+        self._states = list(detail["states"])
+        self._ended = list(detail["ended"])
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
@@ -46,7 +46,7 @@ class _Stream(IterableDataset[Any]):
         if worker in self._ended:
             return
         if self._states[worker] is not None:
-            self.dataset.load_state_dict(self._states[worker])
+            self.dataset.load_state_dict(huggingface.loadable_in_worker(self.dataset, self._states[worker]))
         if self._has_had_its_turn(worker):
             yield None
         yield from self._batches(worker, in_worker_process=info is not None)
@@ -61,7 +61,6 @@ class _Stream(IterableDataset[Any]):
         dataset_generators = _generators_of(self.dataset)
         reseed_for_epoch(self._epoch, dataset_generators)
         others = [generator for generator in generators_in(self._collate) if generator not in dataset_generators]
-        stateful = is_stateful(self.dataset)
         full_size = self._batch_size or 1
         with seeded(derive(self._seed, worker), others):
             samples = iter(self.dataset)
@@ -73,15 +72,49 @@ class _Stream(IterableDataset[Any]):
                     return
                 batch = self._collate(taken if self._batch_size else taken[0])
             # Without workers there is only one data set, and the save can ask it for its state directly.
-            state = copy.deepcopy(self.dataset.state_dict()) if stateful and in_worker_process else None
+            state = copy.deepcopy(self.dataset.state_dict()) if in_worker_process and not self._replayed else None
             # A short batch has exhausted the data set, whose state may already be that of the next epoch.
-            ended = stateful and is_short
+            ended = is_short and not self._replayed
             yield worker, state, ended, batch
 
 
 def _generators_of(dataset: Any) -> list[Any]:
     """The generators that we must look after. A data set that has a state dict looks after its own."""
     return [] if is_stateful(dataset) else generators_in(dataset)
+
+
+def _without_first(items: Iterator[Any], count: int) -> Iterator[Any]:
+    discarded = sum(1 for _ in itertools.islice(items, count))
+    if discarded < count:
+        warn(
+            StateWarning(
+                f"The data ended after {discarded} of the {count} batches that were to be replayed, so the rest of "
+                "this epoch is skipped. A replay needs data that gives the same batches each time it is read."
+            )
+        )
+    yield from items
+
+
+def _should_replay(dataset: Any, replay: bool | None) -> bool:
+    name = type(dataset).__name__
+    if not is_stateful(dataset):
+        if replay is False:
+            raise ValueError(f"replay=False needs state_dict and load_state_dict, which the data set ({name}) lacks.")
+        return True
+    if replay is not None:
+        return replay
+    if not huggingface.shuffle_fingerprints(dataset):
+        return False
+    if huggingface.is_finite_stream(dataset):
+        return True
+    warn(
+        StateWarning(
+            f"The state of this data set ({name}) leaves out its shuffle buffer, so a resume misses some rows. "
+            "It is not replayed by default, since it may be endless. Give ResumableLoader replay=True to read the "
+            "epoch again up to the saved position, or replay=False to accept the loss."
+        )
+    )
+    return False
 
 
 class StreamedPasses:
@@ -92,21 +125,30 @@ class StreamedPasses:
     - `ended`: the workers that have exhausted their data.
     - `generators`: the states of the data set's generators when the epoch began.
     - `dataset`: the state of the data set in the training's process, as it was at the save.
+    - `start`: that state when the epoch began. It is there only if the epoch is replayed although the data has a state.
+    - `shuffles`, `ranks`: a fingerprint of each shuffle's seed, and the number of ranks. Older checkpoints lack them.
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], replay: bool | None) -> None:
         self._loader = loader
         self._dataset: Any = loader.dataset
+        self._replays_new_epochs = _should_replay(self._dataset, replay)
+        """This does not decide for an epoch that is resumed in its middle, which goes on as it was saved."""
+        self._shuffles = huggingface.shuffle_fingerprints(self._dataset)
+        self._adopted: Position | None = None
+        """The position just loaded. Until a batch is read, a data set may still report its state from before."""
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         detail = self.detail(position)
         position.detail = detail
-        if is_stateful(self._dataset):
-            counts, to_discard = list(detail["counts"]), 0
-        else:
-            counts, to_discard = [0] * len(detail["counts"]), position.batches
+        self._adopted = None
+        replayed = self._is_replayed(detail)
+        if "start" in detail:
+            if position.batches:
+                self._dataset.load_state_dict(copy.deepcopy(detail["start"]))
+            huggingface.rewind(self._dataset)
         seed = derive(position.seed, position.epoch, rank())
-        stream = _Stream(self._loader, position.epoch, seed, counts, list(detail["states"]), list(detail["ended"]))
+        stream = _Stream(self._loader, position.epoch, seed, detail, replayed)
         generators = _generators_of(self._dataset)
         generator_states = list(detail.get("generators", ()))
         with continued_from(generators, generator_states):
@@ -114,7 +156,7 @@ class StreamedPasses:
                 self._dataset.set_epoch(position.epoch)
             # This starts the workers, which copy the generators as they are now. Skipped turns are filtered out.
             items = filter(None, inner_loader(self._loader, stream, None, seed))
-        rest = itertools.islice(items, to_discard, None)
+        rest = _without_first(items, position.batches if replayed else 0)
         while True:
             with continued_from(generators, generator_states):
                 item = next(rest, None)
@@ -128,35 +170,73 @@ class StreamedPasses:
             yield batch
 
     def detail(self, position: Position) -> dict[str, Any]:
+        if position is self._adopted and position.detail:
+            return position.detail
         detail = position.detail or self._detail_at_start()
         dataset_state = self._dataset.state_dict() if is_stateful(self._dataset) else None
         return detail | {"dataset": dataset_state}
 
     def _detail_at_start(self) -> dict[str, Any]:
         workers = max(1, self._loader.num_workers)
-        return {
+        detail = {
             "workers": self._loader.num_workers,
             "batch_size": self._loader.batch_size,
             "counts": [0] * workers,
             "states": [None] * workers,
             "ended": [],
             "generators": states_of(_generators_of(self._dataset)),
+            "shuffles": self._shuffles,
+            "ranks": rank_count(),
         }
+        if self._replays_new_epochs and is_stateful(self._dataset):
+            detail["start"] = copy.deepcopy(self._dataset.state_dict())
+        return detail
+
+    def _is_replayed(self, detail: dict[str, Any]) -> bool:
+        return "start" in detail or not is_stateful(self._dataset)
 
     def adopt(self, position: Position) -> None:
         detail = position.detail
         if position.batches:
             self._check_settings(detail)
+            self._warn_if_inexact(detail)
         else:
-            detail["batch_size"] = self._loader.batch_size
+            detail.update(batch_size=self._loader.batch_size, shuffles=self._shuffles, ranks=rank_count())
+            detail.pop("start", None)
+            if self._replays_new_epochs and detail["dataset"] is not None:
+                detail["start"] = copy.deepcopy(detail["dataset"])
             if detail["workers"] != self._loader.num_workers:
                 position.detail = {}
         if detail["dataset"] is not None:
             self._dataset.load_state_dict(detail["dataset"])
+        self._adopted = position
+
+    def _warn_if_inexact(self, detail: dict[str, Any]) -> None:
+        if detail.get("shuffles", self._shuffles) != self._shuffles:
+            warn(
+                StateWarning(
+                    "The stream is not shuffled as it was at the save, so rows of this epoch may repeat or be missed. "
+                    "Give shuffle() and interleave_datasets() the same seed at every start."
+                )
+            )
+        if detail.get("ranks", rank_count()) != rank_count():
+            warn(
+                StateWarning(
+                    f"This epoch of iterable data began on {detail['ranks']} ranks, so on {rank_count()} its rows may "
+                    "repeat or be missed. Resume on as many ranks as before, or from the end of an epoch."
+                )
+            )
+        if self._shuffles and self._replays_new_epochs and not self._is_replayed(detail):
+            warn(
+                StateWarning(
+                    "This epoch was saved with the stream's own state, which leaves out its shuffle buffer. It goes "
+                    "on from that state, so rows may repeat or be missed. Later epochs are replayed, and are exact."
+                )
+            )
 
     def _check_settings(self, detail: dict[str, Any]) -> None:
         """Refuse the changes that an epoch cannot survive once it has begun."""
-        if detail["batch_size"] != self._loader.batch_size and not is_stateful(self._dataset):
+        if detail["batch_size"] != self._loader.batch_size and self._is_replayed(detail):
             raise MismatchError(
                 f"Iterable data is replayed by batches, and this epoch began with batch_size={detail['batch_size']}. "
                 "Resume with that, or from the end of an epoch."

@@ -14,6 +14,7 @@ from tensorkeep.run.best import BestWatch
 from tensorkeep.run.breaks import late_parts, replaced_parts
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
+from tensorkeep.run.prefetching import LoaderWatch
 from tensorkeep.run.schedule import Duration, Schedule, checked_step
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.run.usage import (
@@ -99,6 +100,7 @@ class Run:
         self._engine = Engine(location, options)
         self._schedule, self._best = Schedule(save_every, keep_every), BestWatch()
         self._parts: dict[str, Any] = {}
+        self._loaders = LoaderWatch()
         self._is_stopping = self._is_in_loop = self._has_logged = False
         self._was_saved_mid_step = False
         """Whether the last save was made by hand, so that the step may have changed the state since."""
@@ -116,6 +118,7 @@ class Run:
         if state.resumed_from:
             self._engine.note_break(late_parts(before, parts, state.resumed_from.parts))
         self._parts = before | parts
+        self._loaders.forget_loaders()
         if (state.resumed_from or state.has_saved) and not self._is_in_loop:
             self._engine.note_break(replaced_parts(before, parts))
 
@@ -140,7 +143,9 @@ class Run:
         if pin is not None:
             check_pin_name(pin)
         scores = checked_metrics(metrics or {})
-        self._save(checked_step(step), extra=state, metrics=scores, pin=pin, block=block, full=full)
+        step = checked_step(step)
+        self._loaders.before_save(self._parts, step)
+        self._save(step, extra=state, metrics=scores, pin=pin, block=block, full=full)
         self._was_saved_mid_step = not state
 
     def steps(self, total: int | None = None) -> Steps:
@@ -262,6 +267,10 @@ class Run:
             engine.stop_training()
 
     def _end_step(self, step: int, *, is_last: bool) -> None:
+        with self._loaders.ending_step(self._parts, step, previous=self._engine.state.step):
+            self._save_if_due(step, is_last=is_last)
+
+    def _save_if_due(self, step: int, *, is_last: bool) -> None:
         engine, state = self._engine, self._engine.state
         engine.start_training()
         observe = step_observers.get(engine.storage.identity)

@@ -1,25 +1,31 @@
 """Find the objects that an `Accelerator` has prepared, and make its loaders resumable."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorkeep import Attributes, ResumableLoader, Run
-from tensorkeep.errors import CheckpointError
+from tensorkeep.errors import CheckpointError, choices
 
 _SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU")
 
 
-def track_accelerator(run: Run, accelerator: Any) -> None:
+def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, int] | None = None) -> None:
     """Track its models, optimizers, schedulers, loaders, scaler, step and registered objects. Call it after `prepare`.
 
     The parts are `model`, `model_1` and so on. The prepared loaders become resumable in place, and gain `epoch`.
+    `prefetched` is that of `ResumableLoader`, for each loader that feeds a prefetcher: `{"loader": 1}`.
     """
     require_supported(accelerator)
+    prefetched = prefetched or {}
+    loaders = {_part_name("loader", number): loader for number, loader in enumerate(accelerator._dataloaders)}
+    unknown = prefetched.keys() - loaders.keys()
+    if unknown:
+        raise ValueError(f"prefetched= names {choices(sorted(unknown))}, but the loaders are {choices(loaders)}.")
     kinds = {
         "model": accelerator._models,
         "optimizer": [optimizer.optimizer for optimizer in accelerator._optimizers],
         "scheduler": [scheduler.scheduler for scheduler in accelerator._schedulers],
-        "loader": [_made_resumable(loader) for loader in accelerator._dataloaders],
+        "loader": [_made_resumable(loader, prefetched.get(name, 0)) for name, loader in loaders.items()],
         "registered": accelerator._custom_objects,
         "scaler": [accelerator.scaler] if accelerator.scaler else [],
     }
@@ -28,7 +34,7 @@ def track_accelerator(run: Run, accelerator: Any) -> None:
     parts = {}
     for kind, found in kinds.items():
         for number, part in enumerate(found):
-            parts[f"{kind}_{number}" if number else kind] = part
+            parts[_part_name(kind, number)] = part
     run.track(**parts, accelerator=Attributes(accelerator, only=["step"]))
 
 
@@ -38,12 +44,16 @@ def require_supported(accelerator: Any) -> None:
         raise CheckpointError(f"tensorkeep's integration does not support {name}, only one process and DDP.")
 
 
-def _made_resumable(loader: Any) -> ResumableLoader:
+def _part_name(kind: str, number: int) -> str:
+    return f"{kind}_{number}" if number else kind
+
+
+def _made_resumable(loader: Any, prefetched: int) -> ResumableLoader:
     """The user's loop already holds this object, and a wrapper that it never iterated would resume nothing."""
     if "_resumable" not in vars(loader):
         original = object.__new__(type(loader))
         vars(original).update(vars(loader))
-        vars(loader)["_resumable"] = ResumableLoader(original)
+        vars(loader)["_resumable"] = ResumableLoader(original, prefetched=prefetched)
         subclass = type(type(loader).__name__, (type(loader),), dict(_DELEGATED))
         # Accelerate makes `__class__` a property that poses as the loader inside, so it cannot simply be assigned.
         vars(object)["__class__"].__set__(loader, subclass)

@@ -1,0 +1,93 @@
+"""Tell the tracked loaders where steps end, and warn of a prefetcher that a loader was not told about."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from tensorkeep.errors import UsageWarning, warn
+from tensorkeep.loader.backlog import Backlog
+from tensorkeep.state import graph
+from tensorkeep.state.attributes import Attributes, BundleBase
+from tensorkeep.values.classes import is_plain_class
+
+_STEPS_COMPARED = 4
+
+
+class _Step(NamedTuple):
+    length: int
+    """By how much the step's number went up."""
+    batches: int
+
+
+class LoaderWatch:
+    def __init__(self) -> None:
+        self._backlogs: dict[Backlog, str] | None = None
+        """Each loader's backlog, with the loader's path. Searching the parts at every step would be too slow."""
+        self._first_steps: dict[Backlog, list[_Step]] | None = None
+        """For the loaders that were tracked at the Run's first step, until enough steps have been compared."""
+
+    def forget_loaders(self) -> None:
+        self._backlogs = None
+
+    def before_save(self, parts: Mapping[str, Any], step: int) -> None:
+        self._backlogs = _backlogs_in(parts)
+        for backlog in self._backlogs:
+            backlog.reach(step, is_end=False)
+
+    @contextlib.contextmanager
+    def ending_step(self, parts: Mapping[str, Any], step: int, previous: int) -> Iterator[None]:
+        """Surrounds the save that the end of a step may make."""
+        if self._backlogs is None:
+            self._backlogs = _backlogs_in(parts)
+        if self._first_steps is None:
+            self._first_steps = {backlog: [] for backlog in self._backlogs}
+        backlogs = self._backlogs
+        for backlog, path in backlogs.items():
+            backlog.reach(step, is_end=True)
+            steps = self._first_steps.get(backlog)
+            if steps is not None and len(steps) < _STEPS_COMPARED:
+                # A whole pass before the first step, as for statistics, is no sign of a prefetcher.
+                steps.append(_Step(step - previous, backlog.taken if steps else backlog.taken_in_pass))
+                _warn_of_surplus(path, steps, backlog.size)
+        yield
+        for backlog in backlogs:
+            backlog.end_step()
+
+
+def _warn_of_surplus(path: str, steps: list[_Step], prefetched: int) -> None:
+    first, *later = steps
+    if len(steps) < _STEPS_COMPARED or first.length > min(step.length for step in later):
+        return
+    counts = [step.batches for step in later]
+    usual = max(counts)  # A step at the end of an epoch may take fewer.
+    surplus = first.batches - usual
+    if usual and counts.count(usual) > 1 and surplus > prefetched:
+        warn(
+            UsageWarning(
+                f"The first step took {first.batches} batches from {path}, and later steps take {usual}. If a "
+                "prefetcher holds batches that are not trained on yet, every resume skips them. Pass "
+                f"prefetched={surplus} to ResumableLoader."
+            )
+        )
+
+
+def _may_hold_loaders(value: Any) -> bool:
+    if isinstance(value, (dict, Attributes, BundleBase, *graph.COLLECTIONS)):
+        return True
+    if isinstance(value, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, DataLoader, Dataset)):
+        return False
+    return is_plain_class(type(value))
+
+
+_LOADER_SEARCH = graph.Search(_may_hold_loaders, max_depth=7, max_items=64, max_values=1000, once=True)
+
+
+def _backlogs_in(parts: Mapping[str, Any]) -> dict[Backlog, str]:
+    return {
+        value: "/".join(map(str, path[:-1]))
+        for value, path, _ in graph.walk([dict(parts)], _LOADER_SEARCH)
+        if isinstance(value, Backlog)
+    }
