@@ -6,7 +6,8 @@ import lightning
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
-from support import ROOT, resumed, run_python
+from libraries import TIMM
+from support import resumed, run_python
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -18,8 +19,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error::tensorkeep.StateWarning"),
     pytest.mark.filterwarnings("ignore:This DataLoader"),
 ]
-
-TIMM = ROOT / ".tools" / "timm"
 
 
 def table(first=0):
@@ -213,9 +212,8 @@ def test_timms_prefetcher(tmp_path):
     """In a process of its own, since Transformers would pick up this timm and its torchvision."""
     code = """
         import sys, warnings, torch, tensorkeep
-        sys.path.append(sys.argv[1])
-        for name in ("nms", "qnms"):  # This torchvision cannot be imported until they exist.
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float t) -> Tensor")
+        from libraries import import_timm
+        import_timm()
         from timm.data.loader import PrefetchLoader
 
         def train(folder, stop=None, prefetched=1):
@@ -223,7 +221,7 @@ def test_timms_prefetcher(tmp_path):
             images = torch.utils.data.TensorDataset(torch.rand(12, 3, 1, 1), torch.arange(12))
             loader = torch.utils.data.DataLoader(images, 2, shuffle=True)
             data, seen = tensorkeep.ResumableLoader(loader, prefetched=prefetched), []
-            with tensorkeep.Run(f"{sys.argv[2]}/{folder}", save_every=1) as run:
+            with tensorkeep.Run(f"{sys.argv[1]}/{folder}", save_every=1) as run:
                 run.track(data=data, seen=seen)
                 step = run.resume()
                 for epoch in range(data.epoch, 2):
@@ -243,4 +241,4 @@ def test_timms_prefetcher(tmp_path):
             resumed = train("run")
         assert len(resumed) == 14 and resumed == train("unbroken", prefetched=0)
     """
-    assert run_python(code, TIMM, tmp_path).count("Pass prefetched=1") == 1
+    assert run_python(code, tmp_path).count("Pass prefetched=1") == 1
