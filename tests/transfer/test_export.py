@@ -170,11 +170,22 @@ def test_both_formats_cast_tensors_of_many_windows_and_of_none(file, stored, wan
 
 def test_a_torch_file_keeps_ties_and_numpy_arrays(file, tmp_path):
     tied = torch.randn(4)
-    tensorkeep.save({"a": tied, "b": [tied], "short": tied, "numpy": np.ones(2)}, file)
-    tensorkeep.export(file, tmp_path / "out.pt", dtype="bf16", trim={"short": 2})
+    tensorkeep.save({"a": tied, "b": [tied], "numpy": np.ones(2)}, file)
+    tensorkeep.export(file, tmp_path / "out.pt", dtype="bf16")
     got = torch.load(tmp_path / "out.pt", weights_only=False)
-    assert_same(got, {"a": tied.bfloat16(), "b": [tied.bfloat16()], "short": tied[:2].bfloat16(), "numpy": np.ones(2)})
+    assert_same(got, {"a": tied.bfloat16(), "b": [tied.bfloat16()], "numpy": np.ones(2)})
     assert got["a"] is got["b"][0]
+
+
+@pytest.mark.parametrize("save", [tensorkeep.save, torch.save])
+@pytest.mark.parametrize("name", ["words", "head"])
+def test_both_formats_trim_every_name_of_a_tied_weight(file, save, name):
+    tied = torch.randn(4, 2)
+    save({"part": {"words": tied, "equal": tied.clone(), "head": tied.detach()}}, file)
+    flat, nested = exported_both_ways(file, trim={name: 3})
+    for got in (flat, nested):
+        assert_same(dict(sorted(got.items())), {"equal": tied, "head": tied[:3], "words": tied[:3]})
+    assert nested["words"] is nested["head"]
 
 
 def test_a_torch_file_renames_inside_every_part(file, tmp_path):

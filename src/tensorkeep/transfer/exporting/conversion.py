@@ -39,14 +39,14 @@ class Conversion:
             return dtype
         return dtype_name(self.dtype)
 
-    def new_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """If several globs match the name, the first one decides."""
+    def trimmed_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """If several globs match the name, the first one decides. If none does, this returns None."""
         for glob, rows in self.trim.items():
             if fnmatch.fnmatchcase(name, glob):
                 if not shape or not 0 < rows <= shape[0]:
                     raise MismatchError(f"{name} has the shape {shape}, so it cannot be trimmed to {rows} rows.")
                 return (rows, *shape[1:])
-        return shape
+        return None
 
 
 def convert(
@@ -59,8 +59,12 @@ def convert(
     name = _Name("", "")
     if isinstance(unwrap(tree), Array):
         name = _Name(bare_name(path), renamed(bare_name(path), conversion.rename))
-    converter = _Converter(conversion, all_arrays)
+    converter = _Converter(conversion, all_arrays, {})
     converted = converter.node(tree, name)
+    if converter.trimmed_ties:
+        # A tied weight may have been met under one name before a glob matched another.
+        converter = _Converter(conversion, all_arrays, converter.trimmed_ties)
+        converted = converter.node(tree, name)
     _check_all_patterns_match(conversion, converter.names)
     return ConvertedContents(contents, converted, converter.originals)
 
@@ -85,11 +89,13 @@ class _Name(NamedTuple):
 class _Converter:
     """Builds the converted tree in one walk."""
 
-    def __init__(self, conversion: Conversion, all_arrays: bool) -> None:
+    def __init__(self, conversion: Conversion, all_arrays: bool, trimmed_ties: dict[int, tuple[int, ...]]) -> None:
         self.names: list[_Name] = []
         """The names of all the tensors that were met."""
         self.originals: dict[Array, Array] = {}
         """The stored array behind each array that was trimmed or cast."""
+        self.trimmed_ties = trimmed_ties
+        """The new shape of each tied weight that a glob has matched under any of its names."""
         self._conversion = conversion
         self._all_arrays = all_arrays
         self._ties: dict[object, int] = {}
@@ -140,7 +146,7 @@ class _Converter:
         else:
             self.names.append(name)
             dtype = self._conversion.new_dtype(name.new, old.dtype)
-            shape = self._conversion.new_shape(name.new, old.shape)
+            shape = self._new_shape(old, name.new)
         if (dtype, shape) == (old.dtype, old.shape):
             return old
         width = element_size(old) if dtype == old.dtype else getattr(torch, dtype).itemsize
@@ -149,6 +155,15 @@ class _Converter:
         new = Array(dtype, shape, math.prod(shape) * width, tie=tie)
         self.originals[new] = old
         return new
+
+    def _new_shape(self, old: Array, name: str) -> tuple[int, ...]:
+        shape = self._conversion.trimmed_shape(name, old.shape)
+        if old.tie is None:
+            return shape or old.shape
+        if shape is None:
+            return self.trimmed_ties.get(old.tie, old.shape)
+        self.trimmed_ties.setdefault(old.tie, shape)
+        return shape
 
 
 def _has_renamable_keys(node: Entries) -> bool:
