@@ -18,6 +18,10 @@ class DamagedError(CheckpointError):
     """Stored bytes are missing or are not the ones that were written."""
 
 
+class UnsupportedFileError(DamagedError):
+    """Another tool's file is in a format that is not read, or is past a limit. It may well be healthy."""
+
+
 class MismatchError(CheckpointError):
     """What is stored does not fit the live object."""
 
@@ -71,10 +75,13 @@ class UsageWarning(CheckpointWarning):
     """What the program does is allowed, but is more often a mistake."""
 
 
+_NOT_THE_USERS = ("tensorkeep", "contextlib", "functools")
+
+
 def warn(warning: Warning) -> None:
     """Blame the user's line, however deep in the package the warning arises."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("tensorkeep", "contextlib"):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)
 

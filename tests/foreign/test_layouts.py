@@ -2,11 +2,13 @@ import gzip
 import json
 import math
 import os
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from other_tools import saved
 from support import MIB, assert_same, bytes_in, cli, files_in, needs_torchscript, network, noise, steps_of, train_step
 
 import tensorkeep
@@ -178,3 +180,112 @@ def test_numbered_files_share_blocks_and_import_again_without_duplicates(old, fo
     report = cli("import", old, folder, "--json")
     assert (report["already_there"], report["imported"], steps_of(folder)) == ([1, 2], [10], [1, 2, 10])
     assert bytes_in(folder) < 2.1 * MIB and tensorkeep.load(folder)["model"]["head"][0] == 10
+
+
+def test_numbered_folders_of_components_are_a_series(old, folder):
+    for step in (20, 100):
+        (old / f"net_{step}.pth").mkdir()
+        (old / f"net_{step}.pth/config").write_text(json.dumps({"width": step}))
+        with open(old / f"net_{step}.pth/encoder", "wb") as file:
+            np.savez(file, weight=np.full(2, step))
+    (old / "net_20.pth/notes.txt").write_text("x")
+    report = cli("import", old, folder, "--json")
+    assert (report["imported"], report["not_carried"]) == ([20, 100], ["net_20.pth/notes.txt"])
+    assert tensorkeep.Checkpoint(f"{folder}@20").config == {"width": 20}
+    assert_same(tensorkeep.load(folder), {"encoder": {"weight": torch.full((2,), 100)}})
+
+
+def test_packed_files_join_a_series_only_if_they_are_named_like_it(old, folder):
+    for name, step in {"net_1.pt.gz": 1, "net_2.pt.gz": 2}.items():
+        (old / name).write_bytes(gzip.compress(saved({"w": torch.tensor(step)})))
+    assert [row["step"] for row in cli("ls", old, "--json")["checkpoints"]] == [1, 2]
+    torch.save({"w": torch.tensor(2)}, old / "net_2.pt")
+    (old / "buffer_3.pkl.gz").write_bytes(gzip.compress(saved([])))
+    np.save(old / "predictions_2.npy", np.ones(2))
+    report = cli("import", old, folder, "--json")
+    assert report["not_carried"] == ["buffer_3.pkl.gz", "net_2.pt.gz", "predictions_2.npy"]
+    assert [tensorkeep.load(f"{folder}@{step}")["model"]["w"] for step in report["imported"]] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "array", [np.linspace(0, 1, 40, dtype="float32"), np.eye(3), torch.linspace(0, 1, 40).double(), [0.5] * 400]
+)
+@pytest.mark.parametrize("printed", [str, repr])
+def test_a_score_that_is_an_array_is_skipped_with_a_note(old, folder, array, printed):
+    scores = {"stored": array, "mAP": 0.5}
+    torch.save({"epoch": 2, "state_dict": network(0).state_dict(), "scores": scores}, old / "model.pth.tar")
+    (old / "model_001.txt").write_text(f"per class {printed(array)}\n5 0.125\nAP [0.5] 0.75\nmAP 0.25\n")
+    notes = cli("import", old, folder, "--json")["not_carried"]
+    assert notes == [f"the score {name!r} as a metric, since it is an array" for name in ("per class", "stored")]
+    curves = {"5": ([1], [0.125]), "AP [0.5]": ([1], [0.75]), "mAP": ([1, 2], [0.25, 0.5])}
+    assert tensorkeep.Run(folder).history() == curves
+
+
+def test_a_curve_of_arrays_does_not_cost_the_other_curves(old, folder):
+    torch.save(network(0).state_dict(), old / "model_epoch_00000000.pth")
+    write_stats(old / "model_epoch_00000000_stats.jgz", iou=[[[1, 2]]], loss=[[3]])
+    assert "'train/iou'" in cli("import", old, folder)
+    assert tensorkeep.Checkpoint(folder).metrics == {"train/loss": 3}
+
+
+@pytest.mark.parametrize(
+    ("counters", "key", "step"),
+    [
+        ({"epoch": 3, "step": 8, "global_step": torch.tensor(20)}, "global_step", 20),
+        ({"epoch": 3, "iteration": np.int64(20), "step": None}, "iteration", 20),
+        ({"epoch": 3, "iter_num": 20.0, "global_step": -1}, "iter_num", 20),
+        ({"epoch": 3, "step": 0.01, "iteration": True}, "epoch", 3),
+    ],
+)
+def test_a_single_file_says_which_step_it_holds_and_takes_it_when_asked(old, tmp_path, counters, key, step):
+    torch.save({"model": network(0).state_dict(), **counters}, source := old / "last.pt")
+    said = cli("import", source, tmp_path / "default")
+    assert f"{key} = {step}" in said and "--step auto" in said and steps_of(tmp_path / "default") == [0]
+    assert f"from {key}" in cli("import", source, tmp_path / "auto", "--step", "auto")
+    assert cli("import", source, tmp_path / "auto", "--step", step, "--json")["already_there"] == [step]
+
+
+def test_a_step_that_cannot_be_used_is_refused(old, folder):
+    for epoch in (1, 2):
+        torch.save(network(0).state_dict(), old / f"epoch_{epoch}.pt")
+    assert "--step N" in cli("import", old / "epoch_1.pt", folder, "--step", "auto", status=1)
+    assert "whole number" in cli("import", old / "epoch_1.pt", folder, "--step", "-1", status=2)
+    assert "for one checkpoint" in cli("import", old, folder, "--step", "5", status=2)
+    assert not folder.exists()
+
+
+def test_a_model_in_the_hugging_face_cache(tmp_path):
+    cache = tmp_path / "models--someone--net"
+    for name in ("blobs", "refs", "snapshots/aaa", "snapshots/bbb"):
+        (cache / name).mkdir(parents=True)
+    for revision, file in {"aaa": "pytorch_model.bin", "bbb": "weights.pth"}.items():
+        torch.save({revision: torch.ones(1)}, cache / "blobs" / revision)
+        (cache / "snapshots" / revision / file).symlink_to(f"../../blobs/{revision}")
+    with pytest.raises(tensorkeep.NotFoundError, match="no refs/main.*'aaa', 'bbb'"):
+        tensorkeep.load(cache)
+    for revision in ("aaa", "bbb"):
+        (cache / "refs/main").write_text(f"{revision}\r\n", "utf-8-sig")
+        assert list(tensorkeep.load(cache)) == [revision]
+    (cache / "refs/main").write_text("../..")
+    with pytest.raises(tensorkeep.NotFoundError, match="not in the cache"):
+        tensorkeep.load(cache)
+
+
+@pytest.mark.parametrize("command", ["ls", "show", "verify"])
+def test_an_empty_bucket_is_the_only_one_that_is_asked(minio, proxy, command):
+    (minio.folder / "data/empty").mkdir(exist_ok=True)
+    asked = set()
+    proxy.fault = lambda method, path: asked.add(re.split("[/?]", path)[1])
+    assert "holds no checkpoint" in cli(command, "s3://empty", status=1)
+    assert asked == {"empty"}
+
+
+class AttributeDict(dict):
+    pass
+
+
+def test_the_step_and_scores_are_found_in_subclasses_of_dict(old, folder, tmp_path):
+    torch.save(AttributeDict(model=network(0).state_dict(), iteration=7), tmp_path / "last.pt")
+    assert cli("import", tmp_path / "last.pt", folder, "--step", "auto", "--json")["imported"] == [7]
+    torch.save({"epoch": 1, "state_dict": {}, "scores": AttributeDict(mAP=0.5)}, old / "model.pth.tar")
+    assert tensorkeep.Checkpoint(old).metrics == {"mAP": 0.5}

@@ -166,7 +166,7 @@ def _removed_row(entry: Entry) -> Row:
 def _list_other_source(source: str) -> Listing:
     """List another tool's folder, or a single checkpoint."""
     checkpoints, problems = resolve_all(source)
-    unreadable = [Unreadable(None, cause) for _, cause in problems]
+    unreadable = [Unreadable(None, str(error)) for _, error in problems]
     several = len(checkpoints) > 1
     rows = []
     for number, opened in enumerate(checkpoints, 1):

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.blocks.contents import Progress
 from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, printable, progress_bar, say
-from tensorkeep.errors import DamagedError
+from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import resolve_all
 from tensorkeep.sources.stored import InRun
@@ -23,6 +22,14 @@ class Finding:
     """The checkpoints that have this damage."""
 
 
+@dataclass(frozen=True)
+class Result:
+    whole: list[str]
+    damage: list[Finding]
+    not_read: list[str]
+    """Why each file was not checked that may be healthy, such as one in an unknown format."""
+
+
 def verify(source: Annotated[str, typer.Argument(help=SOURCE_HELP)], as_json: AsJson = False) -> None:
     """Read every byte and check it against its hash.
 
@@ -32,50 +39,60 @@ def verify(source: Annotated[str, typer.Argument(help=SOURCE_HELP)], as_json: As
     tensorkeep verify runs/gpt2
     tensorkeep verify runs/gpt2@best --json
     """
-    undamaged, findings = _verify_all(source)
+    result = _verify_all(source)
     if as_json:
-        print_json({"whole": undamaged, "damage": findings})
+        print_json(result)
     else:
-        _print(undamaged, findings)
-    if findings:
+        _print(result)
+    if result.damage or result.not_read:
         raise typer.Exit(1)
 
 
-def _verify_all(source: str) -> tuple[list[str], list[Finding]]:
-    """Return the undamaged checkpoints, and one finding for each damage, however many checkpoints share it."""
+def _verify_all(source: str) -> Result:
+    """There is one finding for each damage, however many checkpoints share it."""
     affected: dict[tuple[str | None, str], list[str]] = defaultdict(list)
-    try:
-        checkpoints, unreadable = resolve_all(source)
-    except DamagedError as error:
-        checkpoints, unreadable = [], [(source, str(error))]
-    for name, cause in unreadable:
-        affected[None, cause].append(name)
     undamaged = []
+    failures: list[tuple[str, CheckpointError]]
+    try:
+        checkpoints, failures = resolve_all(source)
+    except DamagedError as error:
+        checkpoints, failures = [], [(source, error)]
+    not_read = [str(error) for _, error in failures if isinstance(error, UnsupportedFileError)]
+    for name, failure in failures:
+        if not isinstance(failure, UnsupportedFileError):
+            affected[None, str(failure)].append(name)
     with progress_bar("verifying", _total_bytes(checkpoints)) as progress:
         while checkpoints:
             opened = checkpoints.pop(0)  # This keeps only one index in memory at a time.
-            damage = _damage_in(opened, progress)
+            damage: list[tuple[str | None, str]]
+            try:
+                damage = list(opened.find_damage(progress).items())
+            except UnsupportedFileError as error:
+                not_read.append(str(error))
+                continue
+            except DamagedError as error:
+                damage = [(None, str(error))]
             if not damage:
                 undamaged.append(opened.source)
             elif not opened.is_gone():  # A checkpoint that was removed meanwhile is not damaged.
                 for tensor, cause in damage:
                     affected[tensor, cause].append(opened.source)
-    return undamaged, [Finding(tensor, cause, names) for (tensor, cause), names in affected.items()]
+    return Result(undamaged, [Finding(tensor, cause, names) for (tensor, cause), names in affected.items()], not_read)
 
 
-def _print(undamaged: list[str], findings: list[Finding]) -> None:
-    for finding in findings:
+def _print(result: Result) -> None:
+    for finding in result.damage:
         say(printable(f"{finding.tensor}: {finding.cause}" if finding.tensor else finding.cause))
         say(printable(f"  affects {', '.join(finding.affects)}"))
-    damaged = {name for finding in findings for name in finding.affects}
-    say(f"{count(len(undamaged), 'checkpoint')} whole, {len(damaged)} damaged.")
-
-
-def _damage_in(opened: Opened, progress: Progress) -> list[tuple[str | None, str]]:
-    try:
-        return list(opened.find_damage(progress).items())
-    except DamagedError as error:
-        return [(None, str(error))]
+    for cause in result.not_read:
+        say(printable(cause))
+    damaged = {name for finding in result.damage for name in finding.affects}
+    totals = [f"{count(len(result.whole), 'checkpoint')} whole"]
+    if damaged or not result.not_read:
+        totals.append(f"{len(damaged)} damaged")
+    if result.not_read:
+        totals.append(f"{len(result.not_read)} not read")
+    say(f"{', '.join(totals)}.")
 
 
 def _total_bytes(checkpoints: list[Opened]) -> int | None:

@@ -1,5 +1,6 @@
 """Zip archives, with their members read lazily and checked."""
 
+import re
 import struct
 import threading
 import zipfile
@@ -7,32 +8,30 @@ import zlib
 from typing import IO
 
 from tensorkeep.blocks.payload import Bytes, windows
-from tensorkeep.errors import CheckpointError, DamagedError, format_size
+from tensorkeep.errors import DamagedError
+from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.lazy import Materialized
-from tensorkeep.foreign.regions import Stream, Window, check_range, reading
+from tensorkeep.foreign.limits import STRUCTURE_ALLOWANCE, TENSOR_ALLOWANCE, check_inflation
+from tensorkeep.foreign.regions import Stream, Window, check_range
 
-MAX_INFLATION = 100
-"""An archive may inflate to this many times its size, plus the allowance."""
-_ALLOWANCE = 1 << 30
-_ALLOWANCE_FOR_STRUCTURE = 1 << 22
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 """What precedes each member: a signature, fields that we skip, and the lengths of its name and its extra field."""
 
 
 class Archive:
-    def __init__(self, data: Bytes, place: str) -> None:
+    def __init__(self, data: Bytes, place: str, size_on_disk: int) -> None:
+        """`size_on_disk` is that of the outermost file, so that packing an archive again does not raise its limits."""
         self._data, self.place = data, place
+        self._packed_size = min(len(data), size_on_disk)
         try:
             self._zip = zipfile.ZipFile(Stream(data))
         except zipfile.BadZipFile:
             raise DamagedError(f"{place} is a zip archive without its end: it is cut short or damaged.") from None
         self._members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
         members = self._members.values()
-        self._check_inflation(sum(info.file_size for info in members), len(data), _ALLOWANCE)
+        check_inflation(sum(info.file_size for info in members), self._packed_size, TENSOR_ALLOWANCE)
         if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in members):
-            raise CheckpointError(
-                f"{place} is compressed by a method that torch and NumPy do not write. Unpack it first."
-            )
+            raise Unsupported("is compressed by a method that torch and NumPy do not write. Unpack it first")
         # Torch can be told to write zeros for all CRCs. zipfile skips its check for a member without the attribute.
         if not any(info.CRC for info in members):
             for info in members:
@@ -45,11 +44,23 @@ class Archive:
     def __contains__(self, name: str) -> bool:
         return name in self._members
 
+    def folder_with(self, file_name: str) -> str | None:
+        """Torch puts everything in one folder, named for the file as it was first saved. Find it by a file in it."""
+        for name in self._members:
+            if re.fullmatch(rf"([^/]*/)?{re.escape(file_name)}", name):
+                return name.removesuffix(file_name)
+        return None
+
     def read(self, name: str) -> bytes:
-        """Read a member that will be parsed. Parsing is slow, so it may inflate less than a tensor may."""
-        info = self._members[name]
-        self._check_inflation(info.file_size, info.compress_size, _ALLOWANCE_FOR_STRUCTURE)
-        return bytes(self.member(name)[:])
+        """Read a member that will be parsed."""
+        member = self.member(name)
+        check_inflation(len(member), min(self._members[name].compress_size, self._packed_size), STRUCTURE_ALLOWANCE)
+        return bytes(member[:])
+
+    def inner_file(self, name: str) -> Bytes:
+        """Return a member that is a file of tensors itself. It is inflated once, and not again for each of those."""
+        member = self.member(name)
+        return member[:] if isinstance(member, Materialized) else member
 
     def stream(self, name: str) -> IO[bytes]:
         return self._zip.open(name)
@@ -69,13 +80,6 @@ class Archive:
             if len(data) != info.file_size:
                 raise EOFError(f"{info.filename} has {len(data)} bytes of {info.file_size}")
             return memoryview(data)
-
-    def _check_inflation(self, inflated: int, packed: int, allowance: int) -> None:
-        if inflated > MAX_INFLATION * packed + allowance:
-            raise CheckpointError(
-                f"{self.place} would inflate from {format_size(packed)} to {format_size(inflated)}, past the limit of "
-                f"{MAX_INFLATION} times its size. If you trust it, pack it again without compression."
-            )
 
 
 class _UncompressedMember:

@@ -1,17 +1,21 @@
-"""safetensors files, and NumPy's `.npz`."""
+"""safetensors files, and NumPy's `.npy` and `.npz`."""
 
 import io
 import math
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import numpy as np
+import torch
 
 from tensorkeep.blocks.payload import Bytes
-from tensorkeep.errors import CheckpointError, DamagedError
+from tensorkeep.errors import DamagedError
 from tensorkeep.foreign.archive import Archive
-from tensorkeep.foreign.lazy import Lazy, Materialized, checked_shape, strided
-from tensorkeep.foreign.regions import Window
+from tensorkeep.foreign.failures import Malformed, Unsupported
+from tensorkeep.foreign.lazy import Lazy, Materialized, TorchStorage, checked_shape, strided
+from tensorkeep.foreign.limits import STRUCTURE_ALLOWANCE, check_inflation
+from tensorkeep.foreign.open_file import OpenFile
+from tensorkeep.foreign.regions import Stream, Window
 from tensorkeep.foreign.unpickle import unpickle
 from tensorkeep.format.datafile import MAX_HEADER_BYTES, SAFETENSORS_DTYPES, HeaderEntry
 from tensorkeep.format.seal import parse_json
@@ -23,11 +27,12 @@ _DTYPES = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()} | {
 }
 
 
-def read_safetensors(data: Bytes, place: str) -> dict[str, Lazy]:
+def read_safetensors(data: Bytes, place: str, file: OpenFile) -> dict[str, Lazy]:
     header_length = int.from_bytes(data[:8], "little")
+    header = Window(data, 8, header_length)
     if header_length > MAX_HEADER_BYTES:
-        raise ValueError(f"its header declares {header_length:,} bytes, past the limit of 100 MB")
-    entries = parse_json(Window(data, 8, header_length)[:], dict[str, msgspec.Raw], f"the header of {place}")
+        raise Unsupported(f"has a header of {header_length:,} bytes, past the limit of 100 MB")
+    entries = parse_json(header[:], dict[str, msgspec.Raw], f"the header of {place}")
     if _has_our_index(bytes(entries.pop("__metadata__", b""))):
         raise DamagedError(
             f"{place} has tensorkeep's index, but another tool has rewritten it. Save it without that metadata."
@@ -37,10 +42,10 @@ def read_safetensors(data: Bytes, place: str) -> dict[str, Lazy]:
     tensors = {}
     for name, text in entries.items():
         entry = parse_json(text, HeaderEntry, f"{name} of {place}")
-        tensors[name] = _safetensors_tensor(name, entry, body, place)
+        tensors[name] = _safetensors_tensor(name, entry, body, file)
     nbytes = sum(len(tensor.data) for tensor in tensors.values())
     if nbytes != len(body):
-        raise ValueError(f"its tensors take {nbytes:,} bytes, and it has {len(body):,}")
+        raise Malformed(f"its tensors take {nbytes:,} bytes, and it has {len(body):,}")
     return tensors
 
 
@@ -49,33 +54,52 @@ def _has_our_index(metadata: bytes) -> bool:
     return b'"tensorkeep.' in metadata.replace(b'"tensorkeep.file"', b"")
 
 
-def _safetensors_tensor(name: str, entry: HeaderEntry, body: Bytes, place: str) -> Lazy:
+def _safetensors_tensor(name: str, entry: HeaderEntry, body: Bytes, file: OpenFile) -> Lazy:
     if entry.dtype not in _DTYPES:
-        raise CheckpointError(f"{name} of {place} has the dtype {entry.dtype}, which torch lacks.")
+        raise Unsupported(f"holds {name} with the dtype {entry.dtype}, which torch lacks")
     dtype = _DTYPES[entry.dtype]
     shape = checked_shape(entry.shape)
     if entry.dtype == "F4":  # safetensors counts 4-bit values, and torch counts pairs of them.
         shape = (*shape[:-1], shape[-1] // 2)
     start, stop = entry.data_offsets
     if stop - start != math.prod(shape) * atoms.torch_dtype(dtype).itemsize:
-        raise ValueError(f"{stop - start} bytes are not {name}, of shape {shape}")
-    return Lazy(dtype, shape, Window(body, start, stop - start))
+        raise Malformed(f"{stop - start} bytes are not {name}, of shape {shape}")
+    storage = TorchStorage(torch.uint8, Window(body, start, stop - start))
+    file.count(storage, name)
+    return Lazy(dtype, shape, storage.data, storage=storage)
 
 
-def read_npz(archive: Archive) -> dict[str, Any]:
-    return {name.removesuffix(".npy"): _read_npy(archive, name) for name in archive.names}
+def read_npz(archive: Archive, file: OpenFile) -> dict[str, Any]:
+    arrays = {}
+    for name in archive.names:
+        with archive.stream(name) as stream:  # This inflates no more than the header.
+            arrays[name.removesuffix(".npy")] = _read_array(stream, archive.member(name), file)
+    return arrays
 
 
-def _read_npy(archive: Archive, name: str) -> Any:
-    with archive.stream(name) as file:
-        npy = np.lib.format
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
-        start = file.tell()
+def read_npy(data: Bytes, file: OpenFile) -> Any:
+    return _read_array(Stream(data), data, file)
+
+
+def _read_array(stream: IO[bytes], whole: Bytes, file: OpenFile) -> Any:
+    """`stream` and `whole` are the same `.npy` file."""
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(stream)
+    start = stream.tell()
     if dtype.hasobject:
-        return unpickle(io.BytesIO(archive.read(name)[start:]))
-    shape = checked_shape(shape)
-    data: Bytes = Window(archive.member(name), start, math.prod(shape) * dtype.itemsize)
+        check_inflation(len(whole), file.size, STRUCTURE_ALLOWANCE)
+        pickled = io.BytesIO(whole[start:])
+        array = unpickle(pickled, file)
+        end = start + pickled.tell()
+    else:
+        end = start + math.prod(checked_shape(shape)) * dtype.itemsize
+        array = _plain_array(Window(whole, start, end - start), dtype, shape, fortran)
+    file.count(TorchStorage(torch.uint8, Window(whole, end, len(whole) - end)), "what follows the first array")
+    return array
+
+
+def _plain_array(data: Bytes, dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool) -> Any:
     if fortran:
         strides = [math.prod(shape[:axis]) for axis in range(len(shape))]
         data = strided(data, dtype.itemsize, 0, shape, strides)

@@ -1,18 +1,17 @@
 """The folders that `torch.distributed.checkpoint` writes."""
 
 import functools
-import io
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkeep.errors import CheckpointError
+from tensorkeep.foreign.failures import Malformed, Unsupported, reading
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.formats import read_bytes
+from tensorkeep.foreign.formats import read_file
 from tensorkeep.foreign.lazy import Lazy, Materialized, checked_shape
-from tensorkeep.foreign.regions import Window, reading
-from tensorkeep.foreign.unpickle import unpickle
+from tensorkeep.foreign.open_file import FileValue, OpenFile
+from tensorkeep.foreign.regions import Window
 from tensorkeep.format.boxes import overlap, slices, volume, whole
 from tensorkeep.tensors.memory import dtype_name
 
@@ -28,8 +27,8 @@ class _Chunk(NamedTuple):
     data: Window
     place: str
 
-    def read(self) -> Any:
-        return read_bytes(self.data, self.place, nested=True)
+    def read(self) -> FileValue:
+        return read_file(self.data, self.place)
 
 
 _Chunks = dict[tuple[str, tuple[int, ...] | None], _Chunk]
@@ -40,17 +39,21 @@ class _Container(dict[Any, Any]):
     """A dict or list that torch took apart when it flattened the state. The keys of a list are its positions."""
 
 
-def read_distributed(folder: Folder) -> dict[str, Any]:
+def read_distributed(folder: Folder) -> FileValue:
     with reading(folder.place(METADATA_FILE)):
-        metadata = unpickle(io.BytesIO(folder.text(METADATA_FILE)))
+        metadata = read_file(memoryview(folder.text(METADATA_FILE)), folder.place(METADATA_FILE)).value
         chunks = _find_chunks(folder, metadata)
         state: dict[Any, Any] = {}
+        files: list[OpenFile] = []
         for name, entry in metadata.state_dict_metadata.items():
-            is_tensor = "chunks" in entry.fields
-            value = _tensor(entry, name, chunks, folder.label) if is_tensor else chunks[name, None].read()
+            if "chunks" in entry.fields:
+                value = _tensor(entry, name, chunks, folder.label)
+            else:
+                value, chunk_files = chunks[name, None].read()
+                files += chunk_files
             path = (metadata.planner_data or {}).get(name, (name,))
             _insert(state, path, value)
-        return {key: _restore_containers(value) for key, value in state.items()}
+        return FileValue({key: _restore_containers(value) for key, value in state.items()}, files)
 
 
 def _find_chunks(folder: Folder, metadata: Any) -> _Chunks:
@@ -58,9 +61,7 @@ def _find_chunks(folder: Folder, metadata: Any) -> _Chunks:
     chunks: _Chunks = {}
     for index, stored in metadata.storage_data.items():
         if stored.fields.get("transform_descriptors"):
-            raise CheckpointError(
-                f"{folder.label} was written with {stored.transform_descriptors}, which cannot be read."
-            )
+            raise Unsupported(f"was written with {stored.transform_descriptors}, which cannot be read")
         offsets = index.fields.get("offset")
         place = folder.place(stored.relative_path)
         with reading(place):
@@ -93,17 +94,17 @@ def _tensor(entry: Any, name: str, chunks: _Chunks, place: str) -> Lazy:
     boxes = [(checked_shape(chunk.offsets), checked_shape(chunk.sizes)) for chunk in entry.chunks]
     boxes = [box for box in boxes if volume(box)]
     if sum(map(volume, boxes)) != math.prod(shape) or any(overlap(box, whole(shape)) != box for box in boxes):
-        raise ValueError(f"the chunks of {name} do not cover it")
+        raise Malformed(f"the chunks of {name} do not cover it")
     pieces = [((offsets, sizes), chunks[name, offsets]) for offsets, sizes in boxes]
     if any(len(chunk.data) < volume(box) * dtype.itemsize for box, chunk in pieces):
-        raise ValueError(f"{name} is larger than its data")
+        raise Malformed(f"{name} is larger than its data")
 
     def assemble() -> memoryview:
         with reading(place):
             array = np.empty(shape, f"V{dtype.itemsize}")
             for box, chunk in pieces:
                 _, sizes = box
-                array[slices(box, whole(shape))] = np.frombuffer(chunk.read().data[:], array.dtype).reshape(sizes)
+                array[slices(box, whole(shape))] = np.frombuffer(chunk.read().value.data[:], array.dtype).reshape(sizes)
             return array.reshape(-1).view(np.uint8).data
 
     return Lazy(dtype_name(dtype), shape, Materialized(math.prod(shape) * dtype.itemsize, assemble))

@@ -7,16 +7,19 @@ from typing import Any
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.blocks.singlefile import PROBE_BYTES, is_single_file, open_single_file
-from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
-from tensorkeep.foreign.formats import format_of, read_bytes
+from tensorkeep.errors import DamagedError, NotFoundError, UnsupportedFileError
+from tensorkeep.foreign.failures import reading
+from tensorkeep.foreign.formats import has_checkpoint_format, is_gzipped_checkpoint, read_file
 from tensorkeep.foreign.lazy import Lazy
-from tensorkeep.foreign.regions import FileBytes, reading
+from tensorkeep.foreign.open_file import FileValue
+from tensorkeep.foreign.regions import FileBytes
 from tensorkeep.format.tree import Array
 from tensorkeep.storage.interface import Storage
 from tensorkeep.values.config import read_json_object
 from tensorkeep.values.decode import Decoder
 
 MAX_TEXT_BYTES = 1 << 28
+_SHARD_INDEX = re.compile(rb'(\xef\xbb\xbf)?\s*\{.*"weight_map"', re.DOTALL)
 
 
 class Folder:
@@ -62,38 +65,47 @@ class Folder:
     def text(self, name: str) -> bytes:
         data = self.data(name)
         if len(data) > MAX_TEXT_BYTES:
-            raise CheckpointError(f"{self.place(name)} is past the limit of 256 MiB for a text file.")
+            raise UnsupportedFileError(f"{self.place(name)} is past the limit of 256 MiB for a text file.")
         return bytes(data[:])
 
     def json(self, name: str) -> dict[str, Any]:
         return read_json_object(self.text(name), self.place(name))
 
     def is_checkpoint(self, name: str) -> bool:
-        return self.is_file(name) and format_of(self.data(name)) is not None
+        return self.is_file(name) and has_checkpoint_format(self.data(name))
 
-    def read(self, name: str) -> Any:
+    def is_gzipped_checkpoint(self, name: str) -> bool:
+        return self.is_file(name) and is_gzipped_checkpoint(self.data(name), self.place(name))
+
+    def read(self, name: str) -> FileValue:
         """Read a checkpoint file of any format, ours included, to a value with lazy tensors."""
         with reading(self.place(name)):
             data = self.data(name)
             if is_single_file(bytes(data[:PROBE_BYTES])):
                 contents = open_single_file(self.storage, self.path(name), self.place(name))[0]
-                return _LazyDecoder(contents).load(contents.tree)
+                return FileValue(_LazyDecoder(contents).load(contents.tree))
             if _is_shard_index(data):
                 return self._read_shards(name)
-            return read_bytes(data, self.place(name))
+            return self._read_foreign(name, data)
 
-    def _read_shards(self, index: str) -> dict[str, Any]:
+    def _read_foreign(self, name: str, data: Bytes) -> FileValue:
+        return read_file(data, self.place(name), posixpath.join(self.storage.identity, self.path(name)))
+
+    def _read_shards(self, index: str) -> FileValue:
         weight_map = self.json(index)["weight_map"]
-        shards = {file: read_bytes(self.data(file), self.place(file)) for file in dict.fromkeys(weight_map.values())}
-        for key, file in weight_map.items():
-            if key not in shards[file]:
-                raise DamagedError(f"{self.place(file)} lacks {key}, which {index} puts there")
-        return {key: shards[file][key] for key, file in weight_map.items()}
+        shards = {name: self._read_foreign(name, self.data(name)) for name in dict.fromkeys(weight_map.values())}
+        for key, name in weight_map.items():
+            if key not in shards[name].value:
+                raise DamagedError(f"{self.place(name)} lacks {key}, which {index} puts there")
+        state = {key: shards[name].value[key] for key, name in weight_map.items()}
+        return FileValue(state, [file for shard in shards.values() for file in shard.files])
 
 
 def _is_shard_index(data: Bytes) -> bool:
     """Recognise the JSON file in which Hugging Face says which shard holds each tensor."""
-    return format_of(data) is None and len(data) < MAX_TEXT_BYTES and b'"weight_map"' in bytes(data[:4096])
+    return (
+        not has_checkpoint_format(data) and len(data) < MAX_TEXT_BYTES and _SHARD_INDEX.match(data[:4096]) is not None
+    )
 
 
 class _LazyDecoder(Decoder):

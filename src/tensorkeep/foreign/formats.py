@@ -4,85 +4,130 @@ import re
 from typing import Any
 
 from tensorkeep.blocks.payload import Bytes
-from tensorkeep.errors import CheckpointError, DamagedError
-from tensorkeep.foreign import array_files, torch_files
+from tensorkeep.blocks.singlefile import is_single_file
+from tensorkeep.errors import DamagedError
+from tensorkeep.foreign import array_files, exported_programs, gzipped, torch_files
 from tensorkeep.foreign.archive import Archive
-from tensorkeep.foreign.lazy import Materialized
-from tensorkeep.foreign.regions import reading
+from tensorkeep.foreign.failures import Unsupported, reading
+from tensorkeep.foreign.limits import STRUCTURE_ALLOWANCE, TENSOR_ALLOWANCE, check_inflation
+from tensorkeep.foreign.open_file import FileValue, OpenFile
 from tensorkeep.values.config import read_json_object
 
-_NOT_CHECKPOINTS = {
+_NEVER_WRITTEN = {
+    rb"\0+\Z": "begins with zeros, as a file does after a crash or an unfinished download",
+    rb"\Z": "is empty, as a file is when its save or download was interrupted",
+}
+_OTHER_FILES = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|body)": "is a web page: the download probably failed",
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it first",
     rb"\x89HDF": "is an HDF5 file, as Keras writes, which tensorkeep does not read",
     rb"GGUF": "is a GGUF file, which tensorkeep does not read",
-    rb"\x93NUMPY": "is a lone NumPy array. Use numpy.load",
-    rb"\0+\Z": "begins with zeros, as a file does after a crash or an unfinished download",
-    rb"\Z": "is empty, as a file is when its save or download was interrupted",
 }
 """How files begin that people mistake for checkpoints, and what to tell them."""
+_OLD_PICKLE = re.compile(rb"\(*([dl]p[01]\n|[}\]]q[\0\1]|c[\w.]+\n\w+\n[pq])")
+"""Before protocol 2, a pickle has no signature. This is how one begins that holds a dict, a list or an instance."""
 _FORMAT_PROBE_BYTES = 512
 
 
-def format_of(data: Bytes) -> str | None:
-    """Name the format by the file's first bytes. "stream" is the pickle stream of older versions of torch."""
-    return _format_of_start(bytes(data[:_FORMAT_PROBE_BYTES]))
+def has_checkpoint_format(data: Bytes) -> bool:
+    """Whether to take the file for a checkpoint when nobody has named it. A lone array is more often a result."""
+    return _format_of(bytes(data[:_FORMAT_PROBE_BYTES])) in ("zip", "safetensors", "tar", "pickle")
 
 
-def _format_of_start(start: bytes) -> str | None:
+def is_gzipped_checkpoint(data: Bytes, place: str) -> bool:
+    if not gzipped.is_gzipped(data):
+        return False
+    try:
+        with reading(place):
+            return has_checkpoint_format(memoryview(gzipped.inflate_start(data, _FORMAT_PROBE_BYTES)))
+    except DamagedError:
+        return True  # So it is reported when it is read.
+
+
+def _format_of(start: bytes) -> str | None:
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
     if start[8:9] == b"{" and start[5:8] == b"\0\0\0":  # The header's length is followed by its JSON.
         return "safetensors"
     if start[257:262] == b"ustar":
         return "tar"
-    # A binary pickle begins with its protocol. In a text pickle, torch's magic number comes first.
+    # A binary pickle begins with its protocol. In a text pickle from torch, torch's magic number comes first.
     if re.match(rb"\x80[\x02-\x05]|L119547037146038801333356L", start):
-        return "stream"
-    return None
+        return "pickle"
+    return "old pickle" if _OLD_PICKLE.match(start) else None
 
 
-def read_bytes(data: Bytes, place: str, *, nested: bool = False) -> Any:
-    """Read a file of any known format. A `nested` one lies inside another, and may not hold further files."""
+def read_file(data: Bytes, place: str, location: str = "") -> FileValue:
+    """Read a file of any known format."""
+    file = OpenFile(place, len(data), _read_any_format, location)
     with reading(place):
-        start = bytes(data[:_FORMAT_PROBE_BYTES])
-        match _format_of_start(start):
-            case "zip":
-                return _read_archive(Archive(data, place), nested)
-            case "safetensors":
-                return array_files.read_safetensors(data, place)
-            case "tar":
-                return torch_files.read_tar(data, place)
-            case "stream":
-                return torch_files.read_stream(data, place)
-    for pattern, cause in _NOT_CHECKPOINTS.items():
+        if gzipped.is_gzipped(data):
+            data = _unpacked(data, place)
+    return FileValue(_read_any_format(data, place, file), [file])
+
+
+def _unpacked(data: Bytes, place: str) -> Bytes:
+    start = gzipped.inflate_start(data, _FORMAT_PROBE_BYTES)
+    if is_single_file(start):
+        raise Unsupported("is a file of tensorkeep's that gzip has packed. Unpack it first")
+    return gzipped.inflate(data, _allowance(_known_format(start, f"{place}, once unpacked,")))
+
+
+def _allowance(format_name: str) -> int:
+    """In the other formats, any amount of the file may be pickle."""
+    return TENSOR_ALLOWANCE if format_name in ("zip", "safetensors", "npy") else STRUCTURE_ALLOWANCE
+
+
+def _known_format(start: bytes, place: str) -> str:
+    """Return the format, or say what the file is instead."""
+    format_name = _format_of(start)
+    if format_name is not None:
+        return format_name
+    for pattern, cause in _NEVER_WRITTEN.items():
         if re.match(pattern, start):
             raise DamagedError(f"{place} {cause}.")
-    raise DamagedError(
-        f"{place} is in no format that tensorkeep knows, or its start is damaged. It begins {start[:24]!r}."
-    )
+    for pattern, cause in _OTHER_FILES.items():
+        if re.match(pattern, start):
+            raise Unsupported(cause)
+    raise Unsupported(f"is in no format that tensorkeep knows. It begins {start[:24]!r}")
 
 
-def _read_archive(archive: Archive, nested: bool) -> Any:
-    folder = torch_files.pickle_folder(archive)
+def _read_any_format(data: Bytes, place: str, file: OpenFile) -> Any:
+    with reading(place):
+        format_name = _known_format(bytes(data[:_FORMAT_PROBE_BYTES]), place)
+        check_inflation(len(data), file.size, _allowance(format_name))
+        match format_name:
+            case "zip":
+                return _read_archive(Archive(data, place, file.size), file)
+            case "safetensors":
+                return array_files.read_safetensors(data, place, file)
+            case "npy":
+                return array_files.read_npy(data, file)
+            case "tar":
+                return torch_files.read_tar(data, file)
+            case _:
+                return torch_files.read_pickles(data, file)
+
+
+def _read_archive(archive: Archive, file: OpenFile) -> Any:
+    folder = archive.folder_with("data.pkl")
     if folder is not None:
-        return torch_files.read_zip(archive, folder)
+        return torch_files.read_zip(archive, folder, file)
+    if exported_programs.is_exported_program(archive):
+        return exported_programs.read_exported_program(archive, file)
     if all(name.endswith(".npy") for name in archive.names):
-        return array_files.read_npz(archive)
+        return array_files.read_npz(archive, file)
     weights = [name for name in archive.names if name.endswith(".pth") or name == "parameters"]
-    if nested or "data" not in archive or not weights:
-        raise CheckpointError(
-            f"{archive.place} is a zip archive, but not torch's, NumPy's or stable-baselines'. Unpack it first."
-        )
-    return _read_stable_baselines(archive, weights)
+    if file.depth or "data" not in archive or not weights:
+        raise Unsupported("is a zip archive, but not torch's, NumPy's or stable-baselines'. Unpack it first")
+    return _read_stable_baselines(archive, weights, file)
 
 
-def _read_stable_baselines(archive: Archive, weights: list[str]) -> dict[str, Any]:
+def _read_stable_baselines(archive: Archive, weights: list[str], file: OpenFile) -> dict[str, Any]:
     parts = {"data": read_json_object(archive.read("data"), f"data in {archive.place}")}
     for name in weights:
-        member = archive.member(name)
-        if isinstance(member, Materialized):  # Inflate it once, and not again for each tensor in it.
-            member = member[:]
-        parts[name.removesuffix(".pth")] = read_bytes(member, f"{name} in {archive.place}", nested=True)
+        parts[name.removesuffix(".pth")] = file.read_inner(archive.inner_file(name), name)
     return parts

@@ -4,7 +4,7 @@ import datetime
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from tensorkeep.blocks.contents import DraftContents
 from tensorkeep.blocks.payload import Bytes, Draft
+from tensorkeep.foreign.failures import Malformed, Unsupported
 from tensorkeep.foreign.pickles import OldText
 from tensorkeep.foreign.regions import Window
 from tensorkeep.format.tree import MAX_DIMENSIONS, Array, Node
@@ -34,6 +35,8 @@ class Lazy:
     grad: bool = False
     identity: object = None
     """If a file holds one tensor under two names, both have the same identity."""
+    storage: "TorchStorage | None" = None
+    """What it is a view of, by which the data that no tensor of the result covers is found."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +85,7 @@ class Materialized:
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
     if len(shape) >= MAX_DIMENSIONS or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
-        raise ValueError(f"{str(shape)[:80]} is no shape")
+        raise Malformed(f"{str(shape)[:80]} is no shape")
     return tuple(shape)
 
 
@@ -98,7 +101,7 @@ def strided(data: Bytes, width: int, offset: int, shape: Sequence[int], strides:
     if _is_contiguous(shape, strides):
         return span
     if nbytes > len(span) + _MAX_EXPANSION:
-        raise ValueError(f"a view expands {len(span):,} bytes to {nbytes:,}, past the limit of 1 GiB more")
+        raise Unsupported(f"has a view that expands {len(span):,} bytes to {nbytes:,}, past the limit of 1 GiB more")
     byte_strides = [0 if size == 1 else stride * width for size, stride in zip(shape, strides, strict=True)]
 
     def gather() -> memoryview:
@@ -112,21 +115,37 @@ def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
 
 
-class _ForeignEncoder(Encoder):
+def detached(tensor: Any) -> Any:
+    """A state dict holds plain tensors where the module has parameters."""
+    if isinstance(tensor, Lazy):
+        return replace(tensor, kind="tensor", grad=False)
+    if isinstance(tensor, Composite):
+        return Composite(tensor.kind, tensor.fields | {"parameter": False})
+    return tensor
+
+
+class ForeignEncoder(Encoder):
     """Also encodes the types that only the readers of other tools' files make."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.watch = "nan"
+        self.storages: set[TorchStorage | None] = set()
+        """Those of all the tensors that were met."""
 
     def instance(self, value: Any) -> Node:
         if isinstance(value, OldText):
             return self.encode(str(value))
         if isinstance(value, TorchStorage):
             length = len(value.data) // value.dtype.itemsize
-            return self.encode(Lazy(dtype_name(value.dtype), (length,), value.data))
+            return self.encode(Lazy(dtype_name(value.dtype), (length,), value.data, storage=value))
         if isinstance(value, datetime.timezone):
             return self.encode(Opaque("datetime.timezone", {"offset": value.utcoffset(None)}))
         if isinstance(value, Composite):
             return self.entries(value.kind, value.fields)
         if not isinstance(value, Lazy):
             return super().instance(value)
+        self.storages.add(value.storage)
         array = Array(value.dtype, value.shape, len(value.data), value.kind, grad=value.grad)
         self.attach(array, value.identity or id(value), value, value.data)
         return array
@@ -134,9 +153,7 @@ class _ForeignEncoder(Encoder):
 
 def foreign_draft(value: Any) -> Draft:
     """Encode a value that holds lazy tensors, without reading them."""
-    encoder = _ForeignEncoder()
-    encoder.watch = "nan"
-    return encoder.draft(value)
+    return ForeignEncoder().draft(value)
 
 
 def loaded(value: Any, place: str) -> Any:

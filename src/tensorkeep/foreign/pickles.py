@@ -1,8 +1,15 @@
 """Parse a pickle into inert nodes. Nothing is looked up, called or even hashed here."""
 
+import collections
 import pickletools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
+
+from tensorkeep.foreign.failures import Malformed, Unsupported
+
+STORAGE_FROM_BYTES = "torch.storage._load_from_bytes"
+"""In a plain pickle, a storage is a call of this with a whole torch.save file."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,8 @@ class EvaluatedCall(NamedTuple):
 
 class ParsedPickle(NamedTuple):
     root: Any
-    references: list[Persistent]
+    references: list[Persistent | Call]
+    """Every node that may stand for a storage."""
     operations: int
 
 
@@ -68,10 +76,26 @@ _MODULE_ALIASES = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._l
 
 def parse(file: IO[bytes]) -> ParsedPickle:
     """Parse the next pickle in the file."""
+    try:
+        return _parse(file)
+    except LookupError:
+        raise Malformed("its pickle uses a value that it never made") from None
+
+
+def _operations(file: IO[bytes]) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
+    try:
+        yield from pickletools.genops(file)
+    except UnicodeError:  # This proves no damage, since pickletools accepts less in strings than pickle does.
+        raise
+    except ValueError as error:
+        raise Malformed(str(error)) from None
+
+
+def _parse(file: IO[bytes]) -> ParsedPickle:
     stack: list[Any] = []
     marks: list[list[Any]] = []
     memo: dict[Any, Any] = {}
-    references: list[Persistent] = []
+    references: list[Persistent | Call] = []
     operations = 0
 
     def pop_to_mark() -> list[Any]:
@@ -85,7 +109,7 @@ def parse(file: IO[bytes]) -> ParsedPickle:
     def push(node: Any) -> None:
         stack.append(node)
 
-    for opcode, argument, _ in pickletools.genops(file):
+    for opcode, argument, _ in _operations(file):
         operations += 1
         match opcode.name:
             case name if name in _LITERALS:
@@ -107,6 +131,8 @@ def parse(file: IO[bytes]) -> ParsedPickle:
                 push(opcode.name == "NEWTRUE")
             case "REDUCE" | "NEWOBJ":
                 push(Call(*pop(2)))
+                if name_of(stack[-1]) == STORAGE_FROM_BYTES:
+                    references.append(stack[-1])
             case "NEWOBJ_EX":
                 push(Call(*pop(3)))
             case "OBJ":
@@ -147,12 +173,64 @@ def parse(file: IO[bytes]) -> ParsedPickle:
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case name:
-                raise ValueError(f"its pickle uses {name}, which needs data from outside the file")
+                raise Unsupported(f"is a pickle that uses {name}, which needs data from outside the file")
     return ParsedPickle(stack.pop(), references, operations)
 
 
 def _global(module: str, name: str) -> Global:
     if not isinstance(module, str) or not isinstance(name, str):
-        raise TypeError("its pickle names a class by something other than text")
+        raise Malformed("its pickle names a class by something other than text")
+    if module.endswith("joblib.numpy_pickle"):  # What follows is no longer a pickle, and would look like damage.
+        raise Unsupported("was written by joblib, which tensorkeep does not read. Save it again with pickle")
     module = _MODULE_ALIASES.get(module, module).replace("numpy.core.", "numpy._core.")
     return Global(f"{module}.{name}")
+
+
+def name_of(node: Any) -> str:
+    """Return the name of what a node calls, or "" if it is no call."""
+    if not isinstance(node, Call):
+        return ""
+    function = node.function
+    # Old streams refer to a class by a tuple that also holds its source code.
+    if isinstance(function, Persistent) and isinstance(function.key, tuple):
+        function = next((item for item in function.key if isinstance(item, Global)), None)
+    return function.name if isinstance(function, Global) else "call"
+
+
+def paired(keys_and_values: list[Any]) -> list[Any]:
+    return list(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
+
+
+def raw_entries(node: Any) -> dict[str, Any]:
+    """Return the entries of a pickled dict whose keys are strings. Their values are still nodes."""
+    if not isinstance(node, Call):
+        return {}
+    pairs = paired(node.pairs)
+    if name_of(node) == "collections.OrderedDict" and node.arguments:
+        # Python 2 passes the entries as a list of pairs, each of which is a list or a tuple.
+        for pair in getattr(node.arguments[0], "items", ()):
+            pairs.append(pair.items if isinstance(pair, Call) else pair)
+    return {key: value for key, value in pairs if isinstance(key, str)}
+
+
+def paths_of(root: Any) -> dict[int, str]:
+    """For each node, by its id, the first keys and attributes that lead to it. This is for messages."""
+    paths: dict[int, str] = {}
+    waiting = collections.deque([(root, "")])
+    while waiting:
+        node, path = waiting.popleft()
+        if id(node) in paths or not isinstance(node, (Call, tuple, Persistent)):
+            continue
+        paths[id(node)] = path
+        if isinstance(node, tuple):
+            waiting.extend((item, path) for item in node)
+        elif isinstance(node, Call):
+            waiting.extend((item, path) for item in (node.arguments, node.state, *node.items))
+            waiting.extend((item, _longer_path(path, key)) for key, item in paired(node.pairs))
+    return paths
+
+
+def _longer_path(path: str, key: Any) -> str:
+    if not isinstance(key, (str, int)) or key in ("_modules", "_parameters", "_buffers"):
+        return path
+    return f"{path}.{key}".lstrip(".")[:200]

@@ -1,35 +1,13 @@
 """Byte ranges of a file, read on demand."""
 
-import contextlib
 import errno
 import io
-import struct
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Iterator
-from tokenize import TokenError
 from typing import Any
 
 from tensorkeep.blocks.payload import Bytes
-from tensorkeep.errors import CheckpointError, DamagedError
-from tensorkeep.storage.failures import attempting
+from tensorkeep.errors import CheckpointError
+from tensorkeep.foreign.failures import reading
 from tensorkeep.storage.interface import Storage, read_range
-
-_MALFORMED = (
-    ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, EOFError, SyntaxError,
-    MemoryError, struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError, TokenError,
-)  # fmt: skip
-
-
-@contextlib.contextmanager
-def reading(place: str) -> Iterator[None]:
-    """Report a malformed file as damaged, whichever error the code that parses it happens to raise."""
-    try:
-        with attempting(f"read {place}"):
-            yield
-    except _MALFORMED as error:
-        raise DamagedError(f"{place} is damaged or cut short: {str(error)[:200] or type(error).__name__}") from error
 
 
 class FileBytes:

@@ -42,6 +42,8 @@ _TYPED_CLASS_PREFIXES = {
 STORAGE_DTYPES = {f"{prefix}Storage": dtype for prefix, dtype in _TYPED_CLASS_PREFIXES.items()}
 STORAGE_DTYPES |= dict.fromkeys(["torch.storage.UntypedStorage", "torch.UntypedStorage"], torch.uint8)
 
+VARIABLE_KINDS = {"torch.nn.parameter.Parameter": "parameter", "torch.autograd.variable.Variable": "tensor"}
+
 _VALUES_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 
 
@@ -67,7 +69,7 @@ def build_tensor(
         identity = (storage, offset, tuple(shape), tuple(strides), dtype, *flags)
         if flags:
             data = Materialized(len(data), functools.partial(_apply_flags, data, dtype, flags))
-    return Lazy(dtype_name(dtype), tuple(shape), data, grad=grad is True, identity=identity)
+    return Lazy(dtype_name(dtype), tuple(shape), data, grad=grad is True, identity=identity, storage=storage)
 
 
 def _apply_flags(data: Bytes, dtype: torch.dtype, flags: list[str]) -> memoryview:
@@ -103,13 +105,16 @@ def _parameter(tensor: Any, grad: Any, *_: Any) -> Any:
 
 
 def _old_variable(kind: str, call: EvaluatedCall) -> Any:
-    """Until 2018, a variable was pickled either as a call with its data, or as an empty one followed by its state.
-
-    The state is (data, grad, hooks, requires_grad, volatile).
-    """
-    if call.state:
-        return _with_kind(call.state[0], kind, grad=call.state[3])
-    return _with_kind(call.arguments[0], kind, grad=True)
+    """Until 2018, a variable was pickled as a call of its class, in one of three forms."""
+    match call.state:
+        case (data, _grad, _hooks, requires_grad, _volatile):
+            pass
+        case (requires_grad, _volatile, _hooks):
+            data = call.arguments[0]
+        case _:
+            data = call.arguments[0]
+            requires_grad = call.arguments[1] if len(call.arguments) > 1 else True
+    return _with_kind(data, kind, requires_grad)
 
 
 def _sparse(layout: str, data: tuple[Any, ...]) -> Composite:
@@ -152,10 +157,16 @@ def _subclass(function: Opaque, _: Any, arguments: tuple[Any, ...], state: Any) 
 
 def _device_tensor(data: Any, dtype: torch.dtype, *_: Any) -> Any:
     """XLA and similar devices save a copy on the host, which may have another dtype."""
-    tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
-    if isinstance(tensor, Lazy) and tensor.dtype == dtype_name(dtype):
-        return tensor
-    return loaded(tensor, "a tensor").to(dtype)
+    if isinstance(data, np.ndarray):
+        return torch.from_numpy(data.copy()).to(dtype)
+    if data.dtype == dtype_name(dtype):
+        return data
+
+    def cast() -> memoryview:
+        return bytes_of(loaded(data, "a tensor").to(dtype))[:]
+
+    converted = Materialized(math.prod(data.shape) * dtype.itemsize, cast)
+    return Lazy(dtype_name(dtype), data.shape, converted, storage=data.storage)
 
 
 FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
@@ -183,7 +194,6 @@ FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
 }
 
 FROM_CALL: dict[str, Callable[[EvaluatedCall], Any]] = {
-    "torch.nn.parameter.Parameter": functools.partial(_old_variable, "parameter"),
-    "torch.autograd.variable.Variable": functools.partial(_old_variable, "tensor"),
+    **{name: functools.partial(_old_variable, kind) for name, kind in VARIABLE_KINDS.items()},
     **{f"{prefix}Tensor": _typed_tensor for prefix in _TYPED_CLASS_PREFIXES},
 }

@@ -3,15 +3,24 @@
 from functools import cached_property
 
 from tensorkeep.blocks.contents import DraftContents, Progress
-from tensorkeep.blocks.payload import windows
+from tensorkeep.blocks.payload import Draft, windows
 from tensorkeep.catalog.select import number_in
-from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, UsageWarning, bullet_lines, choices, warn
+from tensorkeep.errors import (
+    DamagedError,
+    FallbackWarning,
+    NotFoundError,
+    UnsupportedFileError,
+    UsageWarning,
+    choices,
+    warn,
+)
+from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout
 from tensorkeep.foreign.layouts.latest_and_best import BEST_PIN
 from tensorkeep.foreign.layouts.survey import survey_file, survey_folder
-from tensorkeep.foreign.lazy import foreign_draft
-from tensorkeep.foreign.regions import reading
+from tensorkeep.foreign.omissions import Omission, draft_with_omissions
+from tensorkeep.foreign.open_file import FileValue
 from tensorkeep.format.names import RECORDS
 from tensorkeep.format.pointer import RUN_NAME
 from tensorkeep.format.tree import Node, path_text
@@ -29,9 +38,26 @@ class InForeign(Opened):
         self.pins = [found.pin] if found.pin else []
 
     @cached_property
-    def contents(self) -> DraftContents:
+    def _read(self) -> FileValue:
         with reading(self.found.place):
-            return DraftContents(foreign_draft(self.found.value()), self.source)
+            return self.found.read()
+
+    @cached_property
+    def _encoded(self) -> tuple[Draft, list[Omission]]:
+        with reading(self.found.place):
+            return draft_with_omissions(self._read)
+
+    @cached_property
+    def contents(self) -> DraftContents:
+        draft, omissions = self._encoded
+        for omission in omissions:
+            warn(omission.warning())
+        return DraftContents(draft, self.source)
+
+    def unread(self) -> dict[str, str]:
+        _, omissions = self._encoded
+        code = {file.location: f"the code in {file.place}" for file in self._read.files if file.needs_its_code}
+        return code | {omission.file.location: omission.describe() for omission in omissions}
 
     def about_node(self, name: str) -> Node:
         with reading(self.found.place):
@@ -45,6 +71,8 @@ class InForeign(Opened):
                 for window in windows(self.contents.payloads[array].data):
                     if progress:
                         progress(len(window))
+            except UnsupportedFileError:
+                raise
             except DamagedError as error:
                 damage[path_text(path)] = str(error)
         return damage
@@ -63,7 +91,7 @@ def survey(location: str) -> Layout:
         finding = "holds no checkpoint" if stat else "does not exist"
         raise NotFoundError(f"{location} {finding}.{_suggest_runs(location)}")
     if not layout.checkpoints:
-        raise DamagedError(f"{location} holds no checkpoint that can be read:{bullet_lines(layout.problems)}")
+        raise layout.failure(f"{location} holds no checkpoint that can be read")
     run = f"{location}/{RUN_NAME}"
     if is_folder and stat_of(f"{run}/{RECORDS}"):
         warn(UsageWarning(f"{location} also holds a run, which this leaves out. To read that, name {run}."))
@@ -92,7 +120,7 @@ def open_foreign(location: str, at: str | None) -> InForeign:
         raise NotFoundError(f"{location} has no checkpoint {at!r}. It has: {choices(['latest', *names])}.")
     chosen = matches[-1]
     if layout.problems:
-        warn(FallbackWarning(f"Using {chosen.found.place}, and passing over:{bullet_lines(layout.problems)}"))
+        warn(FallbackWarning(f"Using {chosen.found.place}, and passing over:{layout.problem_lines()}"))
     return chosen
 
 

@@ -35,6 +35,10 @@ class Opened(ABC):
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
         """Read everything. Returns the cause for each damaged tensor."""
 
+    def unread(self) -> dict[str, str]:
+        """For each of its files that holds more than `contents` gives, by absolute path or URL, what that is."""
+        return {}
+
     def afresh(self) -> "Opened":
         """The same checkpoint, without the memory of which bytes were found sound."""
         return self

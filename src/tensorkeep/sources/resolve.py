@@ -10,7 +10,7 @@ from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.lost import find_lost, record_damage
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
-from tensorkeep.errors import DamagedError, NotFoundError
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.names import NOTES
 from tensorkeep.format.pointer import read_pointer
 from tensorkeep.sources.opened import Opened
@@ -93,7 +93,7 @@ def resolve(source: Location) -> Opened:
         return open_foreign(location, at)
 
 
-def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, str]]]:
+def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, CheckpointError]]]:
     """Every checkpoint of a run or folder, or the one that the source names; and what is unreadable, with the cause."""
     location, at = split_source(source)
     catalog = find_run(location) if at is None else None
@@ -113,12 +113,18 @@ def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, str]]]:
         for name, note in entry.notes.items()
         if note is None
     ]
-    return [InRun(storage, entry, fetcher) for entry in catalog.entries()], unreadable
+    damage: list[tuple[str, CheckpointError]] = [(name, DamagedError(cause)) for name, cause in unreadable]
+    return [InRun(storage, entry, fetcher) for entry in catalog.entries()], damage
 
 
 def _require_something(location: str) -> None:
     """Refuse a mistyped name before torch is imported. An agent's file may survive only in its fallbacks."""
-    if not any(stat_of(location + suffix) for suffix in ("", ".backup", ".policy.jit")):
+    if stat_of(location):
+        return
+    _, name = open_parent(location)
+    if not name:  # This is a whole bucket. With a suffix, it would be somebody else's.
+        raise NotFoundError(f"{location} holds no checkpoint.")
+    if not any(stat_of(location + suffix) for suffix in (".backup", ".policy.jit")):
         raise NotFoundError(f"{location} does not exist.")
 
 

@@ -9,16 +9,19 @@ import msgspec
 from tensorkeep.blocks.hashing import hash_draft
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.select import is_pin_name
-from tensorkeep.errors import CheckpointError
+from tensorkeep.errors import CheckpointError, warn
+from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.layouts.components import is_old_config
 from tensorkeep.foreign.layouts.found import Found, Layout, is_state_dict
 from tensorkeep.foreign.lazy import foreign_draft
-from tensorkeep.foreign.regions import reading
+from tensorkeep.foreign.omissions import draft_with_omissions
+from tensorkeep.foreign.open_file import FileValue
 from tensorkeep.format.record import ABOUT_PART, HISTORY_PART, Origin, Policy, Record, is_part_name, store_metrics
 from tensorkeep.format.seal import hexdigest
 from tensorkeep.format.tree import dict_node, fields
 from tensorkeep.sources.history import History
 from tensorkeep.storage.interface import Storage
+from tensorkeep.transfer.import_step import StepChoice, choose_step
 from tensorkeep.values.settings import config_node
 from tensorkeep.writing.writer import Writer
 
@@ -30,10 +33,14 @@ class ImportReport:
     already_there: list[int] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
     not_carried: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
 
 
-def import_layout(layout: Layout, target: Storage, done: Callable[[int], None]) -> ImportReport:
-    report = ImportReport(problems=list(layout.problems), not_carried=list(layout.ignored))
+def import_layout(
+    layout: Layout, target: Storage, done: Callable[[int], None], choice: StepChoice = None
+) -> ImportReport:
+    report = ImportReport(not_carried=list(layout.ignored), notes=choose_step(layout, choice))
+    problems = list(layout.problems)
     writer, history = Writer(target), History()
     catalog = writer.committer.take_over()
     there = {entry.record.save_id for entry in catalog.entries() + catalog.removed_entries()}
@@ -49,18 +56,17 @@ def import_layout(layout: Layout, target: Storage, done: Callable[[int], None]) 
         history.add(step, found.metrics)
         last_step = step
         try:
-            draft, content_id = _draft(found, history, report.problems)
+            draft, content_id = _draft(found, history, problems, report.not_carried)
         except CheckpointError as error:
-            report.problems.append(str(error))
+            problems.append(error)
             continue
         finally:
             done(1)
         if content_id in there:
             report.already_there.append(step)
         elif parent and step < parent.step:
-            report.problems.append(
-                f"{found.place} is of step {step}, and {target.location} is past that. Import into a new run."
-            )
+            finding = f"{found.place} is of step {step}, and {target.location} is past that"
+            problems.append(CheckpointError(f"{finding}. Import into a new run."))
         else:
             parent = writer.write(draft, _summary(found, content_id, catalog.policy(), parent), parent)
             there.add(content_id)
@@ -70,6 +76,9 @@ def import_layout(layout: Layout, target: Storage, done: Callable[[int], None]) 
         report.not_carried.append(
             f"the scores of step {', '.join(map(str, ahead[:10]))}, which no weights have reached"
         )
+    array_scores = layout.array_scores.union(*(found.array_scores for found in layout.checkpoints))
+    report.not_carried += [f"the score {name!r} as a metric, since it is an array" for name in sorted(array_scores)]
+    report.problems = list(map(str, problems))
     return report
 
 
@@ -92,11 +101,16 @@ def _summary(found: Found, content_id: str, policy: Policy, parent: Record | Non
     )
 
 
-def _draft(found: Found, history: History, problems: list[str]) -> tuple[Draft, str]:
+def _draft(
+    found: Found, history: History, problems: list[CheckpointError], not_carried: list[str]
+) -> tuple[Draft, str]:
     """The draft, and an id that depends on its content, so that a second import knows it again."""
     with reading(found.place):
-        parts = _as_parts(found.value(problems))
-        draft = foreign_draft(parts)
+        value, files = found.read(problems)
+        draft, omissions = draft_with_omissions(FileValue(_as_parts(value), files))
+        for omission in omissions:
+            warn(omission.warning())
+            not_carried.append(omission.describe())
         # The writer hashes again, to look for NaN as it goes; this pass is also what meets a bad CRC.
         hashes = [item.hashes for item in hash_draft(draft).arrays]
         identity = hexdigest(msgspec.json.encode([found.step, draft.tree, hashes]))
@@ -104,7 +118,7 @@ def _draft(found: Found, history: History, problems: list[str]) -> tuple[Draft, 
             config = config_node(found.config())
         except CheckpointError as error:
             config = None
-            problems.append(str(error))
+            problems.append(error)
         provenance = config_node({**(found.provenance or {}), "imported_from": found.place.rpartition("/")[2]})
     logged = foreign_draft(history.to_part())
     reserved = {HISTORY_PART: logged.tree, ABOUT_PART: dict_node({"config": config, "provenance": provenance})}

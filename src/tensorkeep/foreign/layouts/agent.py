@@ -4,13 +4,12 @@
 """
 
 import re
-from typing import Any
 
 from tensorkeep.blocks.payload import windows
-from tensorkeep.errors import DamagedError, bullet_lines
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece
 from tensorkeep.foreign.lazy import foreign_draft
+from tensorkeep.foreign.open_file import FileValue
 
 _POLICY = ".policy.jit"
 _TARGET = ".target.jit"
@@ -26,19 +25,19 @@ def read_agent(folder: Folder, name: str) -> Layout | None:
     layout = Layout()
     copies = [copy for copy in (name, f"{name}.backup") if folder.is_file(copy)]
     for copy in sorted(copies, key=folder.modified, reverse=True):
-        value = layout.attempt(_read_copy, folder, copy)
-        if value is None:
+        read = layout.attempt(_read_copy, folder, copy)
+        if read is None:
             continue
-        if not isinstance(value, dict) or "policy_net" not in value:
+        if not isinstance(read.value, dict) or "policy_net" not in read.value:
             return None  # Any file may have a `.backup`. If it is no agent's, the name means that very file.
-        layout.checkpoints.append(_checkpoint(folder, copy, value))
+        layout.checkpoints.append(_checkpoint(folder, copy, read))
         return layout
     if has_torchscript:
-        value = layout.attempt(_read_torchscript, folder, name)
-        if value is not None:
-            layout.checkpoints.append(_checkpoint(folder, name + _POLICY, value))
+        read = layout.attempt(_read_torchscript, folder, name)
+        if read is not None:
+            layout.checkpoints.append(_checkpoint(folder, name + _POLICY, read))
             return layout
-    raise DamagedError(f"No copy of {folder.place(name)} is whole:{bullet_lines(layout.problems)}")
+    raise layout.failure(f"No copy of {folder.place(name)} can be read")
 
 
 def read_agent_folder(folder: Folder) -> Layout | None:
@@ -47,28 +46,23 @@ def read_agent_folder(folder: Folder) -> Layout | None:
     return read_agent(folder, agents.pop()) if len(agents) == 1 else None
 
 
-def _checkpoint(folder: Folder, name: str, value: Any) -> Found:
-    return Found(folder.place(name), [Piece.of_value(None, value)], folder.modified(name))
+def _checkpoint(folder: Folder, name: str, read: FileValue) -> Found:
+    return Found(folder.place(name), [Piece.of_value(None, read)], folder.modified(name))
 
 
-def _read_copy(folder: Folder, name: str) -> Any:
-    value = folder.read(name)
-    _verify(value)
-    return value
+def _read_copy(folder: Folder, name: str) -> FileValue:
+    return _verified(folder.read(name))
 
 
-def _read_torchscript(folder: Folder, name: str) -> dict[str, Any]:
-    value = {
-        "policy_net": folder.read(name + _POLICY),
-        "target_net": folder.read(name + _TARGET),
-        **folder.json(name + _PARAMS),
-    }
-    _verify(value)
-    return value
+def _read_torchscript(folder: Folder, name: str) -> FileValue:
+    policy, target = folder.read(name + _POLICY), folder.read(name + _TARGET)
+    value = {"policy_net": policy.value, "target_net": target.value, **folder.json(name + _PARAMS)}
+    return _verified(FileValue(value, [*policy.files, *target.files]))
 
 
-def _verify(value: Any) -> None:
+def _verified(read: FileValue) -> FileValue:
     """Read every tensor, so that damage shows now, while another copy can still be chosen."""
-    for payload in foreign_draft(value).payloads.values():
+    for payload in foreign_draft(read.value).payloads.values():
         for _ in windows(payload.data):
             pass
+    return read

@@ -7,6 +7,8 @@ from tensorkeep.foreign.array_files import as_tensors
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece
 from tensorkeep.foreign.lazy import loaded
+from tensorkeep.foreign.open_file import FileValue
+from tensorkeep.foreign.unpickle import ENTRIES
 from tensorkeep.values.classes import Opaque
 
 
@@ -26,13 +28,14 @@ def read_components(folder: Folder) -> Layout | None:
     return Layout([found], ignored=[name for name in names if name not in (*members, "config")])
 
 
-def _read_component(folder: Folder, name: str) -> Any:
-    return as_tensors(folder.read(name))
+def _read_component(folder: Folder, name: str) -> FileValue:
+    state, files = folder.read(name)
+    return FileValue(as_tensors(state), files)
 
 
 def _read_config(folder: Folder) -> Any:
     if folder.is_checkpoint("config"):
-        return settings_in(folder.read("config"), folder.place("config"))
+        return settings_in(folder.read("config").value, folder.place("config"))
     return folder.json("config")
 
 
@@ -46,5 +49,5 @@ def settings_in(value: Any, place: str) -> Any:
     if is_old_config(value):
         value = {name: value.fields[name] for name in value.memo if isinstance(name, str) and name in value.fields}
     elif isinstance(value, Opaque):
-        value = value.fields.get("__entries__", value.fields)
+        value = value.fields.get(ENTRIES, value.fields)
     return loaded(value, place)

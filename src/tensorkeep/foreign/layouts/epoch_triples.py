@@ -1,13 +1,13 @@
 """Implicitron's `model_epoch_00000012.pth`, `_opt.pth` and `_stats.jgz`."""
 
-import gzip
 import json
 import re
 
-from tensorkeep.errors import DamagedError
+from tensorkeep.errors import CheckpointError
+from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.folder import MAX_TEXT_BYTES, Folder
+from tensorkeep.foreign.gzipped import inflate_start
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece
-from tensorkeep.foreign.regions import Stream, reading
 
 _MEMBER = re.compile(r"model_epoch_([0-9]{1,15})(\.pth|_opt\.pth|_stats\.jgz)")
 _EVALUATIONS = ("stats_test_2.jgz", "stats_test.jgz")
@@ -37,7 +37,7 @@ def read_epoch_triples(folder: Folder) -> Layout | None:
 def _add_curves(layout: Layout, folder: Folder, stats_files: list[str]) -> None:
     """Each file repeats the whole history, so the newest that can be read is enough."""
     for name in reversed(stats_files):
-        curves = layout.attempt(_read_curves, folder, name)
+        curves = layout.attempt(_read_curves, folder, name, layout.array_scores)
         if curves is not None:
             layout.curves = curves
             return
@@ -51,13 +51,13 @@ def _add_epoch(layout: Layout, folder: Folder, epoch: int, model: str | None, op
         found = Found(folder.place(model), pieces, folder.modified(model), epoch, layout.metrics_at(epoch))
         layout.checkpoints.append(found)
     elif optimizer:
-        layout.problems.append(f"{folder.place(optimizer)} has no model beside it.")
+        layout.problems.append(CheckpointError(f"{folder.place(optimizer)} has no model beside it."))
 
 
 def _add_evaluation(layout: Layout, folder: Folder, evaluation_files: list[str]) -> None:
     """Give the folder's evaluation results to its last checkpoint, with a prefix where training uses the same name."""
     for name in evaluation_files:
-        curves = layout.attempt(_read_curves, folder, name)
+        curves = layout.attempt(_read_curves, folder, name, layout.array_scores)
         if not curves:
             continue
         for metric, values in curves.items():
@@ -66,7 +66,7 @@ def _add_evaluation(layout: Layout, folder: Folder, evaluation_files: list[str])
         return
 
 
-def _read_curves(folder: Folder, name: str) -> dict[str, dict[int, float]]:
+def _read_curves(folder: Folder, name: str, array_scores: set[str]) -> dict[str, dict[int, float]]:
     """Return each metric's mean for each epoch. The file is JSON inside a JSON string, and so is each meter in it."""
     with reading(folder.place(name)):
         stats = json.loads(json.loads(_gunzip(folder, name)))["stats"]
@@ -74,6 +74,9 @@ def _read_curves(folder: Folder, name: str) -> dict[str, dict[int, float]]:
         for group, meters in stats.items():
             for metric, meter in meters.items():
                 history = json.loads(meter).get("history") or ()
+                if any(isinstance(value, list) for values in history for value in values or ()):
+                    array_scores.add(f"{group}/{metric}")
+                    continue
                 means = {epoch: sum(values) / len(values) for epoch, values in enumerate(history) if values}
                 if means:
                     curves[f"{group}/{metric}"] = means
@@ -81,10 +84,7 @@ def _read_curves(folder: Folder, name: str) -> dict[str, dict[int, float]]:
 
 
 def _gunzip(folder: Folder, name: str) -> bytes:
-    try:
-        text = gzip.GzipFile(fileobj=Stream(folder.data(name))).read(MAX_TEXT_BYTES + 1)
-    except gzip.BadGzipFile as error:
-        raise DamagedError(f"{folder.place(name)} is damaged: {error}") from None
+    text = inflate_start(folder.data(name), MAX_TEXT_BYTES + 1)
     if len(text) > MAX_TEXT_BYTES:
-        raise ValueError("it inflates past the limit of 256 MiB")
+        raise Unsupported("inflates past the limit of 256 MiB")
     return text

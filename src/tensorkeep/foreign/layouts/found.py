@@ -1,14 +1,18 @@
 """What a layout's reader finds."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.errors import CheckpointError
+from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError, bullet_lines
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.lazy import Composite, Lazy, loaded
+from tensorkeep.foreign.open_file import FileValue, OpenFile
+from tensorkeep.foreign.unpickle import ENTRIES
+from tensorkeep.values.classes import Opaque
 
 _T = TypeVar("_T")
 
@@ -18,14 +22,14 @@ class Piece(NamedTuple):
 
     part: str | None
     """The part that the file holds. It is None if the file holds the whole checkpoint, or a dict of several parts."""
-    read: Callable[[], Any]
+    read: Callable[[], FileValue]
 
     @classmethod
     def of_file(cls, part: str | None, folder: Folder, name: str) -> "Piece":
         return cls(part, functools.partial(folder.read, name))
 
     @classmethod
-    def of_value(cls, part: str | None, value: Any) -> "Piece":
+    def of_value(cls, part: str | None, value: FileValue) -> "Piece":
         """Make a piece from a file that has been read already."""
         return cls(part, lambda: value)
 
@@ -45,8 +49,10 @@ class Found:
     provenance: Any = None
     log: dict[int, dict[str, float]] = field(default_factory=dict)
     """The values logged up to this checkpoint, by step. Only layouts that store them in each checkpoint fill it."""
+    array_scores: set[str] = field(default_factory=set)
+    """The names of its scores that are arrays, and so cannot be metrics."""
 
-    def value(self, problems: list[str] | None = None) -> Any:
+    def read(self, problems: list[CheckpointError] | None = None) -> FileValue:
         """Read the pieces and put them together.
 
         If `problems` is given, any unreadable piece but the first is noted there and left out.
@@ -54,14 +60,18 @@ class Found:
         if len(self.pieces) == 1 and self.pieces[0].part is None:
             return self.pieces[0].read()
         parts: dict[str, Any] = {}
+        files: list[OpenFile] = []
         for piece in self.pieces:
             try:
-                parts.update({piece.part: piece.read()} if piece.part else piece.read())
+                read = piece.read()
             except CheckpointError as error:
                 if problems is None or piece is self.pieces[0]:
                     raise
-                problems.append(str(error))
-        return parts
+                problems.append(error)
+            else:
+                parts.update({piece.part: read.value} if piece.part else read.value)
+                files += read.files
+        return FileValue(parts, files)
 
 
 @dataclass
@@ -72,10 +82,12 @@ class Layout:
     """The oldest comes first."""
     curves: dict[str, dict[int, float]] = field(default_factory=dict)
     """For each metric, its value at each step."""
-    problems: list[str] = field(default_factory=list)
-    """A message for each thing that is damaged or could not be read."""
+    problems: list[CheckpointError] = field(default_factory=list)
+    """An error for each thing that is damaged or could not be read."""
     ignored: list[str] = field(default_factory=list)
     """Files that are no part of the layout."""
+    array_scores: set[str] = field(default_factory=set)
+    """The names of the scores that are arrays, and so have no curve."""
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -89,24 +101,48 @@ class Layout:
         try:
             return read(*arguments)
         except CheckpointError as error:
-            self.problems.append(str(error))
+            self.problems.append(error)
             return None
+
+    def problem_lines(self) -> str:
+        return bullet_lines(map(str, self.problems))
+
+    def failure(self, finding: str) -> DamagedError:
+        """The error for a layout of which nothing could be read. It means damage only if one of the problems does."""
+        is_unsupported = self.problems and all(isinstance(error, UnsupportedFileError) for error in self.problems)
+        error_class = UnsupportedFileError if is_unsupported else DamagedError
+        return error_class(f"{finding}:{self.problem_lines()}")
 
 
 def is_state_dict(value: Any) -> bool:
     """A dict counts as a state dict if more than half of its values are tensors."""
     if not isinstance(value, dict):
         return False
-    tensors = sum(isinstance(item, (Lazy, Composite)) for item in value.values())
+    # A quantized layer has a dtype and a tuple under such keys.
+    tensors = sum(isinstance(item, (Lazy, Composite)) or "_packed_params" in str(key) for key, item in value.items())
     return 2 * tensors > len(value)
+
+
+def entries_of(value: Any) -> dict[Any, Any]:
+    """Return the items of a dict, or of a subclass of dict. Anything else has none."""
+    if isinstance(value, Opaque):
+        value = value.fields.get(ENTRIES)
+    return value if isinstance(value, dict) else {}
+
+
+def arrays_in(scores: Any) -> set[str]:
+    """Return the names of the scores that are not one number, but a list or an array of them."""
+    return {
+        str(name)
+        for name, score in entries_of(scores).items()
+        if isinstance(score, (list, tuple)) or math.prod(getattr(score, "shape", ())) != 1
+    }
 
 
 def numbers_in(values: Any, place: str) -> dict[str, float]:
     """Return the entries of a dict that are single numbers."""
-    if not isinstance(values, dict):
-        return {}
     numbers: dict[str, float] = {}
-    for name, value in values.items():
+    for name, value in entries_of(values).items():
         numbers |= _as_metric(str(name), value, place)
     return numbers
 
@@ -114,6 +150,12 @@ def numbers_in(values: Any, place: str) -> dict[str, float]:
 def as_number(name: str, value: Any, place: str) -> float | None:
     """Return the value if it is a single number, which may be held in a tensor. `name` is for messages."""
     return _as_metric(name, value, place).get(name)
+
+
+def as_step(name: str, value: Any, place: str) -> int | None:
+    """Return the value if it is a whole number that can be a step."""
+    number = None if isinstance(value, bool) else as_number(name, value, place)
+    return int(number) if number is not None and number.is_integer() and 0 <= number < 1e15 else None
 
 
 def _as_metric(name: str, value: Any, place: str) -> dict[str, float]:

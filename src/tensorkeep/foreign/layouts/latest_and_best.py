@@ -3,9 +3,10 @@
 import re
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece, as_number, numbers_in
-from tensorkeep.foreign.regions import reading
+from tensorkeep.foreign.layouts.found import Found, Layout, Piece, arrays_in, as_number, numbers_in
+from tensorkeep.foreign.open_file import FileValue
 
 BEST_PIN = "imported-best"
 
@@ -14,6 +15,11 @@ _WEIGHTS = (_BEST, "model.pth.tar", "checkpoint.pth.tar")
 _SCORES = re.compile(r"model_([0-9]{1,15})\.txt")
 _LINE = re.compile(r"(\S.*?)\s+(?:(?:tensor|array|np\.\w+)\(\[*\s*([^\s,\])]+)\]*(?:,\s*\w+=.*)?\)|(\S+))")
 """A name, and then a number that is either wrapped, as in `tensor([0.5], device='cpu')`, or bare."""
+_NUMBERS = r"(?:[-+0-9.e\s,\[\]]|nan|inf|True|False)*(?:\)|\w+=.*)?"
+_ARRAY_START = re.compile(r"(\S.*?)\s+(?:(?:tensor|array)\()?\[" + _NUMBERS)
+_ARRAY_REST = re.compile(_NUMBERS)
+"""NumPy and torch print a long array over several lines."""
+_MAX_LINE = 1000
 
 
 def read_latest_and_best(folder: Folder) -> Layout | None:
@@ -24,7 +30,7 @@ def read_latest_and_best(folder: Folder) -> Layout | None:
     layout = Layout()
     for name in names:
         if match := _SCORES.fullmatch(name):
-            scores = layout.attempt(_read_scores, folder, name, layout.problems)
+            scores = layout.attempt(_read_scores, folder, name, layout)
             layout.log(int(match[1]), scores or {})
         elif name not in (*weights, "model_best.txt"):
             layout.ignored.append(name)
@@ -45,38 +51,59 @@ def read_latest_and_best(folder: Folder) -> Layout | None:
 
 
 def _read_checkpoint(folder: Folder, name: str) -> Found:
-    value, place = folder.read(name), folder.place(name)
+    read, place = folder.read(name), folder.place(name)
+    value = read.value
     with reading(place):
         if not isinstance(value, dict) or "state_dict" not in value:
-            return Found(place, [Piece.of_value(None, value)], folder.modified(name))
+            return Found(place, [Piece.of_value(None, read)], folder.modified(name))
         new_keys = {} if "model" in value else {"state_dict": "model"}
         parts = {new_keys.get(key, key): item for key, item in value.items()}
         epoch = as_number("epoch", value.get("epoch"), place)
         step = None if epoch is None else max(0, int(epoch))
-        metrics = numbers_in(value.get("scores"), place)
-        return Found(place, [Piece.of_value(None, parts)], folder.modified(name), step, metrics)
+        found = Found(place, [Piece.of_value(None, FileValue(parts, read.files))], folder.modified(name), step)
+        found.metrics = numbers_in(value.get("scores"), place)
+        found.array_scores = arrays_in(value.get("scores"))
+        return found
 
 
-def _read_scores(folder: Folder, name: str, problems: list[str]) -> dict[str, float]:
+def _read_scores(folder: Folder, name: str, layout: Layout) -> dict[str, float]:
     try:
         lines = folder.text(name).decode("utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{folder.place(name)} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
     scores = {}
+    open_brackets = 0
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line:
             continue
-        score = _parse_score(line)
-        if score is None:
-            problems.append(f"{folder.place(name)}, line {number}: {line[:60]!r} is not a name, a space and a number.")
-        else:
+        if open_brackets > 0 and _ARRAY_REST.fullmatch(line[:_MAX_LINE]):
+            open_brackets += _brackets_opened(line)
+            continue
+        score, array = _parse_score(line), _array_name(line)
+        open_brackets = 0 if array is None else _brackets_opened(line)
+        if score is not None and open_brackets <= 0:
             metric, value = score
             scores[metric] = value
+        elif array is not None:
+            layout.array_scores.add(array)
+        else:
+            cause = f"{line[:60]!r} is not a name, a space and a number"
+            layout.problems.append(CheckpointError(f"{folder.place(name)}, line {number}: {cause}."))
     return scores
 
 
+def _brackets_opened(line: str) -> int:
+    return line.count("[") + line.count("(") - line.count("]") - line.count(")")
+
+
+def _array_name(line: str) -> str | None:
+    """Return the score's name if the line holds an array, or the start of one."""
+    match = _ARRAY_START.fullmatch(line[:_MAX_LINE])
+    return match[1] if match else None
+
+
 def _parse_score(line: str) -> tuple[str, float] | None:
-    if len(line) >= 1000 or "\0" in line:
+    if len(line) >= _MAX_LINE or "\0" in line:
         return None
     match = _LINE.fullmatch(line)
     if match is None:

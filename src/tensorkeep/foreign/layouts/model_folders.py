@@ -5,7 +5,8 @@ from typing import Any
 
 from tensorkeep.foreign.distributed import METADATA_FILE, read_distributed
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Piece
+from tensorkeep.foreign.layouts.found import Found, Piece, arrays_in
+from tensorkeep.foreign.open_file import FileValue
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -54,13 +55,14 @@ def _weights_file(folder: Folder) -> str | None:
 
 def _add_trainer_state(found: Found, folder: Folder, weights: str) -> None:
     state = folder.json(_TRAINER_STATE)
-    found.pieces = [Piece.of_file("model", folder, weights), Piece.of_value("trainer_state", state)]
+    found.pieces = [Piece.of_file("model", folder, weights), Piece.of_value("trainer_state", FileValue(state))]
     for part, name in _TRAINER_PARTS.items():
         if folder.is_file(name):
             found.pieces.append(Piece.of_file(part, folder, name))
     if type(state.get("global_step")) is int:
         found.step = state["global_step"]
     found.log = _logged_numbers(state)
+    found.array_scores = {name for row in state.get("log_history") or () for name in arrays_in(row)}
     found.metrics = dict(found.log.get(found.step or 0, {}))
 
 

@@ -3,12 +3,13 @@
 import functools
 import re
 from collections import defaultdict
-from typing import Any
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece, as_number, is_state_dict
+from tensorkeep.foreign.layouts.components import read_components
+from tensorkeep.foreign.layouts.found import Found, Layout, Piece, as_step, is_state_dict
 from tensorkeep.foreign.layouts.model_folders import read_model_folder
+from tensorkeep.foreign.open_file import FileValue
 from tensorkeep.format.seal import is_sealed
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
 
@@ -25,6 +26,7 @@ def read_numbered(folder: Folder) -> Layout | None:
     names = [name for name in folder.names() if not name.startswith(".")]
     subfolders = _numbered_subfolders(folder, names)
     files = [name for name in names if _is_checkpoint_file(folder, name)]
+    files += _gzipped_files(folder, names, files, has_subfolders=bool(subfolders))
     numbered = [*subfolders, *(name for name in files if _INTEGER.search(name))]
     by_step = _group_by_step(numbered)
     if not by_step and not any(name.startswith(_TRAIN_STATE) for name in files):
@@ -36,17 +38,36 @@ def read_numbered(folder: Folder) -> Layout | None:
     used = {*numbered, *_add_named_by_word(layout, folder, unnumbered, by_step)}
     layout.checkpoints.sort(key=lambda found: found.step or 0)
     layout.ignored = [name for name in names if name not in used]
+    layout.ignored += [f"{name}/{file}" for name, inner in subfolders.items() for file in inner.ignored]
     return layout
 
 
-def _numbered_subfolders(folder: Folder, names: list[str]) -> dict[str, Found]:
+def _numbered_subfolders(folder: Folder, names: list[str]) -> dict[str, Layout]:
+    """Return those that are one checkpoint each."""
     subfolders = {}
     for name in names:
         if _INTEGER.search(name) and folder.is_folder(name):
-            found = read_model_folder(folder.inside(name))
-            if found is not None:
-                subfolders[name] = found
+            model = read_model_folder(folder.inside(name))
+            inner = Layout([model]) if model else read_components(folder.inside(name))
+            if inner is not None:
+                subfolders[name] = inner
     return subfolders
+
+
+def _gzipped_files(folder: Folder, names: list[str], files: list[str], *, has_subfolders: bool) -> list[str]:
+    """Beside other checkpoints, a packed file counts only if it is named like them, and is no copy of one."""
+    patterns = set(map(_pattern, files))
+    is_alone = not has_subfolders and not any(map(_INTEGER.search, files))
+    packed = []
+    for name in names:
+        belongs = is_alone or _pattern(name) in patterns
+        if belongs and name.removesuffix(".gz") not in files and folder.is_gzipped_checkpoint(name):
+            packed.append(name)
+    return packed
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"[0-9.]+", "#", name.removesuffix(".gz"))
 
 
 def _is_checkpoint_file(folder: Folder, name: str) -> bool:
@@ -63,7 +84,7 @@ def _group_by_step(names: list[str]) -> dict[int, list[str]]:
     """
     by_pattern: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        by_pattern[re.sub(r"[0-9.]+", "#", name)].append(name)
+        by_pattern[_pattern(name)].append(name)
     by_step: dict[int, list[str]] = defaultdict(list)
     for similar in by_pattern.values():
         position = _position_of_step(similar)
@@ -83,13 +104,14 @@ def _position_of_step(names: list[str]) -> int:
     return -1
 
 
-def _add_step(layout: Layout, folder: Folder, step: int, names: list[str], subfolders: dict[str, Found]) -> None:
+def _add_step(layout: Layout, folder: Folder, step: int, names: list[str], subfolders: dict[str, Layout]) -> None:
     """Each subfolder is a checkpoint of its own, and the files are one checkpoint together."""
     files = []
     for name in names:
         if name in subfolders:
-            subfolders[name].step = step
-            layout.checkpoints.append(subfolders[name])
+            (found,) = subfolders[name].checkpoints
+            found.step = step
+            layout.checkpoints.append(found)
         else:
             files.append(name)
     if files:
@@ -129,10 +151,9 @@ def _stored_step(layout: Layout, folder: Folder, files: list[str]) -> int | None
     for name in files:
         if not name.startswith(_TRAIN_STATE):
             continue
-        state = layout.attempt(folder.read, name)
-        if isinstance(state, dict):
-            step = as_number("step", state.get("step"), name)
-            return int(step) if step is not None and 0 <= step < 1e15 else None
+        read = layout.attempt(folder.read, name)
+        if read is not None and isinstance(read.value, dict):
+            return as_step("step", read.value.get("step"), name)
     return None
 
 
@@ -140,7 +161,7 @@ def _add_checkpoint(layout: Layout, folder: Folder, files: list[str], step: int,
     train_states = [name for name in files if name.startswith(_TRAIN_STATE)]
     weights = [name for name in files if name not in train_states]
     if not weights:
-        layout.problems.append(f"{folder.place(files[0])} has no model beside it.")
+        layout.problems.append(CheckpointError(f"{folder.place(files[0])} has no model beside it."))
         return
     weights.sort(key=lambda name: "opt" in name)  # An import needs the first piece, so that should be a model.
     if len(weights) == 1:
@@ -153,22 +174,22 @@ def _add_checkpoint(layout: Layout, folder: Folder, files: list[str], step: int,
 
 def _part_names(files: list[str]) -> list[str]:
     """Name each part for its file without the number and suffix, unless that makes a name empty or ambiguous."""
-    stems = [name.rpartition(".")[0] or name for name in files]
+    stems = [name.removesuffix(".gz").rpartition(".")[0] or name for name in files]
     parts = [_NUMBER_WITH_LABEL.sub("", stem).strip("-_.") for stem in stems]
     if all(parts) and len(set(parts)) == len(parts):
         return parts
     return files
 
 
-def _read_as_parts(folder: Folder, name: str) -> Any:
-    value = folder.read(name)
-    if isinstance(value, dict) and not is_state_dict(value):
-        return value
-    return {"model": value}
+def _read_as_parts(folder: Folder, name: str) -> FileValue:
+    read = folder.read(name)
+    if isinstance(read.value, dict) and not is_state_dict(read.value):
+        return read
+    return FileValue({"model": read.value}, read.files)
 
 
-def _read_train_state(folder: Folder, name: str) -> Any:
-    state = folder.read(name)
+def _read_train_state(folder: Folder, name: str) -> FileValue:
+    state, files = folder.read(name)
     if not isinstance(state, dict):
         raise CheckpointError(f"{folder.place(name)} is no dict of a step and an optimizer.")
-    return {part: value for part, value in state.items() if part != "step"}
+    return FileValue({part: value for part, value in state.items() if part != "step"}, files)

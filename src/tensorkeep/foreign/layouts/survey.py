@@ -1,10 +1,12 @@
 """Find out what another tool's file or folder holds."""
 
+from tensorkeep.errors import NotFoundError, choices
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.agent import read_agent, read_agent_folder
 from tensorkeep.foreign.layouts.components import is_old_config, read_components, settings_in
 from tensorkeep.foreign.layouts.epoch_triples import read_epoch_triples
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece
+from tensorkeep.foreign.layouts.hub_cache import cached_snapshot
 from tensorkeep.foreign.layouts.latest_and_best import read_latest_and_best
 from tensorkeep.foreign.layouts.model_folders import read_model_folder
 from tensorkeep.foreign.layouts.numbered import read_numbered
@@ -28,8 +30,9 @@ def survey_file(folder: Folder, name: str) -> Layout | None:
         return agent
     if not folder.is_file(name):
         return None
-    value, place = folder.read(name), folder.place(name)
-    found = Found(place, [Piece.of_value(None, value)], folder.modified(name))
+    read, place = folder.read(name), folder.place(name)
+    value = read.value
+    found = Found(place, [Piece.of_value(None, read)], folder.modified(name))
     if isinstance(value, dict):
         if "pytorch-lightning_version" in value and type(value.get("global_step")) is int:
             found.step = max(0, value["global_step"])
@@ -48,4 +51,21 @@ def survey_folder(folder: Folder) -> Layout | None:
         layout = read(folder)
         if layout is not None:
             return layout
-    return Layout([model]) if model else None
+    if model:
+        return Layout([model])
+    snapshot = cached_snapshot(folder)
+    return _survey_snapshot(snapshot) if snapshot else None
+
+
+def _survey_snapshot(snapshot: Folder) -> Layout:
+    model = read_model_folder(snapshot)
+    if model:
+        return Layout([model])
+    names = snapshot.names()
+    files = [name for name in names if snapshot.is_checkpoint(name)]
+    layout = survey_file(snapshot, files[0]) if len(files) == 1 else None
+    if layout is None:
+        raise NotFoundError(
+            f"{snapshot.label} has no weights under a usual name. Download them, or name one of: {choices(names)}."
+        )
+    return layout

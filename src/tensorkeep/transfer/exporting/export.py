@@ -12,10 +12,10 @@ from tensorkeep.format.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORC
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
-from tensorkeep.storage.locations import Location, stat_of
+from tensorkeep.storage.locations import Location, open_storage, stat_of
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
 from tensorkeep.transfer.exporting.flat import find_weights, flatten
-from tensorkeep.transfer.exporting.safetensors import write_safetensors, write_shards
+from tensorkeep.transfer.exporting.safetensors import replaced_files, write_safetensors, write_shards
 from tensorkeep.transfer.exporting.torch_file import write_torch_file
 
 _OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
@@ -38,7 +38,7 @@ def export(
 
     `out` ends in `.safetensors`; in `.pt`, `.pth`, `.ckpt`, `.bin` or `.tar`; or is a folder, which gets
     `model.safetensors`, or shards and their index. `dtype` casts floating tensors, `rename` maps key prefixes, and
-    `trim` keeps the first rows of the tensors whose new names match a glob.
+    `trim` keeps the first rows of the tensors whose new names match a glob, under all the names of a tied weight.
 
         tensorkeep.export("runs/gpt2@best", "release/model.safetensors", part="model", dtype="bfloat16")
     """
@@ -63,6 +63,7 @@ def write_export(
         _check_no_other_weights(out)
 
     def write(opened: Opened) -> None:
+        _check_nothing_is_lost(opened, out, is_folder=is_folder)
         if not is_folder and out.endswith(_TORCH_SUFFIXES):
             path, tree = opened.part(part) if part else ((), opened.tree)
             write_torch_file(convert(opened.contents, path, tree, conversion), out)
@@ -76,6 +77,21 @@ def write_export(
             write_safetensors(converted, out, is_folder=is_folder, progress=progress)
 
     read_source(target_of(source), write)
+
+
+def _check_nothing_is_lost(opened: Opened, out: str, *, is_folder: bool) -> None:
+    """An export may replace its source only if all of that was read."""
+    for location, unread in opened.unread().items():
+        if location and any(_is_same_file(location, file) for file in replaced_files(out, is_folder=is_folder)):
+            raise ConflictError(f"An export to {out} would replace its source, and lose {unread}. Choose another name.")
+
+
+def _is_same_file(first: str, second: str) -> bool:
+    """The inode also sees through a file system that ignores case."""
+    stats = stat_of(first), stat_of(second)
+    if stats[0] and stats[1] and stats[0].inode:
+        return stats[0].inode == stats[1].inode
+    return open_storage(first).identity == open_storage(second).identity
 
 
 def _check_file_name(out: str, *, sharded: bool) -> None:

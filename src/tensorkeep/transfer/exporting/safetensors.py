@@ -20,15 +20,16 @@ _INDEX = "model.safetensors.index.json"
 _Tensors = dict[str, Array]
 
 
+def replaced_files(out: str, *, is_folder: bool) -> list[str]:
+    """Return the paths or URLs that an export to `out` writes over or deletes, if they exist."""
+    storage, file = _destination(out, is_folder)
+    return [f"{storage.identity}/{name}" for name in (file, *_stale_files(storage, file))]
+
+
 def write_safetensors(contents: Contents, out: str, *, is_folder: bool, progress: Progress) -> None:
     """Write one file. A `model.safetensors` also replaces the shards that an earlier export left in its folder."""
-    if is_folder:
-        storage, file = open_storage(out), _WEIGHTS
-    else:
-        storage, file = open_parent(out)
-    stale = []
-    if file == _WEIGHTS:
-        stale = [_INDEX, *_indexed_files(storage, set(storage.names("")))]
+    storage, file = _destination(out, is_folder)
+    stale = _stale_files(storage, file)
     _write_file(storage, file, contents, _tensors_of(contents), progress)
     for name in stale:
         if name != file:
@@ -54,6 +55,14 @@ def write_shards(contents: Contents, out: str, shard_size: int, progress: Progre
     # Readers prefer a single file to an index, so the one that this export replaces must go too.
     for file in (_WEIGHTS, *stale):
         storage.delete(file)
+
+
+def _destination(out: str, is_folder: bool) -> tuple[Storage, str]:
+    return (open_storage(out), _WEIGHTS) if is_folder else open_parent(out)
+
+
+def _stale_files(storage: Storage, file: str) -> list[str]:
+    return [_INDEX, *_indexed_files(storage, set(storage.names("")))] if file == _WEIGHTS else []
 
 
 def _tensors_of(contents: Contents) -> _Tensors:
