@@ -217,6 +217,23 @@ class Settings:
     pass
 
 
+class Node(dict):
+    pass
+
+
+@pytest.mark.parametrize("dumps", [saved, pickle.dumps, lambda value: pickle.dumps(value, 0)])
+def test_a_subclass_of_dict_reads_by_key_and_by_attribute(path, file, dumps):
+    config = Node({"model": Node(depth=3), 7: "seven"})
+    config.frozen = True
+    path.write_bytes(dumps({"config": config}))
+    tensorkeep.save(tensorkeep.load(path), file)
+    for source in (path, file):
+        got = tensorkeep.load(source)["config"]
+        assert (got["model"]["depth"], got.model.depth, got[7], got.frozen) == (3, 3, "seven", True)
+        assert "model" in got and got.get("absent") is None and dict(got.model) == {"depth": 3}
+        assert list(got.fields) == ["frozen", "__entries__"]
+
+
 class Trap:
     def __init__(self, path):
         self.path = str(path)

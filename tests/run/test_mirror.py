@@ -267,3 +267,15 @@ def test_the_printed_command_finishes_the_mirror(tmp_path, monkeypatch):
     monkeypatch.chdir("/")
     cli(*printed_command(str(failure.value), "cp"))
     assert train(tmp_path / "first", tmp_path / "-it's $mirror", 6)[0].resumed_from.step == 5
+
+
+def test_a_step_means_its_newest_save_although_the_folder_has_only_an_older_one(folder, tmp_path):
+    options = {"mirror": tmp_path / "mirror", "best": "loss:min"}
+    for serial, (step, loss) in enumerate([(1, 0.0), (1, 1.0), (2, 1.0)]):
+        with tensorkeep.Run(folder, **options) as run:
+            run.resume()
+            run.save(step, state={"state": {"serial": serial}}, metrics={"loss": loss})
+    shutil.rmtree(folder)
+    run = tensorkeep.Run(folder, **options)
+    run.track(state=(state := {}))
+    assert run.resume(at=1) == 1 and state == {"serial": 1}

@@ -22,10 +22,7 @@ from tensorkeep.foreign.pickles import (
 )
 from tensorkeep.foreign.torch_builders import VARIABLE_KINDS
 from tensorkeep.format.tree import MAX_DEPTH
-from tensorkeep.values.classes import ARGUMENTS, Opaque
-
-ENTRIES = "__entries__"
-"""The field in which the `Opaque` of a dict subclass has the dict's items."""
+from tensorkeep.values.classes import ARGUMENTS, ENTRIES, Opaque
 
 _BYTES_PER_UNIT = 64
 """Sizes are counted in units: one for each node, and one more for this many bytes of text or data."""

@@ -102,13 +102,14 @@ class Recovery:
                 return copies
             newest = pair.saves[-1].record
             return [copy for copy in copies if _rank(copy, newest) > _rank(local, newest)]
-        if local or at.startswith("#"):  # Numbers are each run's own.
+        if at.startswith("#") or (local and at == "best"):  # Numbers are each run's own.
             return []
         try:
             copy = select(pair.mirror, at)
         except NotFoundError:
             return []
-        return [] if copy.thinned or pair.is_given_up(copy) else [copy]
+        is_newer = local is None or copy.record.sequence > local.record.sequence  # A step or a pin means the newest.
+        return [copy] if is_newer and not (copy.thinned or pair.is_given_up(copy)) else []
 
     def _copy(self, entry: Entry) -> bool:
         if entry.number in self._tried:

@@ -13,6 +13,8 @@ Class = TypeVar("Class", bound=type)
 
 KINDS = ("dataclass", "namedtuple", "enum", "object", "custom", "reference")
 ARGUMENTS = "__args__"
+ENTRIES = "__entries__"
+"""The field in which the `Opaque` of a dict subclass has the dict's items."""
 # These are CPython's flags in `type.__flags__`.
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
@@ -22,7 +24,7 @@ class Opaque:
     """The inert stand-in for a value whose class is not registered.
 
     `name` is the class's name and `fields` its data, which also reads as attributes and items: `opaque.lr`,
-    `opaque["name"]`. Saving it again stores what was loaded.
+    `opaque["name"]`. So do the items of a dict subclass. Saving it again stores what was loaded.
     """
 
     __slots__ = ("_kind", "fields", "name")
@@ -31,12 +33,18 @@ class Opaque:
         self.name, self.fields, self._kind = name, dict(fields or {}), kind
 
     def __getattr__(self, field: str) -> Any:
-        if field in self.__slots__ or field.startswith("__") or field not in self.fields:
-            raise AttributeError(f"This Opaque has no field {field!r}. To get its class back, use tensorkeep.register.")
-        return self.fields[field]
+        if field not in self.__slots__ and not field.startswith("__"):
+            if field in self:
+                return self[field]
+            if ENTRIES in self.fields and field in ("get", "keys", "values", "items"):
+                return getattr(self.fields[ENTRIES], field)
+        raise AttributeError(f"This Opaque has no field {field!r}. To get its class back, use tensorkeep.register.")
 
-    def __getitem__(self, field: str) -> Any:
-        return self.fields[field]
+    def __getitem__(self, key: Any) -> Any:
+        return self.fields[key] if key in self.fields else self.fields.get(ENTRIES, {})[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.fields or key in self.fields.get(ENTRIES, ())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Opaque) and (self.name, self.fields) == (other.name, other.fields)

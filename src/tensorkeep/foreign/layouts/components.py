@@ -8,8 +8,7 @@ from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece
 from tensorkeep.foreign.lazy import loaded
 from tensorkeep.foreign.open_file import FileValue
-from tensorkeep.foreign.unpickle import ENTRIES
-from tensorkeep.values.classes import Opaque
+from tensorkeep.values.classes import ENTRIES, Opaque
 
 
 def read_components(folder: Folder) -> Layout | None:

@@ -11,8 +11,7 @@ from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileErro
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.lazy import Composite, Lazy, loaded
 from tensorkeep.foreign.open_file import FileValue, OpenFile
-from tensorkeep.foreign.unpickle import ENTRIES
-from tensorkeep.values.classes import Opaque
+from tensorkeep.values.classes import ENTRIES, Opaque
 
 _T = TypeVar("_T")
 
