@@ -106,8 +106,9 @@ def _synthetic_commit(count: int, folder: Path) -> tuple[float, int, int]:
             sizes=[1 << 20] * 1000,
             borrowable=[False] * 1000,
             parts=["model"] * 1000,
-            boxes=[((256 * rank, 0), (256, 1024))] * 1000,
-            own_trees=b"",
+            are_parameters=[True] * 1000,
+            boxes=[(((256 * rank, 0), (256, 1024)),)] * 1000,
+            trees={"model": None},
         )
         for rank in range(count)
     ]

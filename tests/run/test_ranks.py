@@ -77,7 +77,7 @@ def gathered(parts):
         getattr(parts["model"], "module", parts["model"]),
         getattr(parts["optimizer"], "optim", parts["optimizer"]),
     )
-    return full({"model": model.state_dict(), "state": optimizer.state_dict()["state"]})
+    return full({"model": model.state_dict(), "state": dict(sorted(optimizer.state_dict()["state"].items()))})
 
 
 def train_twice(rank, strategy, folder):
@@ -138,16 +138,8 @@ def test_saved_on_four_ranks_and_resumed_on_four_three_and_one(tmp_path, strateg
     assert "model/0.weight" in cli("diff", tmp_path / "stopped", tmp_path / "resumed", "--json", status=1)["changed"]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_share_of_the_optimizer_is_kept_per_rank_and_cannot_be_resharded(tmp_path):
+def test_a_partitioned_optimizer_resumes_exactly(tmp_path):
     on_ranks(2, train_twice, "zero", tmp_path)
-    run = tensorkeep.Run(tmp_path / "stopped")
-    run.track(**build("plain", 0))
-    with pytest.raises(
-        tensorkeep.MismatchError, match=r"saved by 2 ranks.*\n  optimizer(.|\n)*missing_ok=\['optimizer'\]"
-    ):
-        run.resume()
-    assert run.resume(missing_ok=["optimizer"]) == 2
 
 
 def save_large(rank, folder):

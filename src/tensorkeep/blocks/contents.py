@@ -7,8 +7,9 @@ import msgspec
 
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import WINDOW, Draft, Payload, windows
-from tensorkeep.format.boxes import Box, cover, slices, volume, whole
-from tensorkeep.format.tree import Array, Node, Path, arrays
+from tensorkeep.errors import MismatchError
+from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
+from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
 
 Progress = Callable[[int], None]
 """Told the number of bytes that were just dealt with, from any thread."""
@@ -78,7 +79,9 @@ class DraftContents:
 
     def _read(self, request: Request) -> None:
         payload, target, done = self.payloads[request.array], request.target, 0
-        if request.box is not None and request.box != payload.box:
+        if payload.boxes is not None and payload.boxes != (request.box or whole(request.array.shape),):
+            raise MismatchError(f"{self.place} has only a shard of {path_text(self.paths[request.array])}.")
+        if payload.boxes is None and request.box is not None:
             _read_box(payload, request, request.box)
         else:
             for window in windows(payload.data, request.start, request.start + len(target)):
@@ -92,11 +95,19 @@ def in_bytes(box: Box, array: Array) -> Box:
 
 
 def _read_box(payload: Payload, request: Request, box: Box) -> None:
+    """Reads only the windows that the box reaches into."""
     import numpy as np
 
     everything = in_bytes(whole(request.array.shape), request.array)
-    source = np.frombuffer(payload.data[:], np.uint8).reshape(everything[1])
     target = np.frombuffer(request.target, np.uint8)
     for piece in cover(in_bytes(box, request.array), request.start, request.start + len(target)):
-        target[: volume(piece)].reshape(piece[1])[...] = source[slices(piece, everything)]
-        target = target[volume(piece) :]
+        memory, target = target[: volume(piece)].reshape(piece[1]), target[volume(piece) :]
+        first, last = extent(piece, everything)
+        for start in range(first, last, WINDOW):
+            stop = min(start + WINDOW, last)
+            source = np.frombuffer(payload.data[start:stop], np.uint8)
+            for held in cover(everything, start, stop):
+                common = overlap(held, piece)
+                if common:
+                    memory[slices(common, piece)] = source[: volume(held)].reshape(held[1])[slices(common, held)]
+                source = source[volume(held) :]

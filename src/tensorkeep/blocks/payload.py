@@ -32,12 +32,13 @@ class Payload(msgspec.Struct, frozen=True, eq=False, gc=False):
     """The bytes are likely to be the same at the next save. This guides which file they go to, and nothing else."""
     watch: Watch = None
     """The values that mark the checkpoint as not finite, if they occur here."""
-    box: Box | None = None
-    """Where this rank's shard lies in the whole tensor."""
+    boxes: tuple[Box, ...] | None = None
+    """For a sharded tensor: which parts of it `data` holds, one after the other."""
     private: bool = False
     """Nothing can change these bytes, so a background save needs no copy of them."""
     known_hashes: list[bytes] | None = None
     """The block hashes of bytes that come from a checkpoint, which spare a reading."""
+    is_parameter: bool = False
 
 
 class Draft(msgspec.Struct, frozen=True):

@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from tensorkeep.blocks.contents import Progress, Request, in_bytes
 from tensorkeep.blocks.damage import Damage, damage_error
 from tensorkeep.blocks.fetch import Fetcher, Target
 from tensorkeep.errors import DamagedError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
-from tensorkeep.format.index import BLOCK_SIZE, Block, Index, block_count
-from tensorkeep.format.tree import Array, Path, path_text
+from tensorkeep.format.index import BLOCK_SIZE, Block, block_count
+from tensorkeep.format.index_view import Index
+from tensorkeep.format.tree import Array, Path, arrays, path_text
 
 _Pieces = Iterator[tuple[Block, Target]]
 
@@ -19,16 +21,20 @@ class BlockContents:
 
     def __init__(self, index: Index, fetcher: Fetcher) -> None:
         self.index, self.fetcher = index, fetcher
-        self.tree, self.paths, self.place = index.tree, index.paths, index.place
+        self.tree, self.place = index.whole_tree, index.place
+        self.paths = index.paths | arrays(self.tree) if index.root.union else index.paths
 
     def check_size(self, array: Array) -> None:
         if array.shard is None:
             self.index.blocks(array)
-        elif sum(map(volume, self.index.boxes(array))) != volume(whole(array.shape)):
+        elif sum(volume(shard.box) for shard in self.index.shards(array)) != volume(whole(array.shape)):
             raise DamagedError(f"{self.place} is damaged: the shards of {path_text(self.paths[array])} leave gaps")
 
     def hashes(self, array: Array) -> list[bytes] | None:
-        return [block.hash for block in self.index.blocks(array)] if array.shard is None else None
+        if array.shard is None:
+            return [block.hash for block in self.index.blocks(array)]
+        shards = self.index.shards(array)
+        return [block.hash for block in self.index.shard_blocks(array, shards[0])] if len(shards) == 1 else None
 
     def read(self, requests: Sequence[Request]) -> None:
         damaged = self.fetcher.fetch(piece for request in requests for piece in self._pieces(request))
@@ -63,15 +69,28 @@ class BlockContents:
             else:
                 yield from _range_pieces(blocks, array.nbytes, request.start, target)
             return
-        shards = self.index.boxes(array)
+        shards = self.index.shards(array)
         wanted = in_bytes(request.box or whole(array.shape), array)
+        width = wanted[1][-1]
         for region in cover(wanted, request.start, request.start + len(target)):
             memory, target = target[: volume(region)], target[volume(region) :]
-            for box, rank in shards.items():
-                shard = in_bytes(box, array)
-                common = overlap(region, shard)
+            for shard in shards:
+                box = (*shard.box[0], 0), (*shard.box[1], width)
+                common = overlap(region, box)
                 if common:
-                    yield from _box_pieces(self.index.shard_blocks(array, box, rank), shard, common, region, memory)
+                    stored = _StoredBox(
+                        box, self.index.shard_blocks(array, shard), shard.start * width, shard.total * width
+                    )
+                    yield from _box_pieces(stored, common, region, memory)
+
+
+class _StoredBox(NamedTuple):
+    """A box whose last dimension is bytes. It begins at `start` among the `nbytes` that the blocks hold."""
+
+    box: Box
+    blocks: list[Block]
+    start: int
+    nbytes: int
 
 
 def _by_tensor(users: list[tuple[Path, list[Block]]], damaged: dict[Block, Damage]) -> dict[str, Damage]:
@@ -94,22 +113,24 @@ def _copy(target: memoryview, skip: int, block: memoryview) -> None:
     target[:] = block[skip : skip + len(target)]
 
 
-def _box_pieces(blocks: list[Block], shard: Box, common: Box, region: Box, memory: memoryview) -> _Pieces:
-    """Fill the part `common` of `memory`, which holds `region`, from the blocks of `shard`."""
-    (start, stop), (at, end) = extent(common, shard), extent(common, region)
+def _box_pieces(stored: _StoredBox, common: Box, region: Box, memory: memoryview) -> _Pieces:
+    """Fill the part `common` of `memory`, which holds `region`."""
+    (start, stop), (at, end) = extent(common, stored.box), extent(common, region)
     if stop - start == end - at == volume(common):  # The bytes are consecutive on both sides.
-        yield from _range_pieces(blocks, volume(shard), start, memory[at:end])
+        yield from _range_pieces(stored.blocks, stored.nbytes, stored.start + start, memory[at:end])
         return
-    for number in range(start // BLOCK_SIZE, block_count(stop)):
-        held = list(cover(shard, number * BLOCK_SIZE, min((number + 1) * BLOCK_SIZE, volume(shard))))
+    for number in range((stored.start + start) // BLOCK_SIZE, block_count(stored.start + stop)):
+        begin = number * BLOCK_SIZE - stored.start
+        held = list(cover(stored.box, max(begin, 0), min(begin + BLOCK_SIZE, volume(stored.box))))
         if any(overlap(box, common) for box in held):
-            yield blocks[number], partial(_scatter, held, region, memory)
+            yield stored.blocks[number], partial(_scatter, held, max(-begin, 0), region, memory)
 
 
-def _scatter(held: list[Box], region: Box, memory: memoryview, block: memoryview) -> None:
+def _scatter(held: list[Box], skip: int, region: Box, memory: memoryview, block: memoryview) -> None:
+    """After `skip` bytes, the block holds these boxes."""
     import numpy as np
 
-    source, target = np.frombuffer(block, np.uint8), np.frombuffer(memory, np.uint8).reshape(region[1])
+    source, target = np.frombuffer(block, np.uint8)[skip:], np.frombuffer(memory, np.uint8).reshape(region[1])
     for box in held:
         if common := overlap(box, region):
             target[slices(common, region)] = source[: volume(box)].reshape(box[1])[slices(common, box)]

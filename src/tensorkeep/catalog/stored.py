@@ -7,7 +7,8 @@ from tensorkeep.blocks.damage import Damage, DamagedFilesError, Fault
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.index import Index, Root
+from tensorkeep.format.index import Root
+from tensorkeep.format.index_view import Index
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
 from tensorkeep.format.seal import MAX_JSON_BYTES, hexdigest, parse_json

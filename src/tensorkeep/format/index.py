@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import msgspec
 
-from tensorkeep.errors import DamagedError
-from tensorkeep.format.boxes import Box, volume, whole
-from tensorkeep.format.seal import COMPRESSION, hexdigest, parse_json
-from tensorkeep.format.tree import Array, Count, Node, Path, Shape, arrays, dict_node, fields
+from tensorkeep.format.seal import COMPRESSION, hexdigest
+from tensorkeep.format.tree import Array, Count, Node, Path, Shape
 
 BLOCK_SIZE = 1 << 20
 RAW, PLANES = 0, 1
 _FEATURE_OF_CODEC = {PLANES: COMPRESSION}
 ROW = struct.Struct("<16sIQIB")
-_START = struct.Struct("<II")
+START = struct.Struct("<II")
 
 
 class DataFile(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
@@ -55,6 +53,24 @@ class Extent(msgspec.Struct, array_like=True, frozen=True, gc=False):
     hash: str
 
 
+Layout = list[tuple[Count, list[tuple[Shape, Shape]]]]
+"""Some ranks, each with the boxes that it holds of a tensor. Its blocks hold those one after the other."""
+
+
+class Union(msgspec.Struct):
+    """What the ranks hold between them, if they do not all hold the same keys."""
+
+    tree: Node
+    """Each of its arrays has a position in `arrays` as its `shard`."""
+    layouts: list[Layout]
+    arrays: list[list[tuple[Count, Count]]]
+    """Where each array lies: in the ranks of each of these layouts, at this position of their tables."""
+    trees: dict[str, list[int]]
+    """For each part and rank: the rank whose tree of that part is the same and is stored, or -1 if it lacks it."""
+    uneven: list[Path]
+    """The dicts whose keys are not the same on all ranks that have them."""
+
+
 class Root(msgspec.Struct, omit_defaults=True):
     tree: Node
     tables: list[Extent]
@@ -64,6 +80,9 @@ class Root(msgspec.Struct, omit_defaults=True):
     """The layout of each sharded array."""
     varies: list[Path] = []
     """Values that are not the same on every rank."""
+    conflicts: list[Path] = []
+    """Those of them that are parameters."""
+    union: Union | None = None
 
 
 class Table(NamedTuple):
@@ -73,18 +92,12 @@ class Table(NamedTuple):
     rows: bytes
 
 
-class _UnpackedTable(NamedTuple):
-    trees: bytes
-    starts: list[tuple[int, int]]
-    rows: list[Block]
-
-
 def block_count(nbytes: int) -> int:
     return -(-nbytes // BLOCK_SIZE)
 
 
 def pack_starts(starts: Iterable[tuple[int, int]]) -> bytes:
-    return b"".join([_START.pack(*start) for start in starts])
+    return b"".join([START.pack(*start) for start in starts])
 
 
 def pack_rows(blocks: Iterable[Block], file_ids: Mapping[DataFile, int]) -> bytes:
@@ -119,99 +132,3 @@ def join_tables(tables: Iterable[Table]) -> tuple[list[Extent], list[bytes]]:
 def table_order(found: Iterable[Array]) -> list[Array]:
     """Sharded arrays come first, so that any rank finds them without knowing the others' trees."""
     return sorted(found, key=lambda array: (array.shard is None, array.shard or 0))
-
-
-class Index:
-    """One rank's view of a checkpoint. Tables are fetched when a block in them is wanted."""
-
-    def __init__(
-        self, root: Root, files: Sequence[DataFile], fetch: Callable[[int, int], bytes], place: str, rank: int = 0
-    ) -> None:
-        self.root, self.files, self.place, self.rank = root, files, place, rank
-        self._fetch = fetch
-        self._tables: dict[int, _UnpackedTable] = {}
-        own = self._table(rank).trees if rank else b""
-        self.tree = root.tree
-        if own:
-            self.tree = dict_node(fields(root.tree) | parse_json(own, dict[str, Node], f"the index of {place}"))
-        self.paths = arrays(self.tree)
-        self._positions = {array: position for position, array in enumerate(table_order(self.paths))}
-
-    def view(self, rank: int) -> Index:
-        """The same checkpoint as another rank saved it."""
-        if rank == self.rank:
-            return self
-        other = Index(self.root, self.files, self._fetch, self.place, rank)
-        other._tables = self._tables
-        return other
-
-    def blocks(self, array: Array) -> list[Block]:
-        """The blocks of an array that is not sharded."""
-        return self._blocks(self.rank, self._positions[array], array.nbytes)
-
-    def boxes(self, array: Array) -> dict[Box, int]:
-        """Each distinct shard that holds anything, and a rank that has it: this one where it does."""
-        if array.shard is None:
-            return {whole(array.shape): self.rank}
-        try:
-            layout = self.root.layouts[self.root.sharded[array.shard]]
-            own_box = layout[self.rank]
-        except IndexError:
-            raise self._malformed("a shard layout is missing") from None
-        ranks = {box: rank for rank, box in reversed(list(enumerate(layout)))}
-        ranks[own_box] = self.rank
-        if any(len(side) != len(array.shape) for box in ranks for side in box):
-            raise self._malformed("a shard has the wrong number of dimensions")
-        return {box: rank for box, rank in ranks.items() if volume(box)}
-
-    def shard_blocks(self, array: Array, box: Box, rank: int) -> list[Block]:
-        if array.shard is None:
-            return self.blocks(array)
-        return self._blocks(rank, array.shard, array.nbytes * volume(box) // volume(whole(array.shape)))
-
-    def own_blocks(self, array: Array) -> list[Block]:
-        """The blocks that this rank saved of an array."""
-        if array.shard is None:
-            return self.blocks(array)
-        own = [box for box, rank in self.boxes(array).items() if rank == self.rank]
-        return self.shard_blocks(array, own[0], self.rank) if own else []
-
-    def _blocks(self, rank: int, position: int, nbytes: int) -> list[Block]:
-        starts = self._table(rank).starts
-        if position >= len(starts):
-            raise self._malformed("a tensor has no blocks")
-        owner, row = starts[position]
-        count = block_count(nbytes)
-        blocks = self._table(owner).rows[row : row + count]
-        if len(blocks) != count:
-            raise self._malformed(f"a tensor declares {nbytes} bytes, more than its blocks hold")
-        return blocks
-
-    def _table(self, rank: int) -> _UnpackedTable:
-        if rank not in self._tables:
-            self._tables[rank] = self._read_table(rank)
-        return self._tables[rank]
-
-    def _read_table(self, rank: int) -> _UnpackedTable:
-        if rank >= len(self.root.tables):
-            raise self._malformed("a block table is missing")
-        extent, files = self.root.tables[rank], self.files
-        data = self._fetch(extent.offset, extent.trees + extent.starts + extent.rows)
-        if hexdigest(data) != extent.hash:
-            raise DamagedError(f"{self.place} is damaged: its index does not match its hash")
-        rows_at = extent.trees + extent.starts
-        try:
-            starts = list(_START.iter_unpack(data[extent.trees : rows_at]))
-            rows = [
-                Block(block_hash, files[file_id], offset, length, codec)
-                for block_hash, file_id, offset, length, codec in ROW.iter_unpack(data[rows_at:])
-            ]
-        except (struct.error, IndexError):
-            raise self._malformed("a block table cannot be unpacked") from None
-        for block in rows:
-            if not 0 < block.length <= BLOCK_SIZE or block.file.header + block.offset + block.length > block.file.size:
-                raise self._malformed("a block lies outside its file")
-        return _UnpackedTable(data[: extent.trees], starts, rows)
-
-    def _malformed(self, cause: str) -> DamagedError:
-        return DamagedError(f"the index of {self.place} is malformed: {cause}")

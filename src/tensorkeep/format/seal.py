@@ -12,7 +12,8 @@ Body = TypeVar("Body")
 
 FORMAT = 1
 COMPRESSION = "planes"
-FEATURES = frozenset({COMPRESSION})
+UNION = "union"
+FEATURES = frozenset({COMPRESSION, UNION})
 MAX_JSON_BYTES = 1 << 30
 
 digest = xxhash.xxh3_128_digest

@@ -117,6 +117,20 @@ def fields(node: Node) -> dict[str, Node]:
     return dict(children(node)) if isinstance(node, Entries) else {}
 
 
+def entries_by_name(node: Node) -> dict[str, tuple[Node, Node]] | None:
+    """The key and the value of each entry of a dict. None for other nodes, and if two keys read alike."""
+    node = unwrap(node)
+    if not (isinstance(node, Entries) and node.kind in ("dict", "OrderedDict", "defaultdict")):
+        return None
+    entries = {key_text(key): (key, value) for key, value in zip(node.keys, node.values, strict=True)}
+    return entries if len(entries) == len(node.keys) and not any(type(key) is Array for key in node.keys) else None
+
+
+def rewrapped(node: Node, inner: Node) -> Node:
+    """`inner`, marked as the state of a live object in the way that `node` is."""
+    return msgspec.structs.replace(node, state=rewrapped(node.state, inner)) if isinstance(node, State) else inner
+
+
 def is_subclass_node(node: Node) -> bool:
     """Whether this is an instance of a tensor subclass, which is stored as the plain tensors inside it."""
     return isinstance(node, Entries) and node.kind == "object" and node.keys[-1:] == [SUBCLASS_CONTEXT]
@@ -171,6 +185,11 @@ def arrays(tree: Node, path: Path = ()) -> dict[Array, Path]:
 
     visit(tree, path, 0)
     return found
+
+
+def loaded_size(tree: Node) -> int:
+    """The bytes of its arrays. Tied ones count once."""
+    return sum({array.tie or array: array.nbytes for array in arrays(tree)}.values())
 
 
 def walk(node: Node, path: Path = (), depth: int = 4 * MAX_DEPTH) -> Iterator[tuple[Path, Node]]:

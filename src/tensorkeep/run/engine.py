@@ -4,6 +4,7 @@ Its clients say when to save and what to keep.
 """
 
 import contextlib
+import itertools
 import logging
 import signal
 import time
@@ -28,7 +29,7 @@ from tensorkeep.run.fallback import Fallback, on_all_ranks
 from tensorkeep.run.journal import Journal
 from tensorkeep.run.lock import Hold, lock_run
 from tensorkeep.run.options import Options
-from tensorkeep.run.parts import capture, user_parts, with_history
+from tensorkeep.run.parts import capture, place_uneven, user_parts, with_history
 from tensorkeep.run.ranks import Ranks, connect
 from tensorkeep.run.restoring import Restoration
 from tensorkeep.run.retrying import Outage, may_pass
@@ -47,7 +48,7 @@ from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.collector import collector_paused
-from tensorkeep.writing.team import from_leader
+from tensorkeep.writing.team import agree, from_leader
 
 logger = logging.getLogger("tensorkeep")
 
@@ -186,12 +187,16 @@ class Engine:
             self._check_may_save(step, parts, extra)
             state.step = max(state.step, step)
             encoder = Capture(for_resume=True)
-            draft = capture(parts, extra, encoder)
-            warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
-            scores, history = self.journal.for_save(step, metrics or {})
-            draft = with_history(draft, history if self.leads else None)
+            with self.ranks.training.failing_together():
+                draft = capture(parts, extra, encoder)
+                warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
+                scores, history = self.journal.for_save(step, metrics or {})
+                draft = with_history(draft, history if self.leads else None)
+                if not (block or is_urgent):
+                    draft = self._buffer.freeze(draft)
+                has_uneven = agree(self.ranks.training, encoder.has_uneven, any)
             job = SaveJob(
-                draft if block or is_urgent else self._buffer.freeze(draft),
+                place_uneven(self.ranks.training, encoder, draft, has_uneven),
                 Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin),
                 full=full,
                 is_urgent=is_urgent,
@@ -423,7 +428,9 @@ class Engine:
                 f"Cannot save step {step}: {place} is at step {state.parent.step}. Call resume() to go on from there, "
                 "resume(at=STEP) to roll back, or choose another folder to start anew."
             )
-        names = [*parts, *(extra or ())]
+        names = [*parts, *(extra if isinstance(extra, Mapping) else ())]
+        if state.resumed_parts or not state.has_saved:  # The ranks may track different parts.
+            names = agree(self.ranks.training, names, lambda lists: list(dict.fromkeys(itertools.chain(*lists))))
         unknown = [name for name in state.policy.thin_to or () if name not in names]
         if unknown and not state.has_saved:
             raise ValueError(f"thin_to names {choices(unknown)}, but the parts are {choices(names)}.")

@@ -6,12 +6,16 @@ from typing import Any
 import msgspec
 
 from tensorkeep.blocks.payload import Draft
+from tensorkeep.format.boxes import volume
 from tensorkeep.format.record import HISTORY_PART, RNG_PART, Record, is_reserved
-from tensorkeep.format.tree import Node, State, dict_node, fields
+from tensorkeep.format.tree import Node, State, arrays, dict_node, fields
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.tracking import check_part_names
+from tensorkeep.tensors.shards import is_in_mesh
+from tensorkeep.tensors.uneven import local_size, uneven_boxes
 from tensorkeep.values.encode import Encoder
+from tensorkeep.writing.team import Team
 
 
 def capture(tracked: Mapping[str, Any], extra: Mapping[str, Any] | None, encoder: Capture | None = None) -> Draft:
@@ -26,6 +30,21 @@ def capture(tracked: Mapping[str, Any], extra: Mapping[str, Any] | None, encoder
     if not tracked and not extra:
         raise ValueError("There is nothing to save. Call track(model=...) first, or pass state=.")
     return (encoder or Capture()).draft({**tracked, **extra, RNG_PART: generators.global_state()})
+
+
+def place_uneven(team: Team, encoder: Encoder, draft: Draft, any_rank_has_some: bool) -> Draft:
+    """Give each `DTensor` that is split unevenly its box. Collective."""
+    if not any_rank_has_some:
+        return draft
+    paths = arrays(draft.tree)
+    held = {array: value for array, value in encoder.sharded_values.items() if is_in_mesh(value)}
+    boxes = team.exchange([local_size(paths[array], value) for array, value in held.items()], uneven_boxes)
+    placed = {}
+    for array in held:
+        if paths[array] in boxes:
+            box, payload = boxes[paths[array]], draft.payloads[array]
+            placed[payload] = msgspec.structs.replace(payload, boxes=(box,) if volume(box) else ())
+    return Draft(draft.tree, {array: placed.get(payload, payload) for array, payload in draft.payloads.items()})
 
 
 def with_part(draft: Draft, name: str, part: Draft) -> Draft:

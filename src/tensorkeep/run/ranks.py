@@ -13,13 +13,10 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.run.meeting import meet, silent_rank
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import memory_of
 from tensorkeep.writing.team import Answer, Offer, Solo, Team
-
-
-class SilentRankError(CheckpointError):
-    """A rank has died, or is doing something else. No further exchange can succeed."""
 
 
 class Ranks(NamedTuple):
@@ -48,10 +45,10 @@ def connect(group: Any, timeout: float) -> Ranks:
     if group.size() == 1:
         return Ranks(Solo(), Solo())
     # Not `new_group`: a last save must outlive `destroy_process_group`, and other groups' ranks need not join in.
-    store = private_torch.store_of(group)
-    number = store.add(f"tensorkeep/connections/{group.rank()}", 1)
-    training = Channel(PrefixStore(f"tensorkeep/{number}/training", store), group, timeout)
-    saving = Channel(PrefixStore(f"tensorkeep/{number}/saving", store), group, timeout)
+    store = PrefixStore("tensorkeep", private_torch.store_of(group))
+    meeting = meet(store, group.rank(), group.size(), timeout)
+    training = Channel(PrefixStore(f"{meeting}/training", store), group, timeout)
+    saving = Channel(PrefixStore(f"{meeting}/saving", store), group, timeout)
     return Ranks(training, saving)
 
 
@@ -79,8 +76,14 @@ class Channel:
         self.rank: int = group.rank()
         self.size: int = group.size()
         self._timeout = timeout
-        with self._answering("Another rank"):
+        try:
             self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, datetime.timedelta(seconds=timeout))
+        except RuntimeError as error:
+            raise CheckpointError(
+                "All ranks have arrived, but they cannot connect to each other through gloo, which checkpoints use "
+                "even if the training does not. A host name that resolves to a loopback address has that effect. Set "
+                f"GLOO_SOCKET_IFNAME to a network interface that all machines share, such as eth0. The cause: {error}"
+            ) from error
 
     def maximum(self, values: list[int]) -> list[int]:
         tensor = torch.tensor(values, device="cpu")
@@ -160,7 +163,4 @@ class Channel:
         try:
             yield
         except RuntimeError as error:
-            raise SilentRankError(
-                f"{who} has died, or did not make the same call within {self._timeout:g} s. Every rank must call "
-                "resume, save and end_step; for a run that one rank uses alone, pass group=False."
-            ) from error
+            raise silent_rank(who, self._timeout) from error

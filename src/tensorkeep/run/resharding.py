@@ -1,40 +1,118 @@
-"""What becomes of each rank's own state when a run resumes on another number of ranks."""
+"""Give each rank what it now holds, however the ranks that saved were laid out."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from tensorkeep.errors import MismatchError, StateWarning, bullet_lines
-from tensorkeep.format.tree import Node, Path, State, children, fields, path_text
+from tensorkeep.format.boxes import Box, whole
+from tensorkeep.format.tree import Array, Node, Path, State, arrays, children, fields, path_text
+from tensorkeep.run.parts import place_uneven
+from tensorkeep.run.selection import ABSENT, Selection, Values, lacking, on_every_list
+from tensorkeep.sources.conflicts import GLOBAL_NAMES
 from tensorkeep.sources.stored import InRun
+from tensorkeep.state.capture import Rehearsal
+from tensorkeep.tensors.shards import shard_identity
+from tensorkeep.writing.team import Team, agree
 
 
-def settle_rank_state(
-    opened: InRun, ranks: int, tracked: Collection[str], missing_ok: Collection[str]
-) -> tuple[set[str], list[Warning]]:
-    """The parts to leave as they are, and the warnings to give."""
-    change = f"{opened.source} was saved by {opened.entry.record.ranks} ranks and is resumed by {ranks}"
-    buffers, stuck = [], []
-    for path in opened.contents.index.root.varies:
-        if path[0] in tracked:
-            owners = list(_owners(opened.tree, path))
-            if any(owner.kind == "module" for owner in owners):
-                buffers.append(path_text(path))
-            elif not any(map(_is_distributed_loader, owners)):
-                stuck.append(path)
-    refused = sorted({path[0] for path in stuck} - set(missing_ok))
-    if refused:
+class Portion(NamedTuple):
+    """What one rank restores."""
+
+    parts: dict[str, Node]
+    uneven_boxes: dict[object, Box]
+    warnings: list[Warning]
+
+
+class _Findings(NamedTuple):
+    left: list[Path]
+    """The stored keys that are not taken."""
+    stuck: list[Path]
+    """What differs between the saving ranks, and has no value that would do for all."""
+    buffers: list[Path]
+
+
+def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok: Collection[str]) -> Portion:
+    """Collective. The checkpoint has every tracked part."""
+    index, saved_ranks = opened.contents.index, opened.entry.record.ranks
+    stored = fields(opened.tree)
+    if team.size == saved_ranks == 1:
+        return Portion({name: stored[name] for name in tracked}, {}, [])
+    capture = Rehearsal()
+    draft = place_uneven(team, capture, capture.draft(dict(tracked)), agree(team, capture.has_uneven, any))
+    live, own = fields(draft.tree), fields(index.tree) if team.size == saved_ranks else {}
+
+    def has_moved(saved: Array, present: Array) -> bool:
+        boxes = draft.payloads[present].boxes
+        live_boxes = {whole(present.shape)} if boxes is None else set(boxes)
+        return saved.shape == present.shape and live_boxes != {shard.box for shard in index.own_shards(saved)}
+
+    untracked: list[Path] = [(name,) for name in stored if name not in tracked]
+    missing = [path for name in tracked for path in lacking(stored[name], live[name], (name,))]
+    unclaimed = agree(team, untracked + missing, on_every_list)
+    selection = Selection(
+        index.root, ranks=team.size, unclaimed=unclaimed, aliases=capture.names.aliases, has_moved=has_moved
+    )
+    parts = {
+        name: selection.choose(Values(stored[name], own.get(name, ABSENT), live[name]), (name,)) for name in tracked
+    }
+
+    parameters = {path for array, path in arrays(draft.tree).items() if draft.payloads[array].is_parameter}
+    findings = _Findings(untracked + selection.left, [], [])
+    for path in selection.borrowed:
+        owners = list(_owners(opened.tree, path[:-1]))
+        if any(owner.kind == "module" for owner in owners) and path not in parameters:
+            findings.buffers.append(path)
+        elif not any(map(_is_distributed_loader, _owners(opened.tree, path))):
+            findings.stuck.append(path)
+    findings = agree(team, findings, _joined)
+
+    change = f"{opened.source} was saved by {saved_ranks} ranks and is resumed by {team.size}"
+    _refuse(findings, missing_ok, change, has_parameters=bool(parameters.intersection(findings.stuck)))
+    fresh = {path[0] for path in findings.left + findings.stuck}
+    boxes = {
+        shard_identity(value): box
+        for array, value in capture.sharded_values.items()
+        for box in (draft.payloads[array].boxes or ())
+    }
+    parts = {name: node for name, node in parts.items() if name not in fresh}
+    return Portion(parts, boxes, _warnings(findings, change, has_same_ranks=team.size == saved_ranks))
+
+
+def _joined(ranks: list[_Findings]) -> _Findings:
+    """A part that no rank tracks is no fault."""
+    left = [path for path in on_every_list([findings.left for findings in ranks]) if len(path) > 1]
+    stuck = {path for findings in ranks for path in findings.stuck}
+    buffers = {path for findings in ranks for path in findings.buffers}
+    return _Findings(sorted(left), sorted(stuck), sorted(buffers))
+
+
+def _refuse(findings: _Findings, missing_ok: Collection[str], change: str, *, has_parameters: bool) -> None:
+    stuck = [path for path in findings.stuck if path[0] not in missing_ok]
+    left = [path for path in findings.left if path[0] not in missing_ok]
+    afresh = f"start these afresh with resume(missing_ok={sorted({path[0] for path in stuck + left})!r})"
+    if stuck:
         raise MismatchError.before_any_change(
             f"{change}, and these differ between its ranks",
-            f"{bullet_lines(path_text(path) for path in stuck if path[0] in refused)}\n"
-            f"Resume on as many ranks as before, or start these afresh with resume(missing_ok={refused!r}).",
+            f"{bullet_lines(map(path_text, stuck))}\nResume on the ranks that saved it, or {afresh}."
+            + (f" {GLOBAL_NAMES}" if has_parameters else ""),
         )
-    notices = [
-        f"{change}. Each rank's random generators are seeded anew, so the run is not bit-identical to an unbroken one."
-    ]
-    if buffers:
+    if left:
+        raise MismatchError.before_any_change(
+            f"{change}, and no rank holds these now",
+            f"{bullet_lines(map(path_text, left))}\nGive each of them to a rank, or {afresh}.",
+        )
+
+
+def _warnings(findings: _Findings, change: str, *, has_same_ranks: bool) -> list[Warning]:
+    notices = []
+    if not has_same_ranks:
         notices.append(
-            f"{change}. These differ between its ranks, and all now have rank 0's:{bullet_lines(buffers, 4)}"
+            "Each rank's random generators are seeded anew, so the run is not bit-identical to an unbroken one."
         )
-    return {path[0] for path in stuck}, [StateWarning(notice) for notice in notices]
+    if findings.buffers:
+        names = bullet_lines(map(path_text, findings.buffers), 4)
+        notices.append(f"These differ between its ranks, and all now have rank 0's:{names}")
+    return [StateWarning(f"{change}. {notice}") for notice in notices]
 
 
 def _owners(node: Node, path: Path) -> Iterable[State]:

@@ -12,7 +12,7 @@ from tensorkeep.format.record import RNG_PART
 from tensorkeep.format.tree import Node, fields
 from tensorkeep.loader.randomness import derive, seed_all
 from tensorkeep.run.fallback import on_all_ranks
-from tensorkeep.run.resharding import settle_rank_state
+from tensorkeep.run.resharding import portion_of
 from tensorkeep.sources.history import History, stored_history
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import generators
@@ -40,6 +40,8 @@ class Restoration:
         self.partly_filled: set[str] = set()
 
     def attempt(self, opened: InRun) -> Restored:
+        # Planning has exchanges of its own, so damage to one rank's part of the index must be known before.
+        on_all_ranks(self._team, lambda: opened.tree)
         restored = on_all_ranks(self._team, partial(self._plan, opened))
         on_all_ranks(self._team, partial(self._read, restored))
         on_all_ranks(self._team, partial(self._apply, restored))
@@ -69,15 +71,14 @@ class Restoration:
                 f"{opened.source} has no part {choices(lacking)}",
                 f" It has {choices(stored)}. To start these afresh, call resume(missing_ok={lacking!r}).",
             )
+        present = {name: live for name, live in self._parts.items() if name in stored}
+        portion = portion_of(opened, self._team, present, may_lack)
         restore = Restore(Plan(opened.contents, resuming=True))
-        left_fresh: set[str] = set()
-        if self._has_other_ranks(opened):
-            left_fresh, restore.plan.warnings = settle_rank_state(opened, self._team.size, self._parts, may_lack)
-        else:
-            restore.plan.same_ranks = self._team.size > 1
-        parts = [name for name in self._parts if name in stored and name not in left_fresh]
-        for name in parts:
-            restore.into(self._parts[name], stored[name], (name,))
+        restore.plan.warnings, restore.plan.uneven_boxes = portion.warnings, portion.uneven_boxes
+        restore.plan.same_ranks = self._team.size > 1 and not self._has_other_ranks(opened)
+        parts = list(portion.parts)
+        for name, node in portion.parts.items():
+            restore.into(self._parts[name], node, (name,))
         plan = restore.finish()
         generator_state = opened.decoder().load(opened.reserved(RNG_PART))
         # Only rank 0 stores the curves and the config.

@@ -3,7 +3,7 @@
 import time
 
 from tensorkeep.errors import ConflictError, DamagedError
-from tensorkeep.run.ranks import SilentRankError
+from tensorkeep.run.meeting import SilentRankError
 
 _PAUSE = 2.0
 """The seconds between a failure and the second attempt, for a fault that is over in a moment."""

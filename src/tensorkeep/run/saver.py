@@ -135,7 +135,7 @@ class Saver:
         try:
             state.parent = write(draft, summary, full=job.full)
         except DiskFullError as error:
-            thinned = saving.thinned(draft, state.policy) if job.may_thin else None
+            thinned = saving.thinned(team, draft, state.policy) if job.may_thin else None
             if thinned is None:
                 raise
             state.parent = write(thinned, msgspec.structs.replace(summary, thinned=True))

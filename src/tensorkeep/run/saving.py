@@ -23,7 +23,7 @@ from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.transfer.repair.files import mend_files
 from tensorkeep.writing.borrow import Base
-from tensorkeep.writing.team import Team, from_leader
+from tensorkeep.writing.team import Team, agree, from_leader
 
 logger = logging.getLogger("tensorkeep")
 
@@ -53,13 +53,13 @@ def _locate_base(source: Source, place: str) -> tuple[str, Record] | None:
     return None
 
 
-def thinned(draft: Draft, policy: Policy) -> Draft | None:
-    """The draft with only the parts in `thin_to`, or None if that would leave nothing out."""
+def thinned(team: Team, draft: Draft, policy: Policy) -> Draft | None:
+    """The draft with only the parts in `thin_to`, or None if that would leave nothing out. Collective."""
     if not policy.thin_to:
         return None
     parts = fields(draft.tree)
     kept = {name: node for name, node in parts.items() if name in policy.thin_to or is_reserved(name)}
-    return Draft(dict_node(kept), draft.payloads) if len(kept) < len(parts) else None
+    return Draft(dict_node(kept), draft.payloads) if agree(team, len(kept) < len(parts), any) else None
 
 
 def only_some_fitted(error: DiskFullError, storage: Storage, saved: Record) -> DiskFullError:

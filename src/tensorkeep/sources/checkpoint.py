@@ -158,6 +158,7 @@ def load(source: Source, *, only: str | Iterable[str] | None = None, device: Any
 
     def read(opened: Opened) -> Any:
         tree = opened.tree if names is None else narrowed(opened.tree, [opened.part(name)[0] for name in names])
+        opened.warn_of_conflicts((), tree)
         return opened.decoder(device).load(tree)
 
     return read_source(target_of(source), read)

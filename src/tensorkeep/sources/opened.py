@@ -39,6 +39,9 @@ class Opened(ABC):
         """For each of its files that holds more than `contents` gives, by absolute path or URL, what that is."""
         return {}
 
+    def warn_of_conflicts(self, path: Path, node: Node) -> None:  # noqa: B027
+        """Call this before reading `node`. Only a run can have several ranks' values under one name."""
+
     def afresh(self) -> "Opened":
         """The same checkpoint, without the memory of which bytes were found sound."""
         return self

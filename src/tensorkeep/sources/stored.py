@@ -12,7 +12,8 @@ from tensorkeep.catalog.stored import open_record, run_fetcher, source_name
 from tensorkeep.errors import NotFoundError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART
-from tensorkeep.format.tree import Node, dict_node, fields
+from tensorkeep.format.tree import Node, Path, dict_node, fields
+from tensorkeep.sources.conflicts import warn_of_conflicts
 from tensorkeep.sources.opened import Opened
 from tensorkeep.storage.interface import Storage, read_range
 
@@ -50,6 +51,9 @@ class InRun(Opened):
 
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
         return _descriptions(self.contents.find_damage(self.entry.parts, progress))
+
+    def warn_of_conflicts(self, path: Path, node: Node) -> None:
+        warn_of_conflicts(self.contents.index.root, self.source, path, node)
 
     def afresh(self) -> "InRun":
         return InRun(self.storage, self.entry)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import StateWarning, UnsupportedValueError, bullet_lines
-from tensorkeep.format.tree import Node, Path, path_text
+from tensorkeep.errors import StateWarning, bullet_lines
+from tensorkeep.format.tree import Path, path_text
 from tensorkeep.state import graph
-from tensorkeep.state.capture import Capture
+from tensorkeep.state.capture import Capture, Rehearsal
 from tensorkeep.state.held import held_by, is_network
 from tensorkeep.state.kinds import is_code, kind_of
 from tensorkeep.state.lenient import LenientCapture
@@ -22,24 +22,6 @@ from tensorkeep.values.classes import attributes_of, class_name, has_custom_enco
 
 _TENSORS = graph.Search(lambda value: isinstance(value, (dict, list, tuple)), max_depth=5, max_items=100)
 _WITNESSES = 4
-
-
-class _Rehearsal(Capture):
-    """Goes on past what it cannot store, so that one warning names all of it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.refusals: list[str] = []
-
-    def encode(self, value: Any) -> Node:
-        depth = len(self.path)
-        try:
-            return super().encode(value)
-        except UnsupportedValueError as error:
-            self.refusals.append(str(error))
-            del self.path[depth:]
-            self.active.discard(id(value))
-            return None
 
 
 class Audit:
@@ -63,13 +45,13 @@ class Audit:
         self._known, self._has_resumed, self._audited_parts = None, has_resumed, set()
         if not has_resumed:
             with contextlib.suppress(Exception):  # Some objects have no state before their first use.
-                capture = _Rehearsal()
+                capture = Rehearsal()
                 capture.draft(dict(parts))
                 self._known, self._audited_parts = set(_marks(capture)), set(parts)
 
     def rehearse(self, parts: Mapping[str, Any]) -> list[Warning]:
         """Go through a save without copying or writing anything."""
-        capture = _Rehearsal()
+        capture = Rehearsal()
         try:
             capture.draft(dict(parts))
         except Exception as error:

@@ -19,7 +19,7 @@ from tensorkeep.state.buckets import bucket_orders
 from tensorkeep.state.held import Holder, taken_along
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.metrics import add_running_state, is_group_of_metrics
-from tensorkeep.state.optimizers import describe_parameters, local_optimizer, settings_of
+from tensorkeep.state.optimizers import describe_parameters, settings_of, state_dict_of
 from tensorkeep.state.wrappers import ParameterNames, has_text_keys, unwrapper
 from tensorkeep.tensors import private_torch
 from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, has_custom_encoding
@@ -39,7 +39,7 @@ class Capture(Encoder):
         super().__init__()
         self.notes_layouts = for_resume
         self.watch = "nan"  # A tensor outside any module may be a mask, in which infinity is normal.
-        self._names = ParameterNames()
+        self.names = ParameterNames()
         self._optimizers: list[tuple[State, torch.optim.Optimizer]] = []
         self._inside_live_object = False
         self._excludable_path: tuple[str, ...] | None = None
@@ -56,7 +56,7 @@ class Capture(Encoder):
         draft = super().draft(value)
         # An optimizer may come before its model, so its parameters' names are known only now.
         for node, optimizer in self._optimizers:
-            node.parameters = describe_parameters(optimizer, self._names)
+            node.parameters = describe_parameters(optimizer, self.names)
             node.settings = settings_of(optimizer)
         return draft
 
@@ -70,8 +70,13 @@ class Capture(Encoder):
 
     def tensor(self, tensor: torch.Tensor) -> Node:
         if tensor.requires_grad:
-            self._names.add_tensor(self._path_text(), tensor)
+            self.names.add_tensor(self._path_text(), tensor)
         return super().tensor(tensor)
+
+    def sharded(self, value: Any) -> Array:
+        if getattr(value, "requires_grad", False):
+            self.names.add_tensor(self._path_text(), value)
+        return super().sharded(value)
 
     def sequence(self, value: Any) -> Node:
         """Helper objects that fill a buffer are stored with their class's name.
@@ -142,14 +147,13 @@ class Capture(Encoder):
         if kind == "module":
             return self._module(live)
         if kind == "optimizer":
-            optimizer = local_optimizer(live)
-            node = State(kind, self.encode(optimizer.state_dict()))
-            self._optimizers.append((node, optimizer))
+            node = State(kind, self.encode(state_dict_of(live)))
+            self._optimizers.append((node, live))
             return node
         return State(kind, self.encode(live.state_dict()), settings={"class": class_name(type(live))})
 
     def _module(self, module: torch.nn.Module) -> State:
-        self._names.add_module(self._path_text(), module)
+        self.names.add_module(self._path_text(), module)
         state = module.state_dict()
         if not has_text_keys(state):
             return State("module", self.encode(state))
@@ -162,7 +166,7 @@ class Capture(Encoder):
         for name, parameter in module.named_parameters():
             stored = saved.get(unwrap(name))
             if isinstance(stored, Array):
-                self.mark_parameter(stored, parameter)
+                self.mark_parameter(stored, is_frozen=not parameter.requires_grad)
         return State("module", node, settings=bucket_orders(module))
 
     def _attributes(self, selection: Attributes, attribute_path: tuple[str, ...] | None) -> State:
@@ -217,6 +221,24 @@ class Capture(Encoder):
         if _has_unstorable_factory(value):
             return self.encode(dict(value))  # The restore is in place, so the live dict keeps its factory.
         return self.encode(value)
+
+
+class Rehearsal(Capture):
+    """For a draft that is only looked at. It goes on past what it cannot store, and lists that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.refusals: list[str] = []
+
+    def encode(self, value: Any) -> Node:
+        depth = len(self.path)
+        try:
+            return super().encode(value)
+        except UnsupportedValueError as error:
+            self.refusals.append(str(error))
+            del self.path[depth:]
+            self.active.discard(id(value))
+            return None
 
 
 def _has_unstorable_factory(value: Any) -> bool:

@@ -7,7 +7,8 @@ import torch
 
 from tensorkeep.blocks.contents import Contents, DraftContents
 from tensorkeep.errors import MismatchError, NotFoundError, UnsupportedValueError, bullet_lines, choices
-from tensorkeep.format.tree import Items, Node, Path, State, children, fields, find, is_state_dict, stored_shape, walk
+from tensorkeep.format.optimizer_state import group_sizes, is_standard_state
+from tensorkeep.format.tree import Node, Path, State, fields, find, is_state_dict, stored_shape, walk
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
@@ -15,7 +16,6 @@ from tensorkeep.state.capture import Capture
 from tensorkeep.state.keys import Matching, pair_keys
 from tensorkeep.state.kinds import is_trackable
 from tensorkeep.state.lenient import LenientCapture
-from tensorkeep.state.optimizers import is_standard_state
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.restore import Restore
@@ -58,6 +58,7 @@ def load_into(
 
     def load_from(opened: Opened) -> LoadReport:
         path, node = opened.part(part) if part else ((), opened.tree)
+        opened.warn_of_conflicts(path, node)
         return _load(target, opened.contents, path, node, matching)
 
     if isinstance(source, (list, tuple)):
@@ -145,7 +146,7 @@ def _optimizer_scorer(optimizer: torch.optim.Optimizer) -> Scorer:
     def score(node: Node) -> int:
         if not is_standard_state(node):
             return _WRONG_SORT
-        return 1 if _group_sizes(node) == live_sizes else 0
+        return 1 if group_sizes(node) == live_sizes else 0
 
     return score
 
@@ -186,14 +187,3 @@ def _object_scorer(target: Any) -> Scorer:
         return points if points else _WRONG_SORT
 
     return score
-
-
-def _group_sizes(node: Node) -> list[int]:
-    sizes = []
-    for _, group in children(fields(node)["param_groups"]):
-        keys = fields(group)["params"]
-        if isinstance(keys, Items):
-            sizes.append(len(keys.items))
-        else:  # A long list is stored in packed form, with its length in `count`.
-            sizes.append(int(str(fields(keys).get("count", 0))))
-    return sizes

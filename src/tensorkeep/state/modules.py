@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import MismatchError, UsageWarning, bullet_lines, choices
+from tensorkeep.errors import MismatchError, StateWarning, UsageWarning, bullet_lines, choices
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -25,14 +25,15 @@ from tensorkeep.format.tree import (
 )
 from tensorkeep.state.buckets import replay_bucket_orders
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
+from tensorkeep.state.meta import give_memory, names_on_meta
 from tensorkeep.state.own_loading import load_leniently, overrides_loading, rehearse_load
 from tensorkeep.state.plan import MODULES, Merge, Plan, is_custom, is_tensor_node, live_identity, zero_gradient
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
-from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, no_memory, same_value
+from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, is_meta, no_memory, same_value
 from tensorkeep.state.wrappers import all_named_parameters, unwrapper
 from tensorkeep.tensors import memory, private_torch
-from tensorkeep.tensors.shards import is_sharded
+from tensorkeep.tensors.shards import FlatShard, is_sharded
 from tensorkeep.tensors.subclasses import subclass_in
 from tensorkeep.values import atoms
 
@@ -75,6 +76,8 @@ class _ModuleRestore:
         if misfits or report.missing or report.unexpected:
             module_accepts = self._ask_module(pairs, pairing, misfits, report)
         self._refuse_what_does_not_fit(pairing, {} if module_accepts else misfits, report)
+        if not self.plan.resuming:  # At a resume, an optimizer would keep the old parameters.
+            self._give_memory([*pairs, *tied], report)
         if misfits:
             reshaped = (p for key, p in all_named_parameters(self.module) if self.name_of(key) in misfits)
             self.plan.reshaped.update(map(id, reshaped))
@@ -91,6 +94,16 @@ class _ModuleRestore:
             state.update({key: self.live[key] for key in map(self.live_keys.get, staying) if key})
         self.plan.later(functools.partial(self._load, state, report), MODULES)
         return report
+
+    def _give_memory(self, loaded: list[str], report: LoadReport) -> None:
+        if not any(isinstance(live, torch.Tensor) and is_meta(live) for live in self.live.values()):
+            return
+        give_memory(self.module, set(loaded).difference(report.resized))
+        self.live = self.module.state_dict()
+        report.unmade.extend(name for name in names_on_meta(self.module) if name not in report.resized)
+        if report.unmade:
+            message = "These are not loaded and are still on the meta device, so make them before the model is used:"
+            self.plan.warnings.append(StateWarning(message + bullet_lines(report.unmade)))
 
     def _load(self, state: dict[str, Any], report: LoadReport) -> None:
         # Most tensors have been filled by now, and `state` holds the live tensors themselves. Copying one onto itself
@@ -121,7 +134,7 @@ class _ModuleRestore:
     def _is_weight(self, name: str) -> bool:
         """Whether this is a parameter or buffer with a shape, and not extra state or a lazy module's placeholder."""
         live = self.live[self.live_keys[name]]
-        return (
+        return isinstance(live, FlatShard) or (
             isinstance(live, torch.Tensor)
             and not name.endswith("_extra_state")
             and not torch.nn.parameter.is_lazy(live)
@@ -283,14 +296,14 @@ class _ModuleRestore:
             values[live_key] = planned[first_stored_key]
         return values
 
-    def _plan_weight(self, name: str, node: Node, live: torch.Tensor, report: LoadReport) -> torch.Tensor:
+    def _plan_weight(self, name: str, node: Node, live: Any, report: LoadReport) -> Any:
         """Returns the live tensor if the plan fills it, or else a new one for `load_state_dict` to copy from."""
         if isinstance(node, Array) and node.dtype != memory.dtype_name(live.dtype):
             report.cast[name] = node.dtype, memory.dtype_name(live.dtype)
         if name in report.resized:
-            self.plan.later(functools.partial(copy_overlap, live, decode_on_host(self.plan, node)), MODULES)
+            self.plan.later(functools.partial(copy_overlap, self.plan, live, decode_on_host(self.plan, node)), MODULES)
             return live
-        if live.is_meta and not self.has_own_method:
+        if is_meta(live) and not self.has_own_method:
             raise no_memory(self.plan, (*self.path, name))
         if is_subclass_node(node) or subclass_in(live) is not None:
             if not self.has_own_method and bind_subclass(self.plan, node, live):
@@ -298,12 +311,9 @@ class _ModuleRestore:
             if is_subclass_node(node) and subclass_in(live) is not None:
                 self.rebuilt_keys.append(self.live_keys[name])
             return new_subclass(self.plan, node, live)
-        if self.has_own_method:  # It may reset the live tensors before it reads the values that it is given.
-            return (
-                self.plan.new_like(node, live)
-                if isinstance(node, Array) and is_sharded(live)
-                else decode_on_host(self.plan, node)
-            )
+        # Its own method may reset the live tensors before it reads the values that it is given.
+        if self.has_own_method and not is_sharded(live):
+            return decode_on_host(self.plan, node)
         if isinstance(node, Array):
             fill_live(self.plan, node, live, (*self.path, name))
             return live

@@ -14,7 +14,7 @@ from tensorkeep.format.tree import (
     path_text,
     unwrap,
 )
-from tensorkeep.state import generators
+from tensorkeep.state import generators, graph
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.kinds import Kind
 from tensorkeep.state.optimizers import finish_resume
@@ -24,9 +24,14 @@ from tensorkeep.state.plan import (
     THE_REST,
     Merge,
     Plan,
+    is_dense,
+    live_identity,
 )
 from tensorkeep.state.schedulers import check_scheduler
 from tensorkeep.tensors import private_torch
+from tensorkeep.tensors.memory import is_expanded
+
+_STATE_DICT = graph.Search(lambda value: isinstance(value, (dict, list, tuple)), max_depth=6, max_items=1000)
 
 
 def plan_generator(plan: Plan, live: Any, node: Node, path: Path) -> None:
@@ -45,16 +50,40 @@ def plan_state_dict(plan: Plan, live: Any, kind: Kind, node: Node, path: Path, m
         raise plan.mismatch(path, ["the saved value is not this optimizer's state"], CHECK_THE_NAME)
     state = merge(current, unwrap(node), path)
     check_scheduler(plan, live, node, state, path)
-    plan.later(functools.partial(_load_state_dict, plan, live, state), MODULES if kind == "module" else THE_REST)
+    plan.later(
+        functools.partial(_load_state_dict, plan, live, current, state), MODULES if kind == "module" else THE_REST
+    )
     if isinstance(live, torch.amp.GradScaler):
         plan.later(functools.partial(_reset_scaler, plan, live, path))
 
 
-def _load_state_dict(plan: Plan, live: Any, state: Any) -> None:
+def _load_state_dict(plan: Plan, live: Any, before: Any, state: Any) -> None:
+    old, new = _tensors_in(before), _tensors_in(state)
+    pairs = {path: (old[path], new[path]) for path in old if path in new and old[path].shape == new[path].shape}
+    versions = [private_torch.version_of(tensor) for tensor, _ in pairs.values()]
     with keeping_identities(live):
         live.load_state_dict(state)
+    if pairs and versions == [private_torch.version_of(tensor) for tensor, _ in pairs.values()]:
+        _fill_if_ignored(live, pairs)
     if plan.resuming and isinstance(live, torch.optim.Optimizer):
         finish_resume(live)
+
+
+def _fill_if_ignored(live: Any, pairs: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """`torch.distributed.checkpoint` fills a state dict in place, so an object written for it may take no tensor."""
+    now = _tensors_in(live.state_dict())
+    if all(path in now and live_identity(now[path]) == live_identity(old) for path, (old, _) in pairs.items()):
+        for old, new in pairs.values():
+            old.copy_(new)
+
+
+def _tensors_in(state: Any) -> dict[tuple[Any, ...], torch.Tensor]:
+    found = graph.walk([state], _STATE_DICT)
+    return {path: value for value, path, _ in found if isinstance(value, torch.Tensor) and _is_writable(value)}
+
+
+def _is_writable(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and not (tensor.is_inference() or is_expanded(tensor))
 
 
 def _reset_scaler(plan: Plan, scaler: torch.amp.GradScaler, path: Path) -> None:

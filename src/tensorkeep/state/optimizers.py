@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import ConfigChanged, bullet_lines
+from tensorkeep.format.optimizer_state import PARTITIONED, Description, group_sizes
 from tensorkeep.format.tree import (
     Array,
     Entries,
-    Items,
     Node,
     Path,
     State,
@@ -30,15 +30,21 @@ from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
 
-Description = tuple[str | None, str, tuple[int, ...]]
-"""A parameter's name if it is known, its dtype and its shape."""
-
 _REMEDY = "Build the optimizer as it was saved, or leave it untracked to start it afresh."
 
 
 def local_optimizer(optimizer: Any) -> Any:
     """The optimizer that holds this rank's state. A `ZeroRedundancyOptimizer` keeps that in an inner one."""
     return optimizer.optim if type(optimizer).__name__ == "ZeroRedundancyOptimizer" else optimizer
+
+
+def state_dict_of(optimizer: Any) -> Any:
+    """A `ZeroRedundancyOptimizer` gives all its parameters and this rank's state, where its own method would gather."""
+    local = local_optimizer(optimizer)
+    if local is optimizer:
+        return optimizer.state_dict()
+    state = {position: local.state[p] for position, p in enumerate(parameters_of(optimizer)) if p in local.state}
+    return torch.optim.Optimizer.state_dict(optimizer) | {"state": state}
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -57,8 +63,11 @@ def describe_parameters(optimizer: torch.optim.Optimizer, names: ParameterNames)
 
 def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
     """The settings that the user chose. The current ones in `param_groups` may have been changed by a scheduler."""
-    settings = {"class": type(optimizer).__name__}
-    for name, value in optimizer.defaults.items():
+    local = local_optimizer(optimizer)
+    settings = {"class": type(local).__name__}
+    if local is not optimizer:
+        settings[PARTITIONED] = "True"
+    for name, value in local.defaults.items():
         is_tuple_of_floats = isinstance(value, tuple) and all(isinstance(item, float) for item in value)
         if isinstance(value, (int, float)) or is_tuple_of_floats:
             settings[name] = str(value)
@@ -68,20 +77,11 @@ def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
     return settings
 
 
-def is_standard_state(node: Node) -> bool:
-    """Whether this has the layout of the state dict of torch's own optimizers."""
-    stored = fields(node)
-    groups = stored.get("param_groups")
-    return (
-        stored.keys() == {"state", "param_groups"}
-        and isinstance(stored["state"], Entries)
-        and isinstance(groups, Items)
-        and all("params" in fields(group) for group in groups.items)
-    )
-
-
 def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merge) -> None:
-    optimizer = local_optimizer(tracked)
+    local = local_optimizer(tracked)
+    # Checkpoints without a union have only a rank's own parameters of a partitioned optimizer.
+    optimizer = tracked if sum(group_sizes(node)) == len(parameters_of(tracked)) else local
+    own = set(map(id, parameters_of(local)))
     stored = fields(node)
     groups = _read_groups(plan, optimizer, stored["param_groups"], path, merge)
     _check_settings(plan, optimizer, node, groups[0] if groups else {}, path)
@@ -96,7 +96,7 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
     for parameter, position in zip(parameters_of(optimizer), positions, strict=True):
         key = keys[position]
         entry = entries.pop(str(key), None)
-        if entry is None:
+        if entry is None or id(parameter) not in own:
             continue
         description = descriptions[position] if descriptions else None
         check = functools.partial(_check_shape, plan, optimizer, parameter, key, entry, description, path)
@@ -104,7 +104,7 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
             plan.later(check, OPTIMIZERS)
         else:
             check()
-        current = optimizer.state.get(parameter, {})
+        current = local.state.get(parameter, {})
         state[key] = _parameter_state(plan, parameter, current, entry, (*path, "state"), merge)
         if description and description[1] == dtype_name(parameter.dtype):
             uncast.append((parameter, state[key]))
@@ -112,6 +112,8 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
         state[name] = merge(None, entry, (*path, "state", name))
 
     _put_keys_in_live_order(groups, keys, positions)
+    if optimizer is not local:
+        _keep_local_keys(groups, tracked)
     state_dict = {"state": state, "param_groups": groups}
     plan.later(functools.partial(_load, tracked, state_dict, uncast, plan.resuming), OPTIMIZERS)
 
@@ -138,6 +140,13 @@ def _put_keys_in_live_order(groups: list[Any], keys: list[Any], positions: list[
         group["params"] = [keys[next(remaining)] for _ in group["params"]]
         if order_has_changed:
             group.pop("param_names", None)
+
+
+def _keep_local_keys(groups: list[Any], partitioned: Any) -> None:
+    for group, outer, inner in zip(groups, partitioned.param_groups, partitioned.optim.param_groups, strict=True):
+        keys = dict(zip(map(id, outer["params"]), group["params"], strict=True))
+        group["params"] = [keys[id(parameter)] for parameter in inner["params"]]
+        group.pop("param_names", None)
 
 
 def _parameter_state(
@@ -183,7 +192,7 @@ def _load(
         _undo_casts(optimizer.state[parameter], saved)
     if tracked is not optimizer:
         for outer, inner in zip(tracked.param_groups, optimizer.param_groups, strict=True):
-            outer.update((name, value) for name, value in inner.items() if name != "params")
+            outer.update((name, value) for name, value in inner.items() if name not in ("params", "param_names"))
     if resuming:
         finish_resume(tracked)
 
@@ -299,7 +308,7 @@ def _check_settings(
     """Refuse the state of another sort of optimizer, and warn if only the settings have changed."""
     saved = node.settings if isinstance(node, State) and node.settings else {}
     live = settings_of(optimizer)
-    unsaved = [name for name in optimizer.defaults if name not in first_group]
+    unsaved = [name for name in local_optimizer(optimizer).defaults if name not in first_group]
     if unsaved and "class" in saved and saved["class"] != live["class"]:
         raise plan.mismatch(path, [f"saved {saved['class']}, live {live['class']}"], _REMEDY)
     # Another tool's file names no class. Torch's optimizers have gained flags over the years, but no numeric settings,

@@ -5,6 +5,7 @@ then carried out in three steps: `read_new` reads into new memory, `read_live` r
 and arrays, and `apply` makes the remaining changes, such as calls to `load_state_dict`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,11 @@ import torch
 
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
+from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, Entries, Node, Path, State, is_subclass_node, path_text
 from tensorkeep.state import generators
 from tensorkeep.state.wrappers import ParameterNames
-from tensorkeep.tensors import memory, shards
+from tensorkeep.tensors import memory, private_torch, shards
 from tensorkeep.tensors.fill import Fill, fill_tensors
 from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
 from tensorkeep.values import atoms, classes, ndarrays
@@ -93,6 +95,8 @@ class Plan:
         """Whether every rank that saved is restoring now, so that the plan may use collective operations."""
         self.reshaped: set[int] = set()
         """The ids of the parameters to which their module's own loading will give another shape."""
+        self.uneven_boxes: dict[object, Box] = {}
+        """This rank's box of each live `DTensor` that is split unevenly, by its `shard_identity`."""
         self.touched = False
         """Whether any live object has been changed."""
         self._changes: list[tuple[int, Callable[[], object]]] = []
@@ -114,15 +118,19 @@ class Plan:
         """The stored array that will be read into this live memory, if there is one."""
         return self._bound.get(live_identity(live))
 
-    def bind(self, array: Array, live: torch.Tensor | np.ndarray) -> bool:
-        """Arrange for a stored array to be read straight into live memory. Returns False if that cannot be done."""
+    def bind(self, array: Array, live: Any, *, cast: bool = False) -> bool:
+        """Arrange for a stored array to be read straight into live memory. Returns False if that cannot be done.
+
+        With `cast`, a tensor may have another dtype.
+        """
         key = live_identity(live)
         if key in self._bound:  # One memory can take two arrays only if they were saved as one tensor.
             return array.tie is not None and self._bound[key].tie == array.tie
-        if tuple(live.shape) != array.shape or live.nbytes != array.nbytes:
+        if tuple(live.shape) != array.shape:
             return False
         self.contents.check_size(array)
-        bound = self._bind_ndarray(array, live) if isinstance(live, np.ndarray) else self._bind_tensor(array, live)
+        is_ndarray = isinstance(live, np.ndarray)
+        bound = self._bind_ndarray(array, live) if is_ndarray else self._bind_tensor(array, live, cast)
         if bound:
             self._bound[key] = array
         return bound
@@ -130,16 +138,20 @@ class Plan:
     def _bind_ndarray(self, array: Array, live: np.ndarray) -> bool:
         if not (live.flags.c_contiguous and live.flags.writeable) or ndarrays.dtype_name(live.dtype) != array.dtype:
             return False
+        if live.nbytes != array.nbytes:
+            return False
         if array.nbytes:
             self._requests.append(Request(array, ndarrays.memory_of(live)))
         return True
 
-    def _bind_tensor(self, array: Array, live: torch.Tensor) -> bool:
-        if memory.dtype_name(live.dtype) != array.dtype or subclass_in(live) is not None:
+    def _bind_tensor(self, array: Array, live: Any, cast: bool) -> bool:
+        dtype = getattr(torch, array.dtype, None)
+        if not isinstance(dtype, torch.dtype) or math.prod(array.shape) * dtype.itemsize != array.nbytes:
+            return False
+        if (dtype != live.dtype and not cast) or subclass_in(live) is not None:
             return False
         if shards.is_sharded(live):
-            local, box = shards.local_share(live)
-            self._fills.append((array, local, box))
+            self._fills += [(array, local, box) for local, box in shards.local_pieces(live, self.uneven_boxes)]
             return True
         if is_dense(live) and not memory.is_expanded(live):
             self._fills.append((array, live, None))
@@ -148,7 +160,7 @@ class Plan:
 
     def new_like(self, array: Array, template: torch.Tensor) -> torch.Tensor:
         """A new tensor for the array, on the template's device. If the shapes agree, it has the same layout too."""
-        sharded = shards.is_sharded(template)
+        sharded = shards.is_dtensor(template)
         same_shape = not torch.nn.parameter.is_lazy(template) and tuple(template.shape) == array.shape
         # A tied array is left to the decoder, which makes one tensor for all its names.
         can_copy_layout = same_shape and (sharded or (lies_alike(array, template) and array.tie is None))
@@ -156,12 +168,18 @@ class Plan:
             tensor: torch.Tensor = self.decoder.tensor(array, template.device)
             return tensor
         self.contents.check_size(array)
-        tensor = torch.empty_like(template, dtype=atoms.torch_dtype(array.dtype), requires_grad=False)
-        if tensor.nbytes != array.nbytes:
+        dtype = atoms.torch_dtype(array.dtype)
+        if math.prod(array.shape) * dtype.itemsize != array.nbytes:
             raise CheckpointError(f"{self.decoder.where(array)} is malformed: its size does not match its shape.")
-        local, box = shards.local_share(tensor) if sharded else (tensor, None)
-        self.decoder.fill_later((array, local, box))
-        return tensor
+        if not sharded:
+            tensor = torch.empty_like(template, dtype=dtype, requires_grad=False)
+            self.decoder.fill_later((array, tensor, None))
+            return tensor
+        old = private_torch.local_tensor(template)
+        local = torch.empty(old.shape, dtype=dtype, device=old.device)
+        for _, box in shards.local_pieces(template, self.uneven_boxes):
+            self.decoder.fill_later((array, local, box))
+        return shards.sharded_like(local, template)
 
     def put_parameters_in_keys(self) -> None:
         """A dict that was keyed by parameters must be keyed by the live ones, or its entries would never be found."""
@@ -238,7 +256,7 @@ def is_reference(node: Node) -> bool:
     return isinstance(node, Entries) and node.kind == "reference"
 
 
-def live_identity(live: torch.Tensor | np.ndarray) -> object:
+def live_identity(live: Any) -> object:
     """A key that is equal for two names of one tensor."""
     subclass = subclass_in(live)
     if subclass is not None:

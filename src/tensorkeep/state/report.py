@@ -19,6 +19,8 @@ class LoadReport:
     """From the source's key to the target's."""
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)
     """The saved and the live dtype."""
+    unmade: list[str] = field(default_factory=list)
+    """What is still on the meta device, such as non-persistent buffers."""
 
     def __repr__(self) -> str:
         lines = [f"loaded     {len(self.loaded):>5}"]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tensorkeep.errors import StateWarning, bullet_lines, choices
+from tensorkeep.format.optimizer_state import is_standard_state
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -31,7 +32,7 @@ from tensorkeep.state.kinds import Kind, classes_in, is_helper, kind_of
 from tensorkeep.state.metrics import plan_running_state
 from tensorkeep.state.modules import plan_module
 from tensorkeep.state.objects import plan_generator, plan_state_dict
-from tensorkeep.state.optimizers import is_standard_state, plan_optimizer
+from tensorkeep.state.optimizers import plan_optimizer
 from tensorkeep.state.plan import (
     CHECK_THE_NAME,
     Plan,
@@ -45,6 +46,7 @@ from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
 from tensorkeep.state.tensors import fill_live
 from tensorkeep.state.wrappers import has_text_keys
+from tensorkeep.tensors.shards import is_sharded
 
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|xla|hpu|npu)(:\d+)?")
 
@@ -111,6 +113,11 @@ class Restore:
             return live
         if isinstance(node, State) and isinstance(live, dict):
             node = unwrap(node)
+        if is_sharded(live) and isinstance(node, Array):
+            if node.shape != tuple(live.shape):
+                raise self._shape_mismatch(live, node, path)
+            self._fill(live, node, path)  # Even in a state dict, since a second copy may not fit.
+            return live
         if isinstance(live, torch.Tensor) and stored_shape(node) is not None:
             return self._tensor(live, node, path, in_place)
         if isinstance(live, np.ndarray) and isinstance(node, Array) and node.kind == "ndarray":
@@ -181,11 +188,11 @@ class Restore:
             return live
         return self.plan.new_like(node, live)
 
-    def _fill(self, live: torch.Tensor, node: Node, path: Path) -> None:
+    def _fill(self, live: Any, node: Node, path: Path) -> None:
         self.plan.names.add_tensor("/".join(path), live)
         fill_live(self.plan, node, live, path)
         self._aliases.add_memory(live, node, path)
-        if self.plan.resuming:
+        if self.plan.resuming and getattr(live, "requires_grad", False):
             self.plan.later(functools.partial(zero_gradient, live))
 
     def _read_in_place(self, array: Array, live: torch.Tensor | np.ndarray, path: Path) -> bool:

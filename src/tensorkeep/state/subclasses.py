@@ -28,7 +28,7 @@ def new_subclass(plan: Plan, node: Node, template: Any) -> torch.Tensor:
     outer_device, plan.decoder.device = plan.decoder.device, template.device
     tensor: torch.Tensor = plan.decoder.value(node)
     plan.decoder.device = outer_device
-    return shards.sharded_like(tensor, template) if shards.is_sharded(template) else tensor
+    return shards.sharded_like(tensor, template) if shards.is_dtensor(template) else tensor
 
 
 def local_shape(tensor: torch.Tensor) -> tuple[int, ...]:

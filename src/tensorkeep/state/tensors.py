@@ -25,17 +25,20 @@ def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
     return value
 
 
-def fill_live(plan: Plan, node: Node, live: torch.Tensor, path: Path) -> None:
+def fill_live(plan: Plan, node: Node, live: Any, path: Path) -> None:
     """Plan to overwrite a live tensor. The caller has checked that the shapes agree."""
-    if live.is_meta:
+    if is_meta(live):
         raise no_memory(plan, path)
-    if isinstance(node, Array) and plan.bind(node, live):
+    if isinstance(node, Array) and plan.bind(node, live, cast=True):
         return
     if is_subclass_node(node):
         if not bind_subclass(plan, node, live):
             plan.later(functools.partial(live.copy_, new_subclass(plan, node, live)), MODULES)
         return
     value = decode_on_host(plan, node)
+    if shards.is_sharded(live):
+        plan.later(functools.partial(copy_overlap, plan, live, value), MODULES)
+        return
     if value.layout != live.layout or value.is_quantized != live.is_quantized:
         lines = [f"saved {_layout_name(value)}, live {_layout_name(live)}"]
         raise plan.mismatch(path, lines, "Make the live tensor as it was saved.")
@@ -43,6 +46,10 @@ def fill_live(plan: Plan, node: Node, live: torch.Tensor, path: Path) -> None:
         _fill_expanded(plan, value, live, path)
     else:
         plan.later(functools.partial(_copy, live, value), MODULES)
+
+
+def is_meta(live: Any) -> bool:
+    return (shards.local_data(live) if shards.is_sharded(live) else live).is_meta
 
 
 def no_memory(plan: Plan, path: Path) -> Exception:
@@ -80,21 +87,19 @@ def _copy(target: torch.Tensor, value: torch.Tensor) -> None:
     if target.layout not in (torch.strided, torch.sparse_coo):
         # The compressed sparse layouts can copy only between tensors with equally many entries.
         target.resize_as_sparse_(value.to(target.device))
-    if shards.is_sharded(target):
-        copy_overlap(target, value)
-    else:
-        target.copy_(value)
+    target.copy_(value)
 
 
-def copy_overlap(live: torch.Tensor, value: torch.Tensor) -> None:
+def copy_overlap(plan: Plan, live: Any, value: torch.Tensor) -> None:
     """Copy the elements that both shapes have. A sharded tensor takes only those that this rank holds."""
-    if live.dim() == 0:
+    if not live.shape:
         value = value.reshape(())
-    local, live_box = shards.local_share(live) if shards.is_sharded(live) else (live, whole(live.shape))
+    is_whole = not shards.is_sharded(live)
     value_box = whole(value.shape)
-    common = overlap(live_box, value_box)
-    if common:
-        local[slices(common, live_box)].copy_(value[slices(common, value_box)])
+    for local, live_box in [(live, whole(live.shape))] if is_whole else shards.local_pieces(live, plan.uneven_boxes):
+        common = overlap(live_box, value_box)
+        if common:
+            local[slices(common, live_box)].copy_(value[slices(common, value_box)])
 
 
 def _layout_name(tensor: torch.Tensor) -> str:

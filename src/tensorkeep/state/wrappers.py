@@ -63,18 +63,25 @@ class ParameterNames:
     def __init__(self) -> None:
         self._unlisted_modules: list[tuple[str, torch.nn.Module]] = []
         self._names: dict[int, list[str]] = {}
+        self._aliases: dict[str, list[str]] = {}
         self._parameters: dict[int, torch.Tensor] = {}
 
     def add_module(self, path: str, module: torch.nn.Module) -> None:
         self._unlisted_modules.append((path, module))
 
     def add_tensor(self, path: str, tensor: torch.Tensor) -> None:
-        self._names.setdefault(id(tensor), []).append(path)
+        self._aliases[path] = self._names.setdefault(id(tensor), [])
+        self._aliases[path].append(path)
         self._parameters[id(tensor)] = tensor
 
     def of(self, parameter: torch.Tensor) -> list[str]:
         self._list_modules()
         return sorted(self._names.get(id(parameter), ()))
+
+    def aliases(self, name: str) -> list[str]:
+        """All the names of the parameter that has this one."""
+        self._list_modules()
+        return self._aliases.get(name, [name])
 
     def parameters(self) -> list[torch.Tensor]:
         self._list_modules()

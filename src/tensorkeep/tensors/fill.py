@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 
 from tensorkeep.blocks.contents import Contents, Request
-from tensorkeep.format.boxes import Box
+from tensorkeep.format.boxes import Box, cover, slices, volume, whole
 from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.format.tree import Array
 from tensorkeep.storage.pages import prefer_huge_pages
-from tensorkeep.tensors.memory import is_flat, memory_of, padded, paired_pieces
+from tensorkeep.tensors.memory import dtype_name, is_flat, memory_of, padded, paired_pieces
 
 _STAGING = 32 * BLOCK_SIZE
 
@@ -23,7 +23,9 @@ Fill = tuple[Array, torch.Tensor, Box | None]
 def fill_tensors(contents: Contents, fills: Sequence[Fill]) -> None:
     direct, staged = [], []
     for array, tensor, box in fills:
-        if is_flat(tensor):
+        if dtype_name(tensor.dtype) != array.dtype:
+            _fill_and_cast(contents, array, tensor, box or whole(array.shape))
+        elif is_flat(tensor):
             if array.nbytes > BLOCK_SIZE:
                 prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
             direct.append(Request(array, memory_of(tensor), 0, box))
@@ -32,6 +34,17 @@ def fill_tensors(contents: Contents, fills: Sequence[Fill]) -> None:
     contents.read([request for request in direct if request.target])
     if staged:
         _fill_staged(contents, staged)
+
+
+def _fill_and_cast(contents: Contents, array: Array, tensor: torch.Tensor, box: Box) -> None:
+    dtype = getattr(torch, array.dtype)
+    step = _STAGING // dtype.itemsize
+    for start in range(0, volume(box), step):
+        stored = torch.empty(min(step, volume(box) - start), dtype=dtype, device="cpu")
+        contents.read([Request(array, memory_of(stored), start * dtype.itemsize, box)])
+        for piece in cover(box, start, start + len(stored)):
+            tensor.detach()[slices(piece, box)].copy_(stored[: volume(piece)].view(piece[1]))
+            stored = stored[volume(piece) :]
 
 
 def _fill_staged(contents: Contents, fills: Sequence[Fill]) -> None:

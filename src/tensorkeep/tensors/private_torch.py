@@ -6,6 +6,7 @@ functions that need it, because some builds of torch lack it.
 """
 
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +47,12 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return identity
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It counts the changes in place, but not those through `.data`."""
+    version: int = _attribute(tensor, "Tensor", "_version")
+    return version
+
+
 def uncoalesced_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and values of a sparse COO tensor. The public methods refuse one that is not coalesced."""
     return _attribute(tensor, "Tensor", "_indices")(), _attribute(tensor, "Tensor", "_values")()
@@ -74,6 +81,11 @@ def registered_members(module: torch.nn.Module) -> dict[str, Any]:
     for registry in ("_parameters", "_buffers", "_modules"):
         members.update(_attribute(module, "Module", registry))
     return members
+
+
+def replace_tensors(module: torch.nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `to_empty` does, but for some of the parameters and buffers. FSDP2 follows such a change."""
+    _attribute(module, "Module", "_apply")(replace)
 
 
 def may_customize_loading(module: torch.nn.Module) -> bool:
@@ -153,6 +165,12 @@ def set_worker_dataset(worker_info: Any, dataset: Any) -> None:
 def store_of(process_group: Any) -> Any:
     """The key-value store through which the ranks of a process group found each other."""
     return _imported("torch.distributed.distributed_c10d", "_get_process_group_store")(process_group)
+
+
+def is_sharded_tensor(value: object) -> bool:
+    """`ShardedTensor` came before `DTensor`, and FSDP1 still makes it."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:

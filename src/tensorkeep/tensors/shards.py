@@ -1,63 +1,132 @@
-"""Which part of a `DTensor` this rank holds."""
+"""Which boxes of a sharded tensor this rank holds, for each way of sharding."""
 
 import math
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.format.boxes import Box
+from tensorkeep.format.boxes import Box, cover, volume, whole
 from tensorkeep.tensors import private_torch
+
+Piece = tuple[torch.Tensor, Box]
+"""Memory of this rank's, and the box that it fills in the whole tensor."""
 
 _box_cache: dict[object, Box] = {}
 """Torch computes a box slowly enough to lengthen a save's pause, and the same boxes recur in every layer and save."""
 
 
-def is_sharded(value: object) -> bool:
+@dataclass(frozen=True, eq=False)
+class FlatShard:
+    """This rank's part of a tensor that is cut in row-major order, as ZeRO does. The cut may fall in mid-row."""
+
+    local: torch.Tensor
+    """It has one dimension and no padding, and may be empty."""
+    start: int
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    is_parameter: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.local.dtype
+
+
+def is_dtensor(value: object) -> bool:
     # This module is slow to import, and no DTensor can exist unless somebody has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
-def local_share(tensor: Any) -> tuple[torch.Tensor, Box]:
-    """This rank's tensor, and the box that it fills in the full tensor."""
-    local = private_torch.local_tensor(tensor).detach()
-    mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:  # This rank is not in the mesh, so its box is empty.
-        zeros = (0,) * tensor.dim()
-        return local, (zeros, zeros)
-    key = tensor.shape, tensor.placements, mesh.shape, tuple(coordinate), local.shape
-    if key not in _box_cache:
-        _box_cache[key] = _compute_box(tensor, local)
-    return local, _box_cache[key]
+def is_sharded(value: object) -> bool:
+    return isinstance(value, FlatShard) or is_dtensor(value) or private_torch.is_sharded_tensor(value)
+
+
+def is_in_mesh(value: Any) -> bool:
+    """Whether this is a `DTensor` on a mesh that includes this rank."""
+    return is_dtensor(value) and value.device_mesh.get_coordinate() is not None
+
+
+def is_uneven(value: Any) -> bool:
+    """Whether this is a `DTensor` that was split by hand, so that this rank alone cannot tell where its part lies."""
+    return is_in_mesh(value) and _even_box(value)[1] != private_torch.local_tensor(value).shape
+
+
+def local_pieces(value: Any, known_boxes: Mapping[object, Box] | None = None) -> list[Piece]:
+    """`known_boxes` has, by `shard_identity`, what the ranks have worked out together for uneven tensors."""
+    if isinstance(value, FlatShard):
+        if not len(value.local):
+            return []
+        pieces, rest = [], value.local.detach()
+        for box in cover(whole(value.shape), value.start, value.start + len(rest)):
+            pieces.append((rest[: volume(box)].view(box[1]), box))
+            rest = rest[volume(box) :]
+    elif is_dtensor(value):
+        pieces = _dtensor_pieces(value, known_boxes or {})
+    else:
+        shards = value.local_shards()
+        pieces = [(s.tensor.detach(), (tuple(s.metadata.shard_offsets), tuple(s.metadata.shard_sizes))) for s in shards]
+    return [piece for piece in pieces if volume(piece[1])]
+
+
+def local_data(value: Any) -> torch.Tensor:
+    """A tensor whose row-major bytes are those of the pieces, one after the other."""
+    if isinstance(value, FlatShard):
+        return value.local
+    if is_dtensor(value):
+        local = private_torch.local_tensor(value)
+        return local if is_in_mesh(value) else local.new_empty(0)
+    tensors = [tensor for tensor, _ in local_pieces(value)]
+    if len(tensors) == 1:
+        return tensors[0]
+    return torch.cat([tensor.flatten() for tensor in tensors]) if tensors else torch.empty(0, dtype=value.dtype)
 
 
 def sharded_like(local: torch.Tensor, template: Any) -> torch.Tensor:
     """A `DTensor` that is split as `template` is, and of which this rank holds `local`."""
-    mesh, placements = template.device_mesh, template.placements
-    tensor: torch.Tensor = type(template).from_local(
-        local, mesh, placements, shape=template.shape, stride=template.stride()
+    dtensor = sys.modules["torch.distributed.tensor"].DTensor
+    tensor: torch.Tensor = dtensor.from_local(
+        local, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
     )
     return tensor
 
 
-def shard_identity(tensor: Any) -> object:
+def shard_identity(value: Any) -> object:
     """A key that is equal for two names of one tensor, even on a rank whose part of it is empty."""
-    local = private_torch.local_tensor(tensor)
-    return private_torch.storage_identity(local), local.storage_offset(), local.stride(), tensor.shape, tensor.dtype
+    if not is_dtensor(value):
+        return id(value)
+    local = private_torch.local_tensor(value)
+    return private_torch.storage_identity(local), local.storage_offset(), local.stride(), value.shape, value.dtype
 
 
-def _compute_box(tensor: Any, local: torch.Tensor) -> Box:
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise UnsupportedValueError("it is a DTensor whose ranks hold partial sums. Redistribute it first")
-    sizes, offsets = private_torch.local_shape_and_offset(tensor)
-    if tuple(sizes) != tuple(local.shape) or not _is_one_box(tensor):
+def _dtensor_pieces(tensor: Any, known_boxes: Mapping[object, Box]) -> list[Piece]:
+    if not is_in_mesh(tensor):
+        return []
+    local = private_torch.local_tensor(tensor).detach()
+    box = known_boxes.get(shard_identity(tensor)) if known_boxes else None
+    if box is None and is_uneven(tensor):
         raise UnsupportedValueError(
-            f"it is a DTensor placed as {tensor.placements}, whose share is not one box. Redistribute it first"
+            "A DTensor is split unevenly, so only all its ranks together know where its parts lie. Track it in a Run."
         )
-    return tuple(map(int, offsets)), tuple(map(int, sizes))
+    return [(local, box or _even_box(tensor))]
+
+
+def _even_box(tensor: Any) -> Box:
+    mesh = tensor.device_mesh
+    key = tensor.shape, tensor.placements, mesh.shape, tuple(mesh.get_coordinate())
+    if key not in _box_cache:
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise UnsupportedValueError("it is a DTensor whose ranks hold partial sums. Redistribute it first")
+        if not _is_one_box(tensor):
+            raise UnsupportedValueError(
+                f"it is a DTensor placed as {tensor.placements}, whose share is not one box. Redistribute it first"
+            )
+        sizes, offsets = private_torch.local_shape_and_offset(tensor)
+        _box_cache[key] = tuple(map(int, offsets)), tuple(map(int, sizes))
+    return _box_cache[key]
 
 
 def _is_one_box(tensor: Any) -> bool:

@@ -20,7 +20,7 @@ def is_flattenable(value: object) -> bool:
 
 def subclass_in(value: object) -> Any:
     """The value, or this rank's part of a `DTensor`, if that is a subclass with the protocol. Otherwise None."""
-    local = private_torch.local_tensor(value) if shards.is_sharded(value) else value
+    local = private_torch.local_tensor(value) if shards.is_dtensor(value) else value
     return local if is_flattenable(local) else None
 
 

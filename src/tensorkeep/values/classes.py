@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import io
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -246,3 +247,6 @@ def _slots(cls: type) -> list[str]:
     if "__slots__" not in vars(cls):
         return []
     return [name for name, member in vars(cls).items() if isinstance(member, types.MemberDescriptorType)]
+
+
+register(io.BytesIO, encode=io.BytesIO.getvalue, decode=io.BytesIO)  # Common in `torch.distributed.checkpoint`'s users.

@@ -22,6 +22,7 @@ from tensorkeep.values.config import Config
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 
 _INLINE_BYTES = 4096
+_NO_DATA = "it is a meta tensor, which has no data. Give it some first, as with to_empty()"
 
 
 class Encoder:
@@ -41,7 +42,9 @@ class Encoder:
         self.active: set[int] = set()
         """The ids of the values that are being encoded, by which a cycle is found."""
         self._first: dict[object, tuple[Array | Entries, object]] = {}
-        self._ties = self._shards = 0
+        self._ties = 0
+        self.sharded_values: dict[Array, Any] = {}
+        self.has_uneven = False
 
     def draft(self, value: Any) -> Draft:
         tree = self.encode(value)
@@ -114,7 +117,7 @@ class Encoder:
         if subclass is not None:
             return self.subclass(subclass)
         if shards.is_sharded(value):
-            return self.tensor(value)
+            return self.sharded(value)
         described = describe_class(type(value))
         if described:
             return self.entries(described[0], fields_of(value, described[0]), described[1])
@@ -152,57 +155,63 @@ class Encoder:
         return UnsupportedValueError(f"Cannot save {shown}: {cause}.")
 
     def tensor(self, tensor: torch.Tensor) -> Node:
-        if tensor.is_meta:
-            raise self.refusal("it is a meta tensor, which has no data. Give it some first, as with to_empty()")
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             return self._composite(tensor)
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            return self.dense(tensor, tensor)
+        key = memory.identity(tensor) if tensor.numel() else id(tensor)
+        array = self._array(tensor, tensor, key, None)
+        array.transposed = self.notes_layouts and memory.is_transposed(tensor)
+        return array
+
+    def sharded(self, value: Any) -> Array:
         try:
-            array = self.dense(tensor, *shards.local_share(tensor))
+            # Where an uneven part lies is settled later, among the ranks.
+            is_uneven = shards.is_uneven(value)
+            boxes = () if is_uneven else tuple(box for _, box in shards.local_pieces(value))
         except UnsupportedValueError as error:
             raise self.refusal(str(error)) from None
-        array.shard, self._shards = self._shards, self._shards + 1
+        array = self._array(value, shards.local_data(value), shards.shard_identity(value), boxes)
+        array.shard = len(self.sharded_values)
+        self.sharded_values[array] = value
+        self.has_uneven |= is_uneven
         return array
 
-    def dense(self, tensor: torch.Tensor, local: torch.Tensor, box: Box | None = None) -> Array:
-        """`local` holds the bytes: the tensor itself, or its shard `box`."""
-        if tensor.dim() > MAX_DIMENSIONS:
+    def _array(self, value: Any, local: torch.Tensor, key: object, boxes: tuple[Box, ...] | None) -> Array:
+        """`local` holds the bytes: the tensor itself, or those `boxes` of it."""
+        if local.is_meta:
+            raise self.refusal(_NO_DATA)
+        shape = tuple(value.shape)
+        if len(shape) > MAX_DIMENSIONS:
             raise self.refusal(f"it has more than {MAX_DIMENSIONS} dimensions. Reshape it")
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        kind = "parameter" if is_parameter else "tensor"
-        device = "cpu" if local.is_cpu else local.device.type
-        dtype, shape = memory.dtype_name(tensor.dtype), tuple(tensor.shape)
-        array = Array(dtype, shape, tensor.nbytes, kind, None, device, tensor.requires_grad)
-        array.transposed = self.notes_layouts and box is None and memory.is_transposed(tensor)
         if not local.data_ptr() and local.numel():
             raise self.refusal("its memory has been freed, as FSDP does between steps. Track its module instead")
-        if box:
-            key = shards.shard_identity(tensor)
-        elif array.nbytes:
-            key = memory.identity(local)
-        else:
-            key = id(tensor)
-        self.attach(array, key, tensor, memory.bytes_of(local), box)
-        if is_parameter:
-            self.mark_parameter(array, tensor)
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        kind = "parameter" if is_parameter else "tensor"
+        device = "cpu" if local.is_cpu else local.device.type
+        nbytes = local.nbytes if boxes is None else math.prod(shape) * local.itemsize
+        grad = getattr(value, "requires_grad", False)
+        array = Array(memory.dtype_name(local.dtype), shape, nbytes, kind, None, device, grad)
+        self.attach(array, key, value, memory.bytes_of(local), boxes)
+        if is_parameter or (isinstance(value, shards.FlatShard) and value.is_parameter):
+            self.mark_parameter(array, is_frozen=is_parameter and not grad)
         return array
 
-    def mark_parameter(self, array: Array, parameter: torch.Tensor) -> None:
+    def mark_parameter(self, array: Array, *, is_frozen: bool) -> None:
         """Say that an array holds a parameter, which a state dict does not show."""
         first = self._tied_to.get(array, array)
         self._payloads[first] = msgspec.structs.replace(
-            self._payloads[first], watch="nan and infinity", stable=not parameter.requires_grad
+            self._payloads[first], watch="nan and infinity", stable=is_frozen, is_parameter=True
         )
 
-    def attach(self, array: Array, key: object, owner: object, data: Bytes, box: Box | None = None) -> None:
+    def attach(
+        self, array: Array, key: object, owner: object, data: Bytes, boxes: tuple[Box, ...] | None = None
+    ) -> None:
         """Give an array its bytes, or tie it to the earlier array with this key, if there is one."""
         # Holding the owner keeps its address, which is part of the key, from being used again.
         first, _ = self._first.setdefault(key, (array, owner))
         assert isinstance(first, Array)
         if first is array:
             watch = None if isinstance(owner, np.ndarray) else self.watch
-            self._payloads[array] = Payload(data, array.dtype, False, watch, box, self.private)
+            self._payloads[array] = Payload(data, array.dtype, False, watch, boxes, self.private)
             return
         if first.tie is None:
             first.tie = self._next_tie()
@@ -237,6 +246,8 @@ class Encoder:
         return self._ties
 
     def _composite(self, tensor: torch.Tensor) -> Entries:
+        if tensor.is_meta:
+            raise self.refusal(_NO_DATA)
         if tensor.is_quantized:
             node = self.entries("quantized", composites.quantized_fields(tensor))
         elif composites.is_sparse(tensor):

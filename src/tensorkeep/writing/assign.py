@@ -8,7 +8,8 @@ import msgspec
 
 from tensorkeep.format.index import BLOCK_SIZE, Root, block_count
 from tensorkeep.format.tree import Node
-from tensorkeep.writing.holdings import Holdings, shared_root
+from tensorkeep.writing.holdings import Holdings
+from tensorkeep.writing.union import join
 
 _TINY = BLOCK_SIZE >> 8
 
@@ -26,6 +27,8 @@ class Assignment(msgspec.Struct, frozen=True):
     """For each of this rank's arrays, the rank whose table has its blocks, and the first row there."""
     also_for: list[tuple[int, str]]
     """The position of an owned array, and another part that has the same bytes on some rank."""
+    trees: bytes = b""
+    """The section of this rank's table that holds trees."""
     root: Root | None = None
     """For rank 0: the root of the index, without its tables."""
 
@@ -56,9 +59,15 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
         rows[rank] += block_count(size)
         if not ranks[rank].borrowable[position]:
             loads[rank] += size
-    root = shared_root(tree, ranks)
+    root, trees = join(tree, ranks)
     return [
-        Assignment(owned[rank], [starts[c] for c in holdings.contents], also_for[rank], root if rank == 0 else None)
+        Assignment(
+            owned[rank],
+            [starts[c] for c in holdings.contents],
+            also_for[rank],
+            trees[rank],
+            root if rank == 0 else None,
+        )
         for rank, holdings in enumerate(ranks)
     ]
 
@@ -66,7 +75,7 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
 def _everything(tree: Node, holdings: Holdings) -> Assignment:
     """With nothing to share out, the table keeps the order of the tree."""
     first_rows = list(itertools.accumulate(map(block_count, holdings.sizes), initial=0))[:-1]
-    return Assignment(list(range(len(first_rows))), [(0, row) for row in first_rows], [], Root(tree, []))
+    return Assignment(list(range(len(first_rows))), [(0, row) for row in first_rows], [], root=Root(tree, []))
 
 
 def _choose_owner(held: list[_Holder], size: int, ranks: Sequence[Holdings], loads: list[int]) -> _Holder:

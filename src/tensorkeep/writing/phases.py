@@ -24,8 +24,8 @@ from tensorkeep.format.index import (
 )
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import IndexFile, Part, Record
-from tensorkeep.format.seal import hexdigest
-from tensorkeep.format.tree import Node, fields
+from tensorkeep.format.seal import UNION, hexdigest
+from tensorkeep.format.tree import Node, fields, loaded_size
 from tensorkeep.storage.failures import write_error
 from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.writing.assign import Assignment
@@ -94,9 +94,7 @@ def write_files(
     return {block.hash: block for blocks in written for block in blocks}
 
 
-def contribute(
-    draft: HashedDraft, assignment: Assignment, blocks: dict[bytes, Block], own_trees: bytes
-) -> Contribution:
+def contribute(draft: HashedDraft, assignment: Assignment, blocks: dict[bytes, Block]) -> Contribution:
     """Each rank makes its block table."""
     rows: list[Block] = []
     file_ids: dict[DataFile, int] = {}
@@ -109,7 +107,7 @@ def contribute(
             needs[item.path[0]].add(file_ids.setdefault(block.file, len(file_ids)))
     for position, part in assignment.also_for:
         needs[part].update(file_ids[blocks[block_hash].file] for block_hash in draft.arrays[position].hashes)
-    table = Table(own_trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
+    table = Table(assignment.trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
     return Contribution(table, list(file_ids), dict(needs), draft.finite, features_of(rows))
 
 
@@ -143,9 +141,13 @@ def finish(
         _require_shared_disk(storage, pending, contributions)
         index = _write_index(storage, pending, root, tables)
         storage.sync(DATA)
+    features = {feature for contribution in contributions for feature in contribution.features}
+    if root.union:
+        features.add(UNION)
+        sizes = sizes | {part: loaded_size(node) for part, node in fields(root.union.tree).items()}
     return msgspec.structs.replace(
         summary,
-        requires=sorted({feature for contribution in contributions for feature in contribution.features}),
+        requires=sorted(features),
         ranks=len(contributions),
         finite=summary.finite and all(contribution.finite for contribution in contributions),
         index=index,

@@ -21,7 +21,7 @@ from tensorkeep.writing.borrow import (
     matching_blocks,
     stored_blocks,
 )
-from tensorkeep.writing.holdings import describe_holdings, own_trees
+from tensorkeep.writing.holdings import describe_holdings, in_agreed_order
 from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.phases import Start, saving_to
 from tensorkeep.writing.placement import plan_files
@@ -56,6 +56,7 @@ class Writer:
         Blocks are borrowed from `base`, or else from the record before. With `full`, none is. A `patrol` has some of
         them read again first, and is told of any damage.
         """
+        draft = in_agreed_order(draft, {})
         start = agree(team, summary.step, partial(phases.begin, self.committer, draft.tree))
         pending = start.pending
         try:
@@ -92,6 +93,8 @@ class Writer:
         """Everything but the commit. Returns the record, and this rank's blocks by hash."""
         storage, pending, rank = self.storage, start.pending, team.rank
 
+        if rank > 0:
+            draft = in_agreed_order(draft, start.leader_parts)
         hashed = hash_draft(draft, self._finite_blocks)
         self._finite_blocks = hashed.finite_blocks
 
@@ -102,10 +105,8 @@ class Writer:
         elif base:
             reusable = stored_blocks(base.storage, base.record, rank)
 
-        trees = own_trees(draft.tree, start.leader_parts) if rank > 0 else b""
-        assignment = team.exchange(
-            describe_holdings(hashed, reusable.by_hash.keys(), trees), partial(assign, draft.tree)
-        )
+        holdings = describe_holdings(hashed, reusable.by_hash.keys(), start.leader_parts if rank > 0 else None)
+        assignment = team.exchange(holdings, partial(assign, draft.tree))
         owned = [hashed.arrays[position] for position in sorted(assignment.owned)]
 
         matching = matching_blocks(reusable, owned)
@@ -117,7 +118,7 @@ class Writer:
         files = plan_files(owned, borrowed, previous.by_hash)
         blocks = borrowed | phases.write_files(storage, pending, rank, files, compress=self.compress)
 
-        contribution = phases.contribute(hashed, assignment, blocks, trees)
+        contribution = phases.contribute(hashed, assignment, blocks)
         finish = partial(phases.finish, storage, pending, summary, assignment.root, phases.part_sizes(hashed))
         return agree(team, contribution, finish), blocks
 

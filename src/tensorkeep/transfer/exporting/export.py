@@ -64,11 +64,15 @@ def write_export(
 
     def write(opened: Opened) -> None:
         _check_nothing_is_lost(opened, out, is_folder=is_folder)
-        if not is_folder and out.endswith(_TORCH_SUFFIXES):
-            path, tree = opened.part(part) if part else ((), opened.tree)
+        is_torch_file = not is_folder and out.endswith(_TORCH_SUFFIXES)
+        if part:
+            path, tree = opened.part(part)
+        else:
+            path, tree = ((), opened.tree) if is_torch_file else find_weights(opened)
+        opened.warn_of_conflicts(path, tree)
+        if is_torch_file:
             write_torch_file(convert(opened.contents, path, tree, conversion), out)
             return
-        path, tree = opened.part(part) if part else find_weights(opened)
         flat = flatten(opened.source, path, tree)
         converted = convert(opened.contents, path, flat, conversion, all_arrays=True)
         if shard_size:

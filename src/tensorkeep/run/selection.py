@@ -1,0 +1,194 @@
+"""Choose what one rank takes of a checkpoint, by comparing the stored tree with the tree of its live objects."""
+
+import enum
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from tensorkeep.format.index import Root
+from tensorkeep.format.optimizer_state import PARTITIONED, OptimizerState, put_together, taken_apart
+from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, arrays, entries_by_name, rewrapped, unwrap
+
+
+class Absent(enum.Enum):
+    """None is a value that can be stored."""
+
+    ABSENT = enum.auto()
+
+
+ABSENT = Absent.ABSENT
+
+
+class Values(NamedTuple):
+    """What lies at one path."""
+
+    whole: Node
+    own: Node | Absent
+    """What this rank saved. It counts only if as many ranks resume as saved."""
+    live: Node
+
+
+def lacking(whole: Node, live: Node, path: Path) -> list[Path]:
+    """The stored keys that the live tree does not have. What lies below one is not listed."""
+    stored, present = entries_by_name(whole), entries_by_name(live)
+    if stored is None or present is None or taken_apart(whole):
+        return [found for name, pair in _paired_items(whole, live) for found in lacking(*pair, (*path, name))]
+    missing: list[Path] = []
+    for name, (_, node) in stored.items():
+        missing += lacking(node, present[name][1], (*path, name)) if name in present else [(*path, name)]
+    return missing
+
+
+def on_every_list(lists: Sequence[Collection[Path]]) -> set[Path]:
+    """The paths that every rank has named, by themselves or through a path above them."""
+    distinct = set(map(frozenset, lists))
+    return {path for path in set().union(*distinct) if all(is_within(path, paths) for paths in distinct)}
+
+
+def is_within(path: Path, paths: Collection[Path]) -> bool:
+    return any(path[:length] in paths for length in range(1, len(path) + 1))
+
+
+class Selection:
+    """A rank takes what it saved itself where it can, and leaves the keys that other ranks hold to them."""
+
+    def __init__(
+        self,
+        root: Root,
+        *,
+        ranks: int,
+        unclaimed: Collection[Path],
+        aliases: Callable[[str], Iterable[str]],
+        has_moved: Callable[[Array, Array], bool],
+    ) -> None:
+        """`unclaimed` has the keys that no live object has. `aliases` gives all the names of a live parameter.
+
+        `has_moved` says whether a live array is split otherwise than this rank's stored one.
+        """
+        self._ranks, self._unclaimed, self._aliases, self._has_moved = ranks, unclaimed, aliases, has_moved
+        self._has_same_ranks = ranks == len(root.tables)
+        self._uneven = set(root.union.uneven if root.union else ())
+        self._varies = set(root.varies)
+        self._varies_below: dict[Path, list[Path]] = {}
+        for path in root.varies:
+            for length in range(1, len(path) + 1):
+                self._varies_below.setdefault(path[:length], []).append(path)
+        self.left: list[Path] = []
+        """The stored keys that this rank does not take."""
+        self.borrowed: list[Path] = []
+        """The values that differ between the saving ranks, and of which this rank takes another rank's."""
+
+    def choose(self, values: Values, path: Path) -> Node:
+        whole, own, live = values
+        optimizers = taken_apart(whole), taken_apart(live)
+        if optimizers[0] and optimizers[1]:
+            return self._optimizer(optimizers[0], values, optimizers[1], path)
+        if own is ABSENT and path in self._varies:
+            return self._take(values, path)
+        base = whole if own is ABSENT else own
+        if all(entries_by_name(node) is not None for node in (whole, base, live)):
+            return self._dict(values, base, path)
+        items, own_items = _paired_items(whole, live), dict(_paired_items(base, live))
+        inner = unwrap(base)
+        if not (items and own_items and isinstance(inner, Items)):
+            return self._take(values, path)
+        chosen = [
+            self.choose(Values(stored, ABSENT if own is ABSENT else own_items[name][0], present), (*path, name))
+            for name, (stored, present) in items
+        ]
+        return base if _are_same(chosen, inner.items) else rewrapped(base, Items(inner.kind, chosen, inner.extra))
+
+    def _take(self, values: Values, path: Path) -> Node:
+        whole, own, live = values
+        if own is ABSENT:
+            self.borrowed += self._varies_below.get(path, ())
+            return whole
+        if path in self._varies and isinstance(own, Array) and isinstance(live, Array) and self._has_moved(own, live):
+            self.borrowed.append(path)
+            return whole
+        return own
+
+    def _dict(self, values: Values, base: Node, path: Path) -> Node:
+        whole, live = entries_by_name(values.whole) or {}, entries_by_name(values.live) or {}
+        own = {} if values.own is ABSENT else entries_by_name(values.own) or {}
+        is_module = isinstance(values.live, State) and values.live.kind == "module"
+        keys, chosen = [], []
+        for name, (key, node) in (own | {name: entry for name, entry in whole.items() if name not in own}).items():
+            here = Values(
+                whole.get(name, (key, node))[1], node if name in own else ABSENT, live.get(name, (0, None))[1]
+            )
+            if name in live:
+                chosen.append(self.choose(here, (*path, name)))
+            elif self._keeps(here, (*path, name), is_module=is_module):
+                chosen.append(self._take(here, (*path, name)))
+            else:
+                self.left.append((*path, name))
+                continue
+            keys.append(key)
+        inner, whole_inner = unwrap(base), unwrap(values.whole)
+        assert isinstance(inner, Entries) and isinstance(whole_inner, Entries)
+        if _are_same(chosen, inner.values):
+            return base
+        return rewrapped(base, Entries(inner.kind, keys, chosen, whole_inner.extra))
+
+    def _keeps(self, values: Values, path: Path, *, is_module: bool) -> bool:
+        """Whether to take a key that the live object lacks, as a dict does whose entries are made on first use."""
+        if not is_within(path, self._unclaimed):  # Another rank holds it.
+            if values.own is ABSENT or is_module:
+                return False
+            return path in self._varies_below or not arrays(values.own)
+        if self._has_same_ranks:
+            return values.own is not ABSENT
+        return self._ranks == 1 or path[:-1] not in self._uneven
+
+    def _optimizer(self, whole: OptimizerState, values: Values, live: OptimizerState, path: Path) -> Node:
+        own = None if values.own is ABSENT else taken_apart(values.own)
+        own_names = [self._stored_name(name, own) for name in live.parameters] if own else []
+        is_partitioned = own is not None and PARTITIONED in (own.node.settings or ())
+        if own and not is_partitioned and set(own_names) == own.parameters.keys():
+            self.left += [(*path, name) for name in whole.parameters if name not in own.parameters]
+            return own.node
+        names = [self._stored_name(name, whole) for name in live.parameters]
+        are_comparable = (whole.is_named and live.is_named) or whole.parameters.keys() == live.parameters.keys()
+        groups = _groups_for(whole, live, names) if are_comparable and whole.parameters.keys() >= set(names) else None
+        if groups is None:  # The restore will say what does not fit.
+            return self._take(values, path)
+        taken = {alias for name in live.parameters for alias in self._aliases(name)}
+        self.left += [(*path, name) for name in whole.parameters if name not in taken]
+        self.borrowed += [path] if path in self._varies else []
+        for number in set(groups):
+            self.borrowed += self._varies_below.get((*path, "param_groups", str(number)), ())
+        for name in whole.other_state:
+            self.borrowed += self._varies_below.get((*path, "state", name), ())
+        parameters = []
+        for name, live_parameter in zip(names, live.parameters.values(), strict=True):
+            parameter = whole.parameters[name]
+            mine = own.parameters[name].state if own and name in own.parameters else None
+            state = self._take(Values(parameter.state, mine or ABSENT, None), (*path, "state", parameter.key))
+            parameters.append(parameter._replace(group=live_parameter.group, state=state))
+        return put_together(whole.node, [whole.groups[number] for number in groups], parameters, whole.other_state)
+
+    def _stored_name(self, name: str, stored: OptimizerState) -> str:
+        return next((alias for alias in self._aliases(name) if alias in stored.parameters), name)
+
+
+def _groups_for(whole: OptimizerState, live: OptimizerState, names: list[str]) -> list[int] | None:
+    """For each live group, the stored one that its parameters were in. None if they were in several."""
+    found: list[set[int]] = [set() for _ in live.groups]
+    for name, parameter in zip(names, live.parameters.values(), strict=True):
+        found[parameter.group].add(whole.parameters[name].group)
+    if any(len(numbers) > 1 for numbers in found):
+        return None
+    # A stage may have no parameter for one of the script's groups.
+    return [min(numbers, default=min(position, len(whole.groups) - 1)) for position, numbers in enumerate(found)]
+
+
+def _paired_items(first: Node, second: Node) -> list[tuple[str, tuple[Node, Node]]]:
+    """Empty unless both are sequences of one length."""
+    first, second = unwrap(first), unwrap(second)
+    if not (isinstance(first, Items) and isinstance(second, Items) and len(first.items) == len(second.items)):
+        return []
+    return [(str(position), pair) for position, pair in enumerate(zip(first.items, second.items, strict=True))]
+
+
+def _are_same(first: Sequence[Node], second: Sequence[Node]) -> bool:
+    return len(first) == len(second) and all(one is other for one, other in zip(first, second, strict=True))

@@ -1,0 +1,176 @@
+"""Merge the trees that the ranks have of one part. Dicts are joined by key, and optimizers by parameter name."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from tensorkeep.format.optimizer_state import OptimizerState, Parameter, put_together, taken_apart
+from tensorkeep.format.tree import (
+    Array,
+    Entries,
+    Items,
+    Node,
+    Path,
+    arrays,
+    children,
+    entries_by_name,
+    rewrapped,
+    unwrap,
+)
+
+
+@dataclass(eq=False)
+class Variant:
+    """A part's tree, as some of the ranks have it."""
+
+    node: Node
+    ranks: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    """For each of the ranks, the position in its table of this part's first array that is not sharded."""
+
+    def __post_init__(self) -> None:
+        self.paths = arrays(self.node)
+        self.unsharded = {array: number for number, array in enumerate(a for a in self.paths if a.shard is None)}
+
+    def positions(self, array: Array) -> list[int]:
+        """For each of the ranks, the array's position in its table."""
+        if array.shard is not None:
+            return [array.shard] * len(self.ranks)
+        return [offset + self.unsharded[array] for offset in self.offsets]
+
+
+Held = list[tuple[Variant, Node]]
+"""What each variant has at one path, beginning with the lowest rank's."""
+
+
+class Merger:
+    def __init__(self) -> None:
+        self.sources: dict[Array, tuple[Path, list[tuple[Variant, Array]]]] = {}
+        """For each array of the merged trees, its path and the arrays that it stands for."""
+        self.varies: set[Path] = set()
+        """The paths at which the trees disagree. The bytes of arrays are not compared here."""
+        self.misshapen: list[tuple[Path, tuple[Variant, Array]]] = []
+        """The arrays whose shapes or dtypes differ between the ranks, as the lowest rank has them."""
+        self.uneven: list[Path] = []
+        self._ties: dict[tuple[int, int], int] = {}
+
+    def merge(self, held: Held, path: Path) -> Node:
+        first = held[0][1]
+        inner = [unwrap(node) for _, node in held]
+        if all(isinstance(node, Array) for node in inner):
+            return rewrapped(first, self._array(held, path))
+        if len(held) > 1:
+            optimizer = self._optimizer(held, path)
+            if optimizer is not None:
+                return optimizer
+        if all(entries_by_name(node) is not None for node in inner):
+            return rewrapped(first, self._dict(held, path))
+        if len({_outline(node) for node in inner}) > 1:
+            return self._conflict(held, path)
+        return rewrapped(first, self._alike(held, path))
+
+    def _conflict(self, held: Held, path: Path) -> Node:
+        self.varies.add(path)
+        return self.merge(held[:1], path)
+
+    def _array(self, held: Held, path: Path) -> Array:
+        found = [(variant, array) for variant, node in held if isinstance(array := unwrap(node), Array)]
+        variant, first = found[0]
+        if any((array.dtype, array.shape) != (first.dtype, first.shape) for _, array in found):
+            self.varies.add(path)
+            self.misshapen.append((path, found[0]))
+            found = found[:1]
+        merged = msgspec.structs.replace(first, shard=len(self.sources))
+        if first.tie is not None:  # Negative, so that a resume can mix these arrays with a rank's own.
+            merged.tie = self._ties.setdefault((variant.ranks[0], first.tie), -1 - len(self._ties))
+        self.sources[merged] = path, found
+        return merged
+
+    def _dict(self, held: Held, path: Path) -> Entries:
+        keys: dict[str, Node] = {}
+        values: dict[str, Held] = {}
+        for variant, node in held:
+            for name, (key, value) in (entries_by_name(node) or {}).items():
+                keys.setdefault(name, key)
+                values.setdefault(name, []).append((variant, value))
+        if any(len(found) < len(held) for found in values.values()):
+            self.uneven.append(path)
+        merged = [self.merge(found, (*path, name)) for name, found in values.items()]
+        first = unwrap(held[0][1])
+        assert isinstance(first, Entries)
+        return Entries(first.kind, list(keys.values()), merged, self._extra(held, path))
+
+    def _alike(self, held: Held, path: Path) -> Node:
+        """Merge nodes that have the same children."""
+        first = unwrap(held[0][1])
+        if not isinstance(first, (Entries, Items)):
+            return first
+        columns = zip(*(children(node) for _, node in held), strict=True)
+        merged = [
+            self.merge(
+                [(variant, child) for (variant, _), (_, child) in zip(held, column, strict=True)], (*path, column[0][0])
+            )
+            for column in columns
+        ]
+        if isinstance(first, Items):
+            return Items(first.kind, merged, self._extra(held, path))
+        keys = [self.merge([(held[0][0], key)], (*path, "<key>")) for key in first.keys]
+        return Entries(first.kind, keys, merged, self._extra(held, path))
+
+    def _extra(self, held: Held, path: Path) -> Node:
+        extras = [(variant, getattr(unwrap(node), "extra", None)) for variant, node in held]
+        if not isinstance(extras[0][1], (Entries, Items)):  # A class's name, which `_outline` has compared, or a tie.
+            return extras[0][1]
+        return self.merge(extras, (*path, "<extra>"))
+
+    def _optimizer(self, held: Held, path: Path) -> Node:
+        """None unless these are optimizers over different parameters. Otherwise their positions agree."""
+        states = [(variant, state) for variant, node in held if (state := taken_apart(node))]
+        if len(states) < len(held) or len({tuple(state.parameters) for _, state in states}) == 1:
+            return None
+        if not all(state.is_named for _, state in states):
+            return self._conflict(held, path)
+        self.uneven.append(path)
+        groups, members = _joined_groups(states)
+        if any(len({parameter.group for _, parameter in found}) > 1 for found in members.values()):
+            self.varies.add(path)
+        parameters = []
+        for position, found in enumerate(sorted(members.values(), key=lambda found: found[0][1].group)):
+            with_state: Held = [(variant, parameter.state) for variant, parameter in found if parameter.state]
+            merged = self.merge(with_state, (*path, "state", str(position))) if with_state else None
+            parameters.append(found[0][1]._replace(state=merged))
+        other: dict[str, tuple[Node, Node]] = {}
+        for name, (key, _) in {n: entry for _, state in states for n, entry in state.other_state.items()}.items():
+            having = [(variant, state.other_state[name][1]) for variant, state in states if name in state.other_state]
+            other[name] = key, self.merge(having, (*path, "state", name))
+        merged_groups = [self.merge(group, (*path, "param_groups", str(number))) for number, group in enumerate(groups)]
+        return put_together(states[0][1].node, merged_groups, parameters, other)
+
+
+def _joined_groups(
+    states: Sequence[tuple[Variant, OptimizerState]],
+) -> tuple[list[Held], dict[str, list[tuple[Variant, Parameter]]]]:
+    """Groups with the same settings become one. Returns them, and by name each parameter with its new group."""
+    groups: dict[tuple[bytes, int], Held] = {}
+    members: dict[str, list[tuple[Variant, Parameter]]] = {}
+    for variant, state in states:
+        seen: Counter[bytes] = Counter()
+        numbers = []
+        for group in state.groups:
+            settings = msgspec.json.encode(group)
+            seen[settings] += 1  # Groups that one rank keeps apart stay apart.
+            groups.setdefault((settings, seen[settings]), []).append((variant, group))
+            numbers.append(list(groups).index((settings, seen[settings])))
+        for name, parameter in state.parameters.items():
+            members.setdefault(name, []).append((variant, parameter._replace(group=numbers[parameter.group])))
+    return list(groups.values()), members
+
+
+def _outline(node: Node) -> object:
+    """Equal for nodes that differ at most in their children."""
+    if isinstance(node, (Entries, Items)):
+        class_name = node.extra if isinstance(node.extra, str) else None
+        return type(node), node.kind, class_name, tuple(name for name, _ in children(node))
+    return Array if isinstance(node, Array) else msgspec.json.encode(node)
