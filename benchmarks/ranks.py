@@ -5,6 +5,7 @@ import os
 import pickle
 from pathlib import Path
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -90,25 +91,28 @@ def ranks(report: Report) -> None:
             )
 
 
-def _synthetic_commit(count: int, folder: Path) -> tuple[float, int, int]:
-    """Rank 0's work for 1,000 tensors with 1 MiB of each on every rank: seconds, index size, a rank's reading."""
-    names = [f"layer{number}" for number in range(1000)]
-    tree = dict_node(
-        {
-            "model": dict_node(
-                {n: Array("float32", (256 * count, 1024), count << 20, shard=at) for at, n in enumerate(names)}
-            )
-        }
-    )
+def _synthetic_commit(count: int, stages: int, folder: Path) -> tuple[float, int, int]:
+    """Rank 0's work for 1,000 tensors a rank, with 1 MiB of each: seconds, index size, a rank's reading."""
+    width, folder = count // stages, folder / str(stages)
+    trees = [
+        dict_node(
+            {
+                f"stage{stage}.layer{at}": Array("float32", (256 * width, 1024), width << 20, shard=at)
+                for at in range(1000)
+            }
+        )
+        for stage in range(stages)
+    ]
+    tree, texts = dict_node({"model": trees[0]}), [None, *map(msgspec.json.encode, trees[1:])]
     holdings = [
         Holdings(
-            contents=[os.urandom(16) for _ in names],
+            contents=[os.urandom(16) for _ in range(1000)],
             sizes=[1 << 20] * 1000,
             borrowable=[False] * 1000,
             parts=["model"] * 1000,
             are_parameters=[True] * 1000,
-            boxes=[(((256 * rank, 0), (256, 1024)),)] * 1000,
-            trees={"model": None},
+            boxes=[(((256 * (rank % width), 0), (256, 1024)),)] * 1000,
+            trees={"model": texts[rank // width]},
         )
         for rank in range(count)
     ]
@@ -129,8 +133,13 @@ def _synthetic_commit(count: int, folder: Path) -> tuple[float, int, int]:
         (folder / str(count) / "data" / contribution.files[0].name).touch()
 
     def commit() -> None:
-        root = assign(tree, holdings)[0].root
-        record = phases.finish(committer.storage, pending, Record(step=1, time=0), root, {"model": 0}, contributions)
+        assignments = assign(tree, holdings)
+        done = [
+            msgspec.structs.replace(contribution, table=contribution.table._replace(trees=assignment.trees))
+            for contribution, assignment in zip(contributions, assignments, strict=True)
+        ]
+        summary, root = Record(step=1, time=0), assignments[0].root
+        record = phases.finish(committer.storage, pending, summary, root, {"model": 0}, done)
         phases.commit(committer, pending, record)
 
     taken, index = seconds(commit), committer.catalog.refresh().head.index
@@ -139,15 +148,14 @@ def _synthetic_commit(count: int, folder: Path) -> tuple[float, int, int]:
 
 
 def large_index(report: Report) -> None:
-    with scratch() as folder:
-        results = {
-            f"{count:,} ranks, {count * 1000 * 2**20 / 1e12:.2f} TB": _synthetic_commit(count, folder)
-            for count in (1024, 256)
-        }
-    for column, (title, unit) in enumerate(
-        (("rank 0's commit", "ms"), ("the index", "MB"), ("record and index read by one rank", "MB"))
-    ):
-        large, quarter = report.table(
-            f"Synthetic shard lists: {title}", {n: [r[column]] for n, r in results.items()}, unit
-        ).values()
-        report.at_most(f"four times the ranks: {title}, times (16 is the square)", large / quarter, 8)
+    measures = ("rank 0's commit", "ms"), ("the index", "MB"), ("record and index read by one rank", "MB")
+    for stages, layout in ((1, "one stage"), (16, "16 stages")):
+        with scratch() as folder:
+            results = {
+                f"{count:,} ranks, {count * 1000 * 2**20 / 1e12:.2f} TB": _synthetic_commit(count, stages, folder)
+                for count in (1024, 256)
+            }
+        for column, (title, unit) in enumerate(measures):
+            samples = {name: [result[column]] for name, result in results.items()}
+            large, quarter = report.table(f"Synthetic shard lists, {layout}: {title}", samples, unit).values()
+            report.at_most(f"four times the ranks, {layout}: {title}, times (16 is the square)", large / quarter, 8)

@@ -5,8 +5,12 @@ import pickle
 import shutil
 
 import pytest
+import torch
 from fixtures import trainings
 from fixtures.write_format_1 import FOLDER, values
+from fixtures.write_ranks import FIXTURES, LAYOUTS
+from layouts import Layout
+from ranks import on_ranks
 from support import assert_same, cli, steps_of
 
 import tensorkeep
@@ -88,3 +92,20 @@ def extends(new, old):
 def test_a_loaders_position_is_stored_under_the_same_names(tmp_path):
     trainings.plain_loop(tmp_path / "run", 4)
     assert_same(tensorkeep.load(tmp_path / "run"), tensorkeep.load(FOLDER / "mirrored"))
+
+
+def go_on_from_stored_ranks(rank, folder):
+    for fixture, names in LAYOUTS.items():
+        for name in names:
+            resumed = Layout(name, 1).train(f"{folder}/{fixture}/{name.replace(' ', '-')}", 4)
+            unbroken = Layout(name, 0).train(f"{folder}/unbroken/{fixture}/{name}", 4)
+            torch.testing.assert_close(resumed.state(), unbroken.state())  # Other processors round otherwise.
+
+
+def test_what_two_ranks_stored_resumes(tmp_path):
+    for fixture in LAYOUTS:
+        shutil.copytree(FIXTURES / fixture, tmp_path / fixture)
+    on_ranks(2, go_on_from_stored_ranks, tmp_path)
+    assert len(tensorkeep.load(FIXTURES / "union/stages")["model"]) == 8
+    with pytest.warns(tensorkeep.StateWarning, match="only rank 0's are read:\n  model\n"):
+        assert len(tensorkeep.load(FIXTURES / "format-1/ranks/stages")["model"]) == 4

@@ -65,7 +65,6 @@ class Selection:
         `has_moved` says whether a live array is split otherwise than this rank's stored one.
         """
         self._ranks, self._unclaimed, self._aliases, self._has_moved = ranks, unclaimed, aliases, has_moved
-        self._has_same_ranks = ranks == len(root.tables)
         self._uneven = set(root.union.uneven if root.union else ())
         self._varies = set(root.varies)
         self._varies_below: dict[Path, list[Path]] = {}
@@ -118,7 +117,7 @@ class Selection:
             )
             if name in live:
                 chosen.append(self.choose(here, (*path, name)))
-            elif self._keeps(here, (*path, name), is_module=is_module):
+            elif self._keeps(here, (*path, name), is_module=is_module, saved_the_dict=values.own is not ABSENT):
                 chosen.append(self._take(here, (*path, name)))
             else:
                 self.left.append((*path, name))
@@ -130,13 +129,13 @@ class Selection:
             return base
         return rewrapped(base, Entries(inner.kind, keys, chosen, whole_inner.extra))
 
-    def _keeps(self, values: Values, path: Path, *, is_module: bool) -> bool:
+    def _keeps(self, values: Values, path: Path, *, is_module: bool, saved_the_dict: bool) -> bool:
         """Whether to take a key that the live object lacks, as a dict does whose entries are made on first use."""
         if not is_within(path, self._unclaimed):  # Another rank holds it.
             if values.own is ABSENT or is_module:
                 return False
             return path in self._varies_below or not arrays(values.own)
-        if self._has_same_ranks:
+        if saved_the_dict:
             return values.own is not ABSENT
         return self._ranks == 1 or path[:-1] not in self._uneven
 

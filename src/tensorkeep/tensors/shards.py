@@ -103,9 +103,9 @@ def shard_identity(value: Any) -> object:
 
 
 def _dtensor_pieces(tensor: Any, known_boxes: Mapping[object, Box]) -> list[Piece]:
-    if not is_in_mesh(tensor):
-        return []
     local = private_torch.local_tensor(tensor).detach()
+    if not (is_in_mesh(tensor) and local.numel()):
+        return []
     box = known_boxes.get(shard_identity(tensor)) if known_boxes else None
     if box is None and is_uneven(tensor):
         raise UnsupportedValueError(
