@@ -135,6 +135,7 @@ class Training(RuleBasedStateMachine):
         self.run.close()
         self.run = None
         self.check(self.mirror)
+        self.apply_retention()  # The mirror need not hold what only this folder has kept.
 
     def reopen(self):
         self.open()
