@@ -223,7 +223,13 @@ class Training(RuleBasedStateMachine):
     @rule(number=PICK)
     def delete(self, number):
         save, checkpoint = self.pick(number)
-        if not save.pins and save is not self.living[-1]:
+        # Another folder hears of a removal only through the mirror's copy.
+        is_mirrored = save in self.required() and save.serial in self.listed(self.mirror)
+        if (
+            not save.pins
+            and save is not self.living[-1]
+            and (is_mirrored or save.serial not in self.listed(self.other))
+        ):
             checkpoint.delete()
             save.is_deleted = True
 

@@ -1,5 +1,6 @@
 """Write notes. Any process may, beside the writer."""
 
+import contextlib
 from collections.abc import Mapping
 
 import msgspec
@@ -57,6 +58,15 @@ def remove(catalog: Catalog, number: int) -> None:
     catalog.storage.sync(NOTES)
 
 
+def remove_by_hand(catalog: Catalog, number: int) -> None:
+    """A run with a mirror also says why, for the other folders of its training. A full disk must do without that."""
+    entry = catalog.entry(number)
+    remove(catalog, number)
+    if entry and (entry.record.mirrored or entry.record.origin):
+        with contextlib.suppress(OSError):
+            write_note(catalog.storage, number, Note(deleted=True))
+
+
 def require_unpinned(catalog: Catalog, entry: Entry) -> Entry:
     if entry.pins:
         source = source_name(catalog.storage, entry.number)
@@ -66,7 +76,7 @@ def require_unpinned(catalog: Catalog, entry: Entry) -> Entry:
 
 def delete(catalog: Catalog, number: int) -> None:
     require_unpinned(catalog, select(catalog.refresh(), f"#{number}"))
-    remove(catalog, number)
+    remove_by_hand(catalog, number)
     sweep(catalog)
 
 

@@ -52,7 +52,7 @@ def _remove(sources: list[str]) -> tuple[list[str], list[Catalog]]:
         targets[source_name(catalog.storage, number)] = catalog, number
     for catalog, number in targets.values():
         if number in catalog.numbers:
-            annotate.remove(catalog, number)
+            annotate.remove_by_hand(catalog, number)
         else:
             give_up(catalog, [range(number, number + 1)])
     return list(targets), list(catalogs.values())

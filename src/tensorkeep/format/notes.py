@@ -23,7 +23,7 @@ class Note(msgspec.Struct, kw_only=True):
     drop: list[str] = []
     """Parts that are removed, for good."""
     deleted: bool = False
-    """The checkpoint was removed although the run's policy would have kept it."""
+    """The checkpoint was removed by hand, and not by retention."""
     revision: int | None = None
     """How often its pin or its metrics have changed, with this note. Between a run and its mirror, the higher wins."""
     repeated: bool = False

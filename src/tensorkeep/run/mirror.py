@@ -34,8 +34,9 @@ class Mirror:
         """Whether it holds checkpoints that the run should have too. Only the run's writer can fetch them."""
         self._run, self._writer = Catalog(run), Writer(self.storage)
         self._copier = Copier(self._writer, link=False)
-        self._tried: set[tuple[str, int]] = set()
-        """The id of each checkpoint that was sent or found damaged, and how many notes it had then."""
+        self._damaged: set[str] = set()
+        self._sent: set[str] = set()
+        """The ids of those sent since it last caught up. One that the mirror prunes at once is not sent in a loop."""
         self._changed = threading.Condition()
         self._asked = self._done = self._given_up = 0
         """Counts of `notify`: all calls, those caught up with, and those whose failure has been raised."""
@@ -109,10 +110,11 @@ class Mirror:
         for notice in pin_left_behind(pair):
             logger.warning("%s", notice)
         pair = reconcile_notes(pair)
-        unsent = [entry for entry in pair.to_send() if _attempt_key(entry) not in self._tried]
+        unsent = [entry for entry in pair.to_send() if entry.record.id not in self._sent | self._damaged]
         if unsent:
             self._send(unsent[0], is_latest=unsent[0] is pair.saves[-1])
         else:
+            self._sent.clear()
             repeat_removals(pair)
             self.has_more = bool(pair.to_fetch())
         if pair.ours:
@@ -127,9 +129,5 @@ class Mirror:
             if is_latest:
                 raise
             logger.warning("Not mirrored: %s", error)
-        self._tried.add(_attempt_key(entry))
-
-
-def _attempt_key(entry: Entry) -> tuple[str, int]:
-    """What the mirror has pruned is not sent again, unless a new pin or score has made it worth keeping."""
-    return entry.record.id, len(entry.notes)
+            self._damaged.add(entry.record.id)
+        self._sent.add(entry.record.id)

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.retention import judge
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.format.names import RECORDS
 from tensorkeep.format.notes import Entry, Note, Subject
@@ -26,7 +25,11 @@ def reconcile_notes(pair: Comparison) -> Comparison:
             has_written |= repeat(pair.run, entry, known, subjects)
     if has_written:
         pair = pair.afresh()
-    deleted = [entry for entry in pair.ours.values() if not entry.pins and _was_deleted(pair.removed_there(entry))]
+    deleted = [
+        entry
+        for entry in pair.ours.values()
+        if not entry.pins and _was_deleted(pair.removed_there(entry), repeated=True)
+    ]
     for entry in deleted:
         annotate.remove(pair.run, entry.number)
     return pair.afresh() if deleted else pair
@@ -34,15 +37,14 @@ def reconcile_notes(pair: Comparison) -> Comparison:
 
 def repeat_removals(pair: Comparison) -> None:
     """Remove from the mirror what the run has removed. Call it once the mirror holds what takes their place."""
-    removed = [copy for copy in pair.theirs.values() if not copy.pins and pair.removed_here(copy)]
-    if not (removed and pair.ours):
+    if not pair.ours:
         return
-    together = sorted([*removed, *pair.saves], key=lambda entry: entry.record.sequence)
-    kept = judge(together, pair.saves[-1].record.policy).kept
-    for copy in removed:
-        if copy in kept:  # No other folder's retention would remove it, so they must be told.
+    for copy in pair.theirs.values():
+        removed = None if copy.pins else pair.removed_here(copy)
+        if _was_deleted(removed):  # No other folder's retention may remove it, so they must be told.
             annotate.write_note(pair.mirror.storage, copy.number, Note(deleted=True, repeated=True))
-        annotate.remove(pair.mirror, copy.number)
+        if removed:
+            annotate.remove(pair.mirror, copy.number)
 
 
 def pin_left_behind(pair: Comparison) -> list[str]:
@@ -99,5 +101,7 @@ def _is_news(copy: Entry, entry: Entry, subject: Subject) -> bool:
     return copy.revision(subject) > entry.revision(subject) and is_repeated(copy, subject)
 
 
-def _was_deleted(copy: Entry | None) -> bool:
-    return copy is not None and any(note and note.deleted for note in copy.notes.values())
+def _was_deleted(entry: Entry | None, *, repeated: bool = False) -> bool:
+    """With `repeated`, it must have been in another run: what is done to the mirror by hand stays there."""
+    notes = entry.notes.values() if entry else ()
+    return any(note and note.deleted and note.repeated == repeated for note in notes)
