@@ -30,6 +30,7 @@ _HOMES = {
     "Opaque": "values.classes",
     "ResumableLoader": "loader.resumable",
     "Run": "run.run",
+    "Trainable": "state.trainable",
     "check_resume": "run.check",
     "export": "transfer.exporting.export",
     "load": "sources.checkpoint",
@@ -58,6 +59,7 @@ __all__ = [
     "ResumableLoader",
     "Run",
     "StateWarning",
+    "Trainable",
     "UnsupportedValueError",
     "UsageWarning",
     "check_resume",
@@ -79,6 +81,7 @@ if TYPE_CHECKING:
     from tensorkeep.state.files import save
     from tensorkeep.state.load_into import load_into
     from tensorkeep.state.report import LoadReport
+    from tensorkeep.state.trainable import Trainable
     from tensorkeep.transfer.exporting.export import export
     from tensorkeep.transfer.repair.repair import repair
     from tensorkeep.values.classes import Opaque, register

@@ -251,7 +251,7 @@ def test_transformers_over_a_stock_trainers_folder(folder, tmp_path):
     with pytest.warns(UserWarning, match="checkpoint-24 held another training's files"):
         resumed = train(folder, resume=str(folder / "checkpoint-20"))
     assert_same(dict(resumed.model.state_dict()), dict(stock.model.state_dict()))
-    assert not (folder / "checkpoint-24/model.safetensors").exists()
+    assert (folder / "checkpoint-24/model.safetensors").stat().st_nlink == 2
     assert len(list(folder.glob("replaced-*-checkpoint-24/model.safetensors"))) == 1
 
 

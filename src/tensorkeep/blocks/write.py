@@ -9,6 +9,7 @@ from tensorkeep.blocks.hashing import HashedArray
 from tensorkeep.format.datafile import (
     WholeTensor,
     compressed_header,
+    model_header,
     plain_header,
 )
 from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
@@ -41,9 +42,18 @@ def total_bytes(ranges: Iterable[BlockRange]) -> int:
 
 
 def write_data_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
-    ranges = sorted(ranges, key=_alignment_order)
+    ranges = sorted(ranges, key=alignment_order)
     header = plain_header(name, total_bytes(ranges), _whole_tensors(ranges), name_tiny=len(ranges) <= _MAX_NAMED_TINY)
+    return _write(storage, folder, name, header, ranges)
 
+
+def write_model_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
+    """Each range is a whole tensor of a model folder, and they are in order already."""
+    header = model_header(name, [(blocks.source.path[-1], blocks.source.array) for blocks in ranges])
+    return _write(storage, folder, name, header, ranges)
+
+
+def _write(storage: Storage, folder: str, name: str, header: bytes, ranges: Sequence[BlockRange]) -> list[Block]:
     def chunks() -> Iterator[Chunk]:
         yield header
         for blocks in ranges:
@@ -90,7 +100,7 @@ def _compressed(blocks: BlockRange) -> Iterator[tuple[int, Sequence[Chunk]]]:
             yield (PLANES, pieces) if pieces else (RAW, [block])
 
 
-def _alignment_order(blocks: BlockRange) -> tuple[int, bool]:
+def alignment_order(blocks: BlockRange) -> tuple[int, bool]:
     """Ranges that fill whole sectors come first, since they can go to the disk straight from a snapshot.
 
     The others follow by their alignment, widest first, which leaves every tensor aligned without gaps.

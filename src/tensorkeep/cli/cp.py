@@ -34,12 +34,14 @@ def cp(
     tensorkeep cp runs/gpt2 s3://bucket/gpt2 --all
     tensorkeep cp runs/gpt2@1500 runs/gpt2
     """
-    if run.endswith(CHECKPOINT_SUFFIXES) and not find_run(run):
+    target = find_run(run)
+    if run.endswith(CHECKPOINT_SUFFIXES) and not target:
         raise ValueError(f"cp makes a run, which is a folder. For a file, use `tensorkeep export` to write {run}.")
     catalog = open_run(source) if everything else None
     checkpoints = _all_of(catalog) if catalog else [_one_of_a_run(source)]
     with progress_bar("copying", sum(sum(opened.entry.sizes().values()) for opened in checkpoints)) as progress:
-        records, skipped = copy_into(open_storage(run), checkpoints, catalog, part, compress, progress)
+        storage = target.storage if target else open_storage(run)
+        records, skipped = copy_into(storage, checkpoints, catalog, part, compress, progress)
     summary = {"copied": [record.step for record in records], "already_there": [opened.step for opened in skipped]}
     there = f"; {len(skipped)} there already" if skipped else ""
     report(summary, f"Copied {count(len(records), 'checkpoint')} to {run}{there}.", as_json)

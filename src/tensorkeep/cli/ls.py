@@ -1,6 +1,7 @@
 """`tensorkeep ls`."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from tensorkeep.format.notes import Entry
 from tensorkeep.sources.resolve import find_run, resolve_all
 
 _MAX_METRICS = 6
+_HOUSEKEEPING = re.compile(
+    r"best_step|epoch|grad_norm|learning_rate|total_flos|.*(runtime|per_second|tokens|tokens_seen)"
+)
+"""What frameworks log beside their scores."""
 
 
 @dataclass(frozen=True)
@@ -69,21 +74,27 @@ def ls(
     catalog = find_run(run)
     listing = _list_run(catalog, everything) if catalog else _list_other_source(run)
     best = catalog.policy().best if catalog else None
-    metrics = list(dict.fromkeys(name for row in listing.checkpoints for name in row.metrics))
+    metrics = sorted(dict.fromkeys(name for row in listing.checkpoints for name in row.metrics), key=_importance)
     first_columns = []
     if sort:
         metric, sign = _parse_sort(sort, best, metrics)
         listing.checkpoints.sort(key=lambda row: _sort_key(row, metric, sign))
         first_columns.append(metric)
-    if best:
-        best_metric, _ = parse_best(best)
-        first_columns.append(best_metric)
+    if best and not _HOUSEKEEPING.fullmatch(parse_best(best)[0]):
+        first_columns.append(parse_best(best)[0])
     if as_json:
         print_json(listing)
     else:
         _print(listing, [name for name in dict.fromkeys(first_columns + metrics) if name in metrics])
     if listing.unreadable:
         raise typer.Exit(1)
+
+
+def _importance(metric: str) -> int:
+    """The table has room for only a few, so scores come first."""
+    if _HOUSEKEEPING.fullmatch(metric):
+        return 2
+    return 0 if metric.startswith("eval_") else 1
 
 
 def _parse_sort(sort: str, best: str | None, metrics: list[str]) -> tuple[str, int]:

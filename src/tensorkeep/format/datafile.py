@@ -63,10 +63,22 @@ def plain_header(name: str, nbytes: int, tensors: Iterable[WholeTensor], *, name
             add_entry(entries, "/".join(path)[-250:], header_entry(array, offset))
             named_until = offset + array.nbytes
     _add_unnamed(entries, named_until, nbytes)
-    header = _header(name, entries)
-    if nbytes > DIRECT_BUFFER:  # The blocks then begin on a sector, which a direct write needs.
-        header = frame_header(header[8:], len(header) + -len(header) % SECTOR - 8)
-    return header
+    return _on_sector(_header(name, entries), nbytes)
+
+
+def model_header(name: str, tensors: Iterable[tuple[str, Array]]) -> bytes:
+    """For a file that is a model's too. It has these tensors, one after the other, each under its key."""
+    entries: dict[str, object] = {"__metadata__": {"tensorkeep.file": name, "format": "pt"}}
+    offset = 0
+    for key, array in tensors:
+        entries[key] = header_entry(array, offset)
+        offset += array.nbytes
+    return _on_sector(frame_header(msgspec.json.encode(entries)), offset)
+
+
+def _on_sector(header: bytes, nbytes: int) -> bytes:
+    """The blocks of a large file begin on a sector, which a direct write needs."""
+    return frame_header(header[8:], len(header) + -len(header) % SECTOR - 8) if nbytes > DIRECT_BUFFER else header
 
 
 def compressed_header(name: str, nbytes: int) -> bytes:

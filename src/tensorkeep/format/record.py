@@ -16,6 +16,7 @@ from tensorkeep.storage.interface import Storage
 StoredMetric = float | Literal["nan", "inf", "-inf"]
 
 RNG_PART, HISTORY_PART, ABOUT_PART = ".rng", ".history", ".about"
+FOLDER_PART = ".folder"
 
 
 def is_reserved(part: str) -> bool:

@@ -75,6 +75,8 @@ class State(_Branch, tag="state"):
     """For an optimizer: what it was made with. For a module: the order of DDP's buckets. Otherwise: the class."""
     config: Node = None
     """For a bundle: what it is built from."""
+    frozen: dict[str, str] | None = None
+    """For a module: the fingerprints of the weights that are left out."""
 
 
 Node = Union[None, bool, int, float, str, Array, Text, Items, Entries, State]  # noqa: UP007

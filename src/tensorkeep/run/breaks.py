@@ -12,6 +12,7 @@ from tensorkeep.errors import DamagedError, StateWarning, UsageWarning, choices
 from tensorkeep.format.tree import Node
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.attributes import Attributes
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.values.settings import config_change
 
 _KEPT = "The latest and the best checkpoint from before this are kept, until the next such break."
@@ -72,6 +73,7 @@ def dropped_parts(resumed: Collection[str], saved: Collection[str], source: str,
 
 def _share_state(old: Any, new: Any) -> bool:
     old, new = (part.obj if isinstance(part, Attributes) else part for part in (old, new))
+    old, new = (part.module if isinstance(part, Trainable) else part for part in (old, new))
     if isinstance(old, torch.nn.Module) and isinstance(new, torch.nn.Module):  # One may wrap the other.
         return old is new or not set(old.parameters()).isdisjoint(new.parameters())
     return old is new

@@ -29,7 +29,7 @@ from tensorkeep.run.fallback import Fallback, on_all_ranks
 from tensorkeep.run.journal import Journal
 from tensorkeep.run.lock import Hold, lock_run
 from tensorkeep.run.options import Options
-from tensorkeep.run.parts import capture, place_uneven, user_parts, with_history
+from tensorkeep.run.parts import ModelFolder, capture, place_uneven, user_parts, with_history
 from tensorkeep.run.ranks import Ranks, connect
 from tensorkeep.run.restoring import Restoration
 from tensorkeep.run.retrying import Outage, may_pass
@@ -45,6 +45,7 @@ from tensorkeep.state.audit import Audit
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.tracking import check_part_names
+from tensorkeep.state.trainable import Trainable, notice_thawed
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.collector import collector_paused
@@ -140,7 +141,7 @@ class Engine:
             self.journal = Journal(restored.history, state.step)
             if self.leads:
                 announce_resume(opened.source, state.step, fallback.mirror_behind(opened.entry), last_step)
-            changed = changed_config(restored.config, self.options.config, opened.source)
+            changed = changed_config(restored.config, self.options.compared_config, opened.source)
             state.is_break = bool(changed)
             warnings = [*changed, *warnings, *restored.plan.warnings]
         # These come last, since the user may have made warnings raise.
@@ -166,6 +167,7 @@ class Engine:
         parts: Mapping[str, Any],
         *,
         extra: Mapping[str, Any] | None = None,
+        folder: ModelFolder | None = None,
         metrics: Mapping[str, float] | None = None,
         pin: str | None = None,
         block: bool = False,
@@ -188,7 +190,7 @@ class Engine:
             state.step = max(state.step, step)
             encoder = Capture(for_resume=True)
             with self.ranks.training.failing_together():
-                draft = capture(parts, extra, encoder)
+                draft = capture(parts, extra, encoder, folder)
                 warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
                 scores, history = self.journal.for_save(step, metrics or {})
                 draft = with_history(draft, history if self.leads else None)
@@ -214,8 +216,11 @@ class Engine:
                 self._submit(job, lock.again())
         _warn_all(warnings)
 
-    def rehearse(self, parts: Mapping[str, Any]) -> None:
-        """Unless there has been a save, warn now of what the first one would. Collective, since `state_dict` may be."""
+    def look_after_step(self, parts: Mapping[str, Any]) -> None:
+        """After the first step, warn of what the first save would. That is collective, since `state_dict` may be."""
+        for part in parts.values():
+            if isinstance(part, Trainable):
+                notice_thawed(part)
         if not (self.state.has_saved or self.state.has_rehearsed):
             self.state.has_rehearsed = True
             _warn_all(self._audit.rehearse(parts))
@@ -263,11 +268,11 @@ class Engine:
             self._background.submit(self._try_late_metrics)
         self.journal.log(step, values)
 
-    def tidy(self, at_most: int | None = None) -> None:
-        """Prune now, without a save. With `at_most`, the best and the pinned checkpoints count towards that number."""
+    def tidy(self) -> None:
+        """Prune now, without a save."""
         self.wait()
         if self._saver.catalog.refresh().entries():
-            self._saver.tidy(at_most)
+            self._saver.tidy()
 
     def wait(self) -> None:
         """Wait until every save is durable, and raise the error of one that failed. This is not collective."""
@@ -422,7 +427,7 @@ class Engine:
             if latest and is_first:
                 opened = InRun(self.storage, latest)
                 self.journal = self.journal.after(opened)
-                warnings += changed_config_without_resume(opened, self.options.config)
+                warnings += changed_config_without_resume(opened, self.options.compared_config)
         if state.parent and step < state.parent.step:
             raise ConflictError(
                 f"Cannot save step {step}: {place} is at step {state.parent.step}. Call resume() to go on from there, "

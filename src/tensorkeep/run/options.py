@@ -11,10 +11,13 @@ from tensorkeep.catalog.retention import check_policy
 from tensorkeep.format.record import Policy
 from tensorkeep.format.tree import Node
 from tensorkeep.run.schedule import Duration, seconds_of
+from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.sources.checkpoint import Source
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.keys import listed
 from tensorkeep.values.settings import config_node
+
+__all__ = ["DEFAULT_SIGNALS", "Options"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class Options:
     timeout: float
     """In seconds, like `retry_for`."""
     retry_for: float | None
+    at_most: int | None = None
+    """For a framework whose limit counts the best checkpoint too."""
+    config_may_change: bool = False
+
+    @property
+    def compared_config(self) -> Node:
+        return None if self.config_may_change else self.config
 
     @classmethod
     def checked(

@@ -1,13 +1,14 @@
 """The parts of one save: the user's, and the reserved ones."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.boxes import volume
-from tensorkeep.format.record import HISTORY_PART, RNG_PART, Record, is_reserved
+from tensorkeep.format.model_folder import FILES, WEIGHTS
+from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Record, is_reserved
 from tensorkeep.format.tree import Node, State, arrays, dict_node, fields
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
@@ -18,7 +19,20 @@ from tensorkeep.values.encode import Encoder
 from tensorkeep.writing.team import Team
 
 
-def capture(tracked: Mapping[str, Any], extra: Mapping[str, Any] | None, encoder: Capture | None = None) -> Draft:
+class ModelFolder(NamedTuple):
+    """What a framework's own folder holds, by the names of its files."""
+
+    files: dict[str, bytes]
+    weights: dict[str, dict[str, Any]]
+    """Tensors by key. One that is sharded over the ranks is given as its path in the checkpoint."""
+
+
+def capture(
+    tracked: Mapping[str, Any],
+    extra: Mapping[str, Any] | None,
+    encoder: Capture | None = None,
+    folder: ModelFolder | None = None,
+) -> Draft:
     """The tracked objects, the values of `state=`, and the global generators."""
     if extra is not None and not isinstance(extra, Mapping):
         raise TypeError(f"state= is a dict of parts, such as {{'model': ...}}, not a {type(extra).__name__}.")
@@ -29,7 +43,10 @@ def capture(tracked: Mapping[str, Any], extra: Mapping[str, Any] | None, encoder
         raise ValueError(f"{sorted(twice)} are tracked, and in state= too. Leave them out of one.")
     if not tracked and not extra:
         raise ValueError("There is nothing to save. Call track(model=...) first, or pass state=.")
-    return (encoder or Capture()).draft({**tracked, **extra, RNG_PART: generators.global_state()})
+    parts = {**tracked, **extra, RNG_PART: generators.global_state()}
+    if folder:
+        parts[FOLDER_PART] = {FILES: folder.files, WEIGHTS: folder.weights}
+    return (encoder or Capture()).draft(parts)
 
 
 def place_uneven(team: Team, encoder: Encoder, draft: Draft, any_rank_has_some: bool) -> Draft:

@@ -4,11 +4,28 @@ import os
 import re
 from pathlib import Path
 
+from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.pointer import POINTER_IN_FOLDER, RUN_NAME, Pointer, read_pointer, write_pointer
+from tensorkeep.run.parts import ModelFolder
 from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location
+from tensorkeep.transfer.model_folder import add_small_files, add_weights, has_model_folder
 
-__all__ = ["Pointer", "PointerFolder", "at_of", "pin_for", "pointer_at", "pointer_inside"]
+__all__ = [
+    "MODEL_FILE",
+    "MODEL_INDEX",
+    "ModelFolder",
+    "Pointer",
+    "PointerFolder",
+    "at_of",
+    "fill_model_folder",
+    "pin_for",
+    "pointer_at",
+    "pointer_inside",
+    "run_of",
+]
 
 
 class PointerFolder:
@@ -36,6 +53,22 @@ def pointer_at(path: Location) -> Pointer | None:
 def at_of(checkpoint: Checkpoint) -> str:
     """What follows the `@` in the name of exactly this checkpoint."""
     return checkpoint.source.rpartition("@")[2]
+
+
+def run_of(checkpoint: Checkpoint) -> str | None:
+    """Where its run is. None if it is in no run."""
+    opened = checkpoint._opened
+    return opened.storage.identity if isinstance(opened, InRun) else None
+
+
+def fill_model_folder(checkpoint: Checkpoint, folder: Path, earlier: Path | None, *, with_weights: bool) -> None:
+    """Give the folder the files that were saved for it, if any were."""
+    opened = checkpoint._opened
+    if isinstance(opened, InRun) and has_model_folder(opened):
+        with attempting(f"fill {folder}"):
+            add_small_files(opened, folder, earlier)
+            if with_weights:
+                add_weights(opened, folder)
 
 
 def pin_for(kind: str, name: str) -> str:

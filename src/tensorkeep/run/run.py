@@ -296,7 +296,7 @@ class Run:
         self._was_saved_mid_step = False
         if agreed.signal:
             engine.exit_for(agreed.signal)
-        engine.rehearse(self._parts)
+        engine.look_after_step(self._parts)
 
     @contextlib.contextmanager
     def _owing_save_on_failure(self) -> Iterator[None]:

@@ -86,12 +86,12 @@ class Saver:
                 saving.heal(self._storage, saved, damage)
         from_leader(team, partial(self._after_commit, job))
 
-    def tidy(self, at_most: int | None = None) -> None:
+    def tidy(self) -> None:
         state, catalog = self._state, self.catalog
         try:
             self._note_late_metrics()
             if state.policy.keep_last is not None or state.policy.thin_to or catalog.refresh().removed:
-                prune(catalog, state.policy, self.mirror.in_use if self.mirror else (), at_most)
+                prune(catalog, state.policy, self.mirror.in_use if self.mirror else (), self._options.at_most)
         except OSError as error:
             raise CheckpointError(
                 f"The checkpoint is saved, but {self._storage.location} could not be pruned: {error}"

@@ -29,7 +29,7 @@ class Values(NamedTuple):
 
 def lacking(whole: Node, live: Node, path: Path) -> list[Path]:
     """The stored keys that the live tree does not have. What lies below one is not listed."""
-    stored, present = entries_by_name(whole), entries_by_name(live)
+    stored, present = entries_by_name(whole), _live_entries(live)
     if stored is None or present is None or taken_apart(whole):
         return [found for name, pair in _paired_items(whole, live) for found in lacking(*pair, (*path, name))]
     missing: list[Path] = []
@@ -107,7 +107,7 @@ class Selection:
         return own
 
     def _dict(self, values: Values, base: Node, path: Path) -> Node:
-        whole, live = entries_by_name(values.whole) or {}, entries_by_name(values.live) or {}
+        whole, live = entries_by_name(values.whole) or {}, _live_entries(values.live) or {}
         own = {} if values.own is ABSENT else entries_by_name(values.own) or {}
         is_module = isinstance(values.live, State) and values.live.kind == "module"
         keys, chosen = [], []
@@ -125,9 +125,16 @@ class Selection:
             keys.append(key)
         inner, whole_inner = unwrap(base), unwrap(values.whole)
         assert isinstance(inner, Entries) and isinstance(whole_inner, Entries)
-        if _are_same(chosen, inner.values):
+        if _are_same(chosen, inner.values) and not self._uneven:
             return base
-        return rewrapped(base, Entries(inner.kind, keys, chosen, whole_inner.extra))
+        node = rewrapped(
+            base,
+            Entries(inner.kind, keys, chosen, whole_inner.extra if values.own is ABSENT or is_module else inner.extra),
+        )
+        if isinstance(node, State) and isinstance(values.whole, State):
+            known = (values.whole.frozen or {}) | (node.frozen or {})
+            node.frozen = {name: fingerprint for name, fingerprint in known.items() if name in live} or None
+        return node
 
     def _keeps(self, values: Values, path: Path, *, is_module: bool, saved_the_dict: bool) -> bool:
         """Whether to take a key that the live object lacks, as a dict does whose entries are made on first use."""
@@ -168,6 +175,14 @@ class Selection:
 
     def _stored_name(self, name: str, stored: OptimizerState) -> str:
         return next((alias for alias in self._aliases(name) if alias in stored.parameters), name)
+
+
+def _live_entries(live: Node) -> dict[str, tuple[Node, Node]] | None:
+    """A live module also holds the weights that a save of it would leave out."""
+    entries = entries_by_name(live)
+    if entries is not None and isinstance(live, State):
+        entries |= {name: (name, None) for name in live.frozen or ()}
+    return entries
 
 
 def _groups_for(whole: OptimizerState, live: OptimizerState, names: list[str]) -> list[int] | None:

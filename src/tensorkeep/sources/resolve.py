@@ -11,8 +11,9 @@ from tensorkeep.catalog.lost import find_lost, record_damage
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
+from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.names import NOTES
-from tensorkeep.format.pointer import read_pointer
+from tensorkeep.format.pointer import RUN_NAME, read_pointer
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InFile, InRun, first_bytes
 from tensorkeep.storage.failures import attempting
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 Source = TypeVar("Source", bound=Opened)
 
 _ATTEMPTS = 10
+_MODEL_FILES = (MODEL_FILE, MODEL_INDEX, "adapter_model.safetensors", "pytorch_model.bin")
 
 
 class GoneError(NotFoundError):
@@ -51,6 +53,11 @@ def split_source(source: Location) -> tuple[str, str | None]:
 
 
 def find_run(location: str) -> Catalog | None:
+    """A framework's output folder stands for the run in it."""
+    return _run_at(location) or (None if "://" in location else _run_at(os.path.join(location, RUN_NAME)))
+
+
+def _run_at(location: str) -> Catalog | None:
     storage = open_storage(location)
     wait_for_saves(storage)
     stat = stat_of(location)
@@ -75,11 +82,11 @@ def open_run(location: str) -> Catalog:
 def resolve(source: Location) -> Opened:
     with attempting(f"read {os.fspath(source)}"):
         location, at = split_source(source)
-        catalog = find_run(location)
+        catalog = _run_at(location) if at is None and _has_weights(location) else find_run(location)
         if catalog:
             return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
         pointer = read_pointer(location) if at is None else None
-        if pointer:
+        if pointer and (stat_of(pointer.run) or not _has_weights(location)):  # A folder may be copied alone.
             wait_for_saves(open_storage(pointer.run))  # A save in flight may move the pointer.
             return resolve("@".join(read_pointer(location) or pointer))
         opened = _open_own_file(location)
@@ -115,6 +122,10 @@ def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, Checkpo
     ]
     damage: list[tuple[str, CheckpointError]] = [(name, DamagedError(cause)) for name, cause in unreadable]
     return [InRun(storage, entry, fetcher) for entry in catalog.entries()], damage
+
+
+def _has_weights(location: str) -> bool:
+    return "://" not in location and any(os.path.isfile(os.path.join(location, name)) for name in _MODEL_FILES)
 
 
 def _require_something(location: str) -> None:

@@ -20,6 +20,7 @@ from tensorkeep.state.held import Holder, taken_along
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.metrics import add_running_state, is_group_of_metrics
 from tensorkeep.state.optimizers import describe_parameters, settings_of, state_dict_of
+from tensorkeep.state.trainable import Trainable, frozen_fingerprints
 from tensorkeep.state.wrappers import ParameterNames, has_text_keys, unwrapper
 from tensorkeep.tensors import private_torch
 from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, has_custom_encoding
@@ -41,6 +42,8 @@ class Capture(Encoder):
         self.watch = "nan"  # A tensor outside any module may be a mask, in which infinity is normal.
         self.names = ParameterNames()
         self._optimizers: list[tuple[State, torch.optim.Optimizer]] = []
+        self._trainable: Trainable | None = None
+        """The one whose module comes next."""
         self._inside_live_object = False
         self._excludable_path: tuple[str, ...] | None = None
         """The attribute names by which the user could exclude what is being encoded, for an error to suggest."""
@@ -94,6 +97,9 @@ class Capture(Encoder):
     def instance(self, value: Any) -> Node:
         if self.inside_subclass:
             return super().instance(value)
+        if isinstance(value, Trainable):
+            self._trainable = value
+            return self.encode(value.module)
         kind = None if has_custom_encoding(value) else kind_of(value)
         if kind:
             self.met[tuple(map(str, self.path))] = value
@@ -154,20 +160,25 @@ class Capture(Encoder):
 
     def _module(self, module: torch.nn.Module) -> State:
         self.names.add_module(self._path_text(), module)
+        trainable, self._trainable = self._trainable, None
         state = module.state_dict()
         if not has_text_keys(state):
             return State("module", self.encode(state))
         if is_group_of_metrics(module):
             add_running_state(module, state)
         unwrap = unwrapper(module)
-        node = self.encode(_with_unwrapped_keys(state, unwrap))
+        state = _with_unwrapped_keys(state, unwrap)
+        frozen = frozen_fingerprints(trainable, state) if trainable else {}
+        for name in frozen:
+            del state[name]
+        node = self.encode(state)
         assert isinstance(node, Entries)
         saved = dict(zip(node.keys, node.values, strict=True))
         for name, parameter in module.named_parameters():
             stored = saved.get(unwrap(name))
             if isinstance(stored, Array):
                 self.mark_parameter(stored, is_frozen=not parameter.requires_grad)
-        return State("module", node, settings=bucket_orders(module))
+        return State("module", node, settings=bucket_orders(module), frozen=frozen or None)
 
     def _attributes(self, selection: Attributes, attribute_path: tuple[str, ...] | None) -> State:
         """Encode the selected attributes of an object.

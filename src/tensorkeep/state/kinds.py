@@ -20,6 +20,7 @@ import torch
 
 from tensorkeep.state import graph
 from tensorkeep.state.attributes import Attributes, BundleBase
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.values.classes import describe_class, is_plain_class
 from tensorkeep.values.config import Config
 from tensorkeep.values.encode import has_rule
@@ -33,6 +34,8 @@ NAMESPACES = (argparse.Namespace, types.SimpleNamespace, Config)
 def class_kind(cls: type) -> Kind | None:
     if issubclass(cls, torch.nn.Module):
         return "module"
+    if issubclass(cls, Trainable):
+        return "object"
     if issubclass(cls, torch.optim.Optimizer):
         return "optimizer"
     if issubclass(cls, GENERATORS) and not issubclass(cls, random.SystemRandom):

@@ -19,6 +19,7 @@ from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.restore import Restore
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.keys import listed
@@ -50,6 +51,8 @@ def load_into(
 
         print(tensorkeep.load_into(model, "old/model_best.pth.tar", skip=["head.*"]))
     """
+    if isinstance(target, Trainable):
+        target = target.module
     by_glob = {"*": mismatch} if isinstance(mismatch, str) else dict(mismatch or {})
     matching = Matching(strict, dict(rename or {}), listed(skip), by_glob, match)
     _check_arguments(target, matching)

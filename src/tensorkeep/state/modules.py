@@ -5,6 +5,7 @@ module's state dict, and its *name* is the live key without wrappers. Reports an
 """
 
 import collections
+import dataclasses
 import functools
 from typing import Any
 
@@ -24,6 +25,7 @@ from tensorkeep.format.tree import (
     unwrap,
 )
 from tensorkeep.state.buckets import replay_bucket_orders
+from tensorkeep.state.frozen import check_base
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
 from tensorkeep.state.meta import give_memory, names_on_meta
 from tensorkeep.state.own_loading import load_leniently, overrides_loading, rehearse_load
@@ -31,6 +33,7 @@ from tensorkeep.state.plan import MODULES, Merge, Plan, is_custom, is_tensor_nod
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
 from tensorkeep.state.tensors import copy_overlap, decode_on_host, fill_live, is_meta, no_memory, same_value
+from tensorkeep.state.trainable import frozen_fingerprints, keep_storing
 from tensorkeep.state.wrappers import all_named_parameters, unwrapper
 from tensorkeep.tensors import memory, private_torch
 from tensorkeep.tensors.shards import FlatShard, is_sharded
@@ -55,16 +58,19 @@ class _ModuleRestore:
         self.path = path
         self.matching = matching
         self.stored = fields(node)
+        self.frozen = (node.frozen or {}) if isinstance(node, State) else {}
         self.live = module.state_dict()
         self.name_of = unwrapper(module)
         self.live_keys = {self.name_of(key): key for key in self.live}
         """The live key for each name."""
+        self.base: dict[str, Any] = {}
+        """The live values for which the checkpoint has only fingerprints."""
         self.has_own_method = overrides_loading(module)
         self.rebuilt_keys: list[str] = []
         """The live keys of the tensor subclasses that are left to their own `copy_`."""
 
     def prepare(self, merge: Merge) -> LoadReport:
-        pairing = self._pair_keys()
+        pairing = self._settle_frozen(self._pair_keys())
         report = LoadReport(renamed=pairing.renamed, skipped=pairing.skipped, unexpected=list(pairing.unexpected))
         pairs, misfits = self._compare_shapes(pairing, report)
         # A name is not missing if its tensor is tied to one that is loaded.
@@ -90,10 +96,33 @@ class _ModuleRestore:
         loaded = pairs.keys() | (set(pairing.missing) - set(report.missing))
         report.loaded.extend(name for name in self.live_keys if name in loaded)
         if self.has_own_method:  # It may insist on every key, so those that stay are given their live values.
-            staying = [*report.missing, *report.skipped, *(name for name in pairing.missing if name in tied)]
+            staying = [
+                *self.base,
+                *report.missing,
+                *report.skipped,
+                *(name for name in pairing.missing if name in tied),
+            ]
             state.update({key: self.live[key] for key in map(self.live_keys.get, staying) if key})
         self.plan.later(functools.partial(self._load, state, report), MODULES)
         return report
+
+    def _settle_frozen(self, pairing: Pairing) -> Pairing:
+        """Check the weights of which only fingerprints are stored. Returns the pairing without them."""
+        watch = self.plan.trainable if self.plan.resuming else None
+        pairs = {name: key for name, key in pairing.pairs.items() if key not in self.frozen}
+        if not self.frozen:
+            if watch:  # A later save then sees whether this restore has changed the script's frozen weights.
+                frozen_fingerprints(watch, {name: self.live[key] for name, key in self.live_keys.items()})
+            return pairing
+        if watch:
+            keep_storing(watch, pairs)
+        unexpected = {name: key for name, key in pairing.unexpected.items() if key not in self.frozen}
+        stored = {
+            name: self.frozen[key] for name, key in (pairing.pairs | pairing.unexpected).items() if key in self.frozen
+        }
+        self.base = {name: self.live[self.live_keys[name]] for name in stored if name in self.live_keys}
+        check_base(self.plan, watch, stored, self.base, self.path, strict=self.matching.strict)
+        return dataclasses.replace(pairing, pairs=pairs, unexpected=unexpected)
 
     def _give_memory(self, loaded: list[str], report: LoadReport) -> None:
         if not any(isinstance(live, torch.Tensor) and is_meta(live) for live in self.live.values()):
@@ -148,10 +177,10 @@ class _ModuleRestore:
 
     def _pair_keys(self) -> Pairing:
         try:
-            pairing = pair_keys(self.stored, list(self.live_keys), self.matching)
+            pairing = pair_keys([*self.stored, *self.frozen], list(self.live_keys), self.matching)
         except MismatchError as error:
             raise self.plan.mismatch(self.path, [str(error)], "Use rename= or skip= to settle it.") from None
-        unused = self.matching.unused_patterns(self.stored, self.live_keys)
+        unused = self.matching.unused_patterns([*self.stored, *self.frozen], self.live_keys)
         if unused:
             known = choices(self.live_keys, 6)
             message = f"{choices(unused)} in rename, skip or mismatch matches no key. They are {known}."

@@ -6,7 +6,7 @@ and arrays, and `apply` makes the remaining changes, such as calls to `load_stat
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, Entries, Node, Path, State, is_subclass_node, path_text
 from tensorkeep.state import generators
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import memory, private_torch, shards
 from tensorkeep.tensors.fill import Fill, fill_tensors
@@ -97,6 +98,9 @@ class Plan:
         """The ids of the parameters to which their module's own loading will give another shape."""
         self.uneven_boxes: dict[object, Box] = {}
         """This rank's box of each live `DTensor` that is split unevenly, by its `shard_identity`."""
+        self.missing_ok: Collection[str] = ()
+        self.trainable: Trainable | None = None
+        """The one whose module is being planned."""
         self.touched = False
         """Whether any live object has been changed."""
         self._changes: list[tuple[int, Callable[[], object]]] = []

@@ -45,6 +45,7 @@ from tensorkeep.state.plan import (
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
 from tensorkeep.state.tensors import fill_live
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import has_text_keys
 from tensorkeep.tensors.shards import is_sharded
 
@@ -101,6 +102,11 @@ class Restore:
 
     def value(self, live: Any, node: Node, path: Path, *, in_place: bool = True) -> Any:
         """Returns what should take the place of `live`, which is `live` itself if it is restored in place."""
+        if isinstance(live, Trainable):
+            self.plan.trainable = live
+            self.value(live.module, node, path)
+            self.plan.trainable = None
+            return live
         if is_reference(node) and (callable(live) or kind_of(live) or is_helper(live)):
             return live
         if node is None and not in_place:

@@ -49,7 +49,7 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 def version_of(tensor: torch.Tensor) -> int:
     """It counts the changes in place, but not those through `.data`."""
-    version: int = _attribute(tensor, "Tensor", "_version")
+    version: int = 0 if tensor.is_inference() else _attribute(tensor, "Tensor", "_version")
     return version
 
 

@@ -85,6 +85,15 @@ def local_data(value: Any) -> torch.Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors]) if tensors else torch.empty(0, dtype=value.dtype)
 
 
+def splitting_groups(value: Any) -> tuple[Any, ...]:
+    """The process groups over which a value is split, so that a sum over each in turn takes in every part once."""
+    if is_dtensor(value):
+        split = [number for number, placement in enumerate(value.placements) if not placement.is_replicate()]
+        return tuple(map(value.device_mesh.get_group, split)) if is_in_mesh(value) else ()
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return (torch.distributed.group.WORLD,) if is_distributed and is_sharded(value) else ()
+
+
 def sharded_like(local: torch.Tensor, template: Any) -> torch.Tensor:
     """A `DTensor` that is split as `template` is, and of which this rank holds `local`."""
     dtensor = sys.modules["torch.distributed.tensor"].DTensor

@@ -46,29 +46,38 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
     also_for: list[list[tuple[int, str]]] = [[] for _ in ranks]
     loads, rows = [0] * len(ranks), [0] * len(ranks)
     starts: dict[bytes, tuple[int, int]] = {}
-    # What only one rank holds is counted first, and the rest then evens out the loads, largest first.
-    for content in sorted(holders, key=lambda content: (len(holders[content]) > 1, -sizes[content])):
-        held, size = holders[content], sizes[content]
-        rank, position = held[0]
-        if len(held) > 1:
-            rank, position = _choose_owner(held, size, ranks, loads)
-            other_parts = {ranks[other].parts[at] for other, at in held} - {ranks[rank].parts[position]}
+
+    def give(rank: int, position: int) -> tuple[int, int]:
+        content, start = ranks[rank].contents[position], (rank, rows[rank])
+        if len(holders[content]) > 1:
+            other_parts = {ranks[other].parts[at] for other, at in holders[content]} - {ranks[rank].parts[position]}
             also_for[rank] += [(position, part) for part in other_parts]
         owned[rank].append(position)
-        starts[content] = rank, rows[rank]
-        rows[rank] += block_count(size)
+        starts.setdefault(content, start)
+        rows[rank] += block_count(sizes[content])
         if not ranks[rank].borrowable[position]:
-            loads[rank] += size
+            loads[rank] += sizes[content]
+        return start
+
+    in_model_files = {position: give(0, position) for position in ranks[0].in_model_files}
+    rest = [content for content in holders if content not in starts]
+    # What only one rank holds is counted first, and the rest then evens out the loads, largest first.
+    for content in sorted(rest, key=lambda content: (len(holders[content]) > 1, -sizes[content])):
+        held = holders[content]
+        give(*(_choose_owner(held, sizes[content], ranks, loads) if len(held) > 1 else held[0]))
+    all_starts = [[starts[content] for content in holdings.contents] for holdings in ranks]
+    for position, start in in_model_files.items():
+        all_starts[0][position] = start
     root, trees = join(tree, ranks)
     return [
         Assignment(
             owned[rank],
-            [starts[c] for c in holdings.contents],
+            all_starts[rank],
             also_for[rank],
             trees[rank],
             root if rank == 0 else None,
         )
-        for rank, holdings in enumerate(ranks)
+        for rank in range(len(ranks))
     ]
 
 

@@ -31,6 +31,8 @@ class StoredBlocks(msgspec.Struct, frozen=True):
     by_hash: dict[bytes, Block] = {}
     unverified: frozenset[Block] = frozenset()
     """Those that this process has neither written nor read. They are read before they are borrowed."""
+    everywhere: frozenset[Block] = frozenset()
+    """All of them. A model's file may hold a block that lies in another place too."""
 
 
 class Base(msgspec.Struct, frozen=True):
@@ -46,10 +48,11 @@ def stored_blocks(storage: Storage, record: Record | None, rank: int, verified: 
         return StoredBlocks(storage)
     try:
         index = open_record(record, run_fetcher(storage), rank).index
-        by_hash = {block.hash: block for array in index.paths for block in index.own_blocks(array)}
+        blocks = [block for array in index.paths for block in index.own_blocks(array)]
     except DamagedError:
         return StoredBlocks(storage)
-    return StoredBlocks(storage, record.id, by_hash, frozenset(by_hash.values()).difference(verified))
+    everywhere = frozenset(blocks)
+    return StoredBlocks(storage, record.id, {b.hash: b for b in blocks}, everywhere.difference(verified), everywhere)
 
 
 def matching_blocks(stored: StoredBlocks, owned: Iterable[HashedArray]) -> list[Block]:

@@ -13,6 +13,7 @@ from tensorkeep.format.tree import (
     Items,
     Node,
     Path,
+    State,
     arrays,
     children,
     entries_by_name,
@@ -66,7 +67,7 @@ class Merger:
             if optimizer is not None:
                 return optimizer
         if all(entries_by_name(node) is not None for node in inner):
-            return rewrapped(first, self._dict(held, path))
+            return _with_all_fingerprints(rewrapped(first, self._dict(held, path)), held)
         if len({_outline(node) for node in inner}) > 1:
             return self._conflict(held, path)
         return rewrapped(first, self._alike(held, path))
@@ -166,6 +167,13 @@ def _joined_groups(
         for name, parameter in state.parameters.items():
             members.setdefault(name, []).append((variant, parameter._replace(group=numbers[parameter.group])))
     return list(groups.values()), members
+
+
+def _with_all_fingerprints(merged: Node, held: Held) -> Node:
+    if isinstance(merged, State):
+        frozen = [node.frozen for _, node in reversed(held) if isinstance(node, State) and node.frozen]
+        merged.frozen = {name: value for found in frozen for name, value in found.items()} or None
+    return merged
 
 
 def _outline(node: Node) -> object:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from tensorkeep.blocks.hashing import HashedDraft
+from tensorkeep.blocks.hashing import HashedArray, HashedDraft
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
-from tensorkeep.blocks.write import BlockRange, total_bytes, write_compressed_file, write_data_file
+from tensorkeep.blocks.write import BlockRange, total_bytes, write_compressed_file, write_data_file, write_model_file
 from tensorkeep.catalog.commit import Committer, PendingSave, discard
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import (
@@ -76,13 +76,21 @@ def begin(committer: Committer, tree: Node, steps: list[int]) -> Start:
 
 
 def write_files(
-    storage: Storage, pending: PendingSave, rank: int, files: list[list[BlockRange]], *, compress: bool
-) -> dict[bytes, Block]:
-    """Each rank writes and syncs its new data files. Returns their blocks, by hash."""
-    write_file = write_compressed_file if compress else write_data_file
+    storage: Storage,
+    pending: PendingSave,
+    rank: int,
+    model_files: list[list[BlockRange]],
+    other_files: list[list[BlockRange]],
+    *,
+    compress: bool,
+) -> list[list[Block]]:
+    """Each rank writes and syncs its new data files. Returns the blocks of each, beginning with the model's."""
+    files = model_files + other_files
+    write_other = write_compressed_file if compress else write_data_file
 
     def write(number: int) -> list[Block]:
         name = f"{pending.stem}-{rank * _FILES_PER_RANK + number:03d}.safetensors"
+        write_file = write_model_file if number < len(model_files) else write_other
         return write_file(storage, DATA, name, files[number])
 
     with saving_to(storage, sum(map(total_bytes, files)), pending):
@@ -91,22 +99,24 @@ def write_files(
         written = in_parallel(write, range(len(files)), IO_THREADS // 2)
         if rank > 0 and files:  # Rank 0 syncs the folder once it has added the index.
             storage.sync(DATA)
-    return {block.hash: block for blocks in written for block in blocks}
+    return written
 
 
-def contribute(draft: HashedDraft, assignment: Assignment, blocks: dict[bytes, Block]) -> Contribution:
-    """Each rank makes its block table."""
+def contribute(
+    draft: HashedDraft, assignment: Assignment, blocks: dict[bytes, Block], placed: dict[HashedArray, list[Block]]
+) -> Contribution:
+    """Each rank makes its block table. An array that is not `placed` takes its blocks from wherever they lie."""
     rows: list[Block] = []
     file_ids: dict[DataFile, int] = {}
     needs: dict[str, set[int]] = defaultdict(set)
     for position in assignment.owned:
         item = draft.arrays[position]
-        for block_hash in item.hashes:
-            block = blocks[block_hash]
+        for block in placed.get(item) or map(blocks.__getitem__, item.hashes):
             rows.append(block)
             needs[item.path[0]].add(file_ids.setdefault(block.file, len(file_ids)))
     for position, part in assignment.also_for:
-        needs[part].update(file_ids[blocks[block_hash].file] for block_hash in draft.arrays[position].hashes)
+        item = draft.arrays[position]
+        needs[part].update(file_ids[block.file] for block in placed.get(item) or map(blocks.__getitem__, item.hashes))
     table = Table(assignment.trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
     return Contribution(table, list(file_ids), dict(needs), draft.finite, features_of(rows))
 

@@ -1,6 +1,7 @@
 """Take a team of ranks through the phases of a save. One process is a team of one."""
 
-from collections.abc import Iterable, Set
+import itertools
+from collections.abc import Collection, Iterable, Set
 from functools import partial
 
 from tensorkeep.blocks.hashing import FiniteBlock, hash_draft
@@ -22,6 +23,7 @@ from tensorkeep.writing.borrow import (
     stored_blocks,
 )
 from tensorkeep.writing.holdings import describe_holdings, in_agreed_order
+from tensorkeep.writing.model_files import blocks_by_array, find_unchanged, plan_model_files
 from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.phases import Start, saving_to
 from tensorkeep.writing.placement import plan_files
@@ -73,8 +75,10 @@ class Writer:
         self.remember(record, blocks)
         return record
 
-    def remember(self, record: Record, blocks: dict[bytes, Block]) -> None:
-        self.last_written, self._verified = StoredBlocks(self.storage, record.id, blocks), frozenset()
+    def remember(self, record: Record, blocks: Collection[Block]) -> None:
+        by_hash = {block.hash: block for block in blocks}
+        self.last_written = StoredBlocks(self.storage, record.id, by_hash, everywhere=frozenset(blocks))
+        self._verified = frozenset()
 
     def start_from_restore(self, verified: Iterable[Block]) -> None:
         """From now on, trust only the blocks that a restore has just read."""
@@ -89,8 +93,8 @@ class Writer:
         full: bool,
         base: Base | None,
         patrol: Patrol | None,
-    ) -> tuple[Record, dict[bytes, Block]]:
-        """Everything but the commit. Returns the record, and this rank's blocks by hash."""
+    ) -> tuple[Record, list[Block]]:
+        """Everything but the commit. Returns the record, and this rank's blocks."""
         storage, pending, rank = self.storage, start.pending, team.rank
 
         if rank > 0:
@@ -109,16 +113,28 @@ class Writer:
         assignment = team.exchange(holdings, partial(assign, draft.tree))
         owned = [hashed.arrays[position] for position in sorted(assignment.owned)]
 
-        matching = matching_blocks(reusable, owned)
+        model_files = [] if self.compress else plan_model_files(owned)
+        unchanged = find_unchanged(model_files, reusable.everywhere)
+        in_model_files = {h for file in model_files for blocks in file for h in blocks.hashes}
+        matching = [block for block in matching_blocks(reusable, owned) if block.hash not in in_model_files]
+        matching += [block for blocks in unchanged.values() for block in blocks]
         borrowed_files = agree(team, bytes_by_file(matching), partial(choose_files, storage, pending, base))
         wanted = [block for block in matching if block.file in borrowed_files]
         damaged = self._check_borrowed(reusable, wanted, pending, None if base else patrol)
-        borrowed = {b.hash: b.moved_to(borrowed_files[b.file]) for b in wanted if b.file not in damaged}
+        borrowed = {block: block.moved_to(borrowed_files[block.file]) for block in wanted if block.file not in damaged}
 
-        files = plan_files(owned, borrowed, previous.by_hash)
-        blocks = borrowed | phases.write_files(storage, pending, rank, files, compress=self.compress)
+        kept = {at: [borrowed[block] for block in blocks] for at, blocks in unchanged.items() if blocks[0] in borrowed}
+        new_model_files = [file for at, file in enumerate(model_files) if at not in kept]
+        files = plan_files(owned, in_model_files.union(block.hash for block in borrowed), previous.by_hash)
+        written = phases.write_files(storage, pending, rank, new_model_files, files, compress=self.compress)
+        filled = [
+            *((model_files[at], blocks) for at, blocks in kept.items()),
+            *zip(new_model_files, written, strict=False),
+        ]
+        placed = {item: blocks for file, all_blocks in filled for item, blocks in blocks_by_array(file, all_blocks)}
+        blocks = [*borrowed.values(), *itertools.chain(*written)]
 
-        contribution = phases.contribute(hashed, assignment, blocks)
+        contribution = phases.contribute(hashed, assignment, {block.hash: block for block in blocks}, placed)
         finish = partial(phases.finish, storage, pending, summary, assignment.root, phases.part_sizes(hashed))
         return agree(team, contribution, finish), blocks
 

@@ -6,7 +6,7 @@ from typing import Any
 from tensorkeep import Attributes, ResumableLoader, Run
 from tensorkeep.errors import CheckpointError, choices
 
-_SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU")
+_SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
 
 
 def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, int] | None = None) -> None:
@@ -41,7 +41,9 @@ def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, in
 def require_supported(accelerator: Any) -> None:
     name = accelerator.distributed_type.name
     if name not in _SUPPORTED:
-        raise CheckpointError(f"tensorkeep's integration does not support {name}, only one process and DDP.")
+        raise CheckpointError(f"tensorkeep's integration does not support {name}, only DDP, FSDP2 and DeepSpeed.")
+    if name == "FSDP" and not accelerator.is_fsdp2:
+        raise CheckpointError("tensorkeep's integration does not support FSDP1. Set fsdp_version to 2.")
 
 
 def _part_name(kind: str, number: int) -> str:

@@ -1,5 +1,5 @@
-"""Transformers: a `Trainer` whose checkpoints go into a run, in `output_dir/tensorkeep`."""
+"""Transformers and TRL: a `Trainer` whose checkpoints go into a run, in `output_dir/tensorkeep`."""
 
-from tensorkeep.integrations.transformers.trainer import TensorkeepMixin, TensorkeepTrainer
+from tensorkeep.integrations.transformers.trainer import TensorkeepMixin, TensorkeepTrainer, with_tensorkeep
 
-__all__ = ["TensorkeepMixin", "TensorkeepTrainer"]
+__all__ = ["TensorkeepMixin", "TensorkeepTrainer", "with_tensorkeep"]

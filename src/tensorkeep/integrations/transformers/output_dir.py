@@ -1,192 +1,289 @@
-"""A Transformers `Trainer`'s folder: a run, and beside it the `checkpoint-N` folders that the Trainer expects."""
+"""A trainer's `output_dir`: a run, and beside it the `checkpoint-N` folders that the trainer expects."""
 
 import contextlib
 import dataclasses
 import json
+import logging
+import numbers
 import os
-import re
-import shutil
-from collections import defaultdict
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer_callback import ExportableState
+import msgspec
+import torch
+import transformers
 
-from tensorkeep import Checkpoint, load
-from tensorkeep.errors import CheckpointError, ConflictError, FallbackWarning, NotFoundError, UsageWarning, warn
+from tensorkeep import Checkpoint, Trainable, load_into
+from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.accelerate.prepared import require_supported
+from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, STATE_FILE, Folders, fill
+from tensorkeep.integrations.transformers.resuming import choose_start
+from tensorkeep.integrations.transformers.staging import Staging, TokenizerCache
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.exactness import RandomState
 from tensorkeep.run.options import Options
-from tensorkeep.run.pointers import PointerFolder, at_of, pin_for, pointer_at, pointer_inside
+from tensorkeep.run.pointers import at_of, pointer_at, run_of
 
-_FOLDER = re.compile(r"checkpoint-(\d+)")
-_STATE_FILE = "trainer_state.json"
+logger = logging.getLogger("tensorkeep")
+
+_THE_TRAINERS_TO_SAY = {
+    "save_every": "save_steps",
+    "keep_last": "save_total_limit",
+    "keep_best": "save_total_limit",
+    "best": "metric_for_best_model",
+    "config": "TrainingArguments",
+}
+_UPLOAD_SWITCHES = ("_log_model", "_log_artifacts", "_should_upload_checkpoint", "sync_checkpoints")
+"""By which of these the loggers that come with Transformers are told to upload each folder."""
+
+
+def checked_options(run_options: Mapping[str, Any]) -> Options:
+    for name, instead in _THE_TRAINERS_TO_SAY.items():
+        if name in run_options:
+            raise TypeError(f"{name}= is for the trainer to decide. Use its {instead}.")
+    return Options.checked(**run_options)
 
 
 class OutputDir:
-    """The run is the truth. A `checkpoint-N` folder holds the Trainer's state and a pointer, and can be made again."""
-
     engine: Engine
+    _start: Path | None
+    _trainable: Trainable | None
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, options: Options, *, store_frozen: bool) -> None:
         require_supported(trainer.accelerator)
-        if trainer.args.push_to_hub and trainer.args.hub_strategy != "end":
+        if ":/" in str(trainer.args.output_dir)[2:]:
             raise CheckpointError(
-                "push_to_hub uploads checkpoint folders, which hold no weights here. Set hub_strategy='end'."
+                f"output_dir must be a local folder, not {trainer.args.output_dir}. Give that as mirror= instead."
             )
-        self._trainer = trainer
+        self._trainer, self._options, self._store_frozen = trainer, options, store_frozen
+        self.staging: Staging | None = None
+        """The save that the trainer class's own methods are in the middle of."""
+        self.source: Checkpoint | None = None
+        """What this training resumes, unless that is a stock folder."""
         self.random: RandomState | None = None
         """As it was restored. The Trainer wants it back once it has skipped the batches that are done."""
 
-    def open(self, resume: Any) -> Any:
-        """Takes the Trainer's `resume_from_checkpoint`, and returns the folder to resume from."""
-        self.random = None
-        self.engine = Engine(self._pointers.run, Options.checked(keep_last=self._limit, best="best_step:max"))
-        has_checkpoints = bool(self.engine.checkpoints())
-        stock = _last(filter(_is_stock, self._output.glob("checkpoint-*")))
-        if (has_checkpoints or stock) and not resume:
-            raise ConflictError(
-                f"{self._output} holds checkpoints. Pass resume_from_checkpoint=True, or use another output_dir."
-            )
-        if resume and resume is not True and self._was_killed(Path(resume)):
-            warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
-            resume = True
-        if resume is True and has_checkpoints:
-            # The Trainer reads its step before it makes the optimizer, so a fallback cannot wait for the restore.
-            resume = self.engine.first_sound(self._prepare_folder)
-        elif resume is True:  # With nothing there it starts, so that one script serves a job and its requeue.
-            resume = str(stock) if stock else None
-        self._trainer.accelerator.wait_for_everyone()
-        self.tidy()
-        self._trainer.accelerator.wait_for_everyone()
-        return resume
+    @contextlib.contextmanager
+    def training(self, resume: Any) -> Iterator[str | None]:
+        """Takes `resume_from_checkpoint`, and gives the folder that the Trainer should resume from."""
+        self._open()
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                self.engine.require_no_other_job()
+                start = choose_start(self.engine, self._folders, resume)
+                self.source = start if isinstance(start, Checkpoint) else None
+                self._start = self._folder_for(start, Path(scratch))
+                yield str(self._start) if self._start else None
+            self._log_history()
+        finally:
+            self.source = None
+            self._close()
+        if self._trainer.args.save_total_limit == 1:
+            self._keep_only_the_best()
 
-    def restore(self, folder: str) -> None:
-        pointer = pointer_at(folder)
-        assert pointer
-        engine = self.engine if self._pointers.holds(pointer) else Engine(pointer.run, Options.checked())
-        engine.restore(self._parts(), at_of(Checkpoint(folder)), missing_ok=["optimizer", "scheduler", "scaler"])
+    def begin(self) -> None:
+        """Call this when the model and the optimizer are prepared."""
+        if self.source and self.random is None:  # A subclass loads no optimizer, but still expects the weights.
+            self.restore(weights_only=True)
+        if self._start:
+            self._find_best_folder(self._start)
+        self._logged_rows = len(self._trainer.state.log_history) if self.engine.state.resumed_from else 0
+        self._last_step = self._trainer.state.global_step
+        if not self._trainer.state.is_hyper_param_search:
+            self.engine.look_after_step(self._parts())  # This also takes the fingerprints of the untouched base.
+            self.engine.start_training()
+
+    def restore(self, *, weights_only: bool = False) -> None:
+        assert self.source
+        parts, run = self._parts(), run_of(self.source)
+        assert run
+        if weights_only and self._trainer.is_deepspeed_enabled:
+            load_into(parts["model"], self.source, part="model")
+            parts = {}
+        engine = self.engine if run == self.engine.storage.identity else Engine(run, Options.checked())
+        wanted = {name: part for name, part in parts.items() if name == "model" or not weights_only}
+        engine.restore(wanted, at_of(self.source), missing_ok=["optimizer", "scheduler", "scaler"])
         self.random = RandomState.now()
 
-    def save(self) -> None:
-        trainer, state = self._trainer, self._trainer.state
-        step = state.global_step
-        self.engine.wait()
-        self.tidy()
-        trainer.store_flos()
-        metrics: dict[str, float] = {}
-        for row in state.log_history:
-            if row.get("step") == step:
-                metrics.update((name, value) for name, value in row.items() if type(value) is float)
-        if state.best_global_step == step:
-            state.best_model_checkpoint = str(self._folder(step))
-            metrics["best_step"] = float(step)
-        state.stateful_callbacks |= _callback_states(trainer)
-        text = json.dumps(dataclasses.asdict(state), indent=2, sort_keys=True).encode()
-        extra = {"trainer_state": text if trainer.args.should_save else None}
-        self.engine.save(step, self._parts(), extra=extra, metrics=metrics)
-        self._write_folder(step, str(step), text)
-
-    def tidy(self, *, final: bool = False) -> None:
-        """As in the Trainer, the best counts towards the limit. Only folders with our pointer are ever removed."""
-        if not self._trainer.args.should_save:
+    def save(self, model: Any, trial: Any) -> None:
+        trainer, step = self._trainer, self._trainer.state.global_step
+        own_save = type(trainer)._save_checkpoint
+        if trial is not None or not trainer.is_in_train:  # A hyperparameter search moves its folders about.
+            own_save(trainer, model, trial)
             return
-        folders = [folder for folder in self._output.glob("*") if pointer_inside(folder).exists()]
-        own = {folder for folder in folders if _FOLDER.fullmatch(folder.name)}
-        for folder in set(folders) - own:
-            _pin_copied_folder(folder)
-        if self._limit and len(self.engine.checkpoints()) > self._limit:
-            self.engine.tidy(at_most=self._limit)
-        if final and self._limit == 1:
-            self._keep_only_the_best()
-        for folder in own - {self._folder(checkpoint.step) for checkpoint in self.engine.checkpoints()}:
-            shutil.rmtree(folder)
+        self.engine.finish_save()
+        if self._writes:
+            self._folders.pin_copies()
+            self._folders.begin(step, str(step))
+        self.staging = staging = Staging(trainer, self._folders.of(step), self._tokenizer)
+        try:
+            folder, state = staging.run(lambda: own_save(trainer, model, trial))
+        finally:
+            self.staging = None
+        self._log_history()
+        self.engine.save(
+            step,
+            self._parts(),
+            extra={"trainer_state": state if self._writes else None},
+            folder=folder if self._writes else None,
+            metrics={"best_step": float(step)} if trainer.state.best_global_step == step else None,
+            is_last=trainer.control.should_training_stop or bool(self.engine.signals.received),
+        )
+        self.engine.after_saves(self._try_to_follow)
+        is_pushing = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
+        if self.engine.ranks.maximum([int(is_pushing or any(map(_reads_folder, trainer.callback_handler.callbacks)))])[
+            0
+        ]:
+            self.settle()
+        if is_pushing:
+            trainer._push_from_checkpoint(str(self._folders.of(step)))
+
+    def end_step(self) -> None:
+        """The Trainer calls this after each step, and once more at the end of each epoch."""
+        trainer, engine, step = self._trainer, self.engine, self._trainer.state.global_step
+        if trainer.state.is_hyper_param_search:
+            return
+        is_epochs_last = step != self._last_step and float(trainer.state.epoch).is_integer()
+        self._last_step = engine.state.step = step
+        engine.look_after_step(self._parts())
+        received = engine.agree_on_step(step, save_is_due=False, stopping=False).signal
+        if not received or is_epochs_last:  # A resume would skip what the Trainer does at the epoch's end.
+            return
+        engine.finish_save()
+        if engine.state.saved_step != step:
+            self.save(trainer.model_wrapped, None)
+        self.settle()
+        engine.exit_for(received)
+
+    def settle(self) -> None:
+        """Wait until every folder is complete. Collective."""
+        self.engine.finish_save()
+        self.engine.wait()
+        self._follow()
+        self._trainer.accelerator.wait_for_everyone()
+
+    def load_best(self) -> bool:
+        """Returns False if the best checkpoint is a stock one."""
+        best = self._trainer.state.best_model_checkpoint
+        if not pointer_at(best):
+            return False
+        load_into(
+            self._trainer.model_wrapped if self._trainer.is_deepspeed_enabled else self._trainer.model,
+            best,
+            part="model",
+        )
+        return True
 
     @property
-    def _output(self) -> Path:
-        return Path(self._trainer.args.output_dir)
+    def _writes(self) -> bool:
+        return bool(self._trainer.args.should_save) and self.engine.leads
 
-    @property
-    def _pointers(self) -> PointerFolder:
-        return PointerFolder(self._output)
+    def _open(self) -> None:
+        arguments = self._trainer.args
+        limit = arguments.save_total_limit if (arguments.save_total_limit or 0) > 0 else None
+        said = Options.checked(keep_last=limit, best="best_step:max", config=arguments.to_dict())
+        policy = msgspec.structs.replace(self._options.policy, keep_last=limit, best=said.policy.best)
+        # The arguments name folders and the number of steps, which may well change between starts.
+        options = dataclasses.replace(
+            self._options, policy=policy, config=said.config, at_most=limit, config_may_change=True
+        )
+        self._folders = Folders(Path(os.path.abspath(arguments.output_dir)))
+        self.engine = Engine(self._folders.pointers.run, options)
+        self._tokenizer, self._trainable, self.random = TokenizerCache(), None, None
+        self._logged_rows = self._last_step = 0
 
-    @property
-    def _limit(self) -> int | None:
-        limit: int | None = self._trainer.args.save_total_limit
-        return limit if limit and limit > 0 else None
+    def _close(self) -> None:
+        try:
+            self.engine.close()
+        finally:
+            self._try_to_follow()
+
+    def _folder_for(self, start: Checkpoint | Path | None, scratch: Path) -> Path | None:
+        """Also brings back the folders of a run that has come from its mirror."""
+        is_own = isinstance(start, Checkpoint) and run_of(start) == self.engine.storage.identity
+        if self._writes:
+            self._folders.pin_copies()
+            if is_own and isinstance(start, Checkpoint):
+                self._folders.prepare_resume(start)
+        self._try_to_follow()
+        self._trainer.accelerator.wait_for_everyone()
+        if not isinstance(start, Checkpoint):
+            return start
+        if is_own:
+            return self._folders.of(start.step)
+        fill(start, scratch, with_weights=False)
+        return scratch
+
+    def _follow(self) -> None:
+        if not self._writes:
+            return
+        self._folders.follow(self.engine.checkpoints())
+        for folder in self._folders.output.glob("checkpoint-*"):
+            if pointer_at(folder) and not (folder / ARGUMENTS_FILE).exists():  # It is a pickle, which no run holds.
+                torch.save(self._trainer.args, folder / ARGUMENTS_FILE)
+
+    def _try_to_follow(self) -> None:
+        """The checkpoints are safe in the run, and `settle` tries again."""
+        try:
+            self._follow()
+        except (CheckpointError, OSError) as error:
+            logger.warning("A folder in %s could not be completed: %s", self._folders.output, error)
+
+    def _find_best_folder(self, start: Path) -> None:
+        """The state names the best checkpoint by a path, which is wrong once the folder has moved."""
+        recorded = json.loads((start / STATE_FILE).read_bytes()).get("best_model_checkpoint")
+        if not recorded:
+            return
+        run = run_of(self.source) if self.source else None
+        home = Path(run).parent if run else start.parent
+        candidates = [self._folders.output / Path(recorded).name, home / Path(recorded).name, Path(recorded)]
+        found = next((folder for folder in candidates if (folder / STATE_FILE).exists()), None)
+        self._trainer.state.best_model_checkpoint = found and str(found)
+
+    def _log_history(self) -> None:
+        rows = self._trainer.state.log_history
+        for row in rows[self._logged_rows :]:
+            values = {name: value for name, value in row.items() if isinstance(value, numbers.Real) and name != "step"}
+            self.engine.log(row["step"], values)
+        self._logged_rows = len(rows)
 
     def _keep_only_the_best(self) -> None:
         """With a limit of one, the Trainer ends by removing the latest checkpoint, which a prune would never do."""
-        best = self.engine.best()
-        for checkpoint in self.engine.checkpoints():
-            if best and checkpoint != best and not checkpoint.pins:
-                checkpoint.delete()
-
-    def _was_killed(self, folder: Path) -> bool:
-        """A folder appears before its checkpoint does, so `get_last_checkpoint` may find one that has none."""
-        last = _last(self._output.glob("checkpoint-*"))
-        if last and last.resolve() == folder.resolve() and pointer_at(folder):
-            try:
-                Checkpoint(folder)
-            except NotFoundError:
-                return True
-        return False
-
-    def _prepare_folder(self, checkpoint: Checkpoint) -> str:
-        checkpoint.verify()
-        self._write_folder(checkpoint.step, at_of(checkpoint), load(checkpoint, only="trainer_state")["trainer_state"])
-        return str(self._folder(checkpoint.step))
+        best = self.engine.best() if self._writes else None
+        if best:
+            for checkpoint in self.engine.checkpoints():
+                if checkpoint != best and not checkpoint.pins:
+                    checkpoint.delete()
+            self._follow()
 
     def _parts(self) -> dict[str, Any]:
         trainer = self._trainer
-        parts = {"model": trainer.model_wrapped}
-        if not trainer.args.save_only_model:
+        parts: dict[str, Any] = {"model": trainer.model_wrapped}
+        if not self._store_frozen and _has_adapters(trainer.model):
+            if self._trainable is None or self._trainable.module is not trainer.model_wrapped:
+                self._trainable = Trainable(trainer.model_wrapped)
+            parts["model"] = self._trainable
+        if trainer.args.save_only_model:
+            return parts
+        others = {"scheduler": getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)}
+        if not trainer.is_deepspeed_enabled:
             optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
             others = {"optimizer": optimizer, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
-            parts.update((name, part) for name, part in others.items() if part)
-        return parts
-
-    def _folder(self, step: int | None) -> Path:
-        return self._output / f"checkpoint-{step}"
-
-    def _write_folder(self, step: int | None, at: str, trainer_state: bytes) -> None:
-        if not self._trainer.args.should_save:
-            return
-        folder = self._folder(step)
-        if _is_stock(folder):  # Its weights would pass for this checkpoint's.
-            aside = folder.rename(folder.with_name(f"replaced-{os.urandom(4).hex()}-{folder.name}"))
-            warn(UsageWarning(f"{folder} held another training's files, which are now in {aside}."))
-        self._pointers.point(pointer_inside(folder), at)
-        (folder / _STATE_FILE).write_bytes(trainer_state)
+        elif others["scheduler"] is trainer.model_wrapped.lr_scheduler:
+            return parts
+        return parts | {name: part for name, part in others.items() if part}
 
 
-def _callback_states(trainer: Any) -> dict[str, Any]:
-    """By class name, in the Trainer's own form: one state, or a list if there are several callbacks of that class."""
-    by_class: dict[str, list[Any]] = defaultdict(list)
-    for callback in [*trainer.callback_handler.callbacks, trainer.control]:
-        if isinstance(callback, ExportableState):
-            by_class[type(callback).__name__].append(callback.state())
-    return {name: states if len(states) > 1 else states[0] for name, states in by_class.items()}
+def _has_adapters(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
 
 
-def _pin_copied_folder(folder: Path) -> None:
-    """A folder that someone has copied or renamed is theirs, and was meant to keep its checkpoint."""
-    with contextlib.suppress(NotFoundError):
-        checkpoint = Checkpoint(folder)
-        if not checkpoint.pins:
-            checkpoint.pin(pin_for("folder", folder.name))
-
-
-def _last(folders: Iterable[Path]) -> Path | None:
-    by_step = {}
-    for folder in folders:
-        match = _FOLDER.fullmatch(folder.name)
-        if match:
-            by_step[int(match[1])] = folder
-    return by_step[max(by_step)] if by_step else None
-
-
-def _is_stock(folder: Path) -> bool:
-    return (folder / _STATE_FILE).exists() and not pointer_inside(folder).exists()
+def _reads_folder(callback: Any) -> bool:
+    if type(callback).on_save is transformers.TrainerCallback.on_save:
+        return False
+    if not type(callback).on_save.__module__.startswith("transformers.integrations"):
+        return True
+    switches = (getattr(callback, name, None) for name in _UPLOAD_SWITCHES)
+    return any(switch and getattr(switch, "value", switch) not in ("false", "end") for switch in switches)

@@ -2,21 +2,24 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from tensorkeep.blocks.contents import Progress
-from tensorkeep.errors import ConflictError
+from tensorkeep.errors import ConflictError, StateWarning, warn
 from tensorkeep.format.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORCH_SUFFIXES
+from tensorkeep.format.tree import Node, Path, State, fields, path_text, walk
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location, open_storage, stat_of
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
 from tensorkeep.transfer.exporting.flat import find_weights, flatten
 from tensorkeep.transfer.exporting.safetensors import replaced_files, write_safetensors, write_shards
 from tensorkeep.transfer.exporting.torch_file import write_torch_file
+from tensorkeep.transfer.model_folder import export_folder, has_model_folder
 
 _OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
 _TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)
@@ -59,10 +62,13 @@ def write_export(
     is_folder = bool(stat and stat.is_folder) or not os.path.splitext(out)[1]
     if not is_folder:
         _check_file_name(out, sharded=bool(shard_size))
-    elif stat:
-        _check_no_other_weights(out)
 
     def write(opened: Opened) -> None:
+        is_as_saved = part is None and not (conversion.rename or conversion.trim)
+        if is_folder and is_as_saved and isinstance(opened, InRun) and has_model_folder(opened):
+            opened.warn_of_conflicts((), opened.tree)
+            export_folder(opened, out, conversion, shard_size, progress)
+            return
         _check_nothing_is_lost(opened, out, is_folder=is_folder)
         is_torch_file = not is_folder and out.endswith(_TORCH_SUFFIXES)
         if part:
@@ -70,11 +76,15 @@ def write_export(
         else:
             path, tree = ((), opened.tree) if is_torch_file else find_weights(opened)
         opened.warn_of_conflicts(path, tree)
+        _warn_of_absent_base(opened.source, path, tree)
         if is_torch_file:
             write_torch_file(convert(opened.contents, path, tree, conversion), out)
             return
         flat = flatten(opened.source, path, tree)
         converted = convert(opened.contents, path, flat, conversion, all_arrays=True)
+        if is_folder and stat:
+            _check_no_other_weights(out)
+            _check_no_adapter_beside_base(out, fields(converted.tree))
         if shard_size:
             write_shards(converted, out, shard_size, progress)
         else:
@@ -111,6 +121,25 @@ def _check_no_other_weights(folder: str) -> None:
             raise ConflictError(
                 f"{folder} has {name}, so its library would pass over the model.safetensors of an export. "
                 "Use load_into on the model, and then its save_pretrained."
+            )
+
+
+def _check_no_adapter_beside_base(folder: str, keys: Iterable[str]) -> None:
+    if any(key.startswith("base_model.model.") for key in keys) and stat_of(f"{folder}/config.json"):
+        raise ConflictError(
+            f"These are the keys of a PEFT model, which from_pretrained would pass over in {folder}, and so give "
+            "random weights. Use load_into on the PEFT model, and then its save_pretrained or merge_and_unload."
+        )
+
+
+def _warn_of_absent_base(source: str, path: Path, tree: Node) -> None:
+    for inner, node in walk(tree, path, depth=3):
+        if isinstance(node, State) and node.frozen:
+            warn(
+                StateWarning(
+                    f"The base of {path_text(inner)} is absent from {source}, and so from this export: "
+                    f"{len(node.frozen)} frozen tensors, such as {next(iter(node.frozen))}."
+                )
             )
 
 

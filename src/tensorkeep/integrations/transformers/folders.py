@@ -1,0 +1,139 @@
+"""The `checkpoint-N` folders beside the run. The run is the truth, and any of them can be made again from it."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tensorkeep import Checkpoint, load
+from tensorkeep.errors import NotFoundError, UsageWarning, warn
+from tensorkeep.run.pointers import PointerFolder, at_of, fill_model_folder, pin_for, pointer_at, pointer_inside
+
+STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
+_FOLDER = re.compile(r"checkpoint-(\d+)")
+
+
+class Folders:
+    """A folder is ours if it has a pointer, and complete once it has the trainer's state."""
+
+    def __init__(self, output: Path) -> None:
+        self.output, self.pointers = output, PointerFolder(output)
+
+    def of(self, step: int | None) -> Path:
+        return self.output / f"checkpoint-{step}"
+
+    def last_stock(self) -> Path | None:
+        return _last(filter(_is_stock, self.output.glob("checkpoint-*")))
+
+    def was_killed(self, folder: Path) -> bool:
+        """A folder is begun before its checkpoint exists, so `get_last_checkpoint` may find one that has none."""
+        last = _last(self.output.glob("checkpoint-*"))
+        if last and last.resolve() == folder.resolve() and pointer_at(folder):
+            try:
+                Checkpoint(folder)
+            except NotFoundError:
+                return True
+        return False
+
+    def begin(self, step: int | None, at: str) -> Path:
+        """An empty folder, but for its pointer."""
+        folder = self.of(step)
+        if _is_stock(folder):  # Its weights would pass for this checkpoint's.
+            aside = folder.rename(folder.with_name(f"replaced-{os.urandom(4).hex()}-{folder.name}"))
+            warn(UsageWarning(f"{folder} held another training's files, which are now in {aside}."))
+        elif pointer_inside(folder).exists():
+            _remove(folder)
+        self.pointers.point(pointer_inside(folder), at)
+        return folder
+
+    def complete(self, checkpoint: Checkpoint) -> Path:
+        folder = self.of(checkpoint.step)
+        if not (folder / STATE_FILE).exists():
+            if not pointer_inside(folder).exists():
+                self.begin(checkpoint.step, str(checkpoint.step))
+            complete = (other for other in self._own() if (other / STATE_FILE).exists())
+            fill(checkpoint, folder, _last(complete))
+        return folder
+
+    def prepare_resume(self, checkpoint: Checkpoint) -> Path:
+        """The folder of its step may be that of a later save, which is damaged or abandoned."""
+        folder = self.of(checkpoint.step)
+        if not _stands_for(folder, checkpoint):
+            self.begin(checkpoint.step, at_of(checkpoint))
+        return self.complete(checkpoint)
+
+    def follow(self, checkpoints: Sequence[Checkpoint]) -> None:
+        """Make the folders that the run's checkpoints lack, and remove those whose checkpoints are gone."""
+        newest = {checkpoint.step: checkpoint for checkpoint in checkpoints if "trainer_state" in checkpoint.parts}
+        for checkpoint in newest.values():
+            with contextlib.suppress(NotFoundError):  # Another process has removed it.
+                self.complete(checkpoint)
+        for folder in self._own() - {self.of(checkpoint.step) for checkpoint in checkpoints}:
+            _remove(folder)
+
+    def pin_copies(self) -> None:
+        """A folder that someone has copied or renamed is theirs, and was meant to keep its checkpoint."""
+        for folder in self.output.glob("*"):
+            if pointer_inside(folder).exists() and not _FOLDER.fullmatch(folder.name):
+                with contextlib.suppress(NotFoundError):
+                    checkpoint = Checkpoint(folder)
+                    if not checkpoint.pins:
+                        checkpoint.pin(pin_for("folder", folder.name))
+
+    def _own(self) -> set[Path]:
+        folders = (folder for folder in self.output.glob("checkpoint-*") if _FOLDER.fullmatch(folder.name))
+        return {folder for folder in folders if pointer_inside(folder).exists()}
+
+
+def fill(checkpoint: Checkpoint, folder: Path, earlier: Path | None = None, *, with_weights: bool = True) -> None:
+    fill_model_folder(checkpoint, folder, earlier, with_weights=with_weights)
+    unfinished = folder / f".{STATE_FILE}.tmp"
+    unfinished.write_bytes(trainer_state(checkpoint))
+    unfinished.replace(folder / STATE_FILE)
+
+
+def trainer_state(checkpoint: Checkpoint) -> bytes:
+    state: bytes = load(checkpoint, only="trainer_state")["trainer_state"]
+    return state
+
+
+def is_own_file(path: Path) -> bool:
+    return path == pointer_inside(path.parent)
+
+
+def _stands_for(folder: Path, checkpoint: Checkpoint) -> bool:
+    state = folder / STATE_FILE
+    try:
+        return (
+            bool(pointer_at(folder))
+            and Checkpoint(folder) == checkpoint
+            and state.read_bytes() == trainer_state(checkpoint)
+        )
+    except FileNotFoundError:
+        return False
+
+
+def _remove(folder: Path) -> None:
+    """The state goes first and the pointer last, so that what a kill leaves is ours and incomplete."""
+    (folder / STATE_FILE).unlink(missing_ok=True)
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif not is_own_file(path):
+            path.unlink()
+    shutil.rmtree(folder)
+
+
+def _last(folders: Iterable[Path]) -> Path | None:
+    by_step = {}
+    for folder in folders:
+        match = _FOLDER.fullmatch(folder.name)
+        if match:
+            by_step[int(match[1])] = folder
+    return by_step[max(by_step)] if by_step else None
+
+
+def _is_stock(folder: Path) -> bool:
+    return (folder / STATE_FILE).exists() and not pointer_inside(folder).exists()

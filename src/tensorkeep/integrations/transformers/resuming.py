@@ -1,0 +1,70 @@
+"""Decide what `resume_from_checkpoint` means."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from tensorkeep import Checkpoint
+from tensorkeep.errors import CheckpointError, ConflictError, FallbackWarning, warn
+from tensorkeep.integrations.transformers.folders import STATE_FILE, Folders
+from tensorkeep.run.engine import Engine
+from tensorkeep.run.pointers import pointer_at, run_of
+
+logger = logging.getLogger("tensorkeep")
+
+
+def choose_start(engine: Engine, folders: Folders, resume: Any) -> Checkpoint | Path | None:
+    """A checkpoint of a run, a folder that the Trainer reads by itself, or None to begin. Collective."""
+    if not resume:
+        place = (
+            folders.output
+            if engine.checkpoints() or folders.last_stock()
+            else engine.mirrored() and engine.options.mirror
+        )
+        if place:
+            raise ConflictError(f"{place} holds checkpoints. Pass resume_from_checkpoint=True, or use another one.")
+        return None
+    if isinstance(resume, (str, os.PathLike)) and folders.was_killed(Path(resume)):
+        warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
+        resume = True
+    if resume is True:  # With nothing there it begins, so that one script serves a job and its requeue.
+        return _newest_sound(engine) or folders.last_stock()
+    named = _named(resume)
+    if isinstance(named, Checkpoint) and run_of(named) == engine.storage.identity:
+        return named
+    latest = engine.first_sound(lambda checkpoint: checkpoint)
+    if latest and (latest.step or 0) > _step_of(named):
+        logger.warning("%s has gone on past %s, which is therefore not used.", folders.output, resume)
+        return _newest_sound(engine)
+    return named
+
+
+def _newest_sound(engine: Engine) -> Checkpoint | None:
+    """The Trainer reads its step before it makes the optimizer, so a fallback cannot wait for the restore."""
+
+    def verified(checkpoint: Checkpoint) -> Checkpoint:
+        if engine.leads:
+            checkpoint.verify()
+        return checkpoint
+
+    return engine.first_sound(verified)
+
+
+def _named(resume: Any) -> Checkpoint | Path:
+    if isinstance(resume, (str, os.PathLike)) and Path(resume, STATE_FILE).is_file() and not pointer_at(resume):
+        return Path(resume)
+    checkpoint = Checkpoint(resume)
+    if run_of(checkpoint) is None or "trainer_state" not in checkpoint.parts:
+        raise CheckpointError(
+            f"{checkpoint.source} is no checkpoint of a trainer, or has been copied without its run. To begin from its "
+            "weights, give them to the model first, with from_pretrained or tensorkeep.load_into."
+        )
+    return checkpoint
+
+
+def _step_of(start: Checkpoint | Path) -> int:
+    if isinstance(start, Checkpoint):
+        return start.step or 0
+    return int(json.loads((start / STATE_FILE).read_bytes())["global_step"])

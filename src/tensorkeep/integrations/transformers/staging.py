@@ -1,0 +1,142 @@
+"""Run a trainer class's own saving, but keep the weights in memory, for the run to write in the background."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, is_own_file
+from tensorkeep.run.pointers import MODEL_FILE, MODEL_INDEX, ModelFolder
+
+_WRITERS = {
+    "transformers.modeling_utils": "safe_save_file",
+    "peft.peft_model": "safe_save_file",
+    "safetensors.torch": "save_file",
+}
+"""By module, the name under which it calls safetensors."""
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+
+class TokenizerCache:
+    """Writing a tokenizer takes longer than the rest of an adapter's save, and it seldom changes."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self._facts: object = None
+
+    def save(self, tokenizer: Any, write: Callable[[str], object], folder: Path) -> None:
+        facts = [len(tokenizer), tokenizer.chat_template, str(tokenizer.special_tokens_map), tokenizer.padding_side]
+        if facts != self._facts:
+            before = set(folder.rglob("*"))
+            write(str(folder))
+            self.files, self._facts = _read(folder, set(folder.rglob("*")) - before), facts
+
+
+class Staging:
+    """One save into one folder."""
+
+    def __init__(self, trainer: Any, folder: Path, tokenizer_cache: TokenizerCache) -> None:
+        self._trainer, self._folder, self._cache = trainer, folder, tokenizer_cache
+        self._weights: dict[str, dict[str, Any]] = {}
+        self._has_tokenizer = False
+
+    def run(self, save: Callable[[], None]) -> tuple[ModelFolder, bytes]:
+        """Returns what belongs in the folder, and the trainer's state, which must appear there last."""
+        trainer = self._trainer
+        with contextlib.ExitStack() as stack:
+            for name, function in _WRITERS.items():
+                if name in sys.modules:
+                    writer = self._holding_back(getattr(sys.modules[name], function))
+                    stack.enter_context(_replaced(sys.modules[name], function, writer))
+            stack.enter_context(_replaced(sys.modules["transformers.trainer"], "rotate_checkpoints", _nothing))
+            stack.enter_context(_replaced(trainer.state, "save_to_json", _nothing))
+            if hasattr(trainer.processing_class, "special_tokens_map"):
+                stack.enter_context(self._caching(trainer.processing_class))
+            save()
+        if self._weights.get(MODEL_FILE):  # The weights are cut into other shards.
+            (self._folder / MODEL_INDEX).unlink(missing_ok=True)
+        files = self._cache.files.copy() if self._has_tokenizer else {}
+        unread = {path for path in self._folder.rglob("*") if not is_own_file(path) and path.name != ARGUMENTS_FILE}
+        files |= _read(self._folder, unread)
+        state = json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
+        return ModelFolder(files, self._weights), state.encode()
+
+    def save_model(self, output_dir: str | None) -> None:
+        """Takes the place of `Trainer.save_model`, which would gather or copy the weights."""
+        trainer = self._trainer
+        if not any(map(_is_sharded, trainer.model.parameters())):
+            trainer._save(output_dir)
+            return
+        stand_ins = _stand_ins(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
+        trainer._save(output_dir, state_dict=dict(stand_ins))
+        prefix = "model/module/" if trainer.is_deepspeed_enabled else "model/"
+        names = {id(tensor): name for name, tensor in reversed(stand_ins.items())}
+        for file, tensors in self._weights.items():
+            if not all(id(tensor) in names for tensor in tensors.values()):
+                # `save_pretrained` has reshaped some. `from_pretrained` also takes them as the model has them.
+                tensors = {name: stand_ins[name] for name in names.values()}
+            self._weights[file] = {key: prefix + names[id(tensor)] for key, tensor in tensors.items()}
+
+    def _holding_back(self, write: Callable[..., None]) -> Callable[..., None]:
+        def hold_back(tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> None:
+            path = Path(os.path.abspath(filename))
+            if not path.is_relative_to(self._folder) or metadata != {"format": "pt"}:
+                write(tensors, filename, metadata)
+                return
+            name = path.relative_to(self._folder).as_posix()
+            self._weights.setdefault(MODEL_FILE if _SHARD.fullmatch(name) else name, {}).update(tensors)
+
+        return hold_back
+
+    def _caching(self, tokenizer: Any) -> contextlib.AbstractContextManager[None]:
+        write = tokenizer.save_pretrained
+
+        def save_pretrained(folder: Any, *arguments: Any, **options: Any) -> None:
+            if Path(os.path.abspath(folder)) != self._folder or arguments or options:
+                write(folder, *arguments, **options)
+                return
+            self._cache.save(tokenizer, write, self._folder)
+            self._has_tokenizer = True
+
+        return _replaced(tokenizer, "save_pretrained", save_pretrained)
+
+
+def _is_sharded(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_shape")
+
+
+def _stand_ins(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A state dict without data, from which `save_pretrained` still works out its keys."""
+    by_tensor: dict[int, torch.Tensor] = {}
+    state = model.state_dict(keep_vars=True)
+    for tensor in filter(torch.is_tensor, state.values()):
+        shape = getattr(tensor, "ds_shape", tensor.shape)
+        by_tensor.setdefault(id(tensor), torch.empty(shape, dtype=tensor.dtype, device="meta"))
+    return {name: by_tensor[id(value)] for name, value in state.items() if id(value) in by_tensor}
+
+
+def _read(folder: Path, paths: set[Path]) -> dict[str, bytes]:
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths) if path.is_file()}
+
+
+def _nothing(*arguments: Any, **options: Any) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
