@@ -209,11 +209,14 @@ def metrics():
         "window": wrappers.Running(classification.BinaryAccuracy(), window=2),
     }
 
+    parts["epochs"] = wrappers.MetricTracker(classification.BinaryAccuracy())
+
     def step():
         predictions, targets = torch.rand(20), torch.randint(2, (20,))
+        parts["epochs"].increment()
         for metric in parts.values():
             metric.update(predictions, targets)
-        return [metric.compute() for metric in parts.values()]
+        return [parts["epochs"].compute_all(), *(metric.compute() for metric in parts.values())]
 
     return parts, step
 

@@ -300,3 +300,77 @@ def fail_to_connect(rank, folder):
 
 def test_a_channel_that_cannot_connect_blames_no_rank(folder):
     on_ranks(2, fail_to_connect, folder)
+
+
+def stage_parts(numbers):
+    """A group for each layer, with a rate of its own."""
+    model = Stack(0, numbers)
+    optimizer = torch.optim.SGD(
+        [{"params": layer.parameters(), "lr": 1.0 + int(n)} for n, layer in model.layers.items()]
+    )
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def regroup(rank, folder):
+    saved, numbers = stage_parts([[0], [1, 2, 3]][rank]), [[0, 2], [1, 3]][rank]
+    saved["optimizer"].step()
+    saved["scheduler"].step()
+    saved_from(folder, saved)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tensorkeep.CheckpointWarning)
+        resumed_into(folder, fresh := stage_parts(numbers))
+    fresh["scheduler"].step()
+    assert fresh["scheduler"].get_last_lr() == [(1 + number) / 4 for number in numbers]
+
+
+def test_a_scheduler_follows_the_groups_of_its_optimizer(folder):
+    on_ranks(2, regroup, folder)
+
+
+def keep_own_entries(rank, folder):
+    saved = {"pending": {f"file {rank}": True}, "best": {"weights": torch.ones(2)}}
+    fresh = {"pending": {"file 0": True, "file 1": True}, "best": {} if rank else {"weights": torch.zeros(2)}}
+    saved_from(folder, saved)
+    resumed_into(folder, fresh)
+    assert_same(fresh, saved)
+
+
+def test_the_same_ranks_get_their_own_dicts_back(folder):
+    on_ranks(2, keep_own_entries, folder)
+
+
+def untie(rank, folder):
+    model = nn.ModuleDict({name: layer for name, layer in Tied().named_children() if (name == "head") == bool(rank)})
+    optimizer = torch.optim.Adam(model.parameters())
+    resumed_into(folder, {"model": model, "optimizer": optimizer})
+    assert optimizer.state[next(model.parameters())]["exp_avg"].any()
+
+
+def test_stages_share_the_state_of_a_weight_that_was_tied(folder):
+    model = Tied()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.arange(9)).sum().backward()
+    optimizer.step()
+    saved_from(folder, {"model": model, "optimizer": optimizer})
+    on_ranks(2, untie, folder)
+
+
+def save_without_global_names(rank, folder):
+    layout = Layout("stages", 0)
+    layout.model.layers = nn.ModuleList(layout.model.layers.values())
+    saved_from(folder, {"wrapped": Stateful(layout), "listed": [Stack(0)] * (1 + rank)})
+
+
+def test_a_load_names_what_it_cannot_merge(folder):
+    on_ranks(2, save_without_global_names, folder)
+    for part, named in (("wrapped", "wrapped/model/layers.0.weight"), ("listed", "listed\n")):
+        with pytest.warns(tensorkeep.StateWarning, match=f"only rank 0's(.|\n)*{named}"):
+            tensorkeep.load(folder, only=part)
+
+
+def test_tracking_a_wrapper_does_not_change_the_training(folder):
+    tracked, plain = Layout("alone", 0), Layout("alone", 0)
+    tracked.train(folder, 2, {"app": Stateful(tracked)})
+    plain.step(1), plain.step(2)
+    assert_same(tracked.state(), plain.state())

@@ -64,7 +64,7 @@ def group_sizes(node: Node) -> list[int]:
 
 def taken_apart(node: Node) -> OptimizerState | None:
     """None unless this is the state of a live optimizer, in the standard layout."""
-    if not (isinstance(node, State) and node.parameters and is_standard_state(node)):
+    if not (isinstance(node, State) and node.parameters is not None and is_standard_state(node)):
         return None
     sizes, states = group_sizes(node), entries_by_name(fields(node)["state"])
     if states is None or sum(sizes) != len(node.parameters):

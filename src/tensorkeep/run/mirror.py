@@ -15,7 +15,7 @@ from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.transfer.copy import Copier
 from tensorkeep.transfer.mirroring import Comparison
-from tensorkeep.transfer.reconciling import pin_left_behind, reconcile_notes, repeat_removals
+from tensorkeep.transfer.reconciling import has_pending_deletions, pin_left_behind, reconcile_notes, repeat_removals
 from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
@@ -117,7 +117,8 @@ class Mirror:
             self._sent.clear()
             repeat_removals(pair)
             self.has_more = bool(pair.to_fetch())
-        if pair.ours:
+        # Until a deleted checkpoint is gone there too, retention would keep it, and not the one that was sent for it.
+        if pair.ours and not (unsent and has_pending_deletions(pair)):
             prune(pair.mirror, pair.run.policy())
         return not unsent
 

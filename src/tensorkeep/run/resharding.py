@@ -3,14 +3,17 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from tensorkeep.errors import MismatchError, StateWarning, bullet_lines
 from tensorkeep.format.boxes import Box, whole
 from tensorkeep.format.tree import Array, Node, Path, State, arrays, children, fields, path_text
 from tensorkeep.run.parts import place_uneven
-from tensorkeep.run.selection import ABSENT, Selection, Values, lacking, on_every_list
+from tensorkeep.run.selection import ABSENT, Selection, Values, is_split_anew, is_within, lacking, on_every_list
 from tensorkeep.sources.conflicts import GLOBAL_NAMES
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.capture import Rehearsal
+from tensorkeep.state.schedulers import PER_GROUP
 from tensorkeep.tensors.shards import shard_identity
 from tensorkeep.writing.team import Team, agree
 
@@ -20,6 +23,8 @@ class Portion(NamedTuple):
 
     parts: dict[str, Node]
     uneven_boxes: dict[object, Box]
+    regrouped: list[Any]
+    """The optimizers whose groups are not the ones that this rank saved."""
     warnings: list[Warning]
 
 
@@ -36,7 +41,7 @@ def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok
     index, saved_ranks = opened.contents.index, opened.entry.record.ranks
     stored = fields(opened.tree)
     if team.size == saved_ranks == 1:
-        return Portion({name: stored[name] for name in tracked}, {}, [])
+        return Portion({name: stored[name] for name in tracked}, {}, [], [])
     capture = Rehearsal()
     draft = place_uneven(team, capture, capture.draft(dict(tracked)), agree(team, capture.has_uneven, any))
     live, own = fields(draft.tree), fields(index.tree) if team.size == saved_ranks else {}
@@ -49,20 +54,26 @@ def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok
     untracked: list[Path] = [(name,) for name in stored if name not in tracked]
     missing = [path for name in tracked for path in lacking(stored[name], live[name], (name,))]
     unclaimed = agree(team, untracked + missing, on_every_list)
+    values = {name: Values(stored[name], own.get(name, ABSENT), live[name]) for name in tracked}
+    is_as_saved = not agree(team, any(map(is_split_anew, values.values())), any)
     selection = Selection(
-        index.root, ranks=team.size, unclaimed=unclaimed, aliases=capture.names.aliases, has_moved=has_moved
+        index.root,
+        ranks=team.size,
+        is_as_saved=is_as_saved,
+        unclaimed=unclaimed,
+        aliases=capture.names.aliases,
+        has_moved=has_moved,
     )
-    parts = {
-        name: selection.choose(Values(stored[name], own.get(name, ABSENT), live[name]), (name,)) for name in tracked
-    }
+    parts = {name: selection.choose(values[name], (name,)) for name in tracked}
 
     parameters = {path for array, path in arrays(draft.tree).items() if draft.payloads[array].is_parameter}
+    parameters |= {path[:-2] for path in parameters if path[-2:-1] == ("tensors",)}  # Those of tensor subclasses.
     findings = _Findings(untracked + selection.left, [], [])
     for path in selection.borrowed:
         owners = list(_owners(opened.tree, path[:-1]))
-        if any(owner.kind == "module" for owner in owners) and path not in parameters:
+        if any(owner.kind == "module" for owner in owners) and not is_within(path, parameters):
             findings.buffers.append(path)
-        elif not any(map(_is_distributed_loader, _owners(opened.tree, path))):
+        elif not any(map(_is_distributed_loader, _owners(opened.tree, path))) and not _follows_groups(path, capture):
             findings.stuck.append(path)
     findings = agree(team, findings, _joined)
 
@@ -75,7 +86,8 @@ def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok
         for box in (draft.payloads[array].boxes or ())
     }
     parts = {name: node for name, node in parts.items() if name not in fresh}
-    return Portion(parts, boxes, _warnings(findings, change, has_same_ranks=team.size == saved_ranks))
+    regrouped = [capture.met[path] for path in selection.regrouped if path in capture.met]
+    return Portion(parts, boxes, regrouped, _warnings(findings, change, has_same_ranks=team.size == saved_ranks))
 
 
 def _joined(ranks: list[_Findings]) -> _Findings:
@@ -113,6 +125,12 @@ def _warnings(findings: _Findings, change: str, *, has_same_ranks: bool) -> list
         names = bullet_lines(map(path_text, findings.buffers), 4)
         notices.append(f"These differ between its ranks, and all now have rank 0's:{names}")
     return [StateWarning(f"{change}. {notice}") for notice in notices]
+
+
+def _follows_groups(path: Path, capture: Rehearsal) -> bool:
+    """Whether this is one of a scheduler's lists that have an item for each group of its optimizer."""
+    owners = (capture.met.get(path[:length]) for length in range(1, len(path)))
+    return any(isinstance(owner, LRScheduler) for owner in owners) and not PER_GROUP.isdisjoint(path)
 
 
 def _owners(node: Node, path: Path) -> Iterable[State]:

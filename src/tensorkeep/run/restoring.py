@@ -75,7 +75,7 @@ class Restoration:
         portion = portion_of(opened, self._team, present, may_lack)
         restore = Restore(Plan(opened.contents, resuming=True))
         restore.plan.warnings, restore.plan.uneven_boxes = portion.warnings, portion.uneven_boxes
-        restore.plan.missing_ok = may_lack
+        restore.plan.missing_ok, restore.plan.regrouped = may_lack, portion.regrouped
         restore.plan.same_ranks = self._team.size > 1 and not self._has_other_ranks(opened)
         parts = list(portion.parts)
         for name, node in portion.parts.items():

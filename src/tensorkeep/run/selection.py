@@ -1,8 +1,10 @@
 """Choose what one rank takes of a checkpoint, by comparing the stored tree with the tree of its live objects."""
 
 import enum
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from tensorkeep.format.index import Root
 from tensorkeep.format.optimizer_state import PARTITIONED, OptimizerState, put_together, taken_apart
@@ -38,6 +40,30 @@ def lacking(whole: Node, live: Node, path: Path) -> list[Path]:
     return missing
 
 
+def is_split_anew(values: Values) -> bool:
+    """Whether this rank holds other tensors than it saved. Entries of plain dicts may come and go without that."""
+    whole, own, live = values
+    if own is ABSENT:
+        return False
+    stored, saved, present = entries_by_name(whole), entries_by_name(own), _live_entries(live)
+    if stored is None or saved is None or present is None or taken_apart(whole):
+        own_items = dict(_paired_items(own, live))
+        triples = [
+            Values(pair[0], own_items[name][0], pair[1]) for name, pair in _paired_items(whole, live) if own_items
+        ]
+    else:
+        gained = [name for name in present.keys() - saved.keys() if name in stored and arrays(stored[name][1])]
+        lost = [name for name in saved.keys() - present.keys() if isinstance(live, State) and live.kind == "module"]
+        if gained or lost:
+            return True
+        triples = [
+            Values(stored[name][1], saved[name][1], present[name][1])
+            for name in saved
+            if name in present and name in stored
+        ]
+    return any(is_split_anew(triple) for triple in triples)
+
+
 def on_every_list(lists: Sequence[Collection[Path]]) -> set[Path]:
     """The paths that every rank has named, by themselves or through a path above them."""
     distinct = set(map(frozenset, lists))
@@ -56,15 +82,18 @@ class Selection:
         root: Root,
         *,
         ranks: int,
+        is_as_saved: bool,
         unclaimed: Collection[Path],
         aliases: Callable[[str], Iterable[str]],
         has_moved: Callable[[Array, Array], bool],
     ) -> None:
-        """`unclaimed` has the keys that no live object has. `aliases` gives all the names of a live parameter.
+        """`is_as_saved` says that every rank holds what it saved. `unclaimed` has the keys that no live object has.
 
+        `aliases` gives all the names of a live parameter.
         `has_moved` says whether a live array is split otherwise than this rank's stored one.
         """
         self._ranks, self._unclaimed, self._aliases, self._has_moved = ranks, unclaimed, aliases, has_moved
+        self._is_as_saved, self._stored_ties = is_as_saved, _ties_by_name(root.union.tree if root.union else root.tree)
         self._uneven = set(root.union.uneven if root.union else ())
         self._varies = set(root.varies)
         self._varies_below: dict[Path, list[Path]] = {}
@@ -73,6 +102,8 @@ class Selection:
                 self._varies_below.setdefault(path[:length], []).append(path)
         self.left: list[Path] = []
         """The stored keys that this rank does not take."""
+        self.regrouped: list[Path] = []
+        """The optimizers whose groups are put together anew."""
         self.borrowed: list[Path] = []
         """The values that differ between the saving ranks, and of which this rank takes another rank's."""
 
@@ -110,14 +141,15 @@ class Selection:
         whole, live = entries_by_name(values.whole) or {}, _live_entries(values.live) or {}
         own = {} if values.own is ABSENT else entries_by_name(values.own) or {}
         is_module = isinstance(values.live, State) and values.live.kind == "module"
+        is_exact = self._is_as_saved and values.own is not ABSENT
         keys, chosen = [], []
         for name, (key, node) in (own | {name: entry for name, entry in whole.items() if name not in own}).items():
             here = Values(
                 whole.get(name, (key, node))[1], node if name in own else ABSENT, live.get(name, (0, None))[1]
             )
-            if name in live:
+            if name in live and (name in own or not is_exact):
                 chosen.append(self.choose(here, (*path, name)))
-            elif self._keeps(here, (*path, name), is_module=is_module, saved_the_dict=values.own is not ABSENT):
+            elif (is_exact and name in own) or (not is_exact and self._keeps(here, (*path, name), is_module=is_module)):
                 chosen.append(self._take(here, (*path, name)))
             else:
                 self.left.append((*path, name))
@@ -136,29 +168,30 @@ class Selection:
             node.frozen = {name: fingerprint for name, fingerprint in known.items() if name in live} or None
         return node
 
-    def _keeps(self, values: Values, path: Path, *, is_module: bool, saved_the_dict: bool) -> bool:
+    def _keeps(self, values: Values, path: Path, *, is_module: bool) -> bool:
         """Whether to take a key that the live object lacks, as a dict does whose entries are made on first use."""
         if not is_within(path, self._unclaimed):  # Another rank holds it.
             if values.own is ABSENT or is_module:
                 return False
             return path in self._varies_below or not arrays(values.own)
-        if saved_the_dict:
-            return values.own is not ABSENT
+        if is_module and values.own is not ABSENT:  # It may grow to take it.
+            return True
         return self._ranks == 1 or path[:-1] not in self._uneven
 
     def _optimizer(self, whole: OptimizerState, values: Values, live: OptimizerState, path: Path) -> Node:
         own = None if values.own is ABSENT else taken_apart(values.own)
-        own_names = [self._stored_name(name, own) for name in live.parameters] if own else []
+        own_names = [self._stored_name(name, own, {}) for name in live.parameters] if own else []
         is_partitioned = own is not None and PARTITIONED in (own.node.settings or ())
         if own and not is_partitioned and set(own_names) == own.parameters.keys():
             self.left += [(*path, name) for name in whole.parameters if name not in own.parameters]
             return own.node
-        names = [self._stored_name(name, whole) for name in live.parameters]
+        names = [self._stored_name(name, whole, self._stored_ties) for name in live.parameters]
         are_comparable = (whole.is_named and live.is_named) or whole.parameters.keys() == live.parameters.keys()
         groups = _groups_for(whole, live, names) if are_comparable and whole.parameters.keys() >= set(names) else None
         if groups is None:  # The restore will say what does not fit.
             return self._take(values, path)
-        taken = {alias for name in live.parameters for alias in self._aliases(name)}
+        self.regrouped.append(path)
+        taken = {*names, *(alias for name in live.parameters for alias in self._aliases(name))}
         self.left += [(*path, name) for name in whole.parameters if name not in taken]
         self.borrowed += [path] if path in self._varies else []
         for number in set(groups):
@@ -170,11 +203,28 @@ class Selection:
             parameter = whole.parameters[name]
             mine = own.parameters[name].state if own and name in own.parameters else None
             state = self._take(Values(parameter.state, mine or ABSENT, None), (*path, "state", parameter.key))
-            parameters.append(parameter._replace(group=live_parameter.group, state=state))
-        return put_together(whole.node, [whole.groups[number] for number in groups], parameters, whole.other_state)
+            description = live_parameter.description[0], *parameter.description[1:]
+            parameters.append(parameter._replace(description=description, group=live_parameter.group, state=state))
+        settings = {name: value for name, value in (whole.node.settings or {}).items() if " of group " not in name}
+        return put_together(
+            msgspec.structs.replace(whole.node, settings=settings),
+            [whole.groups[number] for number in groups],
+            parameters,
+            whole.other_state,
+        )
 
-    def _stored_name(self, name: str, stored: OptimizerState) -> str:
-        return next((alias for alias in self._aliases(name) if alias in stored.parameters), name)
+    def _stored_name(self, name: str, stored: OptimizerState, ties: Mapping[str, list[str]]) -> str:
+        """A stage may have a weight under a name that was tied to the stored one."""
+        candidates = [*self._aliases(name), *ties.get(name, ())]
+        return next((alias for alias in candidates if alias in stored.parameters), name)
+
+
+def _ties_by_name(tree: Node) -> dict[str, list[str]]:
+    by_tie: dict[int, list[str]] = {}
+    for array, path in arrays(tree).items():
+        if array.tie is not None:
+            by_tie.setdefault(array.tie, []).append("/".join(path))
+    return {name: names for names in by_tie.values() for name in names}
 
 
 def _live_entries(live: Node) -> dict[str, tuple[Node, Node]] | None:

@@ -2,7 +2,7 @@
 
 from tensorkeep.errors import StateWarning, bullet_lines, warn
 from tensorkeep.format.index import Root
-from tensorkeep.format.tree import Node, Path, State, path_text, walk
+from tensorkeep.format.tree import Array, Node, Path, State, path_text, walk
 
 GLOBAL_NAMES = (
     "Parameters that differ between ranks need names that differ: keep layers and experts in an nn.ModuleDict under "
@@ -14,11 +14,11 @@ def warn_of_conflicts(root: Root, source: str, where: Path, wanted: Node) -> Non
     if not root.varies:
         return
     nodes = dict(walk(wanted, where))
-    # An index without a union or a list of conflicts still shows which modules and optimized parameters vary.
-    modules = [path for path, node in nodes.items() if isinstance(node, State) and node.kind == "module"]
+    # An index without a list of conflicts still shows which parameters were optimized.
     states = [node for _, node in walk(root.tree, depth=4) if isinstance(node, State)]
     optimized = [tuple(name.split("/")) for state in states for name, _, _ in state.parameters or () if name]
-    lost = sorted(nodes.keys() & set(root.varies) & {*root.conflicts, *modules, *optimized})
+    parameters = {*root.conflicts, *optimized}
+    lost = [path for path in root.varies if path in nodes and (path in parameters or _may_be_weights(path, nodes))]
     if lost:
         names = bullet_lines(map(path_text, lost), 6)
         warn(
@@ -26,3 +26,12 @@ def warn_of_conflicts(root: Root, source: str, where: Path, wanted: Node) -> Non
                 f"These differ between the ranks of {source}, and only rank 0's are read:{names}\n{GLOBAL_NAMES}"
             )
         )
+
+
+def _may_be_weights(path: Path, nodes: dict[Path, Node]) -> bool:
+    """Whole modules are. So may be the tensors of a wrapper, whose state dict does not tell what they are."""
+    node = nodes[path]
+    if not isinstance(node, Array):
+        return any(isinstance(inner, State) and inner.kind == "module" for _, inner in walk(node))
+    owners = [owner.kind for length in range(len(path)) if isinstance(owner := nodes.get(path[:length]), State)]
+    return owners[-1:] == ["object"] and "float" in node.dtype and bool(node.shape)

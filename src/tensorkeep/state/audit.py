@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import StateWarning, bullet_lines
-from tensorkeep.format.tree import Path, path_text
+from tensorkeep.format.tree import Path, State, path_text
 from tensorkeep.state import graph
 from tensorkeep.state.capture import Capture, Rehearsal
 from tensorkeep.state.held import held_by, is_network
-from tensorkeep.state.kinds import is_code, kind_of
+from tensorkeep.state.kinds import Kind, is_code, kind_of
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.metrics import is_group_of_metrics
 from tensorkeep.state.optimizers import parameters_of
@@ -22,6 +22,13 @@ from tensorkeep.values.classes import attributes_of, class_name, has_custom_enco
 
 _TENSORS = graph.Search(lambda value: isinstance(value, (dict, list, tuple)), max_depth=5, max_items=100)
 _WITNESSES = 4
+
+
+class _FirstLook(Rehearsal):
+    """It asks no object for its state. Torch's `get_state_dict` takes a step with an optimizer that has taken none."""
+
+    def _state_dict(self, live: Any, kind: Kind) -> State:
+        return super()._state_dict(live, kind) if kind in ("module", "optimizer") else State(kind, None)
 
 
 class Audit:
@@ -36,18 +43,20 @@ class Audit:
         """The paths of the live objects and the classes that need no warning. None before the first look."""
         self._has_resumed = False
         self._audited_parts: set[str] = set()
+        self._fresh_parts: set[str] = set()
+        """Those that were seen before any training."""
         self._reported: set[str] = set()
         self._sums: dict[int, list[float]] = {}
         """By the id of each network that is not saved, what some of its weights summed to at the first look."""
 
     def begin(self, parts: Mapping[str, Any], *, has_resumed: bool) -> None:
         """Call this before any training."""
-        self._known, self._has_resumed, self._audited_parts = None, has_resumed, set()
+        self._known, self._has_resumed, self._audited_parts, self._fresh_parts = None, has_resumed, set(), set()
         if not has_resumed:
             with contextlib.suppress(Exception):  # Some objects have no state before their first use.
-                capture = Rehearsal()
+                capture = _FirstLook()
                 capture.draft(dict(parts))
-                self._known, self._audited_parts = set(_marks(capture)), set(parts)
+                self._known, self._fresh_parts = set(_marks(capture)), set(parts)
 
     def rehearse(self, parts: Mapping[str, Any]) -> list[Warning]:
         """Go through a save without copying or writing anything."""
@@ -64,8 +73,7 @@ class Audit:
         met = {path: value for path, value in capture.met.items() if path[0] in parts}
         known = self._known = self._known or set()
         for path, value in met.items():
-            # A part that is seen for the first time may be fresh or trained, but an optimizer begins without state.
-            if path[0] not in self._audited_parts and (self._has_resumed or not _is_in_optimizer(path, met)):
+            if path[0] not in self._audited_parts and self._may_have_been_fresh(path, met):
                 known.add(_mark(path, value))
         self._audited_parts.update(parts)
         added = {path: value for path, value in met.items() if _mark(path, value) not in known}
@@ -79,6 +87,15 @@ class Audit:
 
     def review_values(self, capture: LenientCapture) -> list[Warning]:
         return self._once("These will not come back from the checkpoint as they are:", capture.stand_ins)
+
+    def _may_have_been_fresh(self, path: Path, met: Mapping[Path, Any]) -> bool:
+        """For what a part has at its first save or rehearsal. An optimizer begins without state."""
+        owners = [kind_of(met.get(path[:length])) for length in range(1, len(path))]
+        if self._has_resumed:
+            return True
+        if "optimizer" in owners:
+            return False
+        return path[0] not in self._fresh_parts or "object" in owners or "engine" in owners
 
     def _left_out(self, capture: Capture, met: Mapping[Path, Any]) -> Iterator[str]:
         settled = set(map(id, [*met.values(), *capture.excluded]))
@@ -113,10 +130,6 @@ def _mark(path: Path, value: Any) -> object:
 
 def _marks(capture: Capture) -> Iterator[object]:
     return itertools.starmap(_mark, capture.met.items())
-
-
-def _is_in_optimizer(path: Path, met: Mapping[Path, Any]) -> bool:
-    return any(kind_of(met.get(path[:length])) == "optimizer" for length in range(1, len(path)))
 
 
 def _remedies(added: Mapping[Path, Any]) -> Iterator[str]:

@@ -12,7 +12,7 @@ import torch
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.format.tree import Array, Entries, Node, Path, State
+from tensorkeep.format.tree import Array, Entries, Node, Path, State, arrays
 from tensorkeep.state import attributes, generators, graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
@@ -176,8 +176,8 @@ class Capture(Encoder):
         saved = dict(zip(node.keys, node.values, strict=True))
         for name, parameter in module.named_parameters():
             stored = saved.get(unwrap(name))
-            if isinstance(stored, Array):
-                self.mark_parameter(stored, is_frozen=not parameter.requires_grad)
+            for array in [stored] if isinstance(stored, Array) else arrays(stored):
+                self.mark_parameter(array, is_frozen=not parameter.requires_grad)
         return State("module", node, settings=bucket_orders(module), frozen=frozen or None)
 
     def _attributes(self, selection: Attributes, attribute_path: tuple[str, ...] | None) -> State:

@@ -58,6 +58,10 @@ def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Pa
     if not (isinstance(entries, Entries) and is_group_of_metrics(module)):
         return node
     metadata = fields(fields(entries.extra).get("_metadata"))
+    for name, child in list(module.named_modules()):
+        # A tracker gains a copy of its metric at each epoch.
+        while isinstance(child, sys.modules["torchmetrics"].MetricTracker) and _key(name, str(len(child))) in metadata:
+            child.increment()
     persistent = module.state_dict().keys()
     restarted = False
     for name, metric in metrics_in(module).items():

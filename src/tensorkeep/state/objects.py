@@ -27,7 +27,7 @@ from tensorkeep.state.plan import (
     is_dense,
     live_identity,
 )
-from tensorkeep.state.schedulers import check_scheduler
+from tensorkeep.state.schedulers import check_scheduler, follow_groups
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import is_expanded
 
@@ -50,6 +50,8 @@ def plan_state_dict(plan: Plan, live: Any, kind: Kind, node: Node, path: Path, m
         raise plan.mismatch(path, ["the saved value is not this optimizer's state"], CHECK_THE_NAME)
     state = merge(current, unwrap(node), path)
     check_scheduler(plan, live, node, state, path)
+    if isinstance(live, torch.optim.lr_scheduler.LRScheduler) and live.optimizer in plan.regrouped:
+        plan.later(functools.partial(follow_groups, live.optimizer, state, current))
     plan.later(
         functools.partial(_load_state_dict, plan, live, current, state), MODULES if kind == "module" else THE_REST
     )

@@ -98,6 +98,8 @@ class Plan:
         """The ids of the parameters to which their module's own loading will give another shape."""
         self.uneven_boxes: dict[object, Box] = {}
         """This rank's box of each live `DTensor` that is split unevenly, by its `shard_identity`."""
+        self.regrouped: list[Any] = []
+        """The optimizers whose groups are not the saved ones, because the model is split over other ranks."""
         self.missing_ok: Collection[str] = ()
         self.trainable: Trainable | None = None
         """The one whose module is being planned."""

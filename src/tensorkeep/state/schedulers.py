@@ -3,6 +3,7 @@
 A scheduler's `load_state_dict` accepts any dict, and silently overwrites the settings that the scheduler was made with.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,17 @@ _SETTINGS = (
     "milestones", "_milestones", "factor", "start_factor", "end_factor", "patience", "cooldown", "threshold", "mode",
 )  # fmt: skip
 """The settings of torch's schedulers. Unlike the rest of their state, these do not change during training."""
+PER_GROUP = frozenset({"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"})
+
+
+def follow_groups(optimizer: Any, saved: dict[str, Any], live: Mapping[str, Any]) -> None:
+    """Fit a saved state to an optimizer that has been restored with other groups. Those have their own rates."""
+    saved.update((name, live[name]) for name in PER_GROUP if name in live)
+    for name, setting in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
+        if name in saved:
+            saved[name] = [copy.deepcopy(group[setting]) for group in optimizer.param_groups]
+    for saved_child, live_child in zip(saved.get("_schedulers") or (), live.get("_schedulers") or (), strict=False):
+        follow_groups(optimizer, saved_child, live_child)
 
 
 def check_scheduler(plan: Plan, scheduler: Any, node: Node, saved: Any, path: Path) -> None:

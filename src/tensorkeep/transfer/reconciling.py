@@ -47,6 +47,10 @@ def repeat_removals(pair: Comparison) -> None:
             annotate.remove(pair.mirror, copy.number)
 
 
+def has_pending_deletions(pair: Comparison) -> bool:
+    return any(_was_deleted(pair.removed_here(copy)) for copy in pair.theirs.values())
+
+
 def pin_left_behind(pair: Comparison) -> list[str]:
     """Keep the work that one side has done in vain. Returns a notice for each checkpoint that it pins."""
     notices = []

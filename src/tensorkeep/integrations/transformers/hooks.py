@@ -57,7 +57,7 @@ class StorageHooks(transformers.Trainer):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         # The Trainer would ask DeepSpeed to load the folder.
         withheld = self._store.source is not None and self.is_deepspeed_enabled
-        prepared = super()._prepare_for_training(
+        prepared = super()._prepare_for_training(  # type: ignore[no-untyped-call]
             max_steps, train_dataloader, None if withheld else resume_from_checkpoint
         )
         if withheld:
@@ -84,7 +84,7 @@ class StorageHooks(transformers.Trainer):
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
         self._store.settle()
-        return super()._finalize_training(*arguments, **options)
+        return super()._finalize_training(*arguments, **options)  # type: ignore[no-untyped-call]
 
     def _load_best_model(self) -> None:
         if not self._store.load_best():

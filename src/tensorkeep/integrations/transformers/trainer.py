@@ -3,9 +3,8 @@
 The class's own methods go on running. The mixin stands before them, and `StorageHooks` between them and `Trainer`.
 """
 
-from typing import cast
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import transformers
 
