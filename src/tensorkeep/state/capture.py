@@ -16,6 +16,8 @@ from tensorkeep.format.tree import Array, Entries, Node, Path, State
 from tensorkeep.state import attributes, generators, graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
+from tensorkeep.state.deepspeed.engine import engine_state, warn_of_unsaved_gradients
+from tensorkeep.state.deepspeed.pieces import deepspeed_obstacle
 from tensorkeep.state.held import Holder, taken_along
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.metrics import add_running_state, is_group_of_metrics
@@ -38,6 +40,8 @@ class Capture(Encoder):
     def __init__(self, *, for_resume: bool = False) -> None:
         super().__init__()
         self.notes_layouts = for_resume
+        self._weights_suffice = not for_resume
+        """Whether a DeepSpeed engine is stored as the plain module that it is to torch, as in a single file."""
         self.watch = "nan"  # A tensor outside any module may be a mask, in which infinity is normal.
         self.names = ParameterNames()
         self._optimizers: list[tuple[State, torch.optim.Optimizer]] = []
@@ -142,6 +146,11 @@ class Capture(Encoder):
         self._inside_live_object, self.watch = outer
 
     def _state_dict(self, live: Any, kind: Kind) -> State:
+        obstacle = deepspeed_obstacle(live, weights_suffice=self._weights_suffice)
+        if obstacle:
+            raise self.refusal(obstacle)
+        if kind == "engine":
+            return self._module(live) if self._weights_suffice else self._engine(live)
         if kind in ("module", "optimizer"):
             self._holders.append((tuple(self.path), live))
         if kind == "module":
@@ -151,6 +160,13 @@ class Capture(Encoder):
             self._optimizers.append((node, live))
             return node
         return State(kind, self.encode(live.state_dict()), settings={"class": class_name(type(live))})
+
+    def _engine(self, engine: Any) -> State:
+        if self.notes_layouts:  # A rehearsal is no save.
+            warn_of_unsaved_gradients(engine, self._path_text())
+        node = State("object", self.encode(engine_state(engine)), settings={"class": class_name(type(engine))})
+        self.met[(*map(str, self.path), "module")] = engine.module  # The audit looks for state that it leaves out.
+        return node
 
     def _module(self, module: torch.nn.Module) -> State:
         self.names.add_module(self._path_text(), module)
@@ -228,6 +244,7 @@ class Rehearsal(Capture):
 
     def __init__(self) -> None:
         super().__init__()
+        self._weights_suffice = False
         self.refusals: list[str] = []
 
     def encode(self, value: Any) -> Node:

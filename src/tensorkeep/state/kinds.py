@@ -20,11 +20,13 @@ import torch
 
 from tensorkeep.state import graph
 from tensorkeep.state.attributes import Attributes, BundleBase
+from tensorkeep.state.deepspeed.internals import is_engine_class
 from tensorkeep.values.classes import describe_class, is_plain_class
 from tensorkeep.values.config import Config
 from tensorkeep.values.encode import has_rule
 
-Kind = Literal["module", "optimizer", "generator", "attributes", "object"]
+Kind = Literal["module", "optimizer", "generator", "attributes", "engine", "object"]
+"""An engine is DeepSpeed's. It is a module to torch, but its state dict lacks most of its state."""
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace, Config)
@@ -32,7 +34,7 @@ NAMESPACES = (argparse.Namespace, types.SimpleNamespace, Config)
 
 def class_kind(cls: type) -> Kind | None:
     if issubclass(cls, torch.nn.Module):
-        return "module"
+        return "engine" if is_engine_class(cls) else "module"
     if issubclass(cls, torch.optim.Optimizer):
         return "optimizer"
     if issubclass(cls, GENERATORS) and not issubclass(cls, random.SystemRandom):

@@ -13,6 +13,7 @@ from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.state.capture import Capture
+from tensorkeep.state.deepspeed.pieces import target_of_load
 from tensorkeep.state.keys import Matching, pair_keys
 from tensorkeep.state.kinds import is_trackable
 from tensorkeep.state.lenient import LenientCapture
@@ -53,6 +54,7 @@ def load_into(
     by_glob = {"*": mismatch} if isinstance(mismatch, str) else dict(mismatch or {})
     matching = Matching(strict, dict(rename or {}), listed(skip), by_glob, match)
     _check_arguments(target, matching)
+    target = target_of_load(target)
     if isinstance(source, Mapping):
         return _load_from_mapping(target, source, part, matching)
 

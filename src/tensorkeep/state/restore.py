@@ -27,6 +27,8 @@ from tensorkeep.state.aliases import AliasCheck
 from tensorkeep.state.attribute_restore import AttributeRestore
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.containers import ContainerRestore, stores_fields
+from tensorkeep.state.deepspeed.engine import plan_engine
+from tensorkeep.state.deepspeed.pieces import plan_piece
 from tensorkeep.state.keys import Matching, live_spellings
 from tensorkeep.state.kinds import Kind, classes_in, is_helper, kind_of
 from tensorkeep.state.metrics import plan_running_state
@@ -129,6 +131,7 @@ class Restore:
 
     def _live_object(self, live: Any, kind: Kind | None, node: Node, path: Path) -> None:
         """`kind` is None for a helper object."""
+        plan_piece(self.plan, live, path)
         if isinstance(node, State) and kind in ("module", "generator") and node.kind != kind:
             raise self.plan.mismatch(path, [f"saved {node.kind} state, live {type(live).__name__}"], CHECK_THE_NAME)
         if kind not in ("attributes", None):
@@ -139,6 +142,8 @@ class Restore:
             self._tracked_module(live, node, path)
         elif kind == "optimizer" and is_standard_state(node):
             self._optimizers.append((live, node, path))
+        elif kind == "engine":
+            plan_engine(self.plan, live, node, path, self.value, self.merge)
         elif kind == "generator":
             plan_generator(self.plan, live, node, path)
         elif isinstance(live, BundleBase):

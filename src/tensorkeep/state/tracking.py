@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.record import is_part_name
 from tensorkeep.state import graph
+from tensorkeep.state.deepspeed.pieces import deepspeed_obstacle
 from tensorkeep.state.kinds import is_helper, is_trackable
 
 
@@ -21,6 +22,7 @@ def check_trackable(parts: Mapping[str, Any]) -> None:
     check_part_names(parts)
     for name, value in parts.items():
         _refuse_state_dicts(name, value)
+        _refuse_deepspeed_obstacles(name, value)
         if not is_trackable(value):
             raise UnsupportedValueError(
                 f"Cannot track {name}: a resume could not change a {type(value).__name__} in place. "
@@ -46,6 +48,15 @@ def _refuse_state_dicts(name: str, part: Any) -> None:
                 f"Cannot track {shown}: it is what state_dict() returned once, which training does not update and "
                 "a resume cannot reach. Track the object itself."
             )
+
+
+def _refuse_deepspeed_obstacles(name: str, part: Any) -> None:
+    """What lies deeper, or is given to DeepSpeed later, is refused by the first resume or save."""
+    search = graph.Search(lambda value: isinstance(value, (dict, list)), max_depth=2, max_items=20, max_values=100)
+    for value, path, _ in graph.walk([part], search):
+        obstacle = deepspeed_obstacle(value)
+        if obstacle:
+            raise UnsupportedValueError(f"Cannot track {'/'.join(map(str, (name, *path)))}: {obstacle}.")
 
 
 def _is_optimizer_or_scheduler_state(value: Any) -> bool:

@@ -1,0 +1,1 @@
+"""A DeepSpeed engine as a live object. Nothing here imports DeepSpeed."""

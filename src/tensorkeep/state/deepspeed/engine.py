@@ -1,0 +1,116 @@
+"""The state of a DeepSpeed engine, and the plan for its restore. Its form is the same for any stage and ranks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tensorkeep.errors import ConfigChanged, StateWarning, bullet_lines, warn
+from tensorkeep.format.tree import Node, Path, State, fields, path_text
+from tensorkeep.state.deepspeed import internals
+from tensorkeep.state.deepspeed.optimizer import REMEDY, OptimizerRestore, named_state
+from tensorkeep.state.deepspeed.weights import EngineWeights
+from tensorkeep.state.optimizers import settings_of
+from tensorkeep.state.plan import CHECK_THE_NAME, Merge, Plan
+
+
+def engine_state(engine: Any) -> dict[str, Any]:
+    """It holds live objects, and views of the engine's tensors. What the engine lacks is None."""
+    weights = EngineWeights(engine, engine.module)
+    optimizer = internals.inner_optimizer(engine)
+    scaler = internals.dynamic_loss_scaler(engine)
+    counters = {name: getattr(engine, name) for name in internals.COUNTERS}
+    if engine.managed_gradient_accumulation():
+        counters["micro_steps"] -= internals.accumulated_batches(engine)
+    return {
+        "module": weights,
+        "optimizer": optimizer and named_state(optimizer, weights),
+        "optimizer_settings": optimizer and settings_of(optimizer),
+        **internals.stateful_objects(engine),
+        "loss_scale": scaler and {name: getattr(scaler, name) for name in internals.LOSS_SCALE_FIELDS},
+        "counters": counters,
+        "gradient_accumulation_steps": engine.gradient_accumulation_steps(),
+    }
+
+
+def warn_of_unsaved_gradients(engine: Any, place: str) -> None:
+    if internals.accumulated_batches(engine):
+        warn(
+            StateWarning(
+                f"{place} is saved between two updates, and its accumulated gradients are left out. A resume begins "
+                "that update anew. For an exact one, run all micro-batches of an update within one step of the run."
+            )
+        )
+
+
+def plan_engine(plan: Plan, engine: Any, node: Node, path: Path, restore: Callable[..., Any], merge: Merge) -> None:
+    """`restore` is `Restore.value`, which plans the live objects that the engine holds."""
+    if internals.accumulated_batches(engine):
+        lines = ["the live engine has accumulated gradients, which would be added to the restored weights"]
+        raise plan.mismatch(path, lines, "Finish its update first.")
+    weights = EngineWeights(engine, engine.module)
+    if isinstance(node, State) and node.kind == "module":
+        # Earlier versions stored an engine as a module, and knew its parameters by the engine's names for them.
+        plan.names.add_module("/".join(path), engine)
+        restore(weights, node, path)
+        message = f"{path_text(path)} was saved as weights alone, without the engine's optimizer and counters."
+        plan.warnings.append(StateWarning(message))
+        return
+    stored = fields(node)
+    if not {"module", "counters"} <= stored.keys():
+        raise plan.mismatch(path, ["the saved value is not the state of a DeepSpeed engine"], CHECK_THE_NAME)
+    restore(weights, stored["module"], (*path, "module"))
+
+    optimizer = internals.inner_optimizer(engine)
+    if _both_have(plan, optimizer, stored, "optimizer", path):
+        _check_settings(plan, optimizer, plan.decoder.load(stored["optimizer_settings"]), (*path, "optimizer"))
+        OptimizerRestore(plan, merge, weights, stored["module"], (*path, "optimizer")).prepare(stored["optimizer"])
+    for name, live in internals.stateful_objects(engine).items():
+        if _both_have(plan, live, stored, name, path):
+            restore(live, stored[name], (*path, name))
+    scaler = internals.dynamic_loss_scaler(engine)
+    if _both_have(plan, scaler, stored, "loss_scale", path):
+        plan.later(functools.partial(_set_attributes, scaler, plan.decoder.load(stored["loss_scale"])))
+    plan.later(functools.partial(_set_attributes, engine, _read_counters(plan, engine, stored)))
+
+
+def _both_have(plan: Plan, live: Any, stored: dict[str, Node], name: str, path: Path) -> bool:
+    """Warns if only one of the checkpoint and the live engine has this."""
+    is_saved = stored.get(name) is not None
+    if is_saved and live is None:
+        plan.warnings.append(StateWarning(f"{path_text(path)} has no {name}, so the saved one is not used."))
+    if not is_saved and live is not None:
+        plan.warnings.append(
+            StateWarning(f"{path_text(path)} was saved with no {name}, so the live one starts afresh.")
+        )
+    return is_saved and live is not None
+
+
+def _check_settings(plan: Plan, optimizer: Any, saved: dict[str, str], path: Path) -> None:
+    live = settings_of(optimizer)
+    if saved["class"] != live["class"]:
+        raise plan.mismatch(path, [f"saved {saved['class']}, live {live['class']}"], REMEDY)
+    changed = [f"{name}: saved {saved[name]}, now {now}" for name, now in live.items() if saved.get(name, now) != now]
+    if changed:
+        plan.warnings.append(
+            ConfigChanged(
+                f"{path_text(path)} was made otherwise than in {plan.contents.place}:{bullet_lines(changed)}\n"
+                "The saved values are in force. To change one, set it after resume(), in the scheduler too."
+            )
+        )
+
+
+def _read_counters(plan: Plan, engine: Any, stored: dict[str, Node]) -> dict[str, int]:
+    counters: dict[str, int] = plan.decoder.load(stored["counters"])
+    saved_length, length = (
+        plan.decoder.load(stored["gradient_accumulation_steps"]),
+        engine.gradient_accumulation_steps(),
+    )
+    if saved_length != length:
+        # The engine updates whenever its length of an update divides this count.
+        counters["micro_steps"] = counters["micro_steps"] // saved_length * length
+    return {name: counters[name] for name in internals.COUNTERS}
+
+
+def _set_attributes(target: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(target, name, value)
