@@ -118,6 +118,22 @@ def _old_files():
 _old_files()
 """,
     "distributed.md": "dataset = loader.dataset",
+    "deepspeed.md": f"""
+def _one_rank():
+    import sys
+
+    import torch
+
+    sys.path.append({str(ROOT / "tests")!r})
+    import zero
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    zero.start()
+
+
+_one_rank()
+batch = next(iter(loader))
+""",
     "remote.md": "",
     "accelerate.md": "",
     "lightning.md": """
