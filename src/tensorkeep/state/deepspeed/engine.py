@@ -87,8 +87,9 @@ def _both_have(plan: Plan, live: Any, stored: dict[str, Node], name: str, path: 
 
 def _check_settings(plan: Plan, optimizer: Any, saved: dict[str, str], path: Path) -> None:
     live = settings_of(optimizer)
-    if saved["class"] != live["class"]:
-        raise plan.mismatch(path, [f"saved {saved['class']}, live {live['class']}"], REMEDY)
+    saved_class, live_class = saved.pop("class"), live.pop("class")
+    if saved_class != live_class and {saved_class, live_class} != internals.ADAM_CLASSES:
+        raise plan.mismatch(path, [f"saved {saved_class}, live {live_class}"], REMEDY)
     changed = [f"{name}: saved {saved[name]}, now {now}" for name, now in live.items() if saved.get(name, now) != now]
     if changed:
         plan.warnings.append(

@@ -15,6 +15,8 @@ from tensorkeep.state.deepspeed.masters import Master, Slot, slot_in
 
 COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+ADAM_CLASSES = {"FusedAdam", "DeepSpeedCPUAdam"}
+"""A config that asks for Adam gets the second with offloading, and the first without. Their state is the same."""
 
 # DeepSpeed wraps the optimizer in one of these classes. Their subclasses keep their state in other places.
 _ZERO_1_AND_2 = "DeepSpeedZeroOptimizer"
