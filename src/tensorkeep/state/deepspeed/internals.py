@@ -60,7 +60,7 @@ def is_partitioned(parameter: torch.Tensor) -> bool:
 
 
 def is_under_zero(parameter: torch.Tensor) -> bool:
-    """Whether ZeRO has this parameter's data, or some of its master on this rank. `engine.destroy()` ends the latter."""
+    """Whether ZeRO has taken this parameter's data, or keeps some of its master on this rank."""
     return is_partitioned(parameter) or getattr(parameter, "_hp_mapping", None) is not None
 
 

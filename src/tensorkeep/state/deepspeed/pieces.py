@@ -78,10 +78,12 @@ def _engines_that_hold(module: torch.nn.Module) -> list[Any]:
 
 def plan_piece(plan: Plan, live: Any, path: Path) -> None:
     """Call this for each live object of a restore, since any may belong to an engine."""
+    if internals.engine_class() is None or isinstance(live, EngineWeights):
+        return
     obstacle = deepspeed_obstacle(live)
     if obstacle:
         raise UnsupportedValueError(f"Cannot restore {path_text(path)}: {obstacle}.")
-    if kind_of(live) == "module" and not isinstance(live, EngineWeights):
+    if kind_of(live) == "module" and any(parameter.itemsize == 2 for parameter in live.parameters()):
         for engine in _engines_that_hold(live):
             plan.later(functools.partial(_update_masters, engine, live), OPTIMIZERS)
 

@@ -21,6 +21,9 @@ class EngineWeights(torch.nn.Module):
     because the model's own tensor is only a rounded copy, which the next step overwrites.
     """
 
+    engine: Any
+    module: torch.nn.Module
+
     def __init__(self, engine: Any, module: torch.nn.Module) -> None:
         super().__init__()
         # These must not become children, or torch's methods would go on into them.
@@ -30,9 +33,6 @@ class EngineWeights(torch.nn.Module):
         self._shares = self._find_shares()
         # As a method it would count as a model's own loading code, which a restore tries out on a deep copy.
         vars(self)["_load_from_state_dict"] = self._take
-
-    engine: Any
-    module: torch.nn.Module
 
     def parameter_names(self) -> dict[int, str]:
         """By each parameter's id, the first key under which it is stored."""
@@ -98,7 +98,7 @@ def _state_with_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _fill_share(share: torch.Tensor | FlatShard, value: torch.Tensor | FlatShard) -> None:
-    """A value that could not be read in place, such as a NumPy array, arrives as a whole tensor."""
+    """A value that could not be read in place, such as a tensor subclass, arrives as a whole tensor."""
     if value is share:
         return
     assert isinstance(value, torch.Tensor)
