@@ -146,22 +146,26 @@ def resume_every_case(rank, folder):
             resume(f"{folder}/{name}", engine=second)
             assert_equal(facts(second), saved)
             train(first, 3), train(second, 3)
-            assert_equal(facts(second), facts(first))
+            facts_after, facts_unbroken = facts(second), facts(first)
             assert_equal(model_weights(second), model_weights(first))
             assert progress(second) == progress(first)
             assert second.skipped_steps == first.fp16_enabled()
-    print("resumed", len(CASES))
+        if rank == 0:
+            torch.save([facts_after, facts_unbroken], f"{folder}/{name}-later.pt")
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A folder with a run of two ranks for each case, and beside it the `facts` at the save."""
+    """A folder with a run of two ranks for each case, and beside it the `facts` at the save and after it."""
     folder = tmp_path_factory.mktemp("deepspeed")
-    return folder, on_ranks(2, resume_every_case, folder)
+    on_ranks(2, resume_every_case, folder)
+    return folder
 
 
-def test_every_stage_and_precision_resumes_bit_for_bit(saved):
-    assert saved[1].count(f"resumed {len(CASES)}") == 2
+@pytest.mark.parametrize("name", CASES)
+def test_training_goes_on_bit_for_bit(saved, name):
+    resumed, unbroken = torch.load(saved / f"{name}-later.pt")
+    assert_equal(resumed, unbroken)
 
 
 def form(value):
@@ -172,18 +176,16 @@ def form(value):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_checkpoint_has_whole_tensors_by_name(saved, name):
-    folder, _ = saved
-    stored, expected = tensorkeep.load(folder / name)["engine"], torch.load(folder / f"{name}.pt")
+    stored, expected = tensorkeep.load(saved / name)["engine"], torch.load(saved / f"{name}.pt")
     assert_equal(dict(stored["module"]), expected["weights"])
     assert stored["module"]["head.weight"] is stored["module"]["words.weight"]
     for key in ("exp_avg", "exp_avg_sq"):
         assert_equal({name: state[key] for name, state in stored["optimizer"]["state"].items()}, expected[key])
-    without_zero = tensorkeep.load(folder / f"0-{CASES[name].get('precision', 'fp32')}")["engine"]
+    without_zero = tensorkeep.load(saved / f"0-{CASES[name].get('precision', 'fp32')}")["engine"]
     assert form(stored) == form(without_zero)
 
 
 def test_weights_come_out_without_deepspeed(saved, tmp_path):
-    folder, _ = saved
     code = """
         import sys, tensorkeep, torch
         run, out = sys.argv[1:]
@@ -194,8 +196,8 @@ def test_weights_come_out_without_deepspeed(saved, tmp_path):
         torch.save(layer.weight.detach(), f"{out}/layer.pt")
         assert "deepspeed" not in sys.modules
     """
-    run_python(code, folder / "3-bf16", tmp_path)
-    weights = torch.load(folder / "3-bf16.pt")["weights"]
+    run_python(code, saved / "3-bf16", tmp_path)
+    weights = torch.load(saved / "3-bf16.pt")["weights"]
     del weights["_extra_state"]
     for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
         exported = load_file(tmp_path / f"{name}.safetensors")
@@ -228,7 +230,7 @@ def reshard(rank, folder):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_other_ranks_and_stages_get_equal_values(saved, count):
-    on_ranks(count, reshard, saved[0])
+    on_ranks(count, reshard, saved)
 
 
 def load_weights(folder):
@@ -398,4 +400,4 @@ def use_in_other_ways(rank, folder):
 
 
 def test_loads_rollbacks_and_refusals(saved):
-    on_ranks(2, use_in_other_ways, saved[0])
+    on_ranks(2, use_in_other_ways, saved)
