@@ -21,6 +21,7 @@ import torch
 from tensorkeep.state import graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.deepspeed.internals import is_engine_class
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.values.classes import describe_class, is_plain_class
 from tensorkeep.values.config import Config
 from tensorkeep.values.encode import has_rule
@@ -35,6 +36,8 @@ NAMESPACES = (argparse.Namespace, types.SimpleNamespace, Config)
 def class_kind(cls: type) -> Kind | None:
     if issubclass(cls, torch.nn.Module):
         return "engine" if is_engine_class(cls) else "module"
+    if issubclass(cls, Trainable):
+        return "object"
     if issubclass(cls, torch.optim.Optimizer):
         return "optimizer"
     if issubclass(cls, GENERATORS) and not issubclass(cls, random.SystemRandom):
