@@ -4,14 +4,14 @@ import re
 import struct
 import threading
 import zipfile
-import zlib
 from typing import IO
 
-from tensorkeep.blocks.payload import Bytes, windows
+from tensorkeep.blocks.payload import Bytes
 from tensorkeep.errors import DamagedError
 from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.lazy import Materialized
 from tensorkeep.foreign.limits import STRUCTURE_ALLOWANCE, TENSOR_ALLOWANCE, check_inflation
+from tensorkeep.foreign.ranged_crc import RangedCrc, crc_of
 from tensorkeep.foreign.regions import Stream, Window, check_range
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -19,9 +19,9 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 class Archive:
-    def __init__(self, data: Bytes, place: str, size_on_disk: int) -> None:
+    def __init__(self, data: Bytes, place: str, size_on_disk: int, in_ranges: bool = False) -> None:
         """`size_on_disk` is that of the outermost file, so that packing an archive again does not raise its limits."""
-        self._data, self.place = data, place
+        self._data, self.place, self._in_ranges = data, place, in_ranges
         self._packed_size = min(len(data), size_on_disk)
         try:
             self._zip = zipfile.ZipFile(Stream(data))
@@ -71,7 +71,7 @@ class Archive:
             raise DamagedError(f"{self.place} is damaged: it lacks its member {name}")
         info = self._members[name]
         if info.compress_type == zipfile.ZIP_STORED:
-            return _UncompressedMember(self._data, info, self.place)
+            return _UncompressedMember(self._data, info, self.place, self._in_ranges)
         return Materialized(info.file_size, lambda: self._inflate(info))
 
     def _inflate(self, info: zipfile.ZipInfo) -> memoryview:
@@ -83,12 +83,13 @@ class Archive:
 
 
 class _UncompressedMember:
-    """No byte is handed out before the whole member has matched its CRC."""
+    """No byte is handed out before the whole member has matched its CRC, unless it is read in ranges."""
 
-    def __init__(self, data: Bytes, info: zipfile.ZipInfo, place: str) -> None:
+    def __init__(self, data: Bytes, info: zipfile.ZipInfo, place: str, in_ranges: bool) -> None:
         check_range(data, info.header_offset, info.file_size)
-        self._data, self._info, self._place = data, info, place
+        self._data, self._info, self._place, self._in_ranges = data, info, place, in_ranges
         self._window: Window | None = None
+        self._ranged_crc: RangedCrc | None = None
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -97,24 +98,31 @@ class _UncompressedMember:
     def __getitem__(self, span: slice, /) -> memoryview:
         with self._lock:
             if self._window is None:
-                self._window = self._verified_window()
-        return self._window[span]
+                self._window = self._open()
+        piece = self._window[span]
+        if self._ranged_crc:
+            start, _, _ = span.indices(len(self))
+            crc = self._ranged_crc.add(start, piece)
+            if crc is not None and crc != self._info.CRC:
+                raise self._damage()
+        return piece
 
-    def _verified_window(self) -> Window:
+    def _open(self) -> Window:
         info = self._info
         with reading(self._place):
             header = Window(self._data, info.header_offset, _LOCAL_HEADER.size)
             signature, name_length, extra_length = _LOCAL_HEADER.unpack(header[:])
             start = info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
             window = Window(self._data, start, info.file_size)
-        crc_differs = hasattr(info, "CRC") and _crc32(window) != info.CRC
-        if signature != b"PK\x03\x04" or crc_differs:
-            raise DamagedError(f"{self._place} is damaged: its member {info.filename} does not match its CRC")
+        if signature != b"PK\x03\x04":
+            raise self._damage()
+        if not hasattr(info, "CRC"):
+            return window
+        if self._in_ranges:
+            self._ranged_crc = RangedCrc(window)
+        elif crc_of(window, 0, len(window)) != info.CRC:
+            raise self._damage()
         return window
 
-
-def _crc32(data: Bytes) -> int:
-    crc = 0
-    for chunk in windows(data):
-        crc = zlib.crc32(chunk, crc)
-    return crc
+    def _damage(self) -> DamagedError:
+        return DamagedError(f"{self._place} is damaged: its member {self._info.filename} does not match its CRC")

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorkeep.blocks.payload import Bytes
+from tensorkeep.errors import DamagedError
 from tensorkeep.foreign.failures import Malformed, Unsupported, reading
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.formats import read_file
-from tensorkeep.foreign.lazy import Lazy, Materialized, checked_shape
+from tensorkeep.foreign.lazy import Lazy, checked_shape
 from tensorkeep.foreign.open_file import FileValue, OpenFile
 from tensorkeep.foreign.regions import Window
-from tensorkeep.format.boxes import overlap, slices, volume, whole
+from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
 from tensorkeep.tensors.memory import dtype_name
 
 METADATA_FILE = ".metadata"
@@ -28,7 +30,7 @@ class _Chunk(NamedTuple):
     place: str
 
     def read(self) -> FileValue:
-        return read_file(self.data, self.place)
+        return read_file(self.data, self.place, in_ranges=True)
 
 
 _Chunks = dict[tuple[str, tuple[int, ...] | None], _Chunk]
@@ -40,6 +42,11 @@ class _Container(dict[Any, Any]):
 
 
 def read_distributed(folder: Folder) -> FileValue:
+    if not folder.is_file(METADATA_FILE):
+        raise DamagedError(
+            f"{folder.place(METADATA_FILE)} is missing, and the shards cannot be put together without it. "
+            "Either the save did not finish, or a copy left out this hidden file."
+        )
     with reading(folder.place(METADATA_FILE)):
         metadata = read_file(memoryview(folder.text(METADATA_FILE)), folder.place(METADATA_FILE)).value
         chunks = _find_chunks(folder, metadata)
@@ -49,8 +56,9 @@ def read_distributed(folder: Folder) -> FileValue:
             if "chunks" in entry.fields:
                 value = _tensor(entry, name, chunks, folder.label)
             else:
-                value, chunk_files = chunks[name, None].read()
-                files += chunk_files
+                read = chunks[name, None].read()
+                value = read.value
+                files += read.files
             path = (metadata.planner_data or {}).get(name, (name,))
             _insert(state, path, value)
         return FileValue({key: _restore_containers(value) for key, value in state.items()}, files)
@@ -98,13 +106,45 @@ def _tensor(entry: Any, name: str, chunks: _Chunks, place: str) -> Lazy:
     pieces = [((offsets, sizes), chunks[name, offsets]) for offsets, sizes in boxes]
     if any(len(chunk.data) < volume(box) * dtype.itemsize for box, chunk in pieces):
         raise Malformed(f"{name} is larger than its data")
+    return Lazy(dtype_name(dtype), shape, _Assembled(shape, dtype.itemsize, pieces, place))
 
-    def assemble() -> memoryview:
-        with reading(place):
-            array = np.empty(shape, f"V{dtype.itemsize}")
-            for box, chunk in pieces:
-                _, sizes = box
-                array[slices(box, whole(shape))] = np.frombuffer(chunk.read().value.data[:], array.dtype).reshape(sizes)
-            return array.reshape(-1).view(np.uint8).data
 
-    return Lazy(dtype_name(dtype), shape, Materialized(math.prod(shape) * dtype.itemsize, assemble))
+class _Assembled:
+    """The bytes of a tensor. Reading a range of them reads only that range of its chunks."""
+
+    def __init__(self, shape: tuple[int, ...], width: int, pieces: list[tuple[Box, _Chunk]], place: str) -> None:
+        # With the bytes of an element as one more dimension, any range of bytes is a few boxes.
+        self._whole = whole((*shape, width))
+        self._chunks = {((*offsets, 0), (*sizes, width)): chunk for (offsets, sizes), chunk in pieces}
+        self._opened: dict[Box, Bytes] = {}
+        self._place = place
+
+    def __len__(self) -> int:
+        return volume(self._whole)
+
+    def __getitem__(self, span: slice, /) -> memoryview:
+        start, stop, _ = span.indices(len(self))
+        result = np.empty(max(0, stop - start), np.uint8)
+        done = 0
+        with reading(self._place):
+            for wanted in cover(self._whole, start, stop):
+                self._fill(result[done : done + volume(wanted)].reshape(wanted[1]), wanted)
+                done += volume(wanted)
+        return result.data
+
+    def _fill(self, target: np.ndarray[Any, Any], wanted: Box) -> None:
+        """The wanted box is one range of the tensor, so what a chunk has of it is one range of that chunk."""
+        for box in self._chunks:
+            shared = overlap(wanted, box)
+            if shared:
+                first, last = extent(shared, box)
+                target[slices(shared, wanted)] = np.frombuffer(self._data(box)[first:last], np.uint8).reshape(shared[1])
+
+    def _data(self, box: Box) -> Bytes:
+        if box not in self._opened:
+            chunk = self._chunks[box]
+            data = chunk.read().value.data
+            if len(data) != volume(box):
+                raise Malformed(f"a chunk in {chunk.place} has {len(data):,} bytes of {volume(box):,}")
+            self._opened.setdefault(box, data)  # Threads must share one, since it adds up the CRC of what they read.
+        return self._opened[box]

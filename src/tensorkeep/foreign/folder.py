@@ -20,6 +20,7 @@ from tensorkeep.values.decode import Decoder
 
 MAX_TEXT_BYTES = 1 << 28
 _SHARD_INDEX = re.compile(rb'(\xef\xbb\xbf)?\s*\{.*"weight_map"', re.DOTALL)
+_NO_SUBFOLDER = re.compile(r"\..*|.*\.(json|safetensors|bin|distcp|txt|md|py)")
 
 
 class Folder:
@@ -39,6 +40,19 @@ class Folder:
 
     def names(self) -> list[str]:
         return sorted(self.storage.names(self._prefix))
+
+    def subfolders(self) -> list[str]:
+        """Return the folders inside that may be listed, which `lost+found` may not."""
+        # Going by the name first spares an object store a request for each file.
+        candidates = [name for name in self.names() if not _NO_SUBFOLDER.fullmatch(name)]
+        return [name for name in candidates if self.is_folder(name) and self._may_list(name)]
+
+    def _may_list(self, name: str) -> bool:
+        try:
+            self.storage.names(self.path(name))
+        except PermissionError:
+            return False
+        return True
 
     def inside(self, name: str) -> "Folder":
         return Folder(self.storage, self.path(name), self.place(name))
@@ -77,7 +91,7 @@ class Folder:
     def is_gzipped_checkpoint(self, name: str) -> bool:
         return self.is_file(name) and is_gzipped_checkpoint(self.data(name), self.place(name))
 
-    def read(self, name: str) -> FileValue:
+    def read(self, name: str, *, in_ranges: bool = False) -> FileValue:
         """Read a checkpoint file of any format, ours included, to a value with lazy tensors."""
         with reading(self.place(name)):
             data = self.data(name)
@@ -86,10 +100,11 @@ class Folder:
                 return FileValue(_LazyDecoder(contents).load(contents.tree))
             if _is_shard_index(data):
                 return self._read_shards(name)
-            return self._read_foreign(name, data)
+            return self._read_foreign(name, data, in_ranges)
 
-    def _read_foreign(self, name: str, data: Bytes) -> FileValue:
-        return read_file(data, self.place(name), posixpath.join(self.storage.identity, self.path(name)))
+    def _read_foreign(self, name: str, data: Bytes, in_ranges: bool = False) -> FileValue:
+        location = posixpath.join(self.storage.identity, self.path(name))
+        return read_file(data, self.place(name), location, in_ranges=in_ranges)
 
     def _read_shards(self, index: str) -> FileValue:
         weight_map = self.json(index)["weight_map"]

@@ -60,9 +60,9 @@ def _format_of(start: bytes) -> str | None:
     return "old pickle" if _OLD_PICKLE.match(start) else None
 
 
-def read_file(data: Bytes, place: str, location: str = "") -> FileValue:
+def read_file(data: Bytes, place: str, location: str = "", *, in_ranges: bool = False) -> FileValue:
     """Read a file of any known format."""
-    file = OpenFile(place, len(data), _read_any_format, location)
+    file = OpenFile(place, len(data), _read_any_format, location, in_ranges)
     with reading(place):
         if gzipped.is_gzipped(data):
             data = _unpacked(data, place)
@@ -101,7 +101,7 @@ def _read_any_format(data: Bytes, place: str, file: OpenFile) -> Any:
         check_inflation(len(data), file.size, _allowance(format_name))
         match format_name:
             case "zip":
-                return _read_archive(Archive(data, place, file.size), file)
+                return _read_archive(Archive(data, place, file.size, file.in_ranges), file)
             case "safetensors":
                 return array_files.read_safetensors(data, place, file)
             case "npy":

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.errors import StateWarning, choices, format_size
+from tensorkeep.errors import StateWarning, choices, format_size, warn
 from tensorkeep.foreign.lazy import ForeignEncoder
 from tensorkeep.foreign.open_file import FileValue, OpenFile
 
@@ -24,6 +24,11 @@ class Omission(NamedTuple):
         return StateWarning(
             f"The result leaves out {self.describe()}. If you need that, load the file with the tool that wrote it."
         )
+
+
+def warn_of_left_out(read: FileValue) -> None:
+    for what in read.left_out:
+        warn(StateWarning(f"The result leaves out {what}."))
 
 
 def draft_with_omissions(read: FileValue) -> tuple[Draft, list[Omission]]:

@@ -21,6 +21,8 @@ class OpenFile:
     read_any_format: Callable[[Bytes, str, "OpenFile"], Any]
     location: str = ""
     """Its absolute path or URL, if it has one to itself."""
+    in_ranges: bool = False
+    """It is one rank's file, of which a reader may want little. A CRC is checked once most of its data is read."""
     storages: dict[TorchStorage, Callable[[], str]] = field(default_factory=dict)
     """All the tensor data in the file, whether or not it reaches the value. Each function finds a name for it."""
     needs_its_code: bool = False
@@ -46,3 +48,5 @@ class FileValue(NamedTuple):
 
     value: Any
     files: Sequence[OpenFile] = ()
+    left_out: Sequence[str] = ()
+    """What the reader knows to be missing from the value. Each follows the words "The result leaves out"."""

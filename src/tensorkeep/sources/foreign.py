@@ -19,7 +19,8 @@ from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout
 from tensorkeep.foreign.layouts.latest_and_best import BEST_PIN
 from tensorkeep.foreign.layouts.survey import survey_file, survey_folder
-from tensorkeep.foreign.omissions import Omission, draft_with_omissions
+from tensorkeep.foreign.layouts.unread import holding_weights
+from tensorkeep.foreign.omissions import Omission, draft_with_omissions, warn_of_left_out
 from tensorkeep.foreign.open_file import FileValue
 from tensorkeep.format.names import RECORDS
 from tensorkeep.format.pointer import RUN_NAME
@@ -52,6 +53,7 @@ class InForeign(Opened):
         draft, omissions = self._encoded
         for omission in omissions:
             warn(omission.warning())
+        warn_of_left_out(self._read)
         return DraftContents(draft, self.source)
 
     def unread(self) -> dict[str, str]:
@@ -89,7 +91,7 @@ def survey(location: str) -> Layout:
         layout = survey_file(Folder(storage, label=location.removesuffix(name)), name)
     if layout is None:
         finding = "holds no checkpoint" if stat else "does not exist"
-        raise NotFoundError(f"{location} {finding}.{_suggest_runs(location)}")
+        raise NotFoundError(f"{location} {finding}.{_suggest_inside(location)}")
     if not layout.checkpoints:
         raise layout.failure(f"{location} holds no checkpoint that can be read")
     run = f"{location}/{RUN_NAME}"
@@ -98,10 +100,14 @@ def survey(location: str) -> Layout:
     return layout
 
 
-def _suggest_runs(location: str) -> str:
+def _suggest_inside(location: str) -> str:
     storage = open_storage(location)
     runs = [name for name in sorted(storage.names(""))[:100] if storage.stat(f"{name}/{RECORDS}")]
-    return f" Name one of the runs in it: {choices(runs)}." if runs else ""
+    if runs:
+        return f" Name one of the runs in it: {choices(runs)}."
+    folder = Folder(storage)
+    weights = holding_weights(folder, folder.names()[:100])
+    return f" There are weights in {choices(weights)}. Name one of those." if weights else ""
 
 
 def all_foreign(location: str, layout: Layout) -> list[InForeign]:
@@ -118,7 +124,7 @@ def open_foreign(location: str, at: str | None) -> InForeign:
     if not matches:
         names = [name for opened in checkpoints for name in (opened.step, opened.found.pin) if name is not None]
         raise NotFoundError(f"{location} has no checkpoint {at!r}. It has: {choices(['latest', *names])}.")
-    chosen = matches[-1]
+    chosen = next((opened for opened in matches if opened.found is layout.latest), matches[-1])
     if layout.problems:
         warn(FallbackWarning(f"Using {chosen.found.place}, and passing over:{layout.problem_lines()}"))
     return chosen

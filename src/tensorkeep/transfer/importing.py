@@ -14,7 +14,7 @@ from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.layouts.components import is_old_config
 from tensorkeep.foreign.layouts.found import Found, Layout, is_state_dict
 from tensorkeep.foreign.lazy import foreign_draft
-from tensorkeep.foreign.omissions import draft_with_omissions
+from tensorkeep.foreign.omissions import draft_with_omissions, warn_of_left_out
 from tensorkeep.foreign.open_file import FileValue
 from tensorkeep.format.record import ABOUT_PART, HISTORY_PART, Origin, Policy, Record, is_part_name, store_metrics
 from tensorkeep.format.seal import hexdigest
@@ -106,8 +106,10 @@ def _draft(
 ) -> tuple[Draft, str]:
     """The draft, and an id that depends on its content, so that a second import knows it again."""
     with reading(found.place):
-        value, files = found.read(problems)
-        draft, omissions = draft_with_omissions(FileValue(_as_parts(value), files))
+        read = found.read(problems)
+        draft, omissions = draft_with_omissions(FileValue(_as_parts(read.value), read.files))
+        warn_of_left_out(read)
+        not_carried += read.left_out
         for omission in omissions:
             warn(omission.warning())
             not_carried.append(omission.describe())

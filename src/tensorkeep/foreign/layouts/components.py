@@ -28,8 +28,8 @@ def read_components(folder: Folder) -> Layout | None:
 
 
 def _read_component(folder: Folder, name: str) -> FileValue:
-    state, files = folder.read(name)
-    return FileValue(as_tensors(state), files)
+    read = folder.read(name)
+    return FileValue(as_tensors(read.value), read.files)
 
 
 def _read_config(folder: Folder) -> Any:

@@ -50,6 +50,8 @@ class Found:
     """The values logged up to this checkpoint, by step. Only layouts that store them in each checkpoint fill it."""
     array_scores: set[str] = field(default_factory=set)
     """The names of its scores that are arrays, and so cannot be metrics."""
+    left_out: list[str] = field(default_factory=list)
+    """What lies beside the pieces and is not read, in the form of `FileValue.left_out`."""
 
     def read(self, problems: list[CheckpointError] | None = None) -> FileValue:
         """Read the pieces and put them together.
@@ -57,9 +59,11 @@ class Found:
         If `problems` is given, any unreadable piece but the first is noted there and left out.
         """
         if len(self.pieces) == 1 and self.pieces[0].part is None:
-            return self.pieces[0].read()
+            read = self.pieces[0].read()
+            return read._replace(left_out=[*self.left_out, *read.left_out])
         parts: dict[str, Any] = {}
         files: list[OpenFile] = []
+        left_out = list(self.left_out)
         for piece in self.pieces:
             try:
                 read = piece.read()
@@ -70,7 +74,8 @@ class Found:
             else:
                 parts.update({piece.part: read.value} if piece.part else read.value)
                 files += read.files
-        return FileValue(parts, files)
+                left_out += read.left_out
+        return FileValue(parts, files, left_out)
 
 
 @dataclass
@@ -87,6 +92,8 @@ class Layout:
     """Files that are no part of the layout."""
     array_scores: set[str] = field(default_factory=set)
     """The names of the scores that are arrays, and so have no curve."""
+    latest: Found | None = None
+    """The checkpoint that the folder names as its latest, which need not be the last."""
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -111,6 +118,11 @@ class Layout:
         is_unsupported = self.problems and all(isinstance(error, UnsupportedFileError) for error in self.problems)
         error_class = UnsupportedFileError if is_unsupported else DamagedError
         return error_class(f"{finding}:{self.problem_lines()}")
+
+
+def unreadable(error: CheckpointError) -> str:
+    """Word an error for `left_out`."""
+    return f"what cannot be read: {str(error).removesuffix('.')}"
 
 
 def is_state_dict(value: Any) -> bool:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.components import read_components
+from tensorkeep.foreign.layouts.deepspeed_tags import read_only_tag
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece, as_step, is_state_dict
 from tensorkeep.foreign.layouts.model_folders import read_model_folder
 from tensorkeep.foreign.open_file import FileValue
@@ -20,6 +21,8 @@ _NAMED_EPOCH = re.compile(r"(?i)epoch[-_=]?([0-9]{1,15})")
 _NUMBER_WITH_LABEL = re.compile(r"(?i)[-_=.]*(step|iter|epoch)?[-_=]?[0-9]+")
 _TRAIN_STATE = "train_state_"
 """UNITER keeps the step and the optimizer in a file with this prefix, beside the model of the same step."""
+_GENERATORS = re.compile(r"(rng_state|random_states)_[0-9]+\.\w+")
+"""The Trainer and Accelerate number these files by rank. Alone, they are no checkpoints."""
 
 
 def read_numbered(folder: Folder) -> Layout | None:
@@ -27,6 +30,8 @@ def read_numbered(folder: Folder) -> Layout | None:
     subfolders = _numbered_subfolders(folder, names)
     files = [name for name in names if _is_checkpoint_file(folder, name)]
     files += _gzipped_files(folder, names, files, has_subfolders=bool(subfolders))
+    if all(_GENERATORS.fullmatch(name) for name in files if _INTEGER.search(name)):
+        files = [name for name in files if not _GENERATORS.fullmatch(name)]
     numbered = [*subfolders, *(name for name in files if _INTEGER.search(name))]
     by_step = _group_by_step(numbered)
     if not by_step and not any(name.startswith(_TRAIN_STATE) for name in files):
@@ -47,11 +52,17 @@ def _numbered_subfolders(folder: Folder, names: list[str]) -> dict[str, Layout]:
     subfolders = {}
     for name in names:
         if _INTEGER.search(name) and folder.is_folder(name):
-            model = read_model_folder(folder.inside(name))
-            inner = Layout([model]) if model else read_components(folder.inside(name))
+            inner = _read_subfolder(folder.inside(name))
             if inner is not None:
                 subfolders[name] = inner
     return subfolders
+
+
+def _read_subfolder(folder: Folder) -> Layout | None:
+    model = read_model_folder(folder)
+    if model:
+        return Layout([model])
+    return read_components(folder) or read_only_tag(folder)
 
 
 def _gzipped_files(folder: Folder, names: list[str], files: list[str], *, has_subfolders: bool) -> list[str]:
@@ -189,7 +200,7 @@ def _read_as_parts(folder: Folder, name: str) -> FileValue:
 
 
 def _read_train_state(folder: Folder, name: str) -> FileValue:
-    state, files = folder.read(name)
-    if not isinstance(state, dict):
+    read = folder.read(name)
+    if not isinstance(read.value, dict):
         raise CheckpointError(f"{folder.place(name)} is no dict of a step and an optimizer.")
-    return FileValue({part: value for part, value in state.items() if part != "step"}, files)
+    return FileValue({part: value for part, value in read.value.items() if part != "step"}, read.files)

@@ -4,13 +4,17 @@ from tensorkeep.errors import NotFoundError, choices
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.agent import read_agent, read_agent_folder
 from tensorkeep.foreign.layouts.components import is_old_config, read_components, settings_in
+from tensorkeep.foreign.layouts.deepspeed_tags import read_tag_folder, read_tags
+from tensorkeep.foreign.layouts.distributed_folders import read_distributed_folder
 from tensorkeep.foreign.layouts.epoch_triples import read_epoch_triples
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece
 from tensorkeep.foreign.layouts.hub_cache import cached_snapshot
 from tensorkeep.foreign.layouts.latest_and_best import read_latest_and_best
+from tensorkeep.foreign.layouts.lightning import describe_lightning
 from tensorkeep.foreign.layouts.model_folders import read_model_folder
 from tensorkeep.foreign.layouts.numbered import read_numbered
 from tensorkeep.foreign.layouts.step_pairs import read_step_pairs
+from tensorkeep.foreign.layouts.unread import note_unread
 from tensorkeep.values.config import as_mapping
 
 _FOLDER_READERS = (
@@ -20,6 +24,7 @@ _FOLDER_READERS = (
     read_agent_folder,
     read_components,
     read_numbered,
+    read_tags,
 )
 """Each returns None for a folder that does not have its layout. The first that recognises a folder reads it."""
 
@@ -34,22 +39,24 @@ def survey_file(folder: Folder, name: str) -> Layout | None:
     value = read.value
     found = Found(place, [Piece.of_value(None, read)], folder.modified(name))
     if isinstance(value, dict):
-        if "pytorch-lightning_version" in value and type(value.get("global_step")) is int:
-            found.step = max(0, value["global_step"])
-        if is_old_config(value.get("config")) or "hyper_parameters" in value:
-            settings = value.get("hyper_parameters", value.get("config"))
-            found.config = lambda: as_mapping(settings_in(settings, place))
+        if is_old_config(value.get("config")):
+            found.config = lambda: as_mapping(settings_in(value["config"], place))
+        describe_lightning(found, value)
     return Layout([found])
 
 
 def survey_folder(folder: Folder) -> Layout | None:
-    model = read_model_folder(folder)
+    model = read_model_folder(folder) or read_tag_folder(folder)
+    if not model and any(name.endswith(".distcp") for name in folder.names()):
+        model = read_distributed_folder(folder)  # Reading it says what is missing.
     # A Trainer's output folder has its final model beside its numbered checkpoints. Those are preferred.
     if model and not any(name.startswith("checkpoint-") for name in folder.names()):
         return Layout([model])
     for read in _FOLDER_READERS:
         layout = read(folder)
         if layout is not None:
+            if layout.checkpoints:
+                note_unread(layout.latest or layout.checkpoints[-1], folder, layout.ignored)
             return layout
     if model:
         return Layout([model])

@@ -26,6 +26,9 @@ def find_weights(opened: Opened) -> tuple[Path, Node]:
     for path, node in found:
         if path in _USUAL_PATHS:
             return path, node
+    for path, node in found:
+        if path == ("module",):  # This is DeepSpeed's name for the model.
+            return path, node
     if len(found) == 1:
         return found[0]
     parts = ["/".join(path) for path, _ in found] or opened.parts

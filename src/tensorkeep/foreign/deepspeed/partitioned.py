@@ -1,0 +1,117 @@
+"""The master weights and moments in the ranks' optimizer files."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tensorkeep.foreign.deepspeed import files
+from tensorkeep.foreign.deepspeed.flat import Shapes, most_padding, split_joined, split_striped
+from tensorkeep.foreign.deepspeed.trained import Trained, is_scalar, untied
+from tensorkeep.foreign.failures import Unsupported, reading
+from tensorkeep.foreign.folder import Folder
+from tensorkeep.foreign.lazy import Lazy, loaded
+
+
+class _Rank(NamedTuple):
+    """One rank's file. The lists of weights and states have an item for each flat group."""
+
+    file: str
+    world_size: int
+    weights: list[Lazy]
+    states: list[dict[str, Any]]
+    groups: list[dict[str, Any]]
+    paddings: list[list[int]] | None
+    loss_scaler: Any
+
+
+def read_partitioned(folder: Folder, names: list[str], flat_groups: Sequence[Shapes]) -> Trained:
+    ranks = _read_ranks(folder, min(files.optimizer_prefixes(names), default=""))
+    first, is_zero3 = ranks[0], files.is_zero3(names)
+    if any(len(rank.weights) != len(flat_groups) for rank in ranks):
+        raise Unsupported("has other parameter groups in its optimizer files than in its model file")
+
+    def split(number: int, partitions: list[Lazy]) -> dict[str, Lazy]:
+        shapes = flat_groups[number]
+        if is_zero3:
+            return split_striped(partitions, shapes)
+        return split_joined(partitions, shapes, first.paddings[number] if first.paddings else [0] * len(shapes))
+
+    trained = Trained(groups=first.groups, loss_scaler=first.loss_scaler, obstacle=_obstacle(ranks))
+    for number in range(len(flat_groups)):
+        trained.weights |= split(number, [rank.weights[number] for rank in ranks])
+        if trained.obstacle:
+            continue
+        for key, value in first.states[number].items():
+            if is_scalar(value):
+                values = {name: untied(value) for name in flat_groups[number]}
+            else:
+                values = split(number, [rank.states[number][key] for rank in ranks])
+            for name, item in values.items():
+                trained.state.setdefault(name, {})[key] = item
+    return trained
+
+
+def _read_ranks(folder: Folder, prefix: str) -> list[_Rank]:
+    first = _read_rank(folder, prefix, 0)
+    first_step = _step_of(first)
+    ranks = [first]
+    for number in range(1, first.world_size):
+        rank = _read_rank(folder, prefix, number)
+        if rank.world_size != first.world_size:
+            raise files.different_saves(
+                folder, first.file, rank.file, f"it is of {rank.world_size} ranks, not {first.world_size}"
+            )
+        step = _step_of(rank)
+        if None not in (step, first_step) and step != first_step:
+            raise files.different_saves(folder, first.file, rank.file, f"it is of step {step}, not {first_step}")
+        ranks.append(rank)
+    return ranks
+
+
+def _read_rank(folder: Folder, prefix: str, number: int) -> _Rank:
+    name = f"{prefix}zero_pp_rank_{number}_mp_rank_00_optim_states.pt"
+    with reading(folder.place(name)):
+        saved = files.read_rank_file(folder, name).value["optimizer_state_dict"]
+        counts = saved["partition_count"]
+        counts = set(counts) if isinstance(counts, list) else {counts}
+        if len(counts) > 1 or saved.get("ds_zero_partition_groups"):
+            raise files.refusal(folder, "experts")
+        if "fp32_flat_groups" in saved:
+            weights, inner = saved["fp32_flat_groups"], saved.get("optimizer_state_dict")
+        else:
+            weights, inner = saved["single_partition_of_fp32_groups"], saved.get("base_optimizer_state")
+        states, groups = _states_and_groups(inner or [])
+        paddings = saved.get("param_alignment_paddings")
+        return _Rank(name, counts.pop(), weights, states, groups, paddings, saved.get("loss_scaler"))
+
+
+def _states_and_groups(inner: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Take the inner optimizer's state dict apart. An elastic checkpoint has only a list of states in its place."""
+    if isinstance(inner, list):
+        return inner, [{"params": [number]} for number in range(len(inner))]
+    keys = [key for group in inner["param_groups"] for key in group["params"]]
+    return [inner["state"].get(key, {}) for key in keys], inner["param_groups"]
+
+
+def _step_of(rank: _Rank) -> int | None:
+    """Return how many updates the optimizer has made, if it counts them."""
+    for holder in (*rank.states, *rank.groups):
+        if "step" in holder and is_scalar(holder["step"]):
+            return int(loaded(holder["step"], rank.file))
+    return None
+
+
+def _obstacle(ranks: list[_Rank]) -> str | None:
+    """State can be given by parameter if each of its tensors has an element for each weight."""
+    for rank in ranks:
+        if len(rank.states) != len(rank.weights):
+            return f"{rank.file} does not hold it for each group"
+        for weights, state, first_state in zip(rank.weights, rank.states, ranks[0].states, strict=True):
+            if state.keys() != first_state.keys():
+                return f"{rank.file} holds other kinds of it than {ranks[0].file}"
+            (count,) = weights.shape
+            for key, value in state.items():
+                if is_scalar(value):
+                    continue
+                if len(value.shape) != 1 or not count <= value.shape[0] <= count + most_padding(len(ranks)):
+                    return f"its {key!r} cannot be divided among the parameters"
+    return None
