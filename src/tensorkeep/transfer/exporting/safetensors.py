@@ -1,5 +1,6 @@
 """Write a flat dict of tensors as safetensors, in one file or in shards. Only a few windows are in memory at a time."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from tensorkeep.format.tree import Array, children
 from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Chunk, Storage
 from tensorkeep.storage.locations import open_parent, open_storage
+from tensorkeep.transfer.exporting.read_ahead import read_ahead
 from tensorkeep.values.config import read_json_object
 
 _WEIGHTS = "model.safetensors"
@@ -80,12 +82,14 @@ def _write_file(storage: Storage, file: str, contents: Contents, tensors: _Tenso
 
     def chunks() -> Iterator[Chunk]:
         yield header
-        for name in names:
-            for window in windows(StoredBytes(contents, tensors[name])):
-                progress(len(window))
-                yield window
+        stored = (window for name in names for window in windows(StoredBytes(contents, tensors[name])))
+        for window in readers.enter_context(contextlib.closing(read_ahead(stored))):
+            progress(len(window))
+            yield window
 
-    put_file(storage, file, chunks, len(header) + offset)
+    # A failed write abandons its chunks, and the thread that reads them must end then too.
+    with contextlib.ExitStack() as readers:
+        put_file(storage, file, chunks, len(header) + offset)
 
 
 def _split_into_shards(tensors: _Tensors, shard_size: int) -> list[_Tensors]:
