@@ -4,6 +4,7 @@ import collections
 import os
 import random
 import shutil
+import threading
 import warnings
 import zlib
 from unittest import mock
@@ -14,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks
 from sharding_tools import MOMENTS, Net, adam
-from support import MIB, assert_same, cli, files_in, flip_bit, noise, run_python
+from support import MIB, assert_same, cli, files_in, flip_bit, full_disk, noise, run_python
 
 import tensorkeep
 from tensorkeep.blocks.contents import StoredBytes
@@ -299,6 +300,13 @@ def test_a_trainers_weights_file_stays_its_model(copied):
         assert list(tensorkeep.load(root))[:2] == ["model", "trainer_state"]
 
 
+def test_latest_chooses_among_a_trainers_tags(written, copied):
+    root = copied("trainer-zero3/checkpoint-2")
+    shutil.copytree(written / "trainer-zero3/checkpoint-1/global_step1", root / "global_step9")
+    with pytest.warns(tensorkeep.StateWarning, match="the weights in 'global_step9'"):
+        assert_same_tensors(tensorkeep.load(root)["model"], truth_of(written, "trainer-zero3")["weights"])
+
+
 def test_further_models_of_accelerate_are_parts(copied):
     root = copied("accelerate-sharded")
     shutil.copytree(root / "pytorch_model_fsdp_0", root / "pytorch_model_fsdp_1")
@@ -384,6 +392,13 @@ def test_a_range_costs_only_itself_and_a_whole_read_checks_the_crcs(folder, layo
     with pytest.raises(tensorkeep.DamagedError, match=f"{largest.name} is damaged.*CRC"):
         tensorkeep.export(folder, folder.with_suffix(".safetensors"))
     assert not folder.with_suffix(".safetensors").exists()
+
+
+def test_a_failed_export_stops_reading(folder, file):
+    tensorkeep.save({"weight": noise(40, 0)}, file)
+    with full_disk(5 * MIB), pytest.raises(tensorkeep.CheckpointError, match="Could not save"):
+        tensorkeep.export(file, folder)
+    assert "tensorkeep-read-ahead" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_a_crc_is_found_from_ranges_in_any_order():

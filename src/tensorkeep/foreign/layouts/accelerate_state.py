@@ -8,6 +8,7 @@ from tensorkeep.foreign.deepspeed.files import is_tag
 from tensorkeep.foreign.deepspeed.tag import read_tag
 from tensorkeep.foreign.distributed import read_distributed
 from tensorkeep.foreign.folder import Folder
+from tensorkeep.foreign.layouts.deepspeed_tags import latest_tag
 from tensorkeep.foreign.layouts.found import Piece
 from tensorkeep.foreign.open_file import FileValue
 
@@ -33,14 +34,16 @@ def fsdp_optimizers(folder: Folder, names: list[str]) -> dict[str, Piece]:
 
 def engines(folder: Folder, names: list[str], *, of_trainer: bool) -> dict[str, Piece]:
     """Return a piece for each of DeepSpeed's tags. It holds a model, its optimizer and perhaps its scheduler."""
-    pieces = {}
-    for name in names:
-        match = _ENGINE.fullmatch(name)
-        is_named_so = match or (of_trainer and _TRAINERS_ENGINE.fullmatch(name))
-        if is_named_so and folder.is_folder(name) and is_tag(folder.inside(name).names()):
-            number = match["number"] if match else None
-            pieces[name] = Piece(None, functools.partial(_read_engine, folder.inside(name), number))
-    return pieces
+    numbers = {match[0]: match["number"] for match in map(_ENGINE.fullmatch, names) if match}
+    steps = sorted(filter(_TRAINERS_ENGINE.fullmatch, names), key=lambda name: (len(name), name))
+    if of_trainer and steps:
+        latest = latest_tag(folder, steps) if len(steps) > 1 else None
+        numbers = {latest or steps[-1]: None}
+    return {
+        name: Piece(None, functools.partial(_read_engine, folder.inside(name), number))
+        for name, number in numbers.items()
+        if folder.is_folder(name) and is_tag(folder.inside(name).names())
+    }
 
 
 def small_files(folder: Folder, names: list[str]) -> dict[str, Piece]:

@@ -62,12 +62,12 @@ def _as_layout(folder: Folder, tags: dict[str, Found]) -> Layout:
         if not numbered and len(tags) > 1:
             found.pin = f"imported-{name}"
     checkpoints = sorted(tags.values(), key=lambda found: (found.step or 0, found.time))
-    latest = _latest_tag(folder, list(tags))
+    latest = latest_tag(folder, list(tags))
     ignored = [name for name in folder.names() if name not in tags and name not in _LATEST_FILES]
     return Layout(checkpoints, ignored=ignored, latest=tags[latest] if latest else None)
 
 
-def _latest_tag(folder: Folder, tags: list[str]) -> str | None:
+def latest_tag(folder: Folder, tags: list[str]) -> str | None:
     """Return the tag that DeepSpeed would load, if the folder says."""
     for name in _LATEST_FILES:
         if folder.is_file(name):

@@ -1,4 +1,4 @@
-"""Folders that are one checkpoint: torch's distributed checkpoint, and Hugging Face's."""
+"""Folders that are one checkpoint: torch's distributed checkpoint, and Hugging Face's, sharded or not."""
 
 import functools
 from typing import Any
@@ -55,7 +55,7 @@ def read_model_folder(folder: Folder) -> Found | None:
             break
     if is_trainers:
         _add_trainer_state(found, folder)
-    elif folder.is_folder(first):
+    elif folder.is_folder(first):  # Accelerate counts no steps, but DeepSpeed does.
         tag = read_tag_folder(folder.inside(first))
         found.step = tag.step if tag else None
     if is_trainers or weights is None:
