@@ -4,6 +4,7 @@ Each writes `NAME/`, and beside it `NAME.truth`: the weights and moments that th
 """
 
 import argparse
+import contextlib
 import os
 from pathlib import Path
 from unittest import mock
@@ -109,7 +110,7 @@ def _start_deepspeed():
     return deepspeed
 
 
-def _config(zero, precision):
+def deepspeed_config(zero, precision):
     return {"train_micro_batch_size_per_gpu": 1, "zero_optimization": _SMALL_BUCKETS | zero} | precision
 
 
@@ -121,7 +122,9 @@ def write_deepspeed(rank, root):
         model, path = Net(), f"{root}/{name}"
         optimizer = adam(model)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
-        engine, *_ = deepspeed.initialize(None, model, optimizer, lr_scheduler=scheduler, config=_config(*settings))
+        engine, *_ = deepspeed.initialize(
+            None, model, optimizer, lr_scheduler=scheduler, config=deepspeed_config(*settings)
+        )
         for batch in _batches()[rank::2][:2]:
             engine.backward(engine(**batch)["loss"])
             engine.step()
@@ -156,10 +159,10 @@ def _convert_to_universal(source, target):
 def _write_pipeline(deepspeed, path):
     model = deepspeed.PipelineModule([nn.Linear(2, 2), nn.Linear(2, 2)], num_stages=1)
     optimizer = torch.optim.AdamW(model.parameters())
-    deepspeed.initialize(None, model, optimizer, config=_config({"stage": 0}, {}))[0].save_checkpoint(path)
+    deepspeed.initialize(None, model, optimizer, config=deepspeed_config({"stage": 0}, {}))[0].save_checkpoint(path)
 
 
-def _reset_accelerate():
+def reset_accelerate():
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -168,7 +171,7 @@ def _reset_accelerate():
 def _train_with_trainer(path, **arguments):
     from transformers import Trainer, TrainingArguments
 
-    _reset_accelerate()
+    reset_accelerate()
     settings = {"max_steps": 2, "save_steps": 1, "logging_steps": 1, "per_device_train_batch_size": 1}
     quiet = {"report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
     arguments = TrainingArguments(path, optim="adamw_torch", ddp_backend="gloo", **settings, **quiet, **arguments)
@@ -188,19 +191,26 @@ def _train_with_accelerator(accelerator, path):
     return model, optimizer
 
 
-def _write_accelerate_deepspeed(path):
-    from accelerate import Accelerator, DeepSpeedPlugin
+@contextlib.contextmanager
+def accelerate_with_deepspeed():
     from accelerate.state import PartialState
 
     prepare = PartialState._prepare_backend
     on_cpu = mock.patch.object(PartialState, "_prepare_backend", lambda self, cpu, *rest: prepare(self, True, *rest))
     with on_cpu, mock.patch.dict(os.environ, ACCELERATE_USE_DEEPSPEED="true"):
+        yield
+
+
+def _write_accelerate_deepspeed(path):
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    with accelerate_with_deepspeed():
         for stage in (2, 3):
             trained = Path(path).with_name(f"trainer-zero{stage}")
-            trainer = _train_with_trainer(str(trained), deepspeed=_config({"stage": stage}, {}))
+            trainer = _train_with_trainer(str(trained), deepspeed=deepspeed_config({"stage": stage}, {}))
             _save_zero_truth(trained, trainer.model_wrapped)
-        _reset_accelerate()
-        plugin = DeepSpeedPlugin(hf_ds_config=_config({"stage": 3}, {"gradient_accumulation_steps": 1}))
+        reset_accelerate()
+        plugin = DeepSpeedPlugin(hf_ds_config=deepspeed_config({"stage": 3}, {"gradient_accumulation_steps": 1}))
         engine, _ = _train_with_accelerator(Accelerator(deepspeed_plugin=plugin), path)
         _save_zero_truth(path, engine)
 
@@ -238,7 +248,7 @@ def _write_lightning_deepspeed(path):
         root_device = torch.device("cpu", 0)
 
     with mock.patch("lightning.pytorch.strategies.deepspeed._validate_device_index_selection"):
-        trainer = _fit(path, OnCpu(config=_config({"stage": 2}, {}), process_group_backend="gloo"))
+        trainer = _fit(path, OnCpu(config=deepspeed_config({"stage": 2}, {}), process_group_backend="gloo"))
     _save_zero_truth(path, trainer.strategy.deepspeed_engine)
 
 
@@ -247,8 +257,8 @@ def write_fsdp(rank, root):
     _write_lightning_fsdp(root)
 
 
-def _write_accelerate_fsdp(root):
-    from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+def accelerate_with_fsdp():
+    from accelerate import DistributedType
     from accelerate.state import AcceleratorState, PartialState
 
     initialize = AcceleratorState.__init__
@@ -260,13 +270,19 @@ def _write_accelerate_fsdp(root):
             self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             self.fsdp_plugin = fsdp_plugin
 
-    with mock.patch.object(AcceleratorState, "__init__", as_fsdp):
+    return mock.patch.object(AcceleratorState, "__init__", as_fsdp)
+
+
+def _write_accelerate_fsdp(root):
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    with accelerate_with_fsdp():
         for kind in ("sharded", "full"):
             config = {"version": 2, "state_dict_type": f"{kind.upper()}_STATE_DICT"}
             trainer = _train_with_trainer(f"{root}/trainer-{kind}", use_cpu=True, fsdp=True, fsdp_config=config)
             assert isinstance(trainer.model.body.weight, DTensor)
             _save_truth(f"{root}/trainer-{kind}", trainer.model, trainer.optimizer)
-            _reset_accelerate()
+            reset_accelerate()
             plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=config["state_dict_type"])
             path = f"{root}/accelerate-{kind}"
             model, optimizer = _train_with_accelerator(Accelerator(cpu=True, fsdp_plugin=plugin), path)

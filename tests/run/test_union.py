@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import zero
 from layouts import Layout, Stack, Stateful, groups_of
 from ranks import on_ranks
 from support import assert_same, cli, noise
@@ -103,6 +104,33 @@ def test_every_layout_resumes_exactly_and_under_every_other(tmp_path, kind):
     assert {"model/layers.0.weight", "model/layers.3.weight"} <= set(changed)
     records = {name: json.loads((tmp_path / name / "checkpoints/00000001.json").read_text()) for name in ON_RANKS[2]}
     assert [name for name, record in records.items() if not record["requires"]] == ["ddp", "fsdp"]
+
+
+def weights_and_zero(rank, folder, action):
+    """Every layout saves its weights, or takes those of every other."""
+    count = dist.get_world_size() if dist.is_initialized() else 1
+    for name in {1: ["alone"], 2: ["ddp", "fsdp", "stages", "zero 2", "zero 3"], 4: ["stages with fsdp"]}[count]:
+        layout = None if "zero" in name else Layout(name, len(name))
+        model = layout.model if layout else zero.engine_for(Stack(int(name[-1]) + 20), int(name[-1]))
+
+        def weights(layout=layout, model=model):
+            state = layout.state() if layout else zero.full_weights(model)
+            return {key: value for key, value in state.items() if not key.endswith(" lr")}
+
+        if action == "save":
+            saved_from(f"{folder}/{name}", {"model": model})
+            torch.save(weights(), f"{folder}/{name}.{rank}.pt")
+            continue
+        for source in sorted(path for path in Path(folder).iterdir() if path.is_dir()):
+            tensorkeep.load_into(model, source, strict="stages" not in name)
+            expected = expected_from(folder, source.name)
+            assert_same(weights(), {key: expected[key] for key in weights()}, f"{source.name} into {name}")
+
+
+def test_weights_go_from_every_layout_into_every_other(tmp_path):
+    everywhere(weights_and_zero, tmp_path, "save")
+    assert len([path for path in tmp_path.iterdir() if path.is_dir()]) == 7
+    everywhere(weights_and_zero, tmp_path, "load")
 
 
 def resumed_into(folder, parts, **options):

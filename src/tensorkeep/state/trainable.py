@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorkeep.errors import StateWarning, bullet_lines, warn
+from tensorkeep.state.deepspeed.internals import is_engine_class
 from tensorkeep.state.wrappers import all_named_parameters, unwrapper
 from tensorkeep.tensors import private_torch, shards
 from tensorkeep.tensors.fingerprints import fingerprints, local_sum, plain_parts, quick_hash
@@ -95,7 +96,9 @@ def notice_thawed(trainable: Trainable) -> None:
 
 def _frozen_names(trainable: Trainable, keys: Collection[str]) -> list[str]:
     """The frozen parameters, and what a quantized layer stores beside them."""
-    network = trainable.module
+    network: Any = trainable.module
+    if is_engine_class(type(network)):
+        network = network.module
     unwrap = unwrapper(network)
     parameters = {unwrap(key): parameter for key, parameter in all_named_parameters(network)}
     buffers = {unwrap(key) for key, _ in network.named_buffers(remove_duplicate=False)}

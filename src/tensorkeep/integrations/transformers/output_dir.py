@@ -169,11 +169,10 @@ class OutputDir:
         best = self._trainer.state.best_model_checkpoint
         if not pointer_at(best):
             return False
-        load_into(
-            self._trainer.model_wrapped if self._trainer.is_deepspeed_enabled else self._trainer.model,
-            best,
-            part="model",
-        )
+        model = self._trainer.model_wrapped if self._trainer.is_deepspeed_enabled else self._trainer.model
+        # The frozen scales of bitsandbytes' 8-bit layers cannot be loaded once those have been used.
+        has_scales = any(hasattr(parameter, "SCB") for parameter in model.parameters())
+        load_into(model, best, part="model", skip=["*.SCB"] if has_scales else [])
         return True
 
     @property

@@ -1,0 +1,279 @@
+import json
+import os
+import shutil
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+import safetensors.torch
+import sharding_tools
+import torch
+import torch.distributed as dist
+import trainers
+import transformers
+import trl
+import zero
+from ranks import on_ranks
+from support import assert_same, cli, run_python, steps_of
+from trainers import SignalAt, base_model, plain
+
+import tensorkeep
+from tensorkeep.integrations.transformers import TensorkeepTrainer, with_tensorkeep
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorkeep.CheckpointWarning")
+
+Trainer = with_tensorkeep(transformers.Trainer)
+TOKENS = torch.arange(1, 7)[None]
+
+
+def trained(trainer, resume=None):
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def weights(trainer):
+    return dict(trainer.model.state_dict())
+
+
+def tensors_in(folder):
+    return {
+        key: value
+        for file in sorted(folder.glob("*.safetensors"))
+        for key, value in sorted(safetensors.torch.load_file(file).items())
+    }
+
+
+SFT = """
+    import sys, torch, trainers, trl
+    from tensorkeep.integrations.transformers import with_tensorkeep
+    folder, mirror, signal_at = sys.argv[1:]
+    trainer = trainers.sft(with_tensorkeep(trl.SFTTrainer, mirror=mirror), folder, [trainers.SignalAt(int(signal_at))])
+    trainer.train(resume_from_checkpoint=True)
+    torch.save(trainer.model.state_dict(), f"{folder}/final.pt")
+"""
+WITHOUT_US = """
+    import sys
+    sys.modules["tensorkeep"] = None
+    import peft, torch, trainers, transformers
+    model = peft.PeftModel.from_pretrained(trainers.base_model(), sys.argv[1])
+    assert transformers.AutoTokenizer.from_pretrained(sys.argv[1])("a b")["input_ids"] == [1, 2]
+    torch.save(model.state_dict(), sys.argv[2])
+"""
+
+
+def test_lora_through_a_signal_and_the_loss_of_its_disk(folder, url, tmp_path):
+    unbroken = trained(trainers.sft(trl.SFTTrainer, tmp_path / "unbroken"))
+    best = Path(unbroken.state.best_model_checkpoint).name
+    assert int(best.rpartition("-")[2]) < 5
+    assert "step 5 is saved" in run_python(SFT, folder, url, 5, status=143)
+    shutil.rmtree(folder)
+    run_python(SFT, folder, url, 0)
+    assert_same(dict(torch.load(folder / "final.pt")), weights(unbroken))
+    for name in (best, "checkpoint-8"):
+        assert_same(tensors_in(folder / name), tensors_in(tmp_path / "unbroken" / name))
+    shutil.copytree(folder / best, tmp_path / "alone")
+    run_python(WITHOUT_US, tmp_path / "alone", tmp_path / "opened.pt")
+    assert_same(dict(torch.load(tmp_path / "opened.pt")), weights(unbroken))
+    assert all("lora_" in key for key in tensorkeep.load(f"{folder}@best")["model"])
+    assert cli("ls", folder).split()[3:4] == ["eval_loss"]
+    assert tensorkeep.Run(folder / "tensorkeep").history()["loss"][0] == list(range(1, 9))
+    assert tensorkeep.Checkpoint(folder).config.learning_rate == 0.05
+
+
+@pytest.mark.parametrize(("build", "cls"), [(trainers.dpo, trl.DPOTrainer), (trainers.grpo, trl.GRPOTrainer)])
+def test_other_trainers_resume_exactly_from_their_mirror(folder, tmp_path, build, cls):
+    unbroken, ours = trained(build(cls, tmp_path / "unbroken")), with_tensorkeep(cls, mirror=tmp_path / "mirror")
+    with pytest.raises(tensorkeep.Preempted):
+        trained(build(ours, folder, [SignalAt(3)]))
+    shutil.rmtree(folder)
+    with pytest.raises(tensorkeep.ConflictError, match="mirror holds checkpoints"):
+        trained(build(ours, folder))
+    resumed = trained(build(ours, folder), True)
+    assert_same(weights(resumed), weights(unbroken))
+    assert getattr(resumed, "entropy_coef", None) == getattr(unbroken, "entropy_coef", None) != 0.01
+
+
+def half_frozen():
+    model = base_model(tie_word_embeddings=True)
+    model.model.layers[0].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "links"),
+    [
+        (base_model, {}, [2]),
+        (half_frozen, {}, [2, 5]),
+        (lambda: base_model("mixtral", num_local_experts=2), {}, [2]),
+        (base_model, {"compress": True}, [1]),
+    ],
+)
+def test_a_checkpoint_is_the_folder_that_the_trainer_writes(folder, tmp_path, model, options, links):
+    trained(plain(transformers.Trainer, tmp_path / "stock", model()))
+    trainer = trained(plain(with_tensorkeep(transformers.Trainer, **options), folder, model()))
+    stock, ours = tmp_path / "stock/checkpoint-8", folder / "checkpoint-8"
+    assert_same(dict(sorted(tensors_in(ours).items())), tensors_in(stock))
+    files = sorted(ours.glob("*.safetensors"))
+    assert [file.stat().st_nlink for file in files] == links
+    assert options or not any(file.stat().st_mode & 0o222 for file in files)
+    in_the_run = {"optimizer.pt", "scheduler.pt", "rng_state.pth", "model.safetensors"}
+    assert {path.name for path in stock.iterdir()} - {path.name for path in ours.iterdir()} <= in_the_run
+    shutil.copytree(ours, tmp_path / "alone")
+    tensorkeep.export(ours, tmp_path / "exported")
+    assert "0 damaged" in cli("verify", folder)
+    shutil.rmtree(folder)
+    for name in ("alone", "exported"):
+        opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert torch.equal(opened(TOKENS).logits, trainer.model.eval()(TOKENS).logits)
+    assert tensorkeep.Checkpoint(tmp_path / "alone").tensors()
+
+
+class Reader(transformers.TrainerCallback):
+    seen = ()
+
+    def on_save(self, args, state, control, **_):
+        self.seen += (sorted(os.listdir(f"{args.output_dir}/checkpoint-{state.global_step}")),)
+
+
+def test_a_folder_is_complete_before_anything_reads_it(folder):
+    trained(plain(Trainer, folder, callbacks=[reader := Reader()]))
+    assert [{"model.safetensors", "trainer_state.json"} <= set(names) for names in reader.seen] == [True] * 4
+    trainer, pushed = plain(Trainer, folder / "pushed"), []
+    trainer.args.push_to_hub, trainer.push_in_progress = True, None
+    with mock.patch.object(
+        transformers.Trainer, "_push_from_checkpoint", lambda _, path: pushed.append(os.listdir(path))
+    ):
+        trainer.train()
+    assert ["trainer_state.json" in names for names in pushed] == [True] * 4
+
+
+def test_any_source_is_resumed_and_a_branch_can_be_requeued(folder, tmp_path):
+    unbroken = trained(plain(Trainer, tmp_path / "main", eval_strategy="steps", eval_steps=2))
+    for source in (f"{tmp_path}/main@4", tensorkeep.Checkpoint(tmp_path / "main/checkpoint-2")):
+        shutil.rmtree(folder, ignore_errors=True)
+        with pytest.raises(tensorkeep.Preempted):
+            trained(plain(Trainer, folder, callbacks=[SignalAt(7)], eval_strategy="steps", eval_steps=2), source)
+        branch = trained(plain(Trainer, folder, eval_strategy="steps", eval_steps=2), source)
+        assert_same(weights(branch), weights(unbroken))
+        assert steps_of(folder / "tensorkeep")[-3:] == [6, 7, 8]
+    tensorkeep.save(base_model(), tmp_path / "weights.safetensors")
+    with pytest.raises(tensorkeep.CheckpointError, match="no checkpoint of a trainer"):
+        trained(plain(Trainer, folder), tmp_path / "weights.safetensors")
+
+
+def eight_bit():
+    import bitsandbytes
+
+    model = base_model()
+    layer = model.model.layers[0].mlp.up_proj = bitsandbytes.nn.Linear8bitLt(16, 32, bias=False, has_fp16_weights=False)
+    layer.to("cpu")
+    return peft.get_peft_model(model, trainers.lora())
+
+
+@pytest.mark.parametrize(
+    ("cls", "model"), [(TensorkeepTrainer, eight_bit), (Trainer, eight_bit), (Trainer, base_model)]
+)
+def test_the_best_model_is_loaded_after_the_folder_has_moved(folder, tmp_path, cls, model):
+    def train(place, steps):
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "youth", "eval_strategy": "steps"}
+        trainer = plain(cls, place, model(), **best, eval_steps=2, max_steps=steps)
+        trainer.compute_metrics = lambda _: {"youth": -trainer.state.global_step}
+        return trained(trainer, True)
+
+    first = train(tmp_path / "before", 4)
+    (tmp_path / "before").rename(folder)
+    resumed = train(folder, 8)
+    assert resumed.state.best_model_checkpoint == str(folder / "checkpoint-2")
+    assert_same(weights(resumed), weights(first))
+
+
+def test_a_subclass_that_loads_no_optimizer_still_gets_the_weights(folder):
+    class Afresh(TensorkeepTrainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", "note.txt").write_text("kept")
+
+    first = trained(plain(Afresh, folder))
+    shutil.rmtree(folder / "checkpoint-8")
+    resumed = trained(plain(Afresh, folder, learning_rate=0.0, max_steps=9), True)
+    assert_same(weights(resumed), weights(first))
+    assert (folder / "checkpoint-8/note.txt").read_text() == "kept"
+
+
+def test_mistakes_are_refused(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    with pytest.raises(tensorkeep.CheckpointError, match="mirror="):
+        plain(Trainer, "s3://bucket/out")
+    with pytest.raises(TypeError, match="save_total_limit"):
+        with_tensorkeep(transformers.Trainer, keep_last=2)
+    tensorkeep.save(peft.get_peft_model(base_model(), trainers.lora()), folder / "lora.safetensors")
+    base_model().config.save_pretrained(folder / "release")
+    with pytest.raises(tensorkeep.ConflictError, match="random weights"):
+        tensorkeep.export(folder / "lora.safetensors", folder / "release")
+
+
+LAYOUTS = {
+    "ddp": {},
+    "fsdp": {"fsdp": True, "fsdp_config": {"version": 2}},
+    **{
+        f"zero{stage}": {
+            "deepspeed": sharding_tools.deepspeed_config({"stage": stage}, {}) | {"train_micro_batch_size_per_gpu": 2},
+            "use_cpu": False,
+        }
+        for stage in (2, 3)
+    },
+}
+
+
+def on_layout(layout, folder, is_lora, resume=None, callbacks=None):
+    sharding_tools.reset_accelerate()
+    model = peft.get_peft_model(base_model(), trainers.lora()) if is_lora else base_model()
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "max_steps": 4}
+    return trained(plain(Trainer, folder, model, callbacks, ddp_backend="gloo", **best, **LAYOUTS[layout]), resume)
+
+
+def patches_for(layout):
+    if "zero" not in layout:
+        return sharding_tools.accelerate_with_fsdp()
+    zero.start()
+    return sharding_tools.accelerate_with_deepspeed()
+
+
+def stop_and_resume(rank, folder, layout):
+    warnings.simplefilter("error", tensorkeep.CheckpointWarning)
+    with patches_for(layout):
+        for is_lora in (False, True):
+            on_layout(layout, f"{folder}/unbroken-{is_lora}", is_lora)
+            with pytest.raises(tensorkeep.Preempted):
+                on_layout(layout, f"{folder}/resumed-{is_lora}", is_lora, callbacks=[SignalAt(1 if rank else 0)])
+            on_layout(layout, f"{folder}/resumed-{is_lora}", is_lora, resume=True)
+            dist.barrier()
+
+
+def resume_on_other_ranks(rank, folder, layout):
+    with patches_for(layout):
+        trainer = on_layout(layout, f"{folder}/other", False, resume=f"{folder}/unbroken-False@2")
+    assert trainer.state.global_step == 4 and trainer.state.log_history[0]["step"] == 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_on_two_ranks_and_then_three(folder, layout):
+    on_ranks(2, stop_and_resume, folder, layout)
+    for is_lora in (False, True):
+        unbroken, resumed = (folder / f"{name}-{is_lora}/checkpoint-4" for name in ("unbroken", "resumed"))
+        assert_same(tensorkeep.load(resumed, only="model"), tensorkeep.load(unbroken, only="model"))
+        assert bool(tensors_in(resumed)) == (layout in ("ddp", "zero2"))
+        tensorkeep.export(resumed, out := folder / f"out-{is_lora}")
+        expected = peft.get_peft_model(base_model(), trainers.lora()) if is_lora else base_model()
+        tensorkeep.load_into(expected, resumed)
+        opened = peft.PeftModel.from_pretrained(base_model(), out) if is_lora else type(expected).from_pretrained(out)
+        assert_same(dict(opened.state_dict()), dict(expected.state_dict()))
+    assert not any("embed" in path for path in tensorkeep.Checkpoint(resumed).tensors())
+    if layout in ("fsdp", "zero3"):
+        on_ranks(3, resume_on_other_ranks, folder, layout)
+        assert json.loads((folder / "other/checkpoint-4/trainer_state.json").read_text())["global_step"] == 4

@@ -1,0 +1,156 @@
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from layouts import Stack
+from ranks import on_ranks
+from support import MIB, assert_same, bytes_in, resumed
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+import tensorkeep
+from tensorkeep import Trainable
+
+pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
+
+
+def adapted(base_seed, seed, width=512):
+    torch.manual_seed(base_seed)
+    base = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width)).requires_grad_(False)
+    torch.manual_seed(seed)
+    base[1].running_mean.normal_()
+    return nn.ModuleDict({"base": base, "adapter": nn.Linear(width, 2)})
+
+
+def test_the_base_takes_no_room_and_is_checked(folder, file):
+    saved, fresh = adapted(0, 1), adapted(0, 2)
+    resumed(folder, {"model": Trainable(saved)}, {"model": Trainable(fresh)})
+    assert_same(fresh.state_dict(), saved.state_dict())
+    assert bytes_in(folder) < 0.05 * MIB
+    plain = adapted(0, 3)
+    assert tensorkeep.load_into(plain, folder).missing == []
+    assert_same(plain.state_dict(), saved.state_dict())
+    with pytest.warns(tensorkeep.StateWarning, match="base of model is absent"):
+        tensorkeep.export(folder, file)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        torch.Tensor.neg_,
+        lambda w: w.copy_(w.flip(0)),
+        lambda w: w.copy_(w.T.clone()),
+        lambda w: w[3, 5].mul_(1 + 2**-22),
+    ],
+)
+def test_another_base_is_refused_or_announced(folder, change):
+    saved, other = adapted(0, 1), adapted(0, 2)
+    change(other.base[0].weight)
+    with pytest.raises(tensorkeep.MismatchError, match="nothing was changed.\n  base.0.weight   has other values\n"):
+        resumed(folder, {"model": Trainable(saved)}, {"model": Trainable(other)})
+    with pytest.raises(tensorkeep.MismatchError, match="strict=False"):
+        tensorkeep.load_into(other, folder)
+    run = tensorkeep.Run(folder)
+    run.track(model=Trainable(other))
+    for load in (lambda: tensorkeep.load_into(other, folder, strict=False), lambda: run.resume(missing_ok="model")):
+        nn.init.zeros_(other.adapter.weight)
+        with pytest.warns(tensorkeep.StateWarning, match="other frozen weights.*\n  base.0.weight"):
+            load()
+        assert_same(other.adapter.weight, saved.adapter.weight)
+
+
+def test_an_adapter_goes_from_a_quantized_base_onto_the_plain_one(folder):
+    import bitsandbytes
+
+    def build(layer):
+        return nn.ModuleDict({"base": layer.requires_grad_(False), "adapter": nn.Linear(64, 2)})
+
+    quantized, plain = build(bitsandbytes.nn.Linear4bit(64, 64).to("cpu")), build(nn.Linear(64, 64))
+    resumed(folder, {"model": Trainable(quantized)}, {"model": Trainable(quantized)})
+    assert list(tensorkeep.load(folder)["model"]) == ["adapter.weight", "adapter.bias"]
+    with pytest.warns(tensorkeep.StateWarning, match="base.weight.absmax   saved, not live"):
+        tensorkeep.load_into(plain, folder, strict=False)
+    assert_same(plain.adapter.weight, quantized.adapter.weight)
+
+
+def test_what_has_trained_or_changed_is_stored_from_then_on(folder):
+    model = adapted(0, 1)
+    with tensorkeep.Run(folder) as run, pytest.warns(tensorkeep.StateWarning, match="now on:\n  base.0.weight$"):
+        run.track(model=Trainable(model))
+        for step in run.steps(3):
+            model.base[0].bias.requires_grad_(step == 2)
+            if step == 2:
+                model.base[0].bias.data += 1
+                model.base[0].weight.data += 1  # No version counter sees this.
+    for step in (4, 5):
+        with tensorkeep.Run(folder) as run:
+            run.track(model=Trainable(fresh := adapted(0, 2)))
+            run.resume()
+            run.save(step)
+        assert_same(fresh.state_dict(), model.state_dict())
+    assert "base.1.weight" not in tensorkeep.load(folder)["model"]
+
+
+def test_every_frozen_weight_of_a_large_base_is_read_in_turn(folder):
+    model = nn.ParameterList([nn.Parameter(torch.zeros(4 * MIB), False) for _ in range(3)] + [torch.zeros(1)])
+    with tensorkeep.Run(folder) as run, pytest.warns(tensorkeep.StateWarning, match="now on:\n  1$"):
+        run.track(model=Trainable(model))
+        run.resume()
+        model[1].data[7] = 1
+        for step in (1, 2, 3):
+            run.save(step)
+    assert tensorkeep.load(folder)["model"]["1"][7] == 1
+
+
+def test_a_whole_checkpoint_resumes_and_its_base_is_not_stored_again(folder):
+    run = resumed(folder, {"model": adapted(0, 1)}, {"model": Trainable(adapted(0, 2))})
+    run.save(2, block=True)
+    assert "base.0.weight" not in tensorkeep.load(folder)["model"]
+
+
+def frozen_stack(seed, numbers=range(4)):
+    model = Stack(seed, numbers)
+    for layer in model.layers.values():
+        layer.weight.requires_grad_(False)
+    return model
+
+
+def resume_sharded(rank, folder):
+    warnings.simplefilter("ignore", tensorkeep.StateWarning)
+    mesh = init_device_mesh("cpu", (2,))
+    for seed in (1, 0):
+        by_rows, by_columns = frozen_stack(seed), frozen_stack(seed)
+        fully_shard(by_rows, mesh=mesh)
+        fully_shard(by_columns, mesh=mesh, shard_placement_fn=lambda parameter: Shard(parameter.dim() - 1))
+        for model in (by_rows, by_columns, frozen_stack(seed, [[0], [1, 2, 3]][rank])):
+            with tensorkeep.Run(folder) as run:
+                run.track(model=Trainable(model))
+                if seed:
+                    with pytest.raises(tensorkeep.MismatchError, match="has other values"):
+                        run.resume()
+                else:
+                    run.save(run.resume() + 1)
+            dist.barrier()
+
+
+def test_fingerprints_do_not_depend_on_the_sharding(folder):
+    resumed(folder, {"model": Trainable(frozen_stack(0))}, {"model": frozen_stack(0)})
+    on_ranks(2, resume_sharded, folder)
+    assert tensorkeep.Checkpoint(folder).step == 4 and len(tensorkeep.load(folder)["model"]) == 4
+    assert tensorkeep.load_into(frozen_stack(0), folder).missing == []
+
+
+def test_a_fingerprint_is_what_the_format_says(file):
+    def weight(dimension, position):
+        mixed = (position + 1 + (dimension << 48)) * 0x9E3779B97F4A7C15 % 2**64
+        mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB % 2**64
+        return mixed ^ mixed >> 31 | 1
+
+    model = nn.ParameterDict({"frozen": nn.Parameter(torch.tensor([[1, -2, 3], [4, 5, -6]], dtype=torch.int16), False)})
+    total = sum(int(model.frozen[row, at]) * weight(0, row) * weight(1, at) for row in range(2) for at in range(3))
+    tensorkeep.save(Trainable(model), file)
+    assert f"int16 (2, 3) {total % 2**64:016x}".encode() in file.read_bytes()
