@@ -279,3 +279,13 @@ def test_a_step_means_its_newest_save_although_the_folder_has_only_an_older_one(
     run = tensorkeep.Run(folder, **options)
     run.track(state=(state := {}))
     assert run.resume(at=1) == 1 and state == {"serial": 1}
+
+
+def test_a_checkpoint_that_one_folder_pruned_and_another_made_the_best_stays(machines):
+    a, b, mirror = machines
+    train(a, mirror, 3)
+    train(b, mirror, 3)
+    train(a, mirror, 5)
+    train(b, mirror, 5)[0].checkpoints()[1].add_metrics({"loss": -1})
+    train(b, mirror, 5)
+    assert train(a, mirror, 6)[0].best.step == tensorkeep.Checkpoint(f"{mirror}@best").step == 3

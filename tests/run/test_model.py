@@ -101,6 +101,11 @@ class Training(RuleBasedStateMachine):
         serial = sorted(listed)[number % len(listed)]
         return self.saves[serial], listed[serial]
 
+    def news_reaches_every_copy(self, save):
+        """Another folder hears of a score or a removal only through the mirror's copy."""
+        is_mirrored = save in self.required() and save.serial in self.listed(self.mirror)
+        return is_mirrored or save.serial not in self.listed(self.other)
+
     def observe(self):
         """What retention was free to keep, and did, counts again from here on."""
         there = self.listed(self.folder)
@@ -216,20 +221,15 @@ class Training(RuleBasedStateMachine):
     def score(self, number, score):
         self.observe()
         save, checkpoint = self.pick(number)
-        checkpoint.add_metrics({"loss": score})
-        save.score = score
+        if self.news_reaches_every_copy(save):
+            checkpoint.add_metrics({"loss": score})
+            save.score = score
         self.apply_retention()
 
     @rule(number=PICK)
     def delete(self, number):
         save, checkpoint = self.pick(number)
-        # Another folder hears of a removal only through the mirror's copy.
-        is_mirrored = save in self.required() and save.serial in self.listed(self.mirror)
-        if (
-            not save.pins
-            and save is not self.living[-1]
-            and (is_mirrored or save.serial not in self.listed(self.other))
-        ):
+        if not save.pins and save is not self.living[-1] and self.news_reaches_every_copy(save):
             checkpoint.delete()
             save.is_deleted = True
 

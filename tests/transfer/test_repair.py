@@ -79,6 +79,15 @@ def test_indexes_and_records_come_from_a_mirror(folder, place, pattern, damage):
     assert_whole(folder)
 
 
+def test_the_lost_record_of_a_fetched_checkpoint_is_rebuilt(folder, tmp_path):
+    train(tmp_path / "first", [1], mirror=(mirror := tmp_path / "mirror"))
+    cli("cp", "--all", mirror, folder)
+    (folder / "checkpoints/00000001.json").unlink()
+    tensorkeep.repair(folder, copies=[mirror])
+    assert tensorkeep.Checkpoint(folder).step == 1
+    assert_whole(folder)
+
+
 def test_a_run_in_a_store_is_mended_from_a_folder(folder, url):
     train(folder, mirror=url)
     storage = tensorkeep.storage.locations.open_storage(url)

@@ -59,12 +59,12 @@ def remove(catalog: Catalog, number: int) -> None:
 
 
 def remove_by_hand(catalog: Catalog, number: int) -> None:
-    """A run with a mirror also says why, for the other folders of its training. A full disk must do without that."""
+    """A run with a mirror first says why, for the other folders of its training. A full disk must do without that."""
     entry = catalog.entry(number)
-    remove(catalog, number)
     if entry and (entry.record.mirrored or entry.record.origin):
         with contextlib.suppress(OSError):
             write_note(catalog.storage, number, Note(deleted=True))
+    remove(catalog, number)
 
 
 def require_unpinned(catalog: Catalog, entry: Entry) -> Entry:

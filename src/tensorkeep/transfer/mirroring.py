@@ -89,9 +89,9 @@ class Comparison:
         return None if key in self.theirs else self._removed_there.get(key)
 
     def is_given_up(self, copy: Entry) -> bool:
-        """Whether the run has removed this checkpoint, and no other folder of the training has pinned it since."""
+        """Whether the run has removed this checkpoint, and no other folder has pinned it or made it the best since."""
         removed = self.removed_here(copy)
-        if removed is None:
+        if removed is None or copy in self._best:
             return False
         pins = [Subject("pin", pin) for pin in copy.pins]
         return not any(is_repeated(copy, pin) and copy.revision(pin) > removed.revision(pin) for pin in pins)
@@ -154,6 +154,13 @@ class Comparison:
         return fork not in self.theirs
 
     @cached_property
+    def _best(self) -> list[Entry]:
+        copies = {key: copy for key, copy in self.theirs.items() if not was_deleted(self.removed_here(copy))}
+        entries = sorted((copies | self.ours).values(), key=lambda entry: entry.record.sequence)
+        policy = entries[-1].record.policy if entries else None
+        return ranked(entries, policy.best)[: policy.keep_best] if policy else []
+
+    @cached_property
     def _removed_here(self) -> dict[Identity, Entry]:
         return by_identity(self.run.removed_entries())
 
@@ -173,6 +180,12 @@ def is_repeated(copy: Entry, subject: Subject) -> bool:
     """Whether the mirror's last word on this came from a run. What is done to the mirror by hand stays there."""
     revision = copy.revision(subject)
     return any(note.repeated and note.revision == revision for note in copy.notes_on(subject).values())
+
+
+def was_deleted(entry: Entry | None, *, repeated: bool = False) -> bool:
+    """With `repeated`, it must have been in another run: what is done to the mirror by hand stays there."""
+    notes = entry.notes.values() if entry else ()
+    return any(note and note.deleted and note.repeated == repeated for note in notes)
 
 
 def has_held(catalog: Catalog, record: Record) -> bool:

@@ -8,7 +8,7 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.format.names import RECORDS
 from tensorkeep.format.notes import Entry, Note, Subject
 from tensorkeep.format.record import store_metrics
-from tensorkeep.transfer.mirroring import Comparison, is_repeated
+from tensorkeep.transfer.mirroring import Comparison, is_repeated, was_deleted
 
 
 def reconcile_notes(pair: Comparison) -> Comparison:
@@ -28,7 +28,7 @@ def reconcile_notes(pair: Comparison) -> Comparison:
     deleted = [
         entry
         for entry in pair.ours.values()
-        if not entry.pins and _was_deleted(pair.removed_there(entry), repeated=True)
+        if not entry.pins and was_deleted(pair.removed_there(entry), repeated=True)
     ]
     for entry in deleted:
         annotate.remove(pair.run, entry.number)
@@ -40,15 +40,15 @@ def repeat_removals(pair: Comparison) -> None:
     if not pair.ours:
         return
     for copy in pair.theirs.values():
-        removed = None if copy.pins else pair.removed_here(copy)
-        if _was_deleted(removed):  # No other folder's retention may remove it, so they must be told.
+        removed = pair.removed_here(copy) if pair.is_given_up(copy) and not copy.pins else None
+        if was_deleted(removed):  # No other folder's retention may remove it, so they must be told.
             annotate.write_note(pair.mirror.storage, copy.number, Note(deleted=True, repeated=True))
         if removed:
             annotate.remove(pair.mirror, copy.number)
 
 
 def has_pending_deletions(pair: Comparison) -> bool:
-    return any(_was_deleted(pair.removed_here(copy)) for copy in pair.theirs.values())
+    return any(was_deleted(pair.removed_here(copy)) for copy in pair.theirs.values())
 
 
 def pin_left_behind(pair: Comparison) -> list[str]:
@@ -103,9 +103,3 @@ def _subjects(entry: Entry) -> list[Subject]:
 
 def _is_news(copy: Entry, entry: Entry, subject: Subject) -> bool:
     return copy.revision(subject) > entry.revision(subject) and is_repeated(copy, subject)
-
-
-def _was_deleted(entry: Entry | None, *, repeated: bool = False) -> bool:
-    """With `repeated`, it must have been in another run: what is done to the mirror by hand stays there."""
-    notes = entry.notes.values() if entry else ()
-    return any(note and note.deleted and note.repeated == repeated for note in notes)

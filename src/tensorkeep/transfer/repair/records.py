@@ -39,9 +39,9 @@ def rebuild_records(run: Catalog, copies: Sequence[Catalog]) -> list[Record]:
     files: dict[int, list[str]] = defaultdict(list)
     for name in data_names:
         files[number_of(name, DATA_NAME) or 0].append(name)
-    missing = {number for number in files if number in lost} | run.unreadable.keys()
-    next_number = run.highest + 1
-    if not (lost or missing or next_number in files):
+    # Files at the next number are those of an unfinished save, unless the mirror has that very save.
+    missing = {number for number in files if number in lost or number == run.highest + 1} | run.unreadable.keys()
+    if not (lost or missing):
         return []
     rebuilt = []
     for mirror in copies:
@@ -49,9 +49,7 @@ def rebuild_records(run: Catalog, copies: Sequence[Catalog]) -> list[Record]:
             # Newest first: if only the newest record were left missing, it would look like an unfinished save.
             for copy in filter(_keeps_its_place, reversed(mirror.entries())):
                 first_number = _first_number(copy.record)
-                # Files at the next number are those of an unfinished save, unless the mirror has that very save.
-                is_next = first_number == next_number and _are_files_of(copy.record, files.get(next_number, []))
-                candidates = missing | {first_number} if first_number in lost or is_next else missing
+                candidates = missing | {first_number} if first_number in lost else missing
                 record = _rebuild(run, copy, candidates - run.removed, files)
                 if record:
                     rebuilt.append(record)
