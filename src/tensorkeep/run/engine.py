@@ -30,10 +30,13 @@ from tensorkeep.run.journal import Journal
 from tensorkeep.run.lock import Hold, lock_run
 from tensorkeep.run.options import Options
 from tensorkeep.run.parts import capture, place_uneven, user_parts, with_history
+from tensorkeep.run.pointers import with_label
+from tensorkeep.run.rank_view import as_saved_by_this_rank
 from tensorkeep.run.ranks import Ranks, connect
 from tensorkeep.run.restoring import Restoration
 from tensorkeep.run.retrying import Outage, may_pass
 from tensorkeep.run.saver import SaveJob, Saver
+from tensorkeep.run.shared_snapshot import SharedSnapshot
 from tensorkeep.run.signals import SignalWatch
 from tensorkeep.run.state import EngineState
 from tensorkeep.run.usage import announce_resume
@@ -75,7 +78,9 @@ class Engine:
         self._saver = Saver(self.storage, options, self.state)
         self._audit = Audit()
         self._background = Background(self.storage)
-        self._buffer, self._spare_buffer = SnapshotBuffer(), SnapshotBuffer()
+        self._buffer = SnapshotBuffer()
+        self._snapshot: SharedSnapshot | None = None
+        """What `save_values` last put into the buffer."""
         self._job: SaveJob | None = None
         """The background save whose outcome has not been looked at yet."""
         self._outage = Outage(options.retry_for)
@@ -148,14 +153,26 @@ class Engine:
         return state.step
 
     def first_sound(
-        self, read: Callable[[Checkpoint], Result], among: Callable[[Checkpoint], bool] = lambda _: True
+        self,
+        read: Callable[[Checkpoint], Result],
+        among: Callable[[Checkpoint], bool] = lambda _: True,
+        *,
+        at: str | None = None,
+        by_rank: bool = False,
     ) -> Result | None:
-        """Call `read` on each checkpoint in the order of a resume, until one raises no `DamagedError`."""
+        """Call `read` on each checkpoint in the order of a resume, until one raises no `DamagedError`.
+
+        `at` names the only one to try. With `by_rank`, each rank is given its own values of what differs between them.
+        """
 
         def attempt(opened: InRun) -> Result:
-            return on_all_ranks(self.ranks.training, partial(read, Checkpoint._of(opened)))
+            view = as_saved_by_this_rank(opened, self.ranks.training) if by_rank else opened
+            return on_all_ranks(self.ranks.training, partial(read, Checkpoint._of(view)))
 
-        return self._fallback(None, lambda entry: among(self._checkpoint(entry))).search(attempt)
+        fallback = self._fallback(at, lambda entry: among(self._checkpoint(entry)))
+        result = fallback.search(attempt)
+        _warn_all(fallback.warnings)
+        return result
 
     # Saving
 
@@ -220,30 +237,70 @@ class Engine:
             self.state.has_rehearsed = True
             _warn_all(self._audit.rehearse(parts))
 
-    def save_values(self, step: int, parts: Mapping[str, Any], *, pin: str, overtake: bool = False) -> None:
-        """Save a checkpoint that a framework has put together, in the background, and add nothing to it.
+    @collector_paused()
+    def save_values(
+        self,
+        step: int,
+        parts: Mapping[str, Any],
+        *,
+        pin: str,
+        label: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        is_replaceable: bool,
+        then: Callable[[], None],
+    ) -> None:
+        """Save a checkpoint that a framework has put together, in the background, with the curves. Collective.
 
-        With `overtake`, it does not wait for the save in flight. There is only one spare buffer for that.
+        `label_of` gives the label back. Rank 0 calls `then` once the checkpoint is durable, as a part of the save.
+        A second save of the step in flight shares its snapshot and its fate, and does not wait for it.
         """
         check_part_names(parts)
-        if not overtake:
-            self._finish_background()
+        team, encoder = self.ranks.training, LenientCapture()
+        in_flight = self._job if self.is_saving and step == self.state.saved_step else None
+        with team.failing_together():
+            draft = encoder.draft(dict(parts))
+            frozen = self._snapshot.extend(draft) if in_flight and self._snapshot else None
+            is_shared = agree(team, frozen is not None, all)
+        if not is_shared:
+            self.finish_save()
         with self._lock() as lock:
             if not self.state.is_attached:
                 self._attach()
-            buffer = self._spare_buffer if overtake else self._buffer
-            encoder = LenientCapture()
-            draft = buffer.freeze(encoder.draft(dict(parts)))
-            self.state.has_saved = True
-            self._submit(SaveJob(draft, Record(step=step, time=time.time(), pin=pin)), lock.again())
+            with team.failing_together():
+                if frozen is None or not is_shared:
+                    self._snapshot = None  # It must not keep a buffer that is about to be outgrown.
+                    frozen = self._buffer.freeze(draft)
+                    self._snapshot = SharedSnapshot(frozen)
+                scores, history = self.journal.for_save(step, metrics)
+                frozen = with_label(with_history(frozen, history if self.leads else None), label)
+                has_uneven = agree(team, encoder.has_uneven, any)
+            summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
+            job = SaveJob(place_uneven(team, encoder, frozen, has_uneven), summary, is_replaceable=is_replaceable)
+            job.sequels.append(partial(from_leader, self.ranks.saving, then))
+            self.state.step, self.state.saved_step, self.state.has_saved = step, step, True
+            if in_flight and is_shared:
+                in_flight.is_replaceable &= is_replaceable
+                self.after_saves(partial(self._run_and_unlock, job, lock.again()))
+            else:
+                self._submit(job, lock.again())
         _warn_all(self._audit.review_values(encoder))
 
-    def finish_save(self) -> None:
+    def go_on_from(self, checkpoint: Checkpoint) -> None:
+        """The framework has restored this checkpoint of the run, so `save_values` continues it. Collective."""
+        opened = checkpoint._opened
+        assert isinstance(opened, InRun)
+        self._attach()
+        self._continue_from(opened.entry.record)
+        self.state.step = self.state.saved_step = opened.entry.record.step
+        self.journal = Journal(Journal().after(opened).history, self.state.step)
+
+    def finish_save(self, *, is_last: bool = False) -> None:
         """Wait for the save in flight. If it has failed, try it once more, or let that pass if `retry_for` allows."""
         job, self._job = self._job, None
         if job is None:
             self._finish_background()
         else:
+            job.is_replaceable &= not is_last
             self._recover_from_failure(job, self._background.wait)
 
     def note_break(self, warnings: Sequence[Warning]) -> None:
@@ -252,7 +309,10 @@ class Engine:
         _warn_all(warnings)
 
     def after_saves(self, job: Callable[[], None]) -> None:
-        """Do this in the background once the saves so far are durable. It is not done if one of them fails."""
+        """Do this in the background once the saves so far are durable. It is not done unless they succeed."""
+        if self._job:  # So it is also done after a second attempt.
+            self._job.sequels.append(job)
+            job = self._job.run_sequels
         self._background.submit(job)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -291,7 +351,7 @@ class Engine:
                 self._wait_for_mirror()
         finally:
             self._buffer.release()
-            self._spare_buffer.release()
+            self._snapshot = None
             self.stop_training()
 
     # The loop
@@ -445,12 +505,8 @@ class Engine:
         self.note_break(warnings)
 
     def _submit(self, job: SaveJob, lock: Hold) -> None:
-        def run_and_unlock() -> None:
-            with lock:
-                self._run(job)
-
         self._job = job
-        self._background.submit(run_and_unlock)
+        self._background.submit(partial(self._run_and_unlock, job, lock))
 
     def _recover_from_failure(self, job: SaveJob, finish: Callable[[], None]) -> None:
         """`finish` ends the job's first attempt. A save fails on all ranks or on none."""
@@ -498,9 +554,14 @@ class Engine:
 
     # On the thread that saves
 
+    def _run_and_unlock(self, job: SaveJob, lock: Hold) -> None:
+        with lock:
+            self._run(job)
+
     def _run(self, job: SaveJob) -> None:
         try:
             self._saver.run(job, self.ranks.saving)
+            job.run_sequels()
         except Exception:
             self._outage.note_failure()
             raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorkeep.loader.resumable import ResumableLoader
 from tensorkeep.state import generators
 from tensorkeep.state.buckets import bucket_orders, replay_bucket_orders
 
@@ -44,6 +46,72 @@ def _converted(state: dict[str, Any], cls: type, convert: Callable[[Any], Any]) 
         elif isinstance(value, cls):
             result[name] = convert(value)
     return result
+
+
+class RandomBookmark:
+    """Remembers the state of the global generators, cheaply enough to do it after every batch.
+
+    Python's and NumPy's are slow to read and are seldom drawn from, so each is left out until it is seen to be in use.
+    """
+
+    def __init__(self) -> None:
+        self._states = generators.global_state()
+        self._unused = {"python", "numpy"}
+        self._has_moved = False
+
+    def move_here(self) -> None:
+        if not self._has_moved:
+            self._has_moved = True
+            self.catch_up()
+        states = self._states
+        for name, generator in generators.HOST_GENERATORS.items():
+            if name not in self._unused:
+                states[name] = generators.state_of(generator)
+        if torch.cuda.is_initialized():
+            states["cuda"] = torch.cuda.get_rng_state_all()
+        if "mps" in states:
+            states["mps"] = torch.mps.get_rng_state()
+
+    def catch_up(self) -> bool:
+        """Read the generators that are left out. Returns whether one of them has been drawn from."""
+        now = {name: generators.state_of(generators.HOST_GENERATORS[name]) for name in self._unused}
+        used = {name: state for name, state in now.items() if _as_lists(state) != _as_lists(self._states[name])}
+        self._states |= used
+        self._unused -= used.keys()
+        return bool(used)
+
+    def state(self) -> RandomState:
+        return RandomState(dict(self._states))
+
+
+def _as_lists(state: dict[str, Any]) -> dict[str, Any]:
+    return _converted(state, np.ndarray, np.ndarray.tolist)
+
+
+class LoaderBookmark:
+    """Remembers a loader's position, so that a save in the middle of a batch can leave that batch still to come."""
+
+    def __init__(self, loader: ResumableLoader) -> None:
+        self.loader = loader
+        # A count of batches is the whole position, except for a stream's own state and behind a prefetcher.
+        self._is_count_enough = loader._kind != "streamed" and not loader._backlog.size
+        self.move_here()
+
+    def move_here(self) -> None:
+        position = self.loader._position
+        self._epoch, self._batches = position.epoch, position.batches
+        self._state = None if self._is_count_enough else copy.deepcopy(self.loader.state_dict())
+
+    def state(self) -> dict[str, Any]:
+        if self._state is not None:
+            return self._state
+        state = copy.deepcopy(self.loader.state_dict())
+        batches = self._batches if state["epoch"] == self._epoch else 0
+        if batches != state["batches"]:
+            state["batches"] = batches
+            if "mark" in state["detail"]:  # It is the fingerprint of the batch that is given back.
+                state["detail"]["mark"] = None
+        return state
 
 
 def summation_order(model: torch.nn.Module) -> dict[str, str] | None:

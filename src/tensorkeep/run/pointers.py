@@ -2,13 +2,21 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.pointer import POINTER_IN_FOLDER, RUN_NAME, Pointer, read_pointer, write_pointer
+from tensorkeep.run.parts import with_part
 from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location
+from tensorkeep.values.encode import Encoder
 
-__all__ = ["Pointer", "PointerFolder", "at_of", "pin_for", "pointer_at", "pointer_inside"]
+__all__ = ["Pointer", "PointerFolder", "at_of", "label_of", "pin_for", "pointer_at", "pointer_inside", "with_label"]
+
+_LABEL_PART = ".label"
 
 
 class PointerFolder:
@@ -41,3 +49,15 @@ def at_of(checkpoint: Checkpoint) -> str:
 def pin_for(kind: str, name: str) -> str:
     """A valid pin for a file or folder of any name."""
     return re.sub(r"[^\w.+=-]", "_", f"{kind}-{name}")[:100]
+
+
+def with_label(draft: Draft, label: Mapping[str, Any]) -> Draft:
+    """A label is what an integration must know of a checkpoint when only the run is left, such as its file's name."""
+    return with_part(draft, _LABEL_PART, Encoder().draft(dict(label)))
+
+
+def label_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Empty if it was saved without one."""
+    opened = checkpoint._opened
+    label = opened.decoder().load(opened.reserved(_LABEL_PART)) if isinstance(opened, InRun) else None
+    return label or {}

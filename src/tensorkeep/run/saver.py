@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
@@ -46,6 +47,13 @@ class SaveJob:
     is_break: bool = False
     may_thin: bool = True
     """Whether to save at least the parts in `thin_to` if the disk is full."""
+    sequels: deque[Callable[[], object]] = field(default_factory=deque)
+    """What is left to do once the checkpoint is durable, in order."""
+
+    def run_sequels(self) -> None:
+        while self.sequels:
+            self.sequels[0]()
+            self.sequels.popleft()
 
 
 class Saver:

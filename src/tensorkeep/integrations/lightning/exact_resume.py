@@ -1,27 +1,42 @@
 """The Lightning callback that adds the random state and the data's position to its checkpoints."""
 
-import copy
-from typing import Any
+from __future__ import annotations
 
-import lightning.pytorch as pl
+import copy
+from typing import TYPE_CHECKING, Any
+
 import torch
 
 from tensorkeep import ResumableLoader
 from tensorkeep.errors import CheckpointError, StateWarning, warn
-from tensorkeep.run.exactness import RandomState, restore_summation_order, summation_order
+from tensorkeep.integrations.lightning.packages import Callback
+from tensorkeep.run.exactness import (
+    LoaderBookmark,
+    RandomBookmark,
+    RandomState,
+    restore_summation_order,
+    summation_order,
+)
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 
-class ExactResume(pl.Callback):
+class ExactResume(Callback):
     """With a `ResumableLoader` for the training data, makes a resume bit-identical, also in the middle of an epoch.
 
-    Each batch begins with the random state that the one before ended with, so it does not matter whether Lightning
-    repeats a validation after the resume.
+    After a validation, the end of an epoch or a save, the next batch begins with the random state from before. So it
+    does not matter whether Lightning repeats those after the resume.
     """
 
     def __init__(self) -> None:
-        self._random: RandomState | None = None
-        self._positions: list[dict[str, Any]] = []
-        """The loaders' states when the last batch ended, since an exception may cause a save during the next."""
+        self._random: RandomBookmark | None = None
+        """Where the last batch ended, like `_positions`, since an exception may cause a save during the next."""
+        self._positions: list[LoaderBookmark] = []
+        self._held: RandomState | None = None
+        """What the next batch must begin with, if anything has come between the two."""
+        self._is_in_batch = False
+        self._seeds: list[int] = []
         self._saved: list[dict[str, Any]] = []
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -29,43 +44,62 @@ class ExactResume(pl.Callback):
         loaders = _loaders(trainer)
         own = saved[trainer.global_rank] if len(saved) == trainer.world_size else None
         if own and own["loaders"]:
-            self._random, self._positions = RandomState.from_tensors(own["random"]), own["loaders"]
+            self._held = RandomState.from_tensors(own["random"])
+            self._seeds = [state["seed"] for state in own["loaders"]]
             restore_summation_order(trainer.strategy.model or pl_module, own["buckets"])
-            for loader, state in zip(loaders, self._positions, strict=True):
+            for loader, state in zip(loaders, own["loaders"], strict=True):
                 if state["epoch"] == trainer.current_epoch or not vars(trainer)["reload_dataloaders_every_n_epochs"]:
                     loader.load_state_dict(copy.deepcopy(state))
         elif saved and not own:
             warn(StateWarning("The number of processes has changed, so the resume is not bit-identical."))
         elif not trainer.global_step:  # A search for the learning rate, or another fit, may have used the loaders.
-            self._random, self._positions = None, []
+            self._held, self._seeds = None, []
             for loader in loaders:
                 loader.set_epoch(trainer.current_epoch + 1)
+        self._random, self._is_in_batch = None, False
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         loaders = _loaders(trainer)
-        for loader, before in zip(loaders, self._positions, strict=False):
+        for loader, seed in zip(loaders, self._seeds, strict=False):
             state = loader.state_dict()
             # A loader that Lightning has just made anew drew its seed at a moment that a resume does not repeat.
-            if state["seed"] != before["seed"]:
-                loader.load_state_dict(state | {"seed": before["seed"]})
+            if state["seed"] != seed:
+                loader.load_state_dict(state | {"seed": seed})
         for loader in loaders:  # Lightning counts batches, and never exhausts a loader.
             loader.set_epoch(trainer.current_epoch)
+        self._seeds = [loader.state_dict()["seed"] for loader in loaders]
+        self._positions = list(map(LoaderBookmark, loaders))
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        if self._random:
-            self._random.restore()
+        self._is_in_batch = True
+        held, self._held = self._held, None
+        if held:
+            held.restore()
+        if held or self._random is None:
+            self._random = RandomBookmark()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        self._random = RandomState.now()
-        self._positions = [copy.deepcopy(loader.state_dict()) for loader in _loaders(trainer)]
+        self._is_in_batch = False
+        if self._random:
+            self._random.move_here()
+        for position in self._positions:
+            position.move_here()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._hold()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self._is_in_batch = False  # A module that cuts an epoch short leaves a batch without an end.
+        self._hold()
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        random = self._random_to_save()
         own = {
-            "random": self._random.to_tensors() if self._random else None,
-            "loaders": self._positions,
+            "random": random.to_tensors() if random else None,
+            "loaders": [position.state() for position in self._positions] if random else [],
             "buckets": summation_order(trainer.strategy.model or pl_module),
         }
         checkpoint["exact_resume"] = [own] * trainer.world_size
@@ -76,6 +110,25 @@ class ExactResume(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._saved = checkpoint.get("exact_resume", [])
+
+    def _hold(self) -> None:
+        if self._random and not (self._held or self._is_in_batch):
+            self._random.catch_up()
+            self._held = self._random.state()
+
+    def _random_to_save(self) -> RandomState | None:
+        if self._random and self._is_in_batch:
+            if self._random.catch_up():
+                warn(
+                    StateWarning(
+                        "This save comes in the middle of a batch, and the training has only lately begun to draw from "
+                        "Python's or NumPy's generator. A resume from it is not bit-identical."
+                    )
+                )
+            return self._random.state()
+        if self._random and not self._held:
+            self._held = RandomState.now()  # Hooks may have drawn numbers since the batch ended.
+        return self._held
 
 
 def _loaders(trainer: pl.Trainer) -> list[ResumableLoader]:

@@ -1,101 +1,104 @@
-"""Lightning's `.ckpt` files. Each is a pointer to a pin in one run beside them."""
+"""One folder of `.ckpt` files, and the run beside them that holds their checkpoints."""
 
-import contextlib
-import itertools
+import logging
 import os
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorkeep import Checkpoint, load
-from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, warn
+from tensorkeep.errors import CheckpointError
+from tensorkeep.integrations.lightning.names import FileNames, new_pin
+from tensorkeep.integrations.lightning.reading import can_resume
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
-from tensorkeep.run.pointers import Pointer, PointerFolder, pin_for, pointer_at
+from tensorkeep.run.pointers import PointerFolder
+
+logger = logging.getLogger("tensorkeep")
 
 
 class CheckpointFiles:
-    """Saves and removals happen in order, in the background. After a failure the rest are not done."""
+    """Saves and removals happen in order, in the background. Nothing is removed while a save before it has failed."""
 
-    def __init__(self, folder: str, options: Options) -> None:
-        self._folder = PointerFolder(folder)
-        self._engine = Engine(self._folder.run, options)
-        self._step_in_flight: int | None = None
+    def __init__(self, folder: Path, options: Options) -> None:
+        self._folder = folder
+        self.engine = Engine(PointerFolder(folder).run, options)
+        self._names = FileNames(folder, self.engine.checkpoints)
+        self._to_remove: set[Path] = set()
 
-    def save(self, path: str, step: int, parts: dict[str, Any], *, reserve_name: bool) -> None:
+    def save(
+        self,
+        path: Path,
+        parts: dict[str, Any],
+        *,
+        label: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        is_replaceable: bool,
+        reserve_name: bool,
+    ) -> None:
         """With `reserve_name`, a new path exists on return, although its checkpoint does not yet."""
-        # One step is often saved under two names, and the second save should not wait for the first.
-        is_second_name = self._engine.is_saving and step == self._step_in_flight
-        self._step_in_flight = None if is_second_name else step
-        pin = pin_for("file", f"{os.path.basename(path)[:60]}-{os.urandom(4).hex()}")
-        self._engine.save_values(step, parts, pin=pin, overtake=is_second_name)
-        if reserve_name and not os.path.lexists(path):
-            self._folder.point(path, pin)
-        self._engine.after_saves(partial(self._repoint, path, pin))
-
-    def remove(self, path: str) -> None:
-        self._engine.after_saves(partial(_remove, path))
-
-    def wait(self) -> None:
-        self._engine.wait()
-
-    def close(self) -> None:
-        if self._engine.state.is_attached:
-            self._engine.tidy()  # This frees what the last removals have unpinned.
-        self._engine.close()
-        self._engine.detach()
-
-    def _repoint(self, path: str, pin: str) -> None:
-        before = _own_pointer(path)
-        if before is None or before.at != pin:
-            self._folder.point(path, pin)
-            if before:
-                _unpin(before, path)
-
-
-def load_or_fall_back(path: str, options: Options) -> Any:
-    """If the file's checkpoint is damaged, or its save was killed, load an earlier one that has optimizer state."""
-    try:
-        return load(path)
-    except (DamagedError, NotFoundError) as error:
-        pointer = pointer_at(path)
-        found = _load_earlier(pointer, options) if pointer else None
-        if found is None:
-            raise
-        step, value = found
-        warn(FallbackWarning(f"{error}\nUsing the checkpoint of step {step} instead of {path}."))
-        return value
-
-
-def _load_earlier(pointer: Pointer, options: Options) -> tuple[int | None, Any] | None:
-    engine = Engine(pointer.run, options)
-    earlier = set(itertools.takewhile(lambda checkpoint: pointer.at not in checkpoint.pins, engine.checkpoints()))
-    try:
-        return engine.first_sound(
-            lambda checkpoint: (checkpoint.step, load(checkpoint)),
-            among=lambda checkpoint: checkpoint in earlier and "optimizer_states" in checkpoint.parts,
+        pin = new_pin(path)
+        self.engine.save_values(
+            _step_of(parts),
+            parts,
+            pin=pin,
+            label={"file": path.relative_to(self._folder).as_posix(), **label},
+            metrics=metrics,
+            is_replaceable=is_replaceable,
+            then=partial(self._names.assign, path, pin),
         )
-    except (DamagedError, NotFoundError):
-        return None
+        if reserve_name and self.engine.leads and not os.path.lexists(path):
+            self._names.point(path, pin)
+        self._to_remove.discard(path)
+        for overdue in list(self._to_remove):  # These waited for a save that `retry_for` has given up.
+            self.remove(overdue)
+
+    def remove(self, path: Path) -> None:
+        self._to_remove.add(path)
+        self.engine.after_saves(partial(self._remove, path))
+
+    def fetch_from_mirror(self, last: Path | None = None) -> None:
+        """Bring back checkpoints and their files. If no file is left, `last` is made to stand for the newest."""
+        newest = self.engine.first_sound(lambda checkpoint: checkpoint, among=can_resume if last else lambda _: True)
+        if newest is None:
+            return
+        # The mirror knows nothing of a `last.ckpt` that was a link, and may have been cut off between two of them.
+        if last and not any(self._folder.rglob(f"*{last.suffix}")) and not self._has_saved_as(last):
+            pin = new_pin(last)
+            newest.pin(pin)
+            self._names.point(last, pin)
+        self._names.reconcile()
+
+    def close(self, *, may_retry: bool = True) -> None:
+        """A second attempt at a failed save is collective."""
+        engine = self.engine
+        try:
+            if may_retry:
+                engine.finish_save(is_last=True)
+            if engine.state.is_attached and engine.state.has_saved and engine.leads:
+                engine.wait()
+                self._names.reconcile()
+                engine.tidy()  # This frees what the last removals have unpinned.
+        finally:
+            engine.detach()
+            engine.close()
+
+    def _has_saved_as(self, last: Path) -> bool:
+        """Whether a pinned checkpoint has this name, or one of Lightning's versions of it."""
+        paths = [self._names.recorded_path(saved) for saved in self.engine.checkpoints() if saved.pins]
+        return any(path and path.parent == last.parent and path.name.startswith(last.stem) for path in paths)
+
+    def _remove(self, path: Path) -> None:
+        """This must not raise, since only rank 0 would know."""
+        if path in self._to_remove:
+            try:
+                self._names.remove(path)
+                self._to_remove.discard(path)
+            except (CheckpointError, OSError) as error:
+                logger.warning("%s could not be removed, and is tried again after the next save: %s", path, error)
 
 
-def _own_pointer(path: str) -> Pointer | None:
-    """A symbolic link to a pointer, as `last.ckpt` may be, holds no pin."""
-    with contextlib.suppress(CheckpointError, OSError):
-        return None if os.path.islink(path) else pointer_at(path)
-    return None
-
-
-def _unpin(pointer: Pointer, path: str) -> None:
-    """The pin stays if someone has copied the file in order to keep its checkpoint."""
-    if any(_own_pointer(str(sibling)) == pointer for sibling in Path(path).parent.glob("*")):
-        return
-    with contextlib.suppress(NotFoundError):
-        Checkpoint(f"{pointer.run}@{pointer.at}").unpin(pointer.at)
-
-
-def _remove(path: str) -> None:
-    pointer = _own_pointer(path)
-    Path(path).unlink(missing_ok=True)
-    if pointer:
-        _unpin(pointer, path)
+def _step_of(parts: Mapping[str, Any]) -> int:
+    """A Trainer has a `global_step`. Under Fabric the names are the user's."""
+    counters = [parts.get(name) for name in ("global_step", "step")]
+    return next((counter for counter in counters if type(counter) is int and counter >= 0), 0)

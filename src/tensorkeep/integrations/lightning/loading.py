@@ -4,14 +4,11 @@ import os
 import sys
 from typing import Any, TypeVar, cast
 
-import lightning.pytorch as pl
-from lightning.pytorch.core.saving import _load_state
-from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
-
 from tensorkeep import Checkpoint, Opaque, load
 from tensorkeep.errors import StateWarning, choices, warn
+from tensorkeep.integrations.lightning.packages import find_all, package_of
 
-Module = TypeVar("Module", bound=pl.LightningModule | pl.LightningDataModule)
+Module = TypeVar("Module")
 
 _OMEGACONF = "omegaconf.Container"
 
@@ -24,7 +21,9 @@ def load_from_checkpoint(
     **hyperparameters: Any,
 ) -> Module:
     """In place of `cls.load_from_checkpoint(path)`, which goes past every plugin. The module is on the CPU."""
-    checkpoint = _pl_migrate_checkpoint(from_stored(load(source)))
+    (migrate,) = find_all("utilities.migration.utils._pl_migrate_checkpoint", [package_of(cls)])
+    (make_module,) = find_all("core.saving._load_state", [package_of(cls)])
+    checkpoint = migrate(from_stored(load(source)))
     stored = checkpoint.get("hyper_parameters")
     if not isinstance(stored, dict):
         stored = {}
@@ -33,7 +32,7 @@ def load_from_checkpoint(
         advice = "Pass the real ones, or register their classes."
         warn(StateWarning(f"The hyperparameters {choices(stand_ins)} are stand-ins. {advice}"))
     checkpoint["hyper_parameters"] = stored | hyperparameters
-    return cast(Module, _load_state(cast(Any, cls), checkpoint, strict=strict, **hyperparameters))
+    return cast(Module, make_module(cls, checkpoint, strict=strict, **hyperparameters))
 
 
 def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,211 @@
+"""What the plugin and the sharded strategies have in common: which run a file belongs to, and the Trainer's life."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorkeep import Checkpoint
+from tensorkeep.errors import CheckpointError, UsageWarning, choices, warn
+from tensorkeep.integrations.lightning import policy
+from tensorkeep.integrations.lightning.files import CheckpointFiles
+from tensorkeep.integrations.lightning.loading import from_stored, to_stored
+from tensorkeep.integrations.lightning.preemption import Preemption
+from tensorkeep.integrations.lightning.progress import Progress
+from tensorkeep.integrations.lightning.reading import Reader, read_sound
+from tensorkeep.run.engine import Engine
+from tensorkeep.run.options import Options
+from tensorkeep.run.pointers import PointerFolder, pointer_at
+
+PathName = str | os.PathLike[str]
+
+
+class Checkpointing:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._is_sharded = options.group is not False
+        self.trainer: Any = None
+        """The Trainer, while it runs."""
+        self._preemption: Preemption | None = None
+        self._folders: dict[Path, CheckpointFiles] = {}
+        self._trained_in: list[Path] = []
+        """The callbacks' folders, whose engines hold the curves."""
+        self._mirrored: Path | None = None
+        """A mirror is one run, so it is that of one folder."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `ddp_spawn`."""
+        return vars(self) | {"_folders": {}, "trainer": None, "_preemption": None}
+
+    # A Trainer's life
+
+    def recover(self, trainer: Any, *, wants_last: bool) -> None:
+        """Bring files back from the mirror, before Lightning looks for one. Collective."""
+        if self._options.mirror is None or not trainer.checkpoint_callbacks:
+            return
+        if trainer.world_size > 1 and not torch.distributed.is_initialized():
+            trainer.strategy.setup_environment()  # The other ranks must wait for the files.
+        self._choose_mirrored(trainer)
+        folder, callbacks = self._mirrored, policy.model_checkpoints(trainer)
+        if folder:
+            last = folder / policy.last_name(callbacks[0]) if wants_last and callbacks else None
+            # A job that only evaluates must not write into a run that another may be training in.
+            only_if_missing = None if trainer.state.fn == "fit" else Path(PointerFolder(folder).run)
+            self._fetch(folder, trainer.world_size, last=last, only_if_missing=only_if_missing)
+
+    def attach(self, trainer: Any) -> None:
+        self.trainer = trainer
+        if trainer.state.fn != "fit":
+            return
+        if not trainer.global_step:  # The curves of an earlier fit are not this one's.
+            self.close()
+            self._folders.clear()
+        self._preemption = Preemption(self._options) if self._options.signals else None
+        ours = [Progress(self._begin_training), *filter(None, [self._preemption])]
+        trainer.callbacks = [*ours, *_without_ours(trainer.callbacks)]
+
+    def teardown(self) -> None:
+        trainer, preemption = self.trainer, self._preemption
+        self.trainer = self._preemption = None
+        if trainer is None:
+            self.close()
+            return
+        trainer.callbacks = _without_ours(trainer.callbacks)
+        is_preempted = preemption is not None and preemption.has_saved
+        try:
+            # After an exception the other ranks may be anywhere.
+            self.close(may_retry=is_preempted or not (self._is_sharded and trainer.interrupted))
+            if preemption and is_preempted:
+                preemption.exit(trainer)
+        finally:
+            if not trainer.interrupted:  # Rank 0 ends last, and any rank's next line may load.
+                trainer.strategy.barrier()
+            if preemption:
+                preemption.stop_watching()
+
+    # Files
+
+    def save(self, name: PathName, parts: dict[str, Any], label: Mapping[str, Any] | None = None) -> None:
+        path, trainer = policy.local_path(name), self.trainer
+        folder = self._folder_for(path)
+        if self._options.signals and trainer is None and not self._trained_in:
+            warn(UsageWarning("signals= has no effect outside a Trainer's fit. Under Fabric, use tensorkeep.Run."))
+        if folder not in self._folders:  # A script may make a folder for each save, and each holds a snapshot.
+            for finished in [other for other in self._folders if other not in self._trained_in]:
+                self._folders.pop(finished).close()
+        files = self._files(folder)
+        files.save(
+            path,
+            to_stored(parts),
+            label=label or {},
+            metrics=policy.scores_of(os.fspath(name), trainer) if trainer else {},
+            is_replaceable=bool(trainer) and policy.is_replaceable(os.fspath(name), trainer),
+            # Lightning avoids names that exist. But `ckpt_path="last"` must never find one whose save was killed.
+            reserve_name=bool(trainer) and not policy.is_last(path, trainer),
+        )
+        if path.name.startswith("hpc_ckpt_"):  # Lightning's next line has Slurm end the job.
+            files.engine.finish_save(is_last=True)
+
+    def prepare_to_read(self, name: PathName) -> None:
+        """Wait for the saves so far. Fabric has no earlier moment at which to bring a file back from the mirror."""
+        for files in self._folders.values():
+            files.engine.finish_save(is_last=True)
+        if self.trainer or self._options.mirror is None or "://" in os.fspath(name):
+            return
+        path = policy.local_path(name)
+        if self._mirrored in (None, path.parent) and not _is_temporary(path):
+            is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            self._fetch(path.parent, torch.distributed.get_world_size() if is_distributed else 1, only_if_missing=path)
+
+    def read(self, name: PathName, read: Reader) -> dict[str, Any]:
+        """Call `prepare_to_read` first."""
+        pointer = pointer_at(name)
+        if pointer is None:
+            return from_stored(read(Checkpoint(name)))
+        # Only training may fall back, since a test would report another checkpoint's score.
+        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        found = read_sound(os.fspath(name), pointer, read, self._options, may_fall_back=is_fitting)
+        if is_fitting and found.checkpoint and self._saves_here():
+            for folder in policy.callback_folders(self.trainer):
+                if PointerFolder(folder).holds(pointer):
+                    self._files(folder).engine.go_on_from(found.checkpoint)
+        return from_stored(found.values)
+
+    def remove(self, name: PathName) -> None:
+        path = policy.local_path(name)
+        self._files(self._folder_for(path)).remove(path)
+
+    def close(self, *, may_retry: bool = True) -> None:
+        for files in self._folders.values():
+            files.close(may_retry=may_retry)
+
+    def _saves_here(self) -> bool:
+        return self._is_sharded or self.trainer.is_global_zero
+
+    def _begin_training(self) -> list[Engine]:
+        """Say now what would go wrong at a save, and return the engines of the callbacks' folders."""
+        if any(getattr(logger, "_log_model", False) for logger in self.trainer.loggers):
+            advice = "Use mirror=, or upload what tensorkeep.export makes of them."
+            warn(UsageWarning(f"log_model uploads the .ckpt files, which are only pointers into a run. {advice}"))
+        self._choose_mirrored(self.trainer)
+        self._trained_in = policy.callback_folders(self.trainer)
+        return [self._files(folder).engine for folder in self._trained_in if self._saves_here()]
+
+    def _folder_for(self, path: Path) -> Path:
+        # A metric such as `val/loss` in the file name makes a folder for each checkpoint, and they need one run.
+        known = policy.callback_folders(self.trainer) if self.trainer else []
+        folder = next((parent for parent in path.parents if parent in known), path.parent)
+        if self._options.mirror is not None and not _is_temporary(path):
+            if self.trainer:
+                self._choose_mirrored(self.trainer)
+            self._mirrored = self._mirrored or folder
+            if folder != self._mirrored:
+                warn(UsageWarning(f"{folder} is not mirrored. Only the checkpoints in {self._mirrored} are."))
+        return folder
+
+    def _files(self, folder: Path) -> CheckpointFiles:
+        if folder not in self._folders:
+            best = policy.ranking_in(folder, self.trainer) if self.trainer else None
+            ranked = Options.checked(keep_last=self._options.policy.keep_last, best=best, keep_best=0).policy
+            mirror = self._options.mirror if folder == self._mirrored else None
+            self._folders[folder] = CheckpointFiles(folder, replace(self._options, policy=ranked, mirror=mirror))
+        return self._folders[folder]
+
+    # The mirror
+
+    def _choose_mirrored(self, trainer: Any) -> None:
+        folders = policy.callback_folders(trainer)
+        if self._options.mirror is None or not folders:
+            return
+        if len(folders) > 1:
+            raise CheckpointError(
+                f"The mirror {self._options.mirror} can hold one folder, but the callbacks save into "
+                f"{choices(map(str, folders))}. Give them one dirpath, and each a filename of its own."
+            )
+        self._mirrored = folders[0]
+
+    def _fetch(self, folder: Path, ranks: int, *, last: Path | None = None, only_if_missing: Path | None) -> None:
+        """Rank 0 decides and fetches, and all ranks wait for it and get its error."""
+        failures: list[CheckpointError | None] = [None]
+        is_leader = ranks == 1 or torch.distributed.get_rank() == 0
+        if is_leader and not (only_if_missing and only_if_missing.exists()):
+            try:
+                CheckpointFiles(folder, replace(self._options, group=False)).fetch_from_mirror(last)
+            except CheckpointError as error:
+                failures = [error]
+        if ranks > 1:
+            torch.distributed.broadcast_object_list(failures)
+        if failures[0]:
+            raise failures[0]
+
+
+def _is_temporary(path: Path) -> bool:
+    """The tuners and `ddp_spawn` save hidden files for their own use."""
+    return path.name.startswith(".")
+
+
+def _without_ours(callbacks: list[Any]) -> list[Any]:
+    return [callback for callback in callbacks if not isinstance(callback, (Progress, Preemption))]

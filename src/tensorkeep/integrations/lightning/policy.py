@@ -1,0 +1,89 @@
+"""Lightning decides when to save and what to keep. This reads its decisions off the Trainer's callbacks."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tensorkeep.errors import CheckpointError
+from tensorkeep.integrations.lightning.packages import find_all
+from tensorkeep.run.options import Options
+
+_MODEL_CHECKPOINT = find_all("callbacks.ModelCheckpoint")
+
+_DECIDED_BY_LIGHTNING = {
+    "best": "Use ModelCheckpoint(monitor=..., mode=...)",
+    "keep_best": "Use ModelCheckpoint(save_top_k=...)",
+    "keep_unscored": "Use ModelCheckpoint(save_top_k=...)",
+    "keep_every": "Add a ModelCheckpoint(every_n_train_steps=..., save_top_k=-1)",
+    "save_every": "Use ModelCheckpoint(every_n_train_steps=...), or its train_time_interval",
+    "thin_to": "Use ModelCheckpoint(save_weights_only=True)",
+    "keep_full": "Use ModelCheckpoint(save_weights_only=True)",
+    "group": "The strategy says which ranks save",
+}
+
+
+def checked_options(keep_last: int, run_options: dict[str, Any], *, is_sharded: bool) -> Options:
+    if keep_last < 1:
+        raise ValueError(f"keep_last={keep_last!r} must be 1 or more.")
+    for name, advice in _DECIDED_BY_LIGHTNING.items():
+        if name in run_options:
+            raise TypeError(f"{name}= is for Lightning to decide, so tensorkeep does not take it here. {advice}.")
+    # Only rank 0 calls a plugin to save. The best checkpoint is kept by its file, so that deleting the file frees it.
+    return Options.checked(keep_last=keep_last, keep_best=0, group=None if is_sharded else False, **run_options)
+
+
+def model_checkpoints(trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, _MODEL_CHECKPOINT)]
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path):
+        raise CheckpointError(
+            f"Lightning's checkpoints need a local folder, and {path} is a URL. Save to a folder, and pass the URL as "
+            "mirror=."
+        )
+    return Path(os.path.abspath(path))
+
+
+def folder_of(callback: Any, trainer: Any) -> Path | None:
+    """A `ModelCheckpoint` settles its default folder only after `ckpt_path` has been looked for."""
+    if isinstance(callback, _MODEL_CHECKPOINT):
+        return local_path(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
+    return local_path(callback.dirpath) if getattr(callback, "dirpath", None) else None
+
+
+def callback_folders(trainer: Any) -> list[Path]:
+    folders = [folder_of(callback, trainer) for callback in trainer.checkpoint_callbacks]
+    return list(dict.fromkeys(filter(None, folders)))
+
+
+def ranking_in(folder: Path, trainer: Any) -> str | None:
+    """What `@best` means in the folder's run, as `Run` takes it."""
+    for callback in model_checkpoints(trainer):
+        if callback.monitor and folder_of(callback, trainer) == folder:
+            return f"{callback.monitor}:{callback.mode}"
+    return None
+
+
+def scores_of(path: str, trainer: Any) -> dict[str, float]:
+    """The scores by which callbacks have just ranked this file."""
+    ranking = [callback for callback in model_checkpoints(trainer) if path in callback.best_k_models]
+    return {callback.monitor: float(callback.best_k_models[path]) for callback in ranking}
+
+
+def is_replaceable(path: str, trainer: Any) -> bool:
+    """Whether a callback is saving this file only until its next save."""
+    for callback in model_checkpoints(trainer):
+        keeps_only_the_newest = callback.monitor is None and callback.save_top_k == 1
+        if path == callback.last_model_path or (keeps_only_the_newest and path == callback.best_model_path):
+            return True
+    return False
+
+
+def last_name(callback: Any) -> str:
+    return f"{callback.CHECKPOINT_NAME_LAST}{callback.FILE_EXTENSION}"
+
+
+def is_last(path: Path, trainer: Any) -> bool:
+    """Whether `ckpt_path="last"` would consider this file."""
+    return path.name.startswith(("last", *(callback.CHECKPOINT_NAME_LAST for callback in model_checkpoints(trainer))))

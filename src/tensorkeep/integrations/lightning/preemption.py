@@ -1,0 +1,102 @@
+"""The callback that saves and ends a training after a signal."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tensorkeep.errors import CheckpointError
+from tensorkeep.integrations.lightning.packages import Callback, find_all
+from tensorkeep.integrations.lightning.policy import local_path, model_checkpoints
+from tensorkeep.run.engine import Engine
+from tensorkeep.run.options import Options
+from tensorkeep.run.pointers import PointerFolder
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_SIGTERM_EXCEPTION = find_all("utilities.exceptions.SIGTERMException")
+
+
+class Preemption(Callback):
+    """The ranks agree on a signal, and then let Lightning stop as it does for SIGTERM.
+
+    It does that after a step and all that follows the step, such as a validation, so a resume misses nothing.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._options = replace(options, group=None, mirror=None)  # All ranks take part, even where only one saves.
+        self._engine: Engine | None = None
+        self._received = 0
+        self.has_saved = False
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        if not model_checkpoints(trainer):
+            raise CheckpointError(
+                "signals= needs a ModelCheckpoint, in whose folder it saves last.ckpt. Add one to the callbacks."
+            )
+
+    def on_sanity_check_start(self, trainer: Trainer, *_: Any) -> None:
+        self._watch(trainer)
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        self._watch(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._agree(trainer)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        if not trainer.sanity_checking:
+            self._agree(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if not (self._received and isinstance(exception, _SIGTERM_EXCEPTION)):
+            return
+        # The callback itself saves, since it knows whether `last.ckpt` is this training's or must be left alone.
+        callback = _saver_of_last(trainer)
+        settings = callback.save_last, callback.save_weights_only
+        callback.save_last, callback.save_weights_only = True, False
+        try:
+            callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+        finally:
+            callback.save_last, callback.save_weights_only = settings
+        self.has_saved = True
+
+    def stop_watching(self) -> None:
+        """A signal that came too late to be acted on now has its usual effect."""
+        if self._engine:
+            self._engine.stop_training()
+
+    def exit(self, trainer: Trainer) -> None:
+        """Raise `Preempted`, once the save is durable."""
+        assert self._engine
+        self._engine.state.step = trainer.global_step
+        try:
+            self._engine.exit_for(self._received)
+        finally:  # Raising cuts the Trainer's own teardown short.
+            trainer.fit_loop.teardown()
+            trainer._signal_connector.teardown()
+
+    def _watch(self, trainer: Trainer) -> None:
+        if self._engine:
+            return
+        # Lightning's handler must not get the signal afterwards: it broadcasts, whether or not other ranks listen.
+        if threading.current_thread() is threading.main_thread():
+            earlier: dict[Any, Any] = trainer._signal_connector._original_handlers
+            for number in self._options.signals:
+                signal.signal(number, earlier.get(number) or signal.SIG_DFL)
+        self._engine = Engine(PointerFolder(local_path(_saver_of_last(trainer).dirpath)).run, self._options)
+        self._engine.start_training()
+
+    def _agree(self, trainer: Trainer) -> None:
+        # No checkpoint holds the gradients of a step that is half done.
+        if self._engine and not trainer.fit_loop._should_accumulate():
+            self._received = self._engine.agree_on_step(trainer.global_step, save_is_due=False, stopping=False).signal
+            if self._received:
+                trainer._signal_connector.received_sigterm = True
+
+
+def _saver_of_last(trainer: Trainer) -> Any:
+    return min(model_checkpoints(trainer), key=lambda callback: (callback.save_weights_only, not callback.save_last))

@@ -1,0 +1,57 @@
+"""The callback through which the runs follow a training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tensorkeep.integrations.lightning.packages import Callback
+from tensorkeep.integrations.lightning.policy import model_checkpoints
+from tensorkeep.run.engine import Engine
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+class Progress(Callback):
+    """Gives the engines the metrics that a logger gets, and has them look at their saves in flight after each step."""
+
+    def __init__(self, engines: Callable[[], list[Engine]]) -> None:
+        """`engines` gives those that this rank saves through."""
+        self._find_engines = engines
+        self._engines: list[Engine] = []
+        self._intervals: list[int] = []
+        self._recorded: dict[str, Any] = {}
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        self._engines = self._find_engines()
+        saving = [callback._every_n_train_steps for callback in model_checkpoints(trainer)]
+        self._intervals = [interval for interval in (vars(trainer)["log_every_n_steps"], *saving) if interval]
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.fit_loop._should_accumulate():
+            return
+        step = trainer.global_step
+        if any(step % interval == 0 for interval in self._intervals):
+            self._record(trainer)
+        for engine in self._engines:
+            if engine.state.has_saved:  # This makes the second attempt at a save that has failed.
+                engine.agree_on_step(step, save_is_due=False, stopping=False)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        self._record(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._record(trainer)  # The means over an epoch are complete only after every hook at its end.
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        self._record(trainer)
+
+    def _record(self, trainer: Trainer) -> None:
+        """Lightning keeps each name's last value for ever. One that is the same object as before is not this step's."""
+        logged = dict(trainer.logged_metrics)  # On every rank, since it may compute a mean over them.
+        fresh = {name: value for name, value in logged.items() if value is not self._recorded.get(name)}
+        self._recorded = logged
+        if fresh and trainer.is_global_zero:
+            for engine in self._engines:
+                engine.log(trainer.global_step, fresh)

@@ -1,0 +1,224 @@
+"""`with_tensorkeep`, for the sharded strategies. They use no plugin, so their own methods are overridden."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+
+from tensorkeep import Checkpoint, load
+from tensorkeep.errors import MismatchError, choices
+from tensorkeep.integrations.lightning.checkpointing import Checkpointing
+from tensorkeep.integrations.lightning.hooks import install_hooks
+from tensorkeep.integrations.lightning.packages import FABRICS, TRAINERS, find_all
+from tensorkeep.integrations.lightning.policy import checked_options
+from tensorkeep.integrations.lightning.reading import can_resume
+from tensorkeep.integrations.lightning.sharded import InPlace, Live, shards_of
+from tensorkeep.run.options import Options
+from tensorkeep.run.pointers import label_of, pointer_at
+
+Strategy = TypeVar("Strategy", bound=type)
+
+_TRAINERS_LIVE_PARTS = ("state_dict", "optimizer_states")
+
+
+def with_tensorkeep(strategy: Strategy, *, keep_last: int = 3, **run_options: Any) -> Strategy:
+    """A subclass of `ModelParallelStrategy` or `FSDPStrategy`, for a Trainer or Fabric, that saves into a run.
+
+    Every rank writes its own shards, in the background. The options are those of `TensorkeepCheckpointIO`.
+
+        strategy = with_tensorkeep(ModelParallelStrategy, mirror="s3://bucket/gpt2")(data_parallel_size=8)
+    """
+    options = checked_options(keep_last, run_options, is_sharded=True)
+    bases: tuple[type, ...]
+    if _is_sharded_strategy(strategy, TRAINERS):
+        # A subclass that makes the state dicts itself may be leaving something out, or adding to them.
+        makes_state_itself = any(
+            not getattr(strategy, method).__module__.startswith(tuple(f"{package}." for package in TRAINERS))
+            for method in ("lightning_module_state_dict", "optimizer_state")
+        )
+        bases = (_ForTrainer, strategy) if makes_state_itself else (_ForTrainer, _StateWithoutCopies, strategy)
+    elif _is_sharded_strategy(strategy, FABRICS):
+        if options.signals:
+            raise TypeError("signals= needs a Trainer, since under Fabric the loop is yours. Use tensorkeep.Run there.")
+        bases = (_ForFabric, strategy)
+    else:
+        raise TypeError(
+            f"with_tensorkeep takes the class ModelParallelStrategy or FSDPStrategy, or a subclass, not {strategy!r}. "
+            "On one device and under DDP, pass plugins=[TensorkeepCheckpointIO()]."
+        )
+    return cast(Strategy, type(f"Tensorkeep{strategy.__name__}", bases, {"_run_options": options}))
+
+
+def _is_sharded_strategy(strategy: object, packages: list[str]) -> bool:
+    served = find_all("strategies.ModelParallelStrategy", packages) + find_all("strategies.FSDPStrategy", packages)
+    return isinstance(strategy, type) and issubclass(strategy, served)
+
+
+# The classes below come before a strategy among a new class's bases, and use its attributes.
+_Strategy: Any = object
+
+
+class _Sharded(_Strategy):  # type: ignore[misc]
+    _run_options: Options
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if kwargs.get("state_dict_type") == "full" or not getattr(self, "_save_distributed_checkpoint", True):
+            raise ValueError(
+                f"{type(self).__name__} always saves shards. Leave out state_dict_type and "
+                "save_distributed_checkpoint, and use tensorkeep.export for a single file."
+            )
+        if hasattr(self, "_state_dict_type"):
+            self._state_dict_type = "sharded"
+        self._tensorkeep = Checkpointing(self._run_options)
+
+    def _save(self, path: Any, parts: dict[str, Any], label: dict[str, Any], storage_options: Any) -> None:
+        if storage_options is not None:
+            raise TypeError(f"{type(self).__name__} takes no storage_options.")
+        self._tensorkeep.save(self.broadcast(path), parts, label)
+
+    def _is_stock_checkpoint(self, path: Any) -> bool:
+        self._tensorkeep.prepare_to_read(path)
+        return os.path.exists(path) and pointer_at(path) is None
+
+    def _restore(
+        self,
+        path: Any,
+        targets: Mapping[Any, InPlace],
+        check: Callable[[Checkpoint], Iterable[Any]],
+        plain: Collection[str] = (),
+    ) -> dict[str, Any]:
+        """Fill each target from the part that it is named by, and return the parts that are no module or optimizer.
+
+        `check` raises if the checkpoint will not do, and returns the names of the targets to fill. The parts in
+        `plain` are returned whatever they are.
+        """
+        filled: list[Any] = []
+
+        def read(checkpoint: Checkpoint) -> dict[str, Any]:
+            filled[:] = check(checkpoint)
+            for part in filled:
+                targets[part].read(checkpoint, part)
+            sharded = {*targets, *label_of(checkpoint).get("live parts", _TRAINERS_LIVE_PARTS)}
+            rest = [part for part in checkpoint.parts if part in plain or part not in sharded]
+            return dict(load(checkpoint, only=rest)) if rest else {}
+
+        for target in targets.values():
+            target.begin_restore()
+        values = self._tensorkeep.read(path, read)
+        for part in filled:
+            targets[part].finish_restore()
+        return values
+
+
+class _StateWithoutCopies(_Strategy):  # type: ignore[misc]
+    """Lightning would first copy every shard to the host, and the snapshot would then copy it again."""
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return shards_of(self.model, []).state()
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return shards_of(getattr(optimizer, "_optimizer", optimizer), [self.model]).state()
+
+
+class _ForTrainer(_Sharded):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        install_hooks()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self._save(filepath, checkpoint, {"optimizers": len(checkpoint.get("optimizer_states", ()))}, storage_options)
+        if self._tensorkeep.trainer is None:  # No teardown will follow.
+            self._tensorkeep.close()
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        path = self.broadcast(checkpoint_path)
+        if self._is_stock_checkpoint(path):
+            return dict(super().load_checkpoint(path, weights_only=weights_only))
+        module = self.lightning_module
+        optimizers = self.optimizers if module.trainer.state.fn == "fit" else []
+        targets = {f"optimizer_states/{at}": shards_of(live, [self.model]) for at, live in enumerate(optimizers)}
+        targets["state_dict"] = shards_of(self.model, [], strict=module.strict_loading)
+
+        def check(checkpoint: Checkpoint) -> Iterable[str]:
+            saved = label_of(checkpoint).get("optimizers", len(optimizers)) if can_resume(checkpoint) else 0
+            if optimizers and saved != len(optimizers):
+                raise MismatchError(
+                    f"{path} has the state of {saved} optimizers, and the module has {len(optimizers)}. To start from "
+                    "its weights alone, call tensorkeep.load_into in configure_model."
+                )
+            return targets
+
+        return self._restore(path, targets, check)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero:
+            self._tensorkeep.remove(filepath)
+
+    def teardown(self) -> None:
+        super().teardown()
+        self._tensorkeep.teardown()
+
+
+class _ForFabric(_Sharded):
+    def save_checkpoint(
+        self,
+        path: Any,
+        state: dict[str, Any],
+        storage_options: Any = None,
+        filter: dict[str, Callable[[str, Any], bool]] | None = None,
+    ) -> None:
+        live, parts = _live_objects(state), {}
+        for name, value in state.items():
+            if name in live:
+                value = live[name].state()
+            elif _is_stateful(value):
+                value = value.state_dict()
+            if filter and name in filter and isinstance(value, dict):
+                value = {key: item for key, item in value.items() if filter[name](key, item)}
+            parts[name] = value
+        self._save(path, parts, {"live parts": list(live)}, storage_options)
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        path = self.broadcast(path)
+        if self._is_stock_checkpoint(path):
+            return dict(super().load_checkpoint(path, state, strict=strict, weights_only=weights_only))
+        if isinstance(state, Live):  # This is `load_raw`, and `load_into` finds the part that fits.
+            self._restore(path, {None: shards_of(state, [], strict=strict)}, lambda _: [None])
+            return {}
+        state = state or {}
+        live = _live_objects(state, strict=strict)
+
+        def check(checkpoint: Checkpoint) -> Iterable[str]:
+            missing = [name for name in state if name not in checkpoint.parts]
+            if strict and missing:
+                raise MismatchError(
+                    f"{path} has no {choices(missing)}. It has {choices(checkpoint.parts)}. Pass strict=False to load "
+                    "the rest."
+                )
+            return [name for name in live if name not in missing]
+
+        rest = self._restore(path, live, check, plain=state.keys() - live.keys())
+        for name in [name for name in state if name in rest]:
+            if _is_stateful(state[name]):
+                state[name].load_state_dict(rest.pop(name))
+            else:
+                state[name] = rest.pop(name)
+        return rest
+
+    def finish_saves(self) -> None:
+        """Wait until every save is durable and mirrored, and raise if one has failed twice. Collective."""
+        self._tensorkeep.close()
+        self.barrier()
+
+
+def _live_objects(state: Mapping[str, Any], *, strict: bool = True) -> dict[str, InPlace]:
+    models = [value for value in state.values() if isinstance(value, torch.nn.Module)]
+    return {name: shards_of(value, models, strict=strict) for name, value in state.items() if isinstance(value, Live)}
+
+
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
