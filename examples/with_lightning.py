@@ -3,6 +3,7 @@
 python examples/with_lightning.py runs/lightning
 """
 
+import signal
 import sys
 
 import lightning
@@ -43,8 +44,9 @@ class Regression(lightning.LightningModule):
 def train(folder, **options):
     lightning.seed_everything(0)
     saving = ModelCheckpoint(folder, every_n_train_steps=4, save_last=True)
+    plugin = TensorkeepCheckpointIO(signals=[signal.SIGTERM])
     trainer = lightning.Trainer(
-        max_epochs=3, logger=False, plugins=[TensorkeepCheckpointIO()], callbacks=[saving, ExactResume()], **options
+        max_epochs=3, logger=False, plugins=[plugin], callbacks=[saving, ExactResume()], **options
     )
     trainer.fit(model := Regression(), ckpt_path="last")
     return model

@@ -30,6 +30,7 @@ class ExactResume(Callback):
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self._random: RandomBookmark | None = None
         """Where the last batch ended, like `_positions`, since an exception may cause a save during the next."""
         self._positions: list[LoaderBookmark] = []

@@ -76,7 +76,7 @@ class CheckpointFiles:
             if may_retry:
                 engine.finish_save(is_last=True)
             if engine.state.is_attached and engine.state.has_saved and engine.leads:
-                engine.wait()
+                engine.close()  # The mirror may yet give back what the folder has lost.
                 self._names.reconcile()
                 engine.tidy()  # This frees what the last removals have unpinned.
         finally:

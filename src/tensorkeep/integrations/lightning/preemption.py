@@ -27,6 +27,7 @@ class Preemption(Callback):
     """
 
     def __init__(self, options: Options) -> None:
+        super().__init__()
         self._options = replace(options, group=None, mirror=None)  # All ranks take part, even where only one saves.
         self._engine: Engine | None = None
         self._received = 0

@@ -18,6 +18,7 @@ class Progress(Callback):
 
     def __init__(self, engines: Callable[[], list[Engine]]) -> None:
         """`engines` gives those that this rank saves through."""
+        super().__init__()
         self._find_engines = engines
         self._engines: list[Engine] = []
         self._intervals: list[int] = []
