@@ -1,23 +1,37 @@
+import contextlib
+import errno
 import os
+import random
 import runpy
 import shutil
+import signal
 import threading
 import time
 from unittest import mock
 
 import lightning
+import numpy as np
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
 from ranks import on_ranks
 from servers import free_port
-from support import ROOT, assert_same, cli, flip_bit, largest_file, run_python, steps_of
-from torch.utils.data import DataLoader
+from support import ROOT, assert_same, bytes_in, cli, flip_bit, largest_file, noise, run_python, steps_of
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader, DistributedSampler
 
 import tensorkeep
-from tensorkeep.integrations.lightning import ExactResume, TensorkeepCheckpointIO, load_from_checkpoint
+from tensorkeep.integrations.lightning import (
+    ExactResume,
+    TensorkeepCheckpointIO,
+    load_from_checkpoint,
+    with_tensorkeep,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -34,31 +48,27 @@ KILLED_IN_A_SAVE = """
 """
 
 
-def example(name):
-    return runpy.run_path(str(ROOT / f"examples/with_{name}.py"))
+def example():
+    return runpy.run_path(str(ROOT / "examples/with_lightning.py"))
 
 
-def kill_and_damage(name, folder, run, doomed, damaged, *arguments):
-    run_python(KILLED_IN_A_SAVE, doomed, ROOT / f"examples/with_{name}.py", folder, *arguments, status=-9)
-    assert tensorkeep.Checkpoint(run).source.endswith(f"#{doomed - 1}")
-    flip_bit(largest_file(run, damaged))
-
-
-def test_lightning_killed_and_damaged(tmp_path, folder):
-    kill_and_damage("lightning", folder, folder / "tensorkeep", 9, 7)
-    train = example("lightning")["train"]
+def test_killed_and_damaged(tmp_path, folder):
+    run_python(KILLED_IN_A_SAVE, 9, ROOT / "examples/with_lightning.py", folder, status=-9)
+    assert tensorkeep.Checkpoint(folder / "tensorkeep").source.endswith("#8")
+    flip_bit(largest_file(folder / "tensorkeep", 7))
+    train = example()["train"]
     with pytest.warns(UserWarning, match="Using the checkpoint of step 12"):
         resumed = train(folder)
     assert_same(resumed.state_dict(), train(tmp_path / "unbroken").state_dict())
 
 
 @pytest.mark.parametrize("saving", [{"every_n_train_steps": 5}, {"monitor": "val_loss"}])
-def test_lightning_resumes_exactly_from_every_checkpoint(tmp_path, saving):
+def test_resumes_exactly_from_every_checkpoint(tmp_path, saving):
     def fit(folder, start=None):
         lightning.seed_everything(int(start is not None))
         callbacks = [ModelCheckpoint(tmp_path / folder, save_top_k=-1, **saving), ExactResume()]
         trainer = lightning.Trainer(max_epochs=3, plugins=[TensorkeepCheckpointIO()], callbacks=callbacks, **QUIET)
-        trainer.fit(model := example("lightning")["Regression"](), ckpt_path=start)
+        trainer.fit(model := example()["Regression"](), ckpt_path=start)
         return model.state_dict()
 
     unbroken, starts = fit("unbroken"), sorted((tmp_path / "unbroken").glob("epoch=[01]*.ckpt"))
@@ -69,8 +79,8 @@ def test_lightning_resumes_exactly_from_every_checkpoint(tmp_path, saving):
 
 @pytest.mark.parametrize("reload", [0, 1])
 @pytest.mark.parametrize("own_generator", [False, True])
-def test_lightning_resumes_exactly_after_an_exception_and_at_an_epochs_end(tmp_path, reload, own_generator):
-    class Shuffled(example("lightning")["Regression"]):
+def test_resumes_exactly_after_an_exception_and_at_an_epochs_end(tmp_path, reload, own_generator):
+    class Shuffled(example()["Regression"]):
         failing = None
 
         def training_step(self, inputs):
@@ -98,8 +108,8 @@ def test_lightning_resumes_exactly_after_an_exception_and_at_an_epochs_end(tmp_p
     assert_same(fit("failed", tmp_path / "failed" / "last.ckpt"), unbroken)
 
 
-def test_lightning_around_a_fit(folder, tmp_path):
-    class Slashed(example("lightning")["Regression"]):
+def test_around_a_fit(folder, tmp_path):
+    class Slashed(example()["Regression"]):
         lr = 0.01
 
         def validation_step(self, inputs):
@@ -123,8 +133,8 @@ def test_lightning_around_a_fit(folder, tmp_path):
     assert_same(tensorkeep.load(tmp_path / "copy" / "final.ckpt")["state_dict"], model.state_dict())
 
 
-def test_lightning_top_k_best_loading_and_export(folder, tmp_path):
-    regression = example("lightning")["Regression"]
+def test_top_k_best_loading_and_export(folder, tmp_path):
+    regression = example()["Regression"]
 
     class Odd(regression):
         def __init__(self, settings, activation, lock):
@@ -170,7 +180,7 @@ def test_a_failed_lightning_save_removes_nothing(folder):
     assert tensorkeep.load(folder / "a.ckpt") == {"w": 1} and not (folder / "last.ckpt").exists()
 
 
-def test_lightning_stores_the_fields_of_an_object_or_says_that_it_does_not(folder):
+def test_stores_the_fields_of_an_object_or_says_that_it_does_not(folder):
     class Scale:
         pass
 
@@ -183,23 +193,451 @@ def test_lightning_stores_the_fields_of_an_object_or_says_that_it_does_not(folde
     assert type(tensorkeep.load(folder / "a.ckpt")["scale"]) is Scale
 
 
-def lightning_ddp(rank, folder):
-    train, sync = example("lightning")["train"], os.fsync
-    os.fsync = lambda descriptor: time.sleep(0.02) or sync(descriptor)  # so that rank 0 ends well after rank 1
-    unbroken = train(f"{folder}/run", devices=2, strategy="ddp", accelerator="cpu", limit_train_batches=5).state_dict()
-    assert tensorkeep.load(f"{folder}/run/last.ckpt")["global_step"] == 12
-    assert_same(train(f"{folder}/run", devices=2, strategy="ddp", accelerator="cpu").state_dict(), unbroken)
+class Noisy(lightning.LightningModule):
+    """It draws from every generator, has a buffer that differs between ranks, and logs. Eight batches are an epoch."""
+
+    def __init__(self, signal_at=None):
+        super().__init__()
+        layers = torch.nn.Linear(8, 12), torch.nn.BatchNorm1d(12), torch.nn.Dropout(0.2), torch.nn.Linear(12, 1)
+        self.net, self.signal_at, self.batches = torch.nn.Sequential(*layers), signal_at, 0
+
+    def training_step(self, inputs):
+        self.batches += 1
+        if self.batches == self.signal_at and self.global_rank == self.trainer.world_size - 1:
+            signal.raise_signal(signal.SIGTERM)
+        loss = (self.net(inputs) - random.random() - np.random.rand()).square().mean()
+        self.log("loss", loss, on_step=True, on_epoch=True)
+        return loss
+
+    def validation_step(self, inputs):
+        self.log("val_loss", abs(self.current_epoch - 1) + 0 * np.random.rand() * torch.rand(()))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def train_dataloader(self):
+        ranks = self.trainer.world_size
+        rows = torch.randn(32 * ranks, 8, generator=torch.Generator().manual_seed(0))
+        return tensorkeep.ResumableLoader(
+            DataLoader(rows, 4, sampler=DistributedSampler(rows, ranks, self.global_rank))
+        )
+
+    def val_dataloader(self):
+        return DataLoader(torch.ones(8, 8), 4)
 
 
-def test_on_two_processes(folder, monkeypatch):
+def fit(folder, module=None, *, saving=None, start="last", options=None, callbacks=(), **arguments):
+    lightning.seed_everything(0)
+    module = module() if module else Noisy()
+    callbacks = [ModelCheckpoint(folder, **(saving or {"save_last": True})), ExactResume(), *callbacks]
+    if not isinstance(arguments.get("strategy"), (ModelParallelStrategy, FSDPStrategy)):
+        arguments["plugins"] = [TensorkeepCheckpointIO(**(options or {}))]
+    arguments = {"max_epochs": 3, "accelerator": "cpu", **QUIET, **arguments}
+    lightning.Trainer(callbacks=callbacks, **arguments).fit(module, ckpt_path=start)
+    return module
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): tensorkeep.Checkpoint(path).step for path in folder.rglob("*.ckpt")}
+
+
+def after_batch(step, action):
+    return lightning.pytorch.callbacks.LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: action(trainer) if trainer.global_step == step else None
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "saving", "steps"),
+    [
+        ({}, {"save_last": True}, {3: 3, 8: 8, 9: 9, 24: 24}),
+        ({"val_check_interval": 3}, {"save_last": "link", "monitor": "val_loss"}, {3: 3, 4: 4, 16: 16}),
+        ({"accumulate_grad_batches": 3}, {"save_weights_only": True}, {1: 1, 7: 3, 10: 4}),
+    ],
+)
+def test_a_signal_saves_and_the_same_command_ends_as_an_unbroken_run(tmp_path, arguments, saving, steps):
+    unbroken, handler = fit(tmp_path / "unbroken", saving=saving, **arguments), signal.getsignal(signal.SIGTERM)
+    for batch, step in steps.items():
+        folder, options = tmp_path / str(batch), {"signals": [signal.SIGTERM]}
+        with pytest.raises(tensorkeep.Preempted) as ended:
+            fit(folder, lambda batch=batch: Noisy(batch), saving=saving, options=options, **arguments)
+        assert (ended.value.code, ended.value.step, signal.getsignal(signal.SIGTERM)) == (143, step, handler)
+        resumed = fit(folder, saving=saving, options=options, **arguments)
+        assert_same(resumed.state_dict(), unbroken.state_dict(), f"batch {batch}")
+        assert resumed.batches <= 24 - batch
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_a_mirror_alone_brings_back_the_files(folder, tmp_path, url, save_last):
+    saving = {"filename": "{step}-{a/b}", "monitor": "val_loss", "save_top_k": 2, "save_last": save_last}
+    options = {"mirror": url, "compress": True}
+    fit(folder, saving=saving, options=options, max_epochs=2)
+    before = files_of(folder)
+    shutil.rmtree(folder)
+    assert fit(folder, saving=saving, options=options, max_epochs=2).batches == 0
+    assert files_of(folder) == before and len(before) == 3
+    shutil.rmtree(folder)
+    resumed = fit(folder, saving=saving, options=options)
+    assert_same(resumed.state_dict(), fit(tmp_path / "unbroken", saving=saving).state_dict())
+    assert (resumed.batches, tensorkeep.Checkpoint(f"{url}@best").step) == (8, 16)
+
+
+def test_a_mirror_makes_up_for_damage_a_stale_folder_and_a_purge(folder, tmp_path):
+    arguments = {"saving": {"save_top_k": -1, "save_last": True}, "options": {"mirror": tmp_path / "mirror"}}
+    fit(folder, max_epochs=1, **arguments)
+    shutil.copytree(folder, tmp_path / "stale")
+    for data in folder.glob("tensorkeep/data/*.safetensors"):
+        flip_bit(data)
+    with pytest.warns(tensorkeep.FallbackWarning, match="in the mirror"):
+        assert fit(folder, max_epochs=2, **arguments).batches == 8
+    cli("verify", f"{folder}/last.ckpt")
+    shutil.rmtree(folder)
+    shutil.copytree(tmp_path / "stale", folder)
+    assert fit(folder, callbacks=[after_batch(20, lambda _: shutil.rmtree(folder))], **arguments).batches == 8
+    assert sorted(files_of(folder).values()) == [8, 16, 24, 24]
+
+
+def test_metrics_go_into_the_run_and_survive_a_resume(folder):
+    saving, run = {"monitor": "val_loss", "save_top_k": 4, "save_last": True}, folder / "tensorkeep"
+    fit(folder, saving=saving, max_epochs=2, log_every_n_steps=5)
+    module = fit(folder, saving=saving, max_epochs=4, log_every_n_steps=5)
+    curves = tensorkeep.Run(run).history()
+    assert curves["val_loss"] == ([8, 16, 24, 32], [1, 0, 1, 2])
+    assert set(range(5, 32, 5)) <= set(curves["loss_step"][0]) and curves["loss_epoch"][0] == [8, 16, 24, 32]
+    best = module.trainer.checkpoint_callback.best_model_path
+    assert tensorkeep.Checkpoint(f"{run}@best") == tensorkeep.Checkpoint(best)
+    assert "val_loss" in cli("ls", run) and "loss_step" in str(cli("plot", run, "--json"))
+
+
+def test_a_score_is_not_carried_over_to_later_checkpoints(folder):
+    fit(folder, saving={"every_n_train_steps": 2, "save_top_k": -1}, max_epochs=2)
+    saved = tensorkeep.Run(folder / "tensorkeep").checkpoints()
+    assert [checkpoint.step for checkpoint in saved if "val_loss" in checkpoint.metrics] == [8, 16]
+    assert all("loss_step" in checkpoint.metrics for checkpoint in saved)
+
+
+def test_a_file_that_is_deleted_by_hand_frees_its_room(folder):
+    arguments = {"saving": {"monitor": "val_loss", "save_top_k": -1, "save_last": True}, "options": {"keep_last": 1}}
+    fit(folder, **arguments)
+    (folder / "epoch=1-step=16.ckpt").unlink()
+    (folder / "epoch=0-step=8.ckpt").rename(folder / "first")
+    flip_bit(folder / "epoch=2-step=24.ckpt", -5)
+    fit(folder, max_epochs=4, **arguments)
+    assert steps_of(folder / "tensorkeep") == [8, 24, 32, 32]
+
+
+@contextlib.contextmanager
+def held_saves():
+    """No save is committed until the block ends."""
+    go, link = threading.Event(), os.link
+
+    def held_link(source, target, **options):
+        if threading.current_thread() is not threading.main_thread():
+            assert go.wait(60)
+        link(source, target, **options)
+
+    with mock.patch("os.link", held_link):
+        try:
+            yield
+        finally:
+            go.set()
+
+
+def test_two_names_for_a_step_share_a_snapshot_but_not_what_has_changed(folder):
+    class Large(Noisy):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("large", noise(16, 0))
+
+    def save_twice(trainer):
+        allocate = tensorkeep.tensors.snapshot.allocate_pages
+        with held_saves(), mock.patch("tensorkeep.tensors.snapshot.allocate_pages", side_effect=allocate) as allocated:
+            trainer.save_checkpoint(folder / "one.ckpt")
+            trainer.lightning_module.net[0].bias.data.fill_(7)
+            trainer.save_checkpoint(folder / "two.ckpt")
+        assert 16 << 20 < sum(call.args[0] for call in allocated.call_args_list) < 18 << 20
+        trainer.lightning_module.large.zero_()
+
+    fit(folder, Large, callbacks=[after_batch(2, save_twice)], max_epochs=1)
+    one, two = (tensorkeep.load(folder / f"{name}.ckpt")["state_dict"] for name in ("one", "two"))
+    assert (two["net.0.bias"] == 7).all() and not (one["net.0.bias"] == 7).any()
+    assert torch.equal(one["large"], noise(16, 0)) and torch.equal(two["large"], noise(16, 0))
+    assert bytes_in(folder) < 35 << 20
+
+
+@contextlib.contextmanager
+def failing_commits(*attempts):
+    link, count = os.link, iter(range(1, 1000))
+
+    def failing_link(source, target, **options):
+        if "/checkpoints/" in os.fspath(target) and next(count) in attempts:
+            raise OSError(errno.EIO, "Input/output error")
+        link(source, target, **options)
+
+    with mock.patch("os.link", failing_link), mock.patch("tensorkeep.run.retrying._PAUSE", 0):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("attempts", "options", "outcome"),
+    [
+        ([3], {}, "A second attempt succeeded"),
+        ([6], {}, "A second attempt succeeded"),
+        ([3], {"retry_for": "1h"}, "Training goes on"),
+    ],
+)
+def test_a_failed_save_is_made_up_for(folder, caplog, attempts, options, outcome):
+    with failing_commits(*attempts):
+        fit(folder, options=options)
+    assert outcome in caplog.text
+    assert files_of(folder) == {"epoch=2-step=24.ckpt": 24, "last.ckpt": 24}
+
+
+def test_a_save_that_fails_twice_ends_the_training(folder):
+    with failing_commits(*range(3, 9)), pytest.raises(tensorkeep.CheckpointError, match="Input/output error"):
+        fit(folder)
+    assert fit(folder).batches == 16
+
+
+def test_an_exception_in_a_batch_leaves_that_batch_to_come(tmp_path):
+    def fail(*_):
+        raise KeyError
+
+    saving = {"save_last": True, "save_on_exception": True}
+    unbroken = fit(tmp_path / "unbroken", saving=saving)
+    for step in (2, 10):
+        failing = lightning.pytorch.callbacks.LambdaCallback(
+            on_after_backward=lambda trainer, _, step=step: trainer.global_step == step and fail()
+        )
+        with pytest.raises(KeyError):
+            fit(tmp_path / str(step), saving=saving, callbacks=[failing])
+        # The batch's forward pass has changed the buffers already.
+        assert_same(*(dict(m.named_parameters()) for m in (fit(tmp_path / str(step), saving=saving), unbroken)))
+
+
+def test_exact_resume_leaves_loader_and_generators_alone_between_batches(folder):
+    def calls(batches):
+        state_dict = tensorkeep.ResumableLoader.state_dict
+        with (
+            mock.patch.object(tensorkeep.ResumableLoader, "state_dict", autospec=True, side_effect=state_dict) as read,
+            mock.patch("tensorkeep.state.generators.set_global_state") as reset,
+        ):
+            fit(folder / str(batches), max_epochs=1, limit_train_batches=batches)
+        return read.call_count, reset.call_count
+
+    assert calls(2) == calls(8)
+
+
+def test_the_package_pytorch_lightning(folder):
+    class Old(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(8, 1))
+
+        def training_step(self, inputs):
+            return self.net(inputs).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def train(name, steps):
+        pytorch_lightning.seed_everything(0)
+        saving = pytorch_lightning.callbacks.ModelCheckpoint(folder / name, every_n_train_steps=3, save_last=True)
+        plugin = TensorkeepCheckpointIO(mirror=folder / f"{name}-mirror")
+        trainer = pytorch_lightning.Trainer(max_steps=steps, plugins=plugin, callbacks=[saving, ExactResume()], **QUIET)
+        data = tensorkeep.ResumableLoader(DataLoader(torch.randn(16, 8), 4, shuffle=True))
+        trainer.fit(module := Old(), data, ckpt_path="last")
+        return module.state_dict()
+
+    train("broken", 3)
+    shutil.rmtree(folder / "broken")
+    assert_same(train("broken", 9), unbroken := train("unbroken", 9))
+    assert steps_of(folder / "broken-mirror")[-1] == 9
+    assert_same(load_from_checkpoint(Old, folder / "broken/last.ckpt").state_dict(), unbroken)
+
+
+def test_fabric_with_the_plugin(folder, tmp_path):
+    def state(seed):
+        torch.manual_seed(seed)
+        fabric = lightning.Fabric(accelerator="cpu", plugins=TensorkeepCheckpointIO(mirror=tmp_path / "mirror"))
+        return fabric, {"model": fabric.setup(torch.nn.Linear(4, 4)), "step": seed}
+
+    (fabric, saved), (later, fresh) = state(5), state(0)
+    fabric.save(folder / "state.ckpt", saved)
+    with pytest.warns(tensorkeep.UsageWarning, match="is not mirrored"):
+        fabric.save(tmp_path / "elsewhere/state.ckpt", saved)
+    shutil.rmtree(folder)
+    later.load(folder / "state.ckpt", fresh)
+    assert_same(fresh["model"].state_dict(), saved["model"].state_dict())
+    assert fresh["step"] == tensorkeep.Checkpoint(folder / "state.ckpt").step == 5
+
+
+def test_what_cannot_work_is_refused_with_the_fix(folder):
+    trainer = lightning.Trainer(strategy=ModelParallelStrategy(), plugins=[TensorkeepCheckpointIO()], **QUIET)
+    with pytest.raises(tensorkeep.CheckpointError, match=r"support ModelParallelStrategy.*with_tensorkeep"):
+        trainer.fit(Noisy())
+    with pytest.raises(TypeError, match="monitor="):
+        TensorkeepCheckpointIO(best="val_loss:min")
+    with pytest.raises(TypeError, match="mirorr"):
+        TensorkeepCheckpointIO(mirorr="elsewhere")
+    with pytest.raises(TypeError, match="TensorkeepCheckpointIO"):
+        with_tensorkeep(DDPStrategy)
+    with pytest.raises(ValueError, match="export"):
+        with_tensorkeep(FSDPStrategy)(state_dict_type="full")
+    with pytest.raises(TypeError, match="needs a Trainer"):
+        with_tensorkeep(lightning.fabric.strategies.FSDPStrategy, signals=[signal.SIGTERM])
+    with pytest.raises(tensorkeep.CheckpointError, match="one dirpath"):
+        fit(folder, options={"mirror": folder / "mirror"}, callbacks=[ModelCheckpoint(folder / "b", monitor="loss")])
+    plugin = TensorkeepCheckpointIO(signals=[signal.SIGTERM])
+    with pytest.raises(tensorkeep.CheckpointError, match="needs a ModelCheckpoint"):
+        lightning.Trainer(plugins=plugin, enable_checkpointing=False, **QUIET).fit(Noisy())
+
+
+# On several ranks. Starting them is slow, so each start goes through many cases.
+
+
+class Fsdp2(Noisy):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def on_the_cpu(strategy):
+    class OnTheCpu(strategy):
+        def barrier(self, *_, **__):
+            torch.distributed.barrier()
+
+        def _setup_model(self, module):
+            return FullyShardedDataParallel(module, device_id=torch.device("cpu"), use_orig_params=True)
+
+        setup_module = _setup_model
+
+    return OnTheCpu
+
+
+def fit_on_ranks(kind, folder, signal_at=None, *, options=None, is_stock=False, **arguments):
+    ranks, options = torch.distributed.get_world_size(), options or {}
+    strategy, module = "ddp", Fsdp2 if kind == "fsdp2" else Noisy
+    if kind != "ddp":
+        cls = ModelParallelStrategy if kind == "fsdp2" else on_the_cpu(FSDPStrategy)
+        settings = {"data_parallel_size": ranks, "tensor_parallel_size": 1} if kind == "fsdp2" else {}
+        strategy = (cls if is_stock else with_tensorkeep(cls, **options))(**settings)
+    return fit(folder, lambda: module(signal_at), options=options, strategy=strategy, devices=ranks, **arguments)
+
+
+def local_state(module):
+    optimizer = module.trainer.optimizers[0]
+    tensors = [
+        *module.parameters(),
+        *module.buffers(),
+        *(t for state in optimizer.state.values() for t in state.values()),
+    ]
+    return [(tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().clone() for tensor in tensors]
+
+
+def on_rank_0(action, *arguments):
+    torch.distributed.barrier()
+    if torch.distributed.get_rank() == 0:
+        action(*arguments)
+    torch.distributed.barrier()
+
+
+def fabric_state(kind, seed, **options):
+    torch.manual_seed(seed)
+    ranks, strategies = torch.distributed.get_world_size(), lightning.fabric.strategies
+    if kind == "fsdp2":
+        cls = with_tensorkeep(strategies.ModelParallelStrategy, **options)
+        strategy = cls(lambda module, mesh: fully_shard(module, mesh=mesh["data_parallel"]), ranks, 1)
+    else:
+        strategy = with_tensorkeep(on_the_cpu(strategies.FSDPStrategy), **options)()
+    fabric = lightning.Fabric(accelerator="cpu", devices=ranks, strategy=strategy)
+    fabric.launch()
+    model = fabric.setup_module(torch.nn.Sequential(torch.nn.Linear(8, 7), torch.nn.Linear(7, 1)))
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    return fabric, {"model": model, "optimizer": optimizer, "schedule": schedule, "step": 0}
+
+
+def fabric_step(fabric, state):
+    fabric.backward(state["model"](torch.full((2, 8), 1.0 + fabric.global_rank)).square().mean())
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    state["schedule"].step()
+    state["step"] += 1
+
+
+def two_ranks(rank, root):
+    assert not hasattr(lightning.pytorch.strategies.Strategy.connect, "__wrapped__"), "importing has patched Lightning"
+    sync = os.fsync
+    os.fsync = lambda descriptor: time.sleep(0.002) or sync(descriptor)  # so that rank 0 ends well after rank 1
+    for kind in ("ddp", "fsdp2", "fsdp1"):
+        folder, options = f"{root}/{kind}", {"mirror": f"{root}/{kind}-mirror", "signals": [signal.SIGTERM]}
+        unbroken = fit_on_ranks(kind, f"{folder}-unbroken", max_epochs=2)
+        assert tensorkeep.load(f"{folder}-unbroken/last.ckpt")["global_step"] == 16
+        with pytest.raises(tensorkeep.Preempted):
+            fit_on_ranks(kind, folder, 11, options=options, max_epochs=2)
+        on_rank_0(shutil.rmtree, folder)
+        resumed = fit_on_ranks(kind, folder, options=options, max_epochs=2)
+        assert_same(local_state(resumed), local_state(unbroken), kind)
+        assert resumed.batches == 5
+        saved = tensorkeep.Checkpoint(f"{folder}/last.ckpt")
+        assert (saved.metrics["val_loss"], saved.provenance.world_size) == (0, 1 if kind == "ddp" else 2)
+
+    folder = f"{root}/stock"
+    fit_on_ranks("fsdp2", folder, is_stock=True, max_epochs=1)
+    with failing_commits(1):
+        assert fit_on_ranks("fsdp2", folder, max_epochs=2).batches == 8
+    assert os.listdir(f"{folder}/last.ckpt") == ["checkpoint.tensorkeep"]
+    assert fit_on_ranks("fsdp2", folder).batches == 8
+
+    for kind in ("fsdp2", "fsdp1"):
+        folder, saving = f"{root}/{kind}-damaged", {"save_top_k": -1, "every_n_train_steps": 3}
+        unbroken = fit_on_ranks(kind, folder, saving=saving, max_epochs=1)
+        on_rank_0(flip_bit, largest_file(f"{folder}/tensorkeep", 2))
+        resumed = fit_on_ranks(kind, folder, saving=saving, max_epochs=1, start=f"{folder}/epoch=0-step=6.ckpt")
+        assert_same((resumed.batches, local_state(resumed)), (5, local_state(unbroken)), kind)
+
+        folder, mirror = f"{root}/{kind}-fabric", f"{root}/{kind}-fabric-mirror"
+        (fabric, state), (later, fresh) = fabric_state(kind, 0, mirror=mirror), fabric_state(kind, 1, mirror=mirror)
+        fabric_step(fabric, state)
+        with held_saves():
+            fabric.save(f"{folder}/1.ckpt", state | {"rank": rank})
+            fabric_step(fabric, state)
+            assert not os.path.exists(f"{folder}/1.ckpt")
+        fabric.save(f"{folder}/2.ckpt", state)
+        fabric.strategy.finish_saves()
+        on_rank_0(shutil.rmtree, folder)
+        with pytest.raises(tensorkeep.MismatchError, match="has no 'more'"):
+            later.load(f"{folder}/1.ckpt", fresh | {"more": 0})
+        assert later.load(f"{folder}/1.ckpt", {"model": fresh["model"]}).keys() == {"schedule", "step", "rank"}
+        assert later.load(f"{folder}/1.ckpt", fresh) == {"rank": rank}
+        fabric_step(later, fresh)
+        later.save(f"{folder}/again.ckpt", fresh)
+        later.strategy.finish_saves()
+        assert_same(tensorkeep.load(f"{folder}/again.ckpt"), tensorkeep.load(f"{folder}/2.ckpt"))
+    fit_on_ranks("fsdp2", f"{root}/ended", 2, options={"signals": [signal.SIGTERM]})
+
+
+def three_ranks(rank, root):
+    parts = ["state_dict", "optimizer_states", "lr_schedulers"]
+    for kind in ("fsdp2", "fsdp1"):
+        module = fit_on_ranks(kind, f"{root}/{kind}", max_epochs=2)
+        module.trainer.save_checkpoint(f"{root}/{kind}/three.ckpt")
+        assert module.batches == 0 and tensorkeep.Checkpoint(f"{root}/{kind}/three.ckpt").provenance.world_size == 3
+        assert_same(*(tensorkeep.load(f"{root}/{kind}/{name}.ckpt", only=parts) for name in ("three", "last")))
+        assert fit_on_ranks(kind, f"{root}/{kind}").batches == 8
+
+        folder = f"{root}/{kind}-fabric"
+        fabric, state = fabric_state(kind, 2)
+        fabric.load(f"{folder}/2.ckpt", state)
+        fabric.save(f"{folder}/three.ckpt", state)
+        fabric.strategy.finish_saves()
+        assert_same(tensorkeep.load(f"{folder}/three.ckpt"), tensorkeep.load(f"{folder}/2.ckpt"))
+
+
+def test_on_two_ranks_and_then_on_three_and_on_one(tmp_path, monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    on_ranks(2, lightning_ddp, folder)
-
-
-def test_an_unserved_strategy_is_refused_by_name():
-    trainer = lightning.Trainer(
-        strategy=lightning.pytorch.strategies.ModelParallelStrategy(), plugins=[TensorkeepCheckpointIO()], **QUIET
-    )
-    with pytest.raises(tensorkeep.CheckpointError, match="ModelParallelStrategy"):
-        trainer.fit(example("lightning")["Regression"]())
+    on_ranks(2, two_ranks, tmp_path, statuses=[143, 143])
+    on_ranks(3, three_ranks, tmp_path)
+    assert fit(tmp_path / "fsdp2", max_epochs=4).batches == 8
