@@ -12,14 +12,17 @@ import torch
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.format.tree import Array, Entries, Node, Path, State
+from tensorkeep.format.tree import Array, Entries, Node, Path, State, arrays
 from tensorkeep.state import attributes, generators, graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
+from tensorkeep.state.deepspeed.engine import engine_state, warn_of_unsaved_gradients
+from tensorkeep.state.deepspeed.pieces import deepspeed_obstacle
 from tensorkeep.state.held import Holder, taken_along
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.metrics import add_running_state, is_group_of_metrics
 from tensorkeep.state.optimizers import describe_parameters, settings_of, state_dict_of
+from tensorkeep.state.trainable import Trainable, frozen_fingerprints
 from tensorkeep.state.wrappers import ParameterNames, has_text_keys, unwrapper
 from tensorkeep.tensors import private_torch
 from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, has_custom_encoding
@@ -38,9 +41,13 @@ class Capture(Encoder):
     def __init__(self, *, for_resume: bool = False) -> None:
         super().__init__()
         self.notes_layouts = for_resume
+        self._weights_suffice = not for_resume
+        """Whether a DeepSpeed engine is stored as the plain module that it is to torch, as in a single file."""
         self.watch = "nan"  # A tensor outside any module may be a mask, in which infinity is normal.
         self.names = ParameterNames()
         self._optimizers: list[tuple[State, torch.optim.Optimizer]] = []
+        self._trainable: Trainable | None = None
+        """The one whose module comes next."""
         self._inside_live_object = False
         self._excludable_path: tuple[str, ...] | None = None
         """The attribute names by which the user could exclude what is being encoded, for an error to suggest."""
@@ -94,6 +101,9 @@ class Capture(Encoder):
     def instance(self, value: Any) -> Node:
         if self.inside_subclass:
             return super().instance(value)
+        if isinstance(value, Trainable):
+            self._trainable = value
+            return self.encode(value.module)
         kind = None if has_custom_encoding(value) else kind_of(value)
         if kind:
             self.met[tuple(map(str, self.path))] = value
@@ -142,6 +152,11 @@ class Capture(Encoder):
         self._inside_live_object, self.watch = outer
 
     def _state_dict(self, live: Any, kind: Kind) -> State:
+        obstacle = deepspeed_obstacle(live, weights_suffice=self._weights_suffice)
+        if obstacle:
+            raise self.refusal(obstacle)
+        if kind == "engine":
+            return self._module(live) if self._weights_suffice else self._engine(live)
         if kind in ("module", "optimizer"):
             self._holders.append((tuple(self.path), live))
         if kind == "module":
@@ -152,22 +167,34 @@ class Capture(Encoder):
             return node
         return State(kind, self.encode(live.state_dict()), settings={"class": class_name(type(live))})
 
+    def _engine(self, engine: Any) -> State:
+        if self.notes_layouts:  # A rehearsal is no save.
+            warn_of_unsaved_gradients(engine, self._path_text())
+        node = State("object", self.encode(engine_state(engine)), settings={"class": class_name(type(engine))})
+        self.met[(*map(str, self.path), "module")] = engine.module  # The audit looks for state that it leaves out.
+        return node
+
     def _module(self, module: torch.nn.Module) -> State:
         self.names.add_module(self._path_text(), module)
+        trainable, self._trainable = self._trainable, None
         state = module.state_dict()
         if not has_text_keys(state):
             return State("module", self.encode(state))
         if is_group_of_metrics(module):
             add_running_state(module, state)
         unwrap = unwrapper(module)
-        node = self.encode(_with_unwrapped_keys(state, unwrap))
+        state = _with_unwrapped_keys(state, unwrap)
+        frozen = frozen_fingerprints(trainable, state) if trainable else {}
+        for name in frozen:
+            del state[name]
+        node = self.encode(state)
         assert isinstance(node, Entries)
         saved = dict(zip(node.keys, node.values, strict=True))
         for name, parameter in module.named_parameters():
             stored = saved.get(unwrap(name))
-            if isinstance(stored, Array):
-                self.mark_parameter(stored, is_frozen=not parameter.requires_grad)
-        return State("module", node, settings=bucket_orders(module))
+            for array in [stored] if isinstance(stored, Array) else arrays(stored):
+                self.mark_parameter(array, is_frozen=not parameter.requires_grad)
+        return State("module", node, settings=bucket_orders(module), frozen=frozen or None)
 
     def _attributes(self, selection: Attributes, attribute_path: tuple[str, ...] | None) -> State:
         """Encode the selected attributes of an object.
@@ -228,6 +255,7 @@ class Rehearsal(Capture):
 
     def __init__(self) -> None:
         super().__init__()
+        self._weights_suffice = False
         self.refusals: list[str] = []
 
     def encode(self, value: Any) -> Node:

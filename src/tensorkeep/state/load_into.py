@@ -13,12 +13,14 @@ from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.state.capture import Capture
+from tensorkeep.state.deepspeed.pieces import target_of_load
 from tensorkeep.state.keys import Matching, pair_keys
 from tensorkeep.state.kinds import is_trackable
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.restore import Restore
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.keys import listed
@@ -50,9 +52,12 @@ def load_into(
 
         print(tensorkeep.load_into(model, "old/model_best.pth.tar", skip=["head.*"]))
     """
+    if isinstance(target, Trainable):
+        target = target.module
     by_glob = {"*": mismatch} if isinstance(mismatch, str) else dict(mismatch or {})
     matching = Matching(strict, dict(rename or {}), listed(skip), by_glob, match)
     _check_arguments(target, matching)
+    target = target_of_load(target)
     if isinstance(source, Mapping):
         return _load_from_mapping(target, source, part, matching)
 

@@ -27,6 +27,8 @@ from tensorkeep.state.aliases import AliasCheck
 from tensorkeep.state.attribute_restore import AttributeRestore
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.containers import ContainerRestore, stores_fields
+from tensorkeep.state.deepspeed.engine import plan_engine
+from tensorkeep.state.deepspeed.pieces import plan_piece
 from tensorkeep.state.keys import Matching, live_spellings
 from tensorkeep.state.kinds import Kind, classes_in, is_helper, kind_of
 from tensorkeep.state.metrics import plan_running_state
@@ -45,6 +47,7 @@ from tensorkeep.state.plan import (
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
 from tensorkeep.state.tensors import fill_live
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import has_text_keys
 from tensorkeep.tensors.shards import is_sharded
 
@@ -101,6 +104,11 @@ class Restore:
 
     def value(self, live: Any, node: Node, path: Path, *, in_place: bool = True) -> Any:
         """Returns what should take the place of `live`, which is `live` itself if it is restored in place."""
+        if isinstance(live, Trainable):
+            self.plan.trainable = live
+            self.value(live.module, node, path)
+            self.plan.trainable = None
+            return live
         if is_reference(node) and (callable(live) or kind_of(live) or is_helper(live)):
             return live
         if node is None and not in_place:
@@ -129,6 +137,7 @@ class Restore:
 
     def _live_object(self, live: Any, kind: Kind | None, node: Node, path: Path) -> None:
         """`kind` is None for a helper object."""
+        plan_piece(self.plan, live, path)
         if isinstance(node, State) and kind in ("module", "generator") and node.kind != kind:
             raise self.plan.mismatch(path, [f"saved {node.kind} state, live {type(live).__name__}"], CHECK_THE_NAME)
         if kind not in ("attributes", None):
@@ -139,6 +148,8 @@ class Restore:
             self._tracked_module(live, node, path)
         elif kind == "optimizer" and is_standard_state(node):
             self._optimizers.append((live, node, path))
+        elif kind == "engine":
+            plan_engine(self.plan, live, node, path, self.value, self.merge)
         elif kind == "generator":
             plan_generator(self.plan, live, node, path)
         elif isinstance(live, BundleBase):
