@@ -492,6 +492,12 @@ def test_what_cannot_work_is_refused_with_the_fix(folder):
     plugin = TensorkeepCheckpointIO(signals=[signal.SIGTERM])
     with pytest.raises(tensorkeep.CheckpointError, match="needs a ModelCheckpoint"):
         lightning.Trainer(plugins=plugin, enable_checkpointing=False, **QUIET).fit(Noisy())
+    spawning = lightning.Trainer(plugins=plugin, strategy="ddp_spawn", accelerator="cpu", devices=2, **QUIET)
+    with (
+        mock.patch.object(spawning.strategy.launcher, "launch", lambda run, *args, trainer: run(*args)),
+        pytest.raises(tensorkeep.CheckpointError, match="Use strategy='ddp'"),
+    ):
+        spawning.fit(Noisy())
 
 
 # On several ranks. Starting them is slow, so each start goes through many cases.

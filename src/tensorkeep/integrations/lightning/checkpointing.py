@@ -63,7 +63,7 @@ class Checkpointing:
         if not trainer.global_step:  # The curves of an earlier fit are not this one's.
             self.close()
             self._folders.clear()
-        self._preemption = Preemption(self._options) if self._options.signals else None
+        self._preemption = Preemption(self._options, trainer) if self._options.signals else None
         ours = [Progress(self._begin_training), *filter(None, [self._preemption])]
         trainer.callbacks = [*ours, *_without_ours(trainer.callbacks)]
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _SIGTERM_EXCEPTION = find_all("utilities.exceptions.SIGTERMException")
+_SPAWNING_LAUNCHER = find_all("strategies.launchers._MultiProcessingLauncher")
 
 
 class Preemption(Callback):
@@ -26,8 +27,13 @@ class Preemption(Callback):
     It does that after a step and all that follows the step, such as a validation, so a resume misses nothing.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, trainer: Trainer) -> None:
         super().__init__()
+        if isinstance(trainer.strategy.launcher, _SPAWNING_LAUNCHER):
+            raise CheckpointError(
+                "signals= cannot work in processes that the Trainer spawns or forks, since Lightning does not let them "
+                "save as they stop. Use strategy='ddp', or leave signals= out."
+            )
         self._options = replace(options, group=None, mirror=None)  # All ranks take part, even where only one saves.
         self._engine: Engine | None = None
         self._received = 0
