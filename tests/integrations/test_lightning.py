@@ -127,7 +127,7 @@ def test_around_a_fit(folder, tmp_path):
         folder / "tensorkeep"
     ]
     assert [tensorkeep.Checkpoint(path).step for path in (folder / "kept.ckpt", saving.best_model_path)] == [20, 50]
-    assert "one of the runs in it: 'tensorkeep'" in cli("verify", folder, status=1)
+    assert "3 checkpoints whole" in cli("verify", folder)
     trainer.save_checkpoint(tmp_path / "release" / "final.ckpt")
     shutil.copytree(tmp_path / "release", tmp_path / "copy")
     assert_same(tensorkeep.load(tmp_path / "copy" / "final.ckpt")["state_dict"], model.state_dict())
