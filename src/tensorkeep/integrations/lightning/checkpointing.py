@@ -93,8 +93,8 @@ class Checkpointing:
         folder = self._folder_for(path)
         if self._options.signals and trainer is None and not self._trained_in:
             warn(UsageWarning("signals= has no effect outside a Trainer's fit. Under Fabric, use tensorkeep.Run."))
-        if folder not in self._folders:  # A script may make a folder for each save, and each holds a snapshot.
-            for finished in [other for other in self._folders if other not in self._trained_in]:
+        if folder not in self._trained_in:  # A script may make a folder for each save, and each holds a snapshot.
+            for finished in [other for other in self._folders if other not in (folder, *self._trained_in)]:
                 self._folders.pop(finished).close()
         files = self._files(folder)
         files.save(
