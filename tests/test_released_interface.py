@@ -26,7 +26,8 @@ MODULES = ["tensorkeep", *(f"tensorkeep.integrations.{name}" for name in ("light
 def arguments_of(function):
     described = []
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"{parameter.kind.name.lower()} {position}"
+        by_name = {parameter.KEYWORD_ONLY: "keyword", parameter.VAR_KEYWORD: "var_keyword"}
+        place = by_name.get(parameter.kind, f"{parameter.kind.name.lower()} {position}")
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
         described.append(f"{parameter.name}{default}: {place}")
     return described

@@ -230,9 +230,16 @@ LAYOUTS = {
 }
 
 
+def adapted():
+    """PEFT saves a frozen embedding too, if that has an adapter."""
+    config = peft.LoraConfig(r=2, lora_dropout=0.1, target_modules=["q_proj", "embed_tokens"])
+    return peft.get_peft_model(base_model(), config)
+
+
 def on_layout(layout, folder, is_lora, resume=None, callbacks=None):
     sharding_tools.reset_accelerate()
-    model = peft.get_peft_model(base_model(), trainers.lora()) if is_lora else base_model()
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()  # Under ZeRO-3 the base would be another one.
+    model = adapted() if is_lora else None
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "max_steps": 4}
     return trained(plain(Trainer, folder, model, callbacks, ddp_backend="gloo", **best, **LAYOUTS[layout]), resume)
 
@@ -269,11 +276,11 @@ def test_on_two_ranks_and_then_three(folder, layout):
         assert_same(tensorkeep.load(resumed, only="model"), tensorkeep.load(unbroken, only="model"))
         assert bool(tensors_in(resumed)) == (layout in ("ddp", "zero2"))
         tensorkeep.export(resumed, out := folder / f"out-{is_lora}")
-        expected = peft.get_peft_model(base_model(), trainers.lora()) if is_lora else base_model()
+        expected = adapted() if is_lora else base_model()
         tensorkeep.load_into(expected, resumed)
         opened = peft.PeftModel.from_pretrained(base_model(), out) if is_lora else type(expected).from_pretrained(out)
         assert_same(dict(opened.state_dict()), dict(expected.state_dict()))
-    assert not any("embed" in path for path in tensorkeep.Checkpoint(resumed).tensors())
+    assert not any("k_proj" in path for path in tensorkeep.Checkpoint(resumed).tensors())
     if layout in ("fsdp", "zero3"):
         on_ranks(3, resume_on_other_ranks, folder, layout)
         assert json.loads((folder / "other/checkpoint-4/trainer_state.json").read_text())["global_step"] == 4

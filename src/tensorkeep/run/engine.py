@@ -29,7 +29,7 @@ from tensorkeep.run.fallback import Fallback, on_all_ranks
 from tensorkeep.run.journal import Journal
 from tensorkeep.run.lock import Hold, lock_run
 from tensorkeep.run.options import Options
-from tensorkeep.run.parts import ModelFolder, capture, place_uneven, user_parts, with_history
+from tensorkeep.run.parts import ModelFolder, capture, keep_named_weights, place_uneven, user_parts, with_history
 from tensorkeep.run.pointers import with_label
 from tensorkeep.run.rank_view import as_saved_by_this_rank
 from tensorkeep.run.ranks import Ranks, connect
@@ -205,9 +205,11 @@ class Engine:
         with self._lock() as lock:
             self._check_may_save(step, parts, extra)
             state.step = max(state.step, step)
+            if folder:
+                keep_named_weights(self.ranks.training, parts, folder)
             encoder = Capture(for_resume=True)
             with self.ranks.training.failing_together():
-                draft = capture(parts, extra, encoder, folder)
+                draft = capture(parts, extra, encoder, folder if self.leads else None)
                 warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
                 scores, history = self.journal.for_save(step, metrics or {})
                 draft = with_history(draft, history if self.leads else None)

@@ -13,10 +13,11 @@ from tensorkeep.format.tree import Node, State, arrays, dict_node, fields
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.tracking import check_part_names
+from tensorkeep.state.trainable import Trainable, keep_storing
 from tensorkeep.tensors.shards import is_in_mesh
 from tensorkeep.tensors.uneven import local_size, uneven_boxes
 from tensorkeep.values.encode import Encoder
-from tensorkeep.writing.team import Team
+from tensorkeep.writing.team import Team, from_leader
 
 
 class ModelFolder(NamedTuple):
@@ -25,6 +26,15 @@ class ModelFolder(NamedTuple):
     files: dict[str, bytes]
     weights: dict[str, dict[str, Any]]
     """Tensors by key. One that is sharded over the ranks is given as its path in the checkpoint."""
+
+
+def keep_named_weights(team: Team, tracked: Mapping[str, Any], folder: ModelFolder) -> None:
+    """A weight that rank 0's folder gives by its path must be stored, even if it is frozen. Collective."""
+    named = [path for file in folder.weights.values() for path in file.values() if isinstance(path, str)]
+    for name, part in tracked.items():
+        if isinstance(part, Trainable):
+            keys = [path.rpartition("/")[2] for path in named if path.startswith(f"{name}/")]
+            keep_storing(part, from_leader(team, keys.copy))
 
 
 def capture(

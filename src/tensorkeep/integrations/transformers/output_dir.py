@@ -20,7 +20,7 @@ from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.accelerate.prepared import require_supported
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, STATE_FILE, Folders, fill
 from tensorkeep.integrations.transformers.resuming import choose_start
-from tensorkeep.integrations.transformers.staging import Staging, TokenizerCache
+from tensorkeep.integrations.transformers.staging import Staging, TokenizerCache, has_adapters
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.exactness import RandomState
 from tensorkeep.run.options import Options
@@ -127,15 +127,14 @@ class OutputDir:
             step,
             self._parts(),
             extra={"trainer_state": state if self._writes else None},
-            folder=folder if self._writes else None,
+            folder=folder,
             metrics={"best_step": float(step)} if trainer.state.best_global_step == step else None,
             is_last=trainer.control.should_training_stop or bool(self.engine.signals.received),
         )
         self.engine.after_saves(self._try_to_follow)
         is_pushing = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
-        if self.engine.ranks.maximum([int(is_pushing or any(map(_reads_folder, trainer.callback_handler.callbacks)))])[
-            0
-        ]:
+        is_read = is_pushing or any(map(_reads_folder, trainer.callback_handler.callbacks))
+        if self.engine.ranks.maximum([int(is_read)])[0]:
             self.settle()
         if is_pushing:
             trainer._push_from_checkpoint(str(self._folders.of(step)))
@@ -260,7 +259,7 @@ class OutputDir:
     def _parts(self) -> dict[str, Any]:
         trainer = self._trainer
         parts: dict[str, Any] = {"model": trainer.model_wrapped}
-        if not self._store_frozen and _has_adapters(trainer.model):
+        if not self._store_frozen and has_adapters(trainer.model):
             if self._trainable is None or self._trainable.module is not trainer.model_wrapped:
                 self._trainable = Trainable(trainer.model_wrapped)
             parts["model"] = self._trainable
@@ -273,10 +272,6 @@ class OutputDir:
         elif others["scheduler"] is trainer.model_wrapped.lr_scheduler:
             return parts
         return parts | {name: part for name, part in others.items() if part}
-
-
-def _has_adapters(model: Any) -> bool:
-    return bool(getattr(model, "peft_config", None))
 
 
 def _reads_folder(callback: Any) -> bool:

@@ -108,6 +108,10 @@ class Staging:
         return _replaced(tokenizer, "save_pretrained", save_pretrained)
 
 
+def has_adapters(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
 def _is_sharded(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_shape")
 
@@ -115,10 +119,12 @@ def _is_sharded(parameter: torch.Tensor) -> bool:
 def _stand_ins(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """A state dict without data, from which `save_pretrained` still works out its keys."""
     by_tensor: dict[int, torch.Tensor] = {}
+    # PEFT would take all meta tensors of one size for tied ones. Memory that is never touched costs nothing either.
+    device = "cpu" if has_adapters(model) else "meta"
     state = model.state_dict(keep_vars=True)
     for tensor in filter(torch.is_tensor, state.values()):
         shape = getattr(tensor, "ds_shape", tensor.shape)
-        by_tensor.setdefault(id(tensor), torch.empty(shape, dtype=tensor.dtype, device="meta"))
+        by_tensor.setdefault(id(tensor), torch.empty(shape, dtype=tensor.dtype, device=device))
     return {name: by_tensor[id(value)] for name, value in state.items() if id(value) in by_tensor}
 
 
