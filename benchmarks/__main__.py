@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from benchmarks import chart, frameworks, long_runs, memory, ranks, remote, saving
+from benchmarks import accelerate_runs, chart, frameworks, long_runs, memory, ranks, remote, saving, zero
 from benchmarks.harness import REPEATS, RESULTS, in_own_process, measured
 from benchmarks.report import Report
 
@@ -15,9 +15,9 @@ CHAPTERS = {
     "One process": [saving.full, saving.restores, saving.lora, saving.small, saving.agents, saving.training],
     "Memory, and ten times the size": [memory.memory, memory.scale],
     "Long runs": [long_runs.long_runs],
-    "Several ranks": [ranks.ranks, ranks.large_index],
+    "Several ranks": [ranks.ranks, ranks.large_index, zero.zero],
     "Compression and transfer": [remote.compression, remote.transfer],
-    "Frameworks": [frameworks.frameworks],
+    "Frameworks": [frameworks.frameworks, accelerate_runs.accelerate_runs],
 }
 NAMES = [section.__name__ for sections in CHAPTERS.values() for section in sections]
 

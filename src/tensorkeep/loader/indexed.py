@@ -70,6 +70,15 @@ class _SkippingSampler:
         return itertools.islice(self._sampler, self._skipped, None)
 
 
+def batch_size_of(order: Any) -> int | None:
+    """None unless the batches are known to be consecutive runs of a sampler's samples."""
+    return order.batch_size if type(order) is BatchSampler else None
+
+
+def without_first_samples(order: BatchSampler, samples: int) -> BatchSampler:
+    return BatchSampler(_SkippingSampler(order.sampler, samples), order.batch_size, order.drop_last)
+
+
 class IndexedPasses:
     """The detail of a position has these keys, which are stored in checkpoints:
 
@@ -89,7 +98,7 @@ class IndexedPasses:
         """Yields the indices of each batch."""
         self._sampler: Any = getattr(self._order, "sampler", self._order)
         """Yields the index of each sample."""
-        self._batch_size = self._order.batch_size if type(self._order) is BatchSampler else None
+        self._batch_size = batch_size_of(self._order)
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         detail = self.detail(position)
@@ -100,9 +109,10 @@ class IndexedPasses:
                 target.set_epoch(position.epoch)
         self._batches.epoch = position.epoch
         prefetched_marks: collections.deque[int] = collections.deque()
-        self._keys.current = _remaining_keys(self._order_after(detail["offset"]), position, prefetched_marks)
+        order = self._order_after(detail["offset"])
+        self._keys.current = _remaining_keys(order, position, self._rank(), prefetched_marks)
         assert self._inner.generator
-        self._inner.generator.manual_seed(derive(position.seed, position.epoch, rank()))
+        self._inner.generator.manual_seed(derive(position.seed, position.epoch, self._rank()))
         for batch in self._inner:
             detail["mark"] = prefetched_marks.popleft()
             yield batch
@@ -147,6 +157,9 @@ class IndexedPasses:
     def _replicas(self) -> int | None:
         return getattr(self._sampler, "num_replicas", None)
 
+    def _rank(self) -> int:
+        return rank()
+
     def _samplers(self) -> list[Any]:
         if self._sampler is self._order:
             return [self._order]
@@ -162,12 +175,10 @@ class IndexedPasses:
             sampler.load_state_dict(copy.deepcopy(state))
 
     def _order_after(self, samples: int) -> Any:
-        if not samples:
-            return self._order
-        return BatchSampler(_SkippingSampler(self._sampler, samples), self._order.batch_size, self._order.drop_last)
+        return without_first_samples(self._order, samples) if samples else self._order
 
 
-def _remaining_keys(order: Any, position: Position, marks: collections.deque[int]) -> Iterator[_Key]:
+def _remaining_keys(order: Any, position: Position, own_rank: int, marks: collections.deque[int]) -> Iterator[_Key]:
     """Yield the key of each batch that is still to come, and append its fingerprint to `marks`."""
     seed, epoch, done, offset = position.seed, position.epoch, position.batches, position.detail["offset"]
     randomness = PrivateRandomness(derive(seed, epoch))
@@ -189,7 +200,7 @@ def _remaining_keys(order: Any, position: Position, marks: collections.deque[int
         if indices is _END:
             return
         marks.append(_fingerprint(indices))
-        yield epoch, derive(seed, epoch, rank(), offset, number), copy.copy(indices)
+        yield epoch, derive(seed, epoch, own_rank, offset, number), copy.copy(indices)
 
 
 def _fingerprint(indices: Any) -> int:

@@ -9,12 +9,29 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tensorkeep.errors import CheckpointError, MismatchError, UsageWarning, warn
+from tensorkeep.loader.accelerate import is_prepared_map_style, prepared_passes
 from tensorkeep.loader.backlog import Backlog
 from tensorkeep.loader.fabric import moved_by_fabric, without_fabric
 from tensorkeep.loader.indexed import IndexedPasses
 from tensorkeep.loader.position import Passes, Position
 from tensorkeep.loader.replayed import ReplayedPasses
 from tensorkeep.loader.streamed import StreamedPasses
+
+
+def _passes_for(loader: DataLoader[Any], seed: int, replay: bool | None) -> dict[str, Passes]:
+    """By the kind of position that they take. A new epoch uses the first."""
+    if is_prepared_map_style(loader):
+        return prepared_passes(loader, seed)
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        if replay is False:
+            raise ValueError(
+                f"A {type(loader).__name__} has its own __iter__, so it can only be replayed. Leave out "
+                "replay=False, or use a plain DataLoader."
+            )
+        return {"replayed": ReplayedPasses(loader)}
+    if isinstance(loader.dataset, IterableDataset):
+        return {"streamed": StreamedPasses(loader, replay)}
+    return {"indexed": IndexedPasses(loader, seed)}
 
 
 class ResumableLoader:
@@ -44,18 +61,8 @@ class ResumableLoader:
         device = getattr(loader.generator, "device", "cpu")
         seed = int(torch.randint(2**62, (), generator=loader.generator, device=device))
         self._position = Position(seed)
-        self._passes: Passes
-        if type(loader).__iter__ is not DataLoader.__iter__:
-            if replay is False:
-                raise ValueError(
-                    f"A {type(loader).__name__} has its own __iter__, so it can only be replayed. Leave out "
-                    "replay=False, or use a plain DataLoader."
-                )
-            self._kind, self._passes = "replayed", ReplayedPasses(loader)
-        elif isinstance(loader.dataset, IterableDataset):
-            self._kind, self._passes = "streamed", StreamedPasses(loader, replay)
-        else:
-            self._kind, self._passes = "indexed", IndexedPasses(loader, seed)
+        self._passes_by_kind = _passes_for(loader, seed, replay)
+        self._kind = next(iter(self._passes_by_kind))
         self._pass: Generator[Any, None, None] | None = None
 
     @property
@@ -128,14 +135,19 @@ class ResumableLoader:
         return state | {"batches_per_step": self._backlog.batches_per_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("kind") != self._kind:
+        if state.get("kind") not in self._passes_by_kind:
             raise MismatchError(
                 f"The saved state is not that of a ResumableLoader over this kind of data ({self._kind})."
             )
         position = Position(state["seed"], state["epoch"], state["batches"], dict(state["detail"]))
         self._move_to(position)
+        self._kind = state["kind"]
         self._passes.adopt(position)
         self._backlog.restart(state.get("batches_per_step"))
+
+    @property
+    def _passes(self) -> Passes:
+        return self._passes_by_kind[self._kind]
 
     def _live_state(self) -> dict[str, Any]:
         """The position after the last batch that was taken, whether or not the training has had it."""
@@ -152,3 +164,4 @@ class ResumableLoader:
         if self._pass:
             self._pass.close()
         self._position, self._pass = position, None
+        self._kind = next(iter(self._passes_by_kind))

@@ -3,6 +3,7 @@
 Its clients say when to save and what to keep.
 """
 
+import abc
 import contextlib
 import itertools
 import logging
@@ -65,6 +66,14 @@ class StepEnd(NamedTuple):
     save_is_due: bool
     stopping: bool
     signal: int
+
+
+class CostlyPart(abc.ABC):
+    """A part whose state takes work to make. Rehearsals and resumes call its `state_dict`, which may leave that out."""
+
+    @abc.abstractmethod
+    def for_save(self) -> dict[str, Any]:
+        """What to store, and later give to `load_state_dict`. It is called once for each save, on every rank."""
 
 
 class Engine:
@@ -209,7 +218,8 @@ class Engine:
                 keep_named_weights(self.ranks.training, parts, folder)
             encoder = Capture(for_resume=True)
             with self.ranks.training.failing_together():
-                draft = capture(parts, extra, encoder, folder if self.leads else None)
+                made = {name: part.for_save() for name, part in parts.items() if isinstance(part, CostlyPart)}
+                draft = capture({**parts, **made}, extra, encoder, folder if self.leads else None)
                 warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
                 scores, history = self.journal.for_save(step, metrics or {})
                 draft = with_history(draft, history if self.leads else None)

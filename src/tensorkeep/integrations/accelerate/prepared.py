@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorkeep import Attributes, ResumableLoader, Run
+from tensorkeep import ResumableLoader, Run
 from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.integrations.accelerate.own_state import OwnState
 
 _SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
+_INSIDE_ENGINE = ("DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper")
 
 
 def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, int] | None = None) -> None:
     """Track its models, optimizers, schedulers, loaders, scaler, step and registered objects. Call it after `prepare`.
 
     The parts are `model`, `model_1` and so on. The prepared loaders become resumable in place, and gain `epoch`.
+    Each save calls the accelerator's save hooks and keeps the files that they write, and a resume calls its load hooks.
     `prefetched` is that of `ResumableLoader`, for each loader that feeds a prefetcher: `{"loader": 1}`.
     """
     require_supported(accelerator)
@@ -23,19 +26,20 @@ def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, in
         raise ValueError(f"prefetched= names {choices(sorted(unknown))}, but the loaders are {choices(loaders)}.")
     kinds = {
         "model": accelerator._models,
-        "optimizer": [optimizer.optimizer for optimizer in accelerator._optimizers],
-        "scheduler": [scheduler.scheduler for scheduler in accelerator._schedulers],
+        "optimizer": [optimizer.optimizer for optimizer in _outside_engine(accelerator._optimizers)],
+        "scheduler": [scheduler.scheduler for scheduler in _outside_engine(accelerator._schedulers)],
         "loader": [_made_resumable(loader, prefetched.get(name, 0)) for name, loader in loaders.items()],
         "registered": accelerator._custom_objects,
         "scaler": [accelerator.scaler] if accelerator.scaler else [],
     }
     if not any(kinds.values()):
         raise CheckpointError("The accelerator has prepared nothing yet. Call track_accelerator after prepare.")
-    parts = {}
+    # This part is first, so that load hooks run before schedulers and registered objects load, as in `load_state`.
+    parts = {"accelerator": _own_state(run, accelerator)}
     for kind, found in kinds.items():
         for number, part in enumerate(found):
             parts[_part_name(kind, number)] = part
-    run.track(**parts, accelerator=Attributes(accelerator, only=["step"]))
+    run.track(**parts)
 
 
 def require_supported(accelerator: Any) -> None:
@@ -44,6 +48,19 @@ def require_supported(accelerator: Any) -> None:
         raise CheckpointError(f"tensorkeep's integration does not support {name}, only DDP, FSDP2 and DeepSpeed.")
     if name == "FSDP" and not accelerator.is_fsdp2:
         raise CheckpointError("tensorkeep's integration does not support FSDP1. Set fsdp_version to 2.")
+
+
+def _outside_engine(wrappers: list[Any]) -> list[Any]:
+    """A DeepSpeed engine is tracked as the model, and includes its optimizer and the scheduler that it steps."""
+    return [wrapper for wrapper in wrappers if type(wrapper).__name__ not in _INSIDE_ENGINE]
+
+
+def _own_state(run: Run, accelerator: Any) -> OwnState:
+    """A second call must track the same object, or the run would take the part to be replaced."""
+    tracked = run._parts.get("accelerator")
+    if isinstance(tracked, OwnState) and tracked.accelerator is accelerator:
+        return tracked
+    return OwnState(accelerator, run._engine)
 
 
 def _part_name(kind: str, number: int) -> str:

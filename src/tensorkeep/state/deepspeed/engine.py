@@ -109,7 +109,8 @@ def _read_counters(plan: Plan, engine: Any, stored: dict[str, Node]) -> dict[str
     if saved_length != length:
         # The engine updates whenever its length of an update divides this count.
         counters["micro_steps"] = counters["micro_steps"] // saved_length * length
-    return {name: counters[name] for name in internals.COUNTERS}
+    restored = {name: counters[name] for name in internals.COUNTERS}
+    return restored | {internals.RESTORED_MICRO_STEPS: counters["micro_steps"]}
 
 
 def _set_attributes(target: Any, values: dict[str, Any]) -> None:

@@ -13,6 +13,8 @@ import torch.distributed as dist
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.state.deepspeed.masters import Master, Slot, slot_in
 
+RESTORED_MICRO_STEPS = "_tensorkeep_restored_micro_steps"
+"""The attribute in which a resume notes the count that it gave an engine."""
 COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 ADAM_CLASSES = {"FusedAdam", "DeepSpeedCPUAdam"}
@@ -275,5 +277,7 @@ def accumulated_batches(engine: Any) -> int:
     if not engine.managed_gradient_accumulation():
         return int(engine._unmanaged_backward_count)
     if engine._is_gradient_accumulation_boundary is not None:  # The script says when to update.
+        return 0
+    if engine.micro_steps == vars(engine).get(RESTORED_MICRO_STEPS):  # Such a script has not said so yet.
         return 0
     return int(engine.micro_steps % engine.gradient_accumulation_steps())

@@ -1,0 +1,114 @@
+"""The temporary folder that Accelerate's hooks write and read. Rank 0 stores its files.
+
+Hooks expect one folder for all ranks: usually the main process writes, and all read. So ranks that see the same
+temporary directory share one folder, and the copies on other machines are gathered from, and filled by, their owners.
+Every function here is collective over `team`, the ranks of the run.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorkeep.errors import CheckpointError, StateWarning, choices, warn
+
+Files = dict[str, bytes | None]
+"""By path within the folder. A subfolder is None."""
+
+
+class HookFolder(NamedTuple):
+    path: Path
+    is_mine: bool
+    """Whether this rank made it, and so acts for all ranks that share it."""
+
+
+def from_leader(team: Any, value: Any) -> Any:
+    return team.exchange(value if team.rank == 0 else None, lambda offers: [offers[0]] * team.size)
+
+
+def on_any_rank(team: Any, is_so: bool) -> bool:
+    return bool(team.exchange(is_so, lambda offers: [any(offers)] * team.size))
+
+
+def _wait_for_all(team: Any) -> None:
+    from_leader(team, None)
+
+
+@contextlib.contextmanager
+def hook_folder(team: Any) -> Iterator[HookFolder]:
+    path = Path(tempfile.gettempdir(), from_leader(team, f"tensorkeep-hooks-{uuid.uuid4().hex}"))
+    try:
+        path.mkdir(mode=0o700)
+        is_mine = True
+    except FileExistsError:
+        is_mine = False
+    try:
+        yield HookFolder(path, is_mine)
+        _wait_for_all(team)
+    finally:
+        if is_mine:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def gather_files(team: Any, folder: HookFolder) -> Files:
+    """Rank 0 gets what all ranks have written. The others get nothing."""
+    _wait_for_all(team)
+    files: Files = team.exchange(
+        _read(folder.path) if folder.is_mine else {}, lambda offers: [_joined(offers), *({} for _ in offers[1:])]
+    )
+    return files
+
+
+def spread_files(team: Any, folder: HookFolder, files: Files) -> None:
+    """Put rank 0's `files` into every rank's folder. They travel one by one, so that no other rank holds them all."""
+    for name in from_leader(team, list(files)):
+        data = _sent_to_owners(team, folder, files.get(name))
+        if folder.is_mine:
+            _write(folder.path, name, data)
+    _wait_for_all(team)
+
+
+def _sent_to_owners(team: Any, folder: HookFolder, data: bytes | None) -> bytes | None:
+    received: bytes | None = team.exchange(folder.is_mine, lambda owns: [data if mine else None for mine in owns])
+    return received
+
+
+def _read(folder: Path) -> Files:
+    files: Files = {}
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        for name in sorted(subfolders + names):
+            path = Path(parent, name)
+            files[path.relative_to(folder).as_posix()] = None if path.is_dir() else path.read_bytes()
+    return files
+
+
+def _joined(folders: list[Files]) -> Files:
+    joined: Files = {}
+    differing = set()
+    for files in folders:
+        for name, data in files.items():
+            if joined.setdefault(name, data) != data:
+                differing.add(name)
+    if differing:
+        warn(
+            StateWarning(
+                f"The save hooks wrote {choices(sorted(differing))} differently on several machines, and only one "
+                "version is saved. Put the process index into the name of a file that belongs to one rank."
+            )
+        )
+    return joined
+
+
+def _write(folder: Path, name: str, data: bytes | None) -> None:
+    path = folder / name
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise CheckpointError(f"The checkpoint names a hook's file {name!r}, which lies outside of the hooks' folder.")
+    if data is None:
+        path.mkdir(parents=True, exist_ok=True)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
