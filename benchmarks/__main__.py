@@ -7,7 +7,18 @@ import sys
 
 import torch
 
-from benchmarks import accelerate_runs, chart, frameworks, long_runs, memory, ranks, remote, saving, zero
+from benchmarks import (
+    accelerate_runs,
+    chart,
+    lightning_runs,
+    long_runs,
+    memory,
+    ranks,
+    remote,
+    saving,
+    transformers_runs,
+    zero,
+)
 from benchmarks.harness import REPEATS, RESULTS, in_own_process, measured
 from benchmarks.report import Report
 
@@ -17,7 +28,12 @@ CHAPTERS = {
     "Long runs": [long_runs.long_runs],
     "Several ranks": [ranks.ranks, ranks.large_index, zero.zero],
     "Compression and transfer": [remote.compression, remote.transfer],
-    "Frameworks": [frameworks.frameworks, accelerate_runs.accelerate_runs],
+    "Frameworks": [
+        transformers_runs.transformers_runs,
+        accelerate_runs.accelerate_runs,
+        lightning_runs.lightning_runs,
+        lightning_runs.exact_resume,
+    ],
 }
 NAMES = [section.__name__ for sections in CHAPTERS.values() for section in sections]
 

@@ -4,25 +4,29 @@ import itertools
 from pathlib import Path
 
 import accelerate
-from accelerate.state import PartialState
 from torch.distributed.tensor import DTensor
 
 import tensorkeep
-from benchmarks.cpu_ranks import STATE_BYTES, loss_of, model_and_optimizer, on_ranks, remove_together, slowest
+from benchmarks.cpu_ranks import (
+    STATE_BYTES,
+    allow_fsdp_on_cpu,
+    loss_of,
+    model_and_optimizer,
+    on_ranks,
+    remove_together,
+    slowest,
+)
 from benchmarks.harness import interleaved, scratch
 from benchmarks.report import Report, Samples
 from tensorkeep.integrations.accelerate import track_accelerator
 
 
 def _accelerator(sharded: bool) -> accelerate.Accelerator:
-    accelerator = accelerate.Accelerator(cpu=True)
-    if sharded:  # By itself, Accelerate shards only on a GPU.
-        accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
-            fsdp_version=2, state_dict_type="SHARDED_STATE_DICT"
-        )
-        PartialState._shared_state["distributed_type"] = accelerate.DistributedType.FSDP
-        accelerator.state.distributed_type = accelerate.DistributedType.FSDP
-    return accelerator
+    if not sharded:
+        return accelerate.Accelerator(cpu=True)
+    allow_fsdp_on_cpu()
+    plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+    return accelerate.Accelerator(cpu=True, fsdp_plugin=plugin)
 
 
 def _waits(sharded: bool, folder: Path) -> Samples:

@@ -46,6 +46,22 @@ def _rank(rank: int, count: int, folder: Path, function: Callable[..., Any], arg
     dist.destroy_process_group()
 
 
+def allow_fsdp_on_cpu() -> None:
+    """By itself, Accelerate shards only on a GPU."""
+    from accelerate import DistributedType
+    from accelerate.state import AcceleratorState, PartialState
+
+    initialize = AcceleratorState.__init__
+
+    def as_fsdp(state: Any, *arguments: Any, fsdp_plugin: Any = None, **options: Any) -> None:
+        initialize(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin:
+            state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
+
+    AcceleratorState.__init__ = as_fsdp
+
+
 def slowest(action: Callable[[], object]) -> float:
     """The seconds that the slowest rank takes."""
     dist.barrier()

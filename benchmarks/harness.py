@@ -52,7 +52,8 @@ def files_under(path: Path) -> list[Path]:
 
 
 def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in files_under(path))
+    """A file with several names counts once."""
+    return sum({stat.st_ino: stat.st_size for stat in map(Path.stat, files_under(path))}.values())
 
 
 def fsync(path: Path, *, evict: bool = False) -> None:

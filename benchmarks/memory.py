@@ -20,6 +20,16 @@ def _status(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def reset_peak_memory() -> int:
+    """Returns the memory in use now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status("VmRSS")
+
+
+def peak_memory() -> int:
+    return _status("VmHWM")
+
+
 def _read_plainly(path: Path) -> None:
     buffer = bytearray(16 << 20)
     for name in files_under(path):
@@ -36,10 +46,9 @@ def _measure(gigabytes: int | None, rounds: int) -> tuple[int, Samples, Samples]
     def take(name: str, action: Callable[[], object]) -> None:
         saver.prepare()
         fsync(folder, evict=True)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = _status("VmRSS")
+        before = reset_peak_memory()
         times[name].append(seconds(action))
-        extra[name].append(_status("VmHWM") - before)
+        extra[name].append(peak_memory() - before)
 
     for _ in range(rounds):
         with scratch() as folder:

@@ -26,6 +26,16 @@ from tensorkeep.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 MIB = 1 << 20
+KILLED_IN_A_SAVE = """
+    import os, runpy, signal, sys
+    sync, doomed = os.fsync, sys.argv[1]
+    def fsync(descriptor):
+        if f"/data/{int(doomed):08d}-" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        sync(descriptor)
+    os.fsync, sys.argv = fsync, sys.argv[2:]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot write TorchScript")
 
 

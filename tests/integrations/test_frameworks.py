@@ -10,7 +10,7 @@ import torch
 import transformers
 from ranks import on_ranks
 from servers import free_port
-from support import ROOT, assert_same, cli, flip_bit, largest_file, run_python, steps_of
+from support import KILLED_IN_A_SAVE, ROOT, assert_same, cli, flip_bit, largest_file, run_python, steps_of
 from transformers.trainer_utils import get_last_checkpoint
 
 import tensorkeep
@@ -19,17 +19,6 @@ from tensorkeep.integrations.accelerate import track_accelerator
 from tensorkeep.integrations.transformers import TensorkeepMixin
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-KILLED_IN_A_SAVE = """
-    import os, runpy, signal, sys
-    sync, doomed = os.fsync, sys.argv[1]
-    def fsync(descriptor):
-        if f"/data/{int(doomed):08d}-" in os.readlink(f"/proc/self/fd/{descriptor}"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        sync(descriptor)
-    os.fsync, sys.argv = fsync, sys.argv[2:]
-    runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 
 
 def example(name):
@@ -120,7 +109,7 @@ def test_accelerate_killed_and_damaged(tmp_path, folder):
 
 
 def test_what_is_not_supported_is_refused_by_name(folder):
-    with pytest.raises(tensorkeep.CheckpointError, match="DEEPSPEED"):
-        track_accelerator(tensorkeep.Run(folder), mock.Mock(distributed_type=accelerate.DistributedType.DEEPSPEED))
+    with pytest.raises(tensorkeep.CheckpointError, match="MEGATRON_LM"):
+        track_accelerator(tensorkeep.Run(folder), mock.Mock(distributed_type=accelerate.DistributedType.MEGATRON_LM))
     with pytest.raises(tensorkeep.CheckpointError, match=re.escape("no Trainer._save_checkpoint")):
         type("Future", (TensorkeepMixin,), {})()

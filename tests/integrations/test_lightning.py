@@ -20,7 +20,18 @@ from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
 from ranks import on_ranks
 from servers import free_port
-from support import ROOT, assert_same, bytes_in, cli, flip_bit, largest_file, noise, run_python, steps_of
+from support import (
+    KILLED_IN_A_SAVE,
+    ROOT,
+    assert_same,
+    bytes_in,
+    cli,
+    flip_bit,
+    largest_file,
+    noise,
+    run_python,
+    steps_of,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, DistributedSampler
@@ -36,16 +47,6 @@ from tensorkeep.integrations.lightning import (
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-KILLED_IN_A_SAVE = """
-    import os, runpy, signal, sys
-    sync, doomed = os.fsync, sys.argv[1]
-    def fsync(descriptor):
-        if f"/data/{int(doomed):08d}-" in os.readlink(f"/proc/self/fd/{descriptor}"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        sync(descriptor)
-    os.fsync, sys.argv = fsync, sys.argv[2:]
-    runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 
 
 def example():
