@@ -16,12 +16,13 @@ from tensorkeep.errors import UsageWarning, choices
 from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, fields, path_text, unwrap
 from tensorkeep.state.plan import Plan, is_dense, is_reference
 from tensorkeep.state.wrappers import unwrapper
+from tensorkeep.tensors.addresses import HOST, Space, address_of
 
 
 class _Span(NamedTuple):
-    """The live memory that a stored array will be written to. Addresses, strides and sizes are in bytes."""
+    """The live memory that a stored array will be written to. Positions, strides and sizes are in bytes."""
 
-    device: str
+    space: Space
     start: int
     stop: int
     strides: tuple[int, ...]
@@ -32,6 +33,14 @@ class _Span(NamedTuple):
     """The path of the module that holds the tensor, or else the tensor's own path."""
 
 
+class _Allocation(NamedTuple):
+    """The memory that a tensor or array is a view of."""
+
+    space: Space
+    start: int
+    size: int
+
+
 class AliasCheck:
     """Is told of everything that a restore will write to, and looks for conflicts among those writes."""
 
@@ -39,8 +48,8 @@ class AliasCheck:
         self._plan = plan
         self._objects: dict[tuple[int, str], tuple[Any, Node, Path]] = {}
         self._spans: list[_Span] = []
-        self._views: list[tuple[_Span, tuple[int, int]]] = []
-        """The spans that are views of a larger allocation, each with the start and stop of that allocation."""
+        self._views: list[tuple[_Span, _Allocation]] = []
+        """The spans that are views of a larger allocation, each with that allocation."""
 
     def add_object(self, live: Any, restored_by: Literal["state", "attributes"], node: Node, path: Path) -> None:
         """Raises at once if the object has already been given another state."""
@@ -66,27 +75,19 @@ class AliasCheck:
         if span is None:
             return
         self._spans.append(span)
-        start, size = _allocation_of(live)
-        if size > live.nbytes:
-            self._views.append((span, (start, start + size)))
+        allocation = _allocation_of(live)
+        if allocation.size > live.nbytes:
+            self._views.append((span, allocation))
 
     def check_memory(self) -> None:
         """Call this once everything has been added."""
-        for group in self._overlapping_groups():
-            self._check_group(group)
+        by_space: dict[Space, list[_Span]] = {}
+        for span in self._spans:
+            by_space.setdefault(span.space, []).append(span)
+        for spans in by_space.values():
+            for group in _overlapping_groups(spans):
+                self._check_group(group)
         self._warn_of_untracked_allocations()
-
-    def _overlapping_groups(self) -> Iterator[list[_Span]]:
-        group: list[_Span] = []
-        end = 0
-        for span in sorted(self._spans, key=lambda span: (span.device, span.start)):
-            if group and (span.device != group[0].device or span.start >= end):
-                yield group
-                group, end = [], 0
-            group.append(span)
-            end = max(end, span.stop)
-        if group:
-            yield group
 
     def _check_group(self, group: list[_Span]) -> None:
         """Spans may overlap if the saved values agree where they do. To find out, write them to scratch memory."""
@@ -110,7 +111,7 @@ class AliasCheck:
 
     def _warn_of_untracked_allocations(self) -> None:
         allocations = {allocation for _, allocation in self._views}
-        partly_restored = {(start, stop) for start, stop in allocations if self._bytes_in(start, stop) < stop - start}
+        partly_restored = {allocation for allocation in allocations if self._bytes_in(allocation) < allocation.size}
         names = [path_text(span.path) for span, allocation in self._views if allocation in partly_restored]
         if names:
             self._plan.warnings.append(
@@ -120,9 +121,11 @@ class AliasCheck:
                 )
             )
 
-    def _bytes_in(self, start: int, stop: int) -> int:
-        """How many bytes the restore writes between two addresses."""
-        return sum(span.array.nbytes for span in self._spans if start <= span.start < stop)
+    def _bytes_in(self, allocation: _Allocation) -> int:
+        """How many bytes the restore writes there."""
+        space, start, size = allocation
+        inside = (span for span in self._spans if start <= span.start < start + size and span.space == space)
+        return sum(span.array.nbytes for span in inside)
 
     def _agree(self, first: Node, second: Node, partial: bool = False) -> bool:
         """Whether two nodes could be one object that was saved twice.
@@ -162,33 +165,46 @@ class AliasCheck:
         return self._plan.mismatch(second[:1], lines, remedy)
 
 
+def _overlapping_groups(spans: list[_Span]) -> Iterator[list[_Span]]:
+    """The spans must lie in one space."""
+    group: list[_Span] = []
+    end = 0
+    for span in sorted(spans, key=lambda span: span.start):
+        if group and span.start >= end:
+            yield group
+            group, end = [], 0
+        group.append(span)
+        end = max(end, span.stop)
+    if group:
+        yield group
+
+
 def _span_of(live: torch.Tensor | np.ndarray, node: Node, path: Path, owner: Path) -> _Span | None:
     """None unless the stored bytes go into the live memory just as they are."""
     if not isinstance(node, Array) or not node.nbytes:
         return None
     if isinstance(live, np.ndarray):
-        device, start, strides = "cpu", live.ctypes.data, live.strides
-    elif is_dense(live) and not (live.is_conj() or live.is_neg()):
-        device, start = str(live.device), live.data_ptr()
+        space, start, strides = HOST, live.ctypes.data, live.strides
+    elif is_dense(live) and live.data_ptr() and not (live.is_conj() or live.is_neg()):  # Freed memory has no pointer.
+        space, start = address_of(live)
         strides = tuple(stride * live.itemsize for stride in live.stride())
     else:
         return None
-    if node.shape != tuple(live.shape) or node.nbytes != live.nbytes or not start or min(strides, default=0) < 0:
+    if node.shape != tuple(live.shape) or node.nbytes != live.nbytes or min(strides, default=0) < 0:
         return None
     last_element = sum((size - 1) * stride for size, stride in zip(live.shape, strides, strict=True))
-    return _Span(device, start, start + last_element + live.itemsize, strides, live.itemsize, node, path, owner)
+    return _Span(space, start, start + last_element + live.itemsize, strides, live.itemsize, node, path, owner)
 
 
-def _allocation_of(live: torch.Tensor | np.ndarray) -> tuple[int, int]:
-    """The address and size of the memory that a tensor or array is a view of."""
+def _allocation_of(live: torch.Tensor | np.ndarray) -> _Allocation:
     if isinstance(live, torch.Tensor):
-        storage = live.untyped_storage()
-        return storage.data_ptr(), storage.nbytes()
+        space, start = address_of(live)
+        return _Allocation(space, start - int(live.storage_offset()) * live.itemsize, live.untyped_storage().nbytes())
     base = live.base if isinstance(live.base, np.ndarray) else live
-    return base.ctypes.data, base.nbytes
+    return _Allocation(HOST, base.ctypes.data, base.nbytes)
 
 
 def _strided_view(memory: np.ndarray, span: _Span, origin: int) -> np.ndarray:
-    """The span's place in `memory`, which stands for the addresses from `origin` on. The last axis runs over bytes."""
+    """The span's place in `memory`, which stands for the positions from `origin` on. The last axis runs over bytes."""
     shape = (*span.array.shape, span.itemsize)
     return np.ndarray(shape, memory.dtype, memory, span.start - origin, (*span.strides, 1))

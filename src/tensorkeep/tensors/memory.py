@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tensorkeep.format.boxes import cover, slices, volume, whole
+from tensorkeep.tensors.addresses import address_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DEVICE_CHUNK = 4 << 20
@@ -84,15 +85,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview | GatheredBytes:
 
 def identity(tensor: torch.Tensor) -> object:
     """Equal for two names of one tensor, such as a tied weight's two entries in a state dict."""
-    return (
-        tensor.data_ptr(),
-        tensor.dtype,
-        tensor.shape,
-        tensor.stride(),
-        tensor.is_conj(),
-        tensor.is_neg(),
-        tensor.device,
-    )
+    return address_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 def is_transposed(tensor: torch.Tensor) -> bool:
