@@ -20,6 +20,8 @@ from tensorkeep.values.keys import listed
 logger = logging.getLogger("tensorkeep")
 
 _LOGGED = "logged "
+_GPUS_IN_USE = f"{RNG_PART}/in_use"
+"""It depends on the memory that torch has cached during earlier runs in the process."""
 
 _Values = dict[int, dict[str, object]]
 """After each step, every tracked and logged value, or its hashes."""
@@ -96,7 +98,9 @@ def _trace(train: Callable[[str], object], location: str, stop: int, ignore: lis
         values |= {
             _LOGGED + name: repr(curve[-1]) for name, (steps, curve) in run.history().items() if steps[-1] == step
         }
-        trace.values[step] = {name: value for name, value in values.items() if not _matches(name, ignore)}
+        trace.values[step] = {
+            name: value for name, value in values.items() if not _matches(name, [*ignore, _GPUS_IN_USE])
+        }
         trace.essential.update(_essential_names(draft.tree))
         if step >= stop:
             run.save(step, block=True)

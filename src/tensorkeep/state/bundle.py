@@ -16,6 +16,7 @@ from tensorkeep.state import graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.files import save
 from tensorkeep.state.members import holds_state, move_to_device, state_holders
+from tensorkeep.state.placement import device_of
 from tensorkeep.state.plan import LiveDecoder, Plan
 from tensorkeep.state.restore import Restore
 from tensorkeep.storage.locations import Location
@@ -89,7 +90,8 @@ class Bundle(BundleBase):
             bundle = cls(_config_to_build_from(opened, node, config, cls)).to(device)
             names = None if only is None else bundle._member_names(only)
             restore = Restore(Plan(opened.contents, resuming=False))
-            restore.attributes.bundle(bundle, node, path, names)
+            with restore.plan.decoder.placing_on(device_of(bundle)):
+                restore.attributes.bundle(bundle, node, path, names)
             restore.finish().carry_out()
             return bundle
 

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorkeep.tensors import device_generators
+
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
+_MERSENNE_TWISTER_BYTES = 624 * 4
 
 
 def state_of(generator: Any) -> Any:
@@ -51,19 +54,24 @@ def blank_like(generator: Any) -> Any:
     return random.Random(0)
 
 
-def blank_for(state: Any) -> Any:
-    """A generator that can take this state. Torch's states do not name their device, so that is taken to be the CPU."""
+def is_from_accelerator(state: Any) -> bool:
+    """Torch's states do not name their device, but only the CPU's is large enough for a Mersenne Twister."""
+    return isinstance(state, torch.Tensor) and state.nbytes < _MERSENNE_TWISTER_BYTES
+
+
+def blank_for(state: Any, device: torch.device | str = "cpu") -> Any:
+    """A generator that can take this state. `device` is for one of torch's."""
     if isinstance(state, torch.Tensor):
-        return torch.Generator()
+        return torch.Generator(device)
     if "words" in state:
         return random.Random(0)
     bits = _BIT_GENERATORS[state["bit_generator"]](0)
     return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
 
 
-def new_generator(state: Any) -> Any:
+def new_generator(state: Any, device: torch.device | str) -> Any:
     """For a place that is empty in a fresh object, because its generator is created on first use."""
-    generator = blank_for(state)
+    generator = blank_for(state, device)
     set_state(generator, state)
     return generator
 
@@ -83,21 +91,12 @@ HOST_GENERATORS: dict[str, Any] = {"python": random, "numpy": np.random, "torch"
 
 
 def global_state() -> dict[str, Any]:
-    """The states of all global generators. Reading them draws no number, and does not start CUDA."""
+    """The states of all global generators. Reading them draws no number, and starts neither CUDA nor XPU."""
     state = {name: state_of(generator) for name, generator in HOST_GENERATORS.items()}
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state_all()
-    if torch.backends.mps.is_available():
-        state["mps"] = torch.mps.get_rng_state()
-    return state
+    return state | device_generators.read_states()
 
 
 def set_global_state(state: dict[str, Any]) -> None:
     for name, generator in HOST_GENERATORS.items():
         set_state(generator, state[name])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.init()  # Otherwise a seed that the script has queued would be applied later, and undo this state.
-        for device, device_state in enumerate(state["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(device_state, device)
-    if "mps" in state and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(state["mps"])
+    device_generators.set_states(state)

@@ -29,6 +29,7 @@ from tensorkeep.state.frozen import check_base
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
 from tensorkeep.state.meta import give_memory, names_on_meta
 from tensorkeep.state.own_loading import load_leniently, overrides_loading, rehearse_load
+from tensorkeep.state.placement import device_of_submodule
 from tensorkeep.state.plan import MODULES, Merge, Plan, is_custom, is_tensor_node, live_identity, zero_gradient
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
@@ -91,7 +92,9 @@ class _ModuleRestore:
         state = self._empty_state_dict(pairs)
         for name, stored_key in pairing.unexpected.items():
             if module_accepts and name not in report.unexpected:  # The module's own code consumes this key.
-                state[self._live_key_for_unknown(name)] = self.plan.decoder.value(self.stored[stored_key])
+                live_key = self._live_key_for_unknown(name)
+                with self.plan.decoder.placing_on(device_of_submodule(self.module, live_key)):
+                    state[live_key] = self.plan.decoder.value(self.stored[stored_key])
         state.update(self._paired_values(pairs, misfits, merge, report))
         loaded = pairs.keys() | (set(pairing.missing) - set(report.missing))
         report.loaded.extend(name for name in self.live_keys if name in loaded)
@@ -315,7 +318,8 @@ class _ModuleRestore:
             live_key = self.live_keys[name]
             node, live = self.stored[stored_key], self.live[live_key]
             if not self._is_weight(name) or name in misfits or is_custom(node):
-                values[live_key] = merge(live, node, (*self.path, name))
+                with self.plan.decoder.placing_on(device_of_submodule(self.module, live_key)):
+                    values[live_key] = merge(live, node, (*self.path, name))
                 continue
             first_stored_key = first_stored_keys.setdefault(live_identity(live), stored_key)
             if first_stored_key == stored_key:

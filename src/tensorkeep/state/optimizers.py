@@ -105,7 +105,8 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
         else:
             check()
         current = local.state.get(parameter, {})
-        state[key] = _parameter_state(plan, parameter, current, entry, (*path, "state"), merge)
+        with plan.decoder.placing_on(parameter.device, from_host_too=True):
+            state[key] = _parameter_state(plan, parameter, current, entry, (*path, "state"), merge)
         if description and description[1] == dtype_name(parameter.dtype):
             uncast.append((parameter, state[key]))
     for name, entry in entries.items():  # Some optimizers also keep state that belongs to no parameter.

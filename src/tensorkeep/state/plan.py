@@ -5,8 +5,9 @@ then carried out in three steps: `read_new` reads into new memory, `read_live` r
 and arrays, and `apply` makes the remaining changes, such as calls to `load_state_dict`.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tensorkeep.state import generators
 from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import memory, private_torch, shards
+from tensorkeep.tensors.device_generators import device_in_use
 from tensorkeep.tensors.fill import Fill, fill_tensors
 from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
 from tensorkeep.values import atoms, classes, ndarrays
@@ -41,6 +43,34 @@ class LiveDecoder(Decoder):
         super().__init__(contents, None)
         self.keyed_by_tensors: list[tuple[dict[Any, Any], Entries]] = []
         """Dicts whose keys are copies so far, and may stand for live parameters."""
+        self._home: torch.device | None = None
+        self._moves_host_tensors = False
+
+    @contextlib.contextmanager
+    def placing_on(self, device: torch.device | None, *, from_host_too: bool = False) -> Iterator[None]:
+        """In this block, new tensors that were saved from an accelerator go to `device`. None changes nothing."""
+        outer = self._home, self._moves_host_tensors
+        if device is not None and device.type != "meta":
+            self._home, self._moves_host_tensors = device, from_host_too
+        try:
+            yield
+        finally:
+            self._home, self._moves_host_tensors = outer
+
+    def live_device(self, saved: str) -> torch.device | None:
+        """Where the live objects want a new tensor from this kind of device. None if they give no reason to move it."""
+        if saved == "cpu" and not self._moves_host_tensors:
+            return None
+        return self._home or device_in_use(saved)
+
+    def _device_for(self, saved: str) -> Any:
+        return self.device or self.live_device(saved) or super()._device_for(saved)
+
+    def tensor(self, array: Array, device: Any = None) -> Any:
+        if array.shape == () and array.device == "cpu":
+            # A counter stays on the host, where reading it does not wait for the GPU.
+            device = device or self.device or "cpu"
+        return super().tensor(array, device)
 
     def value(self, node: Node) -> Any:
         value = super().value(node)
@@ -63,13 +93,19 @@ class LiveDecoder(Decoder):
         if name:
             return self.builder("object", name, node)(self.value(node.state))
         if node.kind == "generator":
-            return generators.new_generator(self.load(node.state))
+            return self._generator(self.load(node.state))
         remedy = "Create it before resuming"
         if node.kind == "attributes":
             remedy += ", or give its class to tensorkeep.register in the script that saves"
         raise MismatchError.before_any_change(
             f"{self.where(node)} is the state of an object that is not there", f" {remedy}."
         )
+
+    def _generator(self, state: Any) -> Any:
+        accelerator = None
+        if generators.is_from_accelerator(state):
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return generators.new_generator(state, self._device_for(accelerator.type) if accelerator else "cpu")
 
     def stand_in(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
         remedy = f"Call tensorkeep.register({name.rpartition('.')[2]}) before resuming"

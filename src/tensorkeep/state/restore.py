@@ -35,10 +35,12 @@ from tensorkeep.state.metrics import plan_running_state
 from tensorkeep.state.modules import plan_module
 from tensorkeep.state.objects import plan_generator, plan_state_dict
 from tensorkeep.state.optimizers import plan_optimizer
+from tensorkeep.state.placement import device_of
 from tensorkeep.state.plan import (
     CHECK_THE_NAME,
     Plan,
     is_custom,
+    is_dense,
     is_reference,
     is_tensor_node,
     lies_alike,
@@ -84,8 +86,9 @@ class Restore:
         raise self.plan.mismatch(path, lines, "Make the live object as it was saved.")
 
     def module(self, live: torch.nn.Module, node: Node, path: Path, matching: Matching) -> LoadReport:
-        node = plan_running_state(self.plan, live, node, path)
-        return plan_module(self.plan, live, node, path, matching, self.merge)
+        with self.plan.decoder.placing_on(device_of(live)):
+            node = plan_running_state(self.plan, live, node, path)
+            return plan_module(self.plan, live, node, path, matching, self.merge)
 
     def finish(self) -> Plan:
         """Complete the plan. Optimizers are planned only now, when the names of all parameters are known."""
@@ -117,7 +120,8 @@ class Restore:
             return live
         kind = None if is_custom(node) else kind_of(live)
         if kind or (is_helper(live) and _holds_attributes(node, live)):
-            self._live_object(live, kind, node, path)
+            with self.plan.decoder.placing_on(device_of(live)):
+                self._live_object(live, kind, node, path)
             return live
         if isinstance(node, State) and isinstance(live, dict):
             node = unwrap(node)
@@ -193,6 +197,8 @@ class Restore:
             return live if in_place and bind_subclass(self.plan, node, live) else new_subclass(self.plan, node, live)
         if not (isinstance(node, Array) and is_tensor_node(node)) or node.grad:
             return self.plan.decoder.value(node)
+        if _is_placeholder(live) and not same_shape:
+            return self.plan.decoder.tensor(node, self.plan.decoder.live_device(node.device) or live.device)
         may_fill = same_shape and not live.requires_grad and (not node.transposed or lies_alike(node, live))
         if in_place and may_fill and self._read_in_place(node, live, path):
             self.plan.names.add_tensor("/".join(path), live)
@@ -224,6 +230,11 @@ class Restore:
         saved = "as no tensor" if shape is None else shape
         lines = [f"saved {saved}, live {tuple(live.shape)}"]
         return self.plan.mismatch(path, lines, "Make the live tensor as it was saved.")
+
+
+def _is_placeholder(live: torch.Tensor) -> bool:
+    """An attribute that begins as `torch.empty(0)` stays on the host when its module moves, and so is no guide."""
+    return is_dense(live) and live.is_cpu and not live.numel()
 
 
 def _has_usual_state(module: torch.nn.Module) -> bool:

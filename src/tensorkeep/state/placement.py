@@ -1,0 +1,36 @@
+"""The device on which a live object keeps its tensors, and so wants those that a restore has to make."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from tensorkeep.state.attributes import Attributes
+
+
+def device_of(live: Any) -> torch.device | None:
+    """That of its first weight. For another object than a module, that of the modules among its attributes."""
+    if isinstance(live, Attributes):
+        live = live.obj
+    candidates = [live] if isinstance(live, torch.nn.Module) else getattr(live, "__dict__", {}).values()
+    found = None
+    for module in candidates:
+        if not isinstance(module, torch.nn.Module):
+            continue
+        weight = next(itertools.chain(module.parameters(), module.buffers()), None)
+        if weight is not None and weight.device.type != "meta":
+            found = weight.device
+            if found.type != "cpu":  # A module on the host, such as an offloaded average, says little of the rest.
+                break
+    return found
+
+
+def device_of_submodule(module: torch.nn.Module, key: str) -> torch.device | None:
+    """That of the submodule to which a key of the state dict belongs, since a model may be spread over devices."""
+    path = key.rpartition(".")[0]
+    if not path:
+        return None
+    try:
+        return device_of(module.get_submodule(path))
+    except AttributeError:  # A hook may give keys of its own making.
+        return None
