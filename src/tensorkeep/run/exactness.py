@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorkeep.errors import StateWarning, bullet_lines, warn
 from tensorkeep.loader.resumable import ResumableLoader
 from tensorkeep.state import generators
 from tensorkeep.state.buckets import bucket_orders, replay_bucket_orders
+from tensorkeep.state.recurrent import CUDNN_DROPOUT, layers_with_cudnn_dropout
+from tensorkeep.tensors import device_generators
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class RandomState:
 
     def to_tensors(self) -> dict[str, Any]:
         """Without NumPy's arrays, which `torch.load(weights_only=True)` would refuse in an exported file."""
-        return _converted(self.by_generator, np.ndarray, lambda words: torch.tensor(words.astype(np.int64)))
+        return _converted(self.by_generator, np.ndarray, lambda words: torch.from_numpy(words.astype(np.int64)))
 
     @classmethod
     def from_tensors(cls, stored: dict[str, Any]) -> RandomState:
@@ -67,10 +70,7 @@ class RandomBookmark:
         for name, generator in generators.HOST_GENERATORS.items():
             if name not in self._unused:
                 states[name] = generators.state_of(generator)
-        if torch.cuda.is_initialized():
-            states["cuda"] = torch.cuda.get_rng_state_all()
-        if "mps" in states:
-            states["mps"] = torch.mps.get_rng_state()
+        states.update(device_generators.read_states())
 
     def catch_up(self) -> bool:
         """Read the generators that are left out. Returns whether one of them has been drawn from."""
@@ -112,6 +112,12 @@ class LoaderBookmark:
             if "mark" in state["detail"]:  # It is the fingerprint of the batch that is given back.
                 state["detail"]["mark"] = None
         return state
+
+
+def warn_of_cudnn_dropout(model: torch.nn.Module) -> None:
+    layers = list(layers_with_cudnn_dropout(model, type(model).__name__))
+    if layers:
+        warn(StateWarning(CUDNN_DROPOUT + bullet_lines(layers)))
 
 
 def summation_order(model: torch.nn.Module) -> dict[str, str] | None:

@@ -17,6 +17,7 @@ from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.metrics import is_group_of_metrics
 from tensorkeep.state.optimizers import parameters_of
 from tensorkeep.state.plan import is_dense
+from tensorkeep.state.recurrent import CUDNN_DROPOUT, layers_with_cudnn_dropout
 from tensorkeep.tensors import shards
 from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered
 
@@ -83,6 +84,7 @@ class Audit:
                 "These hold state that is not saved. Track each as a part, or track an Attributes of its owner:",
                 list(self._left_out(capture, met)),
             )
+            warnings += self._once(CUDNN_DROPOUT, list(_cudnn_dropouts(met)))
         return warnings
 
     def review_values(self, capture: LenientCapture) -> list[Warning]:
@@ -142,6 +144,12 @@ def _remedies(added: Mapping[Path, Any]) -> Iterator[str]:
             yield f"{path_text(path)} is a {class_name(cls)}: call tensorkeep.register({cls.__name__})"
         elif kind not in (None, "generator") and "." not in path[-1]:
             yield f"{path_text(path)} is a {cls.__name__}: create it before resuming"
+
+
+def _cudnn_dropouts(met: Mapping[Path, Any]) -> Iterator[str]:
+    for path, value in met.items():
+        if isinstance(value, torch.nn.Module):
+            yield from layers_with_cudnn_dropout(value, path_text(path))
 
 
 def _is_covered(held: Any, holder: Any, capture: Capture) -> bool:

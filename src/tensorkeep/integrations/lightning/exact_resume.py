@@ -16,6 +16,7 @@ from tensorkeep.run.exactness import (
     RandomState,
     restore_summation_order,
     summation_order,
+    warn_of_cudnn_dropout,
 )
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class ExactResume(Callback):
         self._saved: list[dict[str, Any]] = []
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        warn_of_cudnn_dropout(pl_module)
         saved, self._saved = self._saved, []
         loaders = _loaders(trainer)
         own = saved[trainer.global_rank] if len(saved) == trainer.world_size else None
