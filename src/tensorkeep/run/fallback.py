@@ -1,5 +1,6 @@
 """Find the checkpoint to resume, passing over damage. Rank 0 chooses, and all ranks try what it chose."""
 
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -76,6 +77,8 @@ class Fallback:
             except DamagedError as error:
                 if not from_leader(team, partial(self._is_worth_another_try, opened, error)):
                     self._damage[entry.number] = str(error)
+            # The failed plan and its traceback are cycles. They hold new optimizer state, which may not fit twice.
+            gc.collect()
 
     def mirror_behind(self, entry: Entry) -> str | None:
         """The mirror's location, if this checkpoint came from there."""
