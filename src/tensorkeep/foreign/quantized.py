@@ -30,7 +30,10 @@ def convolution_state(state: tuple[Any, ...]) -> dict[str, Any]:
     """A convolution pickles itself as a tuple, which begins with its sizes and strides."""
     *_, weight, bias, scale, zero_point, _training = state
     return collections.OrderedDict(
-        weight=weight, bias=detached(bias), scale=torch.tensor(float(scale)), zero_point=torch.tensor(int(zero_point))
+        weight=weight,
+        bias=detached(bias),
+        scale=torch.tensor(float(scale), device="cpu"),
+        zero_point=torch.tensor(int(zero_point), device="cpu"),
     )
 
 
@@ -41,8 +44,8 @@ def own_state(
     state: dict[str, Any] = {}
     has_output_scale = "_packed_params" in children or (is_quantized_class(name) and name.endswith(".QFunctional"))
     if has_output_scale and isinstance(attributes.get("scale"), (int, float)):
-        state["scale"] = torch.tensor(attributes["scale"])
-        state["zero_point"] = torch.tensor(int(attributes["zero_point"]))
+        state["scale"] = torch.tensor(attributes["scale"], device="cpu")
+        state["zero_point"] = torch.tensor(int(attributes["zero_point"]), device="cpu")
     for key, node in attributes.items():
         if not name_of(node).startswith((_PICKLED_OBJECT, _SCRIPT_OBJECTS)):
             continue

@@ -142,9 +142,9 @@ def _quantized(
         return Composite("quantized", fields | {"scale": scheme[1], "zero_point": scheme[2]})
     scales, zero_points, axis = scheme[1], scheme[2], scheme[3]
     if isinstance(scales, list):
-        scales = torch.tensor(scales, dtype=torch.double)
+        scales = torch.tensor(scales, dtype=torch.double, device="cpu")
     if isinstance(zero_points, list):
-        zero_points = torch.tensor(zero_points, dtype=torch.long)
+        zero_points = torch.tensor(zero_points, dtype=torch.long, device="cpu")
     return Composite("quantized", fields | {"scales": scales, "zero_points": zero_points, "axis": axis})
 
 

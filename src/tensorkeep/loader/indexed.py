@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset
 from tensorkeep.errors import StateWarning, warn
 from tensorkeep.loader.position import Position, is_stateful, rank
 from tensorkeep.loader.randomness import PrivateRandomness, derive, generators_in, seeded, states_of
-from tensorkeep.loader.workers import inner_loader
+from tensorkeep.loader.workers import begin_pass, default_device, defaulting_to, inner_loader
 from tensorkeep.state.generators import set_state
 
 _END = object()
@@ -110,10 +110,10 @@ class IndexedPasses:
         self._batches.epoch = position.epoch
         prefetched_marks: collections.deque[int] = collections.deque()
         order = self._order_after(detail["offset"])
-        self._keys.current = _remaining_keys(order, position, self._rank(), prefetched_marks)
+        self._keys.current = _remaining_keys(order, position, self._rank(), prefetched_marks, default_device())
         assert self._inner.generator
         self._inner.generator.manual_seed(derive(position.seed, position.epoch, self._rank()))
-        for batch in self._inner:
+        for batch in begin_pass(self._inner):
             detail["mark"] = prefetched_marks.popleft()
             yield batch
 
@@ -178,12 +178,17 @@ class IndexedPasses:
         return without_first_samples(self._order, samples) if samples else self._order
 
 
-def _remaining_keys(order: Any, position: Position, own_rank: int, marks: collections.deque[int]) -> Iterator[_Key]:
-    """Yield the key of each batch that is still to come, and append its fingerprint to `marks`."""
+def _remaining_keys(
+    order: Any, position: Position, own_rank: int, marks: collections.deque[int], device: torch.device
+) -> Iterator[_Key]:
+    """Yield the key of each batch that is still to come, and append its fingerprint to `marks`.
+
+    `device` is the user's default device. The sampler must see it even in `begin_pass`, which takes the first keys.
+    """
     seed, epoch, done, offset = position.seed, position.epoch, position.batches, position.detail["offset"]
     randomness = PrivateRandomness(derive(seed, epoch))
     last_done = None
-    with randomness.use():
+    with randomness.use(), defaulting_to(device):
         order = iter(order)
         if done:
             last_done = next(itertools.islice(order, done - 1, None), _END)
@@ -195,7 +200,7 @@ def _remaining_keys(order: Any, position: Position, own_rank: int, marks: collec
             )
         )
     for number in itertools.count(done):
-        with randomness.use():
+        with randomness.use(), defaulting_to(device):
             indices = next(order, _END)
         if indices is _END:
             return

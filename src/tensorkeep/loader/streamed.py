@@ -22,7 +22,7 @@ from tensorkeep.loader.randomness import (
     seeded,
     states_of,
 )
-from tensorkeep.loader.workers import inner_loader
+from tensorkeep.loader.workers import begin_pass, inner_loader
 
 
 class _Stream(IterableDataset[Any]):
@@ -155,7 +155,7 @@ class StreamedPasses:
             if hasattr(self._dataset, "set_epoch"):
                 self._dataset.set_epoch(position.epoch)
             # This starts the workers, which copy the generators as they are now. Skipped turns are filtered out.
-            items = filter(None, inner_loader(self._loader, stream, None, seed))
+            items = filter(None, begin_pass(inner_loader(self._loader, stream, None, seed)))
         rest = _without_first(items, position.batches if replayed else 0)
         while True:
             with continued_from(generators, generator_states):

@@ -1,5 +1,7 @@
 """The inner `DataLoader`, through which a `ResumableLoader` runs its workers."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,3 +48,19 @@ def inner_loader(loader: DataLoader[Any], batches: Any, sampler: Any, seed: int)
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
     )
+
+
+def begin_pass(inner: DataLoader[Any]) -> Iterator[Any]:
+    """Torch draws the workers' seed on the default device, and the inner loader's generator is on the host."""
+    with defaulting_to(torch.device("cpu")):
+        return iter(inner)
+
+
+def default_device() -> torch.device:
+    """Before torch 2.8, `get_default_device` overlooks a `with torch.device(...)`."""
+    return torch.empty(0).device
+
+
+def defaulting_to(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A device's context slows every call of torch, also in workers forked from it, so it is entered only if needed."""
+    return contextlib.nullcontext() if default_device() == device else device

@@ -48,11 +48,12 @@ def sparse_fields(tensor: torch.Tensor) -> dict[str, Any]:
 def build_sparse(fields: dict[str, Any]) -> torch.Tensor:
     # Torch checks the indices only when asked to, and bad ones would make it write outside the tensor.
     arguments = fields["indices"], fields["values"], fields["shape"]
+    options = {"device": fields["values"].device, "check_invariants": True}
     if fields["layout"] == "coo":
-        tensor = torch.sparse_coo_tensor(*arguments, is_coalesced=fields["coalesced"], check_invariants=True)
+        tensor = torch.sparse_coo_tensor(*arguments, is_coalesced=fields["coalesced"], **options)
     else:
         layout = _LAYOUTS[fields["layout"]]
-        tensor = torch.sparse_compressed_tensor(fields["compressed"], *arguments, layout=layout, check_invariants=True)
+        tensor = torch.sparse_compressed_tensor(fields["compressed"], *arguments, layout=layout, **options)
     if fields["parameter"]:
         return torch.nn.Parameter(tensor, fields["grad"])
     return tensor.requires_grad_(fields["grad"])

@@ -82,7 +82,11 @@ def local_data(value: Any) -> torch.Tensor:
     tensors = [tensor for tensor, _ in local_pieces(value)]
     if len(tensors) == 1:
         return tensors[0]
-    return torch.cat([tensor.flatten() for tensor in tensors]) if tensors else torch.empty(0, dtype=value.dtype)
+    return (
+        torch.cat([tensor.flatten() for tensor in tensors])
+        if tensors
+        else torch.empty(0, dtype=value.dtype, device="cpu")
+    )
 
 
 def splitting_groups(value: Any) -> tuple[Any, ...]:
