@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import pytorch_lightning
 import torch
+from accelerators import StandInGpus
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
@@ -76,6 +77,23 @@ def test_resumes_exactly_from_every_checkpoint(tmp_path, saving):
     assert len(starts) >= 2
     for start in starts:
         assert_same(fit(start.name, start), unbroken, start.name)
+
+
+def test_exact_resume_sets_no_generator_of_a_gpu_that_has_not_moved(tmp_path, monkeypatch):
+    """That would reseed the dropout of cuDNN's recurrent layers, so that a save changed the training."""
+    gpus = StandInGpus(monkeypatch, "xpu")
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: True)
+
+    class Recurrent(example()["Regression"]):
+        def on_before_backward(self, loss):
+            gpus.draw(0)
+
+    (model := Recurrent()).memory = torch.nn.GRU(2, 2, 2, dropout=0.1)
+    callbacks = [ModelCheckpoint(tmp_path, every_n_train_steps=3), ExactResume()]
+    trainer = lightning.Trainer(max_epochs=2, plugins=[TensorkeepCheckpointIO()], callbacks=callbacks, **QUIET)
+    with pytest.warns(UserWarning, match="Recurrent.memory, a GRU"):
+        trainer.fit(model)
+    assert gpus.times_set == 0
 
 
 @pytest.mark.parametrize("reload", [0, 1])
