@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tensorkeep import Checkpoint, load
-from tensorkeep.errors import NotFoundError, UsageWarning, warn
+from tensorkeep.errors import CheckpointError, NotFoundError, UsageWarning, warn
 from tensorkeep.run.pointers import PointerFolder, at_of, fill_model_folder, pin_for, pointer_at, pointer_inside
 
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
@@ -45,7 +45,12 @@ class Folders:
             warn(UsageWarning(f"{folder} held another training's files, which are now in {aside}."))
         elif pointer_inside(folder).exists():
             _remove(folder)
-        self.pointers.point(pointer_inside(folder), at)
+        try:
+            self.pointers.point(pointer_inside(folder), at)
+        except CheckpointError:
+            with contextlib.suppress(OSError):  # Without its pointer, nothing would ever remove it.
+                folder.rmdir()
+            raise
         return folder
 
     def complete(self, checkpoint: Checkpoint) -> Path:

@@ -83,7 +83,7 @@ class StorageHooks(transformers.Trainer):
             super()._load_rng_state(checkpoint)
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
-        self._store.settle()
+        self._store.end_training()
         return super()._finalize_training(*arguments, **options)  # type: ignore[no-untyped-call]
 
     def _load_best_model(self) -> None:

@@ -50,6 +50,10 @@ class OutputDir:
     engine: Engine
     _start: Path | None
     _trainable: Trainable | None
+    _begun_step: int | None
+    """That of the last save, unless it is known to be lost."""
+    _lost_step: int | None
+    """That of the last save that has failed, and was not tried again."""
 
     def __init__(self, trainer: Any, options: Options, *, store_frozen: bool) -> None:
         require_supported(trainer.accelerator)
@@ -114,6 +118,11 @@ class OutputDir:
             own_save(trainer, model, trial)
             return
         self.engine.finish_save()
+        self._clear_lost_save()
+        is_pushing = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
+        is_read = is_pushing or any(map(_reads_folder, trainer.callback_handler.callbacks))
+        is_read, must_hold = self.engine.ranks.maximum([int(is_read), int(is_read or self._is_irreplaceable(step))])
+        self._begun_step = step
         if self._writes:
             self._folders.pin_copies()
             self._folders.begin(step, str(step))
@@ -125,16 +134,14 @@ class OutputDir:
         self._log_history()
         self.engine.save(
             step,
-            self._parts(),
-            extra={"trainer_state": state if self._writes else None},
+            # As an `extra` value, the state would make every save irreplaceable.
+            self._parts() | {"trainer_state": state if self._writes else None},
             folder=folder,
             metrics={"best_step": float(step)} if trainer.state.best_global_step == step else None,
-            is_last=trainer.control.should_training_stop or bool(self.engine.signals.received),
+            is_last=bool(must_hold),
         )
         self.engine.after_saves(self._try_to_follow)
-        is_pushing = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
-        is_read = is_pushing or any(map(_reads_folder, trainer.callback_handler.callbacks))
-        if self.engine.ranks.maximum([int(is_read)])[0]:
+        if is_read:
             self.settle()
         if is_pushing:
             trainer._push_from_checkpoint(str(self._folders.of(step)))
@@ -147,18 +154,29 @@ class OutputDir:
         is_epochs_last = step != self._last_step and float(trainer.state.epoch).is_integer()
         self._last_step = engine.state.step = step
         engine.look_after_step(self._parts())
-        received = engine.agree_on_step(step, save_is_due=False, stopping=False).signal
-        if not received or is_epochs_last:  # A resume would skip what the Trainer does at the epoch's end.
-            return
-        engine.finish_save()
-        if engine.state.saved_step != step:
+        agreed = engine.agree_on_step(step, save_is_due=False, stopping=False)
+        self._clear_lost_save()
+        if agreed.signal and not is_epochs_last:  # A resume would skip what the Trainer does at the epoch's end.
+            engine.finish_save(is_last=engine.state.saved_step == step)
+            if engine.state.saved_step != step:
+                self.save(trainer.model_wrapped, None)
+            self.settle()
+            engine.exit_for(agreed.signal)
+        if agreed.save_is_due and engine.state.saved_step != step:
             self.save(trainer.model_wrapped, None)
+
+    def end_training(self) -> None:
+        """No save is due any more, so the final state stands in for one that was lost. Collective."""
+        self.engine.finish_save()
+        self._clear_lost_save()
+        if self._lost_step is not None and self._lost_step > self.engine.state.saved_step:
+            self._trainer.control.should_training_stop = True
+            self.save(self._trainer.model_wrapped, None)
         self.settle()
-        engine.exit_for(received)
 
     def settle(self) -> None:
         """Wait until every folder is complete. Collective."""
-        self.engine.finish_save()
+        self.engine.finish_save(is_last=True)
         self.engine.wait()
         self._follow()
         self._trainer.accelerator.wait_for_everyone()
@@ -178,6 +196,20 @@ class OutputDir:
     def _writes(self) -> bool:
         return bool(self._trainer.args.should_save) and self.engine.leads
 
+    def _is_irreplaceable(self, step: int) -> bool:
+        """Whether this is the best, the last or a milestone, so that no later save could stand in for it."""
+        trainer, every = self._trainer, self._options.policy.keep_every
+        before = max(0, min(self.engine.state.saved_step, step - 1))
+        is_milestone = every is not None and step // every > before // every
+        is_last = trainer.control.should_training_stop or bool(self.engine.signals.received)
+        return is_milestone or is_last or trainer.state.best_global_step == step
+
+    def _clear_lost_save(self) -> None:
+        """If the engine has given up the last save, remove the folder that was begun for it."""
+        if self._begun_step is not None and self._begun_step != self.engine.state.saved_step:
+            self._lost_step, self._begun_step = self._begun_step, None
+            self._try_to_follow()
+
     def _open(self) -> None:
         arguments = self._trainer.args
         limit = arguments.save_total_limit if (arguments.save_total_limit or 0) > 0 else None
@@ -191,6 +223,7 @@ class OutputDir:
         self.engine = Engine(self._folders.pointers.run, options)
         self._tokenizer, self._trainable, self.random = TokenizerCache(), None, None
         self._logged_rows = self._last_step = 0
+        self._begun_step = self._lost_step = None
 
     def _close(self) -> None:
         try:
