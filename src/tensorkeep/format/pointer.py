@@ -14,21 +14,29 @@ POINTER_IN_FOLDER = "checkpoint.tensorkeep"
 _MOST_BYTES = 4096
 
 
-class _Stored(msgspec.Struct):
+class _Stored(msgspec.Struct, omit_defaults=True):
     format: int
     requires: list[str]
     run: str
     """Relative to the pointer's folder."""
     at: str
+    id: str | None = None
+    training: str | None = None
 
 
 class Pointer(NamedTuple):
+    """A copy of it may lie beside another run. The ids tell, but only a pointer written after its save has one."""
+
     run: str
     at: str
+    id: str | None = None
+    """That of the save, for where `at` is a step, which other saves have too."""
+    training: str | None = None
+    """That of the training, for where `at` is a pin that no other save has."""
 
 
-def write_pointer(path: Location, run: str, at: str) -> None:
-    write_small_file(path, seal_json(_Stored(FORMAT, [], run, at)), follow=False)
+def write_pointer(path: Location, run: str, at: str, *, id: str | None = None, training: str | None = None) -> None:
+    write_small_file(path, seal_json(_Stored(FORMAT, [], run, at, id, training)), follow=False)
 
 
 def read_pointer(path: Location) -> Pointer | None:
@@ -43,4 +51,5 @@ def read_pointer(path: Location) -> Pointer | None:
     if not is_sealed(data):
         return None
     stored = unseal_json(data, _Stored, os.fspath(path))
-    return Pointer(os.path.normpath(os.path.join(storage.identity, stored.run)), stored.at)
+    run = os.path.normpath(os.path.join(storage.identity, stored.run))
+    return Pointer(run, stored.at, stored.id, stored.training)

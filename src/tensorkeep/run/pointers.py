@@ -9,8 +9,10 @@ from typing import Any
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.pointer import POINTER_IN_FOLDER, RUN_NAME, Pointer, read_pointer, write_pointer
+from tensorkeep.format.record import Record
 from tensorkeep.run.parts import ModelFolder, with_part
 from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.resolve import is_stray, require_own_run
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location
@@ -25,10 +27,13 @@ __all__ = [
     "PointerFolder",
     "at_of",
     "fill_model_folder",
+    "is_stray",
     "label_of",
     "pin_for",
     "pointer_at",
     "pointer_inside",
+    "record_of",
+    "require_own_run",
     "run_of",
     "with_label",
 ]
@@ -40,9 +45,10 @@ class PointerFolder:
     def __init__(self, folder: Location) -> None:
         self.run = os.path.join(folder, RUN_NAME)
 
-    def point(self, file: Location, at: str) -> None:
+    def point(self, file: Location, at: str, *, id: str | None = None, training: str | None = None) -> None:
         """Make the file stand for `RUN@at`. The run is named by a relative path, so the folder can be moved."""
-        write_pointer(file, Path(os.path.relpath(self.run, os.path.dirname(file))).as_posix(), at)
+        run = Path(os.path.relpath(self.run, os.path.dirname(file))).as_posix()
+        write_pointer(file, run, at, id=id, training=training)
 
     def holds(self, pointer: Pointer) -> bool:
         return os.path.realpath(pointer.run) == os.path.realpath(self.run)
@@ -67,6 +73,13 @@ def run_of(checkpoint: Checkpoint) -> str | None:
     """Where its run is. None if it is in no run."""
     opened = checkpoint._opened
     return opened.storage.identity if isinstance(opened, InRun) else None
+
+
+def record_of(checkpoint: Checkpoint) -> Record:
+    """It must be in a run."""
+    opened = checkpoint._opened
+    assert isinstance(opened, InRun)
+    return opened.entry.record
 
 
 def fill_model_folder(checkpoint: Checkpoint, folder: Path, earlier: Path | None, *, with_weights: bool) -> None:

@@ -1,5 +1,6 @@
 """From the name of a source to what it means."""
 
+import itertools
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,7 +14,8 @@ from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.names import NOTES
-from tensorkeep.format.pointer import RUN_NAME, read_pointer
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.pointer import RUN_NAME, Pointer, read_pointer
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InFile, InRun, first_bytes
 from tensorkeep.storage.failures import attempting
@@ -86,9 +88,13 @@ def resolve(source: Location) -> Opened:
         if catalog:
             return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
         pointer = read_pointer(location) if at is None else None
-        if pointer and (stat_of(pointer.run) or not _has_weights(location)):  # A folder may be copied alone.
+        if pointer:
             wait_for_saves(open_storage(pointer.run))  # A save in flight may move the pointer.
-            return resolve("@".join(read_pointer(location) or pointer))
+            pointer = read_pointer(location) or pointer
+            is_alone = is_stray(pointer) or not stat_of(pointer.run)
+            if not (is_alone and _has_weights(location)):  # A folder that is copied alone stands for its own weights.
+                require_own_run(location, pointer)
+                return _follow(location, pointer)
         opened = _open_own_file(location)
         if opened:
             if at not in (None, "latest"):
@@ -98,6 +104,43 @@ def resolve(source: Location) -> Opened:
         from tensorkeep.sources.foreign import open_foreign  # This imports torch.
 
         return open_foreign(location, at)
+
+
+def is_stray(pointer: Pointer) -> bool:
+    """Whether the run that it leads to has never held what it was written for."""
+    if pointer.id is None and pointer.training is None:
+        return False
+    catalog = _run_at(pointer.run)
+    if catalog is None:
+        return True
+    # Each removed record costs a read, and the one that is meant is most often recent.
+    removed = map(catalog.removed_entry, sorted(catalog.removed, reverse=True))
+    return not any(entry and _is_meant(entry, pointer) for entry in itertools.chain(catalog.entries(), removed))
+
+
+def _is_meant(entry: Entry, pointer: Pointer) -> bool:
+    if pointer.id is not None:
+        return entry.record.save_id == pointer.id
+    # `tensorkeep cp` keeps the pins, but its target is another training.
+    return pointer.at in entry.pins or entry.record.training_id == pointer.training
+
+
+def require_own_run(location: str, pointer: Pointer) -> None:
+    if is_stray(pointer):
+        raise NotFoundError(
+            f"{location} stands for a checkpoint that is not in {pointer.run}. It has been copied without its run, or "
+            "the run has lost it. Name the original, or bring the checkpoint along with `tensorkeep cp`."
+        )
+
+
+def _follow(location: str, pointer: Pointer) -> Opened:
+    if pointer.id is None:
+        return resolve(f"{pointer.run}@{pointer.at}")
+    catalog = open_run(pointer.run)
+    for entry in reversed(catalog.entries()):
+        if entry.record.save_id == pointer.id:
+            return InRun(catalog.storage, entry)
+    raise NotFoundError(f"{location} stands for a checkpoint that has been removed from {pointer.run}.")
 
 
 def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, CheckpointError]]]:

@@ -66,7 +66,7 @@ class CheckpointFiles:
         if last and not any(self._folder.rglob(f"*{last.suffix}")) and not self._has_saved_as(last):
             pin = new_pin(last)
             newest.pin(pin)
-            self._names.point(last, pin)
+            self._names.point(last, pin, newest)
         self._names.reconcile()
 
     def close(self, *, may_retry: bool = True) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
-from tensorkeep.run.pointers import PointerFolder, label_of, pin_for, pointer_at, pointer_inside
+from tensorkeep.run.pointers import PointerFolder, label_of, pin_for, pointer_at, pointer_inside, record_of
 
 _OUR_PIN = re.compile(r"file-.*-[0-9a-f]{8}")
 _STOCK_SHARDED_FILES = ("*.distcp", ".metadata", "meta.pt")
@@ -32,15 +32,16 @@ class FileNames:
         self._folder, self._pointers, self._checkpoints = folder, PointerFolder(folder), checkpoints
         self._list = Path(self._pointers.run, ".tensorkeep-files")
 
-    def point(self, path: Path, pin: str) -> None:
+    def point(self, path: Path, pin: str, saved: Checkpoint | None = None) -> None:
         """Write the pointer and nothing else. Lightning's own sharded checkpoint is a folder, and gets it inside."""
+        training = record_of(saved).training_id if saved else None
         if path.is_symlink() or not path.is_dir():
-            self._pointers.point(path, pin)
+            self._pointers.point(path, pin, training=training)
             now = time.time_ns()  # `ckpt_path="last"` takes the newest file, and the file system's clock is coarse.
             with contextlib.suppress(OSError):
                 os.utime(path, ns=(now, now))
             return
-        self._pointers.point(pointer_inside(path), pin)
+        self._pointers.point(pointer_inside(path), pin, training=training)
         for pattern in _STOCK_SHARDED_FILES:
             for replaced in path.glob(pattern):
                 replaced.unlink()
@@ -48,8 +49,9 @@ class FileNames:
     def assign(self, path: Path, pin: str) -> None:
         """Make the file stand for a checkpoint that is durable, and free the one that it stood for."""
         before = self._held_in([path.parent])
-        self.point(path, pin)
-        self.reconcile(before | {pin: path})
+        checkpoints = self._checkpoints()
+        self.point(path, pin, next((saved for saved in checkpoints if pin in saved.pins), None))
+        self.reconcile(before | {pin: path}, checkpoints)
 
     def remove(self, path: Path) -> None:
         before = self._held_in([path.parent])
@@ -59,9 +61,11 @@ class FileNames:
             path.unlink(missing_ok=True)
         self.reconcile(before)
 
-    def reconcile(self, also_had: dict[str, Path] | None = None) -> None:
+    def reconcile(self, also_had: dict[str, Path] | None = None, checkpoints: list[Checkpoint] | None = None) -> None:
         """Write the files that the folder never had, and unpin the checkpoints whose files are gone."""
-        pinned = {pin: saved for saved in self._checkpoints() for pin in saved.pins if _OUR_PIN.fullmatch(pin)}
+        pinned = {
+            pin: saved for saved in checkpoints or self._checkpoints() for pin in saved.pins if _OUR_PIN.fullmatch(pin)
+        }
         listed = self._read_list()
         had = listed | (also_had or {})
         had |= self._held_in([self._folder, *(path.parent for path in had.values())])
@@ -90,7 +94,7 @@ class FileNames:
             return {}
         order = list(pinned)
         if present not in order[order.index(pin) :]:
-            self.point(path, pin)
+            self.point(path, pin, pinned[pin])
         return {pin: path}
 
     def recorded_path(self, checkpoint: Checkpoint) -> Path | None:

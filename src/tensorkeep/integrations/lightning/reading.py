@@ -9,7 +9,7 @@ from tensorkeep import Checkpoint
 from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, warn
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
-from tensorkeep.run.pointers import Pointer
+from tensorkeep.run.pointers import Pointer, require_own_run
 
 Reader = Callable[[Checkpoint], dict[str, Any]]
 
@@ -49,6 +49,7 @@ def read_sound(path: str, pointer: Pointer, read: Reader, options: Options, *, m
         warn(FallbackWarning(f"{errors[0]}\nUsing the copy of {path} in the mirror, {options.mirror}."))
         in_run = [checkpoint for checkpoint in run.checkpoints() if pointer.at in checkpoint.pins]
         return Found(found.values, in_run[0] if in_run else None)
+    require_own_run(path, pointer)  # An earlier checkpoint of another run is no substitute.
     if may_fall_back:
         earlier = set(itertools.takewhile(lambda checkpoint: pointer.at not in checkpoint.pins, run.checkpoints()))
         found = search(run, among=lambda checkpoint: checkpoint in earlier and can_resume(checkpoint))

@@ -8,15 +8,25 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tensorkeep import Checkpoint, load
-from tensorkeep.errors import CheckpointError, NotFoundError, UsageWarning, warn
-from tensorkeep.run.pointers import PointerFolder, at_of, fill_model_folder, pin_for, pointer_at, pointer_inside
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, UsageWarning, warn
+from tensorkeep.run.pointers import (
+    PointerFolder,
+    at_of,
+    fill_model_folder,
+    is_stray,
+    pin_for,
+    pointer_at,
+    pointer_inside,
+    record_of,
+    run_of,
+)
 
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
 _FOLDER = re.compile(r"checkpoint-(\d+)")
 
 
 class Folders:
-    """A folder is ours if it has a pointer, and complete once it has the trainer's state."""
+    """A folder is ours if its pointer was written for this run, and complete once it has the trainer's state."""
 
     def __init__(self, output: Path) -> None:
         self.output, self.pointers = output, PointerFolder(output)
@@ -24,13 +34,13 @@ class Folders:
     def of(self, step: int | None) -> Path:
         return self.output / f"checkpoint-{step}"
 
-    def last_stock(self) -> Path | None:
-        return _last(filter(_is_stock, self.output.glob("checkpoint-*")))
+    def last_foreign(self) -> Path | None:
+        return _last(filter(_is_foreign, self.output.glob("checkpoint-*")))
 
     def was_killed(self, folder: Path) -> bool:
         """A folder is begun before its checkpoint exists, so `get_last_checkpoint` may find one that has none."""
         last = _last(self.output.glob("checkpoint-*"))
-        if last and last.resolve() == folder.resolve() and pointer_at(folder):
+        if last and last.resolve() == folder.resolve() and _is_own(folder):
             try:
                 Checkpoint(folder)
             except NotFoundError:
@@ -40,7 +50,7 @@ class Folders:
     def begin(self, step: int | None, at: str) -> Path:
         """An empty folder, but for its pointer."""
         folder = self.of(step)
-        if _is_stock(folder):  # Its weights would pass for this checkpoint's.
+        if _is_foreign(folder):  # Its weights would pass for this checkpoint's.
             aside = folder.rename(folder.with_name(f"replaced-{os.urandom(4).hex()}-{folder.name}"))
             warn(UsageWarning(f"{folder} held another training's files, which are now in {aside}."))
         elif pointer_inside(folder).exists():
@@ -53,21 +63,30 @@ class Folders:
             raise
         return folder
 
-    def complete(self, checkpoint: Checkpoint) -> Path:
+    def complete(self, checkpoint: Checkpoint, at: str | None = None) -> Path:
         folder = self.of(checkpoint.step)
         if not (folder / STATE_FILE).exists():
-            if not pointer_inside(folder).exists():
-                self.begin(checkpoint.step, str(checkpoint.step))
-            complete = (other for other in self._own() if (other / STATE_FILE).exists())
+            at = at or str(checkpoint.step)
+            if not _is_own(folder):
+                self.begin(checkpoint.step, at)
+            self.pointers.point(pointer_inside(folder), at, id=record_of(checkpoint).save_id)
+            complete = (other for other in self._with_pointers() if (other / STATE_FILE).exists())
             fill(checkpoint, folder, _last(complete))
         return folder
+
+    def set_aside_copies(self, checkpoints: Sequence[Checkpoint]) -> None:
+        """Another run's folder must not pass for this one's of the same step, as the best model for instance."""
+        for checkpoint in checkpoints:
+            folder = self.of(checkpoint.step)
+            if pointer_inside(folder).exists() and not _is_own(folder):
+                self.begin(checkpoint.step, str(checkpoint.step))
 
     def prepare_resume(self, checkpoint: Checkpoint) -> Path:
         """The folder of its step may be that of a later save, which is damaged or abandoned."""
         folder = self.of(checkpoint.step)
         if not _stands_for(folder, checkpoint):
             self.begin(checkpoint.step, at_of(checkpoint))
-        return self.complete(checkpoint)
+        return self.complete(checkpoint, at_of(checkpoint))
 
     def follow(self, checkpoints: Sequence[Checkpoint]) -> None:
         """Make the folders that the run's checkpoints lack, and remove those whose checkpoints are gone."""
@@ -75,19 +94,20 @@ class Folders:
         for checkpoint in newest.values():
             with contextlib.suppress(NotFoundError):  # Another process has removed it.
                 self.complete(checkpoint)
-        for folder in self._own() - {self.of(checkpoint.step) for checkpoint in checkpoints}:
-            _remove(folder)
+        for folder in self._with_pointers() - {self.of(checkpoint.step) for checkpoint in checkpoints}:
+            if _is_own(folder):
+                _remove(folder)
 
     def pin_copies(self) -> None:
         """A folder that someone has copied or renamed is theirs, and was meant to keep its checkpoint."""
         for folder in self.output.glob("*"):
-            if pointer_inside(folder).exists() and not _FOLDER.fullmatch(folder.name):
+            if not _FOLDER.fullmatch(folder.name) and _is_own(folder):
                 with contextlib.suppress(NotFoundError):
                     checkpoint = Checkpoint(folder)
-                    if not checkpoint.pins:
+                    if run_of(checkpoint) and not checkpoint.pins:
                         checkpoint.pin(pin_for("folder", folder.name))
 
-    def _own(self) -> set[Path]:
+    def _with_pointers(self) -> set[Path]:
         folders = (folder for folder in self.output.glob("checkpoint-*") if _FOLDER.fullmatch(folder.name))
         return {folder for folder in folders if pointer_inside(folder).exists()}
 
@@ -140,5 +160,17 @@ def _last(folders: Iterable[Path]) -> Path | None:
     return by_step[max(by_step)] if by_step else None
 
 
-def _is_stock(folder: Path) -> bool:
-    return (folder / STATE_FILE).exists() and not pointer_inside(folder).exists()
+def _is_own(folder: Path) -> bool:
+    if not pointer_inside(folder).exists():
+        return False
+    try:
+        pointer = pointer_at(folder)
+    except DamagedError:
+        pointer = None
+    return pointer is None or not is_stray(pointer)
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Whether a stock trainer has saved it, or one with another run."""
+    is_checkpoint = (folder / STATE_FILE).exists() or pointer_inside(folder).exists()
+    return is_checkpoint and not _is_own(folder)

@@ -236,6 +236,7 @@ class OutputDir:
         is_own = isinstance(start, Checkpoint) and run_of(start) == self.engine.storage.identity
         if self._writes:
             self._folders.pin_copies()
+            self._folders.set_aside_copies(self.engine.checkpoints())
             if is_own and isinstance(start, Checkpoint):
                 self._folders.prepare_resume(start)
         self._try_to_follow()

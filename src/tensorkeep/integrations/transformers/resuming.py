@@ -20,7 +20,7 @@ def choose_start(engine: Engine, folders: Folders, resume: Any) -> Checkpoint | 
     if not resume:
         place = (
             folders.output
-            if engine.checkpoints() or folders.last_stock()
+            if engine.checkpoints() or folders.last_foreign()
             else engine.mirrored() and engine.options.mirror
         )
         if place:
@@ -30,7 +30,9 @@ def choose_start(engine: Engine, folders: Folders, resume: Any) -> Checkpoint | 
         warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
         resume = True
     if resume is True:  # With nothing there it begins, so that one script serves a job and its requeue.
-        return _newest_sound(engine) or folders.last_stock()
+        newest = _newest_sound(engine)
+        foreign = None if newest else folders.last_foreign()
+        return _named(foreign) if foreign else newest
     named = _named(resume)
     if isinstance(named, Checkpoint) and run_of(named) == engine.storage.identity:
         return named
