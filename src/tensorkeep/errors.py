@@ -28,11 +28,16 @@ class MismatchError(CheckpointError):
     without_assurance: str | None = None
     """The message without its promise that nothing was changed, for a caller that has changed something already."""
 
+    without_waiver: str | None = None
+    """The message without its advice on `missing_ok` or `strict`, for a caller whose user cannot pass those."""
+
     @classmethod
-    def before_any_change(cls, finding: str, details: str) -> "MismatchError":
-        """`details` follow the first sentence, so they begin with a space or a line break."""
-        error = cls(f"{finding}; nothing was changed.{details}")
-        error.without_assurance = f"{finding}.{details}"
+    def before_any_change(cls, finding: str, details: str, waiver: str = "") -> "MismatchError":
+        """`details` and `waiver` follow the first sentence, so they begin with a space or a line break."""
+        error = cls(f"{finding}; nothing was changed.{details}{waiver}")
+        error.without_assurance = f"{finding}.{details}{waiver}"
+        if waiver:
+            error.without_waiver = f"{finding}; nothing was changed.{details}"
         return error
 
 

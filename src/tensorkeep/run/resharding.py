@@ -101,17 +101,19 @@ def _joined(ranks: list[_Findings]) -> _Findings:
 def _refuse(findings: _Findings, missing_ok: Collection[str], change: str, *, has_parameters: bool) -> None:
     stuck = [path for path in findings.stuck if path[0] not in missing_ok]
     left = [path for path in findings.left if path[0] not in missing_ok]
-    afresh = f"start these afresh with resume(missing_ok={sorted({path[0] for path in stuck + left})!r})"
+    afresh = f" Or start these afresh with resume(missing_ok={sorted({path[0] for path in stuck + left})!r})."
     if stuck:
         raise MismatchError.before_any_change(
             f"{change}, and these differ between its ranks",
-            f"{bullet_lines(map(path_text, stuck))}\nResume on the ranks that saved it, or {afresh}."
+            f"{bullet_lines(map(path_text, stuck))}\nResume on the ranks that saved it."
             + (f" {GLOBAL_NAMES}" if has_parameters else ""),
+            afresh,
         )
     if left:
         raise MismatchError.before_any_change(
             f"{change}, and no rank holds these now",
-            f"{bullet_lines(map(path_text, left))}\nGive each of them to a rank, or {afresh}.",
+            f"{bullet_lines(map(path_text, left))}\nGive each of them to a rank.",
+            afresh,
         )
 
 

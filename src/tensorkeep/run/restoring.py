@@ -69,7 +69,8 @@ class Restoration:
         if lacking:
             raise MismatchError.before_any_change(
                 f"{opened.source} has no part {choices(lacking)}",
-                f" It has {choices(stored)}. To start these afresh, call resume(missing_ok={lacking!r}).",
+                f" It has {choices(stored)}.",
+                f" To start these afresh, call resume(missing_ok={lacking!r}).",
             )
         present = {name: live for name, live in self._parts.items() if name in stored}
         portion = portion_of(opened, self._team, present, may_lack)

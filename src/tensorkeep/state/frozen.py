@@ -27,8 +27,8 @@ def check_base(
         return
     if strict and not (path and path[0] in plan.missing_ok):
         lenient = f"name {path[0]!r} in missing_ok" if plan.resuming else "pass strict=False"
-        remedy = f"Only fingerprints of these frozen weights are stored. Load the base that it had, or {lenient}."
-        raise plan.mismatch(path, lines, remedy)
+        remedy = "Only fingerprints of these frozen weights are stored. Load the base that it had."
+        raise plan.mismatch(path, lines, remedy, f" To go on with this one, {lenient}.")
     message = f"{path_text(path)} was trained on other frozen weights than it has now:{bullet_lines(lines, 6)}"
     plan.warnings.append(StateWarning(message))
 

@@ -114,10 +114,10 @@ class Plan:
         """Add a change for `apply` to make."""
         self._changes.append((phase, change))
 
-    def mismatch(self, path: Path, lines: list[str], remedy: str) -> MismatchError:
+    def mismatch(self, path: Path, lines: list[str], remedy: str, waiver: str = "") -> MismatchError:
         target = f'part "{path_text(path)}"' if path else "the target"
         return MismatchError.before_any_change(
-            f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}"
+            f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}", waiver
         )
 
     def bound_to(self, live: torch.Tensor | np.ndarray) -> Array | None:

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from tensorkeep import Checkpoint, Trainable, load_into
-from tensorkeep.errors import CheckpointError
+from tensorkeep.errors import CheckpointError, MismatchError
 from tensorkeep.integrations.accelerate.prepared import require_supported
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, STATE_FILE, Folders, fill
 from tensorkeep.integrations.transformers.resuming import choose_start
@@ -108,7 +108,16 @@ class OutputDir:
             parts = {}
         engine = self.engine if run == self.engine.storage.identity else Engine(run, Options.checked())
         wanted = {name: part for name, part in parts.items() if name == "model" or not weights_only}
-        engine.restore(wanted, at_of(self.source), missing_ok=["optimizer", "scheduler", "scaler"])
+        try:
+            engine.restore(wanted, at_of(self.source), missing_ok=["optimizer", "scheduler", "scaler"])
+        except MismatchError as error:
+            if error.without_waiver is None:
+                raise
+            raise MismatchError(
+                f"{error.without_waiver} To begin a new training from its weights instead, call "
+                f"`tensorkeep.load_into(model, {self.source.source!r}, strict=False)` first, and train into another "
+                "output_dir without resume_from_checkpoint."
+            ) from None
         self.random = RandomState.now()
 
     def save(self, model: Any, trial: Any) -> None:
