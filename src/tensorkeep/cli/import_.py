@@ -32,11 +32,12 @@ def import_(
     from tensorkeep.transfer.importing import import_layout
 
     choice = _step_choice(step)
-    target = open_storage(run)
-    if target.identity == open_storage(source).identity:
+    if open_storage(run).identity == open_storage(source).identity:
         raise ValueError("An import never touches its source. Name another folder for the run.")
     if find_run(source):
         raise CheckpointError(f"{source} is a run already. Use `tensorkeep cp`.")
+    existing = find_run(run)
+    target = existing.storage if existing else open_storage(run)
     layout = survey(source)
     with progress_bar("importing", len(layout.checkpoints), in_bytes=False) as done:
         report = import_layout(layout, target, done, choice)

@@ -1,6 +1,7 @@
 """The `checkpoint-N` folders beside the run. The run is the truth, and any of them can be made again from it."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -120,8 +121,8 @@ def fill(checkpoint: Checkpoint, folder: Path, earlier: Path | None = None, *, w
 
 
 def trainer_state(checkpoint: Checkpoint) -> bytes:
-    state: bytes = load(checkpoint, only="trainer_state")["trainer_state"]
-    return state
+    state = load(checkpoint, only="trainer_state")["trainer_state"]
+    return state if isinstance(state, bytes) else json.dumps(state, indent=2).encode()  # An import holds a dict.
 
 
 def is_own_file(path: Path) -> bool:
