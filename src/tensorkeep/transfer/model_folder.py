@@ -1,6 +1,5 @@
 """Make a model folder out of a checkpoint that has one: by hard link where its data files allow, or else by copy."""
 
-import contextlib
 import os
 from pathlib import Path, PurePosixPath
 
@@ -21,6 +20,7 @@ from tensorkeep.storage.interface import read_range
 from tensorkeep.storage.locations import open_parent, open_storage, stat_of
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
 from tensorkeep.transfer.exporting.safetensors import write_safetensors, write_shards
+from tensorkeep.transfer.links import link_read_only
 
 _WORTH_A_LINK = 1 << 18
 _Tensors = dict[str, Array]
@@ -35,7 +35,7 @@ def add_small_files(opened: InRun, folder: Path, earlier: Path | None) -> None:
     for name, data in _small_files(opened).items():
         twin = earlier / name if earlier and len(data) >= _WORTH_A_LINK else None
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if twin and twin.is_file() and twin.read_bytes() == data and _link(twin, folder / name):
+        if twin and twin.is_file() and twin.read_bytes() == data and link_read_only(twin, folder / name):
             continue
         if not (folder / name).is_file() or (folder / name).read_bytes() != data:
             _put(str(folder / name), data)
@@ -106,7 +106,9 @@ def _link_weights(opened: InRun, tensors: _Tensors, target: Path) -> bool:
     target.parent.mkdir(parents=True, exist_ok=True)
     names = [f"model-{number:05d}-of-{len(files):05d}.safetensors" for number in range(1, len(files) + 1)]
     links = dict(zip(files, [target.name] if len(files) == 1 else names, strict=True))
-    if not all(_link(Path(opened.storage.identity, DATA, file.name), target.with_name(links[file])) for file in files):
+    if not all(
+        link_read_only(Path(opened.storage.identity, DATA, file.name), target.with_name(links[file])) for file in files
+    ):
         return False
     if len(files) > 1:
         weight_map = {key: links[file] for file, keys in files.items() for key in keys}
@@ -135,21 +137,6 @@ def _files_with_exactly(opened: InRun, tensors: _Tensors) -> dict[DataFile, list
                 return None
         files[file] = list(entries)
     return files if sorted(key for keys in files.values() for key in keys) == sorted(tensors) else None
-
-
-def _link(source: Path, target: Path) -> bool:
-    """The file becomes read-only, since a change under one of its names would be a change under all."""
-    temporary = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
-    try:
-        os.link(source, temporary)
-    except OSError:
-        return False
-    os.replace(temporary, target)
-    temporary.unlink(missing_ok=True)  # It stays if the target was this very file.
-    if os.name == "posix":  # Windows could not delete it afterwards.
-        with contextlib.suppress(OSError):
-            target.chmod(target.stat().st_mode & ~0o222)
-    return True
 
 
 def _put(file: str, data: bytes) -> None:

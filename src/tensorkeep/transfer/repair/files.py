@@ -13,6 +13,7 @@ from tensorkeep.format.index import BLOCK_SIZE, Block, DataFile
 from tensorkeep.format.names import DATA, FOLDERS
 from tensorkeep.format.record import Record
 from tensorkeep.storage.interface import Chunk, Chunks, Storage
+from tensorkeep.transfer.links import relink_folders
 from tensorkeep.transfer.repair.donors import (
     Donor,
     copies_of,
@@ -34,6 +35,8 @@ class Mended:
     """The number of hard links that still lead to the damaged bytes."""
     linked_as: tuple[str, ...] = ()
     """Those of them that are in the runs which the repair was given."""
+    relinked: tuple[str, ...] = ()
+    """Its links in the model folders beside the run, which now lead to the mended bytes."""
 
     def describe_links(self) -> str:
         where = ", ".join(self.linked_as) or "in a base, or in a copy that `tensorkeep cp` made"
@@ -98,12 +101,13 @@ def _replace(storage: Storage, file_name: str, chunks: Chunks, copies: list[tupl
     path = f"{storage.location}/{name}"
     if before is None or before.links == 1:
         return Mended(path)
+    relinked = relink_folders(storage, name, before.inode)
     linked_as = []
     for other_storage, other_name in copies:
         other = other_storage.stat(f"{DATA}/{other_name}")
         if other and other.inode == before.inode:
             linked_as.append(f"{other_storage.location}/{DATA}/{other_name}")
-    return Mended(path, before.links - 1, tuple(linked_as))
+    return Mended(path, before.links - 1 - len(relinked), tuple(linked_as), tuple(relinked))
 
 
 class _NothingGained(Exception):

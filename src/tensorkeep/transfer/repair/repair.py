@@ -73,8 +73,11 @@ def repair_run(run: Catalog, copies: list[Catalog], progress: Progress | None = 
         second_look = run_fetcher(storage, unreadable_is_damage=True)
         second_look.verified = fetcher.verified
         unmended = _remaining_damage(run.refresh(), second_look)
+    mended = [f"{storage.location}/{record_path(record.number)}" for record in records]
+    for file in files:
+        mended += [file.path, *file.relinked]
     return RepairReport(
-        mended=[f"{storage.location}/{record_path(record.number)}" for record in records] + [f.path for f in files],
+        mended=mended,
         unmended=unmended,
         other_links=[file.describe_links() for file in files if file.other_links],
     )

@@ -1,0 +1,40 @@
+"""The hard links between a run's data files and the model folders beside it."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from tensorkeep.format.pointer import POINTER_IN_FOLDER, RUN_NAME
+from tensorkeep.storage.interface import Storage
+from tensorkeep.storage.locations import open_storage
+
+
+def link_read_only(source: Path, target: Path) -> bool:
+    """The file becomes read-only, since a change under one of its names would be a change under all."""
+    temporary = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        os.link(source, temporary)
+    except OSError:
+        return False
+    os.replace(temporary, target)
+    temporary.unlink(missing_ok=True)  # It stays if the target was this very file.
+    if os.name == "posix":  # Windows could not delete it afterwards.
+        with contextlib.suppress(OSError):
+            target.chmod(target.stat().st_mode & ~0o222)
+    return True
+
+
+def relink_folders(run: Storage, name: str, replaced: tuple[int, int] | None) -> list[str]:
+    """Give the folders the new file of this name, where they have the `replaced` inode. Returns those links."""
+    place = Path(run.identity)
+    if run.remote or place.name != RUN_NAME:
+        return []
+    relinked = []
+    for pointer in sorted(place.parent.glob(f"*/{POINTER_IN_FOLDER}")):
+        for file in sorted(pointer.parent.rglob("*.safetensors")):
+            with contextlib.suppress(FileNotFoundError):  # The trainer may be removing the folder.
+                found = file.lstat()
+                if (found.st_dev, found.st_ino) == replaced and link_read_only(place / name, file):
+                    open_storage(file.parent).sync("")
+                    relinked.append(str(file))
+    return relinked
