@@ -34,7 +34,7 @@ class TensorkeepMixin:
         lacking = [name for name in OVERRIDDEN if not hasattr(stock, name)]
         if lacking:
             raise CheckpointError(
-                f"Transformers {transformers.__version__} has no Trainer.{lacking[0]}. Use one from 5.20 to 5.27."
+                f"Transformers {transformers.__version__} has no Trainer.{lacking[0]}. Use one from 5.20.2 to 5.27."
             )
         chosen = {"store_frozen": True, **self._run_options, **(run_options or {})}
         store_frozen = chosen.pop("store_frozen")
