@@ -277,6 +277,13 @@ def test_hooks_may_be_registered_late_and_the_accelerator_tracked_again(folder):
     assert tensorkeep.load(folder)["accelerator"]["hook_files"]["rank0"] == b"here"
 
 
+def test_a_hooks_pickle_is_given_back_as_bytes(folder):
+    Job().train(folder, 1)
+    with mock.patch("torch.load", side_effect=AssertionError), mock.patch("pickle.loads", side_effect=AssertionError):
+        stored = tensorkeep.load(folder)["accelerator"]["hook_files"]["ema.pt"]
+    assert type(stored) is bytes and b"data.pkl" in stored
+
+
 def test_a_file_outside_of_the_hooks_folder_is_refused(folder, tmp_path):
     job = Job()
     with tensorkeep.Run(folder) as run:

@@ -395,6 +395,19 @@ def test_a_failed_save_is_made_up_for(folder, caplog, attempts, options, outcome
     assert files_of(folder) == {"epoch=2-step=24.ckpt": 24, "last.ckpt": 24}
 
 
+def test_another_runs_file_is_refused_and_nothing_stands_in_for_it(folder, tmp_path):
+    fit(folder, max_epochs=1)
+    fit(tmp_path / "theirs", max_epochs=1)
+    shutil.copy(tmp_path / "theirs/last.ckpt", folder / "copied.ckpt")
+    with pytest.raises(tensorkeep.NotFoundError, match="copied without its run"):
+        fit(folder, start=folder / "copied.ckpt")
+    with pytest.raises(tensorkeep.NotFoundError, match="copied without its run"):
+        tensorkeep.load(folder / "copied.ckpt")
+    cli("cp", tmp_path / "theirs", tmp_path / "moved/tensorkeep", "--all")
+    shutil.copy(tmp_path / "theirs/last.ckpt", tmp_path / "moved")
+    assert tensorkeep.Checkpoint(tmp_path / "moved/last.ckpt").step == 8
+
+
 def test_a_save_that_fails_twice_ends_the_training(folder):
     with failing_commits(*range(3, 9)), pytest.raises(tensorkeep.CheckpointError, match="Input/output error"):
         fit(folder)
