@@ -22,6 +22,10 @@ class LoadReport:
     unmade: list[str] = field(default_factory=list)
     """What is still on the meta device, such as non-persistent buffers."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A user's pickle of a report may lack the newer fields."""
+        vars(self).update(vars(LoadReport()) | state)
+
     def __repr__(self) -> str:
         lines = [f"loaded     {len(self.loaded):>5}"]
         for column in fields(self):
