@@ -54,7 +54,7 @@ class Fetcher:
                 if damage:
                     damaged.update((block, damage) for block, _ in by_file[file])
                 else:
-                    spans += _spans(by_file[file])
+                    spans += _spans(sorted(by_file[file], key=lambda piece: piece[0].offset), _SPAN)
             for found in in_parallel(partial(self._read, progress), spans, self._threads(spans)):
                 damaged.update(found)
         return damaged
@@ -98,6 +98,15 @@ class Fetcher:
         return Damage(Fault.BAD_HEADER, name, f"the header of {name} does not match its hash")
 
     def _read(self, progress: Progress | None, span: _Span) -> dict[Block, Damage]:
+        """A disk is read a block at a time, so that each is hashed while it is still in the processor's cache."""
+        damaged: dict[Block, Damage] = {}
+        for portion in [span] if self.storage.remote else _spans(span.pieces, BLOCK_SIZE):
+            damaged |= self._read_at_once(portion)
+        if progress:
+            progress(sum(block.length for block, _ in span.pieces))
+        return damaged
+
+    def _read_at_once(self, span: _Span) -> dict[Block, Damage]:
         name = self._folder + span.file.name
         buffers, stored_bytes = _buffers_for(span)
         try:
@@ -113,8 +122,6 @@ class Fetcher:
                 self.verified.add(block)
             else:
                 damaged[block] = Damage(Fault.BAD_CONTENT, name, f"a block in {name} does not match its hash", block)
-        if progress:
-            progress(sum(block.length for block, _ in span.pieces))
         return damaged
 
     def _unreadable(self, name: str, error: OSError) -> Damage:
@@ -123,14 +130,14 @@ class Fetcher:
         return Damage(Fault.UNREADABLE, name, f"{name} cannot be read: {error.strerror}")
 
 
-def _spans(pieces: list[tuple[Block, Target]]) -> list[_Span]:
-    """Join the blocks of one file that lie close together."""
+def _spans(pieces: list[tuple[Block, Target]], longest: int) -> list[_Span]:
+    """Join the blocks of one file that lie close together. They are given in order."""
     spans: list[_Span] = []
     span = None
-    for piece in sorted(pieces, key=lambda piece: piece[0].offset):
+    for piece in pieces:
         block = piece[0]
         stop = block.offset + block.length
-        if span and (stop == span.stop or (0 <= block.offset - span.stop <= _GAP and stop - span.start <= _SPAN)):
+        if span and (stop == span.stop or (0 <= block.offset - span.stop <= _GAP and stop - span.start <= longest)):
             span.pieces.append(piece)
             span.stop = stop
         else:
@@ -159,26 +166,26 @@ def _buffers_for(span: _Span) -> tuple[list[memoryview], list[memoryview]]:
 
 def _deliver(block: Block, stored: memoryview, target: Target) -> bool:
     """Give the block's bytes to its target. Returns False if they are damaged."""
-    data = decoded(block, stored)
-    if data is None:
-        return False
     if isinstance(target, memoryview):
-        if len(target) != len(data):
+        data = decoded(block, stored, target)
+        if data is None or len(target) != len(data):
             return False
         if target is not data:
             target[:] = data
-    elif target is not None:
+        return True
+    data = decoded(block, stored)
+    if data is not None and target is not None:
         target(data)
-    return True
+    return data is not None
 
 
-def decoded(block: Block, stored: memoryview) -> memoryview | None:
-    """The block's bytes, or None if what is stored does not match its hash."""
-    data = stored if block.codec == RAW else _decompressed(block, stored)
+def decoded(block: Block, stored: memoryview, memory: memoryview | None = None) -> memoryview | None:
+    """The block's bytes, or None if what is stored does not match its hash. They may be put into `memory`."""
+    data = stored if block.codec == RAW else _decompressed(block, stored, memory)
     return data if data is not None and digest(data) == block.hash else None
 
 
-def _decompressed(block: Block, stored: memoryview) -> memoryview | None:
+def _decompressed(block: Block, stored: memoryview, memory: memoryview | None) -> memoryview | None:
     from tensorkeep.format.planes import decompress  # Imported late, since it brings in NumPy and zstd.
 
-    return decompress(stored) if block.codec == PLANES else None
+    return decompress(stored, memory) if block.codec == PLANES else None

@@ -45,21 +45,40 @@ def compress(block: memoryview, width: int) -> list[bytes | memoryview] | None:
     return pieces if sum(map(len, pieces)) < len(block) else None
 
 
-def decompress(stored: memoryview) -> memoryview | None:
-    """None if it is damaged beyond decoding. The caller checks the hash."""
+def decompress(stored: memoryview, memory: memoryview | None = None) -> memoryview | None:
+    """Into `memory`, or into new memory. None if it is damaged beyond decoding. The caller checks the hash."""
     try:
         size, width = _HEAD.unpack_from(stored)
         lengths, at = struct.unpack_from(f"<{width}I", stored, _HEAD.size), _HEAD.size + 4 * width
-        if size > BLOCK_SIZE or at + sum(lengths) != len(stored):
+        if size > BLOCK_SIZE or width not in (1, 2, 4, 8) or at + sum(lengths) != len(stored):
             return None
-        block = np.empty((size // width, width), np.uint8)
-        for byte, length in enumerate(lengths):
+        planes, count = [], size // width
+        for length in lengths:
             plane: bytes | memoryview = stored[at : at + length]
-            if length != len(block):
-                if zstandard.frame_content_size(plane) != len(block):
+            if length != count:
+                if zstandard.frame_content_size(plane) != count:
                     return None
                 plane = _coders()[1].decompress(plane)
-            block[:, byte], at = np.frombuffer(plane, np.uint8), at + length
-    except (struct.error, zstandard.ZstdError, ValueError, ZeroDivisionError):
+            planes.append(np.frombuffer(plane, np.uint8))
+            at += length
+        block = np.empty(size, np.uint8).data if memory is None else memory
+        _interleave(planes, np.frombuffer(block, f"<u{width}"))
+    except (struct.error, zstandard.ZstdError, ValueError):
         return None
-    return block.reshape(-1).data
+    return block
+
+
+def _interleave(planes: list[np.ndarray], elements: np.ndarray) -> None:
+    """Arithmetic on whole elements is vectorized, where a strided copy is not. Eight planes take it too many passes."""
+    if len(planes) in (1, 8):
+        for byte, plane in enumerate(planes):
+            elements.view(np.uint8)[byte :: len(planes)] = plane
+        return
+    if len(planes) == 4:
+        halves = np.empty((2, len(elements)), "<u2")
+        _interleave(planes[:2], halves[0])
+        _interleave(planes[2:], halves[1])
+        planes = list(halves)
+    low, high = planes
+    np.multiply(high, 1 << 8 * low.itemsize, out=elements, dtype=elements.dtype)
+    elements |= low
