@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 import torch
 from servers import Minio, Proxy, client_settings, minio_program
+from support import copy_as_late_as_allowed
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
@@ -65,3 +66,8 @@ def own_environment():
     """Frameworks leave their ranks and seeds in it."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture
+def late_overlap(monkeypatch):
+    return copy_as_late_as_allowed(monkeypatch)

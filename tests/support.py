@@ -197,3 +197,15 @@ def resumed(folder, saved, fresh):
     run.track(**fresh)
     assert run.resume() == 1
     return run
+
+
+def copy_as_late_as_allowed(monkeypatch):
+    """An overlapped save then copies nothing until the training thread needs it to have. Returns a list of them."""
+    deferred = []
+
+    def make(copy):
+        deferred.append(copy)
+        copy._is_settled.wait(60)
+
+    monkeypatch.setattr("tensorkeep.tensors.overlap.DeferredCopy.make", make)
+    return deferred

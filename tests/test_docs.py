@@ -135,6 +135,7 @@ _one_rank()
 batch = next(iter(loader))
 """,
     "remote.md": "",
+    "gpus.md": "",
     "accelerate.md": "",
     "lightning.md": """
 def _module():

@@ -79,6 +79,18 @@ def test_resumes_exactly_from_every_checkpoint(tmp_path, saving):
         assert_same(fit(start.name, start), unbroken, start.name)
 
 
+def test_overlap_defers_all_but_the_first_save_and_the_last(tmp_path, late_overlap):
+    for name, overlap in (("plain", False), ("overlapped", True)):
+        lightning.seed_everything(0)
+        callbacks = [ModelCheckpoint(tmp_path / name, every_n_train_steps=2)]
+        plugins = [TensorkeepCheckpointIO(keep_last=9, overlap=overlap)]
+        lightning.Trainer(max_steps=8, plugins=plugins, callbacks=callbacks, **QUIET).fit(example()["Regression"]())
+    assert len(late_overlap) == 2
+    for step in (2, 4, 6, 8):
+        sources = [f"{tmp_path}/{name}@{step}" for name in ("overlapped", "plain")]
+        assert_same(*(tensorkeep.load(source, only=["state_dict", "optimizer_states"]) for source in sources))
+
+
 def test_exact_resume_sets_no_generator_of_a_gpu_that_has_not_moved(tmp_path, monkeypatch):
     """That would reseed the dropout of cuDNN's recurrent layers, so that a save changed the training."""
     gpus = StandInGpus(monkeypatch, "xpu")

@@ -149,6 +149,17 @@ def test_a_folder_is_complete_before_anything_reads_it(folder):
     assert ["trainer_state.json" in names for names in pushed] == [True] * 4
 
 
+@pytest.mark.parametrize(("options", "deferred"), [({"overlap": True}, 2), ({"max_memory": "10kB"}, 0)])
+def test_overlap_and_a_memory_limit_change_nothing_that_is_saved(tmp_path, late_overlap, options, deferred):
+    trained(plain(Trainer, tmp_path / "plain"))
+    trained(plain(with_tensorkeep(transformers.Trainer, **options), tmp_path / "other"))
+    assert len(late_overlap) == deferred
+    for step in (2, 4, 6, 8):
+        expected, got = (tmp_path / f"{name}/checkpoint-{step}" for name in ("plain", "other"))
+        assert_same(tensors_in(got), tensors_in(expected))
+        assert_same(tensorkeep.load(got, only="optimizer"), tensorkeep.load(expected, only="optimizer"))
+
+
 def test_any_source_is_resumed_and_a_branch_can_be_requeued(folder, tmp_path):
     unbroken = trained(plain(Trainer, tmp_path / "main", eval_strategy="steps", eval_steps=2))
     for source in (f"{tmp_path}/main@4", tensorkeep.Checkpoint(tmp_path / "main/checkpoint-2")):

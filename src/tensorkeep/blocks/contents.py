@@ -6,7 +6,7 @@ from typing import Protocol
 import msgspec
 
 from tensorkeep.blocks.parallel import CORES, in_parallel
-from tensorkeep.blocks.payload import WINDOW, Draft, Payload, windows
+from tensorkeep.blocks.payload import WINDOW, Draft, Payload, threads_for, windows
 from tensorkeep.errors import MismatchError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
 from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
@@ -75,7 +75,8 @@ class DraftContents:
         return None
 
     def read(self, requests: Sequence[Request]) -> None:
-        in_parallel(self._read, requests, min(CORES, 4, 1 + sum(len(request.target) for request in requests) // WINDOW))
+        threads = min(CORES, 4, 1 + sum(len(request.target) for request in requests) // WINDOW)
+        in_parallel(self._read, requests, threads_for((self.payloads[request.array] for request in requests), threads))
 
     def _read(self, request: Request) -> None:
         payload, target, done = self.payloads[request.array], request.target, 0

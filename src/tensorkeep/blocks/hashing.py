@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Set
 import msgspec
 
 from tensorkeep.blocks.parallel import CORES, in_parallel
-from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch
+from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, neighbours, threads_for, windows
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import BLOCK_SIZE, block_count, table_order
 from tensorkeep.format.seal import digest
 from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
 
-_TINY = 1 << 15
+_SMALL = 1 << 16
 """A payload up to this size is hashed in the calling thread, since threads would only fight over the interpreter."""
 
 _INFINITY = {"float16": (2, 0x7C00), "bfloat16": (2, 0x7F80), "float32": (4, 0x7F80 << 16), "float64": (8, 0x7FF << 52)}
@@ -57,10 +57,9 @@ class HashedDraft(msgspec.Struct, frozen=True):
     finite_blocks: Set[FiniteBlock]
 
 
-def hash_draft(draft: Draft, known_finite: Set[FiniteBlock] | None = None) -> HashedDraft:
-    """Look at no block in `known_finite` again. Without it, nothing is looked at and the draft counts as finite."""
+def hash_draft(draft: Draft, hasher: "Hasher | None" = None) -> HashedDraft:
     paths, payloads = arrays(draft.tree), draft.payloads
-    hasher = _Hasher(known_finite)
+    hasher = hasher or Hasher(None)
     hashes = hasher.hash_all([payloads[array] for array in paths])
     hashed = [HashedArray(a, paths[a], payloads[a], hashes[payloads[a]]) for a in table_order(paths)]
     return HashedDraft(draft.tree, hashed, hasher.finite, hasher.finite_blocks)
@@ -70,44 +69,56 @@ _Window = tuple[Payload, int, list[bytes]]
 """A payload, where a window of it starts, and the list that takes the payload's hashes."""
 
 
-class _Hasher:
+class Hasher:
     """Collects what the threads find."""
 
     def __init__(self, known_finite: Set[FiniteBlock] | None) -> None:
+        """No block in `known_finite` is looked at again. Without it, none is looked at and all count as finite."""
         self._known_finite = known_finite
         self.finite = True
         self.finite_blocks: set[FiniteBlock] = set()
 
     def hash_all(self, payloads: Iterable[Payload]) -> dict[Payload, list[bytes]]:
         hashes: dict[Payload, list[bytes]] = {}
+        small: list[Payload] = []
         waiting: list[_Window] = []
         for payload in dict.fromkeys(payloads):
             size = len(payload.data)
             if payload.known_hashes is not None:
                 hashes[payload] = payload.known_hashes
-            elif 0 < size <= _TINY:
-                hashes[payload] = [self._hash_block(payload, payload.data[:])]
+            elif 0 < size <= _SMALL:
+                small.append(payload)
             else:
                 hashes[payload] = [b""] * block_count(size)
                 waiting += [(payload, start, hashes[payload]) for start in range(0, size, WINDOW)]
-        in_parallel(self._hash_windows, _batches(waiting), min(CORES, 8))
+        in_parallel(self._hash_windows, _batches(waiting), threads_for(hashes, min(CORES, 8)))
+        for group, data in neighbours(small):
+            if len(group) == 1:
+                hashes[group[0]] = [self.hash_block(group[0], data[:])]
+                continue
+            if self._must_look_at(group[0]):
+                self.finite = all(_is_finite(group[0], window) for window in windows(data))
+            hashes.update((payload, [digest(payload.data[:])]) for payload in group)
         return hashes
 
     def _hash_windows(self, batch: list[_Window]) -> None:
         for payload, start, hashes in batch:
             window = payload.data[start : start + WINDOW]
             for at in range(0, len(window), BLOCK_SIZE):
-                hashes[(start + at) // BLOCK_SIZE] = self._hash_block(payload, window[at : at + BLOCK_SIZE])
+                hashes[(start + at) // BLOCK_SIZE] = self.hash_block(payload, window[at : at + BLOCK_SIZE])
 
-    def _hash_block(self, payload: Payload, block: memoryview) -> bytes:
+    def hash_block(self, payload: Payload, block: memoryview) -> bytes:
         block_hash = digest(block)
-        if payload.watch and self._known_finite is not None and self.finite and payload.dtype in _INFINITY:
+        if self._must_look_at(payload):
             key = block_hash, payload.dtype, payload.watch
-            if key in self._known_finite or _is_finite(payload, block):
+            if key in (self._known_finite or ()) or _is_finite(payload, block):
                 self.finite_blocks.add(key)
             else:
                 self.finite = False
         return block_hash
+
+    def _must_look_at(self, payload: Payload) -> bool:
+        return bool(payload.watch) and self._known_finite is not None and self.finite and payload.dtype in _INFINITY
 
 
 def _batches(waiting: list[_Window]) -> list[list[_Window]]:

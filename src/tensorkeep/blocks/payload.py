@@ -1,6 +1,6 @@
 """A value's bytes on their way into blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, Protocol
 
 import msgspec
@@ -13,6 +13,9 @@ WINDOW = 4 * BLOCK_SIZE
 """Bytes that are made on demand are asked for in pieces of this size, which bounds the memory that they take."""
 
 Watch = Literal["nan", "nan and infinity"] | None
+
+Place = Literal["host", "stream", "one thread"]
+"""Where bytes lie: on the host, on a device that any thread may copy from, or on one that only the caller may."""
 
 
 class Bytes(Protocol):
@@ -39,6 +42,12 @@ class Payload(msgspec.Struct, frozen=True, eq=False, gc=False):
     known_hashes: list[bytes] | None = None
     """The block hashes of bytes that come from a checkpoint, which spare a reading."""
     is_parameter: bool = False
+    place: Place = "host"
+    is_awaited: bool = False
+    """A background save's snapshot had no room for these bytes, so training waits until they are written."""
+    buffer: memoryview | None = None
+    offset: int = 0
+    """If the bytes lie in a snapshot's buffer, where. Small neighbours there can be handled in one call."""
 
 
 class Draft(msgspec.Struct, frozen=True):
@@ -47,7 +56,48 @@ class Draft(msgspec.Struct, frozen=True):
     tree: Node
     payloads: dict[Array, Payload]
 
+    def replacing(self, new: Mapping[Payload, Payload]) -> "Draft":
+        return Draft(self.tree, {array: new.get(payload, payload) for array, payload in self.payloads.items()})
+
 
 def windows(data: Bytes, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
     stop = len(data) if stop is None else stop
     return (data[at : min(at + WINDOW, stop)] for at in range(start, stop, WINDOW))
+
+
+def threads_for(payloads: Iterable[Payload], wanted: int) -> int:
+    return 1 if any(payload.place == "one thread" for payload in payloads) else wanted
+
+
+def are_equal(first: Bytes, second: Bytes) -> bool:
+    import numpy as np
+
+    if len(first) != len(second):
+        return False
+    word = np.uint8 if len(first) % 8 else np.uint64
+    pairs = zip(windows(first), windows(second), strict=True)
+    return all(np.array_equal(np.frombuffer(one, word), np.frombuffer(other, word)) for one, other in pairs)
+
+
+def neighbours(payloads: Iterable[Payload]) -> Iterator[tuple[list[Payload], Bytes]]:
+    """Group consecutive payloads of one kind that lie side by side in a buffer, and give each group's bytes."""
+    group: list[Payload] = []
+    end = 0
+    for payload in payloads:
+        if group and not (payload.offset == end and _are_alike(payload, group[0])):
+            yield group, _bytes_of(group, end)
+            group = []
+        group.append(payload)
+        end = payload.offset + len(payload.data)
+    if group:
+        yield group, _bytes_of(group, end)
+
+
+def _are_alike(one: Payload, other: Payload) -> bool:
+    in_one_buffer = one.buffer is not None and one.buffer is other.buffer
+    return in_one_buffer and one.dtype == other.dtype and one.watch == other.watch
+
+
+def _bytes_of(group: list[Payload], end: int) -> Bytes:
+    first = group[0]
+    return first.data if first.buffer is None else first.buffer[first.offset : end]

@@ -1,11 +1,13 @@
 """Write blocks into a data file, as they are or compressed."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray
+from tensorkeep.blocks.payload import neighbours, windows
 from tensorkeep.format.datafile import (
     WholeTensor,
     compressed_header,
@@ -14,10 +16,14 @@ from tensorkeep.format.datafile import (
 )
 from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
 from tensorkeep.format.seal import hexdigest
+from tensorkeep.format.tree import Array
 from tensorkeep.storage.direct import SECTOR
 from tensorkeep.storage.interface import Chunk, Storage
 
 _MAX_NAMED_TINY = 1000
+
+Written = tuple[bytes, int, int]
+"""A block's hash, stored length and codec."""
 
 
 class BlockRange(msgspec.Struct, frozen=True, gc=False):
@@ -43,8 +49,21 @@ def total_bytes(ranges: Iterable[BlockRange]) -> int:
 
 def write_data_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
     ranges = sorted(ranges, key=alignment_order)
-    header = plain_header(name, total_bytes(ranges), _whole_tensors(ranges), name_tiny=len(ranges) <= _MAX_NAMED_TINY)
-    return _write(storage, folder, name, header, ranges)
+    return _write(storage, folder, name, header_for(name, ranges), ranges)
+
+
+def header_for(name: str, ranges: Sequence[BlockRange]) -> bytes:
+    return plain_header(name, total_bytes(ranges), _whole_tensors(ranges), name_tiny=len(ranges) <= _MAX_NAMED_TINY)
+
+
+def add_block(ranges: list[BlockRange], item: HashedArray, number: int) -> None:
+    """Lengthen the last range if the block follows it."""
+    length = min(BLOCK_SIZE, len(item.payload.data) - number * BLOCK_SIZE)
+    last = ranges[-1] if ranges else None
+    if last and last.source is item and last.first + last.count == number:
+        ranges[-1] = BlockRange(item, last.first, last.count + 1, last.nbytes + length)
+    else:
+        ranges.append(BlockRange(item, number, 1, length))
 
 
 def write_model_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
@@ -56,16 +75,26 @@ def write_model_file(storage: Storage, folder: str, name: str, ranges: Sequence[
 def _write(storage: Storage, folder: str, name: str, header: bytes, ranges: Sequence[BlockRange]) -> list[Block]:
     def chunks() -> Iterator[Chunk]:
         yield header
-        for blocks in ranges:
-            yield from blocks.windows()
+        for is_in_buffer, some in itertools.groupby(ranges, _is_all_of_a_frozen_payload):
+            if is_in_buffer:
+                for _, data in neighbours(blocks.source.payload for blocks in some):
+                    yield from windows(data)
+            else:
+                for blocks in some:
+                    yield from blocks.windows()
 
     storage.write(f"{folder}/{name}", chunks)
     return _locate(ranges, DataFile(name, len(header) + total_bytes(ranges), len(header), hexdigest(header)))
 
 
+def _is_all_of_a_frozen_payload(blocks: BlockRange) -> bool:
+    payload = blocks.source.payload
+    return payload.buffer is not None and blocks.nbytes == len(payload.data)
+
+
 def write_compressed_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
     """The file has one `U8` entry. Its length is known last, so the header is given room and written again."""
-    written: list[tuple[bytes, int, int]] = []
+    written: list[Written] = []
 
     def header() -> bytes:
         return compressed_header(name, sum(length for _, length, _ in written))
@@ -78,8 +107,11 @@ def write_compressed_file(storage: Storage, folder: str, name: str, ranges: Sequ
                 yield from pieces
 
     storage.write(f"{folder}/{name}", chunks, header)
-    final = header()
-    file = DataFile(name, len(final) + sum(length for _, length, _ in written), len(final), hexdigest(final))
+    return locate_written(name, header(), written)
+
+
+def locate_written(name: str, header: bytes, written: Sequence[Written]) -> list[Block]:
+    file = DataFile(name, len(header) + sum(length for _, length, _ in written), len(header), hexdigest(header))
     located, offset = [], 0
     for block_hash, length, codec in written:
         located.append(Block(block_hash, file, offset, length, codec))
@@ -87,17 +119,18 @@ def write_compressed_file(storage: Storage, folder: str, name: str, ranges: Sequ
     return located
 
 
-def _compressed(blocks: BlockRange) -> Iterator[tuple[int, Sequence[Chunk]]]:
-    """The codec and the stored bytes of each block."""
+def compress_block(array: Array, block: memoryview) -> tuple[int, Sequence[Chunk]]:
+    """The codec and the stored bytes."""
     from tensorkeep.format.planes import compress  # Imported late, since it brings in NumPy and zstd.
 
-    array = blocks.source.array
-    width = array.nbytes // math.prod(array.shape)
+    pieces = compress(block, array.nbytes // math.prod(array.shape))
+    return (PLANES, pieces) if pieces else (RAW, [block])
+
+
+def _compressed(blocks: BlockRange) -> Iterator[tuple[int, Sequence[Chunk]]]:
     for window in blocks.windows():
         for at in range(0, len(window), BLOCK_SIZE):
-            block = window[at : at + BLOCK_SIZE]
-            pieces = compress(block, width)
-            yield (PLANES, pieces) if pieces else (RAW, [block])
+            yield compress_block(blocks.source.array, window[at : at + BLOCK_SIZE])
 
 
 def alignment_order(blocks: BlockRange) -> tuple[int, bool]:

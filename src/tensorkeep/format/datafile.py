@@ -78,7 +78,11 @@ def model_header(name: str, tensors: Iterable[tuple[str, Array]]) -> bytes:
 
 def _on_sector(header: bytes, nbytes: int) -> bytes:
     """The blocks of a large file begin on a sector, which a direct write needs."""
-    return frame_header(header[8:], len(header) + -len(header) % SECTOR - 8) if nbytes > DIRECT_BUFFER else header
+    return widened(header, len(header) + -len(header) % SECTOR) if nbytes > DIRECT_BUFFER else header
+
+
+def widened(header: bytes, length: int) -> bytes:
+    return frame_header(header[8:], length - 8)
 
 
 def compressed_header(name: str, nbytes: int) -> bytes:

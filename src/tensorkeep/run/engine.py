@@ -20,7 +20,7 @@ from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import ranked
-from tensorkeep.errors import CheckpointError, ConflictError, Preempted, choices, warn
+from tensorkeep.errors import CheckpointError, ConflictError, Preempted, StateWarning, choices, warn
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Record, store_metrics
 from tensorkeep.run.background import Background
@@ -39,6 +39,7 @@ from tensorkeep.run.retrying import Outage, may_pass
 from tensorkeep.run.saver import SaveJob, Saver
 from tensorkeep.run.shared_snapshot import SharedSnapshot
 from tensorkeep.run.signals import SignalWatch
+from tensorkeep.run.snapshots import LiveBytes, Snapshot, Snapshots, SpoiledSaveError
 from tensorkeep.run.state import EngineState
 from tensorkeep.run.usage import announce_resume
 from tensorkeep.sources.checkpoint import Checkpoint
@@ -51,8 +52,8 @@ from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.state.trainable import Trainable, notice_thawed
 from tensorkeep.storage.locations import Location, open_storage
-from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.collector import collector_paused
+from tensorkeep.values.encode import Encoder
 from tensorkeep.writing.team import agree, from_leader
 
 logger = logging.getLogger("tensorkeep")
@@ -66,6 +67,19 @@ class StepEnd(NamedTuple):
     save_is_due: bool
     stopping: bool
     signal: int
+
+
+class _Terms(NamedTuple):
+    """What the ranks must agree on before a save leaves the training thread."""
+
+    has_uneven: bool
+    is_partial: bool
+    must_hold: bool
+    """The save may be neither dropped nor left without a second attempt."""
+
+    @classmethod
+    def of_any(cls, ranks: list["_Terms"]) -> "_Terms":
+        return cls(*map(any, zip(*ranks, strict=True)))
 
 
 class CostlyPart(abc.ABC):
@@ -88,9 +102,9 @@ class Engine:
         self._saver = Saver(self.storage, options, self.state)
         self._audit = Audit()
         self._background = Background(self.storage)
-        self._buffer = SnapshotBuffer()
-        self._snapshot: SharedSnapshot | None = None
-        """What `save_values` last put into the buffer."""
+        self._snapshots = Snapshots(options)
+        self._shared: SharedSnapshot | None = None
+        """The snapshot that `save_values` last took."""
         self._job: SaveJob | None = None
         """The background save whose outcome has not been looked at yet."""
         self._outage = Outage(options.retry_for)
@@ -129,8 +143,6 @@ class Engine:
         `last_step` is the one that the training ends with, if that is known.
         """
         state, fallback = self.state, self._fallback(at)
-        if self.leads:
-            self._saver.provenance.start()
         restoration = Restoration(self.ranks.training, parts, missing_ok)
         try:
             with restoration.admitting_changes():
@@ -139,7 +151,9 @@ class Engine:
             state.is_partly_filled |= bool(restoration.partly_filled)
             state.is_attached = False
             raise
-        state.has_resumed, state.is_partly_filled, state.is_break = True, False, False
+        state.has_resumed, state.is_partly_filled, state.is_break, state.dropped_step = True, False, False, None
+        if self.leads:  # Only now, since git would take a core from the reading.
+            self._saver.provenance.start()
         self._audit.begin(parts, has_resumed=restored is not None)
         warnings = fallback.warnings
         if restored is None:
@@ -216,34 +230,44 @@ class Engine:
             state.step = max(state.step, step)
             if folder:
                 keep_named_weights(self.ranks.training, parts, folder)
-            encoder = Capture(for_resume=True)
-            with self.ranks.training.failing_together():
+            team, encoder = self.ranks.training, Capture(for_resume=True)
+            self._snapshots.share_memory(team)
+            with team.failing_together():
                 made = {name: part.for_save() for name, part in parts.items() if isinstance(part, CostlyPart)}
                 draft = capture({**parts, **made}, extra, encoder, folder if self.leads else None)
                 warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
                 scores, history = self.journal.for_save(step, metrics or {})
-                draft = with_history(draft, history if self.leads else None)
+                snapshot = Snapshot(with_history(draft, history if self.leads else None))
+                is_replaceable = not (pin or extra or is_last or is_urgent or state.standings.would_rank(scores))
+                must_hold = not is_replaceable or self._must_hold(step)
                 if not (block or is_urgent):
-                    draft = self._buffer.freeze(draft)
-                has_uneven = agree(self.ranks.training, encoder.has_uneven, any)
+                    snapshot = self._snapshots.take(
+                        snapshot.draft, encoder, encoder.optimizers, may_defer=not must_hold
+                    )
+                terms = self._agree_on_terms(encoder, snapshot, must_hold)
             job = SaveJob(
-                place_uneven(self.ranks.training, encoder, draft, has_uneven),
+                place_uneven(team, encoder, snapshot.draft, terms.has_uneven),
                 Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin),
                 full=full,
                 is_urgent=is_urgent,
-                is_replaceable=not (pin or extra or is_last or is_urgent or state.standings.would_rank(scores)),
+                is_replaceable=is_replaceable,
                 is_break=state.is_break,
             )
             state.standings = state.standings.including(step, scores)
-            state.saved_step, state.has_saved, state.is_break = step, True, False
+            state.saved_step, state.has_saved, state.is_break, state.dropped_step = step, True, False, None
             if is_urgent:
                 self._recover_from_failure(job, partial(self._run, job))
             elif block:
                 with self._noting_failure():
                     self._run(job)
             else:
-                self._submit(job, lock.again())
+                self._start(job, snapshot, terms, lock)
         _warn_all(warnings)
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether `keep_every` would keep a save of this step."""
+        every, before = self.state.policy.keep_every, max(0, min(self.state.saved_step, step - 1))
+        return every is not None and step // every > before // every
 
     def look_after_step(self, parts: Mapping[str, Any]) -> None:
         """After the first step, warn of what the first save would. That is collective, since `state_dict` may be."""
@@ -265,41 +289,49 @@ class Engine:
         metrics: Mapping[str, float],
         is_replaceable: bool,
         then: Callable[[], None],
+        optimizers: Sequence[Any] = (),
     ) -> None:
         """Save a checkpoint that a framework has put together, in the background, with the curves. Collective.
 
         `label_of` gives the label back. Rank 0 calls `then` once the checkpoint is durable, as a part of the save.
         A second save of the step in flight shares its snapshot and its fate, and does not wait for it.
+        `overlap` defers the tensors of the `optimizers`.
         """
         check_part_names(parts)
         team, encoder = self.ranks.training, LenientCapture()
-        in_flight = self._job if self.is_saving and step == self.state.saved_step else None
+        is_spoiled = self._snapshots.settle()
+        in_flight = self._job if self.is_saving and step == self.state.saved_step and not is_spoiled else None
         with team.failing_together():
             draft = encoder.draft(dict(parts))
-            frozen = self._snapshot.extend(draft) if in_flight and self._snapshot else None
+            frozen = self._shared.extend(draft) if in_flight and self._shared else None
             is_shared = agree(team, frozen is not None, all)
         if not is_shared:
             self.finish_save()
         with self._lock() as lock:
             if not self.state.is_attached:
                 self._attach()
+            self._snapshots.share_memory(team)
             with team.failing_together():
-                if frozen is None or not is_shared:
-                    self._snapshot = None  # It must not keep a buffer that is about to be outgrown.
-                    frozen = self._buffer.freeze(draft)
-                    self._snapshot = SharedSnapshot(frozen)
+                must_hold = not is_replaceable or self._must_hold(step)
+                if frozen and is_shared:
+                    snapshot = Snapshot(frozen)
+                else:
+                    self._shared = None  # It must not keep a buffer that is about to be outgrown.
+                    snapshot = self._snapshots.take(draft, encoder, optimizers, may_defer=not must_hold)
+                    self._shared = None if snapshot.is_partial else SharedSnapshot(snapshot.draft)
                 scores, history = self.journal.for_save(step, metrics)
-                frozen = with_label(with_history(frozen, history if self.leads else None), label)
-                has_uneven = agree(team, encoder.has_uneven, any)
+                draft = with_label(with_history(snapshot.draft, history if self.leads else None), label)
+                terms = self._agree_on_terms(encoder, snapshot, must_hold)
             summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
-            job = SaveJob(place_uneven(team, encoder, frozen, has_uneven), summary, is_replaceable=is_replaceable)
+            job = SaveJob(place_uneven(team, encoder, draft, terms.has_uneven), summary, is_replaceable=is_replaceable)
             job.sequels.append(partial(from_leader, self.ranks.saving, then))
-            self.state.step, self.state.saved_step, self.state.has_saved = step, step, True
+            self.state.step = self.state.saved_step = step
+            self.state.has_saved, self.state.dropped_step = True, None
             if in_flight and is_shared:
                 in_flight.is_replaceable &= is_replaceable
                 self.after_saves(partial(self._run_and_unlock, job, lock.again()))
             else:
-                self._submit(job, lock.again())
+                self._start(job, snapshot, terms, lock)
         _warn_all(self._audit.review_values(encoder))
 
     def go_on_from(self, checkpoint: Checkpoint) -> None:
@@ -318,7 +350,9 @@ class Engine:
             self._finish_background()
         else:
             job.is_replaceable &= not is_last
-            self._recover_from_failure(job, self._background.wait)
+            self._recover_from_failure(job, self._wait_for_background)
+        if is_last:
+            self._require_no_dropped_save()
 
     def note_break(self, warnings: Sequence[Warning]) -> None:
         """Each warning says that the next save does not go on from the trained state, which must then not be pruned."""
@@ -351,6 +385,7 @@ class Engine:
         self._finish_background()
         tolerated, self._tolerated = self._tolerated, None
         if tolerated:
+            self.state.dropped_step = None
             raise tolerated
         self._saver.write_late_metrics()
 
@@ -363,12 +398,13 @@ class Engine:
         try:
             self.wait()
             self._wait_for_mirror()
+            self._require_no_dropped_save()
             if self._saver.fetch_from_mirror():
                 self._saver.tidy()
                 self._wait_for_mirror()
         finally:
-            self._buffer.release()
-            self._snapshot = None
+            self._snapshots.release()
+            self._shared = None
             self.stop_training()
 
     # The loop
@@ -392,7 +428,8 @@ class Engine:
 
     def agree_on_step(self, step: int, *, save_is_due: bool, stopping: bool) -> StepEnd:
         """This is also where the failure of a background save is dealt with, on all ranks at once."""
-        opinion = [save_is_due, stopping, self.signals.received, self._background.failed, step, -step]
+        has_failed = self._snapshots.settle() or self._background.failed or self.state.owes_save
+        opinion = [save_is_due, stopping, self.signals.received, has_failed, step, -step]
         due, stop, received, failed, highest, negated_lowest = self.ranks.maximum(list(map(int, opinion)))
         if highest != -negated_lowest:
             raise CheckpointError(
@@ -401,7 +438,7 @@ class Engine:
             )
         if failed:
             self.finish_save()
-        return StepEnd(bool(due), bool(stop), received)
+        return StepEnd(bool(due) or self.state.owes_save, bool(stop), received)
 
     def exit_for(self, received: int) -> NoReturn:
         """End the training after a signal, once the last step is saved."""
@@ -521,9 +558,29 @@ class Engine:
             warnings += missing_resume(place, state.parent.step)
         self.note_break(warnings)
 
-    def _submit(self, job: SaveJob, lock: Hold) -> None:
+    def _must_hold(self, step: int) -> bool:
+        """Whether a periodic save is a milestone, follows a break, or stands in for one that was dropped."""
+        return self.is_milestone(step) or self.state.is_break or self.state.owes_save
+
+    def _agree_on_terms(self, encoder: Encoder, snapshot: Snapshot, must_hold: bool) -> _Terms:
+        own = _Terms(encoder.has_uneven, snapshot.is_partial, must_hold or not snapshot.may_leave_thread)
+        return agree(self.ranks.training, own, _Terms.of_any)
+
+    def _start(self, job: SaveJob, snapshot: Snapshot, terms: _Terms, lock: Hold) -> None:
+        """Returns once the state may change."""
+        if terms.must_hold or terms.is_partial:  # This rank may have deferred before it knew.
+            self._snapshots.settle()
+        if terms.must_hold and terms.is_partial:  # A second attempt would need the live bytes again.
+            self._recover_from_failure(job, partial(self._run, job))
+            return
+        if self.options.overlap:
+            job.complete_snapshot = snapshot.complete
+        if terms.is_partial:
+            job.live_bytes = LiveBytes()
         self._job = job
-        self._background.submit(partial(self._run_and_unlock, job, lock))
+        self._background.submit(partial(self._run_and_unlock, job, lock.again()))
+        if job.live_bytes:
+            job.live_bytes.wait()
 
     def _recover_from_failure(self, job: SaveJob, finish: Callable[[], None]) -> None:
         """`finish` ends the job's first attempt. A save fails on all ranks or on none."""
@@ -540,6 +597,11 @@ class Engine:
         if seconds_left:
             self._tolerated = failure
             message = f"Training goes on, for at most {seconds_left:.0f} s more unless a save succeeds"
+        elif job.live_bytes and job.draft is not None:
+            if not from_leader(self.ranks.saving, lambda: job.is_replaceable):
+                raise failure
+            self._tolerated, self.state.dropped_step = failure, step
+            message = "The state has moved on, so the next step is saved instead"
         else:
             self._outage.pause()
             with self._lock(), self._noting_failure():
@@ -552,7 +614,33 @@ class Engine:
     def _finish_background(self) -> None:
         self._job = None
         with self._noting_failure():
+            self._wait_for_background()
+
+    def _wait_for_background(self) -> None:
+        self._snapshots.settle()
+        step = self.state.saved_step
+        try:
             self._background.wait()
+        except SpoiledSaveError as error:
+            self._note_unsaved()
+            self.state.dropped_step = step
+            warn(
+                StateWarning(
+                    f"The overlapped save of step {step} to {self.storage.location} was dropped, because {error}\n"
+                    "The next save stands in for it, and these tensors are copied at once from now on."
+                )
+            )
+
+    def _require_no_dropped_save(self) -> None:
+        dropped, self.state.dropped_step = self.state.dropped_step, None
+        if dropped is not None:
+            raise CheckpointError(
+                f"The save of step {dropped} to {self.storage.location} was dropped, and none has replaced it. "
+                "Make the last save with block=True."
+            )
+
+    def _note_unsaved(self) -> None:
+        self.state.saved_step = self.state.parent.step if self.state.parent else -1
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -560,7 +648,7 @@ class Engine:
             yield
         except BaseException:
             if not self._background.busy:  # Otherwise only the waiting was interrupted.
-                self.state.saved_step = self.state.parent.step if self.state.parent else -1
+                self._note_unsaved()
                 self._tolerated = None
             raise
 
@@ -572,10 +660,17 @@ class Engine:
     # On the thread that saves
 
     def _run_and_unlock(self, job: SaveJob, lock: Hold) -> None:
-        with lock:
-            self._run(job)
+        try:
+            with lock:
+                self._run(job)
+        finally:
+            if job.live_bytes:
+                job.live_bytes.release()
 
     def _run(self, job: SaveJob) -> None:
+        if job.complete_snapshot:
+            job.complete_snapshot(self.ranks.saving)
+            job.complete_snapshot = None
         try:
             self._saver.run(job, self.ranks.saving)
             job.run_sequels()

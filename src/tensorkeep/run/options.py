@@ -16,6 +16,7 @@ from tensorkeep.sources.checkpoint import Source
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.keys import listed
 from tensorkeep.values.settings import config_node
+from tensorkeep.values.sizes import byte_count
 
 __all__ = ["DEFAULT_SIGNALS", "Options"]
 
@@ -32,6 +33,8 @@ class Options:
     timeout: float
     """In seconds, like `retry_for`."""
     retry_for: float | None
+    overlap: bool
+    max_memory: int | None
     at_most: int | None = None
     """For a framework whose limit counts the best checkpoint too."""
     config_may_change: bool = False
@@ -59,6 +62,8 @@ class Options:
         group: Any = None,
         timeout: Duration = "10min",
         retry_for: Duration | None = None,
+        overlap: bool = False,
+        max_memory: int | str | None = None,
     ) -> Options:
         """The arguments are those of `Run`, except that no signal is handled by default."""
         thin_parts = None if thin_to is None else tuple(listed(thin_to))
@@ -75,6 +80,8 @@ class Options:
             group=group,
             timeout=seconds_of(timeout, "timeout"),
             retry_for=None if retry_for is None else seconds_of(retry_for, "retry_for"),
+            overlap=overlap,
+            max_memory=None if max_memory is None else byte_count(max_memory, "size for max_memory"),
         )
 
 

@@ -71,7 +71,7 @@ def place_uneven(team: Team, encoder: Encoder, draft: Draft, any_rank_has_some: 
         if paths[array] in boxes:
             box, payload = boxes[paths[array]], draft.payloads[array]
             placed[payload] = msgspec.structs.replace(payload, boxes=(box,) if volume(box) else ())
-    return Draft(draft.tree, {array: placed.get(payload, payload) for array, payload in draft.payloads.items()})
+    return draft.replacing(placed)
 
 
 def with_part(draft: Draft, name: str, part: Draft) -> Draft:

@@ -79,6 +79,8 @@ class Run:
         group: Any = None,
         timeout: Duration = "10min",
         retry_for: Duration | None = None,
+        overlap: bool = False,
+        max_memory: int | str | None = None,
     ) -> None:
         options = Options.checked(
             config=config,
@@ -96,6 +98,8 @@ class Run:
             group=group,
             timeout=timeout,
             retry_for=retry_for,
+            overlap=overlap,
+            max_memory=max_memory,
         )
         self._engine = Engine(location, options)
         self._schedule, self._best = Schedule(save_every, keep_every), BestWatch()

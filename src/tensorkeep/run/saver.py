@@ -22,6 +22,7 @@ from tensorkeep.run.options import Options
 from tensorkeep.run.parts import about_part, with_part
 from tensorkeep.run.provenance import Provenance
 from tensorkeep.run.recovery import Recovery
+from tensorkeep.run.snapshots import LiveBytes
 from tensorkeep.run.state import EngineState
 from tensorkeep.storage.failures import DiskFullError, attempting
 from tensorkeep.storage.interface import Storage
@@ -47,6 +48,10 @@ class SaveJob:
     is_break: bool = False
     may_thin: bool = True
     """Whether to save at least the parts in `thin_to` if the disk is full."""
+    complete_snapshot: Callable[[Team], None] | None = None
+    """For an overlapped save, whose draft does not hold all its bytes yet."""
+    live_bytes: LiveBytes | None = None
+    """For a background save that reads live bytes. It can be run only once, since the training then goes on."""
     sequels: deque[Callable[[], object]] = field(default_factory=deque)
     """What is left to do once the checkpoint is durable, in order."""
 
@@ -140,10 +145,11 @@ class Saver:
         state.before_break, job.is_break = before_break, False
         patrol = None if job.is_urgent else self._patrol
         write = partial(self.writer.write, parent=state.parent, team=team, base=base, patrol=patrol)
+        after_awaited = job.live_bytes.note_written if job.live_bytes else None
         try:
-            state.parent = write(draft, summary, full=job.full)
+            state.parent = write(draft, summary, full=job.full, after_awaited=after_awaited)
         except DiskFullError as error:
-            thinned = saving.thinned(team, draft, state.policy) if job.may_thin else None
+            thinned = saving.thinned(team, draft, state.policy) if job.may_thin and not job.live_bytes else None
             if thinned is None:
                 raise
             state.parent = write(thinned, msgspec.structs.replace(summary, thinned=True))

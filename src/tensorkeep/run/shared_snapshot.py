@@ -1,13 +1,10 @@
 """Let several saves of one step use one snapshot, as when a framework saves a step under two names."""
 
-import msgspec
-import numpy as np
-
 from tensorkeep.blocks.parallel import CORES, in_parallel
-from tensorkeep.blocks.payload import Bytes, Draft, Payload, windows
+from tensorkeep.blocks.payload import Draft, Payload, are_equal, threads_for
 from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.format.tree import Path, arrays
-from tensorkeep.tensors.snapshot import SnapshotBuffer
+from tensorkeep.tensors.snapshot import SnapshotBuffer, frozen_as
 
 
 class SharedSnapshot:
@@ -26,9 +23,10 @@ class SharedSnapshot:
         candidates = {
             payload: self._by_path[path].data for path, payload in _by_path(draft).items() if path in self._by_path
         }
-        verdicts = in_parallel(lambda pair: _are_equal(pair[0].data, pair[1]), list(candidates.items()), min(CORES, 8))
+        threads = threads_for(candidates, min(CORES, 8))
+        verdicts = in_parallel(lambda pair: are_equal(pair[0].data, pair[1]), list(candidates.items()), threads)
         shared = {
-            payload: msgspec.structs.replace(payload, data=data, private=True)
+            payload: frozen_as(payload, data)
             for (payload, data), is_equal in zip(candidates.items(), verdicts, strict=True)
             if is_equal
         }
@@ -36,8 +34,7 @@ class SharedSnapshot:
         differing = size - sum(len(payload.data) for payload in shared)
         if differing and self._nbytes + differing > size + BLOCK_SIZE:
             return None
-        payloads = {array: shared.get(payload, payload) for array, payload in draft.payloads.items()}
-        frozen = SnapshotBuffer().freeze(Draft(draft.tree, payloads))
+        frozen = SnapshotBuffer().freeze(draft.replacing(shared))
         self._by_path |= _by_path(frozen)
         self._nbytes += differing
         return frozen
@@ -49,11 +46,3 @@ def _by_path(draft: Draft) -> dict[Path, Payload]:
 
 def _size(draft: Draft) -> int:
     return sum(len(payload.data) for payload in set(draft.payloads.values()))
-
-
-def _are_equal(first: Bytes, second: Bytes) -> bool:
-    if len(first) != len(second):
-        return False
-    word = np.uint8 if len(first) % 8 else np.uint64
-    pairs = zip(windows(first), windows(second), strict=True)
-    return all(np.array_equal(np.frombuffer(one, word), np.frombuffer(other, word)) for one, other in pairs)

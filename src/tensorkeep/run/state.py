@@ -33,7 +33,14 @@ class EngineState:
     has_rehearsed: bool = False
     is_break: bool = False
     """The next save does not go on from the trained state, or has another config. It belongs to the training thread."""
+    dropped_step: int | None = None
+    """The step of the last save, if that was dropped. It belongs to the training thread."""
     step: int = 0
     """The last step that was resumed, saved or ended. It belongs to the training thread."""
     saved_step: int = -1
     """The step of the last save that has not failed. It belongs to the training thread."""
+
+    @property
+    def owes_save(self) -> bool:
+        """The next save is due at once, and is made the surest way."""
+        return self.dropped_step is not None

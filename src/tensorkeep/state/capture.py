@@ -67,6 +67,10 @@ class Capture(Encoder):
             node.settings = settings_of(optimizer)
         return draft
 
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [optimizer for _, optimizer in self._optimizers]
+
     def is_plain(self, cls: type) -> bool:
         return class_kind(cls) is None
 

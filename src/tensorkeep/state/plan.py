@@ -23,6 +23,7 @@ from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import memory, private_torch, shards
 from tensorkeep.tensors.device_generators import device_in_use
 from tensorkeep.tensors.fill import Fill, fill_tensors
+from tensorkeep.tensors.overlap import settle_before_load
 from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
 from tensorkeep.values import atoms, classes, ndarrays
 from tensorkeep.values.decode import Decoder
@@ -122,6 +123,7 @@ class LiveDecoder(Decoder):
 
 class Plan:
     def __init__(self, contents: Contents, *, resuming: bool) -> None:
+        settle_before_load()
         self.contents = contents
         self.resuming = resuming
         """Whether a run is being resumed, as opposed to state being loaded by `load_into` or `from_checkpoint`."""

@@ -67,7 +67,7 @@ def _fill_expanded(plan: Plan, value: torch.Tensor, live: torch.Tensor, path: Pa
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.dtype == second.dtype and memory.bytes_of(first)[:] == memory.bytes_of(second)[:]
+    return first.dtype == second.dtype and memory.bytes_of(first.cpu())[:] == memory.bytes_of(second.cpu())[:]
 
 
 def same_value(first: Any, second: Any) -> bool:

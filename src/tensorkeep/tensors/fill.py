@@ -1,27 +1,41 @@
 """Read arrays into tensors.
 
-A contiguous tensor on the host is read into directly. Any other is filled through one small staging buffer.
+A contiguous tensor on the host is read into directly. Any other is filled through small staging buffers.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from tensorkeep.blocks.contents import Contents, Request
+from tensorkeep.blocks.parallel import in_parallel
 from tensorkeep.format.boxes import Box, cover, slices, volume, whole
 from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.format.tree import Array
 from tensorkeep.storage.pages import prefer_huge_pages
+from tensorkeep.tensors import devices
 from tensorkeep.tensors.memory import dtype_name, is_flat, memory_of, padded, paired_pieces
 
-_STAGING = 32 * BLOCK_SIZE
+_CAST_AT_ONCE = 32 * BLOCK_SIZE
 
 Fill = tuple[Array, torch.Tensor, Box | None]
 """A tensor to fill from an array, or from a box of it."""
 
 
+class _Piece(NamedTuple):
+    """A range of a tensor's row-major bytes, and its place in a staging buffer."""
+
+    fill: Fill
+    start: int
+    place: slice
+
+
 def fill_tensors(contents: Contents, fills: Sequence[Fill]) -> None:
-    direct, staged = [], []
+    direct = []
+    staged: dict[devices.Device, list[Fill]] = defaultdict(list)
     for array, tensor, box in fills:
         if dtype_name(tensor.dtype) != array.dtype:
             _fill_and_cast(contents, array, tensor, box or whole(array.shape))
@@ -30,15 +44,18 @@ def fill_tensors(contents: Contents, fills: Sequence[Fill]) -> None:
                 prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
             direct.append(Request(array, memory_of(tensor), 0, box))
         else:
-            staged.append((array, tensor, box))
+            staged[devices.device_of(tensor)].append((array, tensor, box))
     contents.read([request for request in direct if request.target])
-    if staged:
-        _fill_staged(contents, staged)
+    for device, on_device in staged.items():
+        device.follow_caller()
+        # While one thread waits for its copy, the others read and hash.
+        batches = list(_batches(on_device, device.staging_size))
+        in_parallel(partial(_fill_batch, contents, device), batches, device.threads)
 
 
 def _fill_and_cast(contents: Contents, array: Array, tensor: torch.Tensor, box: Box) -> None:
     dtype = getattr(torch, array.dtype)
-    step = _STAGING // dtype.itemsize
+    step = _CAST_AT_ONCE // dtype.itemsize
     for start in range(0, volume(box), step):
         stored = torch.empty(min(step, volume(box) - start), dtype=dtype, device="cpu")
         contents.read([Request(array, memory_of(stored), start * dtype.itemsize, box)])
@@ -47,28 +64,30 @@ def _fill_and_cast(contents: Contents, array: Array, tensor: torch.Tensor, box: 
             stored = stored[volume(piece) :]
 
 
-def _fill_staged(contents: Contents, fills: Sequence[Fill]) -> None:
-    """Read as many pieces as fit into the staging buffer, copy them to their tensors, and repeat."""
-    size = min(_STAGING, sum(padded(tensor.nbytes) for _, tensor, _ in fills))
-    pinned = any(tensor.is_cuda for _, tensor, _ in fills)
-    staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-    batch: list[tuple[Request, torch.Tensor, torch.Tensor]] = []
+def _batches(fills: Sequence[Fill], size: int) -> Iterator[list[_Piece]]:
+    """Each fits into `size` bytes."""
+    batch: list[_Piece] = []
     used = 0
-
-    def read_and_copy() -> None:
-        contents.read([request for request, _, _ in batch])
-        for request, tensor, flat in batch:
-            for target, source in paired_pieces(tensor, request.start, flat):
-                target.copy_(source)
-        batch.clear()
-
-    for array, tensor, box in fills:
-        for start in range(0, tensor.nbytes, _STAGING):
-            length = min(_STAGING, tensor.nbytes - start)
+    for fill in fills:
+        nbytes = fill[1].nbytes
+        for start in range(0, nbytes, size):
+            length = min(size, nbytes - start)
             if used + length > size:
-                read_and_copy()
-                used = 0
-            flat = staging[used : used + length]
-            batch.append((Request(array, memory_of(flat), start, box), tensor, flat))
+                yield batch
+                batch, used = [], 0
+            batch.append(_Piece(fill, start, slice(used, used + length)))
             used += padded(length)
-    read_and_copy()
+    yield batch
+
+
+def _fill_batch(contents: Contents, device: devices.Device, batch: list[_Piece]) -> None:
+    # The caller's inference mode does not reach this thread, and tensors that were made in it can be written only so.
+    with device.staging() as staging, torch.inference_mode():
+        memory = memory_of(staging)
+        contents.read([Request(array, memory[place], start, box) for (array, _, box), start, place in batch])
+        try:
+            for (_, tensor, _), start, place in batch:
+                for target, source in paired_pieces(tensor, start, staging[place]):
+                    device.copy(target, source)
+        finally:
+            device.wait()

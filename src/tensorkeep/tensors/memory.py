@@ -5,9 +5,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorkeep.format.boxes import cover, slices, volume, whole
+from tensorkeep.tensors import devices
 from tensorkeep.tensors.addresses import address_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -21,7 +23,8 @@ def _buffer_type(nbytes: int) -> Any:
 
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is its row-major bytes, on the host."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    is_on_host = devices.device_of(tensor) is devices.HOST
+    return is_on_host and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def memory_of(tensor: torch.Tensor, nbytes: int | None = None) -> memoryview:
@@ -61,26 +64,46 @@ def paired_pieces(tensor: torch.Tensor, start: int, flat: torch.Tensor) -> Itera
 
 
 class GatheredBytes:
-    """The bytes of a tensor that is not flat, gathered a range at a time."""
+    """The bytes of a tensor that is not flat, gathered a range at a time. Its device must `follow_caller` first."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        if tensor.is_cuda:  # The threads that gather do not share the caller's stream.
-            torch.cuda.current_stream(tensor.device).synchronize()
+    def __init__(self, tensor: torch.Tensor, device: devices.Device) -> None:
+        self.tensor, self.device = tensor, device
 
     def __len__(self) -> int:
         return self.tensor.nbytes
 
     def __getitem__(self, span: slice, /) -> memoryview:
         start, stop, _ = span.indices(len(self))
-        flat = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
+        gathered = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
+        if self.device.place == "stream":
+            self._copy_through_ring(start, memory_of(gathered))
+        else:
+            self.begin_copy(start, gathered)
+        return memory_of(gathered)
+
+    def begin_copy(self, start: int, flat: torch.Tensor) -> None:
         for source, target in paired_pieces(self.tensor, start, flat):
-            target.copy_(source)
-        return memory_of(flat)
+            self.device.copy(target, source)
+
+    def _copy_through_ring(self, start: int, target: memoryview) -> None:
+        """The ring's own memory is not handed out, since a storage may hold on to what it is given."""
+        with self.device.staging() as staging:
+            for at in range(0, len(target), len(staging)):
+                flat = staging[: len(target) - at]
+                self.begin_copy(start + at, flat)
+                self.device.wait()
+                copy_memory(target[at : at + len(flat)], memory_of(flat))
+
+
+def copy_memory(target: memoryview, source: memoryview) -> None:
+    """Unlike an assignment, this releases the GIL."""
+    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview | GatheredBytes:
-    return memory_of(tensor) if is_flat(tensor) or not tensor.numel() else GatheredBytes(tensor)
+    if is_flat(tensor) or not tensor.numel():
+        return memory_of(tensor)
+    return GatheredBytes(tensor, devices.device_of(tensor))
 
 
 def identity(tensor: torch.Tensor) -> object:

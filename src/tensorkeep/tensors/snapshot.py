@@ -1,6 +1,6 @@
 """Copy a draft's bytes into a reused host buffer, so that training may go on while they are written."""
 
-import weakref
+from collections.abc import Iterable, Sequence
 
 import msgspec
 import numpy as np
@@ -11,60 +11,106 @@ from tensorkeep.blocks.payload import Bytes, Draft, Payload
 from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.storage.direct import SECTOR
 from tensorkeep.storage.pages import allocate_pages
-from tensorkeep.tensors.memory import GatheredBytes, padded, paired_pieces
+from tensorkeep.tensors.devices import HOST, Device
+from tensorkeep.tensors.memory import GatheredBytes, copy_memory, padded
 
 _SMALL = 1 << 17
 _PIECE = 32 << 20
 
+Copy = tuple[Bytes, memoryview]
+"""Live bytes, and the memory that takes them."""
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """Both are by live payload."""
+
+    frozen: dict[Payload, Payload]
+    copies: dict[Payload, Copy]
+    """What is still to be done before the frozen payloads hold their bytes."""
+
 
 class SnapshotBuffer:
-    """Owns the buffer. A draft that `freeze` has returned is valid until the next call."""
+    """Owns the buffer. The payloads in it are valid until the next `lay_out` or `freeze`."""
 
     def __init__(self) -> None:
         self.release()
 
+    def __len__(self) -> int:
+        return len(self._buffer)
+
     def release(self) -> None:
         self._buffer = np.empty(0, np.uint8)
-        self._pinned = False
+        self._is_pinned = False
 
     def freeze(self, draft: Draft) -> Draft:
         """The same draft, with bytes that nothing can change."""
-        live = [payload for payload in dict.fromkeys(draft.payloads.values()) if not payload.private and payload.data]
-        live.sort(key=lambda payload: len(payload.data) < BLOCK_SIZE)
-        devices = {payload.data.tensor.device for payload in live if isinstance(payload.data, GatheredBytes)}
-        gpus = [device for device in devices if device.type == "cuda"]
-        self._reserve(sum(_room(len(payload.data)) for payload in live), pinned=bool(gpus))
-        memory, offset = self._buffer.data, 0
-        frozen: dict[Payload, Payload] = {}
-        copies: list[tuple[memoryview, memoryview]] = []
-        for payload in live:
-            source = payload.data
-            target = memory[offset : offset + len(source)]
-            offset += _room(len(source))
+        live = live_payloads(draft)
+        self.reserve(room_for(live))
+        layout = self.lay_out(live)
+        copy_all(list(layout.copies.values()))
+        return draft.replacing(layout.frozen)
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes > len(self._buffer):
+            self.release()
+            self._buffer = np.frombuffer(allocate_pages(nbytes), np.uint8)
+
+    def lay_out(self, payloads: Sequence[Payload]) -> Layout:
+        """Give each payload its place in the room that was reserved. Nothing is copied yet."""
+        memory, offset, layout = self._buffer.data, 0, Layout({}, {})
+        for payload in sorted(payloads, key=lambda payload: len(payload.data) < BLOCK_SIZE):
+            source, size = payload.data, len(payload.data)
+            target = memory[offset : offset + size]
             data: Bytes = target
             if isinstance(source, GatheredBytes):
-                data = _copy_tensor(source.tensor, target, asynchronous=self._pinned and source.tensor.is_cuda)
-            elif len(source) < _SMALL:
+                self._pin_for(source.device)
+                source, data = _as_it_lies(source, target)
+            layout.frozen[payload] = frozen_as(payload, data, memory if data is target else None, offset)
+            layout.copies[payload] = source, target
+            offset += _room(size)
+        return layout
+
+    def _pin_for(self, device: Device) -> None:
+        if device.place == "stream" and not self._is_pinned:
+            device.pin(self._buffer)
+            self._is_pinned = True
+
+
+def live_payloads(draft: Draft) -> list[Payload]:
+    return [payload for payload in dict.fromkeys(draft.payloads.values()) if not payload.private and payload.data]
+
+
+def room_for(payloads: Iterable[Payload]) -> int:
+    return sum(_room(len(payload.data)) for payload in payloads)
+
+
+def frozen_as(payload: Payload, data: Bytes, buffer: memoryview | None = None, offset: int = 0) -> Payload:
+    return msgspec.structs.replace(payload, data=data, private=True, place="host", buffer=buffer, offset=offset)
+
+
+def copy_all(copies: Sequence[Copy], threads: int = min(CORES, 8)) -> None:
+    """The threads are our own, because torchrun limits torch to one."""
+    busy: set[Device] = set()
+    pieces: list[tuple[Bytes, int, memoryview]] = []
+    try:
+        for source, target in copies:
+            if isinstance(source, GatheredBytes):
+                busy.add(source.device)
+                source.begin_copy(0, torch.frombuffer(target, dtype=torch.uint8))
+            elif len(target) < _SMALL:
                 target[:] = source[:]
             else:
-                copies += [(target[at : at + _PIECE], source[at : at + _PIECE]) for at in range(0, len(source), _PIECE)]
-            frozen[payload] = msgspec.structs.replace(payload, data=data, private=True)
-        # The threads are our own, because torchrun limits torch to one.
-        copies.sort(key=lambda copy: -len(copy[0]))
-        in_parallel(_copy_memory, copies, min(CORES, 8, 1 + offset // (4 << 20)))
-        for device in gpus:
-            torch.cuda.current_stream(device).synchronize()
-        return Draft(draft.tree, {array: frozen.get(payload, payload) for array, payload in draft.payloads.items()})
+                pieces += [(source, at, target[at : at + _PIECE]) for at in range(0, len(target), _PIECE)]
+        pieces.sort(key=lambda piece: -len(piece[2]))
+        in_parallel(_copy_piece, pieces, min(threads, 1 + sum(len(piece[2]) for piece in pieces) // (4 << 20)))
+    finally:
+        for device in busy:
+            device.wait()
 
-    def _reserve(self, nbytes: int, *, pinned: bool) -> None:
-        if nbytes > len(self._buffer):
-            # Untouched pages cost nothing, so state that has grown once gets room to grow again.
-            spare = nbytes // 16 if len(self._buffer) else 0
-            self.release()
-            self._buffer = np.frombuffer(allocate_pages(nbytes + spare + (1 << 16)), np.uint8)
-        if pinned and not self._pinned:
-            _pin(self._buffer)
-            self._pinned = True
+
+def _copy_piece(piece: tuple[Bytes, int, memoryview]) -> None:
+    source, start, target = piece
+    copy_memory(target, source[start : start + len(target)])
 
 
 def _room(nbytes: int) -> int:
@@ -72,30 +118,18 @@ def _room(nbytes: int) -> int:
     return padded(nbytes) if nbytes < BLOCK_SIZE else nbytes + -nbytes % SECTOR
 
 
-def _pin(buffer: np.ndarray) -> None:
-    """Pin in place: `pin_memory=True` rounds up to a power of two, and never gives the memory back."""
-    runtime, portable = torch.cuda.cudart(), 1
-    torch.cuda.check_error(runtime.cudaHostRegister(buffer.ctypes.data, buffer.nbytes, portable))
-    weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.ctypes.data).atexit = False
-
-
-def _copy_memory(copy: tuple[memoryview, memoryview]) -> None:
-    np.copyto(np.frombuffer(copy[0], np.uint8), np.frombuffer(copy[1], np.uint8))
-
-
-def _copy_tensor(tensor: torch.Tensor, memory: memoryview, *, asynchronous: bool) -> Bytes:
-    """Copy a tensor into the memory, and return its row-major bytes there.
+def _as_it_lies(source: GatheredBytes, memory: memoryview) -> tuple[Bytes, Bytes]:
+    """What to copy into the memory, and the tensor's row-major bytes once that is done.
 
     A channels-last or transposed tensor is copied as it lies, and is put in row-major order in the background.
     """
+    tensor = source.tensor
+    if tensor.is_contiguous():
+        return source, memory
     order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
-    as_it_lies = tensor.detach().permute(order)
-    flat = torch.frombuffer(memory, dtype=torch.uint8)
-    data: Bytes = memory
-    if as_it_lies.is_contiguous() and not tensor.is_contiguous():
-        back = sorted(range(len(order)), key=order.__getitem__)
-        data = GatheredBytes(flat.view(tensor.dtype).view(as_it_lies.shape).permute(back))
-        tensor = as_it_lies
-    for source, target in paired_pieces(tensor, 0, flat):
-        target.copy_(source, non_blocking=asynchronous)
-    return data
+    permuted = tensor.detach().permute(order)
+    if not permuted.is_contiguous():
+        return source, memory
+    back = sorted(range(len(order)), key=order.__getitem__)
+    copy = torch.frombuffer(memory, dtype=torch.uint8).view(tensor.dtype).view(permuted.shape)
+    return GatheredBytes(permuted, source.device), GatheredBytes(copy.permute(back), HOST)

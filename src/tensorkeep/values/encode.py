@@ -15,7 +15,7 @@ from tensorkeep.blocks.payload import Bytes, Draft, Payload, Watch
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
-from tensorkeep.tensors import composites, memory, shards, subclasses
+from tensorkeep.tensors import composites, devices, memory, shards, subclasses
 from tensorkeep.values import atoms, ndarrays, rows
 from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, fields_of, is_plain_class
 from tensorkeep.values.config import Config
@@ -45,9 +45,12 @@ class Encoder:
         self._ties = 0
         self.sharded_values: dict[Array, Any] = {}
         self.has_uneven = False
+        self._devices: set[devices.Device] = set()
 
     def draft(self, value: Any) -> Draft:
         tree = self.encode(value)
+        for device in self._devices:  # This comes last, since a `state_dict` may give a device work.
+            device.follow_caller()
         tied = {array: self._payloads[first] for array, first in self._tied_to.items()}
         return Draft(tree, self._payloads | tied)
 
@@ -211,7 +214,11 @@ class Encoder:
         assert isinstance(first, Array)
         if first is array:
             watch = None if isinstance(owner, np.ndarray) else self.watch
-            self._payloads[array] = Payload(data, array.dtype, False, watch, boxes, self.private)
+            payload = Payload(data, array.dtype, False, watch, boxes, self.private)
+            if type(data) is memory.GatheredBytes:
+                self._devices.add(data.device)
+                payload = msgspec.structs.replace(payload, place=data.device.place)
+            self._payloads[array] = payload
             return
         if first.tie is None:
             first.tie = self._next_tie()
@@ -219,8 +226,12 @@ class Encoder:
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether the draft has this very memory."""
-        key = shards.shard_identity(tensor) if shards.is_sharded(tensor) else memory.identity(tensor)
-        return key in self._first
+        return _key_of(tensor) in self._first
+
+    def payload_of(self, tensor: torch.Tensor) -> Payload | None:
+        """The one that shows this very memory, if the draft has it."""
+        first, _ = self._first.get(_key_of(tensor), (None, None))
+        return self._payloads[first] if isinstance(first, Array) else None
 
     def tensors_so_far(self) -> list[torch.Tensor]:
         return [owner for _, owner in self._first.values() if isinstance(owner, torch.Tensor)]
@@ -263,6 +274,10 @@ class Encoder:
 
 def has_rule(cls: type) -> bool:
     return cls in _BY_TYPE or cls in atoms.WRITERS
+
+
+def _key_of(tensor: torch.Tensor) -> object:
+    return shards.shard_identity(tensor) if shards.is_sharded(tensor) else memory.identity(tensor)
 
 
 def _is_unicode(text: str) -> bool:

@@ -1,13 +1,15 @@
 """The phases of a save that touch the run's files. Each takes values and returns one; `Writer` calls them in order."""
 
 import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray, HashedDraft
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
+from tensorkeep.blocks.payload import threads_for
 from tensorkeep.blocks.write import BlockRange, total_bytes, write_compressed_file, write_data_file, write_model_file
 from tensorkeep.catalog.commit import Committer, PendingSave, discard
 from tensorkeep.errors import CheckpointError
@@ -31,13 +33,16 @@ from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.writing.assign import Assignment
 from tensorkeep.writing.holdings import part_hashes
 
-_FILES_PER_RANK = 100
+FILES_AT_ONCE = IO_THREADS // 2
+_FILES_PER_BATCH = 100
 
 
 class Start(msgspec.Struct, frozen=True):
     pending: PendingSave
     leader_parts: dict[str, bytes]
     """A hash of the tree of each of rank 0's parts, with which the other ranks compare their own."""
+    is_on_device: bool
+    """Whether any rank's draft has bytes that are not on the host."""
 
 
 class Contribution(msgspec.Struct, frozen=True):
@@ -64,15 +69,31 @@ def saving_to(storage: Storage, needed: int = 0, uncommitted: PendingSave | None
         raise write_error(error, storage, storage.location, needed) from error
 
 
-def begin(committer: Committer, tree: Node, steps: list[int]) -> Start:
-    """Rank 0 takes the next number, if all ranks are saving the same step."""
+def begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> Start:
+    """Rank 0 takes the next number, if all ranks are saving the same step. Each offers that, and `is_on_device`."""
+    steps, are_on_device = zip(*offers, strict=True)
     if len(set(steps)) > 1:
         raise CheckpointError(
             f"The ranks are saving different steps, {sorted(set(steps))}. Every rank must make every save."
         )
     with saving_to(committer.storage):
         pending = committer.begin()
-    return Start(pending, part_hashes(tree) if len(steps) > 1 else {})
+    return Start(pending, part_hashes(tree) if len(steps) > 1 else {}, any(are_on_device))
+
+
+def data_file_name(pending: PendingSave, batch: int, number: int) -> str:
+    """No two ranks have a batch in common."""
+    return f"{pending.stem}-{batch * _FILES_PER_BATCH + number:03d}.safetensors"
+
+
+@contextlib.contextmanager
+def writing_files(storage: Storage, pending: PendingSave, rank: int, files: list[list[BlockRange]]) -> Iterator[None]:
+    with saving_to(storage, sum(map(total_bytes, files)), pending):
+        if rank > 0 and not storage.remote and storage.stat(DATA) is None:
+            storage.prepare([DATA])  # Rank 0 finds out later whether this is the same folder as its own.
+        yield
+        if rank > 0 and files:  # Rank 0 syncs the folder once it has added the index.
+            storage.sync(DATA)
 
 
 def write_files(
@@ -83,23 +104,29 @@ def write_files(
     other_files: list[list[BlockRange]],
     *,
     compress: bool,
+    after_awaited: Callable[[], None] | None,
 ) -> list[list[Block]]:
-    """Each rank writes and syncs its new data files. Returns the blocks of each, beginning with the model's."""
+    """Each rank writes and syncs its new data files. Returns the blocks of each, beginning with the model's.
+
+    The files that the training waits for are written first, and `after_awaited` is called between them and the rest.
+    """
     files = model_files + other_files
     write_other = write_compressed_file if compress else write_data_file
+    payloads = [[blocks.source.payload for blocks in file] for file in files]
+    threads = threads_for(itertools.chain(*payloads), FILES_AT_ONCE)
+    written: dict[int, list[Block]] = {}
 
-    def write(number: int) -> list[Block]:
-        name = f"{pending.stem}-{rank * _FILES_PER_RANK + number:03d}.safetensors"
+    def write(number: int) -> None:
         write_file = write_model_file if number < len(model_files) else write_other
-        return write_file(storage, DATA, name, files[number])
+        written[number] = write_file(storage, DATA, data_file_name(pending, rank, number), files[number])
 
-    with saving_to(storage, sum(map(total_bytes, files)), pending):
-        if rank > 0 and not storage.remote and storage.stat(DATA) is None:
-            storage.prepare([DATA])  # Rank 0 finds out later whether this is the same folder as its own.
-        written = in_parallel(write, range(len(files)), IO_THREADS // 2)
-        if rank > 0 and files:  # Rank 0 syncs the folder once it has added the index.
-            storage.sync(DATA)
-    return written
+    with writing_files(storage, pending, rank, files):
+        if after_awaited:
+            awaited = [at for at, in_file in enumerate(payloads) if any(payload.is_awaited for payload in in_file)]
+            in_parallel(write, awaited, threads)
+            after_awaited()
+        in_parallel(write, [number for number in range(len(files)) if number not in written], threads)
+    return [written[number] for number in range(len(files))]
 
 
 def contribute(

@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
 from tensorkeep.blocks.hashing import HashedArray
-from tensorkeep.blocks.write import BlockRange, total_bytes
+from tensorkeep.blocks.write import BlockRange, add_block, total_bytes
 from tensorkeep.format.index import BLOCK_SIZE
 
 _SMALL_PART = BLOCK_SIZE
@@ -14,8 +15,16 @@ _FILES_PER_SAVE = 16
 _SMALLEST_SPLIT = 128 * BLOCK_SIZE
 _WORTH_A_FILE = 1 << 15
 
-_Groups = dict[tuple[str | None, bool], list[BlockRange]]
-"""By part, or None for the small parts together, and by whether the blocks are unlikely to change."""
+
+class _Group(NamedTuple):
+    part: str | None
+    """None for the small parts together."""
+    is_stable: bool
+    """The blocks are unlikely to change."""
+    is_awaited: bool
+
+
+_Groups = dict[_Group, list[BlockRange]]
 
 
 def plan_files(
@@ -26,43 +35,48 @@ def plan_files(
     Each large part gets files of its own, so that it can be removed alone. Blocks that are unlikely to change are kept
     apart from the others, so that the next save wants most of their files.
     """
-    groups = _group_by_part(owned, set(borrowed), unchanged)
+    groups: _Groups = defaultdict(list)
+    placed = set(borrowed)
+    for item in owned:
+        part, payload = item.path[0], item.payload
+        for number, block_hash in enumerate(item.hashes):
+            if block_hash not in placed:
+                placed.add(block_hash)
+                add_block(
+                    groups[_Group(part, payload.stable or block_hash in unchanged, payload.is_awaited)], item, number
+                )
+    return _files_of(groups, owned)
+
+
+def plan_unhashed_files(items: Sequence[HashedArray]) -> list[list[BlockRange]]:
+    """As `plan_files`, before the hashes are known, so with every array whole."""
+    groups: _Groups = defaultdict(list)
+    for item in items:
+        whole = BlockRange(item, 0, len(item.hashes), len(item.payload.data))
+        groups[_Group(item.path[0], item.payload.stable, is_awaited=False)].append(whole)
+    return _files_of(groups, items)
+
+
+def _files_of(groups: _Groups, items: Sequence[HashedArray]) -> list[list[BlockRange]]:
     file_size = max(_SMALLEST_SPLIT, sum(map(total_bytes, groups.values())) // _FILES_PER_SAVE)
-    _join_small_groups(groups, owned)
+    _join_small_groups(groups, items)
     files = [file for group in groups.values() for file in _split(group, file_size)]
     return sorted(files, key=total_bytes, reverse=True)
 
 
-def _group_by_part(owned: Sequence[HashedArray], placed: set[bytes], unchanged: Container[bytes]) -> _Groups:
-    groups: _Groups = defaultdict(list)
-    for item in owned:
-        size = len(item.payload.data)
-        for number, block_hash in enumerate(item.hashes):
-            if block_hash in placed:
-                continue
-            placed.add(block_hash)
-            group = groups[item.path[0], item.payload.stable or block_hash in unchanged]
-            length = min(BLOCK_SIZE, size - number * BLOCK_SIZE)
-            last = group[-1] if group else None
-            if last and last.source is item and last.first + last.count == number:
-                group[-1] = BlockRange(item, last.first, last.count + 1, last.nbytes + length)
-            else:
-                group.append(BlockRange(item, number, 1, length))
-    return groups
-
-
-def _join_small_groups(groups: _Groups, owned: Sequence[HashedArray]) -> None:
+def _join_small_groups(groups: _Groups, items: Sequence[HashedArray]) -> None:
     part_sizes: dict[str | None, int] = defaultdict(int)
-    for item in owned:
+    for item in items:
         part_sizes[item.path[0]] += len(item.payload.data)
-    large = [(part, stable) for part, stable in groups if part_sizes[part] > _SMALL_PART]
-    kept_apart = sorted(large, key=lambda key: -total_bytes(groups[key]))[:_MAX_GROUPS]
-    for part, stable in list(groups):
-        if (part, stable) not in kept_apart:
-            groups[None, stable] += groups.pop((part, stable))
-    for part, stable in list(groups):
-        if stable and (part, False) in groups and total_bytes(groups[part, True]) < _WORTH_A_FILE:
-            groups[part, False] += groups.pop((part, True))
+    large = [group for group in groups if part_sizes[group.part] > _SMALL_PART]
+    kept_apart = sorted(large, key=lambda group: -total_bytes(groups[group]))[:_MAX_GROUPS]
+    for group in list(groups):
+        if group not in kept_apart:
+            groups[group._replace(part=None)] += groups.pop(group)
+    for group in list(groups):
+        changing = group._replace(is_stable=False)
+        if group.is_stable and changing in groups and total_bytes(groups[group]) < _WORTH_A_FILE:
+            groups[changing] += groups.pop(group)
 
 
 def _split(group: list[BlockRange], most: int) -> list[list[BlockRange]]:

@@ -1,10 +1,10 @@
 """Take a team of ranks through the phases of a save. One process is a team of one."""
 
 import itertools
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from functools import partial
 
-from tensorkeep.blocks.hashing import FiniteBlock, hash_draft
+from tensorkeep.blocks.hashing import FiniteBlock, Hasher, hash_draft
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.commit import Committer, PendingSave, continuing, discard
 from tensorkeep.errors import CheckpointError
@@ -24,6 +24,7 @@ from tensorkeep.writing.borrow import (
 )
 from tensorkeep.writing.holdings import describe_holdings, in_agreed_order
 from tensorkeep.writing.model_files import blocks_by_array, find_unchanged, plan_model_files
+from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_device
 from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.phases import Start, saving_to
 from tensorkeep.writing.placement import plan_files
@@ -52,18 +53,20 @@ class Writer:
         full: bool = False,
         base: Base | None = None,
         patrol: Patrol | None = None,
+        after_awaited: Callable[[], None] | None = None,
     ) -> Record:
         """Write a dict of parts, and commit `summary`, completed, as the successor of `parent`. Collective.
 
         Blocks are borrowed from `base`, or else from the record before. With `full`, none is. A `patrol` has some of
-        them read again first, and is told of any damage.
+        them read again first, and is told of any damage. No payload that `is_awaited` is read after `after_awaited`.
         """
         draft = in_agreed_order(draft, {})
-        start = agree(team, summary.step, partial(phases.begin, self.committer, draft.tree))
+        is_on_device = any(payload.place != "host" for payload in draft.payloads.values())
+        start = agree(team, (summary.step, is_on_device), partial(phases.begin, self.committer, draft.tree))
         pending = start.pending
         try:
             with team.failing_together(), saving_to(self.storage, uncommitted=pending):
-                record, blocks = self._write_data(start, draft, summary, team, full, base, patrol)
+                record, blocks = self._write_data(start, draft, summary, team, full, base, patrol, after_awaited)
         except BaseException as error:
             discard(self.storage, pending)
             if isinstance(error, CheckpointError):
@@ -93,15 +96,13 @@ class Writer:
         full: bool,
         base: Base | None,
         patrol: Patrol | None,
+        after_awaited: Callable[[], None] | None,
     ) -> tuple[Record, list[Block]]:
         """Everything but the commit. Returns the record, and this rank's blocks."""
         storage, pending, rank = self.storage, start.pending, team.rank
 
         if rank > 0:
             draft = in_agreed_order(draft, start.leader_parts)
-        hashed = hash_draft(draft, self._finite_blocks)
-        self._finite_blocks = hashed.finite_blocks
-
         previous = self._previous_blocks(pending, rank)
         reusable = previous
         if full:
@@ -109,7 +110,15 @@ class Writer:
         elif base:
             reusable = stored_blocks(base.storage, base.record, rank)
 
-        holdings = describe_holdings(hashed, reusable.by_hash.keys(), start.leader_parts if rank > 0 else None)
+        hasher, early = Hasher(self._finite_blocks), EarlyFiles(draft)
+        # An upload must know its header first, and a second reading costs less than a copy on the local disk.
+        if start.is_on_device and not storage.remote:
+            early = write_off_device(storage, pending, team, draft, hasher, reusable.by_hash, compress=self.compress)
+        hashed = hash_draft(early.draft, hasher)
+        self._finite_blocks = hashed.finite_blocks
+
+        at_hand = reusable.by_hash.keys() | early.hashes
+        holdings = describe_holdings(hashed, at_hand, start.leader_parts if rank > 0 else None)
         assignment = team.exchange(holdings, partial(assign, draft.tree))
         owned = [hashed.arrays[position] for position in sorted(assignment.owned)]
 
@@ -125,14 +134,17 @@ class Writer:
 
         kept = {at: [borrowed[block] for block in blocks] for at, blocks in unchanged.items() if blocks[0] in borrowed}
         new_model_files = [file for at, file in enumerate(model_files) if at not in kept]
-        files = plan_files(owned, in_model_files.union(block.hash for block in borrowed), previous.by_hash)
-        written = phases.write_files(storage, pending, rank, new_model_files, files, compress=self.compress)
+        blocks = [*borrowed.values(), *keep_wanted(storage, early, owned)]
+        files = plan_files(owned, in_model_files.union(block.hash for block in blocks), previous.by_hash)
+        written = phases.write_files(
+            storage, pending, rank, new_model_files, files, compress=self.compress, after_awaited=after_awaited
+        )
         filled = [
             *((model_files[at], blocks) for at, blocks in kept.items()),
             *zip(new_model_files, written, strict=False),
         ]
         placed = {item: blocks for file, all_blocks in filled for item, blocks in blocks_by_array(file, all_blocks)}
-        blocks = [*borrowed.values(), *itertools.chain(*written)]
+        blocks += itertools.chain(*written)
 
         contribution = phases.contribute(hashed, assignment, {block.hash: block for block in blocks}, placed)
         finish = partial(phases.finish, storage, pending, summary, assignment.root, phases.part_sizes(hashed))

@@ -105,6 +105,7 @@ class Checkpointing:
             is_replaceable=bool(trainer) and policy.is_replaceable(os.fspath(name), trainer),
             # Lightning avoids names that exist. But `ckpt_path="last"` must never find one whose save was killed.
             reserve_name=bool(trainer) and not policy.is_last(path, trainer),
+            optimizers=policy.optimizers_that_step_again(trainer) if trainer else (),
         )
         if path.name.startswith("hpc_ckpt_"):  # Lightning's next line has Slurm end the job.
             files.engine.finish_save(is_last=True)

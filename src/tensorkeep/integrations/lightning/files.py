@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class CheckpointFiles:
         metrics: Mapping[str, float],
         is_replaceable: bool,
         reserve_name: bool,
+        optimizers: Sequence[Any],
     ) -> None:
         """With `reserve_name`, a new path exists on return, although its checkpoint does not yet."""
         pin = new_pin(path)
@@ -46,6 +47,7 @@ class CheckpointFiles:
             metrics=metrics,
             is_replaceable=is_replaceable,
             then=partial(self._names.assign, path, pin),
+            optimizers=optimizers,
         )
         if reserve_name and self.engine.leads and not os.path.lexists(path):
             self._names.point(path, pin)

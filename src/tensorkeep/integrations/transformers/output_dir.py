@@ -207,11 +207,9 @@ class OutputDir:
 
     def _is_irreplaceable(self, step: int) -> bool:
         """Whether this is the best, the last or a milestone, so that no later save could stand in for it."""
-        trainer, every = self._trainer, self._options.policy.keep_every
-        before = max(0, min(self.engine.state.saved_step, step - 1))
-        is_milestone = every is not None and step // every > before // every
+        trainer = self._trainer
         is_last = trainer.control.should_training_stop or bool(self.engine.signals.received)
-        return is_milestone or is_last or trainer.state.best_global_step == step
+        return self.engine.is_milestone(step) or is_last or trainer.state.best_global_step == step
 
     def _clear_lost_save(self) -> None:
         """If the engine has given up the last save, remove the folder that was begun for it."""

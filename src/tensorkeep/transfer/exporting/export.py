@@ -1,7 +1,6 @@
 """`export`: write a checkpoint for other tools to read."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -20,11 +19,10 @@ from tensorkeep.transfer.exporting.flat import find_weights, flatten
 from tensorkeep.transfer.exporting.safetensors import replaced_files, write_safetensors, write_shards
 from tensorkeep.transfer.exporting.torch_file import write_torch_file
 from tensorkeep.transfer.model_folder import export_folder, has_model_folder
+from tensorkeep.values.sizes import byte_count
 
 _OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
 _TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)
-_SIZE = re.compile(r"\s*(?P<number>[0-9]+\.?[0-9]*)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*", re.IGNORECASE)
-_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def export(
@@ -57,7 +55,7 @@ def write_export(
     max_shard_size: int | str | None,
     progress: Progress,
 ) -> None:
-    shard_size = None if max_shard_size is None else _byte_count(max_shard_size)
+    shard_size = None if max_shard_size is None else byte_count(max_shard_size, "shard size")
     stat = stat_of(out)
     is_folder = bool(stat and stat.is_folder) or not os.path.splitext(out)[1]
     if not is_folder:
@@ -141,14 +139,3 @@ def _warn_of_absent_base(source: str, path: Path, tree: Node) -> None:
                     f"{len(node.frozen)} frozen tensors, such as {next(iter(node.frozen))}."
                 )
             )
-
-
-def _byte_count(size: int | str) -> int:
-    match = _SIZE.fullmatch(str(size))
-    if not match or not float(match["number"]):
-        raise ValueError(f"{size!r} is no shard size. Write '5GB', '500MB' or a number of bytes.")
-    count = float(match["number"])
-    if match["prefix"]:
-        base = 1024 if match["binary"] else 1000
-        count *= base ** _POWERS[match["prefix"].lower()]
-    return int(count)

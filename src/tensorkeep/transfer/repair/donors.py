@@ -9,7 +9,7 @@ from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.datafile import WholeTensor, compressed_header, plain_header
+from tensorkeep.format.datafile import WholeTensor, compressed_header, plain_header, widened
 from tensorkeep.format.index import RAW, Block, DataFile, table_order
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import IndexFile, Record
@@ -113,8 +113,8 @@ def _possible_headers(run: Catalog, catalogs: Sequence[Catalog], file: DataFile)
                 tensors = _whole_tensors(open_record(entry.record, run_fetcher(run.storage)), file)
             except DamagedError:
                 continue
-            yield plain_header(file.name, nbytes, tensors, name_tiny=True)
-            yield plain_header(file.name, nbytes, tensors, name_tiny=False)
+            for named, name_tiny in ((tensors, True), (tensors, False), ([], False)):
+                yield widened(plain_header(file.name, nbytes, named, name_tiny=name_tiny), file.header)
 
 
 def _whole_tensors(contents: BlockContents, file: DataFile) -> list[WholeTensor]:

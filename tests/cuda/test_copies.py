@@ -35,3 +35,41 @@ def test_a_resume_puts_state_on_its_device_and_restores_its_generator(folder):
     for name in saved:
         assert_same(fresh[name].state_dict(), saved[name].state_dict())
     assert all(state["exp_avg"].is_cuda and state["step"].is_cpu for state in fresh["optimizer"].state.values())
+
+
+def keep_the_gpu_busy():
+    torch.cuda._sleep(200_000_000)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_memory": "20MB"}, {"compress": True}], ids=str)
+@pytest.mark.parametrize("on_own_stream", [False, True])
+def test_saves_and_restores_keep_their_place_among_queued_kernels(folder, options, on_own_stream):
+    def tensors(seed):
+        torch.manual_seed(seed)
+        return {
+            "flat": torch.rand(5_000_001),
+            "channels_last": torch.rand(32, 64, 32, 32).to(memory_format=torch.channels_last),
+            "conjugate": torch.rand(500, 500, dtype=torch.complex64).conj(),
+            "half": torch.rand(7).bfloat16(),
+        }
+
+    versions = [{name: tensor.cuda() for name, tensor in tensors(seed).items()} for seed in range(3)]
+    state = {name: tensor.clone() for name, tensor in versions[0].items()}
+    state["conjugate"] = state["conjugate"].conj()
+    torch.cuda.synchronize()
+
+    def queue(seed):
+        keep_the_gpu_busy()
+        for name, tensor in state.items():
+            tensor.copy_(versions[seed][name])
+
+    with torch.cuda.stream(torch.cuda.Stream() if on_own_stream else None), tensorkeep.Run(folder, **options) as run:
+        run.track(state=state)
+        for step in (1, 2):
+            queue(step)
+            run.save(step, block=step == 2)
+            queue(0)
+        for step in (1, 2):
+            queue(0)
+            run.resume(at=step)
+            assert_same(state, tensors(step))

@@ -1,0 +1,177 @@
+"""Take a background save's snapshot: within the memory that it may have, and partly later if `overlap` allows."""
+
+import logging
+import socket
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import torch
+
+from tensorkeep.blocks.payload import Draft, Payload
+from tensorkeep.errors import CheckpointError, bullet_lines, format_size
+from tensorkeep.format.tree import arrays, path_text
+from tensorkeep.run.headroom import available_memory
+from tensorkeep.run.options import Options
+from tensorkeep.tensors.overlap import Candidate, DeferredCopy, Overlap, tensors_of
+from tensorkeep.tensors.snapshot import SnapshotBuffer, copy_all, live_payloads, room_for
+from tensorkeep.values.encode import Encoder
+from tensorkeep.writing.team import Team, agree
+
+logger = logging.getLogger("tensorkeep")
+
+_SAFE_SHARE = 0.9
+"""A snapshot fits if it leaves the rest of the available memory to the training."""
+
+
+class SpoiledSaveError(CheckpointError):
+    """Tensors changed before an overlapped save had copied them."""
+
+
+class LiveBytes:
+    """The training waits while the thread that saves writes what the snapshot had no room for."""
+
+    def __init__(self) -> None:
+        self._are_free = threading.Event()
+        self._has_stopped_waiting = False
+
+    def wait(self) -> None:
+        try:
+            self._are_free.wait()
+        except BaseException:
+            self._has_stopped_waiting = True
+            raise
+
+    def note_written(self) -> None:
+        if self._has_stopped_waiting:
+            raise CheckpointError("A save was interrupted while it read the live state, so nothing was saved.")
+        self.release()
+
+    def release(self) -> None:
+        self._are_free.set()
+
+
+@dataclass
+class Snapshot:
+    draft: Draft
+    is_partial: bool = False
+    """Some of the draft's bytes are still the live ones."""
+    may_leave_thread: bool = True
+    """False if those are on a device that only the training thread may call."""
+    deferred: DeferredCopy | None = None
+    _frozen: dict[Payload, Payload] = field(default_factory=dict)
+
+    def complete(self, team: Team) -> None:
+        """Make the deferred copy, and raise on all ranks if any rank's is spoiled."""
+        changed = set()
+        with team.failing_together():
+            if self.deferred:
+                self.deferred.make()
+                changed = {self._frozen[candidate.payload] for candidate in self.deferred.changed}
+            paths = arrays(self.draft.tree) if changed else {}
+            names = [path_text(path) for array, path in paths.items() if self.draft.payloads[array] in changed]
+            names = agree(team, names, lambda lists: list(dict.fromkeys(name for own in lists for name in own)))
+        if names:
+            raise SpoiledSaveError(f"these changed before the optimizer's next step:{bullet_lines(names, 4)}")
+
+
+class Snapshots:
+    """For the training thread. A snapshot is valid until the next one is taken."""
+
+    def __init__(self, options: Options) -> None:
+        self._buffer = SnapshotBuffer()
+        self._overlap = Overlap() if options.overlap else None
+        self._limit = options.max_memory
+        self._share: int | None = None
+        self._has_said_short = False
+
+    def share_memory(self, team: Team) -> None:
+        """Divide each machine's memory among its ranks, before any of them takes some. Collective."""
+        if team.size > 1 and self._share is None:
+            available, machine = available_memory(), socket.gethostname()
+            self._share = available // agree(team, machine, list).count(machine)
+
+    def take(
+        self, draft: Draft, encoder: Encoder, optimizers: Iterable[torch.optim.Optimizer], *, may_defer: bool
+    ) -> Snapshot:
+        self._forget_snapshot()
+        live = live_payloads(draft)
+        fitting, left = _split(live, self._reserve(room_for(live)))
+        layout, deferred = self._buffer.lay_out(fitting), None
+        if self._overlap:
+            deferred = self._overlap.begin(_candidates(encoder, optimizers), layout, may_defer=may_defer)
+        else:
+            copy_all(list(layout.copies.values()))
+        awaited = {payload: msgspec.structs.replace(payload, is_awaited=True) for payload in left}
+        may_leave_thread = all(payload.place != "one thread" for payload in left)
+        frozen = draft.replacing(layout.frozen | awaited)
+        return Snapshot(frozen, bool(left), may_leave_thread, deferred, layout.frozen if deferred else {})
+
+    def settle(self) -> bool:
+        """Complete a deferred copy, so that the state may change. Returns whether it is spoiled."""
+        return self._overlap is not None and self._overlap.settle()
+
+    def release(self) -> None:
+        self._forget_snapshot()
+        self._buffer.release()
+
+    def _forget_snapshot(self) -> None:
+        if self._overlap:
+            self._overlap.forget_snapshot()
+
+    def _reserve(self, needed: int) -> int:
+        """Returns the bytes that the snapshot may take."""
+        wanted = needed if self._limit is None else min(needed, self._limit)
+        held = len(self._buffer)
+        if wanted <= held:
+            return wanted
+        available = available_memory() + held
+        if self._share is not None:
+            available = min(available, self._share)
+        if wanted > _SAFE_SHARE * available:
+            self._fall_short(needed, limit=available // 2)
+            wanted = available // 2
+        # State that has grown once gets room to grow again, and any state gets room for a few more small values.
+        size = wanted + (wanted // 16 if held else 0) + (1 << 16)
+        try:
+            self._buffer.reserve(size if self._limit is None else min(size, self._limit))
+        except (OSError, MemoryError):  # The address space is limited, or the system does not overcommit.
+            self._fall_short(needed, limit=0)
+            return 0
+        return wanted
+
+    def _fall_short(self, needed: int, limit: int) -> None:
+        self._limit = limit
+        if not self._has_said_short:
+            self._has_said_short = True
+            logger.warning(
+                "A copy of the state needs %s of memory, and %s can be spared. Training waits while the rest of each "
+                "save is written. Set max_memory= to choose the limit.",
+                format_size(needed),
+                format_size(limit),
+            )
+
+
+def _split(payloads: Sequence[Payload], room: int) -> tuple[Sequence[Payload], list[Payload]]:
+    """Those that get a place, and the others. Frozen weights are left out first, since they are seldom written."""
+    if room_for(payloads) <= room:
+        return payloads, []
+    fitting, left = [], []
+    for payload in sorted(payloads, key=lambda payload: (payload.stable, len(payload.data))):
+        size = room_for([payload])
+        if size <= room:
+            fitting.append(payload)
+            room -= size
+        else:
+            left.append(payload)
+    return fitting, left
+
+
+def _candidates(encoder: Encoder, optimizers: Iterable[torch.optim.Optimizer]) -> list[Candidate]:
+    candidates = []
+    for slot, tensor in tensors_of(optimizers).items():
+        payload = encoder.payload_of(tensor)
+        if payload and payload.place != "one thread":
+            candidates.append(Candidate.of(slot, tensor, payload))
+    return candidates

@@ -1,0 +1,109 @@
+"""Write what lies on a device while it is hashed, so that its bytes leave the device once.
+
+Who owns an array is decided later, from the hashes. So the ranks guess by path which arrays they have in common, and
+whatever is guessed wrongly is read a second time and written the usual way.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from tensorkeep.blocks.hashing import HashedArray, Hasher
+from tensorkeep.blocks.parallel import in_parallel
+from tensorkeep.blocks.payload import Draft, Payload, threads_for
+from tensorkeep.blocks.single_pass import hash_and_write
+from tensorkeep.catalog.commit import PendingSave
+from tensorkeep.format.boxes import Box
+from tensorkeep.format.index import Block, block_count
+from tensorkeep.format.model_folder import entry_of
+from tensorkeep.format.names import DATA
+from tensorkeep.format.tree import Path, arrays
+from tensorkeep.storage.interface import Storage
+from tensorkeep.writing import phases
+from tensorkeep.writing.placement import plan_unhashed_files
+from tensorkeep.writing.team import Team
+
+_Guess = tuple[Path, tuple[Box, ...] | None, int]
+"""Arrays with the same path, boxes and size are likely to be the same."""
+
+
+class EarlyFiles(msgspec.Struct, frozen=True):
+    """The files that were written before the blocks were assigned."""
+
+    draft: Draft
+    """It has the hashes that were found on the way."""
+    blocks: dict[str, list[Block]] = {}
+    """By the name of their file."""
+
+    @property
+    def hashes(self) -> set[bytes]:
+        return {block.hash for blocks in self.blocks.values() for block in blocks}
+
+
+def write_off_device(
+    storage: Storage,
+    pending: PendingSave,
+    team: Team,
+    draft: Draft,
+    hasher: Hasher,
+    reusable: Iterable[bytes],
+    *,
+    compress: bool,
+) -> EarlyFiles:
+    """Collective."""
+    items = _on_device(draft)
+    guesses = [(item.path, item.payload.boxes, len(item.payload.data)) for item in items]
+    own = [items[position] for position in team.exchange(guesses, _share_out)]
+    files, stored = plan_unhashed_files(own), set(reusable)
+    names = [phases.data_file_name(pending, team.size + team.rank, number) for number in range(len(files))]
+
+    def write(number: int) -> list[Block]:
+        return hash_and_write(storage, DATA, names[number], files[number], hasher, stored, compress=compress)
+
+    with phases.writing_files(storage, pending, team.rank, files):
+        threads = threads_for((item.payload for item in own), phases.FILES_AT_ONCE)
+        written = in_parallel(write, range(len(files)), threads)
+    hashed = {item.payload: msgspec.structs.replace(item.payload, known_hashes=item.hashes) for item in own}
+    return EarlyFiles(draft.replacing(hashed), dict(zip(names, written, strict=True)))
+
+
+def keep_wanted(storage: Storage, early: EarlyFiles, owned: Sequence[HashedArray]) -> list[Block]:
+    """Returns the blocks that this rank owns after all, and deletes the files that have none."""
+    if not early.blocks:
+        return []
+    wanted = {block_hash for item in owned for block_hash in item.hashes}
+    kept = []
+    for name, blocks in early.blocks.items():
+        in_file = [block for block in blocks if block.hash in wanted]
+        if not in_file:
+            storage.delete(f"{DATA}/{name}")
+        kept += in_file
+    return kept
+
+
+def _on_device(draft: Draft) -> list[HashedArray]:
+    """Each has room for its hashes. A model's file is borrowed or written as a whole, so its arrays are left out."""
+    paths = arrays(draft.tree)
+    in_model_files = {draft.payloads[array] for array, path in paths.items() if entry_of(path)}
+    items: dict[Payload, HashedArray] = {}
+    for array, path in paths.items():
+        payload = draft.payloads[array]
+        if payload.place != "host" and payload not in items and payload not in in_model_files:
+            items[payload] = HashedArray(array, path, payload, [b""] * block_count(len(payload.data)))
+    return list(items.values())
+
+
+def _share_out(guesses: list[list[_Guess]]) -> list[list[int]]:
+    """For each rank, the positions of the arrays that it writes. The loads come out even, as in `assign`."""
+    holders: dict[_Guess, list[tuple[int, int]]] = defaultdict(list)
+    for rank, held in enumerate(guesses):
+        for position, guess in enumerate(held):
+            holders[guess].append((rank, position))
+    shares: list[list[int]] = [[] for _ in guesses]
+    loads = [0] * len(guesses)
+    for guess in sorted(holders, key=lambda guess: (len(holders[guess]) > 1, -guess[2])):
+        rank, position = min(holders[guess], key=lambda holder: loads[holder[0]])
+        shares[rank].append(position)
+        loads[rank] += guess[2]
+    return [sorted(share) for share in shares]

@@ -1,0 +1,266 @@
+"""`overlap=True` never commits a mixture of two steps."""
+
+import copy
+import time
+import warnings
+
+import pytest
+import torch
+from ranks import on_ranks
+from support import assert_same, copy_as_late_as_allowed, network, run_python, steps_of, train_step
+from torch import nn
+
+import tensorkeep
+
+pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
+
+
+def plain(make_optimizer=torch.optim.AdamW):
+    model = network(0, width=30_000)
+    optimizer = make_optimizer(model.parameters())
+    return {"model": model, "optimizer": optimizer}, lambda: train_step(model, optimizer)
+
+
+def at_once():
+    """Nothing lies between a save and the next update."""
+    parts, step = plain()
+    step()
+    return parts, parts["optimizer"].step
+
+
+def fused():
+    return plain(lambda parameters: torch.optim.AdamW(parameters, fused=True))
+
+
+def with_max_norm():
+    torch.manual_seed(0)
+    model = nn.Embedding(50, 64, max_norm=0.5)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.randint(50, (20,))).sum().backward()
+        optimizer.step()
+
+    return {"model": model, "optimizer": optimizer}, step
+
+
+def like_sam():
+    """It moves the weights before the optimizer's step, in a way that no version counter sees."""
+    parts, step = plain()
+
+    def perturbed():
+        for parameter in parts["model"].parameters():
+            parameter.data.add_(0.01)
+        step()
+
+    return parts, perturbed
+
+
+def like_a_captured_graph():
+    """The update calls no hook and moves no counter."""
+    parts, step = plain()
+    step()
+
+    def replay():
+        for parameter, state in parts["optimizer"].state.items():
+            parameter.data.add_(0.01)
+            state["exp_avg"].data.add_(0.01)
+
+    return parts, replay
+
+
+def two_optimizers():
+    first, first_step = plain()
+    second, second_step = plain(lambda parameters: torch.optim.SGD(parameters, momentum=0.9))
+    return {"first": first, "second": second}, lambda: (first_step(), second_step())
+
+
+def train(folder, build, *, block=False, **options):
+    parts, step = build()
+    with tensorkeep.Run(folder, **options) as run:
+        run.track(**parts)
+        for number in range(1, 6):
+            step()
+            run.save(number, block=block)
+        step()
+
+
+def assert_same_checkpoints(folder, expected):
+    assert steps_of(folder) == steps_of(expected)
+    for step in steps_of(expected):
+        assert_same(tensorkeep.load(f"{folder}@{step}"), tensorkeep.load(f"{expected}@{step}"), f"step {step}")
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize(
+    "build", [plain, at_once, fused, with_max_norm, like_sam, like_a_captured_graph, two_optimizers]
+)
+def test_each_checkpoint_equals_a_blocking_one(tmp_path, monkeypatch, build, is_late):
+    if is_late:
+        copy_as_late_as_allowed(monkeypatch)
+    train(tmp_path / "blocking", build, block=True)
+    train(tmp_path / "overlapped", build, overlap=True)
+    assert_same_checkpoints(tmp_path / "overlapped", tmp_path / "blocking")
+
+
+def test_it_works_with_a_memory_limit(tmp_path, late_overlap):
+    train(tmp_path / "blocking", at_once, block=True)
+    train(tmp_path / "overlapped", at_once, overlap=True, max_memory="1MB")
+    assert_same_checkpoints(tmp_path / "overlapped", tmp_path / "blocking")
+
+
+def is_deferred(folder, run, weight, save):
+    """A write through `.data` moves no counter, so it gets into a checkpoint whose copy comes later."""
+    before = weight.detach().clone()
+    save()
+    weight.data.add_(1)
+    run.wait()
+    return not torch.equal(tensorkeep.load(folder)["model"]["0.weight"], before)
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "expected"),
+    [
+        ({}, {}, True),
+        ({"overlap": False}, {}, False),
+        ({}, {"pin": "paper"}, False),
+        ({}, {"state": {"note": 1}}, False),
+        ({"best": "loss:min"}, {"metrics": {"loss": 0.5}}, False),
+        ({"keep_every": 2}, {}, False),
+    ],
+)
+def test_only_a_periodic_save_after_the_first_is_deferred(folder, late_overlap, options, arguments, expected):
+    parts, step = plain()
+    with tensorkeep.Run(folder, **{"overlap": True} | options) as run:
+        run.track(**parts)
+        step()
+        run.save(1, metrics={"loss": 1.0})
+        step()
+        assert is_deferred(folder, run, parts["model"][0].weight, lambda: run.save(2, **arguments)) == expected
+
+
+def test_the_first_save_and_the_final_one_are_not_deferred(folder, late_overlap):
+    parts, step = plain()
+    weight = parts["model"][0].weight
+    with tensorkeep.Run(folder, overlap=True) as run:
+        run.track(**parts)
+        assert not is_deferred(folder, run, weight, lambda: run.save(1))
+    with tensorkeep.Run(folder, overlap=True) as run:
+        run.track(**parts)
+        run.save(run.resume() + 1)
+        step()
+        run.stop()
+        assert not is_deferred(folder, run, weight, lambda: run.end_step(3))
+
+
+def test_a_spoiled_save_is_dropped_and_the_next_step_is_saved_instead(folder, late_overlap):
+    parts, step = plain()
+    model, expected = parts["model"], {}
+    with warnings.catch_warnings(record=True) as caught, tensorkeep.Run(folder, save_every=3, overlap=True) as run:
+        warnings.simplefilter("always")
+        run.track(**parts)
+        for number in run.steps(14):
+            if number in (7, 10):
+                with torch.no_grad():
+                    model[0].weight.mul_(0.5)
+            step()
+            expected[number] = copy.deepcopy(model.state_dict())
+    (warning,) = caught
+    assert "step 6" in str(warning.message)
+    assert "model/0.weight" in str(warning.message)
+    assert steps_of(folder) == [3, 7, 9, 12, 14]
+    for number in steps_of(folder):
+        assert_same(tensorkeep.load(f"{folder}@{number}")["model"], expected[number])
+
+
+def test_a_spoiled_save_that_nothing_replaces_raises(folder, late_overlap):
+    parts, step = plain()
+    run = tensorkeep.Run(folder, overlap=True)
+    run.track(**parts)
+    for number in (1, 2):
+        step()
+        run.save(number)
+    nn.init.zeros_(parts["model"][0].weight)
+    with pytest.warns(tensorkeep.StateWarning), pytest.raises(tensorkeep.CheckpointError, match="step 2"):
+        run.close()
+    assert steps_of(folder) == [1]
+
+
+@pytest.mark.parametrize("load", ["resume", "load_into"])
+def test_a_load_waits_for_the_copy(folder, late_overlap, load):
+    parts, step = plain()
+    with tensorkeep.Run(folder, overlap=True) as run:
+        run.track(**parts)
+        for number in (1, 2):
+            step()
+            run.save(number)
+        expected = copy.deepcopy(parts["model"].state_dict())
+        if load == "resume":
+            run.resume(at=1)
+        else:
+            tensorkeep.load_into(parts["model"], network(1, width=30_000).state_dict())
+    assert_same(tensorkeep.load(f"{folder}@2")["model"], expected)
+
+
+@pytest.mark.parametrize("read", [tensorkeep.load, lambda folder: tensorkeep.Run(folder).latest])
+def test_a_save_ends_although_no_step_follows(folder, read):
+    parts, step = plain()
+    with tensorkeep.Run(folder, overlap=True) as run:
+        run.track(**parts)
+        for number in (1, 2):
+            step()
+            run.save(number)
+        read(folder)
+        deadline = time.monotonic() + 60
+        while steps_of(folder) != [1, 2]:
+            assert time.monotonic() < deadline
+
+
+def test_a_script_that_ends_without_close_finishes_its_overlapped_save(folder):
+    code = """
+        import sys, tensorkeep, torch
+        from support import network, train_step
+        model = network(0)
+        run = tensorkeep.Run(sys.argv[1], overlap=True)
+        run.track(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+        for step in (1, 2, 3):
+            train_step(model, optimizer)
+            run.save(step)
+    """
+    run_python(code, folder)
+    assert steps_of(folder) == [1, 2, 3]
+
+
+def test_a_compiled_optimizer_step_waits_too(tmp_path, late_overlap):
+    def compiled():
+        parts, _ = at_once()
+        return parts, torch.compile(lambda: parts["optimizer"].step(), backend="eager")
+
+    train(tmp_path / "blocking", compiled, block=True)
+    train(tmp_path / "overlapped", compiled, overlap=True)
+    assert_same_checkpoints(tmp_path / "overlapped", tmp_path / "blocking")
+
+
+def sharded_training(rank, folder):
+    from torch.distributed.fsdp import fully_shard
+
+    copy_as_late_as_allowed(pytest.MonkeyPatch())
+    for name, overlap in (("plain", False), ("overlapped", True)):
+        torch.manual_seed(0)
+        model = fully_shard(nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 2)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        with tensorkeep.Run(f"{folder}/{name}", save_every=2, overlap=overlap) as run:
+            run.track(model=model, optimizer=optimizer)
+            for number in run.steps(9):
+                if number == 7 and rank == 1:
+                    with torch.no_grad():
+                        model[0].weight.mul_(0.5)
+                train_step(model, optimizer)
+
+
+def test_a_shard_that_changes_on_one_rank_drops_the_save_on_all(tmp_path):
+    assert "model/0.weight" in on_ranks(2, sharded_training, tmp_path)
+    assert steps_of(tmp_path / "overlapped") == [2, 4, 7, 8, 9]
+    for step in (2, 4, 8, 9):
+        assert_same(tensorkeep.load(f"{tmp_path}/overlapped@{step}"), tensorkeep.load(f"{tmp_path}/plain@{step}"))
