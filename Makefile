@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The development environment only: the package itself takes any torch from its lower bound on.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-installed lint bench soak
+.PHONY: demo test test-installed lint bench gpu soak
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -16,8 +16,22 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.test .tools/minio
+bench: .venv/.bench .tools/minio
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# With the torch that $(PYTHON) has already, since the build for a GPU depends on its driver.
+gpu: .venv-gpu/.ready
+	.venv-gpu/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch finds no CUDA GPU.")'
+	.venv-gpu/bin/python -m pytest tests/cuda
+	.venv-gpu/bin/python -m benchmarks.gpu
+
+.venv-gpu/.ready: pyproject.toml
+	$(PYTHON) -c 'import torch'
+	$(PYTHON) -m venv .venv-gpu
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
+		> "$$(.venv-gpu/bin/python -c 'import site; print(site.getsitepackages()[0])')/installed.pth"
+	.venv-gpu/bin/pip install --quiet --editable . hypothesis pytest pytest-timeout safetensors
+	touch $@
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -28,6 +42,10 @@ bench: .venv/.test .tools/minio
 
 .venv/.test: .venv/.package
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[plot,remote,lightning,transformers]' --group dev
+	touch $@
+
+.venv/.bench: .venv/.test
+	$(BIN)/pip install --quiet $(TORCH) --group bench
 	touch $@
 
 # A real S3 server for the tests. Without micromamba they use a `minio` on PATH, or skip.

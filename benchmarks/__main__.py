@@ -13,8 +13,10 @@ from benchmarks import (
     lightning_runs,
     long_runs,
     memory,
+    overlap,
     ranks,
     remote,
+    restoring,
     saving,
     transformers_runs,
     zero,
@@ -23,8 +25,17 @@ from benchmarks.harness import REPEATS, RESULTS, in_own_process, measured
 from benchmarks.report import Report
 
 CHAPTERS = {
-    "One process": [saving.full, saving.restores, saving.lora, saving.small, saving.agents, saving.training],
-    "Memory, and ten times the size": [memory.memory, memory.scale],
+    "One process": [
+        saving.full,
+        restoring.restores,
+        restoring.other_restores,
+        saving.lora,
+        saving.small,
+        saving.agents,
+        saving.training,
+    ],
+    "A loop that leaves a core free": [overlap.overlap, overlap.tiny_operations],
+    "Memory, and ten times the size": [memory.memory, memory.bounded, memory.scale],
     "Long runs": [long_runs.long_runs],
     "Several ranks": [ranks.ranks, ranks.large_index, zero.zero],
     "Compression and transfer": [remote.compression, remote.transfer],

@@ -70,6 +70,18 @@ def memory(report: Report) -> None:
         report.at_most(f"extra memory of a {name}, MB", taken / 1e6, round(allowed / 1e6))
 
 
+def bounded(report: Report) -> None:
+    limit = 256 << 20
+    with scratch() as folder:
+        saver = Tensorkeep(workloads.fine_tune(), folder, max_memory=limit)
+        before = reset_peak_memory()
+        for _ in range(2):
+            saver.stall()
+        extra = peak_memory() - before
+    report.table('distilgpt2 with AdamW: extra memory with max_memory="256MiB"', {"background save": [extra]}, "MB")
+    report.at_most("extra memory beyond max_memory, MiB", (extra - limit) / 2**20, 64)
+
+
 def scale(report: Report) -> None:
     medians = []
     for gigabytes in (1, 10):

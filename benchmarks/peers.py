@@ -1,8 +1,10 @@
 """Each way of saving and restoring a workload. Every method returns the seconds that count."""
 
+import multiprocessing.util
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -35,6 +37,9 @@ class Saver:
         """Until training may go on."""
         self.write()
 
+    def fence(self) -> None:
+        """Just before the next update, for those that copy during the forward and backward pass."""
+
     def finish(self) -> None:
         pass
 
@@ -52,8 +57,9 @@ class Saver:
         return seconds(self.write)
 
     def stall(self) -> float:
+        """When the next update follows at once."""
         self.prepare()
-        taken = seconds(self.start)
+        taken = seconds(lambda: (self.start(), self.fence()))
         self.finish()
         return taken
 
@@ -65,9 +71,9 @@ class Saver:
 class Tensorkeep(Saver):
     name = "tensorkeep"
 
-    def __init__(self, workload: Workload, folder: Path) -> None:
+    def __init__(self, workload: Workload, folder: Path, **options: Any) -> None:
         super().__init__(workload, folder)
-        self.run, self.step = tensorkeep.Run(self.path), 0
+        self.run, self.step = tensorkeep.Run(self.path, **options), 0
         self.run.track(**workload.parts)
         self.resumed: list[tensorkeep.Run] = []
 
@@ -89,6 +95,23 @@ class Tensorkeep(Saver):
         run.track(**self.workload.parts)
         run.resume()
         self.resumed.append(run)  # as training would keep it; closing its channels is no part of a restore
+
+
+class Overlapped(Tensorkeep):
+    name = "tensorkeep, overlap"
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        super().__init__(workload, folder, overlap=True)
+
+    def fence(self) -> None:
+        self.workload.parts["optimizer"].step()  # Without gradients, only its hooks take time.
+
+
+class Compressed(Tensorkeep):
+    name = "compress=True"
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        super().__init__(workload, folder, compress=True)
 
 
 class TensorkeepFile(Saver):
@@ -167,6 +190,66 @@ class DistributedWithStager(Distributed):
 
     def start(self) -> None:
         self.saving = dcp.async_save(self.workload.state(), checkpoint_id=self.path, async_stager=self.stager)
+
+
+class TorchCheckpointing(Saver):
+    name = "torch_checkpointing"
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        from torch_checkpointing import AsyncCheckpointSaverConfig, CheckpointManager, CheckpointStagerConfig
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        super().__init__(workload, folder)
+        staging = CheckpointStagerConfig(use_pinned_memory=False, use_non_blocking_copy=False)
+        self.manager = CheckpointManager.Config(
+            save=AsyncCheckpointSaverConfig(staging_config=staging),
+            storage_config=LocalFileSystemStorageConfig(use_direct_io=False),  # Its direct writes fail on ext4.
+        ).build()
+        multiprocessing.util.Finalize(None, self.manager.close, exitpriority=0)  # It has a process of its own.
+
+    def start(self) -> None:
+        self.saving = self.manager.save(str(self.path), self.workload.state())
+
+    def fence(self) -> None:
+        with self.manager.lock():
+            pass
+
+    def finish(self) -> None:
+        self.saving.result()
+
+    def write(self) -> None:
+        self.start_and_finish()
+        fsync(self.path)
+
+    def read(self) -> None:
+        self.manager.load(self.path, into=self.workload.state())
+
+
+class Orbax(Saver):
+    """Only the tensors, as NumPy arrays. It compresses, as it does by default."""
+
+    name = "Orbax"
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        import orbax.checkpoint
+
+        super().__init__(workload, folder)
+        self.checkpointer = orbax.checkpoint.StandardCheckpointer()
+        self.arrays = {name.replace("/", "."): tensor.numpy() for name, tensor in workload.flat().items()}
+
+    def start(self) -> None:
+        self.checkpointer.save(self.path, self.arrays)
+
+    def finish(self) -> None:
+        self.checkpointer.wait_until_finished()
+
+    def write(self) -> None:
+        self.start_and_finish()
+        fsync(self.path)
+
+    def read(self) -> None:
+        for name, array in self.checkpointer.restore(self.path, self.arrays).items():
+            self.arrays[name][...] = array
 
 
 class Limit(Saver):

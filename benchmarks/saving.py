@@ -1,8 +1,9 @@
-"""Stall, durable save and restore, in one process."""
+"""Stall and durable save, in one process."""
 
 import functools
 import os
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -14,28 +15,30 @@ from benchmarks.peers import (
     Distributed,
     DistributedWithStager,
     Limit,
+    Orbax,
     Safetensors,
     Saver,
     Tensorkeep,
     TensorkeepFile,
+    TorchCheckpointing,
     TorchSave,
 )
 from benchmarks.report import Report
 from benchmarks.workloads import Workload
 
 OURS, PLAIN = Tensorkeep.name, Limit.name
+NEWER_PEERS = (TorchCheckpointing, Orbax)
 Medians = dict[str, float]
 
 
 def stall(report: Report, title: str, workload: Workload, folder: Path) -> Medians:
-    savers = [
-        cls(workload, folder) for cls in (Tensorkeep, Limit, Distributed, DistributedWithStager, TorchSave, Safetensors)
-    ]
+    contenders = (Tensorkeep, Limit, Distributed, DistributedWithStager, TorchSave, Safetensors, *NEWER_PEERS)
+    savers = [cls(workload, folder) for cls in contenders]
     return report.table(f"{title}: the training loop waits", interleaved({saver.name: saver.stall for saver in savers}))
 
 
-def durable(report: Report, title: str, workload: Workload, folder: Path) -> Medians:
-    savers = [cls(workload, folder) for cls in (Tensorkeep, Limit, Safetensors, TorchSave, Distributed)]
+def durable(report: Report, title: str, workload: Workload, folder: Path, more: Sequence[type[Saver]] = ()) -> Medians:
+    savers = [cls(workload, folder) for cls in (Tensorkeep, Limit, Safetensors, TorchSave, Distributed, *more)]
     return report.table(f"{title}: until durable", interleaved({saver.name: saver.durable_save for saver in savers}))
 
 
@@ -46,22 +49,8 @@ def full(report: Report) -> None:
         times = stall(report, title, workload, folder)
         report.at_most("stall / plain copy", times[OURS] / times[PLAIN], 1.3)
     with scratch() as folder:
-        times = durable(report, title, workload, folder)
+        times = durable(report, title, workload, folder, NEWER_PEERS)
         report.at_most("durable save / safetensors with fsync", times[OURS] / times["safetensors"], 1.0)
-
-
-def restores(report: Report) -> None:
-    workload = workloads.fine_tune()
-    with scratch() as folder:
-        savers = [cls(workload, folder) for cls in (Tensorkeep, Limit, Safetensors, Distributed, TorchSave)]
-        for saver in savers:
-            saver.write()
-        for cache, limit in (("warm", 1.5), ("cold", 0.8)):
-            samples = interleaved({saver.name: functools.partial(saver.restore, cache == "cold") for saver in savers})
-            times = report.table(
-                f"distilgpt2 with AdamW, {workload.nbytes / 1e6:.0f} MB: restore, {cache} cache", samples
-            )
-            report.at_most(f"{cache} restore / safetensors", times[OURS] / times["safetensors"], limit)
 
 
 def lora(report: Report) -> None:
@@ -98,12 +87,14 @@ def small(report: Report) -> None:
             )
         loads = {
             TensorkeepFile.name: lambda: tensorkeep.load(savers[0].path),
+            OURS: lambda: tensorkeep.load(savers[1].path),
             "safetensors": lambda: safetensors.torch.load_file(savers[2].path),
         }
         times = report.table(
             f"{title}: load", interleaved({name: functools.partial(seconds, load) for name, load in loads.items()})
         )
         report.at_most("small tensors, load / safetensors", times[TensorkeepFile.name] / times["safetensors"], 1.0)
+        report.at_most("small tensors, load from a run / safetensors", times[OURS] / times["safetensors"], 0.7)
 
 
 def agents(report: Report) -> None:

@@ -65,7 +65,7 @@ def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None
     optimizer.zero_grad()
 
 
-def _with_optimizer(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Workload:
+def with_optimizer(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Workload:
     def changing() -> list[torch.Tensor]:
         return [t for p, state in optimizer.state.items() for t in (p, state["exp_avg"], state["exp_avg_sq"])]
 
@@ -76,7 +76,7 @@ def fine_tune(lora: bool = False) -> Workload:
     model = language_model(lora)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
     train_step(model, optimizer)
-    return _with_optimizer(model, optimizer)
+    return with_optimizer(model, optimizer)
 
 
 def small_tensors() -> Workload:
@@ -95,9 +95,9 @@ def tiny_agent() -> Workload:
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.randn(8, 4)).sum().backward()
     optimizer.step()
-    return _with_optimizer(model, optimizer)
+    return with_optimizer(model, optimizer)
 
 
-def layers(gigabytes: int) -> Workload:
-    tensors = {f"layer{number}": torch.rand(2_457_500) for number in range(100 * gigabytes)}
+def layers(gigabytes: float, elements: int = 2_457_500) -> Workload:
+    tensors = {f"layer{number}": torch.rand(elements) for number in range(round(gigabytes * 245_750_000 / elements))}
     return Workload({"model": tensors}, lambda: list(tensors.values()))
