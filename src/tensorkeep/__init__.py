@@ -33,6 +33,7 @@ _HOMES = {
     "Trainable": "state.trainable",
     "check_resume": "run.check",
     "export": "transfer.exporting.export",
+    "follow": "sources.follow",
     "load": "sources.checkpoint",
     "load_into": "state.load_into",
     "register": "values.classes",
@@ -64,6 +65,7 @@ __all__ = [
     "UsageWarning",
     "check_resume",
     "export",
+    "follow",
     "load",
     "load_into",
     "register",
@@ -76,6 +78,7 @@ if TYPE_CHECKING:
     from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run
     from tensorkeep.sources.checkpoint import Checkpoint, load
+    from tensorkeep.sources.follow import follow
     from tensorkeep.state.attributes import Attributes
     from tensorkeep.state.bundle import Bundle
     from tensorkeep.state.files import save

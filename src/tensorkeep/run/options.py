@@ -10,10 +10,10 @@ from typing import Any
 from tensorkeep.catalog.retention import check_policy
 from tensorkeep.format.record import Policy
 from tensorkeep.format.tree import Node
-from tensorkeep.run.schedule import Duration, seconds_of
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.sources.checkpoint import Source
 from tensorkeep.storage.locations import Location
+from tensorkeep.values.durations import Duration, seconds_of
 from tensorkeep.values.keys import listed
 from tensorkeep.values.settings import config_node
 from tensorkeep.values.sizes import byte_count

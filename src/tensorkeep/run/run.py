@@ -15,7 +15,7 @@ from tensorkeep.run.breaks import late_parts, replaced_parts
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
 from tensorkeep.run.prefetching import LoaderWatch
-from tensorkeep.run.schedule import Duration, Schedule, checked_step
+from tensorkeep.run.schedule import Schedule, checked_step
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.run.usage import (
     announce_finished,
@@ -27,6 +27,7 @@ from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.history import Curves
 from tensorkeep.state.tracking import check_trackable
 from tensorkeep.storage.locations import Location
+from tensorkeep.values.durations import Duration
 from tensorkeep.values.keys import listed
 
 step_observers: dict[str, Callable[[Run, Mapping[str, Any], int], None]] = {}

@@ -54,9 +54,13 @@ def split_source(source: Location) -> tuple[str, str | None]:
     return (location, at) if is_bucket or not stat_of(text) else (text, None)
 
 
+def run_locations(location: str) -> list[str]:
+    """Where the run may be. A framework's output folder stands for the run in it."""
+    return [location] if "://" in location else [location, os.path.join(location, RUN_NAME)]
+
+
 def find_run(location: str) -> Catalog | None:
-    """A framework's output folder stands for the run in it."""
-    return _run_at(location) or (None if "://" in location else _run_at(os.path.join(location, RUN_NAME)))
+    return next(filter(None, map(_run_at, run_locations(location))), None)
 
 
 def _run_at(location: str) -> Catalog | None:

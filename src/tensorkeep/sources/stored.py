@@ -7,6 +7,7 @@ from tensorkeep.blocks.damage import Damage
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.singlefile import PROBE_BYTES, open_single_file
+from tensorkeep.catalog.by_name import is_removed, is_wiped
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.stored import open_record, run_fetcher, source_name
 from tensorkeep.errors import NotFoundError
@@ -15,6 +16,7 @@ from tensorkeep.format.record import ABOUT_PART
 from tensorkeep.format.tree import Node, Path, dict_node, fields
 from tensorkeep.sources.conflicts import warn_of_conflicts
 from tensorkeep.sources.opened import Opened
+from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
 
@@ -59,6 +61,10 @@ class InRun(Opened):
         return InRun(self.storage, self.entry)
 
     def is_gone(self) -> bool:
+        # A follower meets this often, so the usual answer comes without a listing.
+        with attempting(f"read {self.source}"):
+            if is_removed(self.storage, self.entry.number) or is_wiped(self.storage, self.entry.record):
+                return True
         now = Catalog(self.storage).refresh()
         entry = now.entry(self.entry.number)
         return self.entry.number in now.removed or (entry is not None and entry.parts != self.entry.parts)

@@ -1,0 +1,197 @@
+"""`follow`: the checkpoints of a run, as they are committed."""
+
+import errno
+import math
+import numbers
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from tensorkeep.catalog.arrivals import Arrivals, Found
+from tensorkeep.catalog.by_name import is_removed, is_wiped, seems_thinned
+from tensorkeep.errors import CheckpointError, FallbackWarning, warn
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Record
+from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.resolve import run_locations, split_source
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.failures import UnreachableError, attempting
+from tensorkeep.storage.locations import Location, open_storage, stat_of
+from tensorkeep.values.durations import Duration, seconds_of
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+_SEARCH_AFTER = 0.5
+"""The seconds without a checkpoint after which a poll also looks for a reason."""
+_LEAST_PATIENCE, _MOST_PATIENCE = 5.0, 90.0
+
+
+def follow(
+    location: Location,
+    *,
+    after: int | Checkpoint | None = None,
+    latest_only: bool = True,
+    timeout: float | Duration | None = None,
+) -> Iterator[Checkpoint]:
+    """Yield a run's latest checkpoint, and then each newer one as it is committed. The run need not exist yet.
+
+    With `latest_only=False`, none that is still there is skipped. `after` is a step or a checkpoint to begin after.
+    The iteration ends when nothing has come for `timeout`, in seconds or as a time such as "10min".
+
+        for checkpoint in tensorkeep.follow("s3://bucket/policy", timeout="10min"):
+            try:
+                tensorkeep.load_into(model, checkpoint)
+            except tensorkeep.NotFoundError:  # It was pruned meanwhile, so a newer one is there.
+                continue
+            sample(model)
+    """
+    seconds = _seconds_to_wait(timeout)
+    selection = _Selection(after)
+    return _Follower(_whole_run(location), selection, latest_only, seconds).checkpoints()
+
+
+class _Selection:
+    """Decides which of the checkpoints that arrive are new to the caller."""
+
+    def __init__(self, after: int | Checkpoint | None) -> None:
+        self._after_step: int | None = None
+        self._newest: Record | None = None
+        """The newest that the caller has had."""
+        self._start: Record | None = None
+        """The newest that it had when the run was last read from its start."""
+        if isinstance(after, Checkpoint):
+            if not isinstance(after._opened, InRun):
+                raise ValueError(f"after={after!r} is not in a run. Pass a step, or a checkpoint of the run to follow.")
+            self._newest = after._opened.entry.record
+        elif isinstance(after, numbers.Integral) and not isinstance(after, bool):
+            self._after_step = int(after)
+        elif after is not None:
+            raise TypeError(f"after={after!r} must be a step or a Checkpoint, such as Checkpoint('runs/gpt2@#12').")
+
+    def unseen(self, found: Found) -> list[Entry]:
+        if not found.is_from_start:
+            return found.entries
+        trainings = {entry.record.training_id for entry in found.entries}
+        if self._newest and trainings and self._newest.training_id not in trainings:
+            self._newest = self._after_step = None
+        self._start = self._newest
+        return [entry for entry in found.entries if _is_past(entry.record, self._start)]
+
+    def wants(self, record: Record, *, latest_only: bool) -> bool:
+        # A mirror gets the newest save first, and older ones later.
+        if record.origin and not _is_past(record, self._newest if latest_only else self._start):
+            return False
+        if self._after_step is None or record.step > self._after_step:
+            return True
+        # Once the run has passed that step, a newer save of a lower one is a rollback.
+        return self._newest is not None and _is_past(record, self._newest)
+
+    def note_yielded(self, record: Record) -> None:
+        if not record.origin or _is_past(record, self._newest):
+            self._newest = record
+
+
+class _Follower:
+    def __init__(self, location: str, selection: _Selection, latest_only: bool, timeout: float) -> None:
+        self._location, self._selection, self._latest_only, self._timeout = location, selection, latest_only, timeout
+        # A poll must not outlast the timeout by much, but the checkpoints are read as patiently as any.
+        patience = min(max(timeout, _LEAST_PATIENCE), _MOST_PATIENCE)
+        places = run_locations(location)
+        self._storages = {place.location: place for place in map(open_storage, places)}
+        self._arrivals = Arrivals([open_storage(place, patience) for place in places], latest_only=latest_only)
+        self._has_listed = False
+        self._queue: deque[Entry] = deque()
+        self._outage: CheckpointError | None = None
+
+    def checkpoints(self) -> Iterator[Checkpoint]:
+        while entry := self._wait_for_next():
+            self._selection.note_yielded(entry.record)
+            yield Checkpoint._of(InRun(self._storages[self._arrivals.catalog.storage.location], entry))
+
+    def _wait_for_next(self) -> Entry | None:
+        since = time.monotonic()
+        while True:
+            waited = time.monotonic() - since
+            is_last = waited >= self._timeout
+            entry = self._next_unless_away(waited)
+            if entry is None and is_last and self._outage:
+                raise self._outage
+            if entry or is_last:
+                return entry
+            pause = min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            time.sleep(min(pause, self._timeout - waited))
+
+    def _next_unless_away(self, waited: float) -> Entry | None:
+        try:
+            with attempting(f"follow {self._location}"):
+                entry = self._next(waited)
+        except CheckpointError as error:
+            if not _may_pass(error.__cause__):
+                raise
+            if self._outage is None:
+                warn(FallbackWarning(f"{error}. It is tried again."))
+            self._outage = error
+            return None
+        self._outage = None
+        return entry
+
+    def _next(self, waited: float) -> Entry | None:
+        # A queue that is left from before an outage may no longer hold the latest.
+        if self._latest_only or not self._queue:
+            self._queue.extend(self._selection.unseen(self._look(waited)))
+        while self._queue:
+            entry = self._as_it_is_now(self._queue[-1 if self._latest_only else 0])
+            if not self._latest_only:
+                self._queue.popleft()
+            elif entry:
+                self._queue.clear()
+            else:
+                self._queue.pop()
+            if entry and self._selection.wants(entry.record, latest_only=self._latest_only):
+                return entry
+        return None
+
+    def _look(self, waited: float) -> Found:
+        if not self._has_listed:
+            found = self._arrivals.relist()
+            self._has_listed = True
+            return found
+        if waited < min(_SEARCH_AFTER, self._timeout):
+            return self._arrivals.poll()
+        return self._arrivals.search(exhaustive=waited >= self._timeout)
+
+    def _as_it_is_now(self, entry: Entry) -> Entry | None:
+        catalog = self._arrivals.catalog
+        if is_removed(catalog.storage, entry.number) or is_wiped(catalog.storage, entry.record):
+            return None
+        entry = catalog.entry(entry.number) or entry
+        return catalog.refresh().entry(entry.number) if seems_thinned(catalog.storage, entry) else entry
+
+
+def _is_past(record: Record, other: Record | None) -> bool:
+    return other is None or record.sequence > other.sequence
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """A network file system says ESTALE of a folder that another machine has replaced."""
+    return isinstance(error, UnreachableError) or getattr(error, "errno", None) == errno.ESTALE
+
+
+def _whole_run(location: Location) -> str:
+    if not isinstance(location, (str, os.PathLike)):
+        raise TypeError(f"follow takes the path or URL of a run, not a {type(location).__name__}.")
+    with attempting(f"follow {os.fspath(location)}"):
+        run, at = split_source(location)
+        if at is not None and (at in ("latest", "best") or stat_of(run)):
+            raise ValueError(f"{location} names one checkpoint, and follow takes a whole run: {run}")
+    return os.fspath(location)
+
+
+def _seconds_to_wait(timeout: float | Duration | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, (int, float)):
+        return seconds_of(timeout, "timeout")
+    if not timeout >= 0:
+        raise ValueError(f"timeout={timeout!r} must be 0 or more seconds, a time such as '10min', or None.")
+    return timeout
