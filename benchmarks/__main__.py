@@ -36,7 +36,7 @@ CHAPTERS = {
     ],
     "A loop that leaves a core free": [overlap.overlap, overlap.tiny_operations],
     "Memory, and ten times the size": [memory.memory, memory.bounded, memory.scale],
-    "Long runs": [long_runs.long_runs],
+    "Long runs": [long_runs.long_runs, long_runs.save_rate],
     "Several ranks": [ranks.ranks, ranks.large_index, zero.zero],
     "Compression and transfer": [remote.compression, remote.transfer],
     "Frameworks": [

@@ -1,10 +1,13 @@
 """What thousands of saves and a million logged values do to the rest."""
 
 import functools
+import itertools
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from unittest import mock
 
 from torch.utils.data import DataLoader
 
@@ -12,6 +15,8 @@ import tensorkeep
 from benchmarks import workloads
 from benchmarks.harness import interleaved, scratch, seconds
 from benchmarks.report import Report
+from tests.old_runs import age
+from tests.servers import Minio, client_settings, minio_program
 
 
 def _python(*arguments: object) -> float:
@@ -74,3 +79,54 @@ def long_runs(report: Report) -> None:
         "A loader's first batch after a resume",
         interleaved({f"at batch {n:,}": functools.partial(first_batch, n) for n in (100_000, 1)}),
     )
+
+
+def save_rate(report: Report) -> None:
+    numbers = itertools.count()
+    with scratch() as folder:
+        _compare_rates(report, "a folder", lambda: (folder / str(next(numbers)), None))
+        _compare_rates(report, "a mirrored folder", lambda: (folder / str(next(numbers)), folder / str(next(numbers))))
+        if minio_program() is None:
+            print("MinIO is not installed, so saves to an object store are not measured.")
+            return
+        server = Minio(folder)
+        try:
+            with mock.patch.dict(os.environ, client_settings(server.port)):
+                _compare_rates(report, "MinIO", lambda: (f"s3://bucket/{next(numbers)}", None))
+        finally:
+            server.stop()
+
+
+def _compare_rates(report: Report, title: str, new_places: Callable[[], tuple]) -> None:
+    workload, steps = workloads.tiny_agent(), itertools.count(20_000)
+
+    def aged(saves: int) -> tensorkeep.Run:
+        location, mirror = new_places()
+        with tensorkeep.Run(location, keep_last=3, mirror=mirror) as run:
+            for step in range(saves):
+                run.log(step, loss=0.5)
+            run.save(saves, state=workload.parts)
+        for place in filter(None, (location, mirror)):
+            age(place, saves)
+        with tensorkeep.Run(location, keep_last=3, mirror=mirror) as run:
+            run.resume()
+            run.save(next(steps), state=workload.parts)
+        return run
+
+    def per_save(run: tensorkeep.Run) -> float:
+        """The hundred saves include at least one prune."""
+        start = time.perf_counter()
+        for step in itertools.islice(steps, 100):
+            workload.change()
+            run.log(step, loss=0.5)
+            run.save(step, state=workload.parts)
+        run.wait()
+        elapsed = time.perf_counter() - start
+        run.close()
+        return elapsed / 100
+
+    old = aged(20_000)
+    contenders = {"after 20,000 saves": lambda: per_save(old), "after 200": lambda: per_save(aged(200))}
+    times = report.table(f"One of 100 saves in a row with keep_last, to {title}", interleaved(contenders))
+    ratio = times["after 200"] / times["after 20,000 saves"]
+    report.at_least(f"saves a second after 20,000 saves / after 200, to {title}", ratio, 0.5)

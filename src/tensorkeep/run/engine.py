@@ -388,6 +388,7 @@ class Engine:
             self.state.dropped_step = None
             raise tolerated
         self._saver.write_late_metrics()
+        self._saver.tidy_if_put_off()
 
     def detach(self) -> None:
         """Let another writer have the run. The next save continues whatever is the latest checkpoint by then."""

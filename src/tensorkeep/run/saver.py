@@ -19,6 +19,7 @@ from tensorkeep.run import saving
 from tensorkeep.run.best import Standings
 from tensorkeep.run.mirror import Mirror
 from tensorkeep.run.options import Options
+from tensorkeep.run.pace import Pace
 from tensorkeep.run.parts import about_part, with_part
 from tensorkeep.run.provenance import Provenance
 from tensorkeep.run.recovery import Recovery
@@ -72,6 +73,9 @@ class Saver:
         self.late_metrics: saving.LateMetrics = deque()
         self._recovery: Recovery | None = None
         self._patrol = None if storage.remote else Patrol()
+        self._pace = Pace(storage)
+        self._is_untidy = False
+        """Whether the prune after the last save was put off."""
 
     @property
     def catalog(self) -> Catalog:
@@ -92,8 +96,9 @@ class Saver:
     def run(self, job: SaveJob, team: Team) -> None:
         """Collective."""
         if job.draft is not None:
-            saved = self._write(job, job.draft, team)
+            saved = self._write_making_room(job, job.draft, team)
             job.draft = None
+            self._pace.note_save(saved)
             damage = self._patrol.take_damage() if self._patrol else []
             if damage:
                 saving.heal(self._storage, saved, damage)
@@ -101,16 +106,25 @@ class Saver:
 
     def tidy(self) -> None:
         state, catalog = self._state, self.catalog
+        self._is_untidy = False
         try:
-            self._note_late_metrics()
-            if state.policy.keep_last is not None or state.policy.thin_to or catalog.refresh().removed:
-                prune(catalog, state.policy, self.mirror.in_use if self.mirror else (), self._options.at_most)
+            with self._pace.working():
+                self._note_late_metrics()
+                if state.policy.keep_last is not None or state.policy.thin_to or catalog.refresh().removed:
+                    prune(catalog, state.policy, self.mirror.in_use if self.mirror else (), self._options.at_most)
         except OSError as error:
             raise CheckpointError(
                 f"The checkpoint is saved, but {self._storage.location} could not be pruned: {error}"
             ) from error
         state.standings = Standings.of(state.policy, catalog.entries())
         self._notify_mirror()
+
+    def tidy_if_put_off(self) -> bool:
+        """Returns whether a prune had been put off."""
+        was_untidy = self._is_untidy
+        if was_untidy:
+            self.tidy()
+        return was_untidy
 
     def write_late_metrics(self) -> None:
         if self.late_metrics:
@@ -129,6 +143,15 @@ class Saver:
             logger.warning("%s lacks checkpoints that its mirror has: %s", self._storage.location, error)
         self._log_notices(self._recovery)
         return True
+
+    def _write_making_room(self, job: SaveJob, draft: Draft, team: Team) -> Record:
+        """A prune that was put off must not cost a save."""
+        try:
+            return self._write(job, draft, team)
+        except DiskFullError:
+            if not from_leader(team, self.tidy_if_put_off) or job.live_bytes:
+                raise
+        return self._write(job, draft, team)
 
     def _write(self, job: SaveJob, draft: Draft, team: Team) -> Record:
         state, options, base = self._state, self._options, None
@@ -167,7 +190,12 @@ class Saver:
     def _after_commit(self, job: SaveJob) -> None:
         if not job.is_urgent:
             self.fetch_from_mirror()
-        self.tidy()
+        # Under `at_most`, a framework counts on the exact number of checkpoints.
+        if self._pace.is_due or self.late_metrics or self._options.at_most is not None:
+            self.tidy()
+        else:
+            self._is_untidy = True
+            self._notify_mirror()
 
     def _note_late_metrics(self) -> None:
         noted = saving.note_late_metrics(self.catalog, self._state.parent, self.late_metrics)
