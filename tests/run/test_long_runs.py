@@ -10,6 +10,7 @@ from support import noise, steps_of
 
 import tensorkeep
 from tensorkeep.storage.local import LocalFolder
+from tensorkeep.storage.locations import open_storage
 from tensorkeep.storage.objectstore import ObjectFolder
 
 
@@ -90,6 +91,12 @@ def test_many_bytes_are_pruned_at_once(folder, listings, monkeypatch):
         assert steps_of(folder) == kept
 
 
+def test_nothing_is_put_off_on_a_disk_that_is_nearly_full(folder, listings, monkeypatch):
+    monkeypatch.setattr(LocalFolder, "free_bytes", lambda self: 10**8)
+    save(old_run(folder, 4000, keep_last=1), [2])
+    assert steps_of(folder) == [2]
+
+
 def test_a_prune_that_was_put_off_never_costs_a_save(folder, listings, monkeypatch):
     run, write = old_run(folder, 4000, keep_last=1), LocalFolder.write
 
@@ -102,3 +109,33 @@ def test_a_prune_that_was_put_off_never_costs_a_save(folder, listings, monkeypat
     save(run, range(2, 10))
     run.close()
     assert steps_of(folder) == [9]
+
+
+def wait_for_copy(url, number):
+    deadline = time.monotonic() + 60
+    while not open_storage(url).stat(f"checkpoints/{number:08d}.json"):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_long_mirror_gets_each_save_without_a_listing_and_the_rest_at_the_end(folder, url, listings):
+    with old_run(folder, 1000, keep_last=1, mirror=url) as run:
+        listings.clear()
+        for step in (2, 3, 4):
+            save(run, [step])
+            wait_for_copy(url, 1000 + step)
+        assert listings.count(url) <= 1
+        tensorkeep.Checkpoint(f"{folder}@2").pin("kept")
+    assert steps_of(url) == steps_of(folder) == [2, 4]
+    assert tensorkeep.load(f"{url}@kept")["w"] == 2
+
+
+def test_a_long_mirror_that_another_job_has_taken_over_is_left_alone(folder, tmp_path, url, listings):
+    first = old_run(folder, 600, keep_last=1, mirror=url)
+    with tensorkeep.Run(tmp_path / "second", keep_last=1, mirror=url) as second:
+        second.resume()
+        save(second, [10])
+    save(first, [2])
+    with pytest.raises(tensorkeep.ConflictError, match="another job"):
+        first.close()
+    assert steps_of(url)[-1] == 10

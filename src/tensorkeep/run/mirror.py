@@ -1,15 +1,19 @@
 """A second place for a run, filled in the background and never waited for until the end."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Collection
 
+from tensorkeep.catalog.by_name import id_at
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, command_line
-from tensorkeep.format.notes import Entry
+from tensorkeep.format.notes import Entry, combine
+from tensorkeep.format.record import Record
 from tensorkeep.run.background import settle_at_exit, settled
+from tensorkeep.run.pace import Pace
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
@@ -42,11 +46,19 @@ class Mirror:
         """Counts of `notify`: all calls, those caught up with, and those whose failure has been raised."""
         self._is_working = False
         self._problem: BaseException | None = None
+        self._pace = Pace(self.storage)
+        self._newest: Record | None = None
+        """The last save that it was told of."""
+        self._last_copy: Record | None = None
+        """The record of the last copy, if that left nothing else to send."""
+        self._is_awaited = False
 
-    def notify(self) -> None:
+    def notify(self, newest: Record | None = None) -> None:
         """The run has changed."""
         with self._changed:
             self._asked += 1
+            self._newest = newest or self._newest
+            self._changed.notify_all()
             if not self._is_working:
                 settle_at_exit(self)
                 threading.Thread(target=self._work, name="tensorkeep-mirror", daemon=True).start()
@@ -62,7 +74,10 @@ class Mirror:
         with self._changed:
             if self._given_up == self._asked:
                 return
+            self._is_awaited = True
+            self._changed.notify_all()
             self._changed.wait_for(lambda: not self._is_working, self._timeout)
+            self._is_awaited = False
             if self._done == self._asked:
                 return
             self._given_up = self._asked
@@ -87,13 +102,17 @@ class Mirror:
                     self._changed.notify_all()
                     return
             try:
-                if self._advance():
-                    self._done = asked
+                if self._may_put_off_comparing():
+                    self._send_newest(asked)
+                else:
+                    with self._pace.working():
+                        if self._advance():
+                            self._done = asked
                 self._problem, pause = None, _FIRST_PAUSE
             except Exception as error:
                 if self._problem is None:
                     logger.warning("The mirror %s is behind, and training goes on: %s", self.storage.location, error)
-                self._problem = error
+                self._problem, self._last_copy = error, None
                 if isinstance(error, ConflictError):  # Waiting does not help, but the run's next change may.
                     refused = asked
                 else:
@@ -101,6 +120,24 @@ class Mirror:
                     pause = min(2 * pause, _LONGEST_PAUSE)
             finally:
                 self.in_use = ()
+
+    def _may_put_off_comparing(self) -> bool:
+        """Listing a long run in an object store takes seconds. A folder is listed quickly, and may fill up."""
+        return self.storage.remote and self._last_copy is not None and not (self._pace.is_due or self._is_awaited)
+
+    def _send_newest(self, asked: int) -> None:
+        """Send the run's last save without listing either run, or wait for one."""
+        newest, last_copy = self._newest, self._last_copy
+        assert last_copy is not None
+        if newest is None or newest.sequence <= max(last_copy.sequence, self._copier.catalog.last_sequence):
+            with self._changed:
+                self._changed.wait_for(lambda: self._asked != asked or self._is_awaited, self._pace.seconds_left)
+            return
+        # If the mirror is not as it was left, or the copy fails, the next comparison finds out why.
+        self._last_copy = None
+        with contextlib.suppress(CheckpointError, OSError):
+            if id_at(self.storage, last_copy.number) == last_copy.id:
+                self._send(combine(newest, {}), is_latest=True)
 
     def _advance(self) -> bool:
         """Send the most urgent checkpoint that the mirror lacks. Returns True once it lacks none."""
@@ -110,9 +147,11 @@ class Mirror:
         for notice in pin_left_behind(pair):
             logger.warning("%s", notice)
         pair = reconcile_notes(pair)
-        unsent = [entry for entry in pair.to_send() if entry.record.id not in self._sent | self._damaged]
+        unsent = [e for e in pair.to_send() if e.record.id not in self._sent and e.record.id not in self._damaged]
         if unsent:
             self._send(unsent[0], is_latest=unsent[0] is pair.saves[-1])
+            if len(unsent) > 1:  # The others must not wait.
+                self._last_copy = None
         else:
             self._sent.clear()
             repeat_removals(pair)
@@ -123,12 +162,16 @@ class Mirror:
         return not unsent
 
     def _send(self, entry: Entry, *, is_latest: bool) -> None:
-        self.in_use = entry.sizes()
+        self.in_use, self._last_copy = entry.sizes(), None
         try:
-            self._copier.copy(InRun(self._run.storage, entry), in_order=True)
+            copy = self._copier.copy(InRun(self._run.storage, entry), in_order=True)
         except DamagedError as error:
             if is_latest:
                 raise
             logger.warning("Not mirrored: %s", error)
             self._damaged.add(entry.record.id)
+        else:
+            self._pace.note_save(copy)
+            if is_latest:
+                self._last_copy = copy
         self._sent.add(entry.record.id)

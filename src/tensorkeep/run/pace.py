@@ -22,6 +22,7 @@ _MOST_BYTES, _MOST_REMOTE_BYTES = 256 * 10**6, 4 * 10**9
 
 class Pace:
     def __init__(self, storage: Storage) -> None:
+        self._storage = storage
         self._most_bytes = _MOST_REMOTE_BYTES if storage.remote else _MOST_BYTES
         self._saves = self._bytes = self._highest = 0
         self._cheap_from = 0.0
@@ -35,7 +36,9 @@ class Pace:
     @property
     def is_due(self) -> bool:
         period = self._highest // _RECORDS_PER_SAVE
-        return period <= 1 or self._saves >= period or self._bytes >= self._most_bytes or not self.seconds_left
+        if period <= 1 or self._saves >= period or not self.seconds_left:
+            return True
+        return self._bytes >= self._most_bytes or not self._has_room()
 
     @property
     def seconds_left(self) -> float:
@@ -49,3 +52,10 @@ class Pace:
         yield
         self._saves = self._bytes = 0
         self._cheap_from = start + (time.monotonic() - start) / _CHEAP_SHARE
+
+    def _has_room(self) -> bool:
+        try:
+            free = self._storage.free_bytes()
+        except OSError:
+            return False
+        return free is None or free > 2 * self._most_bytes

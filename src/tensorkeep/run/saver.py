@@ -145,11 +145,13 @@ class Saver:
         return True
 
     def _write_making_room(self, job: SaveJob, draft: Draft, team: Team) -> Record:
-        """A prune that was put off must not cost a save."""
+        """A quota does not show in the free space, so a save may meet it while a prune is put off."""
         try:
             return self._write(job, draft, team)
         except DiskFullError:
-            if not from_leader(team, self.tidy_if_put_off) or job.live_bytes:
+            has_pruned = self.tidy_if_put_off()
+            # Other ranks may have failed for other reasons, so a team's second attempt is left to the engine.
+            if not has_pruned or job.live_bytes or team.size > 1:
                 raise
         return self._write(job, draft, team)
 
@@ -204,4 +206,4 @@ class Saver:
 
     def _notify_mirror(self) -> None:
         if self.mirror:
-            self.mirror.notify()
+            self.mirror.notify(self._state.parent)
