@@ -16,7 +16,7 @@ from tensorkeep.tensors import devices
 FENCES = [
     "follow_caller in draft",
     "follow_caller in fill_tensors",
-    "follow_caller in _judge",
+    "follow_caller in _follow_caller",
     "wait in copy_all",
     "wait in _copy_through_ring",
     "wait in _fill_batch",
@@ -101,7 +101,7 @@ def test_every_fence_is_needed(tmp_path, monkeypatch, late_overlap, without):
         play()
         assert device.fences == set(FENCES)
     else:
-        with pytest.raises((AssertionError, tensorkeep.DamagedError)):
+        with pytest.raises((AssertionError, tensorkeep.CheckpointError)):
             play()
 
 

@@ -1,10 +1,11 @@
 """Copy an optimizer's tensors during the next forward and backward pass, which usually only read them.
 
 A tensor is deferred only after it was watched once, from a save until its optimizer's next step, and kept its bytes.
-From then on its version counter tells whether a copy can be trusted.
+From then on, version counters and a few samples of the bytes tell whether a copy can be trusted.
 """
 
 import functools
+import operator
 import os
 import threading
 import time
@@ -24,6 +25,7 @@ Slot = tuple[torch.Tensor, object]
 """A parameter, and the key of a tensor in its optimizer state, or None for the parameter itself."""
 
 _LEAST_PATIENCE = 1.0
+_SAMPLED_TENSORS, _SAMPLE_BYTES = 16, 1024
 
 
 class Candidate(NamedTuple):
@@ -50,6 +52,9 @@ class DeferredCopy:
 
     def __init__(self, copies: list[Copy], candidates: list[Candidate]) -> None:
         self._copies, self._candidates = copies, candidates
+        # A captured graph that takes over after some ordinary steps moves no counter.
+        sampled = candidates[:: 1 + len(candidates) // _SAMPLED_TENSORS]
+        self._samples = [(candidate, _sample(candidate)) for candidate in sampled]
         self._process, self._lock = os.getpid(), threading.Lock()
         self._is_settled = threading.Event()
         self.changed: list[Candidate] = []
@@ -71,7 +76,10 @@ class DeferredCopy:
         self._copy(threads=min(CORES, 8))
         with self._lock:
             self.changed += [candidate for candidate in self._candidates if candidate.has_changed]
-            self._candidates = []
+            samples = [] if self.changed else self._samples  # A tensor that has changed may have lost its memory.
+            _follow_caller(candidate for candidate, _ in samples)
+            self.changed += [candidate for candidate, before in samples if _sample(candidate) != before]
+            self._candidates, self._samples = [], []
             self._is_settled.set()
 
     def _copy(self, threads: int) -> None:
@@ -109,7 +117,9 @@ class Overlap:
         if deferred is None:
             return False
         deferred.settle()
-        self._is_steady |= {candidate.slot: False for candidate in deferred.changed}
+        if deferred.changed:  # The training has changed its ways, so the others are watched again.
+            unsteady = [slot for slot, is_steady in self._is_steady.items() if not is_steady]
+            self._is_steady = dict.fromkeys([*unsteady, *(candidate.slot for candidate in deferred.changed)], False)
         return bool(deferred.changed)
 
     def forget_snapshot(self) -> None:
@@ -127,8 +137,7 @@ class Overlap:
 
     def _judge(self, watched: list[tuple[Candidate, Payload]]) -> None:
         """The bytes are compared as well, which shows the writes that no counter sees."""
-        for device in {devices.device_of(_local(candidate.tensor)) for candidate, _ in watched}:
-            device.follow_caller()
+        _follow_caller(candidate for candidate, _ in watched)
         for (candidate, _), verdict in zip(watched, in_parallel(_is_unchanged, watched, min(CORES, 8)), strict=True):
             self._is_steady[candidate.slot] = verdict
 
@@ -146,7 +155,7 @@ def tensors_of(optimizers: Iterable[torch.optim.Optimizer]) -> dict[Slot, torch.
     found: dict[Slot, Any] = {}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            for parameter in group["params"]:
+            for parameter in filter(operator.attrgetter("requires_grad"), group["params"]):
                 found[parameter, None] = parameter
                 state = optimizer.state.get(parameter)
                 if isinstance(state, Mapping):
@@ -163,6 +172,17 @@ def _hook_into_optimizers() -> None:
             overlap.before_step(optimizer)
 
     register_optimizer_step_pre_hook(torch.compiler.disable(before_step))
+
+
+def _follow_caller(candidates: Iterable[Candidate]) -> None:
+    for device in {devices.device_of(_local(candidate.tensor)) for candidate in candidates}:
+        device.follow_caller()
+
+
+def _sample(candidate: Candidate) -> bytes:
+    data = candidate.payload.data
+    middle = len(data) // 2 // _SAMPLE_BYTES * _SAMPLE_BYTES
+    return bytes(data[middle : middle + _SAMPLE_BYTES])
 
 
 def _is_unchanged(watched: tuple[Candidate, Payload]) -> bool:
