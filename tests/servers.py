@@ -71,11 +71,20 @@ class Minio:
 class Proxy(http.server.ThreadingHTTPServer):
     """`fault(method, path)` may answer "503", "reset", "stall", "lose reply", "expired" or "ignore condition"."""
 
+    request_queue_size = 64
+
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.upstream, self.fault, self.uploaded = upstream, lambda method, path: None, 0
+        self.downloaded, self.bytes_per_second, self._line = 0, None, threading.Lock()
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def take_the_line(self, nbytes):
+        """All requests share one line, if its speed is set."""
+        if self.bytes_per_second:
+            with self._line:
+                time.sleep(nbytes / self.bytes_per_second)
 
     def stop(self):
         self.closing.set()
@@ -101,6 +110,8 @@ class _Relay(http.server.BaseHTTPRequestHandler):
                 connection.request(self.command, self.path, body, dict(self.headers))
                 response = connection.getresponse()
                 content = response.read()
+            self.server.downloaded += len(content)
+            self.server.take_the_line(len(body) + len(content))
             if fault is None:
                 self.answer(response.status, [h for h in response.getheaders() if h[0] != "Transfer-Encoding"], content)
 

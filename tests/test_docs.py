@@ -136,6 +136,7 @@ batch = next(iter(loader))
 """,
     "remote.md": "",
     "gpus.md": "",
+    "samplers.md": "",
     "accelerate.md": "",
     "lightning.md": """
 def _module():

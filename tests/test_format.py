@@ -1,10 +1,14 @@
+import itertools
 import json
 import shutil
 import struct
 
+import numpy as np
 import pytest
 import torch
 import xxhash
+import zstandard
+from fixtures import write_deltas
 from fixtures.write_format_1 import FOLDER, GRID, train_step, trainer, values
 from support import ROOT, assert_same, cli, noise
 
@@ -41,6 +45,15 @@ def test_format_1_resumes_and_goes_on(folder):
     assert_same(tensorkeep.load(folder)["model"], unbroken[0].state_dict())
 
 
+def test_stored_deltas_open_and_their_chain_goes_on(folder):
+    shutil.copytree(write_deltas.FOLDER, folder)
+    with tensorkeep.Run(folder, delta="model") as run:
+        run.save(5, state={"model": write_deltas.weights(5)})
+    for step in (3, 4, 5):
+        assert_same(tensorkeep.load(f"{folder}@{step}")["model"], write_deltas.weights(step))
+    assert json.loads((folder / "checkpoints/00000005.json").read_text())["chain"]["length"] == 4
+
+
 def test_the_record_in_the_docs_is_the_real_one():
     shown = (ROOT / "docs/format.md").read_text().split("```json")[1].split("```")[0]
     assert json.loads(shown) == json.loads((FOLDER / "run/checkpoints/00000001.json").read_text())
@@ -61,6 +74,25 @@ def checked(data, expected):
     return data
 
 
+def planes_by_the_docs(stored):
+    size, width = struct.unpack_from("<IB", stored)
+    planes, rest = [], stored[5 + 4 * width :]
+    for length in struct.unpack_from(f"<{width}I", stored, 5):
+        planes.append(rest[:length] if length == size // width else zstandard.decompress(rest[:length]))
+        rest = rest[length:]
+    return bytes(byte for element in zip(*planes, strict=True) for byte in element)
+
+
+def delta_by_the_docs(stored, base):
+    size, width, gaps = struct.unpack_from("<IBI", stored)
+    data, count = zstandard.decompress(stored[9:]), gaps or size // width
+    elements = np.frombuffer(base, f"<u{width}").tolist()
+    for number, position in enumerate(itertools.accumulate(data[:gaps]) if gaps else range(count)):
+        z = int.from_bytes(data[gaps + number :: count], "little")
+        elements[position] = (elements[position] + (z // 2 if z % 2 == 0 else -(z + 1) // 2)) % 256**width
+    return np.array(elements, f"<u{width}").tobytes()
+
+
 def read_by_the_docs(run, number):
     """Dicts and lists of tensors, saved by one process, read with nothing but docs/format.md."""
     sealed = (run / f"checkpoints/{number:08d}.json").read_bytes()
@@ -73,15 +105,24 @@ def read_by_the_docs(run, number):
     starts = struct.iter_unpack("<II", table[trees : trees + starts_length])
     rows = list(struct.iter_unpack("<16sIQIB", table[trees + starts_length :]))
 
-    def block(block_hash, file_id, at, length, codec):
+    deltas = [row for row, (*_, codec) in enumerate(rows) if codec == 2]
+    base_of = dict(zip(deltas, range(len(rows) - len(deltas), len(rows)), strict=True))
+
+    def block(row):
+        block_hash, file_id, at, length, codec = rows[row]
         file = record["files"][file_id]
-        return checked((run / "data" / file["name"]).read_bytes()[file["header"] + at :][:length], block_hash.hex())
+        stored = (run / "data" / file["name"]).read_bytes()[file["header"] + at :][:length]
+        if codec == 1:
+            stored = planes_by_the_docs(stored)
+        elif codec == 2:
+            stored = delta_by_the_docs(stored, block(base_of[row]))
+        return checked(stored, block_hash.hex())
 
     def value(node):
         match node:
             case ["array", dtype, shape, nbytes, *_]:
                 _, row = next(starts)
-                data = b"".join(block(*entry) for entry in rows[row : row + -(-nbytes // 2**20)])
+                data = b"".join(map(block, range(row, row + -(-nbytes // 2**20))))
                 return torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).view(shape)
             case ["entries", _, keys, items, *_]:
                 return dict(zip([value(key) for key in keys], [value(item) for item in items], strict=True))
@@ -99,3 +140,4 @@ def test_the_docs_are_enough_to_write_a_reader(folder):
         run.save(2, state=state)
     stored = read_by_the_docs(folder, 2)
     assert_same({part: stored[part] for part in state}, state)
+    assert_same(read_by_the_docs(write_deltas.FOLDER, 4)["model"], write_deltas.weights(4))

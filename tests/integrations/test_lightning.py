@@ -83,7 +83,7 @@ def test_overlap_defers_all_but_the_first_save_and_the_last(tmp_path, late_overl
     for name, overlap in (("plain", False), ("overlapped", True)):
         lightning.seed_everything(0)
         callbacks = [ModelCheckpoint(tmp_path / name, every_n_train_steps=2)]
-        plugins = [TensorkeepCheckpointIO(keep_last=9, overlap=overlap)]
+        plugins = [TensorkeepCheckpointIO(keep_last=9, overlap=overlap, delta=["state_dict"] * overlap)]
         lightning.Trainer(max_steps=8, plugins=plugins, callbacks=callbacks, **QUIET).fit(example()["Regression"]())
     assert len(late_overlap) == 2
     for step in (2, 4, 6, 8):

@@ -149,8 +149,10 @@ def test_a_folder_is_complete_before_anything_reads_it(folder):
     assert ["trainer_state.json" in names for names in pushed] == [True] * 4
 
 
-@pytest.mark.parametrize(("options", "deferred"), [({"overlap": True}, 2), ({"max_memory": "10kB"}, 0)])
-def test_overlap_and_a_memory_limit_change_nothing_that_is_saved(tmp_path, late_overlap, options, deferred):
+@pytest.mark.parametrize(
+    ("options", "deferred"), [({"overlap": True}, 2), ({"max_memory": "10kB"}, 0), ({"delta": "model"}, 0)]
+)
+def test_overlap_a_memory_limit_and_deltas_change_nothing_that_is_saved(tmp_path, late_overlap, options, deferred):
     trained(plain(Trainer, tmp_path / "plain"))
     trained(plain(with_tensorkeep(transformers.Trainer, **options), tmp_path / "other"))
     assert len(late_overlap) == deferred

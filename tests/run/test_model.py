@@ -22,6 +22,7 @@ import tensorkeep
 FROZEN = torch.arange(10_000.0)
 PICK = st.integers(0, 1000)
 SCORE = st.integers(0, 30)
+MODEL_OR_NONE = st.sampled_from([None, "model"])
 OPERATIONS = 50
 
 
@@ -36,6 +37,11 @@ class Save:
     may_be_gone: bool = False
     """At some time no rule kept it."""
     may_be_thinned: bool = False
+
+
+def drifted(serial):
+    """It differs a little from one save to the next."""
+    return torch.where(serial == FROZEN, 0, FROZEN.sqrt())
 
 
 def ancestors(save):
@@ -115,8 +121,10 @@ class Training(RuleBasedStateMachine):
 
     def open(self, at=None):
         self.model, self.optimizer = {"frozen": FROZEN * 0, "serial": torch.zeros(1)}, {"moments": torch.zeros(100)}
+        self.model["drifting"] = FROZEN * 0
         self.run = tensorkeep.Run(
             self.folder,
+            delta=self.delta,
             mirror=self.mirror,
             best="loss:min",
             keep_last=self.keep_last,
@@ -157,6 +165,7 @@ class Training(RuleBasedStateMachine):
             assert set(checkpoint.pins) == save.pins, place.name
             loaded = tensorkeep.load(checkpoint)
             assert loaded["model"]["serial"] == serial and torch.equal(loaded["model"]["frozen"], FROZEN)
+            assert torch.equal(loaded["model"]["drifting"], drifted(serial))
             assert "optimizer" in loaded or save.may_be_thinned
 
     @invariant()
@@ -169,9 +178,9 @@ class Training(RuleBasedStateMachine):
 
     # The operations
 
-    @initialize(keep_last=st.integers(1, 3), thin_to=st.sampled_from([None, "model"]))
-    def begin(self, keep_last, thin_to):
-        self.keep_last, self.thin_to = keep_last, thin_to
+    @initialize(keep_last=st.integers(1, 3), thin_to=MODEL_OR_NONE, delta=MODEL_OR_NONE)
+    def begin(self, keep_last, thin_to, delta):
+        self.keep_last, self.thin_to, self.delta = keep_last, thin_to, delta
         self.open()
         self.save([None])
 
@@ -182,6 +191,7 @@ class Training(RuleBasedStateMachine):
                 self.before_break, self.is_break = [self.living[-1], self.best()], False
             save = Save(len(self.saves), self.head.step + 1 if self.head else 1, self.head, score)
             self.model["serial"].fill_(save.serial)
+            self.model["drifting"].copy_(drifted(save.serial))
             self.optimizer["moments"].fill_(save.serial)
             self.run.save(save.step, metrics={"serial": save.serial} | ({} if score is None else {"loss": score}))
             self.saves.append(save)
@@ -264,7 +274,8 @@ class Training(RuleBasedStateMachine):
         if kind == "index":
             path = self.folder / "data" / record["index"]["name"]
         elif kind == "data":
-            path = self.folder / "data" / record["files"][record["parts"]["model"]["files"][0]]["name"]
+            files = record["parts"]["model"]["files"]
+            path = self.folder / "data" / record["files"][files[number % len(files)]]["name"]
         if lose:
             path.unlink()
         else:

@@ -1,7 +1,6 @@
 """`overlap=True` never commits a mixture of two steps."""
 
 import copy
-import time
 import warnings
 
 import pytest
@@ -111,10 +110,10 @@ def test_it_works_with_a_memory_limit(tmp_path, late_overlap):
 
 
 def is_deferred(folder, run, weight, save):
-    """A write through `.data` moves no counter, so it gets into a checkpoint whose copy comes later."""
+    """A small write through `.data` goes unseen, so it gets into a checkpoint whose copy comes later."""
     before = weight.detach().clone()
     save()
-    weight.data.add_(1)
+    weight.data[0].add_(1)
     run.wait()
     return not torch.equal(tensorkeep.load(folder)["model"]["0.weight"], before)
 
@@ -174,6 +173,43 @@ def test_a_spoiled_save_is_dropped_and_the_next_step_is_saved_instead(folder, la
         assert_same(tensorkeep.load(f"{folder}@{number}")["model"], expected[number])
 
 
+def test_a_graph_that_takes_over_after_a_warm_up_is_noticed(folder, late_overlap):
+    (parts, replay), expected = like_a_captured_graph(), {}
+    with warnings.catch_warnings(record=True) as caught, tensorkeep.Run(folder, save_every=1, overlap=True) as run:
+        warnings.simplefilter("always")
+        run.track(**parts)
+        for number in run.steps(7):
+            parts["optimizer"].step() if number < 3 else replay()
+            expected[number] = copy.deepcopy(parts["model"].state_dict())
+    assert len(caught) == 1
+    assert steps_of(folder) == [1, 3, 4, 5, 6, 7]
+    for number in steps_of(folder):
+        assert_same(tensorkeep.load(f"{folder}@{number}")["model"], expected[number])
+
+
+def test_a_spoiled_save_that_a_late_score_makes_the_best_raises(folder, late_overlap):
+    parts, step = plain()
+    with tensorkeep.Run(folder, overlap=True, best="loss:min") as run:
+        run.track(**parts)
+        for number in (1, 2):
+            step()
+            run.save(number)
+        parts["model"].load_state_dict(parts["model"].state_dict() | {"0.bias": torch.ones(30_000)})
+        run.log(2, loss=0.1)
+        with pytest.warns(tensorkeep.StateWarning), pytest.raises(tensorkeep.CheckpointError, match="step 2"):
+            run.save(3)
+
+
+def test_frozen_weights_that_an_optimizer_has_are_not_deferred(folder, late_overlap):
+    parts, step = plain()
+    frozen = parts["model"][0].weight.requires_grad_(False)
+    with tensorkeep.Run(folder, overlap=True) as run:
+        run.track(**parts)
+        run.save(1)
+        step()
+        assert not is_deferred(folder, run, frozen, lambda: run.save(2))
+
+
 def test_a_spoiled_save_that_nothing_replaces_raises(folder, late_overlap):
     parts, step = plain()
     run = tensorkeep.Run(folder, overlap=True)
@@ -203,18 +239,14 @@ def test_a_load_waits_for_the_copy(folder, late_overlap, load):
     assert_same(tensorkeep.load(f"{folder}@2")["model"], expected)
 
 
-@pytest.mark.parametrize("read", [tensorkeep.load, lambda folder: tensorkeep.Run(folder).latest])
-def test_a_save_ends_although_no_step_follows(folder, read):
+def test_a_save_ends_although_no_step_follows(folder):
     parts, step = plain()
     with tensorkeep.Run(folder, overlap=True) as run:
         run.track(**parts)
         for number in (1, 2):
             step()
             run.save(number)
-        read(folder)
-        deadline = time.monotonic() + 60
-        while steps_of(folder) != [1, 2]:
-            assert time.monotonic() < deadline
+        assert steps_of(folder) == [1, 2]
 
 
 def test_a_script_that_ends_without_close_finishes_its_overlapped_save(folder):

@@ -34,7 +34,7 @@ class Accident(World):
         return self.operations
 
     def fill_run_and_mirror(self):
-        writer, copier = Writer(self.run), Copier(Writer(self.mirror), link=False)
+        writer, copier = Writer(self.run, delta=self.delta), Copier(Writer(self.mirror), link=False)
         for _ in range(self.chance.randint(3, 6)):
             self.save(writer)
             catalog = writer.committer.catalog

@@ -72,7 +72,7 @@ class SimulatedFolder:
         self._name(name, inode := Inode())
         data = b"".join(chunks())
         self.disk.pause()
-        inode.data = data
+        inode.data = head() + data[len(head()) :] if head else data
         self._sync_file(name, inode)
 
     def publish(self, name, data, temporary):

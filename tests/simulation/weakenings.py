@@ -9,10 +9,14 @@ import dataclasses
 from unittest import mock
 
 import greenlet
+import msgspec
+from simulation import accidents
 from simulation.disk import SimulatedFolder
 from simulation.wire import SimulatedChannel
 
 from tensorkeep.catalog import commit, lost, retention, sweep
+from tensorkeep.format.record import Part
+from tensorkeep.writing import phases
 from tensorkeep.writing.phases import Contribution
 from tensorkeep.writing.writer import Writer
 
@@ -89,10 +93,10 @@ def not_waiting_to_commit(receive, channel, rank):
     return message
 
 
-def without_its_folder_sync(put, storage, name, chunks, overwrite):
-    forgetful = copy.copy(storage)
-    forgetful.sync = lambda folder: None
-    put(forgetful, name, chunks, overwrite=overwrite)
+def without_folder_syncs(repair_run, run, copies):
+    run.storage = copy.copy(run.storage)
+    run.storage.sync = lambda folder: None
+    return repair_run(run, copies)
 
 
 def in_place(put, storage, name, chunks, overwrite):
@@ -102,8 +106,14 @@ def in_place(put, storage, name, chunks, overwrite):
     storage.sync(name.partition("/")[0])
 
 
-def remembering_older_blocks(remember, writer, record, blocks):
-    remember(writer, record, writer.last_written.by_hash | blocks)
+def remembering_older_blocks(remember, writer, record, blocks, *others):
+    remember(writer, record, [*writer.last_written.by_hash.values(), *blocks], *others)
+
+
+def naming_only_own_files(finish, *arguments):
+    record = finish(*arguments)
+    parts = {name: Part(part.nbytes, part.files[-1:]) for name, part in record.parts.items()}
+    return msgspec.structs.replace(record, parts=parts) if record.uses("delta") else record
 
 
 PRUNERS = ("writer", "pruner", "copier")
@@ -121,7 +131,7 @@ WEAKENINGS = {
     "no sync of the record that a writer goes on from": without_syncs(
         "checkpoints", lambda sync: sync.after == "names data"
     ),
-    "no sync after a repair": around(SimulatedFolder, "put", without_its_folder_sync),
+    "no sync after a repair": around(accidents, "repair_run", without_folder_syncs),
     "a repair writes in place": around(SimulatedFolder, "put", in_place),
     "saves go on above lost records": mock.patch.object(lost.LostRecords, "require_none_above", lambda self: None),
     "no sync of listed notes": without_syncs("notes", lambda sync: sync.after == "sync checkpoints"),
@@ -138,6 +148,7 @@ WEAKENINGS = {
     "3: a taken number counts as ours": around(SimulatedFolder, "publish", lambda real, *call: real(*call) or True),
     "3: a failed commit deletes its files": around(SimulatedFolder, "publish", deleting_after_a_failure),
     "4: borrowing from older records": around(Writer, "remember", remembering_older_blocks),
+    "4: a part does not name its chain's files": around(phases, "finish", naming_only_own_files),
     "5: the newest whole one may go": mock.patch.object(retention, "newest_resumable", lambda entries: None),
     "5: pins do not bind": mock.patch.object(retention, "is_held", lambda entry: False),
     "6: the highest record's files may go": mock.patch.object(sweep, "files_on_loan", lambda catalog: set()),

@@ -29,6 +29,7 @@ from tensorkeep.writing.team import Solo
 from tensorkeep.writing.writer import Writer
 
 ALONE = Solo()
+NOISE = random.Random(0).randbytes(300)
 POLICIES = [
     Policy(keep_last=1),
     Policy(keep_last=2),
@@ -47,6 +48,7 @@ def small_scale():
     with (
         mock.patch.multiple("tensorkeep.writing.placement", _SMALL_PART=0, _WORTH_A_FILE=0),
         mock.patch("tensorkeep.writing.phases.FILES_AT_ONCE", 1),
+        mock.patch("tensorkeep.writing.deltas.MAX_LINKS", 3),
         mock.patch("tensorkeep.transfer.files.IO_THREADS", 2),
         mock.patch("tensorkeep.blocks.fetch.Fetcher._threads", lambda *_: 1),
         mock.patch.object(names, "os"),
@@ -60,6 +62,7 @@ def content(step, rank=0):
         "base": b"base%d of %d" % (step // 5, rank),
         "model": b"model%d" % (step % 2),
         "optimizer": b"optimizer%d of %d" % (step, rank),
+        "weights": NOISE[:rank] + b"%04d" % step + NOISE[rank:],
     }
 
 
@@ -76,6 +79,7 @@ class World:
         self.disk = Disk(self.chance)
         self.run, self.mirror = (SimulatedFolder(self.disk, name) for name in ("run", "mirror"))
         self.policy = self.chance.choice(POLICIES)
+        self.delta = ["weights"] if seed % 3 == 1 else []
         self.operations = self.step = self.pruning = self.prunes_begun = 0
         self.saved, self.removed, self.pinned = [], [], []
         self.may_be_gone = set()
@@ -88,7 +92,7 @@ class World:
             chosen = [actors for actors in cast if self.chance.random() < share] or cast
             self.interleave([actor for actors in chosen for actor in actors])
             self.check()
-        self.save(writer := Writer(self.run))
+        self.save(writer := Writer(self.run, delta=self.delta))
         self.sweep_while_a_record_is_away()
         prune(catalog := writer.committer.catalog, self.policy)
         self.check()
@@ -155,12 +159,14 @@ class World:
 
     def save(self, writer, thinned=False, step=None, team=ALONE):
         step, rank = step or self.next_step(), team.rank
-        parts = {part: data for part, data in content(step, rank).items() if part == "model" or not thinned}
+        wanted = ["model"] if thinned else ["base", "model", "optimizer", *self.delta]
+        parts = {part: content(step, rank)[part] for part in wanted}
         arrays = {part: Array("uint8", (len(data),), len(data)) for part, data in parts.items()}
         draft = Draft(
             dict_node(arrays), {arrays[part]: Payload(memoryview(data), "uint8") for part, data in parts.items()}
         )
-        self.saved.append((self.run, writer.write(draft, Record(step=step, time=0, thinned=thinned), None, team)))
+        summary = Record(step=step, time=0, thinned=thinned)
+        self.saved.append((self.run, writer.write(draft, summary, None, team, room_for_bases=1000 * (step % 3))))
 
     def prune(self, catalog):
         self.pruning, self.prunes_begun = self.pruning + 1, self.prunes_begun + 1
@@ -174,7 +180,7 @@ class World:
         return [self.chance.choice(entries)] if entries else []
 
     def writer(self):
-        writer = Writer(self.run)
+        writer = Writer(self.run, delta=self.delta)
         for attempt in self.attempts(4):
             with attempt:
                 self.save(writer, thinned=self.chance.random() < 0.1)
@@ -185,7 +191,7 @@ class World:
         wire, steps = Wire(self.disk), [self.next_step() for _ in range(self.chance.randint(1, 3))]
 
         def rank(number):
-            writer = Writer(SimulatedFolder(self.disk, "run", machine=number))
+            writer = Writer(SimulatedFolder(self.disk, "run", machine=number), delta=self.delta)
             try:
                 for step in steps:
                     with contextlib.suppress(CheckpointError, OSError):

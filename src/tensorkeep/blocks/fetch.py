@@ -2,34 +2,34 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
-import msgspec
-
-from tensorkeep.blocks.contents import Progress
+from tensorkeep.blocks.contents import Progress, no_progress
 from tensorkeep.blocks.damage import Damage, Fault
+from tensorkeep.blocks.decode import Stored, deliver, first_damaged
 from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_parallel
-from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
-from tensorkeep.format.seal import MAX_JSON_BYTES, digest, hexdigest
+from tensorkeep.blocks.spans import Piece, Span, Target, buffers_for, join_into_spans
+from tensorkeep.format.index import BLOCK_SIZE, Block, DataFile
+from tensorkeep.format.seal import MAX_JSON_BYTES, hexdigest
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
-Target = memoryview | Callable[[memoryview], None] | None
-"""Memory of the block's size, a function that takes its bytes, or None if it is only to be checked."""
-
 _SPAN = 16 * BLOCK_SIZE  # This is long enough for the kernel to read ahead, and for a request to be worth making.
-_GAP = 1 << 14  # Reading so many bytes that nobody wants is cheaper than another request.
+_PORTION = 4 * BLOCK_SIZE
+_CHAINS_AT_ONCE = 32 * BLOCK_SIZE
 _TINY = 1 << 15
 
+_Take = Callable[[Block, memoryview, Target], bool]
+"""Deals with a block's stored bytes. Returns False if they are damaged."""
 
-class _Span(msgspec.Struct):
-    """Blocks that one read fetches."""
 
-    file: DataFile
-    start: int
-    stop: int
-    pieces: list[tuple[Block, Target]]
+class Replay(NamedTuple):
+    """The links that lead to a block: its whole chain, or those that the target's memory lacks."""
+
+    links: list[Block]
+    target: Target
 
 
 class Fetcher:
@@ -41,27 +41,51 @@ class Fetcher:
         self.verified: set[Block] = set()
         self._checked_files: dict[DataFile, Damage | None] = {}
 
-    def fetch(self, pieces: Iterable[tuple[Block, Target]], progress: Progress | None = None) -> dict[Block, Damage]:
-        """Returns the blocks that are damaged. Any other failure raises."""
-        by_file: dict[DataFile, list[tuple[Block, Target]]] = defaultdict(list)
+    def fetch(self, pieces: Iterable[Piece], progress: Progress | None = None) -> dict[Block, Damage]:
+        """Returns the blocks that are damaged, or whose base is. Any other failure raises."""
+        in_full, chains = [], []
         for piece in pieces:
-            by_file[piece[0].file].append(piece)
-        damaged: dict[Block, Damage] = {}
-        spans = []
-        with attempting(f"read {self.storage.location}"):
-            findings = in_parallel(self.file_damage, list(by_file), IO_THREADS if self.storage.remote else 1)
-            for file, damage in zip(by_file, findings, strict=True):
-                if damage:
-                    damaged.update((block, damage) for block, _ in by_file[file])
-                else:
-                    spans += _spans(sorted(by_file[file], key=lambda piece: piece[0].offset), _SPAN)
-            for found in in_parallel(partial(self._read, progress), spans, self._threads(spans)):
-                damaged.update(found)
-        return damaged
+            if piece[0].base is None:
+                in_full.append(piece)
+            else:
+                chains.append(Replay(piece[0].chain(), piece[1]))
+        progress = progress or no_progress
+        return self._read_pieces(in_full, self._deliver, progress) | self.replay(chains, progress=progress)
 
     def check(self, blocks: Iterable[Block], progress: Progress | None = None) -> dict[Block, Damage]:
         """Read those of the blocks that are not verified yet, and return the damaged ones."""
-        return self.fetch(((block, None) for block in blocks if block not in self.verified), progress)
+        unread = set(blocks) - self.verified
+        damaged: dict[Block, Damage] = {}
+        while unread:  # Reading the end of a chain settles all its links, unless a file is missing.
+            ends = unread - {block.base for block in unread}
+            damaged |= self.fetch(((block, None) for block in ends), progress)
+            unread = unread - ends - self.verified - damaged.keys()
+        return damaged
+
+    def replay(
+        self, replays: Sequence[Replay], downloaded: Stored | None = None, progress: Progress = no_progress
+    ) -> dict[Block, Damage]:
+        """As `fetch`. The links in `downloaded` are not read again."""
+        damaged: dict[Block, Damage] = {}
+        downloaded = downloaded or {}
+        for group in _in_groups(replays):
+            links = {link for replay in group for link in replay.links}
+            stored, unreadable = self.download(link for link in links if link not in downloaded)
+            stored |= {link: downloaded[link] for link in links if link in downloaded}
+            progress(sum(link.length for link in links - self.verified))
+            for found in in_parallel(partial(self._play, stored, unreadable), group, min(CORES, IO_THREADS)):
+                damaged |= found
+        return damaged
+
+    def download(self, blocks: Iterable[Block]) -> tuple[dict[Block, memoryview], dict[Block, Damage]]:
+        """The bytes as they are stored, unchecked, and the blocks that cannot be read."""
+        stored: dict[Block, memoryview] = {}
+
+        def keep(block: Block, data: memoryview, _: Target) -> bool:
+            stored[block] = data
+            return True
+
+        return stored, self._read_pieces([(block, None) for block in blocks], keep, no_progress)
 
     def file_damage(self, file: DataFile) -> Damage | None:
         """Checks the file's size and header, and none of its blocks."""
@@ -73,7 +97,41 @@ class Fetcher:
         """For a header that the caller has just checked itself."""
         self._checked_files[file] = None
 
-    def _threads(self, spans: list[_Span]) -> int:
+    def _deliver(self, block: Block, stored: memoryview, target: Target) -> bool:
+        is_sound = deliver((block,), {block: stored}, target)
+        if is_sound:
+            self.verified.add(block)
+        return is_sound
+
+    def _play(self, stored: Stored, unreadable: dict[Block, Damage], replay: Replay) -> dict[Block, Damage]:
+        links = replay.links
+        for at, link in enumerate(links):
+            if link in unreadable:
+                return dict.fromkeys(links[at:], unreadable[link])
+        if links[0].base:  # Only the whole chain can tell a damaged link from memory that has changed meanwhile.
+            return {} if deliver(links, stored, replay.target) else self.fetch([(links[-1], replay.target)])
+        sound = len(links) if deliver(links, stored, replay.target) else first_damaged(links, stored)
+        self.verified.update(links[:sound])
+        return {link: self._bad_content(links[sound]) for link in links[sound:]}
+
+    def _read_pieces(self, pieces: list[Piece], take: _Take, progress: Progress) -> dict[Block, Damage]:
+        by_file: dict[DataFile, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            by_file[piece[0].file].append(piece)
+        damaged: dict[Block, Damage] = {}
+        spans = []
+        with attempting(f"read {self.storage.location}"):
+            findings = in_parallel(self.file_damage, list(by_file), IO_THREADS if self.storage.remote else 1)
+            for file, damage in zip(by_file, findings, strict=True):
+                if damage:
+                    damaged.update((block, damage) for block, _ in by_file[file])
+                else:
+                    spans += join_into_spans(sorted(by_file[file], key=lambda piece: piece[0].offset), _SPAN)
+            for found in in_parallel(partial(self._read, take, progress), spans, self._threads(spans)):
+                damaged.update(found)
+        return damaged
+
+    def _threads(self, spans: list[Span]) -> int:
         if self.storage.remote:
             return IO_THREADS
         # The time for tiny blocks goes to the interpreter, and more threads would only fight for it.
@@ -97,18 +155,17 @@ class Fetcher:
             return self._unreadable(name, error)
         return Damage(Fault.BAD_HEADER, name, f"the header of {name} does not match its hash")
 
-    def _read(self, progress: Progress | None, span: _Span) -> dict[Block, Damage]:
-        """A disk is read a block at a time, so that each is hashed while it is still in the processor's cache."""
+    def _read(self, take: _Take, progress: Progress, span: Span) -> dict[Block, Damage]:
+        """A disk is read in portions, so that each is hashed while it is still in the processor's cache."""
         damaged: dict[Block, Damage] = {}
-        for portion in [span] if self.storage.remote else _spans(span.pieces, BLOCK_SIZE):
-            damaged |= self._read_at_once(portion)
-        if progress:
-            progress(sum(block.length for block, _ in span.pieces))
+        for portion in [span] if self.storage.remote else join_into_spans(span.pieces, _PORTION):
+            damaged |= self._read_at_once(take, portion)
+        progress(sum(block.length for block, _ in span.pieces))
         return damaged
 
-    def _read_at_once(self, span: _Span) -> dict[Block, Damage]:
+    def _read_at_once(self, take: _Take, span: Span) -> dict[Block, Damage]:
         name = self._folder + span.file.name
-        buffers, stored_bytes = _buffers_for(span)
+        buffers, stored_bytes = buffers_for(span)
         try:
             self.storage.read_into(name, span.file.header + span.start, buffers)
         except (FileNotFoundError, EOFError):
@@ -116,13 +173,14 @@ class Fetcher:
             return {block: missing for block, _ in span.pieces}
         except OSError as error:
             return dict.fromkeys([block for block, _ in span.pieces], self._unreadable(name, error))
-        damaged = {}
-        for (block, target), stored in zip(span.pieces, stored_bytes, strict=True):
-            if _deliver(block, stored, target):
-                self.verified.add(block)
-            else:
-                damaged[block] = Damage(Fault.BAD_CONTENT, name, f"a block in {name} does not match its hash", block)
-        return damaged
+        pieces = zip(span.pieces, stored_bytes, strict=True)
+        return {
+            block: self._bad_content(block) for (block, target), stored in pieces if not take(block, stored, target)
+        }
+
+    def _bad_content(self, block: Block) -> Damage:
+        name = self._folder + block.file.name
+        return Damage(Fault.BAD_CONTENT, name, f"a block in {name} does not match its hash", block)
 
     def _unreadable(self, name: str, error: OSError) -> Damage:
         if not (self._unreadable_is_damage and error.errno == errno.EIO):
@@ -130,62 +188,15 @@ class Fetcher:
         return Damage(Fault.UNREADABLE, name, f"{name} cannot be read: {error.strerror}")
 
 
-def _spans(pieces: list[tuple[Block, Target]], longest: int) -> list[_Span]:
-    """Join the blocks of one file that lie close together. They are given in order."""
-    spans: list[_Span] = []
-    span = None
-    for piece in pieces:
-        block = piece[0]
-        stop = block.offset + block.length
-        if span and (stop == span.stop or (0 <= block.offset - span.stop <= _GAP and stop - span.start <= longest)):
-            span.pieces.append(piece)
-            span.stop = stop
-        else:
-            span = _Span(block.file, block.offset, stop, [piece])
-            spans.append(span)
-    return spans
-
-
-def _buffers_for(span: _Span) -> tuple[list[memoryview], list[memoryview]]:
-    """The buffers that take the span's bytes in order, and for each piece the buffer that takes its block."""
-    buffers: list[memoryview] = []
-    by_piece: list[memoryview] = []
-    end = span.start
-    for block, target in span.pieces:
-        if block.offset > end:
-            buffers.append(memoryview(bytearray(block.offset - end)))
-        if block.offset >= end:  # Otherwise this is the block before, wanted a second time.
-            if isinstance(target, memoryview) and len(target) == block.length and block.codec == RAW:
-                buffers.append(target)
-            else:
-                buffers.append(memoryview(bytearray(block.length)))
-            end = block.offset + block.length
-        by_piece.append(buffers[-1])
-    return buffers, by_piece
-
-
-def _deliver(block: Block, stored: memoryview, target: Target) -> bool:
-    """Give the block's bytes to its target. Returns False if they are damaged."""
-    if isinstance(target, memoryview):
-        data = decoded(block, stored, target)
-        if data is None or len(target) != len(data):
-            return False
-        if target is not data:
-            target[:] = data
-        return True
-    data = decoded(block, stored)
-    if data is not None and target is not None:
-        target(data)
-    return data is not None
-
-
-def decoded(block: Block, stored: memoryview, memory: memoryview | None = None) -> memoryview | None:
-    """The block's bytes, or None if what is stored does not match its hash. They may be put into `memory`."""
-    data = stored if block.codec == RAW else _decompressed(block, stored, memory)
-    return data if data is not None and digest(data) == block.hash else None
-
-
-def _decompressed(block: Block, stored: memoryview, memory: memoryview | None) -> memoryview | None:
-    from tensorkeep.format.planes import decompress  # Imported late, since it brings in NumPy and zstd.
-
-    return decompress(stored, memory) if block.codec == PLANES else None
+def _in_groups(replays: Sequence[Replay]) -> Iterator[list[Replay]]:
+    """The stored bytes of a group are in memory together, so that each of its files takes few reads."""
+    group: list[Replay] = []
+    size = 0
+    for replay in replays:
+        group.append(replay)
+        size += sum(link.length for link in replay.links)
+        if size >= _CHAINS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

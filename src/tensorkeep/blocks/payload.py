@@ -42,6 +42,7 @@ class Payload(msgspec.Struct, frozen=True, eq=False, gc=False):
     known_hashes: list[bytes] | None = None
     """The block hashes of bytes that come from a checkpoint, which spare a reading."""
     is_parameter: bool = False
+    takes_deltas: bool = False
     place: Place = "host"
     is_awaited: bool = False
     """A background save's snapshot had no room for these bytes, so training waits until they are written."""

@@ -6,21 +6,22 @@ from typing import NamedTuple
 
 from tensorkeep.blocks.contents import Progress, Request, in_bytes
 from tensorkeep.blocks.damage import Damage, damage_error
-from tensorkeep.blocks.fetch import Fetcher, Target
+from tensorkeep.blocks.fetch import Fetcher
+from tensorkeep.blocks.spans import Piece
 from tensorkeep.errors import DamagedError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
-from tensorkeep.format.index import BLOCK_SIZE, Block, block_count
+from tensorkeep.format.index import BLOCK_SIZE, Block, block_count, with_bases
 from tensorkeep.format.index_view import Index
 from tensorkeep.format.tree import Array, Path, arrays, path_text
 
-_Pieces = Iterator[tuple[Block, Target]]
+_Pieces = Iterator[Piece]
 
 
 class BlockContents:
     """A checkpoint in tensorkeep's own format."""
 
-    def __init__(self, index: Index, fetcher: Fetcher) -> None:
-        self.index, self.fetcher = index, fetcher
+    def __init__(self, index: Index, fetcher: Fetcher, *, has_deltas: bool = False) -> None:
+        self.index, self.fetcher, self.has_deltas = index, fetcher, has_deltas
         self.tree, self.place = index.whole_tree, index.place
         self.paths = index.paths | arrays(self.tree) if index.root.union else index.paths
 
@@ -37,17 +38,24 @@ class BlockContents:
         return [block.hash for block in self.index.shard_blocks(array, shards[0])] if len(shards) == 1 else None
 
     def read(self, requests: Sequence[Request]) -> None:
-        damaged = self.fetcher.fetch(piece for request in requests for piece in self._pieces(request))
+        self.require_sound(requests, self.fetcher.fetch(self.pieces(requests)))
+
+    def pieces(self, requests: Sequence[Request]) -> _Pieces:
+        for request in requests:
+            yield from self._pieces(request)
+
+    def require_sound(self, requests: Sequence[Request], damaged: dict[Block, Damage]) -> None:
         if damaged:
             users = [(self.paths[request.array], [block for block, _ in self._pieces(request)]) for request in requests]
             raise damage_error(self.place, _by_tensor(users, damaged))
 
     def used_blocks(self, parts: Collection[str] | None) -> list[tuple[Path, list[Block]]]:
-        """Each tensor's blocks, for every rank."""
+        """Each tensor's blocks and their bases, for every rank."""
         used = []
         for rank in range(len(self.index.root.tables)):
             view = self.index.view(rank)
-            used += [(path, view.own_blocks(a)) for a, path in view.paths.items() if parts is None or path[0] in parts]
+            wanted = {array: path for array, path in view.paths.items() if parts is None or path[0] in parts}
+            used += [(path, with_bases(view.own_blocks(array))) for array, path in wanted.items()]
         return used
 
     def find_damage(self, parts: Collection[str] | None = None, progress: Progress | None = None) -> dict[str, Damage]:

@@ -119,11 +119,15 @@ def locate_written(name: str, header: bytes, written: Sequence[Written]) -> list
     return located
 
 
+def element_width(array: Array) -> int:
+    return array.nbytes // math.prod(array.shape)
+
+
 def compress_block(array: Array, block: memoryview) -> tuple[int, Sequence[Chunk]]:
     """The codec and the stored bytes."""
     from tensorkeep.format.planes import compress  # Imported late, since it brings in NumPy and zstd.
 
-    pieces = compress(block, array.nbytes // math.prod(array.shape))
+    pieces = compress(block, element_width(array))
     return (PLANES, pieces) if pieces else (RAW, [block])
 
 

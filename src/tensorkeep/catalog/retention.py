@@ -93,9 +93,21 @@ def _kept_whatever_the_policy(entries: Sequence[Entry]) -> dict[Entry, list[str]
     newest_finite = newest_resumable([entry for entry in entries if entry.record.finite])
     if newest_finite and newest_finite is not newest:
         reasons[newest_finite].append("last with finite parameters")
+    if newest and newest.record.chain:
+        for entry, reason in _beyond_the_chain(entries, newest).items():
+            reasons[entry].append(reason)
     for entry in from_before_break(entries):
         reasons[entry].append("from before a break")
     return reasons
+
+
+def _beyond_the_chain(entries: Sequence[Entry], newest: Entry) -> dict[Entry, str]:
+    """A damaged delta spoils all that follows it in its chain, so one checkpoint is kept that needs none of them."""
+    usable = [entry for entry in current_line(entries) if not entry.thinned and entry is not newest]
+    before = [entry for entry in usable if entry.record.chain_start != newest.record.chain_start]
+    if before:
+        return {before[-1]: "newest of the chain before"}
+    return {entry: "first of its chain" for entry in usable if entry.record.chain and not entry.record.chain.length}
 
 
 def _parts_to_drop(entry: Entry, policy: Policy) -> list[str]:

@@ -11,7 +11,7 @@ from tensorkeep.format.index import Root
 from tensorkeep.format.index_view import Index
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
-from tensorkeep.format.seal import MAX_JSON_BYTES, hexdigest, parse_json
+from tensorkeep.format.seal import DELTAS, MAX_JSON_BYTES, hexdigest, parse_json
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
@@ -56,4 +56,5 @@ def open_record(record: Record, fetcher: Fetcher, rank: int = 0, place: str | No
     if hexdigest(text) != index.hash:
         raise damaged(Fault.BAD_CONTENT, "does not match its hash")
     root = parse_json(text, Root, f"the index of {place}")
-    return BlockContents(Index(root, record.files, fetch, place, rank if rank < record.ranks else 0), fetcher)
+    view = Index(root, record.files, fetch, place, rank if rank < record.ranks else 0)
+    return BlockContents(view, fetcher, has_deltas=record.uses(DELTAS))

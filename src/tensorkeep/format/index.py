@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from tensorkeep.format.seal import COMPRESSION, hexdigest
+from tensorkeep.format.seal import COMPRESSION, DELTAS, hexdigest
 from tensorkeep.format.tree import Array, Count, Node, Path, Shape
 
 BLOCK_SIZE = 1 << 20
-RAW, PLANES = 0, 1
-_FEATURE_OF_CODEC = {PLANES: COMPRESSION}
+RAW, PLANES, DELTA = 0, 1, 2
+MAX_LINKS = 32
+"""The most deltas in one block's chain."""
+_FEATURE_OF_CODEC = {PLANES: COMPRESSION, DELTA: DELTAS}
 ROW = struct.Struct("<16sIQIB")
 START = struct.Struct("<II")
 
@@ -30,17 +32,42 @@ class DataFile(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
         return DataFile(name, self.size, self.header, self.hash)
 
 
-class Block(msgspec.Struct, frozen=True, gc=False):
+class Block(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     hash: bytes
+    """Of the decoded bytes."""
     file: DataFile
     offset: int
     """From the end of the file's header."""
     length: int
     codec: int = RAW
+    base: Block | None = None
+    """For a delta, the block that it is the difference from."""
 
-    def moved_to(self, file: DataFile) -> Block:
-        """The same block, in a link or a copy of its file."""
-        return self if file is self.file else Block(self.hash, file, self.offset, self.length, self.codec)
+    def chain(self) -> list[Block]:
+        """All that must be read to decode it: a block that is stored in full, and the deltas from there to this."""
+        links = [self]
+        while links[-1].base:
+            links.append(links[-1].base)
+        return links[::-1]
+
+
+def moved_blocks(blocks: Iterable[Block], homes: Mapping[DataFile, DataFile]) -> dict[Block, Block]:
+    """Each block as it is known in links or copies of its files. One that needs a file without a home is left out."""
+    moved: dict[Block, Block | None] = {}
+
+    def move(block: Block) -> Block | None:
+        if block not in moved:
+            home, base = homes.get(block.file), block.base and move(block.base)
+            if home is None or (block.base and not base):
+                moved[block] = None
+            elif home == block.file and base is block.base:
+                moved[block] = block
+            else:
+                moved[block] = msgspec.structs.replace(block, file=home, base=base)
+        return moved[block]
+
+    found = {block: move(block) for block in blocks}
+    return {block: new for block, new in found.items() if new}
 
 
 class Extent(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -98,6 +125,26 @@ def block_count(nbytes: int) -> int:
 
 def pack_starts(starts: Iterable[tuple[int, int]]) -> bytes:
     return b"".join([START.pack(*start) for start in starts])
+
+
+def with_bases(blocks: Iterable[Block]) -> list[Block]:
+    """The rows of a table: the blocks, and then the base of each delta among all the rows, in order."""
+    rows = list(blocks)
+    for block in rows:  # The loop also reaches the rows that it adds.
+        if block.base:
+            rows.append(block.base)
+    return rows
+
+
+def link_bases(rows: list[Block]) -> None:
+    """Give each delta its base, as `with_bases` has laid them out. Raises `ValueError` for a chain that cannot be."""
+    deltas = [position for position, block in enumerate(rows) if block.codec == DELTA]
+    links = dict.fromkeys(deltas, MAX_LINKS)
+    for position, base in zip(reversed(deltas), reversed(range(len(rows))), strict=False):
+        links[position] = links.get(base, 0) + 1
+        if links[position] > MAX_LINKS:
+            raise ValueError(f"a chain has more than {MAX_LINKS} deltas")
+        rows[position] = msgspec.structs.replace(rows[position], base=rows[base])
 
 
 def pack_rows(blocks: Iterable[Block], file_ids: Mapping[DataFile, int]) -> bytes:

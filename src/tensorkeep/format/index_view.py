@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorkeep.errors import DamagedError
 from tensorkeep.format.boxes import Box, volume, whole
-from tensorkeep.format.index import BLOCK_SIZE, ROW, START, Block, DataFile, Root, block_count, table_order
+from tensorkeep.format.index import BLOCK_SIZE, ROW, START, Block, DataFile, Root, block_count, link_bases, table_order
 from tensorkeep.format.seal import hexdigest, parse_json
 from tensorkeep.format.tree import Array, Node, arrays, dict_node, fields
 
@@ -181,7 +181,8 @@ class Index:
                 Block(block_hash, files[file_id], offset, length, codec)
                 for block_hash, file_id, offset, length, codec in ROW.iter_unpack(data[rows_at:])
             ]
-        except (struct.error, IndexError):
+            link_bases(rows)
+        except (struct.error, IndexError, ValueError):
             raise self._malformed("a block table cannot be unpacked") from None
         for block in rows:
             if not 0 < block.length <= BLOCK_SIZE or block.file.header + block.offset + block.length > block.file.size:

@@ -16,7 +16,7 @@ _SAMPLE = 4096
 _threads = threading.local()
 
 
-def _coders() -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
+def coders() -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
     if not hasattr(_threads, "coders"):
         # The smallest match finder that zstd has, which leaves little but its Huffman stage.
         parameters = zstandard.ZstdCompressionParameters(
@@ -31,18 +31,24 @@ def compress(block: memoryview, width: int) -> list[bytes | memoryview] | None:
     width = width if width in (2, 4, 8) and len(block) % width == 0 else 1
     if len(block) < 256:
         return None
-    compressor, count = _coders()[0], len(block) // width
+    compressor, count = coders()[0], len(block) // width
     planes: list[bytes | memoryview] = []
     for byte in range(width):
-        plane = np.empty(count, np.uint8)
-        # Truncating integers read from this byte on is vectorized, where a strided copy is not.
-        np.copyto(plane[:-1], np.ndarray(count - 1, f"<u{width}", block, byte), casting="unsafe")
-        plane[-1] = block[len(block) - width + byte]
+        plane = plane_of(block, width, byte)
         sample = plane[:: max(1, count // _SAMPLE)].tobytes()
         packed = compressor.compress(plane.data) if len(compressor.compress(sample)) < 0.98 * len(sample) else None
         planes.append(packed if packed is not None and len(packed) < count else plane.data)
     pieces = [_HEAD.pack(len(block), width) + struct.pack(f"<{width}I", *map(len, planes)), *planes]
     return pieces if sum(map(len, pieces)) < len(block) else None
+
+
+def plane_of(block: memoryview, width: int, byte: int) -> np.ndarray:
+    """That byte of every element."""
+    plane = np.empty(len(block) // width, np.uint8)
+    # Truncating integers read from this byte on is vectorized, where a strided copy is not.
+    np.copyto(plane[:-1], np.ndarray(len(plane) - 1, f"<u{width}", block, byte), casting="unsafe")
+    plane[-1] = block[len(block) - width + byte]
+    return plane
 
 
 def decompress(stored: memoryview, memory: memoryview | None = None) -> memoryview | None:
@@ -58,17 +64,17 @@ def decompress(stored: memoryview, memory: memoryview | None = None) -> memoryvi
             if length != count:
                 if zstandard.frame_content_size(plane) != count:
                     return None
-                plane = _coders()[1].decompress(plane)
+                plane = coders()[1].decompress(plane)
             planes.append(np.frombuffer(plane, np.uint8))
             at += length
         block = np.empty(size, np.uint8).data if memory is None else memory
-        _interleave(planes, np.frombuffer(block, f"<u{width}"))
+        interleave(planes, np.frombuffer(block, f"<u{width}"))
     except (struct.error, zstandard.ZstdError, ValueError):
         return None
     return block
 
 
-def _interleave(planes: list[np.ndarray], elements: np.ndarray) -> None:
+def interleave(planes: list[np.ndarray], elements: np.ndarray) -> None:
     """Arithmetic on whole elements is vectorized, where a strided copy is not. Eight planes take it too many passes."""
     if len(planes) in (1, 8):
         for byte, plane in enumerate(planes):
@@ -76,8 +82,8 @@ def _interleave(planes: list[np.ndarray], elements: np.ndarray) -> None:
         return
     if len(planes) == 4:
         halves = np.empty((2, len(elements)), "<u2")
-        _interleave(planes[:2], halves[0])
-        _interleave(planes[2:], halves[1])
+        interleave(planes[:2], halves[0])
+        interleave(planes[2:], halves[1])
         planes = list(halves)
     low, high = planes
     np.multiply(high, 1 << 8 * low.itemsize, out=elements, dtype=elements.dtype)

@@ -67,6 +67,15 @@ class Origin(msgspec.Struct, frozen=True):
     continues: str | None
 
 
+class Chain(msgspec.Struct, frozen=True):
+    """Consecutive saves of a run with deltas. The first has none."""
+
+    start: str
+    """The id of that save."""
+    length: int
+    """The number of saves since."""
+
+
 class Record(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     requires: list[str] = []
@@ -85,6 +94,7 @@ class Record(msgspec.Struct, kw_only=True):
     """Whether it was saved by a job that had a mirror."""
     before_break: list[str] = []
     """The ids of the latest and the best save from before the most recent break in the training."""
+    chain: Chain | None = None
     void: bool = False
     step: int
     time: float
@@ -106,6 +116,10 @@ class Record(msgspec.Struct, kw_only=True):
     @property
     def training_id(self) -> str:
         return self.training or self.save_id
+
+    @property
+    def chain_start(self) -> str:
+        return self.chain.start if self.chain else self.save_id
 
     def sizes(self, parts: Iterable[str] | None = None) -> dict[str, int]:
         """The files that these parts need, or all that the record names, with the index."""

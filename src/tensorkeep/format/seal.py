@@ -13,7 +13,8 @@ Body = TypeVar("Body")
 FORMAT = 1
 COMPRESSION = "planes"
 UNION = "union"
-FEATURES = frozenset({COMPRESSION, UNION})
+DELTAS = "delta"
+FEATURES = frozenset({COMPRESSION, UNION, DELTAS})
 MAX_JSON_BYTES = 1 << 30
 
 digest = xxhash.xxh3_128_digest

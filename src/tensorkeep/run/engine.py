@@ -298,6 +298,8 @@ class Engine:
         `overlap` defers the tensors of the `optimizers`.
         """
         check_part_names(parts)
+        if not self.state.has_saved:
+            self._check_named_parts(parts)
         team, encoder = self.ranks.training, LenientCapture()
         is_spoiled = self._snapshots.settle()
         in_flight = self._job if self.is_saving and step == self.state.saved_step and not is_spoiled else None
@@ -351,6 +353,8 @@ class Engine:
         else:
             job.is_replaceable &= not is_last
             self._recover_from_failure(job, self._wait_for_background)
+            # A late score may have made it the best, which only rank 0 knows.
+            is_last |= self.state.owes_save and not from_leader(self.ranks.training, lambda: job.is_replaceable)
         if is_last:
             self._require_no_dropped_save()
 
@@ -405,6 +409,7 @@ class Engine:
                 self._wait_for_mirror()
         finally:
             self._snapshots.release()
+            self._saver.writer.kept_bases.keep([], room=0)
             self._shared = None
             self.stop_training()
 
@@ -546,9 +551,8 @@ class Engine:
         names = [*parts, *(extra if isinstance(extra, Mapping) else ())]
         if state.resumed_parts or not state.has_saved:  # The ranks may track different parts.
             names = agree(self.ranks.training, names, lambda lists: list(dict.fromkeys(itertools.chain(*lists))))
-        unknown = [name for name in state.policy.thin_to or () if name not in names]
-        if unknown and not state.has_saved:
-            raise ValueError(f"thin_to names {choices(unknown)}, but the parts are {choices(names)}.")
+        if not state.has_saved:
+            self._check_named_parts(names)
         resumed, state.resumed_parts = state.resumed_parts, {}
         if state.resumed_from:
             source = state.resumed_from.source
@@ -558,6 +562,12 @@ class Engine:
         if parts and state.parent and is_first:
             warnings += missing_resume(place, state.parent.step)
         self.note_break(warnings)
+
+    def _check_named_parts(self, parts: Collection[str]) -> None:
+        for option, named in (("thin_to", self.state.policy.thin_to or ()), ("delta", self.options.delta)):
+            unknown = [name for name in named if name not in parts]
+            if unknown:
+                raise ValueError(f"{option} names {choices(unknown)}, but the parts are {choices(parts)}.")
 
     def _must_hold(self, step: int) -> bool:
         """Whether a periodic save is a milestone, follows a break, or stands in for one that was dropped."""
@@ -613,9 +623,11 @@ class Engine:
             logger.warning("The save of step %d to %s failed. %s. The cause: %s", step, place, message, failure)
 
     def _finish_background(self) -> None:
-        self._job = None
+        job, self._job = self._job, None
         with self._noting_failure():
             self._wait_for_background()
+        if job and not job.is_replaceable:
+            self._require_no_dropped_save()
 
     def _wait_for_background(self) -> None:
         self._snapshots.settle()
@@ -636,8 +648,8 @@ class Engine:
         dropped, self.state.dropped_step = self.state.dropped_step, None
         if dropped is not None:
             raise CheckpointError(
-                f"The save of step {dropped} to {self.storage.location} was dropped, and none has replaced it. "
-                "Make the last save with block=True."
+                f"The save of step {dropped} to {self.storage.location} was dropped, and no later one can stand in for "
+                "it. Call wait() before code that changes the weights between a save and the optimizer's next step."
             )
 
     def _note_unsaved(self) -> None:

@@ -20,6 +20,8 @@ from tensorkeep.values.sizes import byte_count
 
 __all__ = ["DEFAULT_SIGNALS", "Options"]
 
+_MAX_DELTA_PARTS = 32
+
 
 @dataclass(frozen=True)
 class Options:
@@ -35,6 +37,7 @@ class Options:
     retry_for: float | None
     overlap: bool
     max_memory: int | None
+    delta: tuple[str, ...]
     at_most: int | None = None
     """For a framework whose limit counts the best checkpoint too."""
     config_may_change: bool = False
@@ -64,6 +67,7 @@ class Options:
         retry_for: Duration | None = None,
         overlap: bool = False,
         max_memory: int | str | None = None,
+        delta: str | Iterable[str] | None = (),
     ) -> Options:
         """The arguments are those of `Run`, except that no signal is handled by default."""
         thin_parts = None if thin_to is None else tuple(listed(thin_to))
@@ -82,7 +86,19 @@ class Options:
             retry_for=None if retry_for is None else seconds_of(retry_for, "retry_for"),
             overlap=overlap,
             max_memory=None if max_memory is None else byte_count(max_memory, "size for max_memory"),
+            delta=_delta_parts(delta),
         )
+
+
+def _delta_parts(delta: str | Iterable[str] | None) -> tuple[str, ...]:
+    if isinstance(delta, bool):
+        raise TypeError(f"delta={delta} must name the parts to store as differences, as in delta='model'.")
+    names = tuple(listed(delta or ()))
+    if len(names) > _MAX_DELTA_PARTS:
+        raise ValueError(
+            f"delta names {len(names)} parts, and the limit is {_MAX_DELTA_PARTS}. Track them in one dict."
+        )
+    return names
 
 
 def _absolute(source: Source | None) -> Source | None:

@@ -82,6 +82,7 @@ class Run:
         retry_for: Duration | None = None,
         overlap: bool = False,
         max_memory: int | str | None = None,
+        delta: str | Iterable[str] | None = (),
     ) -> None:
         options = Options.checked(
             config=config,
@@ -101,6 +102,7 @@ class Run:
             retry_for=retry_for,
             overlap=overlap,
             max_memory=max_memory,
+            delta=delta,
         )
         self._engine = Engine(location, options)
         self._schedule, self._best = Schedule(save_every, keep_every), BestWatch()

@@ -17,6 +17,7 @@ from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART, Record
 from tensorkeep.run import saving
 from tensorkeep.run.best import Standings
+from tensorkeep.run.headroom import available_memory
 from tensorkeep.run.mirror import Mirror
 from tensorkeep.run.options import Options
 from tensorkeep.run.pace import Pace
@@ -27,11 +28,14 @@ from tensorkeep.run.snapshots import LiveBytes
 from tensorkeep.run.state import EngineState
 from tensorkeep.storage.failures import DiskFullError, attempting
 from tensorkeep.storage.interface import Storage
+from tensorkeep.tensors.snapshot import room_for
 from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.team import Team, from_leader
 from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
+
+_MOST_RANKS_ON_A_MACHINE = 8
 
 
 @dataclass
@@ -67,7 +71,7 @@ class Saver:
 
     def __init__(self, storage: Storage, options: Options, state: EngineState) -> None:
         self._storage, self._options, self._state = storage, options, state
-        self.writer = Writer(storage, compress=options.compress)
+        self.writer = Writer(storage, compress=options.compress, delta=options.delta)
         self.mirror = None if options.mirror is None else Mirror(storage, options.mirror, options.timeout)
         self.provenance = Provenance()
         self.late_metrics: saving.LateMetrics = deque()
@@ -170,9 +174,10 @@ class Saver:
         state.before_break, job.is_break = before_break, False
         patrol = None if job.is_urgent else self._patrol
         write = partial(self.writer.write, parent=state.parent, team=team, base=base, patrol=patrol)
+        room = self._room_for_bases(draft, team) if options.delta else 0
         after_awaited = job.live_bytes.note_written if job.live_bytes else None
         try:
-            state.parent = write(draft, summary, full=job.full, after_awaited=after_awaited)
+            state.parent = write(draft, summary, full=job.full, after_awaited=after_awaited, room_for_bases=room)
         except DiskFullError as error:
             thinned = saving.thinned(team, draft, state.policy) if job.may_thin and not job.live_bytes else None
             if thinned is None:
@@ -181,6 +186,12 @@ class Saver:
             job.may_thin = False
             raise saving.only_some_fitted(error, self._storage, state.parent) from error
         return state.parent
+
+    def _room_for_bases(self, draft: Draft, team: Team) -> int:
+        """The snapshot comes first, since it is what spares the training."""
+        if self._options.max_memory is not None:
+            return self._options.max_memory - room_for(set(draft.payloads.values()))
+        return self.writer.kept_bases.nbytes + available_memory() // (2 * min(team.size, _MOST_RANKS_ON_A_MACHINE))
 
     def _log_notices(self, recovery: Recovery) -> None:
         for notice in recovery.take_notices():

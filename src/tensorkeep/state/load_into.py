@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.contents import Contents, DraftContents
+from tensorkeep.blocks.contents import DraftContents
 from tensorkeep.errors import MismatchError, NotFoundError, UnsupportedValueError, bullet_lines, choices
 from tensorkeep.format.optimizer_state import group_sizes, is_standard_state
 from tensorkeep.format.tree import Node, Path, State, fields, find, is_state_dict, stored_shape, walk
@@ -17,7 +17,7 @@ from tensorkeep.state.deepspeed.pieces import target_of_load
 from tensorkeep.state.keys import Matching, pair_keys
 from tensorkeep.state.kinds import is_trackable
 from tensorkeep.state.lenient import LenientCapture
-from tensorkeep.state.plan import Plan
+from tensorkeep.state.plan import PARTLY_FILLED, Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.restore import Restore
 from tensorkeep.state.trainable import Trainable
@@ -61,14 +61,21 @@ def load_into(
     if isinstance(source, Mapping):
         return _load_from_mapping(target, source, part, matching)
 
+    plans: list[Plan] = []
+
     def load_from(opened: Opened) -> LoadReport:
         path, node = opened.part(part) if part else ((), opened.tree)
         opened.warn_of_conflicts(path, node)
-        return _load(target, opened.contents, path, node, matching)
+        plans.append(Plan(opened.contents, resuming=False))
+        return _load(target, plans[-1], path, node, matching)
 
-    if isinstance(source, (list, tuple)):
-        return read_source(_first_existing(source), load_from)
-    return read_source(target_of(source), load_from)  # type: ignore[arg-type]
+    chosen = _first_existing(source) if isinstance(source, (list, tuple)) else target_of(source)  # type: ignore[arg-type]
+    try:
+        return read_source(chosen, load_from)
+    except NotFoundError as error:  # The checkpoint may have been removed while it was read.
+        if any(plan.touched for plan in plans):
+            raise type(error)(f"{error}\n{PARTLY_FILLED}") from error
+        raise
 
 
 def _load_from_mapping(target: Any, source: Mapping[str, Any], part: str | None, matching: Matching) -> LoadReport:
@@ -79,7 +86,7 @@ def _load_from_mapping(target: Any, source: Mapping[str, Any], part: str | None,
     if found is None:
         raise NotFoundError(f"The mapping has no part {part!r}. It has: {choices(source)}.")
     path, node = found
-    return _load(target, DraftContents(draft, "The mapping"), path, node, matching)
+    return _load(target, Plan(DraftContents(draft, "The mapping"), resuming=False), path, node, matching)
 
 
 def _check_arguments(target: Any, matching: Matching) -> None:
@@ -108,9 +115,9 @@ def _first_existing(sources: Sequence[Source]) -> Any:
     raise NotFoundError(f"None of the sources exists:{bullet_lines(causes)}")
 
 
-def _load(target: Any, contents: Contents, path: Path, node: Node, matching: Matching) -> LoadReport:
-    path, node = _best_fit(contents.place, path, node, _scorer(target, matching))
-    restore = Restore(Plan(contents, resuming=False))
+def _load(target: Any, plan: Plan, path: Path, node: Node, matching: Matching) -> LoadReport:
+    path, node = _best_fit(plan.contents.place, path, node, _scorer(target, matching))
+    restore = Restore(plan)
     if isinstance(target, torch.nn.Module):
         report = restore.module(target, node, path, matching)
     else:

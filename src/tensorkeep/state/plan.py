@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.contents import Contents, Request
+from tensorkeep.blocks.reader import BlockContents
+from tensorkeep.blocks.update import Update
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, Entries, Node, Path, State, is_subclass_node, path_text
@@ -25,6 +27,7 @@ from tensorkeep.tensors.device_generators import device_in_use
 from tensorkeep.tensors.fill import Fill, fill_tensors
 from tensorkeep.tensors.overlap import settle_before_load
 from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
+from tensorkeep.tensors.update import visit_tensors
 from tensorkeep.values import atoms, classes, ndarrays
 from tensorkeep.values.decode import Decoder
 
@@ -35,6 +38,9 @@ CHECK_THE_NAME = "Check the part's name."
 
 Merge = Callable[[Any, Node, Path], Any]
 """Takes a value in a live state dict and its stored node, and gives the value to pass to `load_state_dict`."""
+
+
+PARTLY_FILLED = "The target is now partly filled. A load that succeeds mends it."
 
 
 class LiveDecoder(Decoder):
@@ -244,19 +250,35 @@ class Plan:
         self.decoder.flush()
 
     def carry_out(self) -> None:
+        update = self._begin_update()
         try:
-            self.read_live()
+            self.read_live(update)
             self.apply()
         except CheckpointError as error:
             message = error.without_assurance if isinstance(error, MismatchError) else None
-            raise type(error)(f"{message or error}\nThe target is now partly filled.") from error
+            raise type(error)(f"{message or error}\n{PARTLY_FILLED}") from error
         for warning in self.warnings:
             warn(warning)
 
-    def read_live(self) -> None:
+    def read_live(self, update: Update | None = None) -> None:
         self.touched = bool(self._fills or self._requests)
-        fill_tensors(self.contents, self._fills)
-        self.contents.read(self._requests)
+        if update:
+            visit_tensors(self._fills, update.read, write_back=True)
+            update.read(self._requests)
+        else:
+            fill_tensors(self.contents, self._fills)
+            self.contents.read(self._requests)
+
+    def _begin_update(self) -> Update | None:
+        """Where reading costs more than hashing the live object, only what that lacks is read."""
+        contents = self.contents
+        if not (isinstance(contents, BlockContents) and (contents.fetcher.storage.remote or contents.has_deltas)):
+            return None
+        update = Update(contents)
+        visit_tensors(self._fills, update.survey, write_back=False)
+        update.survey(self._requests)
+        update.download()
+        return update
 
     def apply(self) -> None:
         self.touched = True

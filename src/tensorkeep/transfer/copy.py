@@ -87,7 +87,7 @@ class Copier:
                 f"{source.source} was saved by several ranks, and cannot be compressed now. "
                 "Copy it as it is, or save with compress=True."
             )
-        contents = source.contents
+        contents, summary = source.contents, msgspec.structs.replace(summary, chain=None)
         tree = dict_node({part: fields(contents.tree)[part] for part in parts})
         payloads = {}
         for array in arrays(tree):

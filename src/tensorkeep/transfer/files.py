@@ -1,5 +1,6 @@
 """Copy a checkpoint's files into another run. The index names files by position, so it is copied as it is."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +12,7 @@ from tensorkeep.blocks.contents import Progress
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.catalog.stored import open_record, run_fetcher
-from tensorkeep.format.index import Block, DataFile
+from tensorkeep.format.index import Block, DataFile, moved_blocks
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
 from tensorkeep.sources.stored import InRun
@@ -48,6 +49,7 @@ class FileCopier:
         # A file that none of the parts needs keeps its position, under a name that is never written.
         homes = {file: file.renamed(f"{pending.stem}-{n:03d}.safetensors") for n, file in enumerate(original.files)}
         homes |= borrowed
+        at_home = moved_blocks(itertools.chain(*blocks.values()), homes)
         index = msgspec.structs.replace(original.index, name=f"{pending.stem}.index")
         kept_parts = {part: original.parts[part] for part in parts}
         record = msgspec.structs.replace(summary, index=index, files=list(homes.values()), parts=kept_parts)
@@ -67,9 +69,9 @@ class FileCopier:
             raise
         if verify_the_copy:
             copied = open_record(record, run_fetcher(self._target), place=source.source)
-            copied.fetcher.verified = _at_home(blocks, borrowed)
+            copied.fetcher.verified = {at_home[block] for file in borrowed for block in blocks[file]}
             copied.verify(parts)
-        self._verified = _at_home(blocks, homes)
+        self._verified = set(at_home.values())
         self._target.sync(DATA)
         return record
 
@@ -83,9 +85,10 @@ class FileCopier:
             home = there.get((file.hash, file.size))
             if home and size_if_present(self._target, f"{DATA}/{home.name}") == home.size:
                 homes[file] = home
-        unread = _at_home(blocks, homes) - self._verified
-        damaged = {block.file for block in run_fetcher(self._target).check(unread)}
-        return {file: home for file, home in homes.items() if home not in damaged}
+        at_home = moved_blocks(itertools.chain(*blocks.values()), homes)
+        damaged = {block.file for block in run_fetcher(self._target).check(set(at_home.values()) - self._verified)}
+        # A delta whose base is not there cannot be checked.
+        return {file: home for file, home in homes.items() if home not in damaged and blocks[file] <= at_home.keys()}
 
     def _move(self, source: Storage, progress: Progress, move: _Move) -> None:
         old, new = f"{DATA}/{move.old}", f"{DATA}/{move.new}"
@@ -93,11 +96,6 @@ class FileCopier:
             progress(move.size)
         else:
             self._target.write(new, partial(_read_in_ranges, source, old, move.size, progress))
-
-
-def _at_home(blocks: dict[DataFile, set[Block]], homes: dict[DataFile, DataFile]) -> set[Block]:
-    """The blocks of the files in `homes`, as the target knows them."""
-    return {block.moved_to(home) for file, home in homes.items() for block in blocks.get(file, ())}
 
 
 def _read_in_ranges(storage: Storage, name: str, size: int, progress: Progress) -> Iterator[Chunk]:

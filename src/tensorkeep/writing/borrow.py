@@ -4,17 +4,20 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import msgspec
 
 from tensorkeep.blocks.damage import Damage, Fault
 from tensorkeep.blocks.hashing import HashedArray
+from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.index import Block, DataFile
+from tensorkeep.format.index import Block, DataFile, with_bases
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
+from tensorkeep.format.tree import Path
 from tensorkeep.storage.interface import Storage, size_if_present
 
 logger = logging.getLogger("tensorkeep")
@@ -33,6 +36,7 @@ class StoredBlocks(msgspec.Struct, frozen=True):
     """Those that this process has neither written nor read. They are read before they are borrowed."""
     everywhere: frozenset[Block] = frozenset()
     """All of them. A model's file may hold a block that lies in another place too."""
+    by_path: dict[Path, list[Block]] = {}
 
 
 class Base(msgspec.Struct, frozen=True):
@@ -48,11 +52,13 @@ def stored_blocks(storage: Storage, record: Record | None, rank: int, verified: 
         return StoredBlocks(storage)
     try:
         index = open_record(record, run_fetcher(storage), rank).index
-        blocks = [block for array in index.paths for block in index.own_blocks(array)]
+        by_array = {array: index.own_blocks(array) for array in index.paths}
     except DamagedError:
         return StoredBlocks(storage)
-    everywhere = frozenset(blocks)
-    return StoredBlocks(storage, record.id, {b.hash: b for b in blocks}, everywhere.difference(verified), everywhere)
+    everywhere = frozenset(block for blocks in by_array.values() for block in blocks)
+    by_path = {index.paths[array]: blocks for array, blocks in by_array.items()}
+    by_hash = {block.hash: block for blocks in by_array.values() for block in blocks}
+    return StoredBlocks(storage, record.id, by_hash, everywhere.difference(verified), everywhere, by_path)
 
 
 def matching_blocks(stored: StoredBlocks, owned: Iterable[HashedArray]) -> list[Block]:
@@ -61,8 +67,9 @@ def matching_blocks(stored: StoredBlocks, owned: Iterable[HashedArray]) -> list[
 
 
 def bytes_by_file(blocks: Iterable[Block]) -> Counter[DataFile]:
+    """A block that a wanted delta needs is wanted too."""
     wanted: Counter[DataFile] = Counter()
-    for block in blocks:
+    for block in set(with_bases(blocks)):
         wanted[block.file] += block.length
     return wanted
 
@@ -89,11 +96,12 @@ def choose_files(
 def find_damage(stored: StoredBlocks, wanted: Sequence[Block], reread: Sequence[Block]) -> dict[DataFile, Damage]:
     """Check that the wanted blocks' files exist. Read the blocks that are unverified, and those to `reread`."""
     storage, damage = stored.storage, {}
-    for file in dict.fromkeys(block.file for block in wanted):
-        name = f"{DATA}/{file.name}"
-        if size_if_present(storage, name) != file.size:
+    files = {f"{DATA}/{block.file.name}": block.file for block in with_bases(wanted)}
+    sizes = in_parallel(partial(size_if_present, storage), list(files), IO_THREADS if storage.remote else 1)
+    for (name, file), size in zip(files.items(), sizes, strict=True):
+        if size != file.size:
             damage[file] = Damage(Fault.MISSING, name, f"{name} is missing or has the wrong size")
-    for file in {block.file for block in reread}:
+    for file in {block.file for block in with_bases(reread)}:
         storage.evict(f"{DATA}/{file.name}")
     unread = [block for block in stored.unverified.intersection(wanted).union(reread) if block.file not in damage]
     found = run_fetcher(storage, unreadable_is_damage=True).check(unread)

@@ -56,7 +56,7 @@ def write_off_device(
     guesses = [(item.path, item.payload.boxes, len(item.payload.data)) for item in items]
     own = [items[position] for position in team.exchange(guesses, _share_out)]
     files, stored = plan_unhashed_files(own), set(reusable)
-    names = [phases.data_file_name(pending, team.size + team.rank, number) for number in range(len(files))]
+    names = [phases.data_file_name(pending, team, phases.Batch.OFF_DEVICE, number) for number in range(len(files))]
 
     def write(number: int) -> list[Block]:
         return hash_and_write(storage, DATA, names[number], files[number], hasher, stored, compress=compress)
@@ -83,13 +83,14 @@ def keep_wanted(storage: Storage, early: EarlyFiles, owned: Sequence[HashedArray
 
 
 def _on_device(draft: Draft) -> list[HashedArray]:
-    """Each has room for its hashes. A model's file is borrowed or written as a whole, so its arrays are left out."""
+    """Each has room for its hashes. What goes into a model's file, or may become a delta, is left out."""
     paths = arrays(draft.tree)
     in_model_files = {draft.payloads[array] for array, path in paths.items() if entry_of(path)}
     items: dict[Payload, HashedArray] = {}
     for array, path in paths.items():
         payload = draft.payloads[array]
-        if payload.place != "host" and payload not in items and payload not in in_model_files:
+        is_left_out = payload.takes_deltas or payload in in_model_files
+        if payload.place != "host" and payload not in items and not is_left_out:
             items[payload] = HashedArray(array, path, payload, [b""] * block_count(len(payload.data)))
     return list(items.values())
 

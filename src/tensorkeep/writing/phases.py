@@ -1,6 +1,7 @@
 """The phases of a save that touch the run's files. Each takes values and returns one; `Writer` calls them in order."""
 
 import contextlib
+import enum
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ from tensorkeep.format.index import (
     pack_rows,
     pack_starts,
     renumber_files,
+    with_bases,
 )
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import IndexFile, Part, Record
@@ -32,6 +34,7 @@ from tensorkeep.storage.failures import write_error
 from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.writing.assign import Assignment
 from tensorkeep.writing.holdings import part_hashes
+from tensorkeep.writing.team import Team
 
 FILES_AT_ONCE = IO_THREADS // 2
 _FILES_PER_BATCH = 100
@@ -81,9 +84,17 @@ def begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> S
     return Start(pending, part_hashes(tree) if len(steps) > 1 else {}, any(are_on_device))
 
 
-def data_file_name(pending: PendingSave, batch: int, number: int) -> str:
-    """No two ranks have a batch in common."""
-    return f"{pending.stem}-{batch * _FILES_PER_BATCH + number:03d}.safetensors"
+class Batch(enum.IntEnum):
+    """The sets of files that a rank may write in one save. Each has numbers of its own."""
+
+    USUAL = 0
+    OFF_DEVICE = 1
+    DELTAS = 2
+    CHAIN_STARTS = 3
+
+
+def data_file_name(pending: PendingSave, team: Team, batch: Batch, number: int) -> str:
+    return f"{pending.stem}-{(batch * team.size + team.rank) * _FILES_PER_BATCH + number:03d}.safetensors"
 
 
 @contextlib.contextmanager
@@ -99,12 +110,13 @@ def writing_files(storage: Storage, pending: PendingSave, rank: int, files: list
 def write_files(
     storage: Storage,
     pending: PendingSave,
-    rank: int,
+    team: Team,
     model_files: list[list[BlockRange]],
     other_files: list[list[BlockRange]],
     *,
     compress: bool,
-    after_awaited: Callable[[], None] | None,
+    after_awaited: Callable[[], None] | None = None,
+    batch: Batch = Batch.USUAL,
 ) -> list[list[Block]]:
     """Each rank writes and syncs its new data files. Returns the blocks of each, beginning with the model's.
 
@@ -118,9 +130,9 @@ def write_files(
 
     def write(number: int) -> None:
         write_file = write_model_file if number < len(model_files) else write_other
-        written[number] = write_file(storage, DATA, data_file_name(pending, rank, number), files[number])
+        written[number] = write_file(storage, DATA, data_file_name(pending, team, batch, number), files[number])
 
-    with writing_files(storage, pending, rank, files):
+    with writing_files(storage, pending, team.rank, files):
         if after_awaited:
             awaited = [at for at, in_file in enumerate(payloads) if any(payload.is_awaited for payload in in_file)]
             in_parallel(write, awaited, threads)
@@ -136,14 +148,18 @@ def contribute(
     rows: list[Block] = []
     file_ids: dict[DataFile, int] = {}
     needs: dict[str, set[int]] = defaultdict(set)
+
+    def needed_by(part: str, item: HashedArray) -> list[Block]:
+        own = placed.get(item) or [blocks[block_hash] for block_hash in item.hashes]
+        for block in with_bases(own):
+            needs[part].add(file_ids.setdefault(block.file, len(file_ids)))
+        return own
+
     for position in assignment.owned:
-        item = draft.arrays[position]
-        for block in placed.get(item) or map(blocks.__getitem__, item.hashes):
-            rows.append(block)
-            needs[item.path[0]].add(file_ids.setdefault(block.file, len(file_ids)))
+        rows += needed_by(draft.arrays[position].path[0], draft.arrays[position])
     for position, part in assignment.also_for:
-        item = draft.arrays[position]
-        needs[part].update(file_ids[block.file] for block in placed.get(item) or map(blocks.__getitem__, item.hashes))
+        needed_by(part, draft.arrays[position])
+    rows = with_bases(rows)
     table = Table(assignment.trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
     return Contribution(table, list(file_ids), dict(needs), draft.finite, features_of(rows))
 

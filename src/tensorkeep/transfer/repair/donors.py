@@ -4,7 +4,7 @@ import errno
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from tensorkeep.blocks.fetch import decoded
+from tensorkeep.blocks.decode import decoded
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.stored import open_record, run_fetcher
@@ -50,23 +50,47 @@ def find_donors(catalogs: Sequence[Catalog], hashes: Collection[bytes]) -> dict[
     return {block_hash: list(places) for block_hash, places in donors.items()}
 
 
-def stored_form(block: Block, donor: Donor) -> Chunk | None:
-    """The bytes that belong in the place of `block`, made from the donor's. None if those are damaged too."""
+def sound_bytes(donor: Donor) -> memoryview | None:
+    """The donor's decoded bytes, unless they are damaged."""
+    storage, block = donor
+    stored = {}
+    for link in block.chain():
+        data = _stored_bytes(storage, link)
+        if data is None:
+            return None
+        stored[link] = data
+    return decoded(block.chain(), stored)
+
+
+def stored_form(block: Block, donor: Donor, base: memoryview | None) -> Chunk | None:
+    """The bytes that belong in the place of `block`, made from the donor's. None if those are damaged too.
+
+    A delta needs the sound bytes of its `base`.
+    """
     storage, other = donor
-    stored = read_if_possible(storage, other.file.name, other.file.header + other.offset, other.length)
-    data = None if stored is None else decoded(other, memoryview(stored))
-    if stored is None or data is None:
+    if block.base and base is None:
         return None
     if (other.codec, other.length) == (block.codec, block.length):
-        return memoryview(stored)
-    return data if block.codec == RAW else _compressed_to(block.length, data)
+        stored = _stored_bytes(storage, other)
+        memory = None if base is None else memoryview(bytearray(base))
+        if stored is not None and decoded([block], {block: stored}, memory) is not None:
+            return stored
+    data = sound_bytes(donor)
+    return data if data is None or block.codec == RAW else _encoded_to(block.length, data, base)
 
 
-def _compressed_to(length: int, data: memoryview) -> bytes | None:
-    from tensorkeep.format.planes import compress  # Imported late, since it brings in NumPy and zstd.
+def _stored_bytes(storage: Storage, block: Block) -> memoryview | None:
+    stored = read_if_possible(storage, block.file.name, block.file.header + block.offset, block.length)
+    return None if stored is None else memoryview(stored)
+
+
+def _encoded_to(length: int, data: memoryview, base: memoryview | None) -> bytes | None:
+    # Imported late, since they bring in NumPy and zstd.
+    from tensorkeep.format.delta import encode
+    from tensorkeep.format.planes import compress
 
     for width in (4, 2, 1, 8):
-        stored = b"".join(compress(data, width) or ())
+        stored = b"".join(compress(data, width) or ()) if base is None else encode(data, base, width)
         if len(stored) == length:
             return stored
     return None

@@ -9,7 +9,7 @@ from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.stored import run_fetcher
-from tensorkeep.format.index import BLOCK_SIZE, Block, DataFile
+from tensorkeep.format.index import BLOCK_SIZE, Block, DataFile, with_bases
 from tensorkeep.format.names import DATA, FOLDERS
 from tensorkeep.format.record import Record
 from tensorkeep.storage.interface import Chunk, Chunks, Storage
@@ -21,6 +21,7 @@ from tensorkeep.transfer.repair.donors import (
     find_header,
     find_index,
     read_if_possible,
+    sound_bytes,
     stored_form,
     used_blocks,
 )
@@ -71,8 +72,8 @@ def mend_files(
     for file in needed:
         storage.evict(f"{DATA}/{file.name}")
     damaged = fetcher.check([block for blocks in needed.values() for block in blocks], progress)
-    donors = find_donors(catalogs, {block.hash for block in damaged}) if damaged else {}
-    for file in sorted({block.file for block in damaged}, key=lambda file: file.name):
+    donors = find_donors(catalogs, {block.hash for block in with_bases(damaged)}) if damaged else {}
+    for file in sorted({block.file for block in damaged} & needed.keys(), key=lambda file: file.name):
         rewrite = _Rewrite(storage, file, needed[file], donors, is_misshapen=fetcher.file_damage(file) is not None)
         header = find_header(run, catalogs, file) if rewrite.may_help(damaged) else None
         if header is not None:
@@ -156,16 +157,21 @@ class _Rewrite:
         yield from self._old_bytes(offset, self._file.size - self._file.header)
 
     def _sound_bytes(self, block: Block) -> Chunk | None:
-        stored = stored_form(block, (self._storage, block))
+        base = self._decoded(block.base) if block.base else None
+        stored = stored_form(block, (self._storage, block), base)
         if stored is not None:
             self._has_gained |= self._is_misshapen  # No reader would have accepted it from the old file.
             return stored
         for donor in self._other_places(block):
-            stored = stored_form(block, donor)
+            stored = stored_form(block, donor, base)
             if stored is not None:
                 self._has_gained = True
                 return stored
         return None
+
+    def _decoded(self, block: Block) -> memoryview | None:
+        found = map(sound_bytes, [(self._storage, block), *self._other_places(block)])
+        return next((data for data in found if data is not None), None)
 
     def _old_bytes(self, start: int, stop: int) -> Iterator[Chunk]:
         for offset in range(start, stop, BLOCK_SIZE):
