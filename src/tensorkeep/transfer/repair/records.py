@@ -8,7 +8,8 @@ import msgspec
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.settle_lost import skip_removed
-from tensorkeep.format.index import DataFile
+from tensorkeep.catalog.stored import run_fetcher
+from tensorkeep.format.index import DataFile, moved_blocks
 from tensorkeep.format.names import (
     DATA,
     DATA_NAME,
@@ -26,7 +27,7 @@ from tensorkeep.format.seal import hexdigest, seal_json
 from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.transfer.mirroring import Comparison, has_held
 from tensorkeep.transfer.reconciling import newer_in, repeat
-from tensorkeep.transfer.repair.donors import read_if_possible
+from tensorkeep.transfer.repair.donors import read_if_possible, used_blocks
 
 _REBUILT_FILES = 9_000_000
 """Files that a rebuilt record needs anew are numbered from here, above those of any rank."""
@@ -50,7 +51,7 @@ def rebuild_records(run: Catalog, copies: Sequence[Catalog]) -> list[Record]:
             for copy in filter(_keeps_its_place, reversed(mirror.entries())):
                 first_number = _first_number(copy.record)
                 candidates = missing | {first_number} if first_number in lost else missing
-                record = _rebuild(run, copy, candidates - run.removed, files)
+                record = _rebuild(run, mirror.storage, copy, candidates - run.removed, files)
                 if record:
                     rebuilt.append(record)
     skip_removed(run)
@@ -69,7 +70,9 @@ def _keeps_its_place(copy: Entry) -> bool:
     )
 
 
-def _rebuild(run: Catalog, copy: Entry, numbers: set[int], files: dict[int, list[str]]) -> Record | None:
+def _rebuild(
+    run: Catalog, mirror: Storage, copy: Entry, numbers: set[int], files: dict[int, list[str]]
+) -> Record | None:
     """Rebuild whichever of these numbers belonged to the copy's save, if any."""
     for number in sorted(numbers):
         if number in run.numbers and number not in run.unreadable:
@@ -77,7 +80,7 @@ def _rebuild(run: Catalog, copy: Entry, numbers: set[int], files: dict[int, list
         record = _as_it_was(run, copy.record, number, files.get(number, []))
         if record is None:
             continue
-        record = _with_own_files(run, record, files, copy.parts)
+        record = _with_sound_parts(run, _with_own_files(run, record, files), mirror, copy)
         if _publish(run, record):
             entry = run.refresh().entry(number)
             if entry:
@@ -113,11 +116,8 @@ def _is_index_of(storage: Storage, name: str, record: Record) -> bool:
     return root is not None and hexdigest(root) == index.hash
 
 
-def _with_own_files(run: Catalog, record: Record, files: dict[int, list[str]], copied_parts: list[str]) -> Record:
-    """Give the files the names that they have in the run. One that the run lacks gets a new name.
-
-    A part that the mirror has thinned away is left out, unless the run still has its files.
-    """
+def _with_own_files(run: Catalog, record: Record, files: dict[int, list[str]]) -> Record:
+    """Give the files the names that they have in the run. One that the run lacks gets a new name."""
     assert record.index
     own_stem = stem(record.number, record.id)
     newest_first = [name for n in sorted(files, reverse=True) if 0 < n <= record.number for name in sorted(files[n])]
@@ -128,15 +128,17 @@ def _with_own_files(run: Catalog, record: Record, files: dict[int, list[str]], c
         found = next((name for name in same_size if _has_header_of(run.storage, name, file)), None)
         named.append(file.renamed(found or f"{own_stem}-{_REBUILT_FILES + position}.safetensors"))
     index = msgspec.structs.replace(record.index, name=f"{own_stem}.index")
-    # A file that an earlier repair has made holds only what the mirror had.
-    original = [name for name in sizes if not name.startswith(f"{own_stem}-{_REBUILT_FILES // 1000}")]
-    parts = {
-        name: part
-        for name, part in record.parts.items()
-        if name in copied_parts or all(named[position].name in original for position in part.files)
-    }
-    thinned = record.thinned or len(parts) < len(record.parts)
-    return msgspec.structs.replace(record, index=index, files=named, parts=parts, thinned=thinned)
+    return msgspec.structs.replace(record, index=index, files=named)
+
+
+def _with_sound_parts(run: Catalog, record: Record, mirror: Storage, copy: Entry) -> Record:
+    """A part that the mirror has thinned away is left out, unless the run still has all its blocks."""
+    homes, parts = dict(zip(copy.record.files, record.files, strict=True)), dict(record.parts)
+    for name in record.parts.keys() - set(copy.parts):
+        blocks = used_blocks(mirror, copy.record, [name])
+        if blocks is None or run_fetcher(run.storage).check(moved_blocks(blocks, homes).values()):
+            del parts[name]
+    return msgspec.structs.replace(record, parts=parts, thinned=record.thinned or len(parts) < len(record.parts))
 
 
 def _has_header_of(storage: Storage, name: str, file: DataFile) -> bool:

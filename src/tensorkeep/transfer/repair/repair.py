@@ -67,8 +67,8 @@ def repair_run(run: Catalog, copies: list[Catalog], progress: Progress | None = 
         files = mend_files(run, copies, fetcher=fetcher, progress=progress)
         # An earlier repair may have been killed before it synced, and what is reported as sound must stay so.
         storage.prepare(FOLDERS)
-        storage.sync(DATA)
-        storage.sync(RECORDS)
+        for folder in (DATA, RECORDS, NOTES):  # A removal that a power cut took back would bring its damage back.
+            storage.sync(folder)
         # A new fetcher looks at the files' headers again, and at none of the blocks that were sound.
         second_look = run_fetcher(storage, unreadable_is_damage=True)
         second_look.verified = fetcher.verified
