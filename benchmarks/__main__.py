@@ -10,6 +10,7 @@ import torch
 from benchmarks import (
     accelerate_runs,
     chart,
+    deltas,
     lightning_runs,
     long_runs,
     memory,
@@ -39,6 +40,7 @@ CHAPTERS = {
     "Long runs": [long_runs.long_runs, long_runs.save_rate],
     "Several ranks": [ranks.ranks, ranks.large_index, zero.zero],
     "Compression and transfer": [remote.compression, remote.transfer],
+    "Deltas": [deltas.deltas, deltas.follower],
     "Frameworks": [
         transformers_runs.transformers_runs,
         accelerate_runs.accelerate_runs,

@@ -1,7 +1,9 @@
 """What a background save costs a loop that leaves a core free, as one that trains on a GPU does."""
 
 import functools
+import gc
 import statistics
+import threading
 import time
 
 import torch
@@ -10,9 +12,6 @@ from benchmarks import workloads
 from benchmarks.harness import interleaved, scratch, seconds
 from benchmarks.peers import Limit, Overlapped, Saver, Tensorkeep, TorchCheckpointing
 from benchmarks.report import Report
-
-_LOOP_SECONDS = 6
-"""Long enough for the save to end within the loop."""
 
 
 def overlap(report: Report) -> None:
@@ -40,30 +39,35 @@ def overlap(report: Report) -> None:
         report.at_most("waiting with overlap / plain copy", times[Overlapped.name] / times[Limit.name], 0.15)
 
 
-def _tiny_operations(count: int) -> None:
-    tiny = torch.zeros(4)
-    for _ in range(count):
+def _time_lost(saver: Saver) -> float:
+    """The time from the call to the save's end, less what the loop's operations would have taken undisturbed."""
+    tiny, rounds, is_saved = torch.zeros(4), [], threading.Event()
+    saver.prepare()
+    gc.collect()
+    start = time.perf_counter()
+    saver.start()
+    threading.Thread(target=lambda: (saver.finish(), is_saved.set())).start()
+    while not is_saved.is_set():
+        rounds.append(_round_of_operations(tiny))
+    taken = time.perf_counter() - start
+    undisturbed = statistics.median(_round_of_operations(tiny) for _ in range(2000))
+    return taken - len(rounds) * undisturbed
+
+
+def _round_of_operations(tiny: torch.Tensor) -> float:
+    start = time.perf_counter()
+    for _ in range(50):
         tiny.add_(1)
+    return time.perf_counter() - start
 
 
 def tiny_operations(report: Report) -> None:
     """A GPU's host only launches kernels, so it loses whatever time the save holds the interpreter for."""
-    count = round(100_000 * _LOOP_SECONDS / seconds(functools.partial(_tiny_operations, 100_000)))
-
-    def loop(saver: Saver | None) -> float:
-        if saver is None:
-            return seconds(functools.partial(_tiny_operations, count))
-        saver.prepare()
-        return seconds(lambda: (saver.start(), _tiny_operations(count), saver.finish()))
-
     with scratch() as first, scratch() as second:
         savers = {
             "20,000 tensors": Tensorkeep(workloads.layers(1, elements=12_288), first, keep_last=1),
             "300 tensors": Tensorkeep(workloads.layers(1, elements=819_200), second, keep_last=1),
-            "none": None,
         }
-        samples = interleaved({name: functools.partial(loop, saver) for name, saver in savers.items()})
-    without = statistics.median(samples.pop("none"))
-    lost = {name: [taken - without for taken in values] for name, values in samples.items()}
-    times = report.table("A loop of tiny operations: time lost to a save of 1 GB", lost)
+        samples = interleaved({name: functools.partial(_time_lost, saver) for name, saver in savers.items()})
+    times = report.table("A loop of tiny operations: time lost to a save of 1 GB", samples)
     report.at_most("time lost, 20,000 tensors / 300", times["20,000 tensors"] / times["300 tensors"], 3)
