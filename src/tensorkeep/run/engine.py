@@ -25,6 +25,7 @@ from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Record, store_metrics
 from tensorkeep.run.background import Background
 from tensorkeep.run.best import Standings
+from tensorkeep.run.branching import Branch
 from tensorkeep.run.breaks import changed_config, changed_config_without_resume, dropped_parts, missing_resume
 from tensorkeep.run.fallback import Fallback, on_all_ranks
 from tensorkeep.run.journal import Journal
@@ -137,6 +138,7 @@ class Engine:
         missing_ok: Collection[str] = (),
         *,
         last_step: int | None = None,
+        branch: Branch | None = None,
     ) -> int:
         """Restore live objects from the first sound checkpoint, or from `at`. Returns the step, 0 for a new run.
 

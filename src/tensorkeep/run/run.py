@@ -11,6 +11,7 @@ from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import check_pin_name
 from tensorkeep.errors import CheckpointError
 from tensorkeep.run.best import BestWatch
+from tensorkeep.run.branching import Branch, checked_branch
 from tensorkeep.run.breaks import late_parts, replaced_parts
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
@@ -129,9 +130,23 @@ class Run:
         if (state.resumed_from or state.has_saved) and not self._is_in_loop:
             self._engine.note_break(replaced_parts(before, parts))
 
-    def resume(self, at: str | int | None = None, *, missing_ok: str | Iterable[str] = ()) -> int:
-        """Restore the tracked objects from the newest sound checkpoint, or from `at`. Returns the step, 0 if new."""
-        return self._resume(None if at is None else str(at), listed(missing_ok))
+    def resume(
+        self,
+        at: str | int | None = None,
+        *,
+        missing_ok: str | Iterable[str] = (),
+        start_from: Source | None = None,
+        fresh: str | Iterable[str] = (),
+    ) -> int:
+        """Restore the tracked objects from the newest sound checkpoint, or from `at`. Returns the step, 0 if new.
+
+        A run without checkpoints starts from the source `start_from`, except for the parts in `fresh`. With "step"
+        among those it starts at step 0. A run that has checkpoints ignores both, so the command can be requeued.
+
+            run.resume(start_from="runs/main@30000", fresh="scheduler")
+        """
+        branch = checked_branch(start_from, listed(fresh), self._parts)
+        return self._resume(None if at is None else str(at), listed(missing_ok), branch=branch)
 
     def save(
         self,
@@ -235,9 +250,11 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self._engine.storage.location!r})"
 
-    def _resume(self, at: str | None, missing_ok: Collection[str], last_step: int | None = None) -> int:
+    def _resume(
+        self, at: str | None, missing_ok: Collection[str], last_step: int | None = None, branch: Branch | None = None
+    ) -> int:
         self._best.due_step, self._was_saved_mid_step, self._owes_save, self._begun_step = None, False, False, 0
-        step = self._engine.restore(self._parts, at, missing_ok, last_step=last_step)
+        step = self._engine.restore(self._parts, at, missing_ok, last_step=last_step, branch=branch)
         self._schedule.restart_clock()
         if self.resumed_from is None and self._engine.leads:
             warn_of_foreign_checkpoints(self._engine.storage)

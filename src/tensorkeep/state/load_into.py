@@ -1,36 +1,27 @@
 """`load_into`: put stored state into one live object, which may have changed since."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tensorkeep.blocks.contents import DraftContents
-from tensorkeep.errors import MismatchError, NotFoundError, UnsupportedValueError, bullet_lines, choices
-from tensorkeep.format.optimizer_state import group_sizes, is_standard_state
-from tensorkeep.format.tree import Node, Path, State, fields, find, is_state_dict, stored_shape, walk
+from tensorkeep.errors import NotFoundError, UnsupportedValueError, bullet_lines, choices
+from tensorkeep.format.tree import Node, Path, fields, find
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
-from tensorkeep.state.capture import Capture
 from tensorkeep.state.deepspeed.pieces import target_of_load
-from tensorkeep.state.keys import Matching, pair_keys
+from tensorkeep.state.fitting import best_fit, scorer_for
+from tensorkeep.state.keys import Matching
 from tensorkeep.state.kinds import is_trackable
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.plan import PARTLY_FILLED, Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.restore import Restore
 from tensorkeep.state.trainable import Trainable
-from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.keys import listed
-
-_SEARCH_DEPTH = 3
-"""How many levels deep to look for the state that fits the target."""
-
-_WRONG_SORT = -1
-Scorer = Callable[[Node], int]
-"""Says how well a stored node fits the target. 0 means that it is the right sort of state, but nothing in it fits."""
 
 
 def load_into(
@@ -116,7 +107,7 @@ def _first_existing(sources: Sequence[Source]) -> Any:
 
 
 def _load(target: Any, plan: Plan, path: Path, node: Node, matching: Matching) -> LoadReport:
-    path, node = _best_fit(plan.contents.place, path, node, _scorer(target, matching))
+    path, node = best_fit(plan.contents.place, path, node, scorer_for(target, matching))
     restore = Restore(plan)
     if isinstance(target, torch.nn.Module):
         report = restore.module(target, node, path, matching)
@@ -125,77 +116,3 @@ def _load(target: Any, plan: Plan, path: Path, node: Node, matching: Matching) -
         report = LoadReport(loaded=list(fields(node)) or ["/".join(path)])
     restore.finish().carry_out()
     return report
-
-
-def _best_fit(place: str, path: Path, node: Node, score: Scorer) -> tuple[Path, Node]:
-    """The node that fits best, among `node` and those inside it. If it fits badly, the restore will explain why."""
-    candidates = dict(walk(node, path, _SEARCH_DEPTH))
-    scores = {inner_path: score(inner) for inner_path, inner in candidates.items()}
-    top_score = max(scores.values())
-    best = [inner_path for inner_path, points in scores.items() if points == top_score]
-    is_named_by_user = bool(path) and path in best
-    if top_score == _WRONG_SORT or is_named_by_user:
-        return path, node
-    if len(best) > 1:
-        finding = f"Several parts of {place} fit" if top_score else f"No part of {place} fits by its names"
-        names = ["/".join(inner_path) for inner_path in best]
-        raise MismatchError.before_any_change(finding, f" Pass part=, one of {choices(names)}.")
-    return best[0], candidates[best[0]]
-
-
-def _scorer(target: Any, matching: Matching) -> Scorer:
-    if isinstance(target, torch.optim.Optimizer):
-        return _optimizer_scorer(target)
-    if isinstance(target, torch.nn.Module):
-        return _module_scorer(target, matching)
-    return _object_scorer(target)
-
-
-def _optimizer_scorer(optimizer: torch.optim.Optimizer) -> Scorer:
-    """Gives a point if the parameter groups have the same sizes."""
-    live_sizes = [len(group["params"]) for group in optimizer.param_groups]
-
-    def score(node: Node) -> int:
-        if not is_standard_state(node):
-            return _WRONG_SORT
-        return 1 if group_sizes(node) == live_sizes else 0
-
-    return score
-
-
-def _module_scorer(module: torch.nn.Module, matching: Matching) -> Scorer:
-    """Gives a point for each key that pairs, and another if its shape fits too."""
-    unwrap = unwrapper(module)
-    live_shapes = {}
-    for key, value in module.state_dict().items():
-        has_shape = torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
-        live_shapes[unwrap(key)] = tuple(value.shape) if has_shape else None
-
-    def score(node: Node) -> int:
-        stored = fields(node)
-        # Adam's state for one parameter is a dict of tensors too, and would otherwise pass for a module's.
-        if not is_state_dict(node) or "exp_avg" in stored:
-            return _WRONG_SORT
-        try:
-            pairs = pair_keys(stored, list(live_shapes), matching).pairs
-        except MismatchError:
-            return 0
-        fitting = [name for name, key in pairs.items() if live_shapes[name] in (None, stored_shape(stored[key]))]
-        return len(pairs) + len(fitting)
-
-    return score
-
-
-def _object_scorer(target: Any) -> Scorer:
-    """Gives a point for each field that the target has too, and one for the same kind of state."""
-    live = Capture().draft(target).tree
-    live_names = fields(live).keys()
-    live_kind = getattr(live, "kind", None)
-
-    def score(node: Node) -> int:
-        points = len(live_names & fields(node).keys())
-        if isinstance(node, State) and node.kind == live_kind:
-            points += 1
-        return points if points else _WRONG_SORT
-
-    return score
