@@ -1,10 +1,24 @@
 """Start an empty run from a checkpoint that lies elsewhere."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
-from tensorkeep.errors import choices
-from tensorkeep.sources.checkpoint import Source
+from tensorkeep.errors import DamagedError, MismatchError, StateWarning, choices
+from tensorkeep.format.tree import Node, Path, fields, path_text, walk
+from tensorkeep.run.fallback import on_all_ranks
+from tensorkeep.run.parts import user_parts
+from tensorkeep.run.restoring import Restoration, Restored
+from tensorkeep.sources.checkpoint import Source, target_of
+from tensorkeep.sources.history import History
+from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.resolve import GoneError, read_source
+from tensorkeep.sources.stored import InRun
+from tensorkeep.state.fitting import fitting_paths
+from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates
+from tensorkeep.transfer.import_step import COUNTER_KEYS
+from tensorkeep.values.settings import config_node
+from tensorkeep.writing.team import Team, agree, from_leader
 
 STEP = "step"
 
@@ -28,3 +42,100 @@ def checked_branch(source: Source | None, fresh: list[str], tracked: Collection[
             f"fresh names {choices(unknown)}, which is not tracked. Choose from {choices([*tracked, STEP])}."
         )
     return Branch(source, fresh)
+
+
+class BranchRestoration(Restoration):
+    """Restores the tracked objects that are not fresh, from a source of any kind."""
+
+    ADVICE = "To start these afresh, add {!r} to fresh=."
+
+    def __init__(self, team: Team, tracked: Mapping[str, Any], branch: Branch, missing_ok: Collection[str]) -> None:
+        super().__init__(team, {name: part for name, part in tracked.items() if name not in branch.fresh}, missing_ok)
+        self._tracked, self._branch = tracked, branch
+
+    def carry_out(self) -> Restored:
+        """Collective. The source has no substitute, so damage in it raises."""
+        fresh = schedulers_in(part for name, part in self._tracked.items() if name in self._branch.fresh)
+        rates = ScriptRates(fresh)
+        self.keeping_rates = rates.groups.keys()
+        opened = self._open()
+        try:
+            restored = self.attempt(opened)
+        except DamagedError as error:
+            if from_leader(self._team, opened.is_gone):
+                raise GoneError(f"{opened.source} has been removed or replaced since it was opened.") from error
+            raise
+        rates.put_back()
+        fresh_parts = [part for name, part in self._tracked.items() if name not in restored.parts]
+        for scheduler in schedulers_in(self._tracked[name] for name in restored.parts):
+            if any(scheduler.optimizer is part for part in fresh_parts):
+                take_last_rates(scheduler)
+        restored.plan.warnings += self._left_behind(opened)
+        history = History() if STEP in self._branch.fresh else restored.history
+        return restored._replace(history=history, started_from=self._describe(opened))
+
+    def first_step(self, restored: Restored) -> int:
+        return 0 if STEP in self._branch.fresh else _step_of(restored.opened) or 0
+
+    def _open(self) -> Opened:
+        """A name such as `RUN@best` may change its meaning, so all ranks take what it means to rank 0."""
+        team = self._team
+        opened = on_all_ranks(team, partial(read_source, target_of(self._branch.source), lambda opened: opened))
+        if not isinstance(opened, InRun):
+            return opened
+        entry = from_leader(team, lambda: opened.entry)
+        return InRun(opened.storage, entry, rank=team.rank if entry.record.ranks == team.size else 0)
+
+    def _plan(self, opened: Opened) -> Restored:
+        if isinstance(opened, InRun):
+            return super()._plan(opened)
+        nodes, restore = dict(walk(opened.tree, (), 3)), self._new_restore(opened)
+        restore.plan.missing_ok = self._missing_ok
+        paths = self._find_parts(opened)
+        for name, path in paths.items():
+            restore.into(self._parts[name], nodes[path], path or (name,))
+        plan = restore.finish()
+        if _step_of(opened) is None and STEP not in self._branch.fresh:
+            plan.warnings.append(StateWarning(f"{opened.source} names no step, so the run starts at step 0."))
+        return Restored(opened, plan, list(paths), None, History(), None)
+
+    def _find_parts(self, opened: Opened) -> dict[str, Path]:
+        """A file's names are its maker's, so a part that it has under another is found by what it holds."""
+        stored = fields(opened.tree)
+        paths: dict[str, Path] = {name: (name,) for name in self._parts if name in stored}
+        for name in [name for name in self._parts if name not in stored]:
+            fitting = [path for path in fitting_paths(opened.tree, self._parts[name]) if path not in paths.values()]
+            if len(fitting) > 1:
+                raise MismatchError.before_any_change(
+                    f"Several parts of {opened.source} fit {name!r}: {choices(map(path_text, fitting))}",
+                    " Track it under one of those names, or fill it with load_into(part=...) and add it to fresh=.",
+                )
+            if fitting:
+                paths[name] = fitting[0]
+        lacking = [name for name in self._parts if name not in paths and name not in self._missing_ok]
+        if lacking:
+            raise MismatchError.before_any_change(
+                f"Nothing in {opened.source} fits {choices(lacking)}",
+                f" It has {choices(stored)}.",
+                f" {self.ADVICE.format(lacking)}",
+            )
+        return paths
+
+    def _left_behind(self, opened: Opened) -> list[Warning]:
+        tracked = agree(self._team, set(self._tracked), lambda names: set().union(*names))
+        left = [name for name, is_live in user_parts(opened.tree).items() if is_live and name not in tracked]
+        if not left:
+            return []
+        return [StateWarning(f"{opened.source} has {choices(left)}, which is not tracked, so this run will lack it.")]
+
+    def _describe(self, opened: Opened) -> Node:
+        save_id = opened.entry.record.save_id if isinstance(opened, InRun) else None
+        return config_node(
+            {"source": opened.source, "step": _step_of(opened), "id": save_id, "fresh": self._branch.fresh}
+        )
+
+
+def _step_of(opened: Opened) -> int | None:
+    """A lone file may have it among its values."""
+    counters = [opened.step, *map(fields(opened.tree).get, COUNTER_KEYS)]
+    return next((counter for counter in counters if type(counter) is int and counter >= 0), None)

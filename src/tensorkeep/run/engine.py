@@ -25,7 +25,7 @@ from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Record, store_metrics
 from tensorkeep.run.background import Background
 from tensorkeep.run.best import Standings
-from tensorkeep.run.branching import Branch
+from tensorkeep.run.branching import Branch, BranchRestoration
 from tensorkeep.run.breaks import changed_config, changed_config_without_resume, dropped_parts, missing_resume
 from tensorkeep.run.fallback import Fallback, on_all_ranks
 from tensorkeep.run.journal import Journal
@@ -35,7 +35,7 @@ from tensorkeep.run.parts import ModelFolder, capture, keep_named_weights, place
 from tensorkeep.run.pointers import with_label
 from tensorkeep.run.rank_view import as_saved_by_this_rank
 from tensorkeep.run.ranks import Ranks, connect
-from tensorkeep.run.restoring import Restoration
+from tensorkeep.run.restoring import Restoration, Restored
 from tensorkeep.run.retrying import Outage, may_pass
 from tensorkeep.run.saver import SaveJob, Saver
 from tensorkeep.run.shared_snapshot import SharedSnapshot
@@ -142,21 +142,17 @@ class Engine:
     ) -> int:
         """Restore live objects from the first sound checkpoint, or from `at`. Returns the step, 0 for a new run.
 
-        `last_step` is the one that the training ends with, if that is known.
+        `last_step` is the one that the training ends with, if that is known. A new run starts from the `branch`.
         """
         state, fallback = self.state, self._fallback(at)
         restoration = Restoration(self.ranks.training, parts, missing_ok)
-        try:
-            with restoration.admitting_changes():
-                restored = fallback.search(restoration.attempt)
-        except BaseException:
-            state.is_partly_filled |= bool(restoration.partly_filled)
-            state.is_attached = False
-            raise
-        state.has_resumed, state.is_partly_filled, state.is_break, state.dropped_step = True, False, False, None
-        if self.leads:  # Only now, since git would take a core from the reading.
-            self._saver.provenance.start()
-        self._audit.begin(parts, has_resumed=restored is not None)
+        with self._noting_partial_restore(restoration):
+            restored = fallback.search(restoration.attempt)
+        if restored is None and branch:
+            return self._start_branch(
+                parts, BranchRestoration(self.ranks.training, parts, branch, missing_ok), fallback
+            )
+        self._note_restore(parts, restored)
         warnings = fallback.warnings
         if restored is None:
             self._continue_from(None)
@@ -164,6 +160,7 @@ class Engine:
             state.resumed_from, state.resumed_parts, state.step = None, {}, 0
         else:
             opened = restored.opened
+            assert isinstance(opened, InRun)
             self._continue_from(opened.entry.record)
             self._saver.writer.start_from_restore(opened.fetcher.verified)
             state.resumed_from, state.resumed_parts = Checkpoint._of(opened.afresh()), user_parts(opened.tree)
@@ -257,6 +254,7 @@ class Engine:
             )
             state.standings = state.standings.including(step, scores)
             state.saved_step, state.has_saved, state.is_break, state.dropped_step = step, True, False, None
+            state.has_rehearsed = True
             if is_urgent:
                 self._recover_from_failure(job, partial(self._run, job))
             elif block:
@@ -276,7 +274,7 @@ class Engine:
         for part in parts.values():
             if isinstance(part, Trainable):
                 notice_thawed(part)
-        if not (self.state.has_saved or self.state.has_rehearsed):
+        if not self.state.has_rehearsed:
             self.state.has_rehearsed = True
             _warn_all(self._audit.rehearse(parts))
 
@@ -492,6 +490,40 @@ class Engine:
 
     def _checkpoint(self, entry: Entry) -> Checkpoint:
         return Checkpoint._of(InRun(self.storage, entry))
+
+    @contextlib.contextmanager
+    def _noting_partial_restore(self, restoration: Restoration) -> Iterator[None]:
+        try:
+            with restoration.admitting_changes():
+                yield
+        except BaseException:
+            self.state.is_partly_filled |= bool(restoration.partly_filled)
+            self.state.is_attached = False
+            raise
+
+    def _note_restore(self, parts: Mapping[str, Any], restored: Restored | None) -> None:
+        state = self.state
+        state.has_resumed, state.is_partly_filled, state.is_break, state.dropped_step = True, False, False, None
+        state.started_from = restored.started_from if restored else None
+        if self.leads:  # Only now, since git would take a core from the reading.
+            self._saver.provenance.start()
+        self._audit.begin(parts, has_resumed=restored is not None)
+
+    def _start_branch(self, parts: Mapping[str, Any], restoration: BranchRestoration, fallback: Fallback) -> int:
+        with self._noting_partial_restore(restoration):
+            restored = restoration.carry_out()
+        state, step = self.state, restoration.first_step(restored)
+        self._note_restore(parts, restored)
+        self._continue_from(None)
+        state.resumed_from, state.resumed_parts = Checkpoint._of(restored.opened.afresh()), {}
+        state.step, self.journal = step, Journal(restored.history, step)
+        self._saver.branch_source = state.resumed_from
+        self.save(step, parts, block=True)  # The source may be gone by the time that this job is requeued.
+        state.has_rehearsed = False
+        if self.leads:
+            logger.warning("Started %s from %s, at step %d.", self.storage.location, restored.opened.source, step)
+        _warn_all([*fallback.warnings, *restored.plan.warnings])
+        return step
 
     def _fallback(self, at: str | None, among: Callable[[Entry], bool] = lambda _: True) -> Fallback:
         self.wait()

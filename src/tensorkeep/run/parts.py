@@ -84,8 +84,12 @@ def with_history(draft: Draft, history: object) -> Draft:
     return with_part(draft, HISTORY_PART, Draft(part.tree, stable))
 
 
-def about_part(config: Node, provenance: Node, parent: Record | None, first_parent: Record | None) -> Node:
+def about_part(
+    config: Node, provenance: Node, parent: Record | None, first_parent: Record | None, started_from: Node
+) -> Node:
     lineage = {"continues": _reference_to(parent), "resumed_from": _reference_to(first_parent)}
+    if started_from:
+        lineage["started_from"] = started_from
     return dict_node({"config": config, "provenance": dict_node(fields(provenance) | lineage)})
 
 

@@ -14,6 +14,7 @@ from tensorkeep.loader.randomness import derive, seed_all
 from tensorkeep.run.fallback import on_all_ranks
 from tensorkeep.run.resharding import portion_of
 from tensorkeep.sources.history import History, stored_history
+from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import generators
 from tensorkeep.state.plan import Plan
@@ -24,22 +25,27 @@ from tensorkeep.writing.team import Team
 class Restored(NamedTuple):
     """A checkpoint, and all that is read from it before any live object changes."""
 
-    opened: InRun
+    opened: Opened
     plan: Plan
     parts: list[str]
     generator_state: dict[str, Any] | None
     history: History
     config: Node
+    started_from: Node = None
+    """What its provenance says of the source that its run began with."""
 
 
 class Restoration:
     """One resume, which may take several attempts. It knows which objects the failed ones have changed."""
 
+    ADVICE = "To start these afresh, call resume(missing_ok={!r})."
+
     def __init__(self, team: Team, parts: Mapping[str, Any], missing_ok: Collection[str]) -> None:
         self._team, self._parts, self._missing_ok = team, parts, missing_ok
         self.partly_filled: set[str] = set()
+        self.keeping_rates: Collection[int] = ()
 
-    def attempt(self, opened: InRun) -> Restored:
+    def attempt(self, opened: Opened) -> Restored:
         # Planning has exchanges of its own, so damage to one rank's part of the index must be known before.
         on_all_ranks(self._team, lambda: opened.tree)
         restored = on_all_ranks(self._team, partial(self._plan, opened))
@@ -61,7 +67,8 @@ class Restoration:
                 "until a resume succeeds."
             ) from error
 
-    def _plan(self, opened: InRun) -> Restored:
+    def _plan(self, opened: Opened) -> Restored:
+        assert isinstance(opened, InRun)
         stored = fields(opened.tree)
         # An object that an earlier attempt has half filled can no longer start afresh.
         may_lack = set(self._missing_ok) - self.partly_filled
@@ -70,11 +77,11 @@ class Restoration:
             raise MismatchError.before_any_change(
                 f"{opened.source} has no part {choices(lacking)}",
                 f" It has {choices(stored)}.",
-                f" To start these afresh, call resume(missing_ok={lacking!r}).",
+                f" {self.ADVICE.format(lacking)}",
             )
         present = {name: live for name, live in self._parts.items() if name in stored}
         portion = portion_of(opened, self._team, present, may_lack)
-        restore = Restore(Plan(opened.contents, resuming=True))
+        restore = self._new_restore(opened)
         restore.plan.warnings, restore.plan.uneven_boxes = portion.warnings, portion.uneven_boxes
         restore.plan.missing_ok, restore.plan.regrouped = may_lack, portion.regrouped
         restore.plan.same_ranks = self._team.size > 1 and not self._has_other_ranks(opened)
@@ -85,7 +92,13 @@ class Restoration:
         generator_state = opened.decoder().load(opened.reserved(RNG_PART))
         # Only rank 0 stores the curves and the config.
         leader = InRun(opened.storage, opened.entry, opened.fetcher) if self._team.rank > 0 else opened
-        return Restored(opened, plan, parts, generator_state, stored_history(leader), leader.about_node("config"))
+        config, started_from = leader.about_node("config"), fields(leader.about_node("provenance")).get("started_from")
+        return Restored(opened, plan, parts, generator_state, stored_history(leader), config, started_from)
+
+    def _new_restore(self, opened: Opened) -> Restore:
+        plan = Plan(opened.contents, resuming=True)
+        plan.keeping_rates = self.keeping_rates
+        return Restore(plan)
 
     def _read(self, restored: Restored) -> None:
         try:
@@ -111,5 +124,5 @@ class Restoration:
                 seed_all(seed)
         self.partly_filled.clear()
 
-    def _has_other_ranks(self, opened: InRun) -> bool:
-        return opened.entry.record.ranks != self._team.size
+    def _has_other_ranks(self, opened: Opened) -> bool:
+        return isinstance(opened, InRun) and opened.entry.record.ranks != self._team.size

@@ -26,6 +26,7 @@ from tensorkeep.run.provenance import Provenance
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.run.snapshots import LiveBytes
 from tensorkeep.run.state import EngineState
+from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.storage.failures import DiskFullError, attempting
 from tensorkeep.storage.interface import Storage
 from tensorkeep.tensors.snapshot import room_for
@@ -75,6 +76,8 @@ class Saver:
         self.mirror = None if options.mirror is None else Mirror(storage, options.mirror, options.timeout)
         self.provenance = Provenance()
         self.late_metrics: saving.LateMetrics = deque()
+        self.branch_source: Checkpoint | None = None
+        """It takes the place of `base` in the first save."""
         self._recovery: Recovery | None = None
         self._patrol = None if storage.remote else Patrol()
         self._pace = Pace(storage)
@@ -161,11 +164,15 @@ class Saver:
 
     def _write(self, job: SaveJob, draft: Draft, team: Team) -> Record:
         state, options, base = self._state, self._options, None
-        if options.base is not None and state.parent is None:
+        if self.branch_source and state.parent is None:
+            base = saving.base_for_branch(self.branch_source, self._storage)
+        if base is None and options.base is not None and state.parent is None:
             base = saving.find_base(team, options.base, self._storage.location)
         about = None
         if team.rank == 0:
-            about = about_part(options.config, self.provenance.node(team.size), state.parent, state.first_parent)
+            about = about_part(
+                options.config, self.provenance.node(team.size), state.parent, state.first_parent, state.started_from
+            )
         draft = with_part(draft, ABOUT_PART, Draft(about, {}))
         before_break = from_leader(team, self._ids_across_break) if job.is_break else state.before_break
         summary = msgspec.structs.replace(

@@ -15,7 +15,7 @@ from tensorkeep.errors import CheckpointError, NotFoundError, bullet_lines, choi
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Policy, Record, is_reserved
 from tensorkeep.format.tree import dict_node, fields
-from tensorkeep.sources.checkpoint import Source, target_of
+from tensorkeep.sources.checkpoint import Checkpoint, Source, target_of
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import DiskFullError
@@ -38,6 +38,13 @@ def find_base(team: Team, source: Source, place: str) -> Base | None:
         return None
     location, record = found
     return Base(open_storage(location), record)
+
+
+def base_for_branch(source: Checkpoint, storage: Storage) -> Base | None:
+    opened = source._opened
+    if not isinstance(opened, InRun) or opened.storage.remote or storage.remote:
+        return None
+    return Base(opened.storage, opened.entry.record, was_asked_for=False)
 
 
 def _locate_base(source: Source, place: str) -> tuple[str, Record] | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tensorkeep.format.record import Policy, Record
+from tensorkeep.format.tree import Node
 from tensorkeep.run.best import Standings
 from tensorkeep.sources.checkpoint import Checkpoint
 
@@ -23,6 +24,8 @@ class EngineState:
     before_break: list[str] = field(default_factory=list)
     """What the next record says of the checkpoints from before the most recent break."""
     resumed_from: Checkpoint | None = None
+    started_from: Node = None
+    """For the provenance: the source that the run was branched from."""
     resumed_parts: dict[str, bool] = field(default_factory=dict)
     """The parts of the resumed checkpoint, and whether each was a live object, until the first save after it."""
     is_partly_filled: bool = False
@@ -31,6 +34,7 @@ class EngineState:
     has_saved: bool = False
     has_trained: bool = False
     has_rehearsed: bool = False
+    """A save of trained state, or its rehearsal, has given its warnings."""
     is_break: bool = False
     """The next save does not go on from the trained state, or has another config. It belongs to the training thread."""
     dropped_step: int | None = None

@@ -10,6 +10,7 @@ from tensorkeep.format.optimizer_state import group_sizes, is_standard_state
 from tensorkeep.format.tree import Node, Path, State, fields, is_state_dict, stored_shape, walk
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.keys import Matching, pair_keys
+from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import unwrapper
 
 _SEARCH_DEPTH = 3
@@ -92,3 +93,12 @@ def _object_scorer(target: Any) -> Scorer:
         return points if points else _WRONG_SORT
 
     return score
+
+
+def fitting_paths(node: Node, target: Any) -> list[Path]:
+    """Where the target's state may lie in another tool's file. Other objects must have most of their fields there."""
+    score = scorer_for(target.module if isinstance(target, Trainable) else target, Matching(skip=[]))
+    scores = {path: score(inner) for path, inner in walk(node, (), _SEARCH_DEPTH)}
+    is_weights_or_optimizer = isinstance(target, (torch.nn.Module, Trainable, torch.optim.Optimizer))
+    least = 1 if is_weights_or_optimizer else max(1, len(fields(Capture().draft(target).tree)) * 3 // 4)
+    return [path for path, points in scores.items() if points == max(least, *scores.values())]

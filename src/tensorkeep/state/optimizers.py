@@ -317,6 +317,8 @@ def _check_settings(
     numeric = [name for name in unsaved if name in live and live[name] not in ("True", "False")]
     if numeric and type(optimizer).__module__.startswith("torch.optim."):
         raise plan.mismatch(path, [f"saved without {', '.join(numeric)}, so not by {live['class']}"], _REMEDY)
+    if id(optimizer.param_groups[0]) in plan.keeping_rates:
+        live = {name: value for name, value in live.items() if name != "lr" and not name.startswith("initial_lr")}
     changed = [
         f"{name}: saved {saved[name]}, now {value}"
         for name, value in live.items()

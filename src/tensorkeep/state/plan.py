@@ -145,6 +145,8 @@ class Plan:
         self.regrouped: list[Any] = []
         """The optimizers whose groups are not the saved ones, because the model is split over other ranks."""
         self.missing_ok: Collection[str] = ()
+        self.keeping_rates: Collection[int] = ()
+        """The ids of the optimizers' groups that get the script's rates back afterwards."""
         self.trainable: Trainable | None = None
         """The one whose module is being planned."""
         self.touched = False

@@ -8,7 +8,7 @@ from tensorkeep.foreign.layouts.found import Found, Layout, as_step, entries_of
 
 StepChoice = int | Literal["auto"] | None
 
-_COUNTER_KEYS = ("global_step", "step", "iter_num", "iteration", "epoch")
+COUNTER_KEYS = ("global_step", "step", "iter_num", "iteration", "epoch")
 """The first of these that a checkpoint has is taken."""
 
 
@@ -38,7 +38,7 @@ def choose_step(layout: Layout, choice: StepChoice) -> list[str]:
         return []  # The layout has given the step, and its curves go by that.
     if counter is None:
         if choice == "auto":
-            raise CheckpointError(f"{found.place} has no step under {choices(_COUNTER_KEYS)}. Give one with --step N.")
+            raise CheckpointError(f"{found.place} has no step under {choices(COUNTER_KEYS)}. Give one with --step N.")
         return []
     if choice == "auto" or counter.step == (found.step or 0):
         _set_step(found, counter.step)
@@ -58,7 +58,7 @@ def _set_step(found: Found, step: int) -> None:
 def _find_counter(found: Found) -> _Counter | None:
     with reading(found.place):
         entries = entries_of(found.read(problems=[]).value)
-        for key in _COUNTER_KEYS:
+        for key in COUNTER_KEYS:
             step = as_step(key, entries.get(key), found.place)
             if step is not None:
                 return _Counter(key, step)

@@ -44,6 +44,8 @@ class Base(msgspec.Struct, frozen=True):
 
     storage: Storage
     record: Record
+    was_asked_for: bool = True
+    """If so, the user is told when its files cannot be shared."""
 
 
 def stored_blocks(storage: Storage, record: Record | None, rank: int, verified: Iterable[Block] = ()) -> StoredBlocks:
@@ -115,7 +117,7 @@ def _link_from(base: Base, files: list[DataFile], target: Storage, pending: Pend
         with contextlib.suppress(OSError):
             if target.link(f"{DATA}/{name}", base.storage, f"{DATA}/{file.name}"):
                 linked[file] = file.renamed(name)
-    if len(linked) < len(files) or not files:
+    if base.was_asked_for and (len(linked) < len(files) or not files):
         cause = "its files cannot be hard-linked from there" if files else "none of its files is mostly ours"
         logger.warning("%s does not share the base %s: %s.", target.location, base.storage.location, cause)
     return linked

@@ -1,0 +1,60 @@
+"""Keep an optimizer's rates in step with its scheduler, when only one of the two is restored."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from tensorkeep.state.graph import Search, walk
+
+_SEARCH = Search(
+    lambda value: not isinstance(value, torch.nn.Module), max_depth=3, max_items=100, max_values=100, once=True
+)
+_MOMENTUM = ("momentum", "betas")
+
+
+def schedulers_in(parts: Iterable[Any]) -> list[Any]:
+    """Other libraries' schedulers have no common base class, and are known by their names."""
+    return [
+        value
+        for value, *_ in walk(parts, _SEARCH)
+        if (isinstance(value, torch.optim.lr_scheduler.LRScheduler) or "Scheduler" in type(value).__name__)
+        and isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer)
+    ]
+
+
+class ScriptRates:
+    """What these schedulers have put into their optimizers' groups, before a restore replaces it."""
+
+    def __init__(self, schedulers: Iterable[Any]) -> None:
+        self.groups = {id(group): group for scheduler in schedulers for group in scheduler.optimizer.param_groups}
+        self._rates = {key: copy.deepcopy(_scheduled(group)) for key, group in self.groups.items()}
+
+    def put_back(self) -> None:
+        for key, group in self.groups.items():
+            for name in _scheduled(group).keys() - self._rates[key].keys() - set(_MOMENTUM):
+                del group[name]
+            for name, value in self._rates[key].items():
+                _set(group, name, value)
+
+
+def take_last_rates(scheduler: Any) -> None:
+    """For a restored scheduler's fresh optimizer. Most schedulers compute each rate from the one in the group."""
+    for group, rate in zip(scheduler.optimizer.param_groups, getattr(scheduler, "_last_lr", ()), strict=False):
+        _set(group, "lr", rate)
+
+
+def _scheduled(group: dict[str, Any]) -> dict[str, Any]:
+    """Cyclic schedulers also set the momentum, and leave `max_momentum` as a sign of that."""
+    cycled = _MOMENTUM if "max_momentum" in group else ()
+    return {
+        name: value for name, value in group.items() if name in ("lr", *cycled) or name.endswith(("_lr", "_momentum"))
+    }
+
+
+def _set(group: dict[str, Any], name: str, value: Any) -> None:
+    if isinstance(group.get(name), torch.Tensor):  # A captured graph may hold it.
+        group[name].fill_(value)
+    else:
+        group[name] = value
