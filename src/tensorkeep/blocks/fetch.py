@@ -19,7 +19,7 @@ from tensorkeep.storage.interface import Storage, read_range
 _SPAN = 16 * BLOCK_SIZE  # This is long enough for the kernel to read ahead, and for a request to be worth making.
 _PORTION = 4 * BLOCK_SIZE
 _CHAINS_AT_ONCE = 32 * BLOCK_SIZE
-_TINY = 1 << 15
+_TINY, _FEW_LINKS = 1 << 15, 4
 
 _Take = Callable[[Block, memoryview, Target], bool]
 """Deals with a block's stored bytes. Returns False if they are damaged."""
@@ -73,7 +73,10 @@ class Fetcher:
             stored, unreadable = self.download(link for link in links if link not in downloaded)
             stored |= {link: downloaded[link] for link in links if link in downloaded}
             progress(sum(link.length for link in links - self.verified))
-            for found in in_parallel(partial(self._play, stored, unreadable), group, min(CORES, IO_THREADS)):
+            # The time for many tiny links goes to the interpreter, and more threads would only fight for it.
+            tiny = sum(link.length < _TINY for link in links)
+            threads = 1 if tiny > _FEW_LINKS * len(group) else min(CORES, IO_THREADS)
+            for found in in_parallel(partial(self._play, stored, unreadable), group, threads):
                 damaged |= found
         return damaged
 
