@@ -69,7 +69,7 @@ def test_a_whole_run_keeps_its_rollbacks(source, folder, options):
 
 def test_mistaken_places(source, tmp_path):
     assert "tensorkeep export" in cli("cp", source, tmp_path / "best.pt", status=2)
-    assert "one of the runs in it: 'source'" in cli("ls", tmp_path, status=1)
+    assert "one of the runs in it: 'source'" in cli("show", tmp_path, status=1)
     with tensorkeep.Run(tmp_path / "emptied") as run:
         run.save(1, state={"x": 1})
     run.latest.delete()

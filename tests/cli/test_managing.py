@@ -121,7 +121,7 @@ def test_diff_does_not_read_equal_tensors(trained):
 
 
 def test_plot(trained, tmp_path):
-    assert cli("plot", trained, "-m", "accuracy").count("●") == 4 + 1
+    assert cli("plot", trained, "-m", "accuracy").count("●") == 3 + 1
     for name, signature in (("a.png", b"PNG"), ("a.svg", b"<svg"), ("a.csv", b"step")):
         cli("plot", trained, "-o", tmp_path / name)
         assert signature in (tmp_path / name).read_bytes()

@@ -1,7 +1,5 @@
 """`tensorkeep ls`."""
 
-import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,17 +9,19 @@ import typer
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
-from tensorkeep.catalog.select import current_line, parse_best, ranked
-from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, say
-from tensorkeep.errors import DamagedError, choices, format_size
+from tensorkeep.catalog.select import current_line, ranked
+from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
+from tensorkeep.cli.comparison import compare_runs
+from tensorkeep.cli.nearest import nearest_paths
+from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, printable, say
+from tensorkeep.cli.sweeps import Sweep, find_runs, gather_runs
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, format_size
+from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
+from tensorkeep.storage.locations import open_storage
 from tensorkeep.format.notes import Entry
-from tensorkeep.sources.resolve import find_run, resolve_all
+from tensorkeep.sources.resolve import find_run, resolve_all, split_source
 
 _MAX_METRICS = 6
-_HOUSEKEEPING = re.compile(
-    r"best_step|epoch|grad_norm|learning_rate|total_flos|.*(runtime|per_second|tokens|tokens_seen)"
-)
-"""What frameworks log beside their scores."""
 
 
 @dataclass(frozen=True)
@@ -56,64 +56,72 @@ class Listing:
 
 
 def ls(
-    run: Annotated[str, typer.Argument(help="A run, or another tool's folder.")],
+    run: Annotated[list[str], typer.Argument(help="A run, another tool's folder, a folder of runs, or several runs.")],
     sort: Annotated[
-        str | None, typer.Option(metavar="METRIC", help="Lowest first, or as best= has it. Add :max for highest.")
+        str | None,
+        typer.Option(
+            metavar="METRIC",
+            help="Lowest first, or as best= has it. Add :max for highest. For runs, also a setting, step, age or size.",
+        ),
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Add the scores of removed checkpoints.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Add the scores of removed checkpoints. For runs, abridge nothing.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List a run's checkpoints, oldest first.
+    """List a run's checkpoints, oldest first, or compare runs.
 
     SIZE is what a checkpoint loads to, and ALONE the bytes on disk that no other checkpoint needs.
+    Several runs get a row each, with the best score, the settings that differ, and the size on disk.
 
     \b
     tensorkeep ls runs/gpt2
     tensorkeep ls runs/gpt2 --all --sort accuracy:max
+    tensorkeep ls runs/sweep --sort val_loss
     """
-    catalog = find_run(run)
-    listing = _list_run(catalog, everything) if catalog else _list_other_source(run)
-    best = catalog.policy().best if catalog else None
-    metrics = sorted(dict.fromkeys(name for row in listing.checkpoints for name in row.metrics), key=_importance)
+    if len(run) > 1:
+        compare_runs(gather_runs(run), sort, everything, as_json)
+        return
+    location = run[0]
+    catalog = find_run(location)
+    if catalog:
+        _show(_list_run(catalog, everything), catalog.policy().best, sort, as_json)
+        return
+    sweep = find_runs(location)
+    if sweep.runs and not _was_imported_in_place(location, sweep):
+        compare_runs(sweep, sort, everything, as_json)
+        return
+    _show(_list_other_source(location), None, sort, as_json)
+    for name in sweep.runs:
+        say(printable(f"{location} also holds the run {name}."), error=True)
+
+
+def _was_imported_in_place(folder: str, sweep: Sweep) -> bool:
+    """One run among a series of another tool's checkpoints does not make their folder a sweep."""
+    names = open_storage(folder).names("")
+    series = [name for name in names if name.endswith(POSSIBLE_SUFFIXES) or name.startswith("checkpoint-")]
+    if len(sweep.runs) > 1 or len(series) < 2:
+        return False
+    try:
+        return len(resolve_all(folder)[0]) > 1
+    except CheckpointError:
+        return False
+
+
+def _show(listing: Listing, best: str | None, sort: str | None, as_json: bool) -> None:
+    metrics = by_importance(name for row in listing.checkpoints for name in row.metrics)
     first_columns = []
     if sort:
-        metric, sign = _parse_sort(sort, best, metrics)
-        listing.checkpoints.sort(key=lambda row: _sort_key(row, metric, sign))
+        metric, sign = parse_sort(sort, [best], metrics, "No checkpoint has the metric")
+        listing.checkpoints[:] = sorted_by(listing.checkpoints, lambda row: row.metrics.get(metric), sign)
         first_columns.append(metric)
-    if best and not _HOUSEKEEPING.fullmatch(parse_best(best)[0]):
-        first_columns.append(parse_best(best)[0])
+    first_columns += best_metrics([best])
     if as_json:
         print_json(listing)
     else:
         _print(listing, [name for name in dict.fromkeys(first_columns + metrics) if name in metrics])
     if listing.unreadable:
         raise typer.Exit(1)
-
-
-def _importance(metric: str) -> int:
-    """The table has room for only a few, so scores come first."""
-    if _HOUSEKEEPING.fullmatch(metric):
-        return 2
-    return 0 if metric.startswith("eval_") else 1
-
-
-def _parse_sort(sort: str, best: str | None, metrics: list[str]) -> tuple[str, int]:
-    """Return the metric to sort by, and 1 for lowest first or -1 for highest first."""
-    if sort not in metrics:  # It must then be METRIC:min or METRIC:max.
-        if sort.rpartition(":")[0] not in metrics:
-            raise ValueError(f"No checkpoint has the metric {sort!r}. Choose from: {choices(metrics)}.")
-        return parse_best(sort)
-    if best:
-        best_metric, best_sign = parse_best(best)
-        if best_metric == sort:
-            return sort, best_sign
-    return sort, 1
-
-
-def _sort_key(row: Row, metric: str, sign: int) -> float:
-    """Checkpoints without a score go last."""
-    score = row.metrics.get(metric, math.nan)
-    return math.inf if math.isnan(score) else sign * score
 
 
 def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
@@ -176,7 +184,10 @@ def _removed_row(entry: Entry) -> Row:
 
 def _list_other_source(source: str) -> Listing:
     """List another tool's folder, or a single checkpoint."""
-    checkpoints, problems = resolve_all(source)
+    try:
+        checkpoints, problems = resolve_all(source)
+    except NotFoundError as error:
+        raise NotFoundError(f"{error}{nearest_paths(split_source(source)[0])}") from None
     unreadable = [Unreadable(None, str(error)) for _, error in problems]
     several = len(checkpoints) > 1
     rows = []

@@ -85,6 +85,11 @@ def abridged(text: str, max_length: int | None) -> str:
     return text[: max_length - 3] + "..."
 
 
+def abridged_path(text: str, max_length: int | None) -> str:
+    """Keep the end, which is where paths differ."""
+    return abridged(text[::-1], max_length)[::-1]
+
+
 def format_age(moment: float) -> str:
     seconds = max(0.0, time.time() - moment)
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):

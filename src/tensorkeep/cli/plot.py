@@ -7,69 +7,85 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.catalog.select import current_line
-from tensorkeep.cli.charts import Charts, Curve, draw_in_terminal, draw_picture
+from tensorkeep.cli.curves import Curve, read_curves
+from tensorkeep.cli.nearest import nearest_names
 from tensorkeep.cli.output import AsJson, print_json, printable, say
-from tensorkeep.errors import CheckpointError, NotFoundError, choices
-from tensorkeep.sources.history import run_curves
-from tensorkeep.sources.resolve import open_run
+from tensorkeep.cli.sweeps import gather_runs, read_runs, report_problems
+from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.storage.locations import write_small_file
 
 _MAX_CHARTS = 12
 
 
 def plot(
-    runs: Annotated[list[str], typer.Argument(help="One run, or several to compare.")],
+    runs: Annotated[list[str], typer.Argument(help="One run, several to compare, or a folder of runs.")],
     metric: Annotated[list[str] | None, typer.Option("--metric", "-m", help="Only this one. May be repeated.")] = None,
     output: Annotated[str | None, typer.Option("--output", "-o", help="Write a .png, .svg or .csv file.")] = None,
+    log: Annotated[bool, typer.Option("--log", help="Put the values on a logarithmic axis.")] = False,
+    smooth: Annotated[bool, typer.Option("--smooth", help="Draw a moving average.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Draw the logged curves, with the checkpoints marked.
+    """Draw the logged curves, with the checkpoints and the best one marked.
 
     \b
-    tensorkeep plot runs/gpt2
+    tensorkeep plot runs/gpt2 --log --smooth
     tensorkeep plot runs/a runs/b --metric val_loss -o loss.png
     """
     suffix = Path(output).suffix.lower() if output else ""
     if output and suffix not in (".png", ".svg", ".csv"):
         raise ValueError(f"Cannot tell the format of {output}. End it with .png, .svg or .csv.")
-    charts = _read_charts(runs, metric)
-    curves = [curve for chart in charts.values() for curve in chart]
     will_draw = suffix != ".csv" if output else not as_json
-    if will_draw and len(charts) > _MAX_CHARTS:
-        say(f"Drawing {_MAX_CHARTS} of {len(charts)} metrics; choose with --metric.", error=True)
-        charts = dict(list(charts.items())[:_MAX_CHARTS])
+    if (log or smooth) and not will_draw:
+        raise ValueError("CSV and JSON hold the values as they were logged. Leave out --log and --smooth.")
+    by_run, problems = read_runs(gather_runs(runs), read_curves)
+    report_problems(problems)
+    logged = [curve for curves in by_run for curve in curves]
+    if not logged and problems:
+        raise typer.Exit(1)
+    if not logged:
+        raise NotFoundError(f"Nothing is logged in {', '.join(runs)}. Call run.log(step, loss=...) while training.")
+    by_metric = _by_metric(logged, metric)
+    curves = [curve for chosen in by_metric.values() for curve in chosen]
+    if will_draw:
+        _draw(list(by_metric.values()), output, log=log, smooth=smooth)
+    elif output:
+        write_small_file(output, _csv(curves))
+    if as_json:
+        print_json(curves)
+    elif output:
+        say(printable(f"Wrote {output}."))
+    if problems:
+        raise typer.Exit(1)
+
+
+def _by_metric(curves: list[Curve], wanted: list[str] | None) -> dict[str, list[Curve]]:
+    by_metric: dict[str, list[Curve]] = {}
+    for curve in curves:
+        by_metric.setdefault(curve.metric, []).append(curve)
+    for name in wanted or ():
+        if name not in by_metric:
+            raise ValueError(f"No run has the metric {name!r}.{nearest_names(name, by_metric)}")
+    return {name: by_metric[name] for name in wanted or by_metric}
+
+
+def _draw(groups: list[list[Curve]], output: str | None, *, log: bool, smooth: bool) -> None:
+    """Draw a chart of each group of curves."""
+    # These import NumPy, which other commands do without.
+    from tensorkeep.cli.chart_layout import lay_out
+    from tensorkeep.cli.charts import draw_in_terminal, draw_picture
+
+    if len(groups) > _MAX_CHARTS:
+        say(f"Drawing {_MAX_CHARTS} of {len(groups)} metrics; choose with --metric.", error=True)
+    charts = [lay_out(curves, log=log, smooth=smooth) for curves in groups[:_MAX_CHARTS]]
     try:
         if output:
-            content = _csv(curves) if suffix == ".csv" else draw_picture(charts, suffix.removeprefix("."))
-            write_small_file(output, content)
-        if as_json:
-            print_json(curves)
-        elif output:
-            say(printable(f"Wrote {output}."))
+            write_small_file(output, draw_picture(charts, Path(output).suffix.lower().removeprefix(".")))
         else:
             draw_in_terminal(charts)
     except ModuleNotFoundError as error:
         raise CheckpointError(
             f"Drawing needs {error.name}. Install tensorkeep's `plot` extra, or write -o curves.csv."
         ) from None
-
-
-def _read_charts(runs: list[str], metrics: list[str] | None) -> Charts:
-    charts: Charts = {}
-    for run in runs:
-        catalog = open_run(run)
-        for name, (steps, values) in run_curves(catalog).items():
-            saved = sorted({entry.record.step for entry in current_line(catalog.entries())})
-            charts.setdefault(name, []).append(Curve(run, name, steps, values, saved))
-    if not charts:
-        raise NotFoundError(f"Nothing is logged in {', '.join(runs)}. Call run.log(step, loss=...) while training.")
-    if not metrics:
-        return charts
-    unknown = [name for name in metrics if name not in charts]
-    if unknown:
-        raise ValueError(f"No run has the metric {choices(unknown)}. Choose from: {choices(charts)}.")
-    return {name: charts[name] for name in metrics}
 
 
 def _csv(curves: list[Curve]) -> bytes:

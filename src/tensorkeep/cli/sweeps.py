@@ -1,0 +1,164 @@
+"""Find the runs in some folders, and read each so that one failure does not stop the rest."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import record_damage
+from tensorkeep.cli.nearest import nearest_paths
+from tensorkeep.cli.output import printable, say
+from tensorkeep.errors import CheckpointError, NotFoundError
+from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, RECORD_NAME, RECORDS
+from tensorkeep.format.pointer import RUN_NAME
+from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
+from tensorkeep.sources.resolve import open_run, read_catalog, split_source
+from tensorkeep.storage.locations import open_storage, stat_of
+
+Result = TypeVar("Result")
+
+_MAX_DEPTH = 8
+_NAMES_IN_A_RUN = {RECORDS: RECORD_NAME, NOTES: NOTE_NAME, DATA: DATA_NAME}
+_FILE_SUFFIXES = (*POSSIBLE_SUFFIXES, ".distcp", ".json", ".jsonl", ".txt", ".log", ".parquet", ".tar", ".jpg", ".png")
+
+
+@dataclass(frozen=True)
+class Problem:
+    run: str
+    cause: str
+
+
+@dataclass
+class Sweep:
+    runs: dict[str, str] = field(default_factory=dict)
+    """The folder of each run, by the name that it is shown under."""
+    problems: list[Problem] = field(default_factory=list)
+
+
+class _Visit(NamedTuple):
+    is_run: bool
+    subfolders: list[str]
+    problem: Problem | None = None
+
+
+def find_runs(location: str) -> Sweep:
+    """The runs at or below a location. Each level of folders is listed at once, for the sake of object stores."""
+    stat = stat_of(location)
+    if stat is None or not stat.is_folder:
+        return Sweep()
+    folders, problems, level = [], [], [location]
+    for _ in range(_MAX_DEPTH + 1):
+        visits = in_parallel(_visit, level, _threads(level))
+        folders += [folder for folder, visit in zip(level, visits, strict=True) if visit.is_run]
+        problems += [visit.problem for visit in visits if visit.problem]
+        level = [subfolder for visit in visits for subfolder in visit.subfolders]
+    # A link such as `latest` gives way to the name of the run that it leads to.
+    distinct = _distinct(sorted(folders, key=lambda folder: os.path.islink(_shown_name(folder, folders))))
+    return Sweep({_shown_name(folder, folders): folder for folder in sorted(distinct, key=natural_order)}, problems)
+
+
+def gather_runs(locations: Sequence[str]) -> Sweep:
+    """The runs that the user's arguments stand for. A shell's `*` also names other things, which are passed over."""
+    names: dict[str, str] = {}
+    problems, without_runs = [], []
+    for location in locations:
+        found = find_runs(location)
+        for name in (location, location.rstrip("/")):
+            if name in found.runs:  # A run that is named stands for itself, without those inside it.
+                found = Sweep({location: found.runs[name]})
+        if not found.runs and not stat_of(location):
+            _refuse(location)
+        if not found.runs and not found.problems:
+            without_runs.append(location)
+        names |= {folder: name for name, folder in found.runs.items()}
+        problems += found.problems
+    if not names and not problems:
+        _refuse(locations[0])
+    for location in without_runs:
+        say(printable(f"{location} holds no run, and is left out."), error=True)
+    return Sweep({names[folder]: folder for folder in _distinct(list(names))}, problems)
+
+
+def read_runs(sweep: Sweep, read: Callable[[str, Catalog], Result]) -> tuple[list[Result], list[Problem]]:
+    """Call `read` with the name and the catalog of each run. Returns its results, and all that went wrong."""
+
+    def attempt(name: str) -> tuple[list[Result], list[str]]:
+        try:
+            catalog = read_catalog(open_storage(sweep.runs[name]))
+            damage = list(record_damage(catalog).values())
+            return [read(name, catalog)], damage
+        except (CheckpointError, OSError) as error:
+            return [], [str(error)]
+
+    names = list(sweep.runs)
+    results, problems = [], list(sweep.problems)
+    for name, (result, causes) in zip(names, in_parallel(attempt, names, _threads(names)), strict=True):
+        results += result
+        problems += [Problem(name, cause) for cause in causes]
+    return results, problems
+
+
+def report_problems(problems: Sequence[Problem]) -> None:
+    for problem in problems:
+        say(printable(f"{problem.run}: {problem.cause}"), error=True)
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A key by which `trial-2` comes before `trial-10`."""
+    pieces = re.split("([0-9]{1,18})", name)
+    return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)]
+
+
+def _visit(folder: str) -> _Visit:
+    storage = open_storage(folder)
+    try:
+        if storage.remote:
+            # A listing does not tell files from folders, and each name that is tried costs a request.
+            names = [name for name in storage.names("") if not name.endswith(_FILE_SUFFIXES)]
+        else:
+            with os.scandir(storage.identity) as entries:
+                names = [entry.name for entry in entries if _is_worth_entering(entry)]
+        own = [name for name in FOLDERS if name in names] if RECORDS in names or NOTES in names else []
+        is_run = any(any(map(_NAMES_IN_A_RUN[name].fullmatch, storage.names(name))) for name in own)
+    except FileNotFoundError:  # It has been deleted meanwhile.
+        return _Visit(False, [])
+    except OSError as error:
+        return _Visit(False, [], Problem(folder, f"Could not look inside: {error}"))
+    inside = [name for name in names if not name.startswith(".") and not (is_run and name in FOLDERS)]
+    return _Visit(is_run, [os.path.join(folder, name) for name in inside])
+
+
+def _is_worth_entering(entry: os.DirEntry[str]) -> bool:
+    """A link is followed only to a run, since others lead to data sets, or in circles."""
+    if entry.is_symlink() and entry.name not in FOLDERS:
+        return any(os.path.isdir(os.path.join(entry, inner, RECORDS)) for inner in ("", RUN_NAME))
+    return entry.is_dir()
+
+
+def _shown_name(folder: str, all_runs: Sequence[str]) -> str:
+    """A framework's local output folder stands for the run in it, unless it is a run itself."""
+    parent, name = os.path.split(folder)
+    return parent if name == RUN_NAME and parent and "://" not in parent and parent not in all_runs else folder
+
+
+def _distinct(folders: Sequence[str]) -> list[str]:
+    """Of several spellings of one place, the first."""
+    by_identity: dict[str, str] = {}
+    for folder in folders:
+        by_identity.setdefault(open_storage(folder).identity, folder)
+    return list(by_identity.values())
+
+
+def _threads(locations: Sequence[str]) -> int:
+    return IO_THREADS if any("://" in location for location in locations) else 1
+
+
+def _refuse(location: str) -> None:
+    """Raise the error that says why this is no run."""
+    try:
+        open_run(location)
+    except NotFoundError as error:
+        raise NotFoundError(f"{error}{nearest_paths(split_source(location)[0])}") from None

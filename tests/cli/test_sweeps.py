@@ -1,0 +1,164 @@
+import enum
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import cli, flip_bit, noise, run_python
+
+import tensorkeep
+from tensorkeep.sources.stored import InRun
+
+Activation = enum.Enum("Activation", ["RELU", "GELU"])
+
+
+def train(location, scores=(0.5,), state=None, **options):
+    with tensorkeep.Run(location, **{"best": "accuracy:max"} | options) as run:
+        for step, score in enumerate(scores, 1):
+            run.save(step, state=state or {"w": torch.ones(2)}, metrics={"accuracy": score, "loss": 1 - score})
+
+
+def train_sweep(folder):
+    for name, lr, scores in [("trial-10", 0.1, [0.2, 0.3]), ("trial-2", 0.01, [0.9, 0.5]), ("wide/a", 1.0, [0.6])]:
+        train(f"{folder}/{name}", scores, config={"seed": 0, "adam": {"lr": lr}, "data": Path("set"), "clip": np.inf})
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train_sweep("sweep")
+    return Path("sweep")
+
+
+def names(*arguments, status=0):
+    return [row["run"].removeprefix("sweep/") for row in cli("ls", *arguments, "--json", status=status)["runs"]]
+
+
+def test_a_row_for_each_run(place):
+    train_sweep(place)
+    header, *rows, total = [line.split() for line in cli("ls", place).splitlines()]
+    assert header == ["RUN", "STEP", "AGE", "BEST", "accuracy", "adam.lr", "SIZE"]
+    assert [[row[0], row[1], *row[3:6]] for row in rows] == [
+        [f"{place}/trial-2", "2", "@1", "0.9", "0.01"],
+        [f"{place}/trial-10", "2", "@2", "0.3", "0.1"],
+        [f"{place}/wide/a", "1", "@1", "0.6", "1"],
+    ]
+    assert total[:2] == ["3", "runs"]
+    assert len(cli("plot", place, "-m", "loss", "--json")) == 3
+    assert f"Did you mean '{place}/wide/a'?" in cli("ls", f"{place}/wdie/a", status=1)
+
+
+@pytest.mark.parametrize(
+    ("sort", "expected"),
+    [
+        ("accuracy", ["trial-2", "wide/a", "trial-10"]),
+        ("accuracy:min", ["trial-10", "wide/a", "trial-2"]),
+        ("loss", ["trial-2", "wide/a", "trial-10"]),
+        ("adam.lr:max", ["wide/a", "trial-10", "trial-2"]),
+        ("age", ["wide/a", "trial-2", "trial-10"]),
+    ],
+)
+def test_sorting(sweep, sort, expected):
+    assert names(sweep, "--sort", sort) == expected
+
+
+def test_several_arguments(sweep):
+    train(sweep / "trial-2/decay")
+    (sweep / "notes.txt").touch()
+    assert names("sweep/wide", "sweep/trial-2/", "./sweep/wide/a") == ["wide/a", "trial-2/"]
+    assert "trial-2/decay" in names(sweep)
+    assert "notes.txt holds no run" in cli("ls", *sweep.iterdir())
+    assert len(cli("ls", "sweep/trial-2", "--json")["checkpoints"]) == 2
+
+
+def test_what_lies_beside_the_runs(sweep):
+    torch.save({"w": torch.ones(1)}, sweep / "model_100.pt")
+    os.symlink("trial-2", sweep / "latest")
+    os.symlink("..", sweep / "up")
+    train("elsewhere")
+    os.symlink("../elsewhere", sweep / "linked")
+    train(sweep / "lightning/checkpoints/tensorkeep")
+    assert names(sweep) == ["lightning/checkpoints", "linked", "trial-2", "trial-10", "wide/a"]
+
+
+def test_another_tools_folder_with_its_import_inside(tmp_path):
+    for step in (1, 2):
+        torch.save({"w": torch.ones(1)}, tmp_path / f"model_{step}.pt")
+    cli("import", tmp_path, tmp_path / "imported")
+    assert "#2" in cli("ls", tmp_path) and "also holds the run" in cli("ls", tmp_path)
+
+
+def test_hard_links_count_once(tmp_path):
+    state = {"frozen": noise(2, 0)}
+    train(tmp_path / "base", state=state)
+    train(tmp_path / "tuned", state=state, base=tmp_path / "base")
+    listing = cli("ls", tmp_path, "--json")
+    assert all(row["on_disk"] > 2 << 20 for row in listing["runs"])
+    assert 2 << 20 < listing["on_disk"] < 2.2e6 and listing["saved_by_sharing"] > 2 << 20
+
+
+def test_unreadable_runs_do_not_stop_the_rest(sweep):
+    flip_bit(sweep / "trial-2/checkpoints/00000002.json")
+    flip_bit(next(sweep.glob("wide/a/data/*.index")))
+    listing = cli("ls", sweep, "--json", status=1)
+    assert [(row["run"], row["step"]) for row in listing["runs"]] == [("sweep/trial-2", 1), ("sweep/trial-10", 2)]
+    assert [problem["run"] for problem in listing["unreadable"]] == ["sweep/trial-2", "sweep/wide/a"]
+    drawn = cli("plot", sweep, status=1)
+    assert "sweep/trial-10: best accuracy 0.3" in drawn and "sweep/wide/a@#1 is damaged" in drawn
+    shutil.rmtree(sweep / "trial-10/checkpoints")
+    assert "trial-10@#1 to #2 is missing" in cli("ls", sweep, status=1)
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_read(sweep, monkeypatch):
+    about_node = InRun.about_node
+
+    def prune_first(opened, name):
+        monkeypatch.setattr(InRun, "about_node", about_node)
+        with tensorkeep.Run("sweep/trial-2", keep_last=1) as run:
+            run.save(3, state={"w": torch.zeros(2)})
+        return about_node(opened, name)
+
+    monkeypatch.setattr(InRun, "about_node", prune_first)
+    assert cli("ls", sweep, "--json")["runs"][0]["step"] == 3
+
+
+def test_settings_of_every_kind_and_text_that_stays_text(tmp_path):
+    for name, number, activation in (("a", 10, Activation.RELU), ("b\x1b", 9, Activation.GELU)):
+        config = {"lr": np.float64(number), "act": activation, "sizes": [number], "nan": np.nan, "\x1b[2J": name}
+        train(tmp_path / name, config=config, best=None)
+    train(tmp_path / "without", best=None)
+    rows = cli("ls", tmp_path, "--sort", "lr", "--json")["runs"]
+    assert rows[0]["settings"] == {"lr": 9.0, "act": "GELU", "sizes": [9], "\x1b[2J": "b\x1b"}
+    assert rows[2]["settings"] == {} and rows[2]["metrics"] == {"accuracy": 0.5, "loss": 0.5}
+    assert "\x1b" not in cli("ls", tmp_path) + cli("plot", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "nearest"),
+    [
+        ("ls swep", 1, "sweep"),
+        ("ls sweep/wide sweep/trail-2", 1, "sweep/trial-2"),
+        ("ls sweep/trail-2@best", 1, "sweep/trial-2"),
+        ("plot swep/wide", 1, "sweep/wide"),
+        ("ls sweep --sort acuracy:max", 2, "accuracy"),
+        ("ls sweep/trial-2 --sort los", 2, "loss"),
+        ("plot sweep -m los", 2, "loss"),
+    ],
+)
+def test_a_mistyped_name_gets_the_nearest(sweep, arguments, status, nearest):
+    assert f"Did you mean {nearest!r}" in cli(*arguments.split(), status=status)
+
+
+def test_neither_torch_nor_numpy_is_imported(sweep):
+    torch.save({}, sweep / "stray.pt")
+    code = """
+        import sys
+        from tensorkeep.cli.main import app
+        app(["ls", "sweep", "--sort", "accuracy"], standalone_mode=False)
+        assert not {"torch", "numpy"} & set(sys.modules)
+        app(["plot", "sweep"], standalone_mode=False)
+        assert "torch" not in sys.modules
+    """
+    run_python(code)
