@@ -14,21 +14,24 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointError, NotFoundError, UnsupportedValueError
 from tensorkeep.storage.locations import Location, open_parent, write_small_file
+from tensorkeep.values.config_models import model_fields
 
 
 class Config(MutableMapping[str, Any]):
     """Settings in order, read and written as attributes or items. Nested settings are `Config`s too.
 
-    It is made from a dict, a `Namespace`, a dataclass or an OmegaConf container, and from keywords.
+    It is made from a dict, a `Namespace`, a dataclass, a pydantic model, an attrs instance, or a container of
+    OmegaConf or `ml_collections`, and from keywords.
 
         config = tensorkeep.Config(args, lr=1e-3)
     """
 
     def __init__(self, values: Any = None, /, **more: Any) -> None:
-        settings = {} if values is None else as_mapping(values)
+        settings = {} if values is None else as_mapping(_without_models(values))
         if settings is None:
             raise TypeError(
-                f"A config is a dict, a Namespace, a dataclass or OmegaConf's, not a {type(values).__name__}."
+                "A config is a dict, a Namespace, a dataclass, or an object of pydantic, attrs, OmegaConf or "
+                f"ml_collections, not a {type(values).__name__}. Pass its settings as a dict."
             )
         for name, value in {**settings, **more}.items():
             self[name] = value
@@ -120,6 +123,12 @@ def from_omegaconf(value: Any) -> Any:
         return omegaconf.OmegaConf.to_container(value)
 
 
+def _without_models(value: Any) -> Any:
+    """A model, and the models that are its fields, become dicts. One in a dict stays, so that its methods do."""
+    fields = model_fields(value)
+    return value if fields is None else {name: _without_models(field) for name, field in fields.items()}
+
+
 def _nested(value: Any) -> Any:
     settings = as_mapping(value)
     if settings is None:
@@ -128,7 +137,7 @@ def _nested(value: Any) -> Any:
 
 
 def _for_json(value: Any) -> Any:
-    settings = as_mapping(value)
+    settings = as_mapping(_without_models(value))
     if settings is not None:
         return settings
     if isinstance(value, Path):

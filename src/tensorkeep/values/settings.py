@@ -7,9 +7,10 @@ import torch
 
 from tensorkeep.errors import ConfigChanged, UnsupportedValueError, bullet_lines
 from tensorkeep.format.tree import Entries, Node
-from tensorkeep.values.classes import class_name
+from tensorkeep.values.classes import class_name, describe_class
 from tensorkeep.values.compare import changed_values
 from tensorkeep.values.config import Config
+from tensorkeep.values.config_models import is_secret_value, model_fields
 from tensorkeep.values.encode import Encoder
 from tensorkeep.values.secrets import REDACTED, is_secret_name, redact_arguments, redact_text
 
@@ -41,6 +42,12 @@ class _ConfigEncoder(Encoder):
             self.active = active
             return _described(value)
 
+    def instance(self, value: Any) -> Node:
+        fields = None if describe_class(type(value)) else model_fields(value)
+        if fields is None:
+            return super().instance(value)
+        return self.entries("Config" if all(type(name) is str for name in fields) else "dict", fields)
+
     def sequence(self, value: Any) -> Node:
         if value and all(type(item) is str for item in value):
             value = type(value)(redact_arguments(list(value)))
@@ -48,6 +55,8 @@ class _ConfigEncoder(Encoder):
 
 
 def _without_secrets(value: Any, path: list[object]) -> Any:
+    if is_secret_value(value):
+        return REDACTED
     if isinstance(value, (str, bytes)):
         is_key = "<key>" in path[-1:]
         if value and not is_key and _is_secret_path(path):
