@@ -29,6 +29,10 @@ def test_only_an_early_spike_is_cut_off(log):
         assert (chart.bottom, chart.top, chart.notes) == (None, None, [])
 
 
+def test_a_log_axis_shows_a_steep_descent_whole():
+    assert chart_of(1 / np.arange(1, 1000), log=True).top is None
+
+
 def test_a_spike_downwards():
     assert 0.5 < chart_of(falling(early=-1e6)).bottom < 1
 
@@ -36,7 +40,7 @@ def test_a_spike_downwards():
 def test_smoothing_takes_the_noise_and_does_not_lag():
     noise = np.random.default_rng(0).normal(0, 0.1, 1000)
     steps, values = chart_of(falling(early=1e30) + noise, smooth=True).lines[0].points
-    assert np.abs(values - (2 - steps / 1000))[steps > 100].max() < 0.05
+    assert np.abs(values - (2 - steps / 1000)).max() < 0.08
     assert chart_of([3.0, 1, 2], smooth=True).lines[0].points.values.tolist() == [3, 1, 2]
 
 

@@ -42,7 +42,7 @@ class Chart(NamedTuple):
     log: bool
     bottom: float | None
     top: float | None
-    """Where the axis is cut, if it is."""
+    """Where the axis is cut, if it is. No line goes further."""
 
 
 def lay_out(curves: Sequence[Curve], *, log: bool, smooth: bool) -> Chart:
@@ -69,7 +69,11 @@ def lay_out(curves: Sequence[Curve], *, log: bool, smooth: bool) -> Chart:
         notes.append(f"off the chart: {values.max():.3g} at step {steps[values.argmax()]:.0f}")
     if bottom is not None:
         notes.append(f"off the chart: {values.min():.3g} at step {steps[values.argmin()]:.0f}")
-    lines = [_line(curve, points, smooth) for curve, points in drawn_curves]
+    lines = []
+    for curve, points in drawn_curves:
+        # Values are clipped before they are averaged, or a spike would spread over its whole window.
+        clipped = np.clip(points.values, -math.inf if bottom is None else bottom, math.inf if top is None else top)
+        lines.append(_line(curve, Points(points.steps, clipped), smooth))
     return Chart(printable(curves[0].metric), notes, lines, log, bottom, top)
 
 
@@ -113,18 +117,20 @@ def _moving_average(numbers: Numbers) -> Numbers:
 
 
 def _cuts(curves: Sequence[Numbers], log: bool) -> tuple[float | None, float | None]:
-    """The bottom and the top of the axis, where early values would flatten the rest. A late spike is news, and stays."""
+    """The bottom and the top of the axis, where early values would flatten the rest. A late spike stays."""
     if not any(len(values) >= 4 for values in curves):
         return None, None
-    scaled = [np.log(values) if log else values for values in curves]
-    everything = np.concatenate(scaled)
-    later = np.concatenate([values[math.ceil(_EARLY_SHARE * len(values)) :] for values in scaled])
+    everything = np.concatenate(curves)
+    later = np.concatenate([values[math.ceil(_EARLY_SHARE * len(values)) :] for values in curves])
     low, high = float(later.min()), float(later.max())
     span = high - low
     bottom = top = None
     if span and everything.max() > high + _FLATTENING * span:
-        top = float(everything[everything <= high + _HEADROOM * span].max()) + span / 4
+        fitting = everything[everything <= high + _HEADROOM * span]
+        # A logarithmic axis is chosen to see a steep descent, so only a brief spike is cut from it.
+        if not log or len(everything) - len(fitting) <= max(1, len(everything) // 100):
+            top = float(fitting.max()) + span / 4
     # A rise from zero, as in a warm-up, is no spike.
-    if span and not log and everything.min() < min(0, low - _FLATTENING * span):
+    if span and everything.min() < min(0, low - _FLATTENING * span):
         bottom = float(everything[everything >= low - _HEADROOM * span].min()) - span / 4
-    return bottom, math.exp(top) if log and top is not None else top
+    return bottom, top

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import typer
 
-from tensorkeep.cli.chart_layout import Chart, Line, Numbers, downsampled
+from tensorkeep.cli.chart_layout import Chart, Line, downsampled
 from tensorkeep.cli.curves import Best
 from tensorkeep.cli.output import abridged_path, count, printable
 
@@ -118,11 +118,6 @@ def _grey_first(chart: Chart, legend: _Legend) -> list[tuple[Line, _Colour]]:
     return [(line, legend.colours.get(line.curve.run, _GREY)) for line in lines]
 
 
-def _clipped(values: Numbers, chart: Chart) -> Numbers:
-    bottom = -math.inf if chart.bottom is None else chart.bottom
-    return np.clip(values, bottom, math.inf if chart.top is None else chart.top)
-
-
 def _terminal_chart(chart: Chart, legend: _Legend, width: int) -> str:
     import plotext
 
@@ -137,8 +132,7 @@ def _terminal_chart(chart: Chart, legend: _Legend, width: int) -> str:
     all_heights = []
     for points, symbol, colour in layers:
         if len(points.steps):
-            values = _clipped(points.values, chart)
-            heights = (np.log10(values) if chart.log else values).tolist()
+            heights = (np.log10(points.values) if chart.log else points.values).tolist()
             marker = plotext.marker(symbol, pixel=plotext.pixel(foreground=colour.terminal))
             figure.draw(figure.signal(points.steps.tolist(), heights, marker=marker).lines(symbol == "braille"))
             all_heights += heights
@@ -154,7 +148,7 @@ def _terminal_chart(chart: Chart, legend: _Legend, width: int) -> str:
 
 
 def _draw_chart(axes: "Axes", chart: Chart, legend: _Legend) -> None:
-    from matplotlib.ticker import LogFormatter, MaxNLocator
+    from matplotlib.ticker import MaxNLocator
 
     for line, colour in _grey_first(chart, legend):
         style = "." if len(line.points.steps) == 1 else "-"
@@ -164,23 +158,24 @@ def _draw_chart(axes: "Axes", chart: Chart, legend: _Legend) -> None:
         if line.unsmoothed:
             axes.plot(*downsampled(line.unsmoothed, 1000), color=colour.picture, linewidth=0.6, alpha=0.2, zorder=1)
         for (steps, values), mark, size in ((line.checkpoints, "o", 5), (line.best, "*", 13)):
-            values = _clipped(values, chart)
             axes.plot(steps, values, mark, color=colour.picture, markersize=size, markeredgecolor="black", zorder=3)
     if chart.log:
-        axes.set_yscale("log")
-        # The usual labels are formulas, which are switched off.
-        axes.yaxis.set_major_formatter(LogFormatter())
-        axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False))
-    if chart.bottom is not None or chart.top is not None:
-        _cut_axis(axes, chart)
+        _use_log_axis(axes)
+    axes.set_ylim(chart.bottom, chart.top)
     axes.set_title(f"{chart.title}\n({'; '.join(chart.notes)})" if chart.notes else chart.title, fontsize="medium")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.grid(alpha=0.25)
 
 
-def _cut_axis(axes: "Axes", chart: Chart) -> None:
-    """The margin at the other end must not be a share of the spike either."""
-    shown = np.concatenate([_clipped((line.unsmoothed or line.points).values, chart) for line in chart.lines])
-    low, high = shown.min(), shown.max()
-    margin = low - low * (low / high) ** 0.05 if chart.log else 0.05 * (high - low)
-    axes.set_ylim(low - margin if chart.bottom is None else low, high + margin if chart.top is None else high)
+def _use_log_axis(axes: "Axes") -> None:
+    """Matplotlib's own labels are formulas, which are switched off, and a narrow range would get hardly any."""
+    from matplotlib.ticker import LogLocator, MaxNLocator
+
+    axes.set_yscale("log")
+    axes.minorticks_off()
+    axes.yaxis.set_major_formatter("{x:g}")
+    low, high = axes.get_ylim()
+    if high < 10 * low:
+        axes.yaxis.set_major_locator(MaxNLocator(6))
+    elif high < 1000 * low:
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

@@ -155,7 +155,9 @@ def _print(comparison: Comparison, settings: list[str], sorted_column: str | Non
     print_table(header, list(zip(*cells, strict=True)), right=range(1, len(header)))
 
     saved = f"; hard links between them save {format_size(comparison.saved_by_sharing)}"
-    say(f"{count(len(rows), 'run')} in {format_size(comparison.on_disk)}{saved if comparison.saved_by_sharing else ''}.")
+    say(
+        f"{count(len(rows), 'run')} in {format_size(comparison.on_disk)}{saved if comparison.saved_by_sharing else ''}."
+    )
     if len(settings) > len(shown_settings):
         say(f"--all and --json have {count(len(settings) - len(shown_settings), 'more setting')} in which they differ.")
 

@@ -16,10 +16,10 @@ from tensorkeep.cli.nearest import nearest_paths
 from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, printable, say
 from tensorkeep.cli.sweeps import Sweep, find_runs, gather_runs
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, format_size
-from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
-from tensorkeep.storage.locations import open_storage
 from tensorkeep.format.notes import Entry
+from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
 from tensorkeep.sources.resolve import find_run, resolve_all, split_source
+from tensorkeep.storage.locations import open_storage
 
 _MAX_METRICS = 6
 
