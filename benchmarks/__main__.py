@@ -19,6 +19,7 @@ from benchmarks import (
     remote,
     restoring,
     saving,
+    sweeps,
     transformers_runs,
     zero,
 )
@@ -38,6 +39,7 @@ CHAPTERS = {
     "A loop that leaves a core free": [overlap.overlap, overlap.tiny_operations],
     "Memory, and ten times the size": [memory.memory, memory.bounded, memory.scale],
     "Long runs": [long_runs.long_runs, long_runs.save_rate],
+    "Sweeps": [sweeps.sweeps],
     "Several ranks": [ranks.ranks, ranks.large_index, zero.zero],
     "Compression and transfer": [remote.compression, remote.transfer],
     "Deltas": [deltas.deltas, deltas.follower],
