@@ -137,6 +137,7 @@ batch = next(iter(loader))
     "remote.md": "",
     "gpus.md": "",
     "samplers.md": "",
+    "other-tools.md": "",
     "accelerate.md": "",
     "lightning.md": """
 def _module():
