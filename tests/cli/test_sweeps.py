@@ -81,6 +81,8 @@ def test_what_lies_beside_the_runs(sweep):
     os.symlink("../elsewhere", sweep / "linked")
     train(sweep / "lightning/checkpoints/tensorkeep")
     assert names(sweep) == ["lightning/checkpoints", "linked", "trial-2", "trial-10", "wide/a"]
+    for spelling in ("sweep/lightning/checkpoints/", "sweep/lightning/checkpoints/tensorkeep"):
+        assert cli("plot", spelling, "--json")[0]["run"] == spelling
 
 
 def test_another_tools_folder_with_its_import_inside(tmp_path):

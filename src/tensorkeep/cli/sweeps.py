@@ -15,7 +15,7 @@ from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
-from tensorkeep.sources.resolve import open_run, read_catalog, split_source
+from tensorkeep.sources.resolve import open_run, read_catalog, run_locations, split_source
 from tensorkeep.storage.locations import open_storage, stat_of
 
 Result = TypeVar("Result")
@@ -66,9 +66,9 @@ def gather_runs(locations: Sequence[str]) -> Sweep:
     problems, without_runs = [], []
     for location in locations:
         found = find_runs(location)
-        for name in (location, location.rstrip("/")):
-            if name in found.runs:  # A run that is named stands for itself, without those inside it.
-                found = Sweep({location: found.runs[name]})
+        named = [folder for folder in run_locations(location) if folder in found.runs.values()]
+        if named:  # A run that is named stands for itself, without those inside it.
+            found = Sweep({location: named[0]})
         if not found.runs and not stat_of(location):
             _refuse(location)
         if not found.runs and not found.problems:
