@@ -31,6 +31,7 @@ _HOMES = {
     "ResumableLoader": "loader.resumable",
     "Run": "run.run",
     "Trainable": "state.trainable",
+    "average": "transfer.averaging.average",
     "check_resume": "run.check",
     "export": "transfer.exporting.export",
     "follow": "sources.follow",
@@ -63,6 +64,7 @@ __all__ = [
     "Trainable",
     "UnsupportedValueError",
     "UsageWarning",
+    "average",
     "check_resume",
     "export",
     "follow",
@@ -85,6 +87,7 @@ if TYPE_CHECKING:
     from tensorkeep.state.load_into import load_into
     from tensorkeep.state.report import LoadReport
     from tensorkeep.state.trainable import Trainable
+    from tensorkeep.transfer.averaging.average import average
     from tensorkeep.transfer.exporting.export import export
     from tensorkeep.transfer.repair.repair import repair
     from tensorkeep.values.classes import Opaque, register

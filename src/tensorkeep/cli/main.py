@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli import cp, diff, export, import_, ls, pin, plot, prune, repair, rm, show, unpin, verify
+from tensorkeep.cli import average, cp, diff, export, import_, ls, pin, plot, prune, repair, rm, show, unpin, verify
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -32,6 +32,7 @@ _COMMANDS = (
     cp.cp,
     import_.import_,
     export.export,
+    average.average,
 )
 for command in _COMMANDS:
     name = command.__name__.removesuffix("_")  # `import` is a keyword, so its function is `import_`.

@@ -1,11 +1,14 @@
 """Make a model folder out of a checkpoint that has one: by hard link where its data files allow, or else by copy."""
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from tensorkeep.blocks.contents import Progress, no_progress
+from tensorkeep.blocks.contents import Contents, Progress, no_progress
 from tensorkeep.errors import DamagedError, StateWarning, choices, warn
 from tensorkeep.format.datafile import HeaderEntry, header_entry
 from tensorkeep.format.index import RAW, DataFile
@@ -15,12 +18,13 @@ from tensorkeep.format.record import FOLDER_PART
 from tensorkeep.format.tree import Array, Node, dict_node, fields, find
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InRun
-from tensorkeep.storage.failures import put_file
+from tensorkeep.storage.failures import attempting, put_file
 from tensorkeep.storage.interface import read_range
 from tensorkeep.storage.locations import open_parent, open_storage, stat_of
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
 from tensorkeep.transfer.exporting.safetensors import write_safetensors, write_shards
 from tensorkeep.transfer.links import link_read_only
+from tensorkeep.transfer.scratch import put_scratch, scratch_folder
 
 _WORTH_A_LINK = 1 << 18
 _Tensors = dict[str, Array]
@@ -32,7 +36,7 @@ def has_model_folder(opened: Opened) -> bool:
 
 def add_small_files(opened: InRun, folder: Path, earlier: Path | None) -> None:
     """A large file that the `earlier` folder has too, such as a tokenizer, is linked to that."""
-    for name, data in _small_files(opened).items():
+    for name, data in small_files(opened).items():
         twin = earlier / name if earlier and len(data) >= _WORTH_A_LINK else None
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if twin and twin.is_file() and twin.read_bytes() == data and link_read_only(twin, folder / name):
@@ -45,27 +49,61 @@ def add_weights(opened: InRun, folder: Path) -> None:
     for name, nodes in _weights(opened).items():
         tensors = {key: node for key, node in nodes.items() if isinstance(node, Array)}
         if len(tensors) == len(nodes) and not _link_weights(opened, tensors, folder / name):  # Else they are sharded.
-            _copy_weights(opened, tensors, str(folder / name), Conversion(None, {}, {}), None, no_progress)
+            _write_weights(_converted(opened, tensors, Conversion(None, {}, {})), str(folder / name), None, no_progress)
 
 
 def export_folder(opened: InRun, out: str, conversion: Conversion, shard_size: int | None, progress: Progress) -> None:
-    """A small file that `out` has already is the user's, and stays."""
-    for name, nodes in _weights(opened).items():
-        tensors = {key: _array_for(opened, node) for key, node in nodes.items()}
-        _copy_weights(opened, tensors, f"{out}/{name}", conversion, shard_size, progress)
+    weights = {name: _converted(opened, tensors, conversion) for name, tensors in folder_tensors(opened).items()}
+    write_folder(out, weights, small_files(opened), opened.source, shard_size, progress)
+
+
+def write_folder(
+    out: str,
+    weights: Mapping[str, Contents],
+    files: Mapping[str, bytes],
+    source: str,
+    shard_size: int | None,
+    progress: Progress,
+) -> None:
+    """`weights` and the small `files` go by their names in the folder. A small file that `out` has already stays."""
+    # The source may be pruned meanwhile, so the other files wait until the main one has been read and written.
+    names = sorted(weights, key=lambda name: name == MODEL_FILE)
+    with attempting(f"write {out}"), contextlib.ExitStack() as stack:
+        waiting = {}
+        for name in names[:-1]:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch_folder(out)))
+            waiting[name] = Path(scratch, "waiting.safetensors")
+            write_safetensors(weights[name], str(waiting[name]), is_folder=False, progress=progress)
+        if names:
+            _write_weights(weights[names[-1]], f"{out}/{names[-1]}", shard_size, progress)
+        for name, path in waiting.items():
+            put_scratch(stack.enter_context(path.open("rb")), *open_parent(f"{out}/{name}"))
     differing = []
-    for name, data in _small_files(opened).items():
+    for name, data in files.items():
         if not stat_of(f"{out}/{name}"):
             _put(f"{out}/{name}", data)
         elif open_storage(out).read(name) != data:
             differing.append(name)
     if differing:
-        warn(StateWarning(f"{out} keeps its own {choices(differing)}, which differ from those of {opened.source}."))
+        warn(StateWarning(f"{out} keeps its own {choices(differing)}, which differ from those of {source}."))
 
 
-def _small_files(opened: InRun) -> dict[str, bytes]:
+def small_files(opened: InRun) -> dict[str, bytes]:
     files: dict[str, bytes] = opened.decoder().load(fields(opened.reserved(FOLDER_PART)).get(FILES)) or {}
     return {_checked_name(opened, name): data for name, data in files.items()}
+
+
+def small_file(opened: InRun, name: str) -> bytes | None:
+    files = fields(fields(opened.reserved(FOLDER_PART)).get(FILES))
+    data: bytes | None = opened.decoder().load(files.get(name))
+    return data
+
+
+def folder_tensors(opened: InRun) -> dict[str, _Tensors]:
+    """The tensors of each file of weights."""
+    return {
+        name: {key: _array_for(opened, node) for key, node in nodes.items()} for name, nodes in _weights(opened).items()
+    }
 
 
 def _weights(opened: InRun) -> dict[str, dict[str, Node]]:
@@ -88,10 +126,11 @@ def _array_for(opened: InRun, node: Node) -> Array:
     return found[1]
 
 
-def _copy_weights(
-    opened: InRun, tensors: _Tensors, file: str, conversion: Conversion, shard_size: int | None, progress: Progress
-) -> None:
-    converted = convert(opened.contents, (), dict_node(dict(tensors)), conversion, all_arrays=True)
+def _converted(opened: InRun, tensors: _Tensors, conversion: Conversion) -> Contents:
+    return convert(opened.contents, (), dict_node(dict(tensors)), conversion, all_arrays=True)
+
+
+def _write_weights(converted: Contents, file: str, shard_size: int | None, progress: Progress) -> None:
     folder, _, name = file.replace(os.sep, "/").rpartition("/")
     if shard_size and name == MODEL_FILE:
         write_shards(converted, folder, shard_size, progress)

@@ -1,0 +1,230 @@
+"""`average`: write the mean of several checkpoints' weights."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tensorkeep.blocks.contents import Progress, no_progress
+from tensorkeep.errors import CheckpointError, ConflictError, StateWarning, choices, warn
+from tensorkeep.format.pointer import read_pointer
+from tensorkeep.format.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORCH_SUFFIXES
+from tensorkeep.format.tree import Array, fields, is_state_dict, path_text, walk
+from tensorkeep.sources.checkpoint import Checkpoint, Source, target_of
+from tensorkeep.sources.foreign import InForeign
+from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.resolve import resolve
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.locations import Location, open_storage, stat_of
+from tensorkeep.transfer.averaging.averaged import Added, Averaged, AveragedContents, Mean
+from tensorkeep.transfer.averaging.folders import folder_files
+from tensorkeep.transfer.averaging.matching import check_base, check_tensors
+from tensorkeep.transfer.averaging.reading import read_or_report
+from tensorkeep.transfer.averaging.summing import Sum, is_summable
+from tensorkeep.transfer.averaging.torch_file import stream_torch_file
+from tensorkeep.transfer.averaging.weights import Weights, read_weights
+from tensorkeep.transfer.exporting.conversion import Conversion, convert
+from tensorkeep.transfer.exporting.export import _warn_of_absent_base, write_export
+from tensorkeep.transfer.exporting.safetensors import replaced_files
+from tensorkeep.transfer.model_folder import write_folder
+from tensorkeep.transfer.scratch import scratch_file
+
+_TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)
+
+
+def average(
+    sources: Iterable[Source],
+    out: Location,
+    *,
+    part: str | None = None,
+    coefficients: Iterable[float] | None = None,
+    dtype: torch.dtype | str | None = None,
+) -> None:
+    """Write the mean of the sources' weights, atomically, and without loading them. `out` is as for `export`.
+
+    The floating tensors of `part` are averaged, or else those of the model. All else comes from the newest source.
+    `coefficients` has a number for each source, and is divided by its sum.
+
+        tensorkeep.average(run.checkpoints()[-3:], "averaged.safetensors")
+        tensorkeep.average(["runs/a@best", "runs/b@best"], "soup.pt", part="ema", coefficients=[2, 1])
+    """
+    if isinstance(sources, (str, os.PathLike)) or not isinstance(sources, Iterable):
+        raise TypeError(
+            f"average takes a list of sources, not one {type(sources).__name__}. "
+            "For the last three of a run, pass Run(location).checkpoints()[-3:]."
+        )
+    write_average(list(sources), os.fspath(out), part, coefficients, dtype, no_progress)
+
+
+def write_average(
+    sources: Sequence[Source],
+    out: str,
+    part: str | None,
+    coefficients: Iterable[float] | None,
+    dtype: torch.dtype | str | None,
+    progress: Progress,
+) -> list[Added]:
+    factors = _checked_coefficients(coefficients, len(sources))
+    conversion = Conversion(dtype, {}, {})
+    is_folder = _is_folder(out)
+    with scratch_file(out) as scratch, _leaving_no_empty_folder(out):
+        mean = Mean(Sum(scratch))
+        newest, with_folder = _add_sources(mean, sources, factors, out, part, is_folder=is_folder)
+        _check_what_is_averaged(newest)
+        if with_folder:
+            _write_model_folder(newest, with_folder, mean, conversion, out, progress)
+        elif not is_folder and out.endswith(_TORCH_SUFFIXES):
+            _write_torch_file(newest, part, mean, conversion, out, progress)
+        else:
+            write_export(Checkpoint._of(Averaged(newest, mean, conversion)), out, part, conversion, None, progress)
+    if mean.sum.nans:
+        warn(StateWarning(f"All sources have NaN in {choices(map(path_text, mean.sum.nans), 6)}, and so has {out}."))
+    return mean.added
+
+
+def _checked_coefficients(coefficients: Iterable[float] | None, count: int) -> list[float]:
+    if not count:
+        raise ValueError("There is nothing to average. Give at least one source.")
+    if coefficients is None:
+        return [1.0] * count
+    factors = [float(coefficient) for coefficient in coefficients]
+    if len(factors) != count:
+        raise ValueError(f"There are {count} sources, but the coefficients are {factors}. Give one for each source.")
+    # Rounding leaves a trace of a sum that was meant to be zero, as with 0.1, 0.2 and -0.3.
+    if not all(map(math.isfinite, factors)) or sum(factors) <= 1e-9 * max(map(abs, factors)):
+        raise ValueError(f"The coefficients {factors} are divided by their sum. Give finite ones with a positive sum.")
+    return factors
+
+
+def _is_folder(out: str) -> bool:
+    stat = stat_of(out)
+    if (stat and stat.is_folder) or not os.path.splitext(out)[1]:
+        return True
+    suffixes = (SAFETENSORS, *_TORCH_SUFFIXES)
+    if not out.endswith(suffixes):
+        raise ValueError(
+            f"Cannot write an average to {out}. Name a folder, as in {out}/, or a file ending in {', '.join(suffixes)}."
+        )
+    return False
+
+
+@contextlib.contextmanager
+def _leaving_no_empty_folder(out: str) -> Iterator[None]:
+    path = Path(out).expanduser()
+    new = [] if "://" in out else [folder for folder in (path, *path.parents) if not folder.exists()]
+    try:
+        yield
+    except BaseException:
+        for folder in new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def _add_sources(
+    mean: Mean, sources: Sequence[Source], factors: list[float], out: str, part: str | None, *, is_folder: bool
+) -> tuple[Weights, Weights | None]:
+    """Returns the newest source, and the newest with a model folder if `out` is to be one."""
+    replaced = {open_storage(out).identity, *replaced_files(out, is_folder=is_folder)}
+    newest = with_folder = None
+    with_base: dict[tuple[bool, ...], Weights] = {}  # One source for each way of telling its base.
+    for source, factor in zip(sources, factors, strict=True):
+        opened = _open(source)
+        if _location_of(opened) in replaced or read_pointer(out):
+            raise ConflictError(f"{out} holds a checkpoint, which the average would replace. Choose another name.")
+        weights = read_or_report(opened, partial(read_weights, part=part, as_folder=is_folder and not part))
+        if newest:
+            check_tensors(newest, weights)
+        for earlier in with_base.values():
+            check_base(earlier, weights)
+        with_base[bool(weights.frozen), bool(weights.stored_base), bool(weights.base_name)] = weights
+        mean.add(weights, factor)
+        newest = _newer(newest, weights)
+        if weights.files:
+            with_folder = _newer(with_folder, weights)
+    assert newest
+    return newest, with_folder
+
+
+def _open(source: Source) -> Opened:
+    """Never the caller's own object, which would hold on to the index."""
+    target = target_of(source)
+    if isinstance(target, InForeign):
+        return InForeign(target.found, target.source)
+    return target if isinstance(target, Opened) else resolve(target)
+
+
+def _location_of(opened: Opened) -> str:
+    if isinstance(opened, InRun):
+        return opened.storage.identity
+    return open_storage(opened.found.place if isinstance(opened, InForeign) else opened.source).identity
+
+
+def _newer(earlier: Weights | None, later: Weights) -> Weights:
+    """By the order of a run's saves, or else by step, or else by time. The one that was named later wins a tie."""
+    if earlier is None:
+        return later
+    one, other = earlier.opened, later.opened
+    if isinstance(one, InRun) and isinstance(other, InRun) and one.storage.identity == other.storage.identity:
+        return earlier if one.entry.order > other.entry.order else later
+    if one.step is not None and other.step is not None and one.step != other.step:
+        return earlier if one.step > other.step else later
+    return earlier if (one.time or 0) > (other.time or 0) else later
+
+
+def _check_what_is_averaged(newest: Weights) -> None:
+    source = newest.opened.source
+    if not any(map(is_summable, newest.tensors.values())):
+        raise CheckpointError(
+            f"{path_text(newest.path)} of {source} has no floating tensors to average. "
+            f"Name another part: {choices(newest.opened.parts)}."
+        )
+    copied = [
+        path_text(path)
+        for path, node in newest.tensors.items()
+        if not is_summable(node) and not (isinstance(node, Array) and node.dtype.startswith(("int", "uint", "bool")))
+    ]
+    if copied:
+        warn(
+            StateWarning(
+                f"Sparse, quantized and packed tensors are not averaged. {choices(copied, 6)} are those of {source}."
+            )
+        )
+
+
+def _write_model_folder(
+    newest: Weights, with_folder: Weights, mean: Mean, conversion: Conversion, out: str, progress: Progress
+) -> None:
+    files = read_or_report(with_folder.opened, folder_files)
+    contents = AveragedContents(newest, newest.tree, mean, conversion)
+    trees = fields(contents.tree) if len(with_folder.files) > 1 else {with_folder.files[0]: contents.tree}
+    weights = {name: convert(contents, (), tree, conversion, all_arrays=True) for name, tree in trees.items()}
+    write_folder(out, weights, files, with_folder.opened.source, None, progress)
+
+
+def _write_torch_file(
+    newest: Weights, part: str | None, mean: Mean, conversion: Conversion, out: str, progress: Progress
+) -> None:
+    averaged = Averaged(newest, mean, conversion)
+    path, tree = averaged.part(part) if part else ((), averaged.tree)
+    _warn_of_absent_base(averaged.source, path, tree)
+    if not part:
+        _warn_of_other_models(newest)
+    stream_torch_file(convert(averaged.contents, path, tree, conversion), out, progress)
+
+
+def _warn_of_other_models(newest: Weights) -> None:
+    """A whole checkpoint may hold further weights, such as an EMA, which would pass for averaged."""
+    found = [path for path, node in walk(newest.opened.tree, depth=2) if is_state_dict(node)]
+    others = [path_text(path) for path in found if path[: len(newest.path)] != newest.path]
+    if others:
+        warn(
+            StateWarning(
+                f"Only {path_text(newest.path)} is averaged, and {choices(others, 6)} is that of "
+                f"{newest.opened.source}. To average another part, name it."
+            )
+        )

@@ -1,0 +1,83 @@
+"""Choose the last or the best checkpoints of a run, or of another tool's folder."""
+
+import math
+
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.select import current_line, parse_best, select
+from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.sources.history import run_curves
+from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.resolve import find_run, read_unless_gone, resolve_all, split_source
+from tensorkeep.sources.stored import InRun
+
+_TRAINERS_BEST = "best_step:max"
+"""What the Transformers integration stores as `best`. It finds the best checkpoint, but does not rank the others."""
+
+
+def last_checkpoints(location: str, count: int) -> list[Opened]:
+    """Oldest first."""
+    found, _ = _checkpoints(location)
+    _require_enough(location, found, count, "checkpoints", "keep_last")
+    return found[-count:]
+
+
+def best_checkpoints(location: str, count: int, by: str | None) -> list[Opened]:
+    """Best first. `by` is as `Run`'s `best`, and takes its place. The earlier wins a tie."""
+    found, catalog = _checkpoints(location)
+    if by is None and catalog:
+        by = _stored_best(catalog, found[-1])
+    scores = [dict(opened.metrics) for opened in found]
+    if catalog and not (by and any(parse_best(by)[0] in row for row in scores)):
+        for name, (steps, values) in run_curves(catalog).items():
+            logged = dict(zip(steps, values, strict=True))
+            for opened, row in zip(found, scores, strict=True):
+                if opened.step in logged:
+                    row.setdefault(name, logged[opened.step])
+    metrics = dict.fromkeys(name for row in scores for name in row)
+    if by is None:
+        raise ValueError(
+            f"{location} does not say what makes a checkpoint best. Pass --by METRIC:min or --by METRIC:max. "
+            f"Its metrics: {choices(metrics)}."
+        )
+    metric, sign = parse_best(by)
+    if metric not in metrics:
+        raise ValueError(f"No checkpoint of {location} has the metric {metric!r}. Its metrics: {choices(metrics)}.")
+    score_of = {opened: sign * row.get(metric, math.nan) for opened, row in zip(found, scores, strict=True)}
+    scored = [opened for opened in found if not math.isnan(score_of[opened])]
+    _require_enough(location, scored, count, f"checkpoints with a score for {metric!r}", "keep_best")
+    return sorted(scored, key=score_of.__getitem__)[:count]
+
+
+def _checkpoints(location: str) -> tuple[list[Opened], Catalog | None]:
+    """Oldest first, without those that a rollback has abandoned, and with only the last save of each step."""
+    run, at = split_source(location)
+    if at is not None:
+        raise ValueError(f"{location} names one checkpoint, and --last and --best take a whole run: {run}")
+    catalog = find_run(location)
+    if catalog is None:
+        found, problems = resolve_all(location)
+        if problems:
+            raise problems[0][1]
+        return found, None
+    select(catalog, "latest")  # This raises if the run is empty, or its newest record is damaged.
+    by_step = {entry.record.step: entry for entry in current_line(catalog.entries())}
+    return [InRun(catalog.storage, entry) for entry in by_step.values()], catalog
+
+
+def _stored_best(catalog: Catalog, latest: Opened) -> str | None:
+    best = catalog.policy().best
+    if best != _TRAINERS_BEST:
+        return best
+    arguments = read_unless_gone(latest, lambda opened: opened.about("config"))
+    metric = getattr(arguments, "metric_for_best_model", None)
+    if not metric:
+        return None
+    return f"eval_{metric.removeprefix('eval_')}:{'max' if arguments.greater_is_better else 'min'}"
+
+
+def _require_enough(location: str, found: list[Opened], count: int, what: str, option: str) -> None:
+    if len(found) < count:
+        raise NotFoundError(
+            f"{location} has too few {what}: {len(found)} of {count}. Their steps: "
+            f"{choices(opened.step for opened in found)}. Ask for fewer, or keep more, as with Run({option}={count})."
+        )

@@ -1,0 +1,98 @@
+"""Find what is to be averaged in one source."""
+
+from dataclasses import dataclass
+
+from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.format.tree import (
+    Array,
+    Entries,
+    Node,
+    Path,
+    State,
+    children,
+    dict_node,
+    fields,
+    stored_shape,
+    unwrap,
+    walk,
+)
+from tensorkeep.sources.opened import Opened
+from tensorkeep.transfer.averaging.folders import ADAPTER_FILE, adapter_base, folder_weights
+from tensorkeep.transfer.exporting.flat import find_weights
+
+
+@dataclass(frozen=True)
+class Weights:
+    opened: Opened
+    path: Path
+    """Where they lie in the source."""
+    tree: Node
+    tensors: dict[Path, Node]
+    """By their paths in `tree`."""
+    files: list[str]
+    """The files of weights in its model folder. With several, `tree` has a dict of tensors for each."""
+    frozen: dict[str, str]
+    """The fingerprints of the base that a `Trainable` has left out."""
+    stored_base: dict[Path, list[bytes]]
+    """The block hashes of a base that the source stores, but its adapter folder leaves out."""
+    base_name: str | None
+    """The base model that an adapter's config names."""
+
+
+def read_weights(opened: Opened, part: str | None, *, as_folder: bool) -> Weights:
+    """`as_folder` asks for the weights as the source's model folder has them, if it has one. This reads no tensors."""
+    files = folder_weights(opened) if as_folder else {}
+    path: Path
+    tree: Node
+    if files:
+        # One file's tensors go by their keys alone, so that they match those of a source without a folder.
+        path, tree = ("model",), dict_node(files) if len(files) > 1 else next(iter(files.values()))
+        opened.warn_of_conflicts((), opened.tree)
+    else:
+        path, tree = opened.part(part) if part else _model_of(opened)
+        opened.warn_of_conflicts(path, tree)
+    tensors = _tensors(tree)
+    stored_base = _stored_base(opened, tensors) if ADAPTER_FILE in files else {}
+    return Weights(opened, path, tree, tensors, list(files), _frozen(opened, path), stored_base, adapter_base(opened))
+
+
+def _model_of(opened: Opened) -> tuple[Path, Node]:
+    parts = opened.parts  # Damage shows here, and so is not taken for an ambiguity below.
+    try:
+        return find_weights(opened)
+    except CheckpointError:
+        raise CheckpointError(f"Say which part of {opened.source} to average: {choices(parts)}.") from None
+
+
+def _tensors(node: Node, path: Path = ()) -> dict[Path, Node]:
+    node = unwrap(node)
+    if stored_shape(node) is not None:
+        return {path: node}
+    if isinstance(node, Entries) and node.kind in ("rows", "records", "objects"):
+        return {}  # Their arrays are the format's own packing of a long list or a NumPy table.
+    found: dict[Path, Node] = {}
+    for name, child in children(node):
+        found |= _tensors(child, (*path, name))
+    return found
+
+
+def _frozen(opened: Opened, path: Path) -> dict[str, str]:
+    """Those of the modules that hold `path`, or that it holds."""
+    frozen: dict[str, str] = {}
+    for at, node in walk(opened.tree, depth=3):
+        if isinstance(node, State) and node.frozen and at[: len(path)] == path[: len(at)]:
+            frozen |= {"/".join((*at[len(path) :], name)): mark for name, mark in node.frozen.items()}
+    return frozen
+
+
+def _stored_base(opened: Opened, adapter: dict[Path, Node]) -> dict[Path, list[bytes]]:
+    """PEFT renames the keys that it saves, so the adapter's own tensors are told by their contents."""
+    own = list(_hashes(opened, adapter).values())
+    model = _hashes(opened, _tensors(fields(opened.tree).get("model")))
+    return {path: hashes for path, hashes in model.items() if hashes not in own}
+
+
+def _hashes(opened: Opened, tensors: dict[Path, Node]) -> dict[Path, list[bytes]]:
+    """Sharded tensors and those in other tools' files have none."""
+    found = {path: opened.contents.hashes(node) for path, node in tensors.items() if isinstance(node, Array)}
+    return {path: hashes for path, hashes in found.items() if hashes}
