@@ -356,7 +356,7 @@ def test_the_best_of_each_run(tmp_path, file):
 def test_what_a_rollback_has_abandoned_is_passed_over(folder, file):
     states, model = train(folder), network(1)
     with tensorkeep.Run(folder) as run:
-        run.track(model=model, optimizer=torch.optim.Adam(model.parameters()))
+        run.track(model=model, optimizer=torch.optim.Adam(model.parameters(), 0.1))
         run.resume(at=2)
         nn.init.zeros_(model[0].weight)
         run.save(3, state={"epoch": 3})
