@@ -17,6 +17,7 @@ from tensorkeep.cli.output import (
     progress_bar,
     say,
 )
+from tensorkeep.cli.show import PART_HELP
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.transfer.difference import Difference, compare
@@ -30,6 +31,7 @@ def diff(
     b: Annotated[str, typer.Argument(help="Another.")],
     everything: Annotated[bool, typer.Option("--all", help="Abridge nothing.")] = False,
     as_json: AsJson = False,
+    part: Annotated[str | None, typer.Option(help=PART_HELP)] = None,
 ) -> None:
     """Compare two checkpoints. Exits with 1 if their contents or configs differ.
 
@@ -37,8 +39,9 @@ def diff(
 
     \b
     tensorkeep diff runs/gpt2@1000 runs/gpt2@latest
+    tensorkeep diff runs/gpt2@1000 runs/gpt2@latest --part model/transformer.h.3
     """
-    difference = _compare_sources(a, b)
+    difference = _compare_sources(a, b, part)
     if as_json:
         print_json(difference)
     else:
@@ -47,12 +50,12 @@ def diff(
         raise typer.Exit(1)
 
 
-def _compare_sources(a: str, b: str) -> Difference:
-    nbytes = read_source(a, lambda opened: opened.nbytes)
+def _compare_sources(a: str, b: str, part: str | None) -> Difference:
+    nbytes = None if part else read_source(a, lambda opened: opened.nbytes)
     with progress_bar("comparing", nbytes) as progress:
 
         def compare_with_b(first: Opened) -> Difference:
-            return read_source(b, lambda second: compare(first, second, progress))
+            return read_source(b, lambda second: compare(first, second, progress, part))
 
         return read_source(a, compare_with_b)
 
@@ -91,19 +94,20 @@ def _tables(difference: Difference, max_text: int | None) -> list[tuple[list[str
         (["REMOVED"], [[name] for name in difference.removed]),
         (["RESHAPED", "A", "B"], [[name, str(a), str(b)] for name, (a, b) in difference.reshaped.items()]),
         (["CAST", "A", "B"], [[name, a, b] for name, (a, b) in difference.cast.items()]),
-        (["CHANGED", "RELATIVE"], _changed_rows(difference.changed)),
+        (["CHANGED", "RELATIVE"], _changed_rows(difference)),
     ]
 
 
-def _changed_rows(changed: Mapping[str, float | None]) -> list[list[str]]:
-    """The largest change comes first, and NaN counts as infinitely large."""
+def _changed_rows(difference: Difference) -> list[list[str]]:
+    """Weights come before optimizer state, and within each the largest change first. NaN is infinitely large."""
+    changed = difference.changed
 
     def magnitude(name: str) -> float:
         change = changed[name] or 0.0
         return math.inf if math.isnan(change) else change
 
     rows = []
-    for name in sorted(changed, key=magnitude, reverse=True):
+    for name in sorted(changed, key=lambda name: (difference.is_optimizer_state(name), -magnitude(name))):
         change = changed[name]
         rows.append([name, "" if change is None else f"{change:.3g}"])
     return rows

@@ -10,10 +10,27 @@ import typer
 
 from tensorkeep.cli.output import SOURCE_HELP, AsJson, abridged, count, print_json, print_table, printable, say
 from tensorkeep.errors import format_size
-from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, arrays, children, fields, unwrap, walk
+from tensorkeep.format.tree import (
+    Array,
+    Entries,
+    Items,
+    Node,
+    Path,
+    State,
+    arrays,
+    children,
+    fields,
+    is_optimizer,
+    unwrap,
+    walk,
+)
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.parts import Part, require_part
 from tensorkeep.sources.resolve import read_source
+from tensorkeep.transfer.statistics import Statistics, statistics_of
 from tensorkeep.values.compare import as_json_value, inline, is_scalar, small_values
+
+PART_HELP = "Only this part, a path inside one, or a submodule, such as model/encoder.layer.3."
 
 _MAX_CHILDREN = 24
 _MAX_TEXT = 70
@@ -33,27 +50,45 @@ class Summary:
 
 def show(
     source: Annotated[str, typer.Argument(help=SOURCE_HELP)],
-    part: Annotated[str | None, typer.Option(help="Only this part, or a path inside one.")] = None,
+    part: Annotated[str | None, typer.Option(help=PART_HELP)] = None,
     everything: Annotated[bool, typer.Option("--all", help="Abridge nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a checkpoint holds, without reading its weights.
+    """Show what a checkpoint holds. No weights are read, unless --part names one tensor.
 
     \b
     tensorkeep show runs/gpt2@best
     tensorkeep show agent.safetensors --part optimizer --all
+    tensorkeep show runs/gpt2 --part model/lm_head.weight
     """
-    opened, summary = read_source(source, lambda opened: (opened, _summary(opened)))
-    path, tree = opened.part(part) if part else ((), opened.tree)
+
+    def read(opened: Opened) -> tuple[Opened, Summary, Part, Statistics | None]:
+        if not part:
+            return opened, _summary(opened), Part((), opened.tree, opened.tree), None
+        found = require_part(opened.tree, part, opened.source)
+        return opened, _summary(opened), found, _statistics(opened, found)
+
+    opened, summary, shown, statistics = read_source(source, read)
     if as_json:
-        _print_as_json(opened, summary, path, tree)
+        _print_as_json(opened, summary, shown.tree, statistics)
         return
     say(printable(opened.source))
     print_table(["", ""], list(_summary_rows(summary)))
     if not part:
         _print_about(opened, everything)
     say()
-    print_table(["NAME", "SIZE", "CONTENT"], _content_rows(path, tree, everything), right=[1])
+    print_table(["NAME", "SIZE", "CONTENT"], _content_rows(shown.path, shown.node, everything), right=[1])
+    if statistics:
+        say()
+        print_table(["", ""], list(_statistics_rows(statistics)))
+
+
+def _statistics(opened: Opened, part: Part) -> Statistics | None:
+    array = unwrap(part.node)
+    if not isinstance(array, Array):
+        return None
+    opened.warn_of_conflicts(part.path, part.node)
+    return statistics_of(opened.contents, array)
 
 
 def _summary(opened: Opened) -> Summary:
@@ -64,26 +99,19 @@ def _summary(opened: Opened) -> Summary:
         metrics=dict(opened.metrics),
         parts=opened.parts,
         nbytes=opened.nbytes,
-        optimizer_state=any(_is_optimizer(node) for _, node in walk(opened.tree)),
+        optimizer_state=any(is_optimizer(node) for _, node in walk(opened.tree)),
     )
 
 
-def _is_optimizer(node: Node) -> bool:
-    """A tracked optimizer is marked as one. A plain state dict is recognised by its keys."""
-    if isinstance(node, State):
-        return node.kind == "optimizer"
-    return isinstance(node, Entries) and len(node.keys) < 8 and {"state", "param_groups"} <= fields(node).keys()
-
-
-def _print_as_json(opened: Opened, summary: Summary, path: Path, tree: Node) -> None:
+def _print_as_json(opened: Opened, summary: Summary, tree: Node, statistics: Statistics | None) -> None:
     tensors = [
         {"path": "/".join(at), "dtype": array.dtype, "shape": array.shape, "nbytes": array.nbytes}
-        for array, at in arrays(tree, path).items()
+        for array, at in arrays(tree).items()
     ]
-    nodes = {"/".join(at): node for at, node in walk(tree, path)}
+    nodes = {"/".join(at): node for at, node in walk(tree)}
     values = {at: as_json_value(node) for at, node in nodes.items() if is_scalar(node)}
     about = {name: as_json_value(opened.about_node(name)) for name in _ABOUT}
-    print_json(dataclasses.asdict(summary) | about | {"tensors": tensors, "values": values})
+    print_json(dataclasses.asdict(summary) | about | {"tensors": tensors, "values": values, "statistics": statistics})
 
 
 def _summary_rows(summary: Summary) -> Iterator[tuple[str, str]]:
@@ -95,6 +123,23 @@ def _summary_rows(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "optimizer state", "yes" if summary.optimizer_state else "no"
     for name, value in summary.metrics.items():
         yield f"metric {name}", f"{value:.6g}"
+
+
+def _statistics_rows(statistics: Statistics) -> Iterator[tuple[str, str]]:
+    more = ", ..." if statistics.count > len(statistics.first) else ""
+    yield "first values", ", ".join(map(_number, statistics.first)) + more
+    if statistics.mean is not None:
+        yield "range", f"{_number(statistics.min)} to {_number(statistics.max)}"
+        yield "mean", _number(statistics.mean)
+    if statistics.std is not None:
+        yield "deviation", _number(statistics.std)
+    yield "NaN", f"{statistics.nan:,} of {statistics.count:,}"
+    if statistics.infinite:
+        yield "infinite", f"{statistics.infinite:,} of {statistics.count:,}"
+
+
+def _number(value: complex | None) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.6g}"
 
 
 def _print_about(opened: Opened, everything: bool) -> None:

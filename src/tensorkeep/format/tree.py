@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Annotated, Union
 
 import msgspec
@@ -158,6 +158,29 @@ def is_state_dict(node: Node) -> bool:
     return 2 * sum(stored_shape(value) is not None for value in values) > len(values)
 
 
+def is_optimizer(node: Node) -> bool:
+    """A tracked optimizer is marked as one. A plain state dict is recognised by its keys."""
+    if isinstance(node, State):
+        return node.kind == "optimizer"
+    return isinstance(node, Entries) and len(node.keys) < 8 and {"state", "param_groups"} <= fields(node).keys()
+
+
+def with_module_metadata(attributes: Node, new_name: Callable[[str], str | None]) -> Node:
+    """A state dict's attributes, with the submodules in `_metadata` renamed. None leaves one out.
+
+    Torch takes each submodule's version from there, so the entries must follow the submodule's keys.
+    """
+    if not isinstance(attributes, Entries):
+        return attributes
+    values = []
+    for name, value in zip(attributes.keys, attributes.values, strict=True):
+        if name == "_metadata" and isinstance(value, Entries):
+            modules = {new_name(module): entry for module, entry in children(value)}
+            value = dict_node({module: entry for module, entry in modules.items() if module is not None})
+        values.append(value)
+    return Entries(attributes.kind, attributes.keys, values, attributes.extra)
+
+
 def dict_node(entries: dict[str, Node]) -> Entries:
     return Entries("dict", list(entries), list(entries.values()))
 
@@ -217,13 +240,21 @@ def find(node: Node, path: str) -> tuple[Path, Node] | None:
 
 
 def narrowed(node: Node, paths: Collection[Path]) -> Node:
-    """The tree with only the entries that lead to these paths. Sequences stay whole, to keep their positions."""
+    """The tree with only the entries that lead to these paths. Sequences stay whole, to keep their positions.
+
+    A path that ends in no key ends in a submodule's name, and keeps all the keys of that.
+    """
     inner = unwrap(node)
     if () in paths or not isinstance(inner, Entries):
         return node
+    names = set(map(key_text, inner.keys))
+    submodules = tuple(f"{path[0]}." for path in paths if len(path) == 1 and path[0] not in names)
     kept = Entries(inner.kind, [], [], inner.extra)
     for key, child in zip(inner.keys, inner.values, strict=True):
-        if below := [path[1:] for path in paths if path[0] == key_text(key)]:
+        below = [path[1:] for path in paths if path[0] == key_text(key)]
+        if key_text(key).startswith(submodules):
+            below = [()]
+        if below:
             kept.keys.append(key)
             kept.values.append(narrowed(child, below))
     return kept

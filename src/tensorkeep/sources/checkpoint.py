@@ -12,6 +12,8 @@ from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, DamagedError, bullet_lines
 from tensorkeep.format.tree import narrowed
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.overview import checkpoint_html, one_line
+from tensorkeep.sources.parts import find_part
 from tensorkeep.sources.resolve import read_source, read_unless_gone, resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
@@ -87,6 +89,25 @@ class Checkpoint:
         paths = read_unless_gone(self._opened, lambda opened: opened.paths)
         return {"/".join(path): TensorInfo(array.dtype, array.shape, array.nbytes) for array, path in paths.items()}
 
+    def __getitem__(self, path: str) -> Any:
+        """Read only this: a part, one value in it, or a submodule, whose keys then lack its prefix.
+
+        model.encoder.layer[3].load_state_dict(checkpoint["model/encoder.layer.3"])
+        """
+
+        def read(opened: Opened) -> Any:
+            found, node = opened.part(path)
+            opened.warn_of_conflicts(found, node)
+            return opened.decoder().load(node)
+
+        return read_unless_gone(self._opened.afresh(), read)
+
+    def __contains__(self, path: str) -> bool:
+        part = read_unless_gone(self._opened, lambda opened: find_part(opened.tree, path))
+        return part is not None and not part.is_frozen
+
+    __iter__ = None  # Python would otherwise iterate by asking for the items 0, 1 and so on.
+
     def verify(self) -> None:
         """Read every byte, and raise `DamagedError`, naming the tensors, if any is not what was saved."""
 
@@ -130,7 +151,10 @@ class Checkpoint:
         return hash(self._identity())
 
     def __repr__(self) -> str:
-        return f"Checkpoint({self.source!r}, step={self.step})"
+        return one_line(self._opened)
+
+    def _repr_html_(self) -> str:
+        return checkpoint_html(self._opened)
 
     def _identity(self) -> object:
         opened = self._opened
@@ -142,7 +166,7 @@ def target_of(source: Source) -> Location | Opened:
         return source._opened.afresh()
     if not isinstance(source, (str, os.PathLike)):
         hint = " A Run's latest and best are None until it has a checkpoint." if source is None else ""
-        raise TypeError(f"A source is a path, a URL or a Checkpoint, not {type(source).__name__}.{hint}")
+        raise TypeError(f"A source is a path, a URL, a Run or a Checkpoint, not {type(source).__name__}.{hint}")
     return source
 
 
@@ -150,7 +174,7 @@ def target_of(source: Source) -> Location | Opened:
 def load(source: Source, *, only: str | Iterable[str] | None = None, device: Any = "cpu") -> Any:
     """Give back a saved value, verified. For a run, that is a dict of its parts.
 
-    `only` names the parts to read, or paths inside them; the result keeps its structure.
+    `only` names the parts to read, paths inside them, or submodules; the result keeps its structure.
 
         weights = tensorkeep.load("runs/gpt2@best", only="model")["model"]
     """

@@ -37,11 +37,16 @@ class InForeign(Opened):
         self.found, self.source = found, source
         self.step, self.time, self.metrics = found.step, found.time, found.metrics
         self.pins = [found.pin] if found.pin else []
+        storage, name = open_parent(found.place)
+        self._locations = [f"{storage.identity}/{name}"]
+        """Its file or folder, and the files in it that have been opened."""
 
     @cached_property
     def _read(self) -> FileValue:
         with reading(self.found.place):
-            return self.found.read()
+            read = self.found.read()
+        self._locations = [*self._locations, *(file.location for file in read.files if file.location)]
+        return read
 
     @cached_property
     def _encoded(self) -> tuple[Draft, list[Omission]]:
@@ -60,6 +65,10 @@ class InForeign(Opened):
         _, omissions = self._encoded
         code = {file.location: f"the code in {file.place}" for file in self._read.files if file.needs_its_code}
         return code | {omission.file.location: omission.describe() for omission in omissions}
+
+    def is_gone(self) -> bool:
+        with reading(self.found.place):
+            return not all(map(stat_of, self._locations))
 
     def about_node(self, name: str) -> Node:
         with reading(self.found.place):

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Progress
-from tensorkeep.errors import NotFoundError, choices
-from tensorkeep.format.tree import Array, Node, Path, arrays, fields, find
+from tensorkeep.format.tree import Array, Node, Path, arrays, fields
+from tensorkeep.sources.parts import require_part
 
 if TYPE_CHECKING:
     from tensorkeep.values.decode import Decoder
@@ -73,18 +73,6 @@ class Opened(ABC):
         return Decoder(self.contents, device)
 
     def part(self, name: str) -> tuple[Path, Node]:
-        """A part, or something inside one: `agent/policy_net`."""
-        found = find(self.tree, name)
-        if found is None:
-            raise NotFoundError(f"{self.source} has no part {name!r}. It has: {choices(self._names_near(name))}.")
-        return found
-
-    def _names_near(self, missing: str) -> list[str]:
-        """What lies directly in the longest beginning of the name that exists."""
-        parent = missing.rpartition("/")[0]
-        if not parent:
-            return self.parts
-        found = find(self.tree, parent)
-        if found is None:
-            return self._names_near(parent)
-        return [f"{parent}/{child}" for child in fields(found[1])]
+        """A part, something inside one (`agent/policy_net`), or a submodule's own state (`model/encoder`)."""
+        part = require_part(self.tree, name, self.source)
+        return part.path, part.node

@@ -206,8 +206,10 @@ def read_unless_gone(opened: Source, read: Callable[[Source], Result]) -> Result
     """A checkpoint that is removed while it is read looks damaged. That raises `GoneError` instead."""
     try:
         return read(opened)
-    except DamagedError as error:
-        if opened.is_gone():
+    except CheckpointError as error:
+        # The readers of other tools' files pass the system's error on.
+        is_missing = type(error.__cause__) is FileNotFoundError
+        if (is_missing or isinstance(error, DamagedError)) and opened.is_gone():
             raise GoneError(f"{opened.source} has been removed or replaced since it was opened.") from error
         raise
 
@@ -216,9 +218,17 @@ def read_source(source: "Location | Opened", read: Callable[[Opened], Result]) -
     """If the checkpoint goes while it is read, the name may mean another by now."""
     if isinstance(source, Opened):
         return read_unless_gone(source, read)
+    opened = resolve(source)
     for _ in range(_ATTEMPTS):
         try:
-            return read_unless_gone(resolve(source), read)
-        except GoneError:
-            continue
-    return read_unless_gone(resolve(source), read)
+            return read_unless_gone(opened, read)
+        except GoneError as gone:
+            opened = _resolve_again(source, gone)
+    return read_unless_gone(opened, read)
+
+
+def _resolve_again(source: Location, gone: GoneError) -> Opened:
+    try:
+        return resolve(source)
+    except NotFoundError as error:
+        raise NotFoundError(f"{gone} {error}") from gone

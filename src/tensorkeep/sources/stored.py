@@ -13,7 +13,7 @@ from tensorkeep.catalog.stored import open_record, run_fetcher, source_name
 from tensorkeep.errors import NotFoundError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART
-from tensorkeep.format.tree import Node, Path, dict_node, fields
+from tensorkeep.format.tree import Node, Path, dict_node, fields, find, narrowed
 from tensorkeep.sources.conflicts import warn_of_conflicts
 from tensorkeep.sources.opened import Opened
 from tensorkeep.storage.failures import attempting
@@ -55,6 +55,8 @@ class InRun(Opened):
         return _descriptions(self.contents.find_damage(self.entry.parts, progress))
 
     def warn_of_conflicts(self, path: Path, node: Node) -> None:
+        if path and find(self.tree, "/".join(path)) is None:  # The index knows a submodule's keys with their prefix.
+            path, node = (), narrowed(self.tree, [path])
         warn_of_conflicts(self.contents.index.root, self.source, path, node)
 
     def afresh(self) -> "InRun":

@@ -9,6 +9,7 @@ from typing import Any
 from tensorkeep.errors import MismatchError
 from tensorkeep.state.wrappers import strip_wrappers
 from tensorkeep.values.keys import has_prefix, renamed
+from tensorkeep.values.renaming import Rename, prefixes_of
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Matching:
     """How keys are to be paired. The fields are `load_into`'s arguments, and the defaults are a resume's."""
 
     strict: bool = True
-    rename: Mapping[str, str] = field(default_factory=dict)
+    rename: Rename = field(default_factory=dict)
     skip: Sequence[str] = ()
     mismatch: Mapping[str, str] = field(default_factory=dict)
     match: str = "name"
@@ -31,16 +32,18 @@ class Matching:
                 return action
         return None
 
-    def unused_patterns(self, stored: Iterable[str], live: Iterable[str]) -> list[str]:
+    def unused_patterns(self, stored: Sequence[str], live: Sequence[str]) -> list[str]:
         """The prefixes and globs that apply to no key, and so are probably misspelt."""
         if not (self.rename or self.skip or self.mismatch):
             return []
-        spellings = []
-        for key in stored:
-            plain = strip_wrappers(key)
-            spellings += [plain, _strip_module(plain)]
-        names = [*live, *(renamed(name, self.rename) for name in spellings)]
-        prefixes = [old for old in self.rename if not any(has_prefix(name, old) for name in spellings)]
+        plain = [strip_wrappers(key) for key in stored]
+        spellings = [*plain, *map(_strip_module, plain)]
+        if callable(self.rename):  # It must be asked only about the names that the pairing gave it.
+            new_names = list(filter(None, map(self.rename, _unwrapped(stored, live).values())))
+        else:
+            new_names = [renamed(name, self.rename) for name in spellings]
+        names = [*live, *new_names]
+        prefixes = [old for old in prefixes_of(self.rename) if not any(has_prefix(name, old) for name in spellings)]
         globs = [glob for glob in (*self.skip, *self.mismatch) if not any(_matches(glob, name) for name in names)]
         return prefixes + globs
 
@@ -63,8 +66,12 @@ class Pairing:
 def pair_keys(stored: Iterable[str], live: Sequence[str], matching: Matching) -> Pairing:
     """Pair stored keys with live names, which must already be free of wrappers."""
     plain = _unwrapped(stored, live)
-    names = {key: _apply_rename(name, matching.rename) for key, name in plain.items()}
+    answers = {key: _apply_rename(name, matching.rename) for key, name in plain.items()}
+    names = {key: name for key, name in answers.items() if name is not None}
     skipped = [name for name in dict.fromkeys([*live, *names.values()]) if matching.skips(name)]
+    # A name that was dropped is not skipped if another key has been renamed to it.
+    accounted_for = {*names.values(), *skipped}
+    skipped += [name for key, name in plain.items() if key not in names and name not in accounted_for]
     wanted = [name for name in live if not matching.skips(name)]
     offered = _keys_by_name({key: name for key, name in names.items() if not matching.skips(name)})
     if matching.match == "order":
@@ -141,8 +148,10 @@ def _module_prefixes(key: str) -> int:
     return count
 
 
-def _apply_rename(name: str, rename: Mapping[str, str]) -> str:
-    """The user may have written the old prefix with or without `module`."""
+def _apply_rename(name: str, rename: Rename) -> str | None:
+    """The user may have written an old prefix with or without `module`."""
+    if callable(rename):
+        return rename(name)
     if not rename:
         return name
     for spelling in (name, _strip_module(name)):

@@ -7,9 +7,10 @@ import torch
 
 from tensorkeep.blocks.contents import DraftContents
 from tensorkeep.errors import NotFoundError, UnsupportedValueError, bullet_lines, choices
-from tensorkeep.format.tree import Node, Path, fields, find
+from tensorkeep.format.tree import Node, Path, fields
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.parts import require_part
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.state.deepspeed.pieces import target_of_load
 from tensorkeep.state.fitting import best_fit, scorer_for
@@ -22,6 +23,7 @@ from tensorkeep.state.restore import Restore
 from tensorkeep.state.trainable import Trainable
 from tensorkeep.tensors.snapshot import SnapshotBuffer
 from tensorkeep.values.keys import listed
+from tensorkeep.values.renaming import Rename, checked_rename
 
 
 def load_into(
@@ -30,23 +32,24 @@ def load_into(
     *,
     part: str | None = None,
     strict: bool = True,
-    rename: Mapping[str, str] | None = None,
+    rename: Rename | None = None,
     skip: str | Iterable[str] = (),
     mismatch: Mapping[str, str] | str | None = None,
     match: str = "name",
 ) -> LoadReport:
     """Load a module, an optimizer or another trackable object from any source, or from the first of a list that exists.
 
-    Without `part`, the one state that fits is found. For a module, in this order: wrapper prefixes go, `rename`
-    maps prefixes, `skip` leaves out globs, and `mismatch` says by glob whether another shape means `"overlap"` or
-    `"skip"`. `strict=False` tolerates missing and unexpected keys. Nothing changes unless all of it fits.
+    Without `part`, the one state that fits is found; `part="model/encoder"` names a submodule's. For a module, in this
+    order: wrapper prefixes go, `rename` maps prefixes (or is a function of a key, where None drops it), `skip` leaves
+    out globs, and `mismatch` says by glob whether another shape means `"overlap"` or `"skip"`. `strict=False`
+    tolerates missing and unexpected keys. Nothing changes unless all of it fits.
 
         print(tensorkeep.load_into(model, "old/model_best.pth.tar", skip=["head.*"]))
     """
     if isinstance(target, Trainable):
         target = target.module
     by_glob = {"*": mismatch} if isinstance(mismatch, str) else dict(mismatch or {})
-    matching = Matching(strict, dict(rename or {}), listed(skip), by_glob, match)
+    matching = Matching(strict, checked_rename(rename), listed(skip), by_glob, match)
     _check_arguments(target, matching)
     target = target_of_load(target)
     if isinstance(source, Mapping):
@@ -55,7 +58,7 @@ def load_into(
     plans: list[Plan] = []
 
     def load_from(opened: Opened) -> LoadReport:
-        path, node = opened.part(part) if part else ((), opened.tree)
+        path, node = _named_state(opened.tree, part, opened.source)
         opened.warn_of_conflicts(path, node)
         plans.append(Plan(opened.contents, resuming=False))
         return _load(target, plans[-1], path, node, matching)
@@ -73,11 +76,15 @@ def _load_from_mapping(target: Any, source: Mapping[str, Any], part: str | None,
     draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))
     # The mapping is copied, because its tensors may be the target's own, under other names.
     draft = SnapshotBuffer().freeze(draft)
-    found = find(draft.tree, part) if part else ((), draft.tree)
-    if found is None:
-        raise NotFoundError(f"The mapping has no part {part!r}. It has: {choices(source)}.")
-    path, node = found
+    path, node = _named_state(draft.tree, part, "The mapping")
     return _load(target, Plan(DraftContents(draft, "The mapping"), resuming=False), path, node, matching)
+
+
+def _named_state(tree: Node, part: str | None, place: str) -> tuple[Path, Node]:
+    if not part:
+        return (), tree
+    found = require_part(tree, part, place, frozen_ok=True)  # The target's weights are checked against fingerprints.
+    return found.path, found.node
 
 
 def _check_arguments(target: Any, matching: Matching) -> None:

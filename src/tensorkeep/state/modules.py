@@ -183,7 +183,7 @@ class _ModuleRestore:
             pairing = pair_keys([*self.stored, *self.frozen], list(self.live_keys), self.matching)
         except MismatchError as error:
             raise self.plan.mismatch(self.path, [str(error)], "Use rename= or skip= to settle it.") from None
-        unused = self.matching.unused_patterns([*self.stored, *self.frozen], self.live_keys)
+        unused = self.matching.unused_patterns([*self.stored, *self.frozen], list(self.live_keys))
         if unused:
             known = choices(self.live_keys, 6)
             message = f"{choices(unused)} in rename, skip or mismatch matches no key. They are {known}."

@@ -7,9 +7,11 @@ from typing import Any
 from tensorkeep.blocks.contents import Progress, StoredBytes
 from tensorkeep.blocks.payload import WINDOW
 from tensorkeep.format.index import BLOCK_SIZE, block_count
-from tensorkeep.format.tree import Array, Node, path_text
+from tensorkeep.format.tree import Array, Node, arrays, is_optimizer, path_text, walk
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.parts import find_part, require_part
 from tensorkeep.sources.stored import InRun
+from tensorkeep.transfer.elements import elements, widened
 from tensorkeep.values.compare import changed_values
 
 _STEP = WINDOW // 4
@@ -30,18 +32,29 @@ class Difference:
     unchanged: int = 0
     first_nan: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each source that has a NaN, the name of the tensor and the index at which the first was found."""
+    optimizers: list[str] = field(default_factory=list)
+    """The paths of the optimizers in either source. Their tensors are listed last."""
+
+    def is_optimizer_state(self, name: str) -> bool:
+        return any(name.startswith(f"{optimizer}/") for optimizer in self.optimizers)
 
 
-def compare(first: Opened, second: Opened, progress: Progress) -> Difference:
-    before, after = _by_name(first), _by_name(second)
+def compare(first: Opened, second: Opened, progress: Progress, part: str | None = None) -> Difference:
+    """With `part`, nothing else is compared, not even the config. One of the two sources may lack it."""
+    old_tree, new_tree = _narrowed_to(part, first, second) if part else (first.tree, second.tree)
     difference = Difference(
-        config=_changed_texts(first.about_node("config"), second.about_node("config"), "."),
-        provenance=_changed_texts(first.about_node("provenance"), second.about_node("provenance"), "."),
-        values=_changed_texts(first.tree, second.tree, "/"),
-        added=[name for name in after if name not in before],
-        removed=[name for name in before if name not in after],
+        config={}, provenance={}, values=_changed_texts(old_tree, new_tree, "/"), added=[], removed=[]
     )
-    for name in before | after:
+    if not part:
+        difference.config = _changed_texts(first.about_node("config"), second.about_node("config"), ".")
+        difference.provenance = _changed_texts(first.about_node("provenance"), second.about_node("provenance"), ".")
+    difference.optimizers = sorted(_optimizers_in(first) | _optimizers_in(second))
+
+    before, after = _by_name(old_tree), _by_name(new_tree)
+    names = sorted(before | after, key=difference.is_optimizer_state)
+    difference.added = [name for name in names if name not in before]
+    difference.removed = [name for name in names if name not in after]
+    for name in names:
         readers = []
         if name in before:
             readers.append(_TensorReader(first, name, before[name], difference.first_nan))
@@ -55,14 +68,27 @@ def compare(first: Opened, second: Opened, progress: Progress) -> Difference:
     return difference
 
 
+def _narrowed_to(name: str, first: Opened, second: Opened) -> tuple[Node, Node]:
+    old, new = find_part(first.tree, name), find_part(second.tree, name)
+    old_tree = old.tree if old and not old.is_frozen else None
+    new_tree = new.tree if new and not new.is_frozen else None
+    if old_tree is None and new_tree is None:
+        require_part(first.tree, name, first.source)  # This raises, and names the nearest ones.
+    return old_tree, new_tree
+
+
+def _optimizers_in(opened: Opened) -> set[str]:
+    return {path_text(path) for path, node in walk(opened.tree) if is_optimizer(node)}
+
+
 def _changed_texts(first: Node, second: Node, separator: str) -> dict[str, tuple[str | None, str | None]]:
     return {separator.join(path) or path_text(path): sides for path, sides in changed_values(first, second).items()}
 
 
-def _by_name(opened: Opened) -> dict[str, Array]:
+def _by_name(tree: Node) -> dict[str, Array]:
     """The keys 1 and "1" print alike, so the later tensor's name gets an apostrophe."""
     named: dict[str, Array] = {}
-    for array, path in opened.paths.items():
+    for array, path in arrays(tree).items():
         name = path_text(path)
         while name in named:
             name += "'"
@@ -92,7 +118,8 @@ class _TensorReader:
         import numpy as np
 
         self._was_read = True
-        values = _numbers(data, self.array)
+        exact = elements(data, self.array)
+        values = None if exact is None else widened(exact)
         if values is None or self._opened.source in self._first_nan:
             return values
         nans = np.isnan(values)
@@ -203,24 +230,3 @@ def _relative_norm(squared_change: float, squared_size: float) -> float:
     if squared_change:
         return squared_change * math.inf  # Any change from zero is infinite, and a NaN stays one.
     return 0.0
-
-
-def _numbers(data: memoryview, array: Array) -> Any:
-    """The elements as 64-bit floats or complex numbers, or None if they are not numbers."""
-    import numpy as np
-
-    if array.dtype == "bfloat16":
-        # NumPy lacks this dtype, which is the upper half of a float32.
-        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-    if array.dtype.startswith("float8"):
-        import torch
-
-        return torch.frombuffer(bytearray(data), dtype=getattr(torch, array.dtype)).double().numpy()
-    try:
-        dtype = np.dtype(array.dtype)
-    except TypeError:
-        return None
-    if dtype.kind not in "biufc" or dtype.itemsize * math.prod(array.shape) != array.nbytes:
-        return None
-    with np.errstate(all="ignore"):
-        return np.frombuffer(data, dtype).astype(np.complex128 if dtype.kind == "c" else np.float64)

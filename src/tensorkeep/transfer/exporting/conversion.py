@@ -6,7 +6,8 @@ dict lies. A tensor in a list or tuple is named by the list's key and its positi
 
 import fnmatch
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,11 @@ import torch
 from tensorkeep.blocks.contents import Contents
 from tensorkeep.errors import MismatchError, choices
 from tensorkeep.format.datafile import SAFETENSORS_DTYPES
-from tensorkeep.format.tree import Array, Entries, Items, Node, Path, key_text, unwrap
+from tensorkeep.format.tree import Array, Entries, Items, Node, Path, arrays, key_text, unwrap, with_module_metadata
 from tensorkeep.tensors.memory import dtype_name
 from tensorkeep.transfer.exporting.converted import ConvertedContents, element_size
 from tensorkeep.values.keys import has_prefix, renamed
+from tensorkeep.values.renaming import Rename, checked_rename, new_key, prefixes_of
 
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _EXPORTED_AS_DICTS = ("dict", "OrderedDict", "Counter", "defaultdict", "dataclass", "namedtuple", "object")
@@ -26,9 +28,9 @@ _EXPORTED_AS_DICTS = ("dict", "OrderedDict", "Counter", "defaultdict", "dataclas
 class Conversion:
     """The `dtype`, `rename` and `trim` that the user asked for."""
 
-    def __init__(self, dtype: Any, rename: Mapping[str, str], trim: Mapping[str, int]) -> None:
+    def __init__(self, dtype: Any, rename: Rename | None, trim: Mapping[str, int]) -> None:
         self.dtype = None if dtype is None else _floating_dtype(dtype)
-        self.rename = rename
+        self.rename = checked_rename(rename)
         self.trim = trim
 
     def new_dtype(self, name: str, dtype: str) -> str:
@@ -58,13 +60,15 @@ def convert(
     """
     name = _Name("", "")
     if isinstance(unwrap(tree), Array):
-        name = _Name(bare_name(path), renamed(bare_name(path), conversion.rename))
+        name = _Name(bare_name(path), new_key(bare_name(path), conversion.rename) or bare_name(path))
     converter = _Converter(conversion, all_arrays, {})
     converted = converter.node(tree, name)
     if converter.trimmed_ties:
         # A tied weight may have been met under one name before a glob matched another.
         converter = _Converter(conversion, all_arrays, converter.trimmed_ties)
         converted = converter.node(tree, name)
+    if callable(conversion.rename) and arrays(tree) and not arrays(converted):
+        raise MismatchError(f"rename drops every tensor of {contents.place}. Have it return the keys to keep.")
     _check_all_patterns_match(conversion, converter.names)
     return ConvertedContents(contents, converted, converter.originals)
 
@@ -128,15 +132,21 @@ class _Converter:
         return Entries(node.kind, node.keys, [self.node(value, name) for value in node.values], node.extra)
 
     def _mapping(self, node: Entries) -> Entries:
-        keys, extra = node.keys, node.extra
+        new_keys: dict[str, str | None] = {}
+        extra = node.extra
         if _has_renamable_keys(node):
-            keys = _renamed_keys(keys, self._conversion.rename)
-            extra = _renamed_module_metadata(extra, self._conversion.rename)
-        values = [
-            self.node(value, _Name(key_text(old), key_text(new)))
-            for old, new, value in zip(node.keys, keys, node.values, strict=True)
-        ]
-        return Entries(node.kind, keys, values, extra)
+            new_keys = _renamed_keys(node.keys, self._conversion.rename)
+            extra = with_module_metadata(extra, _module_renamer(new_keys, self._conversion.rename))
+        converted = Entries(node.kind, [], [], extra)
+        for old, value in zip(node.keys, node.values, strict=True):
+            new: Node = old
+            if isinstance(old, str):
+                new = new_keys.get(old, old)
+                if new is None:
+                    continue
+            converted.keys.append(new)
+            converted.values.append(self.node(value, _Name(key_text(old), key_text(new))))
+        return converted
 
     def _array(self, old: Array, name: _Name | None) -> Array:
         if old.kind not in ("tensor", "parameter") and not self._all_arrays:
@@ -174,30 +184,22 @@ def _has_renamable_keys(node: Entries) -> bool:
     return any(isinstance(value, Array) for value in node.values)
 
 
-def _renamed_keys(keys: list[Node], rename: Mapping[str, str]) -> list[Node]:
-    new_keys: list[Node] = []
-    taken = set()
-    for key in keys:
-        if isinstance(key, str):
-            key = renamed(key, rename)
-            if key in taken:
-                raise MismatchError(f"rename gives two tensors the name {key}.")
-            taken.add(key)
-        new_keys.append(key)
+def _renamed_keys(keys: list[Node], rename: Rename) -> dict[str, str | None]:
+    """The new key for each that is a string, or None if it is dropped."""
+    new_keys = {key: new_key(key, rename) for key in keys if isinstance(key, str)}
+    for key, uses in Counter(new_keys.values()).items():
+        if key is not None and uses > 1:
+            raise MismatchError(f"rename gives two tensors the name {key}.")
     return new_keys
 
 
-def _renamed_module_metadata(attributes: Node, rename: Mapping[str, str]) -> Node:
-    """A state dict's `_metadata` attribute has an entry for each submodule, which must follow the submodule's keys."""
-    if not isinstance(attributes, Entries):
-        return attributes
-    values = []
-    for name, value in zip(attributes.keys, attributes.values, strict=True):
-        if name == "_metadata" and isinstance(value, Entries):
-            modules: list[Node] = [renamed(f"{key_text(module)}.", rename).rstrip(".") for module in value.keys]
-            value = Entries("dict", modules, value.values)
-        values.append(value)
-    return Entries(attributes.kind, attributes.keys, values, attributes.extra)
+def _module_renamer(new_keys: Mapping[str, str | None], rename: Rename) -> Callable[[str], str | None]:
+    if not callable(rename):
+        return lambda module: renamed(f"{module}.", rename).rstrip(".")
+    # A function knows only keys, so a submodule goes where its keys went. The others stay, unless their name is taken.
+    moved = {old.rpartition(".")[0]: new.rpartition(".")[0] for old, new in new_keys.items() if new}
+    taken = set(moved.values())
+    return lambda module: moved.get(module, None if module in taken else module)
 
 
 def _check_all_patterns_match(conversion: Conversion, names: list[_Name]) -> None:
@@ -205,8 +207,9 @@ def _check_all_patterns_match(conversion: Conversion, names: list[_Name]) -> Non
     new_names = [name.new for name in names]
     unmatched = [glob for glob in conversion.trim if not fnmatch.filter(new_names, glob)]
     # A prefix does not count as matched by a name that it could not change, such as a position in a list.
-    renamable = [name.old for name in names if name.new == renamed(name.old, conversion.rename)]
-    for old, new in conversion.rename.items():
+    prefixes = prefixes_of(conversion.rename)
+    renamable = [name.old for name in names if name.new == renamed(name.old, prefixes)]
+    for old, new in prefixes.items():
         if old != new and not any(has_prefix(name, old) for name in renamable):
             unmatched.append(old)
     if unmatched:

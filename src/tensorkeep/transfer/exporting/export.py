@@ -19,6 +19,7 @@ from tensorkeep.transfer.exporting.flat import find_weights, flatten
 from tensorkeep.transfer.exporting.safetensors import replaced_files, write_safetensors, write_shards
 from tensorkeep.transfer.exporting.torch_file import write_torch_file
 from tensorkeep.transfer.model_folder import export_folder, has_model_folder
+from tensorkeep.values.renaming import Rename
 from tensorkeep.values.sizes import byte_count
 
 _OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
@@ -31,19 +32,20 @@ def export(
     *,
     part: str | None = None,
     dtype: torch.dtype | str | None = None,
-    rename: Mapping[str, str] | None = None,
+    rename: Rename | None = None,
     trim: Mapping[str, int] | None = None,
     max_shard_size: int | str | None = None,
 ) -> None:
     """Write plain safetensors or a `torch.save` file, atomically, so that `out` may be the source.
 
     `out` ends in `.safetensors`; in `.pt`, `.pth`, `.ckpt`, `.bin` or `.tar`; or is a folder, which gets
-    `model.safetensors`, or shards and their index. `dtype` casts floating tensors, `rename` maps key prefixes, and
-    `trim` keeps the first rows of the tensors whose new names match a glob, under all the names of a tied weight.
+    `model.safetensors`, or shards and their index. `dtype` casts floating tensors. `rename` maps key prefixes, or is
+    a function of a key, where None drops it. `trim` keeps the first rows of the tensors whose new names match a glob,
+    under all the names of a tied weight.
 
         tensorkeep.export("runs/gpt2@best", "release/model.safetensors", part="model", dtype="bfloat16")
     """
-    conversion = Conversion(dtype, rename or {}, trim or {})
+    conversion = Conversion(dtype, rename, trim or {})
     write_export(source, os.fspath(out), part, conversion, max_shard_size, progress=lambda _: None)
 
 

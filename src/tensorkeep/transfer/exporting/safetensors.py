@@ -46,10 +46,16 @@ def write_shards(contents: Contents, out: str, shard_size: int, progress: Progre
     present = set(storage.names(""))
     stale = _indexed_files(storage, present)
 
-    weight_map = {}
-    for file, shard in zip(_unused_shard_names(len(shards), present), shards, strict=True):
-        _write_file(storage, file, contents, shard, progress)
-        weight_map.update(dict.fromkeys(shard, file))
+    files = dict(zip(_unused_shard_names(len(shards), present), shards, strict=True))
+    try:
+        for file, shard in files.items():
+            _write_file(storage, file, contents, shard, progress)
+    except BaseException:  # No index names these shards, so no later export would remove them.
+        with contextlib.suppress(OSError):
+            for file in files:
+                storage.delete(file)
+        raise
+    weight_map = {name: file for file, shard in files.items() for name in shard}
     metadata = {"total_size": sum(array.nbytes for array in tensors.values())}
     index = msgspec.json.format(msgspec.json.encode({"metadata": metadata, "weight_map": weight_map}))
     put_file(storage, _INDEX, lambda: [index], len(index))

@@ -1,0 +1,144 @@
+"""From a name such as `model/encoder.layer.3` to what it means in a stored value."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.format.tree import (
+    Entries,
+    Node,
+    Path,
+    State,
+    dict_node,
+    entries_by_name,
+    fields,
+    find,
+    narrowed,
+    unwrap,
+    walk,
+    with_module_metadata,
+)
+
+_MAX_SUGGESTIONS = 3
+_MAX_COMPARED = 2000
+"""Comparing spellings is slow, so only so many names are tried."""
+
+
+class Part(NamedTuple):
+    """A part, something inside one, or the entries of a state dict that belong to one submodule."""
+
+    path: Path
+    node: Node
+    """A submodule's keys lack its prefix here, as they do in its own state dict."""
+    tree: Node
+    """The checkpoint's tree with nothing else in it, so that every value has the path that it is stored under."""
+    is_frozen: bool = False
+    """It is a submodule of a `Trainable` of which only fingerprints are stored."""
+
+
+def find_part(tree: Node, name: str) -> Part | None:
+    """A stored key wins over a submodule of the same name."""
+    if not isinstance(name, str):
+        raise TypeError(f"A part is named by a string, such as 'model/head.weight', not by {name!r}.")
+    found = find(tree, name)
+    if found:
+        path, node = found
+        return Part(path, node, _nested(path, node))
+    for path, state, prefix in _cuts(tree, name):
+        submodule = _submodule(state, prefix)
+        if submodule is not None:
+            alone = _nested(path, narrowed(state, [(prefix,)]))
+            return Part((*path, prefix), submodule, alone, is_frozen=not fields(submodule))
+    return None
+
+
+def require_part(tree: Node, name: str, place: str, *, frozen_ok: bool = False) -> Part:
+    """`frozen_ok` is for a caller that has a use for fingerprints alone."""
+    part = find_part(tree, name)
+    if part and (frozen_ok or not part.is_frozen):
+        return part
+    if part or any(key in _frozen(state) for _, state, key in _cuts(tree, name)):
+        raise NotFoundError(
+            f"{place} has only fingerprints of {name!r}, which was frozen in a Trainable. Read it from the base model."
+        )
+    raise NotFoundError(f"{place} has no part {name!r}.{_advice(tree, name)}")
+
+
+def _nested(path: Path, node: Node) -> Node:
+    for name in reversed(path):
+        node = dict_node({name: node})
+    return node
+
+
+def _cuts(tree: Node, name: str) -> Iterator[tuple[Path, Node, str]]:
+    """Each way to read the name as a path that exists and a rest. Keys may hold slashes, so there can be several."""
+    yield (), tree, name
+    for slash in re.finditer("/", name):
+        found = find(tree, name[: slash.start()])
+        if found:
+            yield *found, name[slash.end() :]
+
+
+def _frozen(state: Node) -> dict[str, str]:
+    return (state.frozen or {}) if isinstance(state, State) else {}
+
+
+def _submodule(state: Node, prefix: str) -> Node:
+    """The state dict that the submodule itself would have given, or None if no key begins with its name."""
+    start = f"{prefix}."
+    entries = entries_by_name(state) or {}
+    own = {key.removeprefix(start): value for key, (_, value) in entries.items() if key.startswith(start)}
+    frozen = {key.removeprefix(start): mark for key, mark in _frozen(state).items() if key.startswith(start)}
+    if not (own or frozen):
+        return None
+
+    def new_name(module: str) -> str | None:
+        return module[len(start) :] if f"{module}.".startswith(start) else None
+
+    whole = unwrap(state)
+    assert isinstance(whole, Entries)
+    node = Entries(whole.kind, list(own), list(own.values()), with_module_metadata(whole.extra, new_name))
+    return State(state.kind, node, frozen=frozen or None) if isinstance(state, State) else node
+
+
+def _advice(tree: Node, missing: str) -> str:
+    """The names that were most likely meant, and those that go on from the longest beginning that exists."""
+    names, wanted = _all_names(tree), _words(missing)
+    depth = max((len(words) for words in names.values() if words == wanted[: len(words)]), default=0)
+    depth = min(depth, len(wanted) - 1)
+    below = {name: words for name, words in names.items() if words[:depth] == wanted[:depth]}
+    neighbours = [name for name, words in below.items() if len(words) == depth + 1]
+    if not neighbours:  # The name goes on past a tensor or another single value.
+        neighbours = list(below)
+
+    meant = [name for name, words in names.items() if _is_short_for(wanted, words)]
+    meant.sort(key=lambda name: len(names[name]))
+    if not meant:
+        rests = {".".join(words[depth:]): name for name, words in below.items() if len(words) == len(wanted)}
+        close = difflib.get_close_matches(".".join(wanted[depth:]), list(rests)[:_MAX_COMPARED], _MAX_SUGGESTIONS)
+        meant = [rests[rest] for rest in close]
+    question = f" Did you mean {' or '.join(map(repr, meant[:_MAX_SUGGESTIONS]))}?" if meant else ""
+    return f"{question} It has: {choices(neighbours)}."
+
+
+def _all_names(tree: Node) -> dict[str, list[str]]:
+    """Every name that `find_part` takes, with its words."""
+    names: dict[str, None] = {}
+    for path, _ in walk(tree):
+        if path:
+            for dot in re.finditer(r"(?<=.)\.", path[-1]):
+                names["/".join((*path[:-1], path[-1][: dot.start()]))] = None
+            names["/".join(path)] = None
+    return {name: _words(name) for name in names}
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[./]", name.strip("./"))
+
+
+def _is_short_for(wanted: list[str], words: list[str]) -> bool:
+    """Whether only separators differ or words are left out, such as the part's name or a wrapper's `module`."""
+    remaining = iter(words)
+    return wanted[-1] == words[-1] and all(word in remaining for word in wanted)

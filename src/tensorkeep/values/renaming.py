@@ -1,0 +1,35 @@
+"""The `rename` argument of `load_into` and `export`."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+from tensorkeep.values.keys import renamed
+
+Rename = Mapping[str, str] | Callable[[str], str | None]
+"""From old prefixes to new ones, or a function from a key to its new name. None from the function drops the key."""
+
+
+def checked_rename(rename: Rename | None) -> Rename:
+    """A function is asked once for each key, and its answers are checked."""
+    if isinstance(rename, str):
+        raise TypeError(f"rename={rename!r} must be a dict such as {{'old.': 'new.'}}, or a function of a key.")
+    if not callable(rename):
+        return dict(rename or {})
+
+    @functools.cache
+    def checked(key: str) -> str | None:
+        new = rename(key)
+        if new is not None and not (isinstance(new, str) and new):
+            raise TypeError(f"rename gave {new!r} for the key {key!r}. Return the new key, or None to drop it.")
+        return new
+
+    return checked
+
+
+def new_key(key: str, rename: Rename) -> str | None:
+    return rename(key) if callable(rename) else renamed(key, rename)
+
+
+def prefixes_of(rename: Rename) -> Mapping[str, str]:
+    """What can be checked for typos. A function has nothing of the kind."""
+    return {} if callable(rename) else rename
