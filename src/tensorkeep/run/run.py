@@ -15,6 +15,7 @@ from tensorkeep.run.branching import Branch, checked_branch
 from tensorkeep.run.breaks import late_parts, replaced_parts
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
+from tensorkeep.run.overview import overview, table_rows
 from tensorkeep.run.prefetching import LoaderWatch
 from tensorkeep.run.schedule import Schedule, checked_step
 from tensorkeep.run.signals import DEFAULT_SIGNALS
@@ -25,7 +26,9 @@ from tensorkeep.run.usage import (
     warn_of_unsaved_logs,
 )
 from tensorkeep.sources.checkpoint import Checkpoint, Source
+from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves
+from tensorkeep.sources.resolve import read_catalog
 from tensorkeep.state.tracking import check_trackable
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.durations import Duration
@@ -210,6 +213,18 @@ class Run:
         """Oldest first."""
         return self._engine.checkpoints()
 
+    def table(self) -> list[dict[str, Any]]:
+        """A dict for each checkpoint, oldest first: `step`, `time`, `nbytes`, `marks`, `pins`, `source` and metrics.
+
+        pandas.DataFrame(run.table()).sort_values("val_loss")
+        """
+        return table_rows(read_catalog(self._engine.storage), self._engine.state.policy.best)
+
+    @property
+    def last_step(self) -> int:
+        """The last step that this object has resumed, ended or saved, and 0 before that."""
+        return self._engine.state.step
+
     @property
     def latest(self) -> Checkpoint | None:
         checkpoints = self._engine.checkpoints()
@@ -247,8 +262,19 @@ class Run:
         else:  # An interrupted run is not blamed for what it had no time to do.
             self._engine.close()
 
+    def __fspath__(self) -> str:
+        """This makes a run a source, which means its latest checkpoint."""
+        return self._engine.storage.identity
+
     def __repr__(self) -> str:
-        return f"Run({self._engine.storage.location!r})"
+        progress = f", last_step={self.last_step}" if self.last_step else ""
+        return f"Run({self._engine.storage.location!r}{progress})"
+
+    def __str__(self) -> str:
+        return as_text(repr(self), overview(self._engine))
+
+    def _repr_html_(self) -> str:
+        return as_html(repr(self), overview(self._engine))
 
     def _resume(
         self, at: str | None, missing_ok: Collection[str], last_step: int | None = None, branch: Branch | None = None

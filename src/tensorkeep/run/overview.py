@@ -1,0 +1,88 @@
+"""A run's checkpoints as a table: for pandas, and for printing."""
+
+import datetime
+from typing import Any
+
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import record_damage
+from tensorkeep.catalog.select import current_line, parse_best, ranked
+from tensorkeep.catalog.stored import source_name
+from tensorkeep.errors import format_size
+from tensorkeep.format.notes import Entry
+from tensorkeep.run.engine import Engine
+from tensorkeep.sources.display import Section, Table, format_time, impatient, read_in_time
+from tensorkeep.sources.overview import MAX_METRICS
+
+_MAX_DAMAGE = 3
+
+
+def table_rows(catalog: Catalog, best: str | None) -> list[dict[str, Any]]:
+    """`best` is the run's argument, if it has one."""
+    rows = []
+    for entry, marks in _marks(catalog, best).items():
+        facts = {
+            "time": _time_of(entry),
+            "nbytes": entry.nbytes,
+            "marks": marks,
+            "pins": list(entry.pins),
+            "source": source_name(catalog.storage, entry.number),
+        }
+        row: dict[str, Any] = {"step": entry.record.step, **facts}
+        for name, value in entry.metrics.items():
+            row[f"metric {name}" if name in row else name] = value
+        rows.append(row)
+    return rows
+
+
+def overview(engine: Engine) -> list[Section]:
+    """It does not wait for a save in flight, which may take minutes."""
+    notes = ["A save is under way."] if engine.is_saving else []
+    storage, best = impatient(engine.storage), engine.state.policy.best
+    return [*read_in_time(lambda: _sections(Catalog(storage).refresh(), best)), *notes]
+
+
+def _sections(catalog: Catalog, best: str | None) -> list[Section]:
+    damage = [f"#{number} is damaged: {cause}" for number, cause in record_damage(catalog).items()]
+    if len(damage) > _MAX_DAMAGE:
+        damage[_MAX_DAMAGE:] = ["`tensorkeep verify` lists more damage."]
+    marked = _marks(catalog, best)
+    if not marked:
+        return [*damage] if damage else ["It has no checkpoints."]
+
+    metrics = list(dict.fromkeys(name for entry in marked for name in entry.metrics))
+    best = best or catalog.policy().best
+    if best:
+        metrics.sort(key=lambda name: name != parse_best(best)[0])
+    del metrics[MAX_METRICS:]
+    rows = []
+    for entry, marks in marked.items():
+        scores = [f"{entry.metrics[name]:.5g}" if name in entry.metrics else "" for name in metrics]
+        notes = ", ".join([*marks, *(f"pinned {pin}" for pin in entry.pins)])
+        saved, size = format_time(_time_of(entry)), format_size(entry.nbytes)
+        rows.append([f"#{entry.number}", str(entry.record.step), saved, *scores, size, notes])
+    sections: list[Section] = [Table(["#", "step", "saved", *metrics, "size", ""], rows), *damage]
+    winners = [entry for entry, marks in marked.items() if "best" in marks]
+    if winners:  # A long table may leave its row out.
+        sections.append(f"The best by {best} is step {winners[0].record.step}.")
+    return sections
+
+
+def _marks(catalog: Catalog, best: str | None) -> dict[Entry, list[str]]:
+    entries = catalog.entries()
+    winners = ranked(entries, best or catalog.policy().best)[:1]
+    current = set(current_line(entries))
+    marked = {}
+    for entry in entries:
+        applies = {
+            "latest": entry is entries[-1],
+            "best": entry in winners,
+            "thinned": entry.thinned,
+            "non-finite": not entry.record.finite,
+            "abandoned": entry not in current,
+        }
+        marked[entry] = [mark for mark in applies if applies[mark]]
+    return marked
+
+
+def _time_of(entry: Entry) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(entry.record.time, datetime.timezone.utc)
