@@ -83,10 +83,10 @@ def test_users_text_stays_text(tmp_path):
 
 def test_a_missing_or_damaged_run_says_so(run, folder):
     first, second, _ = run.checkpoints()
-    flip_bit(folder / "checkpoints/00000003.json")
-    assert "#3 is damaged" in str(run) and "#2" in texts(run)
     first.delete()
     assert "has been removed" in texts(first)[-1] and "step=1" in repr(first)
+    flip_bit(folder / "checkpoints/00000003.json")
+    assert "#3 is damaged" in str(run) and "#2" in texts(run)
     shutil.rmtree(folder)
     assert "It has no checkpoints." in texts(run) and run.table() == [] and not folder.exists()
     assert "cannot be read" in texts(second)[-1]

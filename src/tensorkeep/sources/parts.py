@@ -109,9 +109,6 @@ def _advice(tree: Node, missing: str) -> str:
     depth = max((len(words) for words in names.values() if words == wanted[: len(words)]), default=0)
     depth = min(depth, len(wanted) - 1)
     below = {name: words for name, words in names.items() if words[:depth] == wanted[:depth]}
-    neighbours = [name for name, words in below.items() if len(words) == depth + 1]
-    if not neighbours:  # The name goes on past a tensor or another single value.
-        neighbours = list(below)
 
     meant = [name for name, words in names.items() if _is_short_for(wanted, words)]
     meant.sort(key=lambda name: len(names[name]))
@@ -120,10 +117,18 @@ def _advice(tree: Node, missing: str) -> str:
         close = difflib.get_close_matches(".".join(wanted[depth:]), list(rests)[:_MAX_COMPARED], _MAX_SUGGESTIONS)
         meant = [rests[rest] for rest in close]
     question = f" Did you mean {' or '.join(map(repr, meant[:_MAX_SUGGESTIONS]))}?" if meant else ""
-    return f"{question} It has: {choices(neighbours)}."
+    return f"{question} It has: {choices(_next_names(below, depth))}."
 
 
-def _all_names(tree: Node) -> dict[str, list[str]]:
+def _next_names(names: dict[str, tuple[str, ...]], depth: int) -> list[str]:
+    """The shortest ones with more than `depth` words. Past a single value there are none, so it is given itself."""
+    longer = {name: words for name, words in names.items() if len(words) > depth}
+    known = set(longer.values())
+    shortest = [name for name, words in longer.items() if known.isdisjoint(words[:n] for n in range(len(words)))]
+    return shortest or list(names)
+
+
+def _all_names(tree: Node) -> dict[str, tuple[str, ...]]:
     """Every name that `find_part` takes, with its words."""
     names: dict[str, None] = {}
     for path, _ in walk(tree):
@@ -134,11 +139,11 @@ def _all_names(tree: Node) -> dict[str, list[str]]:
     return {name: _words(name) for name in names}
 
 
-def _words(name: str) -> list[str]:
-    return re.split(r"[./]", name.strip("./"))
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(re.split(r"[./]", name.strip("./")))
 
 
-def _is_short_for(wanted: list[str], words: list[str]) -> bool:
+def _is_short_for(wanted: tuple[str, ...], words: tuple[str, ...]) -> bool:
     """Whether only separators differ or words are left out, such as the part's name or a wrapper's `module`."""
     remaining = iter(words)
     return wanted[-1] == words[-1] and all(word in remaining for word in wanted)
