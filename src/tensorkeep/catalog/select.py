@@ -46,6 +46,23 @@ def ranked(entries: Sequence[Entry], best: str | None) -> list[Entry]:
     return sorted(scored, key=lambda entry: sign * entry.metrics[metric])
 
 
+def marks_of(entries: Sequence[Entry], best: str | None) -> dict[Entry, list[str]]:
+    """What a listing says of each checkpoint."""
+    winners, current = ranked(entries, best)[:1], set(current_line(entries))
+    marked = {}
+    for entry in entries:
+        applies = {
+            "latest": entry is entries[-1],
+            "best": entry in winners,
+            "pinned": bool(entry.pins),
+            "thinned": entry.thinned,
+            "non-finite": not entry.record.finite,
+            "abandoned": entry not in current,
+        }
+        marked[entry] = [mark for mark in applies if applies[mark]]
+    return marked
+
+
 def number_in(at: str) -> int | None:
     return int(at[1:]) if _NUMBER.fullmatch(at) else None
 

@@ -9,7 +9,7 @@ import typer
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
-from tensorkeep.catalog.select import current_line, ranked
+from tensorkeep.catalog.select import marks_of
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
 from tensorkeep.cli.comparison import compare_runs
 from tensorkeep.cli.nearest import nearest_paths
@@ -129,18 +129,9 @@ def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
     entries = catalog.entries()
     file_sizes = {entry: entry.sizes() for entry in entries}
     references = Counter(name for sizes in file_sizes.values() for name in sizes)
-    best = ranked(entries, catalog.policy().best)[:1]
-    not_abandoned = set(current_line(entries))
+    marks = marks_of(entries, catalog.policy().best)
 
     def kept_row(entry: Entry) -> Row:
-        marks = {
-            "latest": entry is entries[-1],
-            "best": entry in best,
-            "pinned": bool(entry.pins),
-            "thinned": entry.thinned,
-            "non-finite": not entry.record.finite,
-            "abandoned": entry not in not_abandoned,
-        }
         return Row(
             number=entry.number,
             step=entry.record.step,
@@ -149,7 +140,7 @@ def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
             parts=entry.user_parts,
             size=entry.nbytes,
             alone=sum(size for name, size in file_sizes[entry].items() if references[name] == 1),
-            marks=[mark for mark, applies in marks.items() if applies],
+            marks=marks[entry],
             pins=entry.pins,
         )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
-from tensorkeep.catalog.select import current_line, parse_best, ranked
+from tensorkeep.catalog.select import marks_of, parse_best
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.errors import format_size
 from tensorkeep.format.notes import Entry
@@ -68,20 +68,9 @@ def _sections(catalog: Catalog, best: str | None) -> list[Section]:
 
 
 def _marks(catalog: Catalog, best: str | None) -> dict[Entry, list[str]]:
-    entries = catalog.entries()
-    winners = ranked(entries, best or catalog.policy().best)[:1]
-    current = set(current_line(entries))
-    marked = {}
-    for entry in entries:
-        applies = {
-            "latest": entry is entries[-1],
-            "best": entry in winners,
-            "thinned": entry.thinned,
-            "non-finite": not entry.record.finite,
-            "abandoned": entry not in current,
-        }
-        marked[entry] = [mark for mark in applies if applies[mark]]
-    return marked
+    """Pins are shown by their names."""
+    marked = marks_of(catalog.entries(), best or catalog.policy().best)
+    return {entry: [mark for mark in marks if mark != "pinned"] for entry, marks in marked.items()}
 
 
 def _time_of(entry: Entry) -> datetime.datetime:

@@ -28,7 +28,7 @@ from tensorkeep.transfer.averaging.summing import Sum, is_summable
 from tensorkeep.transfer.averaging.torch_file import stream_torch_file
 from tensorkeep.transfer.averaging.weights import Weights, read_weights
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
-from tensorkeep.transfer.exporting.export import _warn_of_absent_base, write_export
+from tensorkeep.transfer.exporting.export import warn_of_absent_base, write_export
 from tensorkeep.transfer.exporting.safetensors import replaced_files
 from tensorkeep.transfer.model_folder import write_folder
 from tensorkeep.transfer.scratch import scratch_file
@@ -211,7 +211,7 @@ def _write_torch_file(
 ) -> None:
     averaged = Averaged(newest, mean, conversion)
     path, tree = averaged.part(part) if part else ((), averaged.tree)
-    _warn_of_absent_base(averaged.source, path, tree)
+    warn_of_absent_base(averaged.source, path, tree)
     if not part:
         _warn_of_other_models(newest)
     stream_torch_file(convert(averaged.contents, path, tree, conversion), out, progress)

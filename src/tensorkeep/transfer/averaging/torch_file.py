@@ -14,7 +14,7 @@ from tensorkeep.blocks.payload import WINDOW, windows
 from tensorkeep.format.tree import Array
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import open_parent
-from tensorkeep.transfer.exporting.torch_file import _PlainDecoder
+from tensorkeep.transfer.exporting.torch_file import PlainDecoder
 from tensorkeep.transfer.scratch import put_scratch, scratch_file
 
 _ALIGNMENT = 64
@@ -49,7 +49,7 @@ def _save(contents: Contents, tensors: io.BufferedRandom, saved: io.BufferedRand
         raise
 
 
-class _MappedDecoder(_PlainDecoder):
+class _MappedDecoder(PlainDecoder):
     def __init__(self, contents: Contents, mapped: mmap.mmap, offsets: dict[object, int]) -> None:
         super().__init__(contents)
         self._mapped, self._offsets = mapped, offsets

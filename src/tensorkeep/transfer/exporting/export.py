@@ -76,7 +76,7 @@ def write_export(
         else:
             path, tree = ((), opened.tree) if is_torch_file else find_weights(opened)
         opened.warn_of_conflicts(path, tree)
-        _warn_of_absent_base(opened.source, path, tree)
+        warn_of_absent_base(opened.source, path, tree)
         if is_torch_file:
             write_torch_file(convert(opened.contents, path, tree, conversion), out)
             return
@@ -132,7 +132,7 @@ def _check_no_adapter_beside_base(folder: str, keys: Iterable[str]) -> None:
         )
 
 
-def _warn_of_absent_base(source: str, path: Path, tree: Node) -> None:
+def warn_of_absent_base(source: str, path: Path, tree: Node) -> None:
     for inner, node in walk(tree, path, depth=3):
         if isinstance(node, State) and node.frozen:
             warn(

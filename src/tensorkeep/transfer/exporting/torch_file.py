@@ -19,7 +19,7 @@ from tensorkeep.values.decode import Decoder
 
 
 def write_torch_file(contents: Contents, out: str) -> None:
-    value = _PlainDecoder(contents).load(contents.tree)
+    value = PlainDecoder(contents).load(contents.tree)
     storage, name = open_parent(out)
     # The system's temporary folder may be small, so a local export is put together beside its destination.
     spool_folder = storage.identity if os.path.isdir(storage.identity) else None
@@ -35,7 +35,7 @@ def write_torch_file(contents: Contents, out: str) -> None:
         put_file(storage, name, chunks, size)
 
 
-class _PlainDecoder(Decoder):
+class PlainDecoder(Decoder):
     """Gives values that `torch.load` can read without tensorkeep or the user's classes."""
 
     def builder(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
