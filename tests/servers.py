@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import http.server
+import io
 import os
 import shutil
 import socket
@@ -12,6 +13,13 @@ import time
 from pathlib import Path
 
 KEY, SECRET = "test-access-key", "test-secret-key"
+_PIECE = 1 << 20
+_ANSWERS = {
+    "503": (503, "SlowDown"),
+    "expired": (400, "ExpiredToken"),
+    "denied": (403, "AccessDenied"),
+    "ignore condition": (200, ""),
+}
 
 
 def minio_program():
@@ -69,7 +77,7 @@ class Minio:
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` may answer "503", "reset", "stall", "lose reply", "expired" or "ignore condition"."""
+    """`fault(method, path)` may answer "reset", "stall", "lose reply", "empty", or a key of `_ANSWERS`."""
 
     request_queue_size = 64
 
@@ -94,24 +102,23 @@ class Proxy(http.server.ThreadingHTTPServer):
 
 class _Relay(http.server.BaseHTTPRequestHandler):
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b"".join(self.paced(self.rfile.read, int(self.headers.get("Content-Length", 0))))
         fault = self.server.fault(self.command, self.path)
         self.server.uploaded += len(body)
         if fault == "stall":
             self.server.closing.wait(60)
-        if fault in ("503", "expired", "ignore condition"):
-            status, code = {"503": (503, "SlowDown"), "expired": (400, "ExpiredToken"), "ignore condition": (200, "")}[
-                fault
-            ]
+        if fault in _ANSWERS:
+            status, code = _ANSWERS[fault]
             text = f"<Error><Code>{code}</Code><Token>{SECRET}</Token></Error>".encode()
             self.answer(status, [("Content-Length", len(text)), ("ETag", "1")], text)
+        elif fault == "empty":
+            self.answer(200, [("Content-Length", 0), ("ETag", "1"), ("Last-Modified", self.date_time_string())], b"")
         elif fault in (None, "lose reply"):
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as connection:
                 connection.request(self.command, self.path, body, dict(self.headers))
                 response = connection.getresponse()
                 content = response.read()
             self.server.downloaded += len(content)
-            self.server.take_the_line(len(body) + len(content))
             if fault is None:
                 self.answer(response.status, [h for h in response.getheaders() if h[0] != "Transfer-Encoding"], content)
 
@@ -122,4 +129,11 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         for name, value in headers:
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        with contextlib.suppress(ConnectionError):
+            self.wfile.writelines(self.paced(io.BytesIO(body).read, len(body)))
+
+    def paced(self, read, nbytes):
+        for start in range(0, nbytes, _PIECE):
+            piece = read(min(_PIECE, nbytes - start))
+            self.server.take_the_line(len(piece))
+            yield piece

@@ -1,11 +1,17 @@
 """The sweep: the only code that deletes committed data."""
 
+import logging
 from collections.abc import Collection, Iterable
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.format.names import DATA, DATA_NAME, NOTES, RECORDS, number_of
 from tensorkeep.format.notes import Entry
+from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import size_if_present
+
+logger = logging.getLogger("tensorkeep")
+
+_told_of_refusal: set[str] = set()
 
 
 def settle(catalog: Catalog) -> None:
@@ -61,7 +67,18 @@ def sweep(catalog: Catalog) -> int:
 def delete_garbage(catalog: Catalog, spare: Collection[str] = ()) -> int:
     """Every record and note that the catalog knows must be durable."""
     doomed = [name for name in garbage(catalog, catalog.entries()) if name not in spare]
-    freed = total_size(catalog, doomed)
+    freed = 0
     for name in doomed:
-        catalog.storage.delete(f"{DATA}/{name}")
+        size, refusal = total_size(catalog, [name]), delete_if_possible(catalog.storage, f"{DATA}/{name}")
+        if refusal is None:
+            freed += size
+        elif catalog.storage.identity not in _told_of_refusal:
+            _told_of_refusal.add(catalog.storage.identity)
+            logger.warning(
+                "%s/%s/%s is no longer needed, but cannot be deleted: %s. Each later prune tries such files again.",
+                catalog.storage.location,
+                DATA,
+                name,
+                refusal,
+            )
     return freed

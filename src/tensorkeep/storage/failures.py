@@ -8,10 +8,16 @@ from tensorkeep.errors import CheckpointError, ConflictError, format_size
 from tensorkeep.storage.interface import Chunks, Storage
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+REFUSALS = {errno.EPERM, errno.EACCES, errno.EIO, errno.EBUSY, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+"""How mounts say that they lack a call, and how Windows says that a file is open."""
 
 
 class UnreachableError(OSError):
     """An object store did not answer within the time allowed. A later attempt may succeed."""
+
+
+class MissingCallError(OSError):
+    """The file system refuses a call without which a save would not be safe."""
 
 
 class DiskFullError(CheckpointError):
@@ -20,6 +26,17 @@ class DiskFullError(CheckpointError):
 
 def is_full(error: OSError) -> bool:
     return error.errno in _FULL
+
+
+def delete_if_possible(storage: Storage, name: str) -> OSError | None:
+    """For a file that does no harm if it stays. Returns the refusal, if there was one."""
+    try:
+        storage.delete(name)
+    except OSError as error:
+        if error.errno not in REFUSALS and not isinstance(error, PermissionError):
+            raise
+        return error
+    return None
 
 
 @contextlib.contextmanager

@@ -8,14 +8,17 @@ import os
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tensorkeep.storage.direct import write_all, write_chunks
+from tensorkeep.storage.failures import REFUSALS, MissingCallError, delete_if_possible
 from tensorkeep.storage.interface import Chunks, Stat, Storage
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _CANNOT_LINK = _UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
+_REPLACE_PAUSES = (0.01, 0.05, 0.1, 0.3, 0.5, 1.0)
 
 
 class LocalFolder:
@@ -106,16 +109,14 @@ class LocalFolder:
         temporary = f"{_temporary_prefix(name)}{os.urandom(4).hex()}.tmp"
         try:
             yield temporary
-            if overwrite:
-                with contextlib.suppress(FileNotFoundError):
+            if overwrite and os.path.lexists(self.path(name)):
+                with contextlib.suppress(OSError):  # Many mounts have no modes.
                     shutil.copymode(self.path(name), self.path(temporary))
-                os.replace(self.path(temporary), self.path(name))
-            elif not _link(self.path(temporary), self.path(name)):
-                # Without hard links, an empty file claims the name, and fails if the name is taken.
-                self._create(name, b"")
-                os.replace(self.path(temporary), self.path(name))
+                replace(self.path(temporary), self.path(name))
+            else:
+                self._give_new_name(temporary, name, overwrite=overwrite)
         finally:
-            self.delete(temporary)
+            delete_if_possible(self, temporary)
         self.sync(os.path.dirname(name))
 
     def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
@@ -124,12 +125,28 @@ class LocalFolder:
 
     def discard_unfinished(self, name: str) -> None:
         for path in glob.glob(f"{glob.escape(self.path(_temporary_prefix(name)))}*.tmp"):
-            Path(path).unlink(missing_ok=True)
+            delete_if_possible(self, os.path.relpath(path, self.identity))
 
     def evict(self, name: str) -> None:
         if hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError), io.FileIO(self.path(name)) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _give_new_name(self, temporary: str, name: str, *, overwrite: bool) -> None:
+        if overwrite:
+            try:
+                replace(self.path(temporary), self.path(name))
+            except MissingCallError:
+                if not _link(self.path(temporary), self.path(name)):
+                    raise
+        elif not _link(self.path(temporary), self.path(name)):
+            # Without hard links, an empty file claims the name, and fails if the name is taken.
+            self._create(name, b"")
+            try:
+                replace(self.path(temporary), self.path(name))
+            except OSError:
+                delete_if_possible(self, name)
+                raise
 
     def _create_by_link(self, name: str, data: bytes, temporary: str) -> None:
         """A hard link gives the finished file its name in one step. Without hard links, it is written in place."""
@@ -138,7 +155,7 @@ class LocalFolder:
             if not _link(self.path(temporary), self.path(name)):
                 self._create(name, data)
         finally:
-            self.delete(temporary)
+            delete_if_possible(self, temporary)
 
     def _create(self, name: str, data: bytes) -> None:
         with io.FileIO(self.path(name), "x") as file:
@@ -156,10 +173,40 @@ def _link(existing: str, new: str) -> bool:
     try:
         os.link(existing, new)
     except OSError as error:
-        if error.errno not in _CANNOT_LINK:
-            raise
-        return False
+        if error.errno in _CANNOT_LINK or (error.errno in REFUSALS and not _has_links(existing)):
+            return False
+        raise
     return True
+
+
+def _has_links(existing: str) -> bool:
+    """Some mounts refuse every link with an error that elsewhere means a fault."""
+    probe = f"{os.path.join(os.path.dirname(existing), _temporary_prefix('link'))}{os.urandom(4).hex()}.tmp"
+    try:
+        os.link(existing, probe)
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):
+        os.unlink(probe)
+    return True
+
+
+def replace(source: str | Path, target: str | Path) -> None:
+    """Windows and SMB refuse this while a reader has the target open, so it is tried for two seconds."""
+    for pause in (*_REPLACE_PAUSES, None):
+        try:
+            os.replace(source, target)
+            return
+        except OSError as error:
+            if error.errno not in REFUSALS:
+                raise
+            if pause is None or error.errno in _UNSUPPORTED:
+                raise MissingCallError(
+                    f"rename was refused ({error.strerror}), and without it a file cannot be replaced in one step. If "
+                    "another program has the file open, close it. If the mount has no rename, use a Run, which needs "
+                    "none, or a URL such as s3://, or a local folder with mirror="
+                ) from error
+            time.sleep(pause)
 
 
 def _sync_file(descriptor: int) -> None:

@@ -12,17 +12,20 @@ from typing import Any, TypeVar
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.storage import providers
-from tensorkeep.storage.failures import UnreachableError
+from tensorkeep.storage.failures import UnreachableError, delete_if_possible
 from tensorkeep.storage.interface import Chunk, Chunks, Stat, Storage
 from tensorkeep.storage.store_errors import DeniedError, StoreError, TransientError, safe_cause, typed_error
+from tensorkeep.storage.upload import PART, Upload
 
 Result = TypeVar("Result")
 
-_PART = 16 << 20  # An upload has at most 10,000 parts, which makes 167 GB for one file.
-_PARTS_IN_FLIGHT = 4
+_SILENT_SHARE = 1 / 3
+"""A request may be silent for this share of the patience, which leaves time to try it again."""
 
 _clients: dict[tuple[Any, ...], Any] = {}
-_connecting = threading.Lock()
+_connecting, _slow_line = threading.Lock(), threading.Lock()
+_connected_in: int | None = None
+"""The process that has started obstore's threads."""
 
 
 class ObjectFolder:
@@ -35,6 +38,8 @@ class ObjectFolder:
         self._prefix, self._patience = prefix.strip("/"), patience
         self.location = self.identity = url.rstrip("/")
         self._checked = False
+        self._is_line_slow = False
+        """An upload has run out of time, so later ones send one small part at a time."""
 
     def prepare(self, folders: Sequence[str]) -> None:
         """A bucket has no folders to make. This checks, once, that the store can create a file only if absent."""
@@ -43,7 +48,7 @@ class ObjectFolder:
         probe = f".tensorkeep-probe-{os.urandom(8).hex()}"
         self.publish(probe, b"first", "")
         overwritten = self.publish(probe, b"second", "")
-        self.delete(probe)
+        delete_if_possible(self, probe)
         if overwritten:
             raise CheckpointError(
                 f"{self.location} ignores conditional put, so two writers could overwrite each other. "
@@ -54,13 +59,14 @@ class ObjectFolder:
     def names(self, folder: str) -> list[str]:
         listing = self._request(lambda store: store.list_with_delimiter(self._key(folder) or None))
         files = [found["path"] for found in listing["objects"]]
-        return [posixpath.basename(key) for key in (*files, *listing["common_prefixes"])]
+        return list(dict.fromkeys(posixpath.basename(key) for key in (*files, *listing["common_prefixes"])))
 
     def stat(self, name: str) -> Stat | None:
         if self._key(name):
             try:
                 found = self._request(lambda store: store.head(self._key(name)))
-                return Stat(found["size"], found["last_modified"].timestamp(), False)
+                is_folder_marker = not found["size"] and bool(self.names(name))  # Azure's tools make those.
+                return Stat(found["size"], found["last_modified"].timestamp(), is_folder_marker)
             except FileNotFoundError:
                 pass
         # The answer to HEAD has no body, so only a listing tells a missing file from a missing bucket.
@@ -98,7 +104,7 @@ class ObjectFolder:
 
             def spooled() -> Iterator[Chunk]:
                 spool.seek(0)
-                while part := spool.read(_PART):
+                while part := spool.read(PART):
                     yield part
 
             self._upload(name, spooled)
@@ -150,8 +156,21 @@ class ObjectFolder:
         return posixpath.join(self._prefix, name).strip("/")
 
     def _upload(self, name: str, chunks: Chunks) -> None:
-        upload = _Upload(self._key(name), chunks)
-        self._request(upload.send, last_progress=lambda: upload.last_progress)
+        upload = Upload(self._key(name), chunks)
+
+        def send(store: Any) -> None:
+            if self._is_line_slow:
+                with _slow_line:
+                    upload.send_gently(self._client(silent_share=1))
+                return
+            started = time.monotonic()
+            try:
+                upload.send(store)
+            except Exception:
+                self._is_line_slow |= time.monotonic() - started >= _SILENT_SHARE * self._patience
+                raise
+
+        self._request(send, last_progress=lambda: upload.last_progress)
         if upload.source_error is not None:
             raise upload.source_error
 
@@ -190,71 +209,32 @@ class ObjectFolder:
         except Exception as error:
             raise typed_error(error, self._bucket) from None
 
-    def _client(self, *, renew: bool = False) -> Any:
-        """Finding credentials is slow, so clients are shared. A fork or a change of settings gets a new one."""
+    def _client(self, *, renew: bool = False, silent_share: float = _SILENT_SHARE) -> Any:
+        """Finding credentials is slow, so clients are shared. A change of settings gets a new one."""
+        global _connected_in
+        if _connected_in not in (None, os.getpid()):
+            raise CheckpointError(
+                f"Cannot use {self.location} in a process that was forked after its parent used an object store, "
+                'since obstore would hang. Start it with multiprocessing.get_context("spawn").'
+            )
         settings = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
-        key = self._scheme, self._bucket, self._patience, os.getpid(), *settings
+        key = self._scheme, self._bucket, self._patience * silent_share, *settings
         with _connecting:
-            if renew or key not in _clients:
-                _clients[key] = self._connect()
+            if renew:
+                _clients.clear()
+            if key not in _clients:
+                _clients[key], _connected_in = self._connect(self._patience * silent_share), os.getpid()
             return _clients[key]
 
-    def _connect(self) -> Any:
+    def _connect(self, silent_seconds: float) -> Any:
         try:
-            return providers.connect(self._scheme, self._bucket, self._patience / 3)
+            return providers.connect(self._scheme, self._bucket, silent_seconds)
         except CheckpointError:
             raise
         except Exception as error:
             raise CheckpointError(
                 f"Cannot use {self.location}: {safe_cause(error)}. Check the provider's settings."
             ) from None
-
-
-class _Upload:
-    """The upload of one file, which may take several attempts."""
-
-    def __init__(self, key: str, chunks: Chunks) -> None:
-        self.last_progress = time.monotonic()
-        """When an attempt last got further than all the attempts before it."""
-        self.source_error: Exception | None = None
-        """What `chunks` raised, if anything. That is not the store's failure, so it is no reason to try again."""
-        self._key = key
-        self._chunks = chunks
-        self._furthest = 0
-
-    def send(self, store: Any) -> None:
-        try:
-            self._put(store)
-        except Exception:
-            if self.source_error is None:
-                raise
-
-    def _put(self, store: Any) -> None:
-        """Send a file of up to one part in a single request, and a larger one as a multipart upload."""
-        chunks = self._watched_chunks()
-        first = []
-        size = 0
-        for chunk in chunks:
-            first.append(chunk)
-            size += len(chunk)
-            if size > _PART:
-                body = itertools.chain(first, chunks)
-                store.put(self._key, body, chunk_size=_PART, max_concurrency=_PARTS_IN_FLIGHT)
-                return
-        store.put(self._key, b"".join(first), use_multipart=False)
-
-    def _watched_chunks(self) -> Iterator[Chunk]:
-        sent = 0
-        try:
-            for chunk in self._chunks():
-                sent += len(chunk)
-                if sent > self._furthest:
-                    self._furthest = sent
-                    self.last_progress = time.monotonic()
-                yield chunk
-        except Exception as error:
-            self.source_error = error
-            raise
 
 
 def _exists(store: Any, key: str) -> bool:

@@ -2,24 +2,32 @@
 
 import datetime
 import importlib.util
+import os
+from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import CheckpointError
 
 SCHEMES = ("s3", "gs", "az")
 
+_NO_LIMIT = datetime.timedelta(days=30)
 
-def connect(scheme: str, bucket: str, request_seconds: float) -> Any:
+
+def connect(scheme: str, bucket: str, silent_seconds: float) -> Any:
+    """A request fails once nothing has been received for so long. While it is being sent, nothing is."""
     packages = ["obstore", "botocore"] if scheme == "s3" else ["obstore"]
     if not all(importlib.util.find_spec(package) for package in packages):
         raise CheckpointError(f"{scheme}:// needs obstore and botocore. Install tensorkeep's `remote` extra.")
     from obstore import store
 
-    options: dict[str, Any] = {
-        "client_options": {"timeout": datetime.timedelta(seconds=request_seconds)},
-        # These few retries save a multipart upload from starting over. The caller does the longer waiting.
-        "retry_config": {"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=request_seconds)},
-    }
+    silence = datetime.timedelta(seconds=silent_seconds)
+    client: dict[str, Any] = {"timeout": _NO_LIMIT, "read_timeout": silence}
+    # Options that are given replace all those that obstore has read from the environment.
+    allow_http = os.environ.get("GOOGLE_ALLOW_HTTP" if scheme == "gs" else "AZURE_ALLOW_HTTP")
+    if scheme != "s3" and allow_http:
+        client["allow_http"] = allow_http
+    # These few retries save a multipart upload from starting over. The caller does the longer waiting.
+    options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": 3, "retry_timeout": silence}}
     if scheme == "gs":
         return store.GCSStore(bucket, **options)
     if scheme == "az":
@@ -59,7 +67,10 @@ def _s3_options(options: dict[str, Any]) -> dict[str, Any]:
     provide()  # Credentials that cannot be fetched fail here, with botocore's own error.
     options["client_options"]["allow_http"] = meta.endpoint_url.startswith("http://")
     region = "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
-    s3_options = options | {"region": region, "credential_provider": provide}
+    if bundle := session.get_config_variable("ca_bundle"):
+        options["client_options"]["root_certificate"] = Path(bundle).read_bytes()
+    # A denied bulk delete is answered with status 200.
+    s3_options = options | {"region": region, "credential_provider": provide, "disable_bulk_delete": True}
     # obstore works out Amazon's public endpoints from the region.
     is_public_aws = meta.endpoint_url.endswith(".amazonaws.com") and "vpce" not in meta.endpoint_url
     if not is_public_aws:

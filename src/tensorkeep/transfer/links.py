@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tensorkeep.format.pointer import POINTER_IN_FOLDER, RUN_NAME
 from tensorkeep.storage.interface import Storage
+from tensorkeep.storage.local import replace
 from tensorkeep.storage.locations import open_storage
 
 
@@ -16,8 +17,11 @@ def link_read_only(source: Path, target: Path) -> bool:
         os.link(source, temporary)
     except OSError:
         return False
-    os.replace(temporary, target)
-    temporary.unlink(missing_ok=True)  # It stays if the target was this very file.
+    try:
+        replace(temporary, target)
+    finally:
+        with contextlib.suppress(OSError):  # It stays if the target was this very file.
+            temporary.unlink()
     if os.name == "posix":  # Windows could not delete it afterwards.
         with contextlib.suppress(OSError):
             target.chmod(target.stat().st_mode & ~0o222)

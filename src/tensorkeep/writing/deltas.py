@@ -19,6 +19,7 @@ from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Chain, Record
 from tensorkeep.format.seal import DELTAS
 from tensorkeep.format.tree import arrays, fields
+from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Chunk, Storage
 from tensorkeep.writing import phases
 from tensorkeep.writing.borrow import StoredBlocks
@@ -145,7 +146,7 @@ def _write_file(storage: Storage, name: str, candidates: Sequence[Candidate], ba
 
     storage.write(f"{DATA}/{name}", chunks, header)
     if not written:
-        storage.delete(f"{DATA}/{name}")
+        delete_if_possible(storage, f"{DATA}/{name}")
     base_of = {candidate.hash: bases.borrowed[candidate.base] for candidate in candidates}
     return [
         msgspec.structs.replace(block, base=base_of[block.hash]) for block in locate_written(name, header(), written)

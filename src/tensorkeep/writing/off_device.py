@@ -19,6 +19,7 @@ from tensorkeep.format.index import Block, block_count
 from tensorkeep.format.model_folder import entry_of
 from tensorkeep.format.names import DATA
 from tensorkeep.format.tree import Path, arrays
+from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
 from tensorkeep.writing import phases
 from tensorkeep.writing.placement import plan_unhashed_files
@@ -77,7 +78,7 @@ def keep_wanted(storage: Storage, early: EarlyFiles, owned: Sequence[HashedArray
     for name, blocks in early.blocks.items():
         in_file = [block for block in blocks if block.hash in wanted]
         if not in_file:
-            storage.delete(f"{DATA}/{name}")
+            delete_if_possible(storage, f"{DATA}/{name}")
         kept += in_file
     return kept
 

@@ -1,0 +1,63 @@
+"""Send one file to an object store."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tensorkeep.storage.interface import Chunks
+
+PART = 16 << 20  # An upload has at most 10,000 parts, which makes 167 GB for one file.
+_PARTS_IN_FLIGHT = 4
+_SMALLEST_PART = 5 << 20
+
+
+class Upload:
+    """It may take several attempts."""
+
+    def __init__(self, key: str, chunks: Chunks) -> None:
+        self.last_progress = time.monotonic()
+        """When an attempt last got further than all the attempts before it."""
+        self.source_error: Exception | None = None
+        """What `chunks` raised, if anything. That is not the store's failure, so it is no reason to try again."""
+        self._key = key
+        self._chunks = chunks
+        self._furthest = 0
+
+    def send(self, store: Any, part: int = PART, in_flight: int = _PARTS_IN_FLIGHT) -> None:
+        try:
+            self._put(store, part, in_flight)
+        except Exception:
+            if self.source_error is None:
+                raise
+
+    def send_gently(self, store: Any) -> None:
+        """Progress shows only when a part is answered, so on a slow line that must come as soon as it can."""
+        self.send(store, _SMALLEST_PART, in_flight=1)
+
+    def _put(self, store: Any, part: int, in_flight: int) -> None:
+        """Send a file of up to one part in a single request, and a larger one as a multipart upload."""
+        chunks = self._watched_chunks()
+        first = []
+        size = 0
+        for chunk in chunks:
+            first.append(chunk)
+            size += len(chunk)
+            if size > part:
+                store.put(self._key, itertools.chain(first, chunks), chunk_size=part, max_concurrency=in_flight)
+                return
+        store.put(self._key, b"".join(first), use_multipart=False)
+
+    def _watched_chunks(self) -> Iterator[bytes]:
+        sent = 0
+        try:
+            for chunk in self._chunks():
+                sent += len(chunk)
+                if sent > self._furthest:
+                    self._furthest = sent
+                    self.last_progress = time.monotonic()
+                # It is sent later, and live memory is checked against its hash as soon as the next chunk is asked for.
+                yield bytes(chunk)
+        except Exception as error:
+            self.source_error = error
+            raise
