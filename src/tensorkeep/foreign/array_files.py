@@ -17,14 +17,11 @@ from tensorkeep.foreign.limits import STRUCTURE_ALLOWANCE, check_inflation
 from tensorkeep.foreign.open_file import OpenFile
 from tensorkeep.foreign.regions import Stream, Window
 from tensorkeep.foreign.unpickle import unpickle
-from tensorkeep.format.datafile import MAX_HEADER_BYTES, SAFETENSORS_DTYPES, HeaderEntry
+from tensorkeep.format.datafile import MAX_HEADER_BYTES, NEWER_DTYPES, SAFETENSORS_DTYPES, HeaderEntry
 from tensorkeep.format.seal import parse_json
 from tensorkeep.values import atoms, ndarrays
 
-_DTYPES = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()} | {
-    "F8_E8M0": "float8_e8m0fnu",
-    "F4": "float4_e2m1fn_x2",
-}
+_DTYPES = {name: dtype for dtype, name in (SAFETENSORS_DTYPES | NEWER_DTYPES).items()}
 
 
 def read_safetensors(data: Bytes, place: str, file: OpenFile) -> dict[str, Lazy]:

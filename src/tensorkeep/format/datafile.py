@@ -1,5 +1,6 @@
 """The header of a data file, which makes it a valid safetensors file."""
 
+import math
 from collections.abc import Iterable
 
 import msgspec
@@ -23,6 +24,8 @@ SAFETENSORS_DTYPES = {
     "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
     "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ",
 }  # fmt: skip
+NEWER_DTYPES = {"float8_e8m0fnu": "F8_E8M0", "float4_e2m1fn_x2": "F4"}
+"""Only exports name these. In our own files they are bytes, since an older safetensors would refuse the whole file."""
 
 
 class HeaderEntry(msgspec.Struct, gc=False):
@@ -34,6 +37,15 @@ class HeaderEntry(msgspec.Struct, gc=False):
 def header_entry(array: Array, offset: int) -> HeaderEntry:
     dtype = SAFETENSORS_DTYPES.get(array.dtype)
     return HeaderEntry(dtype or "U8", array.shape if dtype else (array.nbytes,), (offset, offset + array.nbytes))
+
+
+def exported_entry(array: Array, offset: int) -> HeaderEntry:
+    if array.dtype not in NEWER_DTYPES:
+        return header_entry(array, offset)
+    dtype, shape = NEWER_DTYPES[array.dtype], array.shape
+    if dtype == "F4":  # safetensors counts 4-bit values, and torch counts pairs of them.
+        shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
+    return HeaderEntry(dtype, shape, (offset, offset + array.nbytes))
 
 
 def add_entry(entries: dict[str, HeaderEntry], name: str, entry: HeaderEntry) -> None:

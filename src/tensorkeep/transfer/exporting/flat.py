@@ -1,7 +1,7 @@
 """Choose the tensors of a safetensors export, and give them the flat names that the format needs."""
 
 from tensorkeep.errors import CheckpointError, StateWarning, UnsupportedValueError, choices, warn
-from tensorkeep.format.datafile import SAFETENSORS_DTYPES
+from tensorkeep.format.datafile import NEWER_DTYPES, SAFETENSORS_DTYPES
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -63,7 +63,7 @@ def _obstacle(node: Node, name: str, taken: dict[str, Node]) -> str | None:
         return f"is {node.kind}"
     if not isinstance(node, Array):
         return None
-    if node.dtype not in SAFETENSORS_DTYPES:
+    if node.dtype not in SAFETENSORS_DTYPES | NEWER_DTYPES:
         return f"is {node.dtype}"
     if name in taken or name == "__metadata__":
         return "has a name that is taken"

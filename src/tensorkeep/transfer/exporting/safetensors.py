@@ -8,7 +8,7 @@ import msgspec
 
 from tensorkeep.blocks.contents import Contents, Progress, StoredBytes
 from tensorkeep.blocks.payload import windows
-from tensorkeep.format.datafile import alignment, frame_header, header_entry
+from tensorkeep.format.datafile import alignment, exported_entry, frame_header
 from tensorkeep.format.tree import Array, children
 from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Chunk, Storage
@@ -82,7 +82,7 @@ def _write_file(storage: Storage, file: str, contents: Contents, tensors: _Tenso
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name in names:
-        entries[name] = header_entry(tensors[name], offset)
+        entries[name] = exported_entry(tensors[name], offset)
         offset += tensors[name].nbytes
     header = frame_header(msgspec.json.encode(entries))
 
