@@ -48,6 +48,8 @@ def check_resume(
 
     `ignore` has globs over the reported paths. A value that differs between the two unbroken runs, such as a time, is
     left out with a warning, unless it may be a weight or the state of a generator.
+
+        tensorkeep.check_resume(train, stop_at=(3, 25), until=30, ignore="logged speed")
     """
     globs = listed(ignore)
     stops = sorted(set(stop_at))

@@ -62,6 +62,28 @@ class Run:
                 run.log(step, loss=train_step())
 
     What is kept is the union of the `keep_` rules and the pins. Without `keep_last`, nothing is removed.
+
+    Args:
+        location: A folder, or a URL such as "s3://bucket/gpt2".
+        config: Settings that are stored with each save, and compared at a resume.
+        save_every: A number of steps, or a time such as "10min".
+        best: A logged metric and a direction, as in "val_loss:min".
+        keep_last: Keep the newest so many checkpoints.
+        keep_best: Keep the best so many.
+        keep_every: Save and keep each multiple of this step.
+        keep_unscored: Keep the newest so many that have no score yet.
+        thin_to: The parts that older checkpoints are cut down to.
+        keep_full: How many of the newest checkpoints `thin_to` spares.
+        compress: Compress new blocks, without loss.
+        base: A checkpoint of another run, whose files the first save shares.
+        mirror: A second place, which is filled in the background.
+        signals: The signals that end the loop after a save.
+        group: The process group that saves together. None is all ranks, and False this process alone.
+        timeout: How long to wait for another rank, a store or the mirror.
+        retry_for: How long training goes on while periodic saves fail.
+        overlap: Copy weights and optimizer state during the next forward and backward pass.
+        max_memory: The most host memory that a background save takes, such as "4GB".
+        delta: The parts that are stored as differences from the save before.
     """
 
     def __init__(
