@@ -55,7 +55,7 @@ def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok
     missing = [path for name in tracked for path in lacking(stored[name], live[name], (name,))]
     unclaimed = agree(team, untracked + missing, on_every_list)
     values = {name: Values(stored[name], own.get(name, ABSENT), live[name]) for name in tracked}
-    is_as_saved = not agree(team, any(map(is_split_anew, values.values())), any)
+    is_as_saved = not agree(team, any(is_split_anew(values[name], (name,), unclaimed) for name in values), any)
     selection = Selection(
         index.root,
         ranks=team.size,

@@ -40,28 +40,32 @@ def lacking(whole: Node, live: Node, path: Path) -> list[Path]:
     return missing
 
 
-def is_split_anew(values: Values) -> bool:
+def is_split_anew(values: Values, path: Path, unclaimed: Collection[Path], *, in_object: bool = False) -> bool:
     """Whether this rank holds other tensors than it saved. Entries of plain dicts may come and go without that."""
     whole, own, live = values
     if own is ABSENT:
         return False
+    kind = live.kind if isinstance(live, State) else None
+    in_object |= kind == "object"
     stored, saved, present = entries_by_name(whole), entries_by_name(own), _live_entries(live)
     if stored is None or saved is None or present is None or taken_apart(whole):
         own_items = dict(_paired_items(own, live))
-        triples = [
-            Values(pair[0], own_items[name][0], pair[1]) for name, pair in _paired_items(whole, live) if own_items
-        ]
+        inner = {
+            name: Values(pair[0], own_items[name][0], pair[1]) for name, pair in _paired_items(whole, live) if own_items
+        }
     else:
         gained = [name for name in present.keys() - saved.keys() if name in stored and arrays(stored[name][1])]
-        lost = [name for name in saved.keys() - present.keys() if isinstance(live, State) and live.kind == "module"]
-        if gained or lost:
+        lost = saved.keys() - present.keys()
+        # An object's state dict may hold a module's, whose tensors have gone to another rank.
+        moved = [name for name in lost if arrays(saved[name][1]) and not is_within((*path, name), unclaimed)]
+        if gained or (lost and kind == "module") or (moved and in_object):
             return True
-        triples = [
-            Values(stored[name][1], saved[name][1], present[name][1])
+        inner = {
+            name: Values(stored[name][1], saved[name][1], present[name][1])
             for name in saved
             if name in present and name in stored
-        ]
-    return any(is_split_anew(triple) for triple in triples)
+        }
+    return any(is_split_anew(inner[name], (*path, name), unclaimed, in_object=in_object) for name in inner)
 
 
 def on_every_list(lists: Sequence[Collection[Path]]) -> set[Path]:
