@@ -9,7 +9,7 @@ demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test .tools/minio .tools/timm
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from unittest import mock
@@ -14,6 +15,12 @@ hypothesis.settings.load_profile("seeded")
 # Tests run side by side, and start processes of their own.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """The frameworks have made millions of objects by now, which every full collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Run a function on several real processes. They are forked from one that has imported torch, to save time."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import sys
@@ -14,7 +15,8 @@ from support import run_python
 def on_ranks(count, function, *arguments, statuses=None):
     """`function(rank, *arguments)` must be at the top of its file, and its arguments are passed as text."""
     home = function.__code__.co_filename
-    code = f"import ranks, sys; ranks.launch({home!r}, {function.__name__!r}, {count}, sys.argv[1:])"
+    launching = f"ranks.launch({home!r}, {function.__name__!r}, {count}, sys.argv[1:])"
+    code = f"import gc; gc.disable(); import ranks, sys; {launching}"
     output = run_python(code, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert f"statuses {statuses or [0] * count}" in output, output
     return output
@@ -26,6 +28,8 @@ def launch(path, name, count, arguments):
     import torch._dynamo  # noqa: F401
 
     function = runpy.run_path(path)[name]
+    gc.freeze()  # The collector was off during the imports, which makes them quicker.
+    gc.enable()
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("fork")
         processes = [
@@ -36,7 +40,8 @@ def launch(path, name, count, arguments):
         for process in processes:
             process.join(100)
             process.kill()
-    print("statuses", [process.exitcode for process in processes])
+    print("statuses", [process.exitcode for process in processes], flush=True)
+    os._exit(0)  # Taking torch down takes a second.
 
 
 def _rank(function, rank, count, folder, arguments):

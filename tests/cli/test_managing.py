@@ -103,6 +103,7 @@ def test_diff(tmp_path):
     assert cli("diff", a, b, "--json", status=1) == {
         "config": {"lr": ["1", "2"]},
         "provenance": {},
+        "optimizers": [],
         "values": {"n": ["1", "2"]},
         "added": ["new"],
         "removed": ["old"],

@@ -204,7 +204,10 @@ def test_a_failed_lightning_save_removes_nothing(folder):
     plugin = TensorkeepCheckpointIO()
     plugin.save_checkpoint({"w": 1}, folder / "a.ckpt")
     plugin.teardown()
-    with mock.patch("os.link", side_effect=OSError(5, "Input/output error")), pytest.raises(tensorkeep.CheckpointError):
+    with (
+        mock.patch("os.fsync", side_effect=OSError(5, "Input/output error")),
+        pytest.raises(tensorkeep.CheckpointError),
+    ):
         plugin.save_checkpoint({"w": 2}, folder / "last.ckpt")
         plugin.remove_checkpoint(folder / "a.ckpt")
         plugin.teardown()

@@ -7,11 +7,12 @@ from simulation.accidents import Accident
 from simulation.world import World, small_scale
 
 
-def play(seeds):
+def play(seeds, worlds=(World, Accident)):
     with small_scale():
         for seed in seeds:
             try:
-                World(seed).play()
+                if World in worlds:
+                    World(seed).play()
                 if seed % 4 == 0:
                     Accident(seed).play()
             except Exception as error:

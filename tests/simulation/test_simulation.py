@@ -20,7 +20,8 @@ def test_a_fault_at_every_single_operation(world, fault):
                 world(seed, (operation, fault)).play()
 
 
-@pytest.mark.parametrize("weakened", WEAKENINGS.values(), ids=WEAKENINGS)
-def test_the_simulation_turns_red(weakened):
-    with weakened, pytest.raises(AssertionError, match=r"schedule \d+: (Assertion|Conflict)Error"):
-        play(range(8000))
+@pytest.mark.parametrize("name", WEAKENINGS)
+def test_the_simulation_turns_red(name):
+    worlds = (Accident,) if "repair" in name else (World, Accident)
+    with WEAKENINGS[name], pytest.raises(AssertionError, match=r"schedule \d+: (Assertion|Conflict)Error"):
+        play(range(8000), worlds)

@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import threading
 import time
 
@@ -10,13 +11,15 @@ import tensorkeep
 from tensorkeep import follow
 
 TRAINER = """
-    import sys, time, torch, tensorkeep
+    import sys, torch, tensorkeep
     model = torch.nn.Linear(64, 64)
     with tensorkeep.Run(sys.argv[1], save_every=1, keep_last=2) as run:
         run.track(model=model)
         for step in run.steps(40):
             torch.nn.init.constant_(model.weight, step)
-            time.sleep(0.02)
+            if step % 10 == 0:  # This waits until the sampler has taken the step before.
+                run.wait()
+                input()
 """
 
 
@@ -53,7 +56,7 @@ def listings(requests):
 
 
 def test_a_sampler_holds_the_trainers_weights_at_every_step_that_it_takes(place):
-    trainer, model, taken = start_python(TRAINER, place), torch.nn.Linear(64, 64), []
+    trainer, model, taken = start_python(TRAINER, place, stdin=subprocess.PIPE), torch.nn.Linear(64, 64), []
     for checkpoint in follow(place, timeout="1min"):
         try:
             tensorkeep.load_into(model, checkpoint)
@@ -61,6 +64,8 @@ def test_a_sampler_holds_the_trainers_weights_at_every_step_that_it_takes(place)
             continue
         assert (model.weight == checkpoint.step).all()
         taken.append(checkpoint.step)
+        if checkpoint.step % 10 == 9:
+            print(file=trainer.stdin, flush=True)
         if checkpoint.step == 40:
             break
     trainer.communicate()
