@@ -3,12 +3,15 @@ BIN := .venv/bin
 # The development environment only: the package itself takes any torch from its lower bound on.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-installed lint bench gpu soak
+.PHONY: demo test test-all test-installed lint bench gpu soak
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test .tools/minio .tools/timm
+	$(BIN)/pytest -n auto --dist worksteal -m 'not slow'
+
+test-all: .venv/.test .tools/minio .tools/timm
 	$(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/.test

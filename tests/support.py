@@ -39,6 +39,10 @@ KILLED_IN_A_SAVE = """
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot write TorchScript")
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def raw_bytes(tensor):
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.element_size() <= 8:

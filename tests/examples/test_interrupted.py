@@ -5,7 +5,7 @@ import sys
 import time
 
 import pytest
-from support import ROOT, assert_same
+from support import ROOT, assert_same, slow
 
 import tensorkeep
 
@@ -31,7 +31,7 @@ def interrupt(example, run, number, after_lines, status):
     finish(process, status)
 
 
-@pytest.mark.parametrize("example", ["digits.py", "gan.py", "dqn.py"])
+@pytest.mark.parametrize("example", ["digits.py", slow("gan.py"), slow("dqn.py")])
 def test_an_interrupted_example_ends_bit_identical(tmp_path, example):
     unbroken, interrupted = tmp_path / "unbroken", tmp_path / "interrupted"
     finish(start(example, unbroken), 0)

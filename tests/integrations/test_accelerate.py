@@ -408,6 +408,7 @@ def test_one_process_goes_on_in_the_order_of_two_ranks(saved_by_two, folder):
     assert sorted(seen + indices(rest)) == list(range(23))
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_with_equal_values(saved_by_two):
     on_ranks(3, on_three_ranks, saved_by_two)
     assert all(steps_of(saved_by_two / layout) == [2, 5, 6] for layout in LAYOUTS)

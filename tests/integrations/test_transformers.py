@@ -16,7 +16,7 @@ import transformers
 import trl
 import zero
 from ranks import on_ranks
-from support import assert_same, cli, run_python, steps_of
+from support import assert_same, cli, run_python, slow, steps_of
 from trainers import SignalAt, base_model, plain
 
 import tensorkeep
@@ -281,7 +281,7 @@ def resume_on_other_ranks(rank, folder, layout):
     assert trainer.state.global_step == 4 and trainer.state.log_history[0]["step"] == 1
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [slow(name) if name in ("ddp", "zero2") else name for name in LAYOUTS])
 def test_on_two_ranks_and_then_three(folder, layout):
     on_ranks(2, stop_and_resume, folder, layout)
     for is_lora in (False, True):

@@ -98,6 +98,7 @@ def test_a_script_that_just_ends_still_fills_its_mirror(tmp_path, folder):
     assert steps_of(tmp_path / "m") == [1]
 
 
+@pytest.mark.slow
 def test_the_example_through_an_outage_and_a_lost_disk(tmp_path, url, monkeypatch):
     def start(name, *options):
         command = [

@@ -3,6 +3,7 @@ from simulation.accidents import Accident
 from simulation.soak import play
 from simulation.weakenings import WEAKENINGS
 from simulation.world import World, small_scale
+from support import slow
 
 
 def test_seeded_interleavings_with_crashes_errors_and_power_cuts():
@@ -10,7 +11,7 @@ def test_seeded_interleavings_with_crashes_errors_and_power_cuts():
 
 
 @pytest.mark.parametrize("world", [World, Accident])
-@pytest.mark.parametrize("fault", ["crash", "error", "power"])
+@pytest.mark.parametrize("fault", [slow("crash"), slow("error"), "power"])
 def test_a_fault_at_every_single_operation(world, fault):
     with small_scale():
         for seed in range(2):
