@@ -91,3 +91,12 @@ def grpo(cls, folder, callbacks=None):
     arguments = trl.GRPOConfig(**settings(folder, num_generations=2, max_completion_length=4, **entropy))
     data = {"train_dataset": datasets.Dataset.from_dict({"prompt": [sentence(number) for number in range(6)]})}
     return cls(base_model(), reward, arguments, processing_class=tokenizer(), callbacks=callbacks, **data)
+
+
+def trained(trainer, resume=None):
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def weights(trainer):
+    return dict(trainer.model.state_dict())

@@ -17,7 +17,7 @@ import trl
 import zero
 from ranks import on_ranks
 from support import assert_same, cli, run_python, slow, steps_of
-from trainers import SignalAt, base_model, plain
+from trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
 from tensorkeep.integrations.transformers import TensorkeepTrainer, with_tensorkeep
@@ -26,15 +26,6 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorkeep.CheckpointW
 
 Trainer = with_tensorkeep(transformers.Trainer)
 TOKENS = torch.arange(1, 7)[None]
-
-
-def trained(trainer, resume=None):
-    trainer.train(resume_from_checkpoint=resume)
-    return trainer
-
-
-def weights(trainer):
-    return dict(trainer.model.state_dict())
 
 
 def tensors_in(folder):

@@ -15,7 +15,7 @@ import torch
 import trainers
 import transformers
 from support import ROOT, assert_same, cli, flip_bit, full_disk, steps_of
-from trainers import SignalAt, base_model, plain
+from trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
 from tensorkeep.integrations.transformers import TensorkeepMixin, with_tensorkeep
@@ -23,15 +23,6 @@ from tensorkeep.integrations.transformers import TensorkeepMixin, with_tensorkee
 pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorkeep.CheckpointWarning")
 
 Trainer = with_tensorkeep(transformers.Trainer)
-
-
-def trained(trainer, resume=None):
-    trainer.train(resume_from_checkpoint=resume)
-    return trainer
-
-
-def weights(trainer):
-    return dict(trainer.model.state_dict())
 
 
 def folders_in(folder):

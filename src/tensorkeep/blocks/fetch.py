@@ -2,14 +2,14 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tensorkeep.blocks.contents import Progress, no_progress
 from tensorkeep.blocks.damage import Damage, Fault
 from tensorkeep.blocks.decode import Stored, deliver, first_damaged
-from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_parallel
+from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_batches, in_parallel
 from tensorkeep.blocks.spans import Piece, Span, Target, buffers_for, join_into_spans
 from tensorkeep.format.index import BLOCK_SIZE, Block, DataFile
 from tensorkeep.format.seal import MAX_JSON_BYTES, hexdigest
@@ -68,7 +68,8 @@ class Fetcher:
         """As `fetch`. The links in `downloaded` are not read again."""
         damaged: dict[Block, Damage] = {}
         downloaded = downloaded or {}
-        for group in _in_groups(replays):
+        # The stored bytes of a group are in memory together, so that each of its files takes few reads.
+        for group in in_batches(replays, _stored_size, _CHAINS_AT_ONCE):
             links = {link for replay in group for link in replay.links}
             stored, unreadable = self.download(link for link in links if link not in downloaded)
             stored |= {link: downloaded[link] for link in links if link in downloaded}
@@ -191,15 +192,5 @@ class Fetcher:
         return Damage(Fault.UNREADABLE, name, f"{name} cannot be read: {error.strerror}")
 
 
-def _in_groups(replays: Sequence[Replay]) -> Iterator[list[Replay]]:
-    """The stored bytes of a group are in memory together, so that each of its files takes few reads."""
-    group: list[Replay] = []
-    size = 0
-    for replay in replays:
-        group.append(replay)
-        size += sum(link.length for link in replay.links)
-        if size >= _CHAINS_AT_ONCE:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+def _stored_size(replay: Replay) -> int:
+    return sum(link.length for link in replay.links)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Set
 
 import msgspec
 
-from tensorkeep.blocks.parallel import CORES, in_parallel
+from tensorkeep.blocks.parallel import CORES, in_batches, in_parallel
 from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, neighbours, threads_for, windows
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import BLOCK_SIZE, block_count, table_order
@@ -91,7 +91,9 @@ class Hasher:
             else:
                 hashes[payload] = [b""] * block_count(size)
                 waiting += [(payload, start, hashes[payload]) for start in range(0, size, WINDOW)]
-        in_parallel(self._hash_windows, _batches(waiting), threads_for(hashes, min(CORES, 8)))
+        # Short windows are put together, so that each task is worth a thread's while.
+        batches = list(in_batches(waiting, _window_size, WINDOW))
+        in_parallel(self._hash_windows, batches, threads_for(hashes, min(CORES, 8)))
         for group, data in neighbours(small):
             if len(group) == 1:
                 hashes[group[0]] = [self.hash_block(group[0], data[:])]
@@ -121,18 +123,9 @@ class Hasher:
         return bool(payload.watch) and self._known_finite is not None and self.finite and payload.dtype in _INFINITY
 
 
-def _batches(waiting: list[_Window]) -> list[list[_Window]]:
-    """Put short windows together, so that each task is worth a thread's while."""
-    batches: list[list[_Window]] = [[]]
-    filled = 0
-    for window in waiting:
-        if filled >= WINDOW:
-            batches.append([])
-            filled = 0
-        batches[-1].append(window)
-        payload, start, _ = window
-        filled += min(len(payload.data) - start, WINDOW)
-    return batches
+def _window_size(window: _Window) -> int:
+    payload, start, _ = window
+    return min(len(payload.data) - start, WINDOW)
 
 
 def _is_finite(payload: Payload, block: memoryview) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 Task = TypeVar("Task")
@@ -46,3 +46,17 @@ def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task], threads: 
     if failures:
         raise failures[0]
     return [results[position] for position in range(len(tasks))]
+
+
+def in_batches(tasks: Iterable[Task], size_of: Callable[[Task], int], full_at: int) -> Iterator[list[Task]]:
+    """A batch ends with the task that brings its size to `full_at` or beyond."""
+    batch: list[Task] = []
+    size = 0
+    for task in tasks:
+        batch.append(task)
+        size += size_of(task)
+        if size >= full_at:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

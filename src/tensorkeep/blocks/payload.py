@@ -66,6 +66,12 @@ def windows(data: Bytes, start: int = 0, stop: int | None = None) -> Iterator[me
     return (data[at : min(at + WINDOW, stop)] for at in range(start, stop, WINDOW))
 
 
+def blocks_in(some_windows: Iterable[memoryview]) -> Iterator[memoryview]:
+    for window in some_windows:
+        for at in range(0, len(window), BLOCK_SIZE):
+            yield window[at : at + BLOCK_SIZE]
+
+
 def threads_for(payloads: Iterable[Payload], wanted: int) -> int:
     return 1 if any(payload.place == "one thread" for payload in payloads) else wanted
 

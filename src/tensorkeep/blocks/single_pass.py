@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from tensorkeep.blocks.hashing import HashedArray, Hasher
-from tensorkeep.blocks.payload import windows
+from tensorkeep.blocks.hashing import Hasher
+from tensorkeep.blocks.payload import blocks_in, windows
 from tensorkeep.blocks.write import (
     BlockRange,
     Written,
@@ -14,7 +14,7 @@ from tensorkeep.blocks.write import (
     locate_written,
 )
 from tensorkeep.format.datafile import compressed_header, plain_header, widened
-from tensorkeep.format.index import BLOCK_SIZE, RAW, Block
+from tensorkeep.format.index import RAW, Block
 from tensorkeep.storage.interface import Chunk, Storage
 
 
@@ -46,7 +46,7 @@ def hash_and_write(
     def chunks() -> Iterator[Chunk]:
         yield bytes(room)
         for item in (blocks.source for blocks in ranges):
-            for number, block in enumerate(_blocks_of(item)):
+            for number, block in enumerate(blocks_in(windows(item.payload.data))):
                 block_hash = item.hashes[number] = hasher.hash_block(item.payload, block)
                 if block_hash in stored:
                     continue
@@ -58,12 +58,6 @@ def hash_and_write(
 
     storage.write(f"{folder}/{name}", chunks, header)
     return locate_written(name, header(), written)
-
-
-def _blocks_of(item: HashedArray) -> Iterator[memoryview]:
-    for window in windows(item.payload.data):
-        for at in range(0, len(window), BLOCK_SIZE):
-            yield window[at : at + BLOCK_SIZE]
 
 
 def _fitting_header(name: str, kept: Sequence[BlockRange], nbytes: int, room: int) -> bytes:

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray
-from tensorkeep.blocks.payload import neighbours, windows
+from tensorkeep.blocks.payload import blocks_in, neighbours, windows
 from tensorkeep.format.datafile import (
     WholeTensor,
     compressed_header,
@@ -24,6 +24,8 @@ _MAX_NAMED_TINY = 1000
 
 Written = tuple[bytes, int, int]
 """A block's hash, stored length and codec."""
+Encoded = tuple[bytes, int, Sequence[Chunk]]
+"""A block's hash, codec and stored bytes."""
 
 
 class BlockRange(msgspec.Struct, frozen=True, gc=False):
@@ -93,6 +95,17 @@ def _is_all_of_a_frozen_payload(blocks: BlockRange) -> bool:
 
 
 def write_compressed_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
+    def compressed() -> Iterator[Encoded]:
+        for blocks in ranges:
+            for block_hash, block in zip(blocks.hashes, blocks_in(blocks.windows()), strict=True):
+                yield block_hash, *compress_block(blocks.source.array, block)
+
+    return write_encoded_file(storage, folder, name, compressed)
+
+
+def write_encoded_file(
+    storage: Storage, folder: str, name: str, encoded: Callable[[], Iterable[Encoded]]
+) -> list[Block]:
     """The file has one `U8` entry. Its length is known last, so the header is given room and written again."""
     written: list[Written] = []
 
@@ -101,10 +114,9 @@ def write_compressed_file(storage: Storage, folder: str, name: str, ranges: Sequ
 
     def chunks() -> Iterator[Chunk]:
         yield header()
-        for blocks in ranges:
-            for block_hash, (codec, pieces) in zip(blocks.hashes, _compressed(blocks), strict=True):
-                written.append((block_hash, sum(map(len, pieces)), codec))
-                yield from pieces
+        for block_hash, codec, pieces in encoded():
+            written.append((block_hash, sum(map(len, pieces)), codec))
+            yield from pieces
 
     storage.write(f"{folder}/{name}", chunks, header)
     return locate_written(name, header(), written)
@@ -129,12 +141,6 @@ def compress_block(array: Array, block: memoryview) -> tuple[int, Sequence[Chunk
 
     pieces = compress(block, element_width(array))
     return (PLANES, pieces) if pieces else (RAW, [block])
-
-
-def _compressed(blocks: BlockRange) -> Iterator[tuple[int, Sequence[Chunk]]]:
-    for window in blocks.windows():
-        for at in range(0, len(window), BLOCK_SIZE):
-            yield compress_block(blocks.source.array, window[at : at + BLOCK_SIZE])
 
 
 def alignment_order(blocks: BlockRange) -> tuple[int, bool]:

@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from tensorkeep.catalog.by_name import has_record
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.sweep import sweep
@@ -122,11 +123,11 @@ class Committer:
         """A scratch disk's purge may have taken the last save's files, and the folders with them."""
         if self._head is None or self._head.index is None:
             return
-        has_record = size_if_present(self.storage, record_path(self._head.number)) is not None
+        is_recorded = has_record(self.storage, self._head.number)
         has_index = size_if_present(self.storage, f"{DATA}/{self._head.index.name}") is not None
-        if not (has_record and has_index):
+        if not (is_recorded and has_index):
             self.storage.prepare(FOLDERS)
-        if not has_record:
+        if not is_recorded:
             self._head = None
 
     def _catch_up(self) -> None:

@@ -7,11 +7,12 @@ above the highest plus one means that a record once existed and is gone.
 import itertools
 from dataclasses import dataclass
 
+from tensorkeep.catalog.by_name import has_record
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.errors import DamagedError, command_line
-from tensorkeep.format.names import DATA, DATA_NAME, number_of, record_path
+from tensorkeep.format.names import DATA, DATA_NAME, number_of
 from tensorkeep.storage.failures import attempting
-from tensorkeep.storage.interface import Storage, size_if_present
+from tensorkeep.storage.interface import Storage
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def find_lost(catalog: Catalog, data_names: list[str] | None = None) -> LostReco
 
         # A network file system may serve a stale listing, and still find a file by its name.
         def is_confirmed(numbers: range) -> bool:
-            return size_if_present(storage, record_path(numbers[0])) is None
+            return not has_record(storage, numbers[0])
 
         above = lost.above if lost.above and is_confirmed(lost.above) else range(0)
         return LostRecords(storage, list(filter(is_confirmed, lost.gaps)), above)

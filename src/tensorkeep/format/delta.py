@@ -9,7 +9,7 @@ import struct
 import numpy as np
 import zstandard
 
-from tensorkeep.format.planes import coders, interleave, plane_of
+from tensorkeep.format.planes import coders, interleave, plane_of, usable_width
 
 _HEAD = struct.Struct("<IBI")
 """The block's size, the width of an element, and the number of gaps, which is 0 if every element is stored."""
@@ -18,7 +18,7 @@ _LONGEST_GAP = 255
 
 def encode(block: memoryview, base: memoryview, width: int) -> bytes:
     """The two have the same length."""
-    width = width if width in (2, 4, 8) and len(block) % width == 0 else 1
+    width = usable_width(block, width)
     new, old = np.frombuffer(block, f"<u{width}"), np.frombuffer(base, f"<u{width}")
     changed = new != old
     if 0 < np.count_nonzero(changed) < len(new) // 2:

@@ -26,9 +26,14 @@ def coders() -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
     return _threads.coders  # type: ignore[no-any-return]
 
 
+def usable_width(block: memoryview, width: int) -> int:
+    """Elements of any other size are taken as single bytes."""
+    return width if width in (2, 4, 8) and len(block) % width == 0 else 1
+
+
 def compress(block: memoryview, width: int) -> list[bytes | memoryview] | None:
     """The stored form in pieces, or None if it would be no smaller."""
-    width = width if width in (2, 4, 8) and len(block) % width == 0 else 1
+    width = usable_width(block, width)
     if len(block) < 256:
         return None
     compressor, count = coders()[0], len(block) // width

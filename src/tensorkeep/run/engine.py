@@ -409,7 +409,7 @@ class Engine:
                 self._wait_for_mirror()
         finally:
             self._snapshots.release()
-            self._saver.writer.kept_bases.keep([], room=0)
+            self._saver.writer.kept_bases.release()
             self._shared = None
             self.stop_training()
 

@@ -6,11 +6,11 @@ from training: a direct write needs about a third of a buffered one's.
 
 import errno
 import io
-import itertools
 import os
 import sys
 from collections.abc import Iterable
 
+from tensorkeep.storage.chunks import joined_if_small
 from tensorkeep.storage.interface import Chunk
 from tensorkeep.storage.pages import allocate_pages
 
@@ -24,16 +24,11 @@ _SMALL_CHUNK = 1 << 16
 
 
 def write_chunks(file: io.FileIO, chunks: Iterable[Chunk]) -> None:
-    rest = iter(chunks)
-    first = []
-    size = 0
-    for chunk in rest:
-        first.append(chunk)
-        size += len(chunk)
-        if size > DIRECT_BUFFER:
-            _write_directly(file, itertools.chain(first, rest))
-            return
-    write_all(file, memoryview(b"".join(first)))
+    data = joined_if_small(chunks, DIRECT_BUFFER)
+    if isinstance(data, bytes):
+        write_all(file, memoryview(data))
+    else:
+        _write_directly(file, data)
 
 
 def _write_directly(file: io.FileIO, chunks: Iterable[Chunk]) -> None:

@@ -1,10 +1,10 @@
 """Send one file to an object store."""
 
-import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from tensorkeep.storage.chunks import joined_if_small
 from tensorkeep.storage.interface import Chunks
 
 PART = 16 << 20  # An upload has at most 10,000 parts, which makes 167 GB for one file.
@@ -37,16 +37,11 @@ class Upload:
 
     def _put(self, store: Any, part: int, in_flight: int) -> None:
         """Send a file of up to one part in a single request, and a larger one as a multipart upload."""
-        chunks = self._watched_chunks()
-        first = []
-        size = 0
-        for chunk in chunks:
-            first.append(chunk)
-            size += len(chunk)
-            if size > part:
-                store.put(self._key, itertools.chain(first, chunks), chunk_size=part, max_concurrency=in_flight)
-                return
-        store.put(self._key, b"".join(first), use_multipart=False)
+        data = joined_if_small(self._watched_chunks(), part)
+        if isinstance(data, bytes):
+            store.put(self._key, data, use_multipart=False)
+        else:
+            store.put(self._key, data, chunk_size=part, max_concurrency=in_flight)
 
     def _watched_chunks(self) -> Iterator[bytes]:
         sent = 0

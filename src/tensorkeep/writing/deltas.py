@@ -10,17 +10,16 @@ import msgspec
 from tensorkeep.blocks.hashing import HashedArray
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import Draft, threads_for
-from tensorkeep.blocks.write import Written, compress_block, element_width, locate_written
+from tensorkeep.blocks.write import Encoded, compress_block, element_width, write_encoded_file
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.catalog.stored import run_fetcher
-from tensorkeep.format.datafile import compressed_header
 from tensorkeep.format.index import BLOCK_SIZE, DELTA, MAX_LINKS, Block
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Chain, Record
 from tensorkeep.format.seal import DELTAS
 from tensorkeep.format.tree import arrays, fields
 from tensorkeep.storage.failures import delete_if_possible
-from tensorkeep.storage.interface import Chunk, Storage
+from tensorkeep.storage.interface import Storage
 from tensorkeep.writing import phases
 from tensorkeep.writing.borrow import StoredBlocks
 from tensorkeep.writing.kept_bases import KeptBases
@@ -128,29 +127,21 @@ class Bases:
 
 
 def _write_file(storage: Storage, name: str, candidates: Sequence[Candidate], bases: Bases) -> list[Block]:
-    written: list[Written] = []
     threads = threads_for((candidate.item.payload for candidate in candidates), min(CORES, 8))
 
-    def header() -> bytes:
-        return compressed_header(name, sum(length for _, length, _ in written))
-
-    def chunks() -> Iterator[Chunk]:
-        yield header()
+    def smaller_deltas() -> Iterator[Encoded]:
         for first in range(0, len(candidates), _AT_ONCE):
             batch = candidates[first : first + _AT_ONCE]
             deltas = in_parallel(partial(_delta_if_smaller, bases.read(batch)), batch, threads)
             for candidate, delta in zip(batch, deltas, strict=True):
                 if delta is not None:
-                    written.append((candidate.hash, len(delta), DELTA))
-                    yield delta
+                    yield candidate.hash, DELTA, [delta]
 
-    storage.write(f"{DATA}/{name}", chunks, header)
+    written = write_encoded_file(storage, DATA, name, smaller_deltas)
     if not written:
         delete_if_possible(storage, f"{DATA}/{name}")
     base_of = {candidate.hash: bases.borrowed[candidate.base] for candidate in candidates}
-    return [
-        msgspec.structs.replace(block, base=base_of[block.hash]) for block in locate_written(name, header(), written)
-    ]
+    return [msgspec.structs.replace(block, base=base_of[block.hash]) for block in written]
 
 
 def _delta_if_smaller(bases: Mapping[Block, memoryview], candidate: Candidate) -> bytes | None:

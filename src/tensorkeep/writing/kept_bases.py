@@ -50,6 +50,9 @@ class KeptBases:
         threads = threads_for((item.payload for item in items), min(CORES, 4))
         in_parallel(self._copy_changes, list(chosen.values()), threads)
 
+    def release(self) -> None:
+        self._arrays = {}
+
     def _copy_changes(self, item: HashedArray) -> None:
         kept = self._arrays[item.path]
         for number, block_hash in enumerate(item.hashes):

@@ -12,7 +12,7 @@ import torch
 from tensorkeep.blocks.contents import Progress, no_progress
 from tensorkeep.errors import CheckpointError, ConflictError, StateWarning, choices, warn
 from tensorkeep.format.pointer import read_pointer
-from tensorkeep.format.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORCH_SUFFIXES
+from tensorkeep.format.suffixes import SAFETENSORS, WRITTEN_TORCH_SUFFIXES
 from tensorkeep.format.tree import Array, fields, is_state_dict, path_text, walk
 from tensorkeep.sources.checkpoint import Checkpoint, Source, target_of
 from tensorkeep.sources.foreign import InForeign
@@ -32,8 +32,6 @@ from tensorkeep.transfer.exporting.export import warn_of_absent_base, write_expo
 from tensorkeep.transfer.exporting.safetensors import replaced_files
 from tensorkeep.transfer.model_folder import write_folder
 from tensorkeep.transfer.scratch import scratch_file
-
-_TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)
 
 
 def average(
@@ -77,7 +75,7 @@ def write_average(
         _check_what_is_averaged(newest)
         if with_folder:
             _write_model_folder(newest, with_folder, mean, conversion, out, progress)
-        elif not is_folder and out.endswith(_TORCH_SUFFIXES):
+        elif not is_folder and out.endswith(WRITTEN_TORCH_SUFFIXES):
             _write_torch_file(newest, part, mean, conversion, out, progress)
         else:
             write_export(Checkpoint._of(Averaged(newest, mean, conversion)), out, part, conversion, None, progress)
@@ -104,7 +102,7 @@ def _is_folder(out: str) -> bool:
     stat = stat_of(out)
     if (stat and stat.is_folder) or not os.path.splitext(out)[1]:
         return True
-    suffixes = (SAFETENSORS, *_TORCH_SUFFIXES)
+    suffixes = (SAFETENSORS, *WRITTEN_TORCH_SUFFIXES)
     if not out.endswith(suffixes):
         raise ValueError(
             f"Cannot write an average to {out}. Name a folder, as in {out}/, or a file ending in {', '.join(suffixes)}."

@@ -1,12 +1,13 @@
 """Read a converted tree like any other source. Its tensors are trimmed and cast as their bytes are asked for."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from tensorkeep.blocks.contents import Contents, Request
+from tensorkeep.blocks.parallel import in_batches
 from tensorkeep.blocks.payload import WINDOW
 from tensorkeep.format.tree import Array, Node, arrays
 from tensorkeep.tensors.memory import memory_of
@@ -51,7 +52,7 @@ class ConvertedContents:
                 casts.extend(_split_cast(request, original))
         if direct:
             self._stored.read(direct)
-        for batch in _batches(casts):
+        for batch in in_batches(casts, _stored_size, _BATCH_BYTES):
             self._read_and_cast(batch)
 
     def _read_and_cast(self, batch: list[_Cast]) -> None:
@@ -79,14 +80,5 @@ def _split_cast(request: Request, original: Array) -> Iterator[_Cast]:
         yield _Cast(original, first + at, target[at : at + step])
 
 
-def _batches(casts: Iterable[_Cast]) -> Iterator[list[_Cast]]:
-    batch: list[_Cast] = []
-    size = 0
-    for cast in casts:
-        batch.append(cast)
-        size += len(cast.target) * element_size(cast.original)
-        if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _stored_size(cast: _Cast) -> int:
+    return len(cast.target) * element_size(cast.original)

@@ -7,7 +7,7 @@ import torch
 
 from tensorkeep.blocks.contents import Progress
 from tensorkeep.errors import ConflictError, StateWarning, warn
-from tensorkeep.format.suffixes import GENERIC_TORCH_SUFFIXES, SAFETENSORS, TORCH_SUFFIXES
+from tensorkeep.format.suffixes import SAFETENSORS, WRITTEN_TORCH_SUFFIXES
 from tensorkeep.format.tree import Node, Path, State, fields, path_text, walk
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
@@ -23,7 +23,6 @@ from tensorkeep.values.renaming import Rename
 from tensorkeep.values.sizes import byte_count
 
 _OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
-_TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)
 
 
 def export(
@@ -70,7 +69,7 @@ def write_export(
             export_folder(opened, out, conversion, shard_size, progress)
             return
         _check_nothing_is_lost(opened, out, is_folder=is_folder)
-        is_torch_file = not is_folder and out.endswith(_TORCH_SUFFIXES)
+        is_torch_file = not is_folder and out.endswith(WRITTEN_TORCH_SUFFIXES)
         if part:
             path, tree = opened.part(part)
         else:
@@ -109,7 +108,7 @@ def _is_same_file(first: str, second: str) -> bool:
 
 
 def _check_file_name(out: str, *, sharded: bool) -> None:
-    suffixes = (SAFETENSORS, *_TORCH_SUFFIXES)
+    suffixes = (SAFETENSORS, *WRITTEN_TORCH_SUFFIXES)
     if sharded or not out.endswith(suffixes):
         wanted = "for shards" if sharded else f"or a file ending in {', '.join(suffixes)}"
         raise ValueError(f"Cannot export to {out}. Name a folder, as in {out}/, {wanted}.")

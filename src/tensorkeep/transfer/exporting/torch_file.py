@@ -2,18 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
 import torch
 
 from tensorkeep.blocks.contents import Contents
-from tensorkeep.blocks.payload import WINDOW
 from tensorkeep.format.tree import Node
-from tensorkeep.storage.failures import put_file
-from tensorkeep.storage.interface import Chunk
 from tensorkeep.storage.locations import open_parent
+from tensorkeep.transfer.scratch import put_scratch
 from tensorkeep.values.config import Config
 from tensorkeep.values.decode import Decoder
 
@@ -25,14 +23,7 @@ def write_torch_file(contents: Contents, out: str) -> None:
     spool_folder = storage.identity if os.path.isdir(storage.identity) else None
     with tempfile.TemporaryFile(dir=spool_folder) as spool:
         torch.save(value, spool)
-        size = spool.tell()
-
-        def chunks() -> Iterator[Chunk]:
-            spool.seek(0)
-            while chunk := spool.read(WINDOW):
-                yield chunk
-
-        put_file(storage, name, chunks, size)
+        put_scratch(spool, storage, name)
 
 
 class PlainDecoder(Decoder):
