@@ -4,19 +4,16 @@ import posixpath
 import re
 from typing import Any
 
-from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Bytes
-from tensorkeep.blocks.singlefile import PROBE_BYTES, is_single_file, open_single_file
+from tensorkeep.blocks.singlefile import PROBE_BYTES, is_single_file
 from tensorkeep.errors import DamagedError, NotFoundError, UnsupportedFileError
 from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.formats import has_checkpoint_format, is_gzipped_checkpoint, read_file
-from tensorkeep.foreign.lazy import Lazy
 from tensorkeep.foreign.open_file import FileValue
+from tensorkeep.foreign.own_files import read_own_file
 from tensorkeep.foreign.regions import FileBytes
-from tensorkeep.format.tree import Array
 from tensorkeep.storage.interface import Storage
 from tensorkeep.values.config import read_json_object
-from tensorkeep.values.decode import Decoder
 
 MAX_TEXT_BYTES = 1 << 28
 _SHARD_INDEX = re.compile(rb'(\xef\xbb\xbf)?\s*\{.*"weight_map"', re.DOTALL)
@@ -96,8 +93,7 @@ class Folder:
         with reading(self.place(name)):
             data = self.data(name)
             if is_single_file(bytes(data[:PROBE_BYTES])):
-                contents = open_single_file(self.storage, self.path(name), self.place(name))[0]
-                return FileValue(_LazyDecoder(contents).load(contents.tree))
+                return read_own_file(self.storage, self.path(name), self.place(name))
             if _is_shard_index(data):
                 return self._read_shards(name)
             return self._read_foreign(name, data, in_ranges)
@@ -121,24 +117,3 @@ def _is_shard_index(data: Bytes) -> bool:
     return (
         not has_checkpoint_format(data) and len(data) < MAX_TEXT_BYTES and _SHARD_INDEX.match(data[:4096]) is not None
     )
-
-
-class _LazyDecoder(Decoder):
-    """Decodes one of our own files that lies among other tools' files.
-
-    Tensors stay lazy, except inside values that are built from their tensors' contents, such as sparse tensors.
-    """
-
-    _eager = False
-
-    def value(self, node: Any) -> Any:
-        if isinstance(node, Array) and node.kind in ("tensor", "parameter") and not self._eager:
-            identity = (self, node.tie) if node.tie else None
-            return Lazy(node.dtype, node.shape, StoredBytes(self.contents, node), node.kind, node.grad, identity)
-        was_eager = self._eager
-        if getattr(node, "kind", None) in ("sparse", "quantized", "rows", "custom"):
-            self._eager = True
-        try:
-            return super().value(node)
-        finally:
-            self._eager = was_eager

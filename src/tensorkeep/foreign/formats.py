@@ -6,12 +6,11 @@ from typing import Any
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.blocks.singlefile import is_single_file
 from tensorkeep.errors import DamagedError
-from tensorkeep.foreign import array_files, exported_programs, gzipped, torch_files
+from tensorkeep.foreign import array_files, exported_programs, gzipped, stable_baselines, torch_files
 from tensorkeep.foreign.archive import Archive
 from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.limits import STRUCTURE_ALLOWANCE, TENSOR_ALLOWANCE, check_inflation
 from tensorkeep.foreign.open_file import FileValue, OpenFile
-from tensorkeep.values.config import read_json_object
 
 _NEVER_WRITTEN = {
     rb"\0+\Z": "begins with zeros, as a file does after a crash or an unfinished download",
@@ -120,14 +119,6 @@ def _read_archive(archive: Archive, file: OpenFile) -> Any:
         return exported_programs.read_exported_program(archive, file)
     if all(name.endswith(".npy") for name in archive.names):
         return array_files.read_npz(archive, file)
-    weights = [name for name in archive.names if name.endswith(".pth") or name == "parameters"]
-    if file.depth or "data" not in archive or not weights:
-        raise Unsupported("is a zip archive, but not torch's, NumPy's or stable-baselines'. Unpack it first")
-    return _read_stable_baselines(archive, weights, file)
-
-
-def _read_stable_baselines(archive: Archive, weights: list[str], file: OpenFile) -> dict[str, Any]:
-    parts = {"data": read_json_object(archive.read("data"), f"data in {archive.place}")}
-    for name in weights:
-        parts[name.removesuffix(".pth")] = file.read_inner(archive.inner_file(name), name)
-    return parts
+    if not file.depth and stable_baselines.is_saved_agent(archive):
+        return stable_baselines.read_saved_agent(archive, file)
+    raise Unsupported("is a zip archive, but not torch's, NumPy's or stable-baselines'. Unpack it first")
