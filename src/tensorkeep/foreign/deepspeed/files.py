@@ -55,7 +55,7 @@ def check_file_names(folder: Folder, names: list[str]) -> None:
     for pattern, feature in _REFUSED_FILES.items():
         for name in names:
             if re.fullmatch(pattern, name):
-                raise refusal(folder, f"{feature} ({name})")
+                raise unsupported_feature(folder, f"{feature} ({name})")
     if len(optimizer_prefixes(names)) > 1 or (is_zero3(names) and MODEL_FILE in names):
         raise DamagedError(
             f"{folder.label} mixes the files of two saves, which differ in ZeRO stage or precision. "
@@ -64,17 +64,17 @@ def check_file_names(folder: Folder, names: list[str]) -> None:
 
 
 def check_model_state(folder: Folder, state: dict[str, Any]) -> None:
-    """The files that would show these layouts may have been left behind in a copy."""
+    """Refuse by the model file what `check_file_names` misses when a copy has left some of the files behind."""
     degrees = state.get("checkpoint_parallel_dimensions") or {"model": state.get("mp_world_size", 1)}
     if state["module"] is None:
-        raise refusal(folder, "pipeline layers")
+        raise unsupported_feature(folder, "pipeline layers")
     if max(degrees.values()) > 1:
-        raise refusal(folder, "tensor or pipeline parallelism")
+        raise unsupported_feature(folder, "tensor or pipeline parallelism")
     if any(state.get(key) for key in ("num_experts", "ds_autoep_layers", "autoep_layers")):
-        raise refusal(folder, "experts")
+        raise unsupported_feature(folder, "experts")
 
 
-def refusal(folder: Folder, feature: str) -> UnsupportedFileError:
+def unsupported_feature(folder: Folder, feature: str) -> UnsupportedFileError:
     return UnsupportedFileError(
         f"{folder.label} was saved with DeepSpeed's {feature}, which tensorkeep does not read. "
         "Load it with DeepSpeed, and save the whole model's state dict from there."

@@ -1,4 +1,7 @@
-"""Whole tensors out of ZeRO's flat partitions. Reading a range of one reads only that range of the partitions."""
+"""Whole tensors out of ZeRO's flat partitions. Reading a range of one reads only that range of the partitions.
+
+ZeRO flattens a group of parameters into one vector, a flat group. A partition is one rank's share of that vector.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,13 +23,13 @@ HALF_DTYPES = ("float16", "bfloat16")
 
 def split_joined(partitions: Sequence[Lazy], shapes: Shapes, paddings: Sequence[int]) -> dict[str, Lazy]:
     """ZeRO-1 and ZeRO-2 lay a group's parameters end to end, each with its padding, and cut that into equal parts."""
-    dtype, width = _element(partitions)
+    dtype, width = _dtype_and_width(partitions)
     sizes = [len(partition.data) for partition in partitions]
     share, total = sizes[0], sum(sizes)
     needed = (sum(map(math.prod, shapes.values())) + sum(paddings)) * width
     is_cut_evenly = all(size == min(share, max(0, total - rank * share)) for rank, size in enumerate(sizes))
-    if not is_cut_evenly or not needed <= total <= needed + most_padding(len(partitions)) * width:
-        raise _misfit(shapes)
+    if not is_cut_evenly or not needed <= total <= needed + max_padding(len(partitions)) * width:
+        raise _size_mismatch(shapes)
     joined = _Striped(partitions, 0, share, total)
     tensors, offset = {}, 0
     for (name, shape), padding in zip(shapes.items(), paddings, strict=True):
@@ -38,37 +41,38 @@ def split_joined(partitions: Sequence[Lazy], shapes: Shapes, paddings: Sequence[
 
 def split_striped(partitions: Sequence[Lazy], shapes: Shapes) -> dict[str, Lazy]:
     """ZeRO-3 cuts each parameter into equal parts, and each rank lays its parts end to end."""
-    dtype, width = _element(partitions)
+    dtype, width = _dtype_and_width(partitions)
     tensors, offset = {}, 0
     for name, shape in shapes.items():
         count = math.prod(shape)
-        share = (count + len(partitions) - 1) // len(partitions) * width
+        elements_per_rank = (count + len(partitions) - 1) // len(partitions)
+        share = elements_per_rank * width
         tensors[name] = Lazy(dtype, shape, _Striped(partitions, offset, share, count * width))
         offset += share
     if any(len(partition.data) != offset for partition in partitions):
-        raise _misfit(shapes)
+        raise _size_mismatch(shapes)
     return tensors
 
 
-def most_padding(ranks: int) -> int:
+def max_padding(ranks: int) -> int:
     """ZeRO-1 and ZeRO-2 pad a group to a multiple of two elements for each rank."""
     return 2 * ranks - 1
 
 
-def widened(value: Any) -> Any:
+def as_float32(value: Any) -> Any:
     """Return a 16-bit floating tensor as float32, and anything else as it is."""
     if not isinstance(value, Lazy) or value.dtype not in HALF_DTYPES:
         return value
-    return replace(value, dtype="float32", data=_Widened(value))
+    return replace(value, dtype="float32", data=_Float32Bytes(value))
 
 
-def _element(partitions: Sequence[Lazy]) -> tuple[str, int]:
-    """Return the dtype that all the partitions have, and its size."""
+def _dtype_and_width(partitions: Sequence[Lazy]) -> tuple[str, int]:
+    """Return the dtype that all the partitions have, and the bytes of one element."""
     (dtype,) = {partition.dtype for partition in partitions}
     return dtype, getattr(torch, dtype).itemsize
 
 
-def _misfit(shapes: Shapes) -> Unsupported:
+def _size_mismatch(shapes: Shapes) -> Unsupported:
     return Unsupported(
         f"has partitions whose sizes do not fit the group of {next(iter(shapes), 'no parameters')}. Either its files "
         "are of different saves, or it is partitioned in a way that tensorkeep does not read, as by MiCS"
@@ -96,7 +100,7 @@ class _Striped:
         return pieces[0] if len(pieces) == 1 else memoryview(bytearray().join(pieces))
 
 
-class _Widened:
+class _Float32Bytes:
     """The bytes that a 16-bit tensor has as float32."""
 
     def __init__(self, tensor: Lazy) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorkeep.foreign.deepspeed import files
-from tensorkeep.foreign.deepspeed.flat import Shapes, most_padding, split_joined, split_striped
-from tensorkeep.foreign.deepspeed.trained import Trained, is_scalar, untied
+from tensorkeep.foreign.deepspeed.flat import Shapes, max_padding, split_joined, split_striped
+from tensorkeep.foreign.deepspeed.zero_state import ZeroState, is_scalar, untied
 from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.lazy import Lazy, loaded
@@ -23,9 +23,10 @@ class _Rank(NamedTuple):
     loss_scaler: Any
 
 
-def read_partitioned(folder: Folder, names: list[str], flat_groups: Sequence[Shapes]) -> Trained:
+def read_partitioned(folder: Folder, names: list[str], flat_groups: Sequence[Shapes]) -> ZeroState:
     ranks = _read_ranks(folder, min(files.optimizer_prefixes(names), default=""))
-    first, is_zero3 = ranks[0], files.is_zero3(names)
+    first = ranks[0]
+    is_zero3 = files.is_zero3(names)
     if any(len(rank.weights) != len(flat_groups) for rank in ranks):
         raise Unsupported("has other parameter groups in its optimizer files than in its model file")
 
@@ -33,12 +34,13 @@ def read_partitioned(folder: Folder, names: list[str], flat_groups: Sequence[Sha
         shapes = flat_groups[number]
         if is_zero3:
             return split_striped(partitions, shapes)
-        return split_joined(partitions, shapes, first.paddings[number] if first.paddings else [0] * len(shapes))
+        paddings = first.paddings[number] if first.paddings else [0] * len(shapes)
+        return split_joined(partitions, shapes, paddings)
 
-    trained = Trained(groups=first.groups, loss_scaler=first.loss_scaler, obstacle=_obstacle(ranks))
+    zero = ZeroState(groups=first.groups, loss_scaler=first.loss_scaler, why_unsplittable=_why_unsplittable(ranks))
     for number in range(len(flat_groups)):
-        trained.weights |= split(number, [rank.weights[number] for rank in ranks])
-        if trained.obstacle:
+        zero.weights |= split(number, [rank.weights[number] for rank in ranks])
+        if zero.why_unsplittable:
             continue
         for key, value in first.states[number].items():
             if is_scalar(value):
@@ -46,8 +48,8 @@ def read_partitioned(folder: Folder, names: list[str], flat_groups: Sequence[Sha
             else:
                 values = split(number, [rank.states[number][key] for rank in ranks])
             for name, item in values.items():
-                trained.state.setdefault(name, {})[key] = item
-    return trained
+                zero.state.setdefault(name, {})[key] = item
+    return zero
 
 
 def _read_ranks(folder: Folder, prefix: str) -> list[_Rank]:
@@ -71,17 +73,17 @@ def _read_rank(folder: Folder, prefix: str, number: int) -> _Rank:
     name = f"{prefix}zero_pp_rank_{number}_mp_rank_00_optim_states.pt"
     with reading(folder.place(name)):
         saved = files.read_rank_file(folder, name).value["optimizer_state_dict"]
-        counts = saved["partition_count"]
-        counts = set(counts) if isinstance(counts, list) else {counts}
-        if len(counts) > 1 or saved.get("ds_zero_partition_groups"):
-            raise files.refusal(folder, "experts")
-        if "fp32_flat_groups" in saved:
+        counts = saved["partition_count"]  # This is one number, or one for each group.
+        world_sizes = set(counts) if isinstance(counts, list) else {counts}
+        if len(world_sizes) > 1 or saved.get("ds_zero_partition_groups"):
+            raise files.unsupported_feature(folder, "experts")
+        if "fp32_flat_groups" in saved:  # ZeRO-3 has keys of its own.
             weights, inner = saved["fp32_flat_groups"], saved.get("optimizer_state_dict")
         else:
             weights, inner = saved["single_partition_of_fp32_groups"], saved.get("base_optimizer_state")
         states, groups = _states_and_groups(inner or [])
         paddings = saved.get("param_alignment_paddings")
-        return _Rank(name, counts.pop(), weights, states, groups, paddings, saved.get("loss_scaler"))
+        return _Rank(name, world_sizes.pop(), weights, states, groups, paddings, saved.get("loss_scaler"))
 
 
 def _states_and_groups(inner: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -100,8 +102,11 @@ def _step_of(rank: _Rank) -> int | None:
     return None
 
 
-def _obstacle(ranks: list[_Rank]) -> str | None:
-    """State can be given by parameter if each of its tensors has an element for each weight."""
+def _why_unsplittable(ranks: list[_Rank]) -> str | None:
+    """The optimizer's state can be divided among the parameters if each of its tensors has an element for each weight.
+
+    If it cannot, return the reason, as a clause in which "it" is that state.
+    """
     for rank in ranks:
         if len(rank.states) != len(rank.weights):
             return f"{rank.file} does not hold it for each group"
@@ -112,6 +117,6 @@ def _obstacle(ranks: list[_Rank]) -> str | None:
             for key, value in state.items():
                 if is_scalar(value):
                     continue
-                if len(value.shape) != 1 or not count <= value.shape[0] <= count + most_padding(len(ranks)):
+                if len(value.shape) != 1 or not count <= value.shape[0] <= count + max_padding(len(ranks)):
                     return f"its {key!r} cannot be divided among the parameters"
     return None

@@ -6,9 +6,9 @@ from typing import Any
 
 from tensorkeep.errors import choices
 from tensorkeep.foreign.deepspeed import files, universal
-from tensorkeep.foreign.deepspeed.flat import Shapes, split_striped, widened
+from tensorkeep.foreign.deepspeed.flat import Shapes, as_float32, split_striped
 from tensorkeep.foreign.deepspeed.partitioned import read_partitioned
-from tensorkeep.foreign.deepspeed.trained import Trained
+from tensorkeep.foreign.deepspeed.zero_state import ZeroState
 from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.lazy import Lazy, checked_shape
@@ -23,33 +23,33 @@ def read_tag(folder: Folder) -> FileValue:
     files.check_file_names(folder, names)
     with reading(folder.label):
         read = files.read_rank_file(folder, files.first_model_file(names))
-        saved, is_zero3 = read.value, files.is_zero3(names)
+        saved = read.value
+        is_zero3 = files.is_zero3(names)
         files.check_model_state(folder, saved)
         flat_groups = [_checked_shapes(shapes) for shapes in saved.get("param_shapes") or ()]
         if not flat_groups and files.optimizer_prefixes(names):
             raise Unsupported("does not name the parameters in its partitions. Use the zero_to_fp32.py beside it")
         if not flat_groups and not is_zero3:
-            return read
+            return read  # It was saved without ZeRO.
 
-        given_order = [_in_given_order(list(group), saved) for group in flat_groups]
-        if universal.PARAMETERS in names and given_order != list(map(list, flat_groups)):
+        stored_order = [list(group) for group in flat_groups]
+        optimizer_order = [_in_optimizer_order(group, saved) for group in stored_order]
+        if universal.PARAMETERS_FOLDER in names and optimizer_order != stored_order:
             raise Unsupported(
                 "was converted from a checkpoint with round_robin_gradients, and DeepSpeed's conversion mixes up the "
                 "parameters of those. Read the original checkpoint"
             )
-        trained = _read_trained(folder, names, flat_groups)
+        zero = _read_zero_state(folder, names, flat_groups)
         frozen = _read_frozen(folder, saved) if is_zero3 else {}
-        module = _whole_module(saved, frozen | trained.weights)
+        module = _whole_module(saved, frozen | zero.weights)
         state = {key: value for key, value in saved.items() if key not in _BOOKKEEPING} | {"module": module}
-        left_out = []
-        if is_zero3:
-            left_out += _drop_placeholders(folder, module, saved)
-        if trained.obstacle:
-            left_out.append(f"the optimizer's state in {folder.label}, since {trained.obstacle}")
+        left_out = _drop_placeholders(folder, module, saved) if is_zero3 else []
+        if zero.why_unsplittable:
+            left_out.append(f"the optimizer's state in {folder.label}, since {zero.why_unsplittable}")
         elif flat_groups:
-            state["optimizer"] = trained.optimizer_state(given_order)
-        if trained.loss_scaler is not None:
-            state.setdefault("loss_scaler", trained.loss_scaler)
+            state["optimizer"] = zero.optimizer_state(optimizer_order)
+        if zero.loss_scaler is not None:
+            state.setdefault("loss_scaler", zero.loss_scaler)
         return FileValue(state, left_out=left_out)
 
 
@@ -57,10 +57,10 @@ def _checked_shapes(shapes: dict[str, Any]) -> Shapes:
     return {name: checked_shape(shape) for name, shape in shapes.items()}
 
 
-def _read_trained(folder: Folder, names: list[str], flat_groups: Sequence[Shapes]) -> Trained:
+def _read_zero_state(folder: Folder, names: list[str], flat_groups: Sequence[Shapes]) -> ZeroState:
     if not flat_groups:
-        return Trained()
-    if universal.PARAMETERS in names:
+        return ZeroState()
+    if universal.PARAMETERS_FOLDER in names:
         return universal.read_universal(folder, flat_groups)
     return read_partitioned(folder, names, flat_groups)
 
@@ -89,7 +89,7 @@ def _whole_module(saved: dict[str, Any], parameters: dict[str, Lazy]) -> dict[st
     module: dict[str, Any] = copy.copy(saved["module"])  # This keeps the order and the `_metadata`.
     module.update(parameters)
     for name, value in module.items():
-        module[name] = widened(value)
+        module[name] = as_float32(value)
     for alias, name in _aliases(saved, parameters).items():
         if alias not in parameters and name in parameters:
             module[alias] = module[name]
@@ -113,19 +113,25 @@ def _drop_placeholders(folder: Folder, module: dict[str, Any], saved: dict[str, 
     ]
     for name in empty:
         del module[name]
-    return [f"the parameters {choices(empty, 8)}, of which {folder.label} holds no values"] if empty else []
+    if not empty:
+        return []
+    return [f"the parameters {choices(empty, 8)}, of which {folder.label} holds no values"]
 
 
-def _in_given_order(names: list[str], saved: dict[str, Any]) -> list[str]:
-    """Undo `round_robin_gradients`, which deals a group's parameters out to the ranks before it flattens them."""
+def _in_optimizer_order(names: list[str], saved: dict[str, Any]) -> list[str]:
+    """Return a flat group's parameters in the order in which the optimizer was given them.
+
+    With `round_robin_gradients`, DeepSpeed deals them out to the ranks like cards before it flattens them. On two
+    ranks, the parameters 0, 1, 2, 3 are then stored as 0, 2, 1, 3.
+    """
     ranks = saved["dp_world_size"]
-    dealt = sorted(range(len(names)), key=lambda position: position % ranks)
-    given = [name for _, name in sorted(zip(dealt, names, strict=True))]
+    original_positions = sorted(range(len(names)), key=lambda position: position % ranks)
+    reordered = [name for _, name in sorted(zip(original_positions, names, strict=True))]
     config = saved.get("ds_config")
     if isinstance(config, dict):
-        zero = config["zero_optimization"] if isinstance(config.get("zero_optimization"), dict) else {}
-        was_dealt = zero.get("round_robin_gradients") and zero.get("stage") != 3
+        options = config["zero_optimization"] if isinstance(config.get("zero_optimization"), dict) else {}
+        is_round_robin = options.get("round_robin_gradients") and options.get("stage") != 3
     else:  # Only the path of the config was saved. Groups nearly always have the module's order.
         members = set(names)
-        was_dealt = given == [name for name in saved["module"] if name in members]
-    return given if was_dealt else names
+        is_round_robin = reordered == [name for name in saved["module"] if name in members]
+    return reordered if is_round_robin else names

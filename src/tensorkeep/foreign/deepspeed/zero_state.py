@@ -8,16 +8,16 @@ from tensorkeep.foreign.lazy import Lazy
 
 
 @dataclass
-class Trained:
-    """The whole tensors of a ZeRO optimizer, by parameter name."""
+class ZeroState:
+    """The master weights and the state of a ZeRO optimizer, as whole tensors by parameter name."""
 
     weights: dict[str, Lazy] = field(default_factory=dict)
     state: dict[str, dict[str, Any]] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)
     """The parameter groups as they were saved. Their `params` stand for flat groups."""
     loss_scaler: Any = None
-    obstacle: str | None = None
-    """Why the optimizer's state cannot be given by parameter, if it cannot."""
+    why_unsplittable: str | None = None
+    """Why the optimizer's state cannot be divided among the parameters, or None if it can."""
 
     def optimizer_state(self, flat_groups: Sequence[Sequence[str]]) -> dict[str, Any]:
         """Return a state dict of torch's, with names in place of positions. Each flat group lists its parameters."""
