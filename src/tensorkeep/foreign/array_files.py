@@ -62,7 +62,7 @@ def _safetensors_tensor(name: str, entry: HeaderEntry, body: Bytes, file: OpenFi
     if stop - start != math.prod(shape) * atoms.torch_dtype(dtype).itemsize:
         raise Malformed(f"{stop - start} bytes are not {name}, of shape {shape}")
     storage = TorchStorage(torch.uint8, Window(body, start, stop - start))
-    file.count(storage, name)
+    file.add_storage(storage, name)
     return Lazy(dtype, shape, storage.data, storage=storage)
 
 
@@ -92,7 +92,7 @@ def _read_array(stream: IO[bytes], whole: Bytes, file: OpenFile) -> Any:
     else:
         end = start + math.prod(checked_shape(shape)) * dtype.itemsize
         array = _plain_array(Window(whole, start, end - start), dtype, shape, fortran)
-    file.count(TorchStorage(torch.uint8, Window(whole, end, len(whole) - end)), "what follows the first array")
+    file.add_storage(TorchStorage(torch.uint8, Window(whole, end, len(whole) - end)), "what follows the first array")
     return array
 
 

@@ -128,7 +128,8 @@ class _Assembled:
         done = 0
         with reading(self._place):
             for wanted in cover(self._whole, start, stop):
-                self._fill(result[done : done + volume(wanted)].reshape(wanted[1]), wanted)
+                _, sizes = wanted
+                self._fill(result[done : done + volume(wanted)].reshape(sizes), wanted)
                 done += volume(wanted)
         return result.data
 
@@ -138,7 +139,8 @@ class _Assembled:
             shared = overlap(wanted, box)
             if shared:
                 first, last = extent(shared, box)
-                target[slices(shared, wanted)] = np.frombuffer(self._data(box)[first:last], np.uint8).reshape(shared[1])
+                _, sizes = shared
+                target[slices(shared, wanted)] = np.frombuffer(self._data(box)[first:last], np.uint8).reshape(sizes)
 
     def _data(self, box: Box) -> Bytes:
         if box not in self._opened:

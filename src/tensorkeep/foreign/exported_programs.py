@@ -34,17 +34,17 @@ def read_exported_program(archive: Archive, file: OpenFile) -> Any:
     file.needs_its_code = True
     folder = archive.folder_with("archive_format")
     if folder is None:
-        weights, constants = (_read_saved(archive, name, file) for name in (_FLAT_WEIGHTS, _FLAT_CONSTANTS))
+        weights = _read_saved(archive, _FLAT_WEIGHTS, file)
+        constants = _read_saved(archive, _FLAT_CONSTANTS, file)
         return _state_dict(weights, constants)
     check_byte_order(archive, folder)
     programs = {}
     for name in archive.names:
         if match := re.fullmatch(r"models/([^/]+)\.json", name.removeprefix(folder)):
-            weights, constants = (
-                _read_tensors(archive, f"{folder}data/{kind}/", match[1], kind, file)
-                for kind in ("weights", "constants")
-            )
-            programs[match[1]] = _state_dict(weights, constants)
+            program = match[1]
+            weights = _read_tensors(archive, folder, program, "weights", file)
+            constants = _read_tensors(archive, folder, program, "constants", file)
+            programs[program] = _state_dict(weights, constants)
     if not programs:
         raise Unsupported("holds only compiled code, as AOTInductor packs it. Read the file of torch.export.save")
     return next(iter(programs.values())) if len(programs) == 1 else programs
@@ -60,8 +60,9 @@ def _read_saved(archive: Archive, name: str, file: OpenFile) -> Any:
     return file.read_inner(data, name) if len(data) else {}
 
 
-def _read_tensors(archive: Archive, folder: str, program: str, kind: str, file: OpenFile) -> Any:
+def _read_tensors(archive: Archive, root: str, program: str, kind: str, file: OpenFile) -> Any:
     """The tensors are either one torch.save file, or a member each, which a JSON file describes."""
+    folder = f"{root}data/{kind}/"
     if f"{folder}{program}.pt" in archive:
         return _read_saved(archive, f"{folder}{program}.pt", file)
     listing = f"{folder}{program}_{kind}_config.json"
@@ -70,14 +71,15 @@ def _read_tensors(archive: Archive, folder: str, program: str, kind: str, file: 
     tensors = {}
     for name, entry in entries.items():
         member, description = folder + entry["path_name"], entry["tensor_meta"]
-        is_saved = bool(description and entry["use_pickle"])  # This is how torch stores a subclass of Tensor.
-        if member not in members and is_saved:
-            members[member] = _read_saved(archive, member, file)
-        elif member not in members:
-            members[member] = TorchStorage(torch.uint8, archive.member(member))
-            file.count(members[member], name)
+        is_pickled = bool(description and entry["use_pickle"])  # This is how torch stores a subclass of Tensor.
+        if member not in members:
+            if is_pickled:
+                members[member] = _read_saved(archive, member, file)
+            else:
+                members[member] = TorchStorage(torch.uint8, archive.member(member))
+                file.add_storage(members[member], name)
         if description:  # Any other entry is an object of the program's own.
-            tensors[name] = members[member] if is_saved else _view(name, members[member], description)
+            tensors[name] = members[member] if is_pickled else _view(name, members[member], description)
     return tensors
 
 

@@ -67,6 +67,7 @@ class Folder:
         return stat.modified if stat else 0.0
 
     def data(self, name: str) -> Bytes:
+        """Return a file's bytes without reading them yet."""
         if posixpath.isabs(name) or ".." in re.split(r"[/\\]", name):
             raise DamagedError(f"{self.label} refers to {name}, which is outside it")
         if not self.is_file(name):
@@ -74,6 +75,7 @@ class Folder:
         return FileBytes(self.storage, self.path(name), self.place(name))
 
     def text(self, name: str) -> bytes:
+        """Return all the bytes of a file that will be parsed, and so must not be huge."""
         data = self.data(name)
         if len(data) > MAX_TEXT_BYTES:
             raise UnsupportedFileError(f"{self.place(name)} is past the limit of 256 MiB for a text file.")

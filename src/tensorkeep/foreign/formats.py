@@ -76,7 +76,7 @@ def _unpacked(data: Bytes, place: str) -> Bytes:
 
 
 def _allowance(format_name: str) -> int:
-    """In the other formats, any amount of the file may be pickle."""
+    """Return how far a file may inflate. A tar or a pickle gets less, since all of it may have to be parsed."""
     return TENSOR_ALLOWANCE if format_name in ("zip", "safetensors", "npy") else STRUCTURE_ALLOWANCE
 
 

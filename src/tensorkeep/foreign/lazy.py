@@ -36,7 +36,7 @@ class Lazy:
     identity: object = None
     """If a file holds one tensor under two names, both have the same identity."""
     storage: "TorchStorage | None" = None
-    """What it is a view of, by which the data that no tensor of the result covers is found."""
+    """The storage of which it is a view. `omissions.py` warns of any storage that no tensor of the result has."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +131,7 @@ class ForeignEncoder(Encoder):
         super().__init__()
         self.watch = "nan"
         self.storages: set[TorchStorage | None] = set()
-        """Those of all the tensors that were met."""
+        """The storages of all the tensors that it has encoded."""
 
     def instance(self, value: Any) -> Node:
         if isinstance(value, OldText):

@@ -5,7 +5,7 @@ from tensorkeep.foreign.failures import Unsupported
 
 TENSOR_ALLOWANCE = 1 << 30
 STRUCTURE_ALLOWANCE = 1 << 22
-"""Parsing is slow, so what will be parsed may inflate less than a tensor may."""
+"""The bytes that data may inflate to beyond its ratio. Parsing is slow, so what will be parsed is allowed fewer."""
 
 _MAX_INFLATION = 100
 _MAX_REPETITION = 20

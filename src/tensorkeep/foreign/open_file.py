@@ -19,19 +19,23 @@ class OpenFile:
     place: str
     size: int
     read_any_format: Callable[[Bytes, str, "OpenFile"], Any]
+    """It is passed in because `formats.py` imports the readers, which therefore cannot import it."""
     location: str = ""
     """Its absolute path or URL, if it has one to itself."""
     in_ranges: bool = False
-    """It is one rank's file, of which a reader may want little. A CRC is checked once most of its data is read."""
+    """Check a CRC once most of its data has been read, and not beforehand. Little may be wanted of a rank's file."""
     storages: dict[TorchStorage, Callable[[], str]] = field(default_factory=dict)
-    """All the tensor data in the file, whether or not it reaches the value. Each function finds a name for it."""
+    """All the tensor data in the file, whether or not it reaches the value, each with a function that names it.
+
+    A name is looked for only when a warning needs it, since that can take a search of the whole pickle.
+    """
     needs_its_code: bool = False
     """The file is a program, and its tensors alone would not bring that back."""
     budget: RepetitionBudget = field(default_factory=RepetitionBudget)
     depth: int = 0
     """How many files lie between this one and the one that is being read."""
 
-    def count(self, storage: TorchStorage, name: str) -> None:
+    def add_storage(self, storage: TorchStorage, name: str) -> None:
         self.storages[storage] = lambda: name
 
     def read_inner(self, data: Bytes, name: str) -> Any:

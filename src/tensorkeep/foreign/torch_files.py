@@ -81,7 +81,7 @@ def read_pickles(data: Bytes, file: OpenFile) -> Any:
             raise Malformed("its magic number is not torch's")
         return _read_stream(stream, data, file)
     rest = Window(data, stream.tell(), len(data) - stream.tell())
-    file.count(TorchStorage(torch.uint8, rest), "what follows the first pickle")
+    file.add_storage(TorchStorage(torch.uint8, rest), "what follows the first pickle")
     return first
 
 

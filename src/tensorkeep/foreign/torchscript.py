@@ -15,6 +15,8 @@ _MODULE_CLASS = re.compile(r"^class (\w+)\(Module\):\n((?:  __(?:parameters|buff
 
 
 class Code(NamedTuple):
+    """What the source code in an archive says of its modules. It has no classes if the archive has no code."""
+
     classes: ScriptClasses
     is_frozen: bool
 

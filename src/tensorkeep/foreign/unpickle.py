@@ -40,7 +40,7 @@ def unpickle(
     plain: bool = False,
     label: str = "a tensor without a name",
 ) -> Any:
-    """Read the next pickle in the stream, and count its storages among the file's.
+    """Read the next pickle in the stream, and add its storages to the file's.
 
     `persistent` gives the value of a reference to data outside the pickle. A `plain` pickle is one that torch did not
     write. `label` is what messages call a storage to which no key leads.
@@ -51,7 +51,7 @@ def unpickle(
     interpreter = _Interpreter(file, persistent, script or {}, plain)
     paths = functools.cache(functools.partial(paths_of, parsed.root))
 
-    def name(reference: Any) -> str:
+    def name_for(reference: Any) -> str:
         return paths().get(id(reference)) or label
 
     # Even unused references are resolved, because a storage in a stream is found by the sizes of those before it.
@@ -59,7 +59,7 @@ def unpickle(
         value = interpreter.value(reference)
         storage = value.storage if isinstance(value, Lazy) else value
         if isinstance(storage, TorchStorage):
-            file.storages[storage] = functools.partial(name, reference)
+            file.storages[storage] = functools.partial(name_for, reference)
     return interpreter.value(parsed.root)
 
 
