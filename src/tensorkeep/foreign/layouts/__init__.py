@@ -1,1 +1,1 @@
-"""Folders of several checkpoints, as hand-written savers leave them."""
+"""The ways in which other tools arrange checkpoints in a folder, a file for each. `survey.py` tries them in turn."""

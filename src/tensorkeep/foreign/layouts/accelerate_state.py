@@ -15,9 +15,11 @@ from tensorkeep.foreign.open_file import FileValue
 _FSDP_MODEL = re.compile(r"pytorch_model_fsdp(_(?P<number>\d+))?(\.bin)?")
 _FSDP_OPTIMIZER = re.compile(r"optimizer(_(?P<number>\d+)(\.bin)?|\.bin)")
 _RANK_FILE = re.compile(r"pytorch_model_fsdp(_\d+)?_rank\d+\.bin")
-_ENGINE = re.compile(r"pytorch_model(_(?P<number>\d+))?")
-_TRAINERS_ENGINE = re.compile(r"global_step\d+")
+_ACCELERATE_TAG = re.compile(r"pytorch_model(_(?P<number>\d+))?")
+_TRAINER_TAG = re.compile(r"global_step\d+")
 _SMALL_FILE = re.compile(r"(scheduler|sampler|dl_state_dict)(_\d+)?\.bin|custom_checkpoint_\d+\.pkl")
+_ENGINE_KEYS = {"model": "module", "optimizer": "optimizer", "scheduler": "lr_scheduler", "loss_scaler": "loss_scaler"}
+"""For each kind of part, the key that DeepSpeed saves it under."""
 
 
 def fsdp_models(folder: Folder, names: list[str]) -> dict[str, Piece]:
@@ -32,21 +34,31 @@ def fsdp_optimizers(folder: Folder, names: list[str]) -> dict[str, Piece]:
     return _fsdp_pieces(folder, names, _FSDP_OPTIMIZER, "optimizer")
 
 
-def engines(folder: Folder, names: list[str], *, of_trainer: bool) -> dict[str, Piece]:
-    """Return a piece for each of DeepSpeed's tags. It holds a model, its optimizer and perhaps its scheduler."""
-    numbers = {match[0]: match["number"] for match in map(_ENGINE.fullmatch, names) if match}
-    steps = sorted(filter(_TRAINERS_ENGINE.fullmatch, names), key=lambda name: (len(name), name))
-    if of_trainer and steps:
-        latest = latest_tag(folder, steps) if len(steps) > 1 else None
-        numbers = {latest or steps[-1]: None}
+def engines(folder: Folder, names: list[str], *, from_trainer: bool) -> dict[str, Piece]:
+    """Return a piece for each of DeepSpeed's engines. It holds a model, its optimizer and perhaps its scheduler."""
+    trainer_tag = _trainer_tag(folder, names) if from_trainer else None
+    engine_numbers: dict[str, str | None]
+    if trainer_tag:
+        engine_numbers = {trainer_tag: None}
+    else:
+        engine_numbers = {match[0]: match["number"] for match in map(_ACCELERATE_TAG.fullmatch, names) if match}
     return {
         name: Piece(None, functools.partial(_read_engine, folder.inside(name), number))
-        for name, number in numbers.items()
+        for name, number in engine_numbers.items()
         if folder.is_folder(name) and is_tag(folder.inside(name).names())
     }
 
 
+def _trainer_tag(folder: Folder, names: list[str]) -> str | None:
+    """A Trainer has one engine. Of several tags, take the one that `latest` names, or else that of the highest step."""
+    tags = sorted(filter(_TRAINER_TAG.fullmatch, names), key=lambda name: (len(name), name))
+    if len(tags) > 1:
+        return latest_tag(folder, tags) or tags[-1]
+    return tags[0] if tags else None
+
+
 def small_files(folder: Folder, names: list[str]) -> dict[str, Piece]:
+    """Return a piece for each scheduler, sampler, loader and registered object."""
     return {name: Piece.of_file(name.partition(".")[0], folder, name) for name in names if _SMALL_FILE.fullmatch(name)}
 
 
@@ -73,8 +85,10 @@ def _read_sharded(folder: Folder, kind: str) -> FileValue:
 
 def _read_engine(tag: Folder, number: str | None) -> FileValue:
     read = read_tag(tag)
-    keys = {"model": "module", "optimizer": "optimizer", "scheduler": "lr_scheduler", "loss_scaler": "loss_scaler"}
-    parts = {_part_name(kind, number): read.value[key] for kind, key in keys.items() if read.value.get(key) is not None}
+    parts = {}
+    for kind, key in _ENGINE_KEYS.items():
+        if read.value.get(key) is not None:
+            parts[_part_name(kind, number)] = read.value[key]
     return read._replace(value=parts)
 
 

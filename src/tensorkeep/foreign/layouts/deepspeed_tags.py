@@ -41,7 +41,7 @@ def read_tags(folder: Folder) -> Layout | None:
 
 def read_only_tag(folder: Folder) -> Layout | None:
     """Read a folder that DeepSpeed saved into once, as it does into each of Lightning's `.ckpt` folders."""
-    tags = _find_tags(folder) if folder.is_file(_LATEST_FILES[0]) else {}
+    tags = _find_tags(folder) if folder.is_file("latest") else {}
     return Layout(list(tags.values())) if len(tags) == 1 else None
 
 

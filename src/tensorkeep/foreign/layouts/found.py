@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 
 class Piece(NamedTuple):
-    """One file of a checkpoint."""
+    """One file or subfolder of a checkpoint."""
 
     part: str | None
     """The part that the file holds. It is None if the file holds the whole checkpoint, or a dict of several parts."""
@@ -72,7 +72,10 @@ class Found:
                     raise
                 problems.append(error)
             else:
-                parts.update({piece.part: read.value} if piece.part else read.value)
+                if piece.part:
+                    parts[piece.part] = read.value
+                else:
+                    parts.update(read.value)
                 files += read.files
                 left_out += read.left_out
         return FileValue(parts, files, left_out)
@@ -120,8 +123,8 @@ class Layout:
         return error_class(f"{finding}:{self.problem_lines()}")
 
 
-def unreadable(error: CheckpointError) -> str:
-    """Word an error for `left_out`."""
+def describe_unreadable(error: CheckpointError) -> str:
+    """Turn an error into an entry of `left_out`."""
     return f"what cannot be read: {str(error).removesuffix('.')}"
 
 
@@ -141,7 +144,7 @@ def entries_of(value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def arrays_in(scores: Any) -> set[str]:
+def array_names_in(scores: Any) -> set[str]:
     """Return the names of the scores that are not one number, but a list or an array of them."""
     return {
         str(name)

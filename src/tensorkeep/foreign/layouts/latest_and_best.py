@@ -5,7 +5,7 @@ import re
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece, arrays_in, as_number, numbers_in
+from tensorkeep.foreign.layouts.found import Found, Layout, Piece, array_names_in, as_number, numbers_in
 from tensorkeep.foreign.open_file import FileValue
 
 BEST_PIN = "imported-best"
@@ -62,7 +62,7 @@ def _read_checkpoint(folder: Folder, name: str) -> Found:
         step = None if epoch is None else max(0, int(epoch))
         found = Found(place, [Piece.of_value(None, FileValue(parts, read.files))], folder.modified(name), step)
         found.metrics = numbers_in(value.get("scores"), place)
-        found.array_scores = arrays_in(value.get("scores"))
+        found.array_scores = array_names_in(value.get("scores"))
         return found
 
 

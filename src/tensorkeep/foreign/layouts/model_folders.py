@@ -10,7 +10,7 @@ from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts import accelerate_state
 from tensorkeep.foreign.layouts.deepspeed_tags import read_tag_folder
 from tensorkeep.foreign.layouts.distributed_folders import read_distributed_folder
-from tensorkeep.foreign.layouts.found import Found, Piece, arrays_in, entries_of, unreadable
+from tensorkeep.foreign.layouts.found import Found, Piece, array_names_in, describe_unreadable, entries_of
 from tensorkeep.foreign.layouts.unread import note_unread
 from tensorkeep.foreign.lazy import Lazy
 from tensorkeep.foreign.open_file import FileValue
@@ -37,69 +37,71 @@ def read_model_folder(folder: Folder) -> Found | None:
     if folder.is_file(METADATA_FILE):
         return read_distributed_folder(folder)
     names = folder.names()
-    is_trainers = folder.is_file(_TRAINER_STATE)
+    from_trainer = folder.is_file(_TRAINER_STATE)
     weights = _weights_file(names)
     if weights is None:
-        pieces = _sharded_pieces(folder, names, is_trainers)
-    elif is_trainers:
+        pieces = _sharded_pieces(folder, names, from_trainer)
+    elif from_trainer:
         pieces = _pieces_with_weights(folder, names, weights)
     else:
         pieces = {weights: Piece.of_file(None, folder, weights)}
     if not pieces:
         return None
-    first = next(iter(pieces))
+    first = next(iter(pieces))  # This file or subfolder holds the model.
     found = Found(folder.label, list(pieces.values()), folder.modified(first))
     for name in _CONFIG_FILES:
         if folder.is_file(name):
             found.config = functools.partial(folder.json, name)
             break
-    if is_trainers:
+    if from_trainer:
         _add_trainer_state(found, folder)
     elif folder.is_folder(first):  # Accelerate counts no steps, but DeepSpeed does.
         tag = read_tag_folder(folder.inside(first))
         found.step = tag.step if tag else None
-    if is_trainers or weights is None:
+    if from_trainer or weights is None:
         found.pieces += [Piece.of_file(part, folder, name) for part, name in _TRAINER_PARTS.items() if name in names]
     note_unread(found, folder, [name for name in names if name not in pieces])
     return found
 
 
-def _sharded_pieces(folder: Folder, names: list[str], is_trainers: bool) -> dict[str, Piece]:
+def _sharded_pieces(folder: Folder, names: list[str], from_trainer: bool) -> dict[str, Piece]:
     """Return the pieces of a folder that has no ordinary weights file, by the names of their files or folders."""
     models = accelerate_state.fsdp_models(folder, names)
     if models:
         pieces = models | accelerate_state.fsdp_optimizers(folder, names)
     else:
-        pieces = accelerate_state.engines(folder, names, of_trainer=is_trainers)
-    return pieces | accelerate_state.small_files(folder, names) if pieces else {}
+        pieces = accelerate_state.engines(folder, names, from_trainer=from_trainer)
+    if not pieces:
+        return {}
+    return pieces | accelerate_state.small_files(folder, names)
 
 
 def _pieces_with_weights(folder: Folder, names: list[str], weights: str) -> dict[str, Piece]:
     """A Trainer's own weights file is the model, and what FSDP or DeepSpeed saved beside it adds the rest."""
     model = Piece.of_file("model", folder, weights)
     pieces = {weights: model}
-    for name, piece in _sharded_pieces(folder, names, is_trainers=True).items():
+    for name, piece in _sharded_pieces(folder, names, from_trainer=True).items():
         if piece.part != "model":
-            pieces[name] = Piece(None, functools.partial(_read_beside, model, piece, folder.place(name)))
+            pieces[name] = Piece(None, functools.partial(_read_other_parts, model, piece, folder.place(name)))
     return pieces
 
 
-def _read_beside(model: Piece, piece: Piece, place: str) -> FileValue:
-    """The model is whole without this piece, so that a piece which cannot be read is only left out."""
+def _read_other_parts(model: Piece, piece: Piece, place: str) -> FileValue:
+    """Return the parts that a piece adds to the model. The model does not need them, so a failure is only a warning."""
     try:
         read = piece.read()
     except CheckpointError as error:
-        return FileValue({}, left_out=[unreadable(error)])
+        return FileValue({}, left_out=[describe_unreadable(error)])
     if piece.part:
         return read._replace(value={piece.part: read.value})
     parts = {part: value for part, value in read.value.items() if part != "model"}
     left_out = list(read.left_out)
-    if _has_16_bits(model.read().value) and not _has_16_bits(read.value.get("model")):
+    if _has_16_bit_tensors(model.read().value) and not _has_16_bit_tensors(read.value.get("model")):
         left_out.append(f"the fp32 master weights, and gives the 16-bit ones. To read those, name {place}")
     return FileValue(parts, left_out=left_out)
 
 
-def _has_16_bits(state: Any) -> bool:
+def _has_16_bit_tensors(state: Any) -> bool:
     return any(isinstance(value, Lazy) and value.dtype in HALF_DTYPES for value in entries_of(state).values())
 
 
@@ -118,7 +120,7 @@ def _add_trainer_state(found: Found, folder: Folder) -> None:
     if type(state.get("global_step")) is int:
         found.step = state["global_step"]
     found.log = _logged_numbers(state)
-    found.array_scores = {name for row in state.get("log_history") or () for name in arrays_in(row)}
+    found.array_scores = {name for row in state.get("log_history") or () for name in array_names_in(row)}
     found.metrics = dict(found.log.get(found.step or 0, {}))
 
 

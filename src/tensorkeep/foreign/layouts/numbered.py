@@ -40,7 +40,8 @@ def read_numbered(folder: Folder) -> Layout | None:
     for step, group in sorted(by_step.items()):
         _add_step(layout, folder, step, group, subfolders)
     unnumbered = [name for name in files if not _INTEGER.search(name)]
-    used = {*numbered, *_add_named_by_word(layout, folder, unnumbered, by_step)}
+    named_by_word = _add_named_by_word(layout, folder, unnumbered, by_step)
+    used = {*numbered, *named_by_word}
     layout.checkpoints.sort(key=lambda found: found.step or 0)
     layout.ignored = [name for name in names if name not in used]
     layout.ignored += [f"{name}/{file}" for name, inner in subfolders.items() for file in inner.ignored]
@@ -48,7 +49,7 @@ def read_numbered(folder: Folder) -> Layout | None:
 
 
 def _numbered_subfolders(folder: Folder, names: list[str]) -> dict[str, Layout]:
-    """Return those that are one checkpoint each."""
+    """Return the subfolders that have a number in their name and hold one checkpoint."""
     subfolders = {}
     for name in names:
         if _INTEGER.search(name) and folder.is_folder(name):
@@ -78,6 +79,7 @@ def _gzipped_files(folder: Folder, names: list[str], files: list[str], *, has_su
 
 
 def _pattern(name: str) -> str:
+    """Names that differ only in their numbers, or in being packed, have the same pattern."""
     return re.sub(r"[0-9.]+", "#", name.removesuffix(".gz"))
 
 
