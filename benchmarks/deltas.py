@@ -2,13 +2,11 @@
 
 import copy
 import functools
-import os
 import queue
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import obstore.store
 import safetensors.torch
@@ -17,8 +15,9 @@ import torch
 import tensorkeep
 from benchmarks import workloads
 from benchmarks.harness import REPEATS, interleaved, scratch, seconds, size_of
+from benchmarks.object_store import minio_server, through_proxy
 from benchmarks.report import Report
-from tests.servers import Minio, Proxy, client_settings, minio_program
+from tests.servers import Proxy, minio_program
 
 _GIGABIT = 125_000_000
 _LONGEST_CHAIN = 33
@@ -97,16 +96,9 @@ def follower(report: Report) -> None:
     if minio_program() is None:
         print("MinIO is not installed, so no follower is measured.")
         return
-    with scratch() as folder:
-        server = Minio(folder)
-        proxy = Proxy(server.port)
+    with scratch() as folder, minio_server(folder) as server, through_proxy(server) as proxy:
         proxy.bytes_per_second = _GIGABIT
-        try:
-            with mock.patch.dict(os.environ, client_settings(proxy.server_port)):
-                _measure_follower(report, proxy)
-        finally:
-            proxy.stop()
-            server.stop()
+        _measure_follower(report, proxy)
 
 
 def _measure_follower(report: Report, proxy: Proxy) -> None:

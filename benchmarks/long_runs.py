@@ -7,16 +7,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from unittest import mock
 
 from torch.utils.data import DataLoader
 
 import tensorkeep
 from benchmarks import workloads
 from benchmarks.harness import interleaved, scratch, seconds
+from benchmarks.object_store import minio_server
 from benchmarks.report import Report
 from tests.old_runs import age
-from tests.servers import Minio, client_settings, minio_program
+from tests.servers import minio_program
 
 
 def _python(*arguments: object) -> float:
@@ -89,12 +89,8 @@ def save_rate(report: Report) -> None:
         if minio_program() is None:
             print("MinIO is not installed, so saves to an object store are not measured.")
             return
-        server = Minio(folder)
-        try:
-            with mock.patch.dict(os.environ, client_settings(server.port)):
-                _compare_rates(report, "MinIO", lambda: (f"s3://bucket/{next(numbers)}", None))
-        finally:
-            server.stop()
+        with minio_server(folder):
+            _compare_rates(report, "MinIO", lambda: (f"s3://bucket/{next(numbers)}", None))
 
 
 def _compare_rates(report: Report, title: str, new_places: Callable[[], tuple]) -> None:

@@ -1,8 +1,7 @@
 """Compression, and transfers to a MinIO server on loopback."""
 
+import functools
 import itertools
-import os
-from unittest import mock
 
 import obstore.store
 import torch
@@ -11,11 +10,12 @@ import zstandard
 import tensorkeep
 from benchmarks import workloads
 from benchmarks.harness import interleaved, scratch, seconds, size_of
+from benchmarks.object_store import minio_server, through_proxy
 from benchmarks.report import Report
 from tensorkeep.format import planes
 from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.tensors.memory import memory_of
-from tests.servers import Minio, Proxy, client_settings, minio_program
+from tests.servers import minio_program
 
 
 def compression(report: Report) -> None:
@@ -52,35 +52,27 @@ def transfer(report: Report) -> None:
         return
     workload, numbers = workloads.fine_tune(lora=True), itertools.count()
     data = memory_of(torch.cat([tensor.flatten() for tensor in workload.flat().values()]))
-    with scratch() as folder:
-        server = Minio(folder)
-        proxy = Proxy(server.port)
-        try:
-            with mock.patch.dict(os.environ, client_settings(server.port)):
-                store = obstore.store.S3Store("bucket", client_options={"allow_http": True})
-                uploads = {
-                    "tensorkeep": lambda: tensorkeep.Run(f"s3://bucket/{next(numbers)}").save(
-                        1, state=workload.parts, block=True
-                    ),
-                    "obstore": lambda: store.put("bare", data),
-                }
-                downloads = {
-                    "tensorkeep": lambda: tensorkeep.load("s3://bucket/0"),
-                    "obstore": lambda: store.get("bare").bytes(),
-                }
-                for title, actions in (("upload", uploads), ("download", downloads)):
-                    times = report.table(
-                        f"329 MB: {title}", interleaved({n: lambda act=act: seconds(act) for n, act in actions.items()})
-                    )
-                    report.at_least(f"{title} speed / bare obstore's", times["obstore"] / times["tensorkeep"], 0.8)
-            with mock.patch.dict(os.environ, client_settings(proxy.server_port)):
-                run = tensorkeep.Run("s3://bucket/0")
-                run.track(**workload.parts)
-                run.resume()
-                workload.change()
-                run.save(2, block=True)
-            beyond = proxy.uploaded - sum(tensor.nbytes for tensor in workload.changing())
-            report.at_most("LoRA, uploaded beyond what changed, % of the state", 100 * beyond / workload.nbytes, 1)
-        finally:
-            proxy.stop()
-            server.stop()
+    with scratch() as folder, minio_server(folder) as server:
+        store = obstore.store.S3Store("bucket", client_options={"allow_http": True})
+        uploads = {
+            "tensorkeep": lambda: tensorkeep.Run(f"s3://bucket/{next(numbers)}").save(
+                1, state=workload.parts, block=True
+            ),
+            "obstore": lambda: store.put("bare", data),
+        }
+        downloads = {
+            "tensorkeep": lambda: tensorkeep.load("s3://bucket/0"),
+            "obstore": lambda: store.get("bare").bytes(),
+        }
+        for title, actions in (("upload", uploads), ("download", downloads)):
+            timers = {name: functools.partial(seconds, action) for name, action in actions.items()}
+            times = report.table(f"329 MB: {title}", interleaved(timers))
+            report.at_least(f"{title} speed / bare obstore's", times["obstore"] / times["tensorkeep"], 0.8)
+        with through_proxy(server) as proxy:
+            run = tensorkeep.Run("s3://bucket/0")
+            run.track(**workload.parts)
+            run.resume()
+            workload.change()
+            run.save(2, block=True)
+        beyond = proxy.uploaded - sum(tensor.nbytes for tensor in workload.changing())
+        report.at_most("LoRA, uploaded beyond what changed, % of the state", 100 * beyond / workload.nbytes, 1)
