@@ -29,7 +29,7 @@ def _training(rate: float, steps_apart: int = 1) -> Iterator[torch.nn.Module]:
 
     master = workloads.language_model()
     model, optimizer = copy.deepcopy(master).bfloat16(), torch.optim.AdamW(master.parameters(), lr=rate, fused=True)
-    text = "".join(page.read_text() for page in sorted(Path("docs").glob("*.md")))
+    text = "".join(page.read_text() for page in sorted(Path("docs").rglob("*.md")))
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(workloads.MODEL)(text, verbose=False)["input_ids"])
     torch.manual_seed(0)
     while True:
