@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import sys
+import time
 
 import torch
 
@@ -66,7 +67,9 @@ if __name__ == "__main__":
         for section in sections:
             if section.__name__ in names:
                 print(f"measuring {section.__name__}", file=sys.stderr)
+                start = time.perf_counter()
                 report.extend(in_own_process(measured, section))
+                print(f"{section.__name__} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
         if report.measurements:
             print(f"## {chapter}\n\n{report.markdown()}", flush=True)
         everything.extend(report)
