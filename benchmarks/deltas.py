@@ -82,7 +82,8 @@ def deltas(report: Report) -> None:
         steps = iter(range(1, 100))
 
         def stall(run: tensorkeep.Run) -> float:
-            tensorkeep.load_into(model, f"{folder}@{(step := next(steps))}")
+            step = next(steps)
+            tensorkeep.load_into(model, f"{folder}@{step}")
             taken = seconds(lambda: run.save(step, state={"model": model}))
             run.wait()
             return taken

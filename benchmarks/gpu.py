@@ -122,6 +122,7 @@ def measure(report: Report) -> None:
 
 
 if __name__ == "__main__":
-    measure(report := Report())
+    report = Report()
+    measure(report)
     print(f"{torch.cuda.get_device_name(DEVICE) if DEVICE.type == 'cuda' else DEVICE}, torch {torch.__version__}\n")
     print(report.markdown())

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -23,7 +24,7 @@ Result = TypeVar("Result")
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
-    """On the disk under test: that of BENCH_DIR, or of the checkout."""
+    """Make a temporary folder on the disk under test: that of BENCH_DIR, or of the checkout."""
     RESULTS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_DIR", RESULTS)) as folder:
         yield Path(folder).resolve()
@@ -34,6 +35,11 @@ def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def python_seconds(*arguments: object) -> float:
+    """Time a new Python process with these arguments."""
+    return seconds(lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True))
 
 
 def interleaved(contenders: dict[str, Callable[[], float]], repeats: int = REPEATS) -> Samples:
@@ -65,16 +71,20 @@ def fsync(path: Path, *, evict: bool = False) -> None:
 
 
 def remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
-    """So that it inherits no heap, buffers or threads from what was measured before."""
+    """Call the function in a new process, which inherits no heap, buffers or threads from earlier measurements."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def measured(section: Callable[[Report], None]) -> Report:
+    report = Report()
     with contextlib.redirect_stdout(sys.stderr):  # frameworks print, and the output is the report's
-        section(report := Report())
+        section(report)
     return report

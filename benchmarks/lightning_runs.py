@@ -36,7 +36,7 @@ _HOOKS_OF_A_STEP = {
     "on_before_optimizer_step": 1,
     "on_train_batch_end": 3,
 }
-"""With the number of their own arguments."""
+"""The hooks that Lightning calls in each step, with how many arguments each takes after the trainer and the module."""
 
 
 class _LanguageModel(lightning.LightningModule):
@@ -74,13 +74,14 @@ def _trained(ranks: int, ours: bool) -> lightning.Trainer:
         strategy = with_tensorkeep(ModelParallelStrategy, keep_last=1) if ours else ModelParallelStrategy
         arguments = {"strategy": strategy(data_parallel_size=ranks, tensor_parallel_size=1)}
     trainer = lightning.Trainer(accelerator="cpu", devices=ranks, max_steps=1, **arguments, **_QUIET)
-    trainer.fit(module := _LanguageModel(), DataLoader(torch.randint(50_000, (4, 32)), 2))
+    module = _LanguageModel()
+    trainer.fit(module, DataLoader(torch.randint(50_000, (4, 32)), 2))
     trainer.strategy.connect(module)  # as `fit` does, or each save would be waited for
     return trainer
 
 
 def _waited(trainer: lightning.Trainer, paths: list[Path]) -> float:
-    """For the rank that waits longest."""
+    """Save under each of the paths, and return the seconds that the slowest rank took."""
     state = trainer.optimizers[0].state
     tensors = [tensor for weight in state for tensor in (weight, state[weight]["exp_avg"], state[weight]["exp_avg_sq"])]
     local = [tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]

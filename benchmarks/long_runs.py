@@ -3,8 +3,6 @@
 import functools
 import itertools
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 
@@ -12,15 +10,11 @@ from torch.utils.data import DataLoader
 
 import tensorkeep
 from benchmarks import workloads
-from benchmarks.harness import interleaved, scratch, seconds
+from benchmarks.harness import interleaved, python_seconds, scratch, seconds
 from benchmarks.object_store import minio_server
 from benchmarks.report import Report
 from tests.old_runs import age
 from tests.servers import minio_program
-
-
-def _python(*arguments: object) -> float:
-    return seconds(lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True))
 
 
 def long_runs(report: Report) -> None:
@@ -33,9 +27,8 @@ def long_runs(report: Report) -> None:
         for step in range(1000):
             runs["all"].save(step, state={"x": step}, metrics={"loss": 1 / (step + 1)}, block=True)
         commands = {"tensorkeep ls": ("-m", "tensorkeep", "ls", folder / "all"), "import torch": ("-c", "import torch")}
-        times = report.table(
-            "1,000 checkpoints", interleaved({n: functools.partial(_python, *c) for n, c in commands.items()})
-        )
+        timers = {name: functools.partial(python_seconds, *arguments) for name, arguments in commands.items()}
+        times = report.table("1,000 checkpoints", interleaved(timers))
         report.at_most("ls / import torch", times["tensorkeep ls"] / times["import torch"], 0.5)
         for step in range(5000):
             for logged in range(200 * step, 200 * step + 200):
@@ -44,8 +37,10 @@ def long_runs(report: Report) -> None:
         steps = iter(range(10**6, 10**7))
 
         def save(run: tensorkeep.Run, phase: int) -> float:
+            """Time the stall if `phase` is 0, and the background work if it is 1."""
             workload.change()
-            run.log(step := next(steps), loss=0.5)
+            step = next(steps)
+            run.log(step, loss=0.5)
             start = time.perf_counter()
             run.save(step, state=workload.parts)
             returned = time.perf_counter()
@@ -63,11 +58,12 @@ def long_runs(report: Report) -> None:
         times = report.table("A tiny agent's background work", interleaved(work | {"a bare listing": listing}, 21))
         extra = times["after 5,000 saves"] - times["in a new run"]
         report.at_most("added background work after 5,000 saves / a bare listing", extra / times["a bare listing"], 2)
+
+        def one_log(value: object) -> float:
+            return seconds(lambda: [runs["new"].log(10**8, loss=value) for _ in range(10**4)]) / 10**4
+
         values = {"a float": 0.5, "a 0-d tensor": workload.flat()["/model/2.bias"][0]}
-        calls = {
-            n: lambda v=v: seconds(lambda: [runs["new"].log(10**8, loss=v) for _ in range(10**4)]) / 10**4
-            for n, v in values.items()
-        }
+        calls = {name: functools.partial(one_log, value) for name, value in values.items()}
         report.table("One call of log", interleaved(calls), "µs")
 
     def first_batch(position: int) -> float:

@@ -1,4 +1,4 @@
-"""Each way of saving and restoring a workload. Every method returns the seconds that count."""
+"""Each way of saving and restoring a workload. `durable_save`, `stall` and `restore` time one, in seconds."""
 
 import multiprocessing.util
 import os
@@ -64,7 +64,10 @@ class Saver:
         return taken
 
     def restore(self, cold: bool) -> float:
-        fsync(self.path, evict=True) if cold else self.read()
+        if cold:
+            fsync(self.path, evict=True)
+        else:
+            self.read()
         return seconds(self.read)
 
 

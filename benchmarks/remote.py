@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import obstore.store
 import torch
@@ -16,6 +17,10 @@ from tensorkeep.format import planes
 from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.tensors.memory import memory_of
 from tests.servers import minio_program
+
+
+def _seconds_to_compress(compress: Callable[[memoryview], object], blocks: list[memoryview]) -> float:
+    return seconds(lambda: all(map(compress, blocks)))
 
 
 def compression(report: Report) -> None:
@@ -36,10 +41,7 @@ def compression(report: Report) -> None:
             "compress=True": lambda block, width=dtype.itemsize: planes.compress(block, width),
             "zstd level 1": plain.compress,
         }
-        timers = {
-            name: lambda code=code, blocks=blocks: seconds(lambda: all(map(code, blocks)))
-            for name, code in coders.items()
-        }
+        timers = {name: functools.partial(_seconds_to_compress, code, blocks) for name, code in coders.items()}
         times = report.table(f"distilgpt2 in {dtype}: compressing on one core", interleaved(timers))
         report.at_least(
             f"speed of compression / zstd level 1's, {dtype}", times["zstd level 1"] / times["compress=True"], 1.5

@@ -21,7 +21,8 @@ class Measurement(NamedTuple):
         return {name: statistics.median(values) for name, values in self.samples.items()}
 
     def cell(self, contender: str) -> str:
-        if not (values := [value * _SCALES[self.unit] for value in self.samples.get(contender, ())]):
+        values = [value * _SCALES[self.unit] for value in self.samples.get(contender, ())]
+        if not values:
             return ""
         spread = f" ({_figure(min(values))} to {_figure(max(values))})" if len(values) > 1 else ""
         return _figure(statistics.median(values)) + spread
@@ -60,7 +61,9 @@ class Report:
             [measure, _figure(value), target, "met" if met else "**missed**"]
             for measure, value, target, met in self.targets
         ]
-        return "\n".join(tables + [_table(["target", "measured", "wanted", ""], rows)] * bool(rows))
+        if rows:
+            tables.append(_table(["target", "measured", "wanted", ""], rows))
+        return "\n".join(tables)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -1,13 +1,11 @@
 """A sweep at a glance."""
 
 import functools
-import subprocess
-import sys
 
 import torch
 
 import tensorkeep
-from benchmarks.harness import interleaved, scratch, seconds
+from benchmarks.harness import interleaved, python_seconds, scratch
 from benchmarks.report import Report
 
 _RUNS = 200
@@ -24,9 +22,6 @@ def sweeps(report: Report) -> None:
                 for step in (1, 2, 3):
                     run.save(step, state={"model": weights}, metrics={"val_loss": trial / step}, block=True)
         commands = {"tensorkeep ls": ["-m", "tensorkeep", "ls", folder], "import torch": ["-c", "import torch"]}
-        contenders = {}
-        for name, arguments in commands.items():
-            start = functools.partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
-            contenders[name] = functools.partial(seconds, start)
+        contenders = {name: functools.partial(python_seconds, *arguments) for name, arguments in commands.items()}
         times = report.table(f"A sweep of {_RUNS} runs", interleaved(contenders))
     report.at_most(f"ls of {_RUNS} runs / import torch", times["tensorkeep ls"] / times["import torch"], 0.5)

@@ -17,7 +17,7 @@ import tensorkeep
 import tensorkeep.sources.foreign  # Imports are not timed.
 from benchmarks.cpu_ranks import STATE_BYTES, WIDTH, loss_of, model_and_optimizer, on_ranks, remove_together, slowest
 from benchmarks.harness import interleaved, remove, scratch, seconds
-from benchmarks.memory import _status
+from benchmarks.memory import peak_memory, reset_peak_memory
 from benchmarks.report import Report, Samples
 
 STAGES = (2, 3)
@@ -99,10 +99,9 @@ def _exports(folder: Path) -> tuple[Samples, Samples]:
     def measure(name: str, action: Callable[[], object]) -> float:
         out.mkdir()
         gc.collect()
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = _status("VmRSS")
+        before = reset_peak_memory()
         taken = seconds(action)
-        extra[name].append(_status("VmHWM") - before)
+        extra[name].append(peak_memory() - before)
         remove(out)
         return taken
 
