@@ -50,7 +50,8 @@ def main():
     folder = Path(os.path.relpath(tempfile.mkdtemp(prefix="demo-", dir="runs")))
     killed, unbroken = folder / "killed", folder / "unbroken"
     heading("Training, until SIGKILL in the middle of a save")
-    print(f"killed while writing #{kill_during_a_save(killed)}; step {tensorkeep.Checkpoint(killed).step} is safe")
+    number = kill_during_a_save(killed)
+    print(f"killed while writing #{number}; step {tensorkeep.Checkpoint(killed).step} is safe")
     heading("The same command again")
     subprocess.run(training(killed), check=True)
     for command in ("ls", "verify"):

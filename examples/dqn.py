@@ -17,7 +17,8 @@ from torch import nn
 import tensorkeep
 
 
-@tensorkeep.register  # a fresh agent's buffer is empty, so it cannot show the resume this class
+# A resume finds most classes in the live objects. A new agent's buffer is empty, so this one must be registered.
+@tensorkeep.register
 class Transition(NamedTuple):
     state: np.ndarray
     action: int

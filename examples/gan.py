@@ -44,10 +44,8 @@ def train(location):
         run.track(gan=gan)
         for step in run.steps(800):
             angles = 2 * math.pi * torch.rand(128)
-            real, fake = (
-                torch.stack([angles.cos(), angles.sin()], 1),
-                gan.generator(torch.randn(128, gan.config.latent)),
-            )
+            real = torch.stack([angles.cos(), angles.sin()], 1)
+            fake = gan.generator(torch.randn(128, gan.config.latent))
             critic_loss = softplus(-gan.critic(real)).mean() + softplus(gan.critic(fake.detach())).mean()
             run.log(step, critic_loss=descend(gan.critic_optimizer, critic_loss))
             run.log(step, generator_loss=descend(gan.generator_optimizer, softplus(-gan.critic(fake)).mean()))

@@ -71,7 +71,8 @@ def train(args):
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     model, rows = build(args)
     model.to(device)
-    if distributed := "RANK" in os.environ:
+    distributed = "RANK" in os.environ
+    if distributed:
         torch.distributed.init_process_group()
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
@@ -95,7 +96,8 @@ def train(args):
             scheduler.step()
             run.log(step, loss=loss)
             if step % args.save_every == 0:
-                run.log(step, val_loss=(val_loss := evaluate(model, held_out)))
+                val_loss = evaluate(model, held_out)
+                run.log(step, val_loss=val_loss)
                 if os.environ.get("RANK", "0") == "0":
                     print(f"step {step}: loss {loss.item():.3f}, val_loss {val_loss:.3f}", flush=True)
     if distributed:

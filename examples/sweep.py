@@ -67,7 +67,8 @@ def main(folder: Path) -> None:
     averaged = folder / "averaged.safetensors"
     tensorkeep.average(tensorkeep.Run(folder / "decay").checkpoints()[-3:], averaged, part="model")
     for name, source in (("best of the sweep", best), ("after the decay", folder / "decay"), ("averaged", averaged)):
-        tensorkeep.load_into(model := new_model(), source)
+        model = new_model()
+        tensorkeep.load_into(model, source)
         print(f"{name}: {score(model):.6f}")
 
 

@@ -18,10 +18,8 @@ def train(folder, **options):
     accelerate.utils.set_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Tanh(), torch.nn.Dropout(0.1), torch.nn.Linear(64, 1))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    scheduler, loader = (
-        torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98),
-        DataLoader(torch.randn(160, 8), 16, shuffle=True),
-    )
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98)
+    loader = DataLoader(torch.randn(160, 8), 16, shuffle=True)
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
 
     with tensorkeep.Run(folder, save_every=4, keep_last=3) as run:
@@ -33,7 +31,8 @@ def train(folder, **options):
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
-                run.end_step(step := step + 1)
+                step += 1
+                run.end_step(step)
         run.save(step)
 
 

@@ -48,7 +48,8 @@ def train(folder, **options):
     trainer = lightning.Trainer(
         max_epochs=3, logger=False, plugins=[plugin], callbacks=[saving, ExactResume()], **options
     )
-    trainer.fit(model := Regression(), ckpt_path="last")
+    model = Regression()
+    trainer.fit(model, ckpt_path="last")
     return model
 
 
