@@ -182,6 +182,15 @@ def test_numbered_files_share_blocks_and_import_again_without_duplicates(old, fo
     assert bytes_in(folder) < 2.1 * MIB and tensorkeep.load(folder)["model"]["head"][0] == 10
 
 
+@pytest.mark.parametrize("numbered", ["model_4999.pth", "model_0004999.pth", "model_0000000.pth"])
+def test_a_final_checkpoint_ends_a_series_whether_or_not_its_steps_are_padded(old, folder, numbered):
+    torch.save({"w": torch.tensor(1)}, old / numbered)
+    torch.save({"w": torch.tensor(2)}, old / "model_final.pth")
+    assert tensorkeep.load(old)["model"]["w"] == 2
+    assert cli("import", old, folder, "--json")["not_carried"] == []
+    assert tensorkeep.load(f"{folder}@imported-final")["model"]["w"] == 2
+
+
 def test_numbered_folders_of_components_are_a_series(old, folder):
     for step in (20, 100):
         (old / f"net_{step}.pth").mkdir()

@@ -146,8 +146,8 @@ def _add_named_by_word(layout: Layout, folder: Folder, names: list[str], by_step
 
 
 def _group_by_word(names: list[str], by_step: dict[int, list[str]]) -> dict[str, list[str]]:
-    """The word is what follows a prefix that the numbered checkpoints have before their step."""
-    prefixes = {name.rpartition(str(step))[0] for step, group in by_step.items() for name in group}
+    """The word is what follows a prefix that the numbered checkpoints have before their step and its leading zeros."""
+    prefixes = {name.rpartition(str(step))[0].rstrip("0") for step, group in by_step.items() for name in group}
     prefixes |= {_TRAIN_STATE, "model_step_"}
     by_word: dict[str, list[str]] = defaultdict(list)
     for name in names:
