@@ -263,6 +263,16 @@ def test_a_step_that_cannot_be_used_is_refused(old, folder):
     assert not folder.exists()
 
 
+def test_a_trainers_step_may_have_a_decimal_point_and_any_other_form_is_named(old):
+    torch.save({"w": torch.ones(1)}, old / "pytorch_model.bin")
+    (old / "trainer_state.json").write_text('{"global_step": 20.0, "log_history": [{"step": 20.0, "loss": 0.25}]}')
+    checkpoint = tensorkeep.Checkpoint(old)
+    assert_same((checkpoint.step, checkpoint.metrics), (20, {"loss": 0.25}))
+    (old / "trainer_state.json").write_text('{"global_step": "20"}')
+    with pytest.warns(tensorkeep.StateWarning, match="global_step in .*trainer_state.json is '20', and not a whole"):
+        assert_same(tensorkeep.load(old)["model"], {"w": torch.ones(1)})
+
+
 def test_a_model_in_the_hugging_face_cache(tmp_path):
     cache = tmp_path / "models--someone--net"
     for name in ("blobs", "refs", "snapshots/aaa", "snapshots/bbb"):

@@ -117,8 +117,11 @@ def _weights_file(names: list[str]) -> str | None:
 def _add_trainer_state(found: Found, folder: Folder) -> None:
     state = folder.json(_TRAINER_STATE)
     found.pieces.insert(1, Piece.of_value("trainer_state", FileValue(state)))
-    if type(state.get("global_step")) is int:
-        found.step = state["global_step"]
+    saved_step = state.get("global_step")
+    found.step = _whole_number(saved_step)
+    if found.step is None and saved_step is not None:
+        place = folder.place(_TRAINER_STATE)
+        found.left_out.append(f"the step, since global_step in {place} is {saved_step!r:.60}, and not a whole number")
     found.log = _logged_numbers(state)
     found.array_scores = {name for row in state.get("log_history") or () for name in array_names_in(row)}
     found.metrics = dict(found.log.get(found.step or 0, {}))
@@ -127,7 +130,15 @@ def _add_trainer_state(found: Found, folder: Folder) -> None:
 def _logged_numbers(state: dict[str, Any]) -> dict[int, dict[str, float]]:
     by_step: dict[int, dict[str, float]] = {}
     for row in state.get("log_history") or ():
-        if isinstance(row, dict) and type(row.get("step")) is int:
+        step = _whole_number(entries_of(row).get("step"))
+        if step is not None:
             numbers = {name: value for name, value in row.items() if type(value) in (int, float) and name != "step"}
-            by_step.setdefault(row["step"], {}).update(numbers)
+            by_step.setdefault(step, {}).update(numbers)
     return by_step
+
+
+def _whole_number(value: Any) -> int | None:
+    """JSON has only one type of number, so a tool that rewrites a file may turn 20 into 20.0."""
+    if type(value) is float and value.is_integer() and abs(value) < 1e15:
+        return int(value)
+    return value if type(value) is int else None
