@@ -279,6 +279,19 @@ def test_safetensors_alone_and_sharded(tmp_path):
     assert tensorkeep.Checkpoint(tmp_path).config == {"layers": 2}
 
 
+def test_a_shard_index_is_known_by_its_name_however_it_begins(tmp_path):
+    safetensors.torch.save_file({"a": torch.ones(2)}, tmp_path / "1.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    for notes, encoding in (("long " * 1000, "utf-8"), ("", "utf-8-sig"), ("", "utf-16")):
+        index.write_text(json.dumps({"metadata": {"notes": notes}, "weight_map": {"a": "1.safetensors"}}), encoding)
+        assert_same(tensorkeep.load(tmp_path), {"a": torch.ones(2)})
+    causes = {"// a comment\n{}": "not valid JSON.*line 1", "version https://git-lfs": "Git LFS", "": "is empty"}
+    for text, cause in causes.items():
+        index.write_text(text)
+        with pytest.raises(tensorkeep.CheckpointError, match=cause):
+            tensorkeep.load(tmp_path)
+
+
 def test_stable_baselines(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("data", '{"gamma": 0.99}')

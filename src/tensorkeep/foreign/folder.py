@@ -8,7 +8,7 @@ from tensorkeep.blocks.payload import Bytes
 from tensorkeep.blocks.singlefile import PROBE_BYTES, is_single_file
 from tensorkeep.errors import DamagedError, NotFoundError, UnsupportedFileError
 from tensorkeep.foreign.failures import reading
-from tensorkeep.foreign.formats import has_checkpoint_format, is_gzipped_checkpoint, read_file
+from tensorkeep.foreign.formats import has_checkpoint_format, is_gzipped_checkpoint, is_recognised, read_file
 from tensorkeep.foreign.open_file import FileValue
 from tensorkeep.foreign.own_files import read_own_file
 from tensorkeep.foreign.regions import FileBytes
@@ -96,7 +96,7 @@ class Folder:
             data = self.data(name)
             if is_single_file(bytes(data[:PROBE_BYTES])):
                 return read_own_file(self.storage, self.path(name), self.place(name))
-            if _is_shard_index(data):
+            if _is_shard_index(name, data):
                 return self._read_shards(name)
             return self._read_foreign(name, data, in_ranges)
 
@@ -114,8 +114,10 @@ class Folder:
         return FileValue(state, [file for shard in shards.values() for file in shard.files])
 
 
-def _is_shard_index(data: Bytes) -> bool:
+def _is_shard_index(name: str, data: Bytes) -> bool:
     """Recognise the JSON file in which Hugging Face says which shard holds each tensor."""
+    if name.endswith(".index.json"):
+        return not is_recognised(data)  # It may be a Git LFS pointer or a web page, which `read_file` explains.
     return (
         not has_checkpoint_format(data) and len(data) < MAX_TEXT_BYTES and _SHARD_INDEX.match(data[:4096]) is not None
     )

@@ -34,6 +34,12 @@ def has_checkpoint_format(data: Bytes) -> bool:
     return _format_of(bytes(data[:_FORMAT_PROBE_BYTES])) in ("zip", "safetensors", "tar", "pickle")
 
 
+def is_recognised(data: Bytes) -> bool:
+    """Whether `read_file` can tell what the file is, be that a checkpoint or something that is mistaken for one."""
+    start = bytes(data[:_FORMAT_PROBE_BYTES])
+    return _format_of(start) is not None or any(re.match(pattern, start) for pattern in _NEVER_WRITTEN | _OTHER_FILES)
+
+
 def is_gzipped_checkpoint(data: Bytes, place: str) -> bool:
     if not gzipped.is_gzipped(data):
         return False
