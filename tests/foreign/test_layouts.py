@@ -290,6 +290,14 @@ def test_a_model_in_the_hugging_face_cache(tmp_path):
         tensorkeep.load(cache)
 
 
+def test_a_latest_file_that_is_not_utf_8_is_named_as_such(old):
+    (old / "global_step1").mkdir()
+    torch.save({"module": {}, "global_steps": 1}, old / "global_step1/mp_rank_00_model_states.pt")
+    (old / "latest").write_text("global_step1\r\n", "utf-16")
+    with pytest.raises(tensorkeep.CheckpointError, match="latest is not UTF-8"):
+        tensorkeep.load(old)
+
+
 @pytest.mark.parametrize("command", ["ls", "show", "verify"])
 def test_an_empty_bucket_is_the_only_one_that_is_asked(minio, proxy, command):
     (minio.folder / "data/empty").mkdir(exist_ok=True)

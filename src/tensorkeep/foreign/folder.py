@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.blocks.singlefile import PROBE_BYTES, is_single_file
-from tensorkeep.errors import DamagedError, NotFoundError, UnsupportedFileError
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, UnsupportedFileError
 from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.formats import has_checkpoint_format, is_gzipped_checkpoint, is_recognised, read_file
 from tensorkeep.foreign.open_file import FileValue
@@ -80,6 +80,12 @@ class Folder:
         if len(data) > MAX_TEXT_BYTES:
             raise UnsupportedFileError(f"{self.place(name)} is past the limit of 256 MiB for a text file.")
         return bytes(data[:])
+
+    def decoded(self, name: str) -> str:
+        try:
+            return self.text(name).decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{self.place(name)} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
 
     def json(self, name: str) -> dict[str, Any]:
         return read_json_object(self.text(name), self.place(name))

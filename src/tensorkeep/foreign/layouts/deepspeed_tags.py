@@ -71,7 +71,7 @@ def latest_tag(folder: Folder, tags: list[str]) -> str | None:
     """Return the tag that DeepSpeed would load, if the folder says."""
     for name in _LATEST_FILES:
         if folder.is_file(name):
-            tag = folder.text(name).decode("utf-8-sig", "replace").strip()
+            tag = folder.decoded(name).strip()
             if tag not in tags:
                 raise NotFoundError(
                     f"{folder.place(name)} names {tag[:60]!r}, which is no checkpoint in {folder.label}. "

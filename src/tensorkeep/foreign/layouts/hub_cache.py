@@ -16,7 +16,7 @@ def cached_snapshot(folder: Folder) -> Folder | None:
     revisions = [name for name in snapshots.names() if snapshots.is_folder(name)]
     advice = f"Name one of the folders in {snapshots.label}: {choices(revisions)}."
     if folder.is_file(_MAIN):
-        revision = folder.text(_MAIN).decode("utf-8-sig", "replace").strip()
+        revision = folder.decoded(_MAIN).strip()
         if revision not in revisions:
             raise NotFoundError(f"{folder.place(_MAIN)} names {revision[:60]!r}, which is not in the cache. {advice}")
         return snapshots.inside(revision)

@@ -67,10 +67,7 @@ def _read_checkpoint(folder: Folder, name: str) -> Found:
 
 
 def _read_scores(folder: Folder, name: str, layout: Layout) -> dict[str, float]:
-    try:
-        lines = folder.text(name).decode("utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{folder.place(name)} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+    lines = folder.decoded(name).splitlines()
     scores = {}
     open_brackets = 0
     for number, line in enumerate(map(str.strip, lines), 1):
