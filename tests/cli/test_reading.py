@@ -73,3 +73,14 @@ def test_names_stay_text(folder):
 def test_failures_and_bad_usage(folder, command):
     assert "does not exist" in cli(command, folder, status=1)
     assert "Missing argument" in cli(command, status=2)
+
+
+def test_ls_marks_the_checkpoint_that_another_tools_folder_names_as_its_latest(tmp_path):
+    for step in (1, 2, 3):
+        tag = tmp_path / f"global_step{step}"
+        tag.mkdir()
+        torch.save({"module": {"weight": torch.ones(1)}, "global_steps": step}, tag / "mp_rank_00_model_states.pt")
+    (tmp_path / "latest").write_text("global_step2")
+    assert tensorkeep.Checkpoint(f"{tmp_path}@latest").step == 2
+    rows = cli("ls", tmp_path, "--json")["checkpoints"]
+    assert [(row["step"], row["marks"]) for row in rows] == [(1, []), (2, ["latest"]), (3, [])]

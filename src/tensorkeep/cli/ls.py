@@ -181,6 +181,7 @@ def _list_other_source(source: str) -> Listing:
         raise NotFoundError(f"{error}{nearest_paths(split_source(source)[0])}") from None
     unreadable = [Unreadable(None, str(error)) for _, error in problems]
     several = len(checkpoints) > 1
+    latest = next((opened for opened in checkpoints if opened.is_named_latest), checkpoints[-1])
     rows = []
     for number, opened in enumerate(checkpoints, 1):
         try:
@@ -189,7 +190,7 @@ def _list_other_source(source: str) -> Listing:
             parts, size = [], None
             unreadable.append(Unreadable(None, str(error)))
         marks = []
-        if several and number == len(checkpoints):
+        if several and opened is latest:
             marks.append("latest")
         if opened.pins:
             marks.append("pinned")

@@ -33,8 +33,8 @@ from tensorkeep.values.settings import config_node
 class InForeign(Opened):
     """A checkpoint in another tool's file or folder."""
 
-    def __init__(self, found: Found, source: str) -> None:
-        self.found, self.source = found, source
+    def __init__(self, found: Found, source: str, *, is_named_latest: bool = False) -> None:
+        self.found, self.source, self.is_named_latest = found, source, is_named_latest
         self.step, self.time, self.metrics = found.step, found.time, found.metrics
         self.pins = [found.pin] if found.pin else []
         storage, name = open_parent(found.place)
@@ -122,7 +122,10 @@ def _suggest_inside(location: str) -> str:
 def all_foreign(location: str, layout: Layout) -> list[InForeign]:
     if len(layout.checkpoints) == 1:
         return [InForeign(layout.checkpoints[0], location)]
-    return [InForeign(found, f"{location}@#{number}") for number, found in enumerate(layout.checkpoints, 1)]
+    return [
+        InForeign(found, f"{location}@#{number}", is_named_latest=found is layout.latest)
+        for number, found in enumerate(layout.checkpoints, 1)
+    ]
 
 
 def open_foreign(location: str, at: str | None) -> InForeign:
@@ -133,7 +136,7 @@ def open_foreign(location: str, at: str | None) -> InForeign:
     if not matches:
         names = [name for opened in checkpoints for name in (opened.step, opened.found.pin) if name is not None]
         raise NotFoundError(f"{location} has no checkpoint {at!r}. It has: {choices(['latest', *names])}.")
-    chosen = next((opened for opened in matches if opened.found is layout.latest), matches[-1])
+    chosen = next((opened for opened in matches if opened.is_named_latest), matches[-1])
     if layout.problems:
         warn(FallbackWarning(f"Using {chosen.found.place}, and passing over:{layout.problem_lines()}"))
     return chosen

@@ -19,6 +19,8 @@ class Opened(ABC):
     time: float | None = None
     metrics: Mapping[str, float] = {}
     pins: Sequence[str] = ()
+    is_named_latest = False
+    """Whether another tool's folder names it as its latest, as DeepSpeed's does. It need not be the last one."""
 
     @property
     @abstractmethod
