@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import assert_same, cli, flip_bit, network, noise
+from support import assert_same, cli, flip_bit, full_disk, network, noise
 
 import tensorkeep
 
@@ -202,3 +202,12 @@ def test_a_rename_may_not_merge_two_tensors(file, tmp_path, name):
     tensorkeep.save({"a": torch.ones(1), "b": torch.ones(1)}, file)
     with pytest.raises(tensorkeep.MismatchError, match="two tensors the name b"):
         tensorkeep.export(file, tmp_path / name, rename={"a": "b"})
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.pt"])
+def test_a_full_disk_is_named_and_leaves_the_earlier_output(file, tmp_path, name):
+    tensorkeep.save({"weight": noise(2, 0)}, file)
+    (tmp_path / name).write_text("earlier")
+    with full_disk(50_000), pytest.raises(tensorkeep.CheckpointError, match="too large"):
+        tensorkeep.export(file, tmp_path / name)
+    assert (tmp_path / name).read_text() == "earlier"

@@ -25,11 +25,11 @@ from tensorkeep.transfer.averaging.folders import folder_files
 from tensorkeep.transfer.averaging.matching import check_base, check_tensors
 from tensorkeep.transfer.averaging.reading import read_or_report
 from tensorkeep.transfer.averaging.summing import Sum, is_summable
-from tensorkeep.transfer.averaging.torch_file import stream_torch_file
 from tensorkeep.transfer.averaging.weights import Weights, read_weights
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
 from tensorkeep.transfer.exporting.export import warn_of_absent_base, write_export
 from tensorkeep.transfer.exporting.safetensors import replaced_files
+from tensorkeep.transfer.exporting.torch_file import stream_torch_file
 from tensorkeep.transfer.model_folder import write_folder
 from tensorkeep.transfer.scratch import scratch_file
 
