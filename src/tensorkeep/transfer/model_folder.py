@@ -1,15 +1,14 @@
-"""Make a model folder out of a checkpoint that has one: by hard link where its data files allow, or else by copy."""
+"""Read the model folder that a Trainer's checkpoint stores, and fill its `checkpoint-N` folder from that.
 
-import contextlib
-import os
-import tempfile
-from collections.abc import Mapping
+Weights are hard links to the run's data files where those allow it, and otherwise copies.
+"""
+
 from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from tensorkeep.blocks.contents import Contents, Progress, no_progress
-from tensorkeep.errors import DamagedError, StateWarning, choices, warn
+from tensorkeep.blocks.contents import Contents, no_progress
+from tensorkeep.errors import DamagedError
 from tensorkeep.format.datafile import HeaderEntry, header_entry
 from tensorkeep.format.index import RAW, DataFile
 from tensorkeep.format.model_folder import FILES, MODEL_FILE, MODEL_INDEX, WEIGHTS
@@ -18,13 +17,11 @@ from tensorkeep.format.record import FOLDER_PART
 from tensorkeep.format.tree import Array, Node, dict_node, fields, find
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InRun
-from tensorkeep.storage.failures import attempting, put_file
 from tensorkeep.storage.interface import read_range
-from tensorkeep.storage.locations import open_parent, open_storage, stat_of
+from tensorkeep.storage.locations import write_small_file
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
-from tensorkeep.transfer.exporting.safetensors import write_safetensors, write_shards
+from tensorkeep.transfer.exporting.safetensors import shard_index, shard_names, write_safetensors
 from tensorkeep.transfer.links import link_read_only
-from tensorkeep.transfer.scratch import put_scratch, scratch_folder
 
 _WORTH_A_LINK = 1 << 18
 _Tensors = dict[str, Array]
@@ -35,57 +32,25 @@ def has_model_folder(opened: Opened) -> bool:
 
 
 def add_small_files(opened: InRun, folder: Path, earlier: Path | None) -> None:
-    """A large file that the `earlier` folder has too, such as a tokenizer, is linked to that."""
+    """Write all but the weights. A large file that the `earlier` folder has too, such as a tokenizer, is linked."""
     for name, data in small_files(opened).items():
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
         twin = earlier / name if earlier and len(data) >= _WORTH_A_LINK else None
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if twin and twin.is_file() and twin.read_bytes() == data and link_read_only(twin, folder / name):
+        if twin and _holds(twin, data) and link_read_only(twin, target):
             continue
-        if not (folder / name).is_file() or (folder / name).read_bytes() != data:
-            _put(str(folder / name), data)
+        if not _holds(target, data):
+            write_small_file(target, data)
 
 
 def add_weights(opened: InRun, folder: Path) -> None:
     for name, nodes in _weights(opened).items():
         tensors = {key: node for key, node in nodes.items() if isinstance(node, Array)}
-        if len(tensors) == len(nodes) and not _link_weights(opened, tensors, folder / name):  # Else they are sharded.
-            _write_weights(_converted(opened, tensors, Conversion(None, {}, {})), str(folder / name), None, no_progress)
-
-
-def export_folder(opened: InRun, out: str, conversion: Conversion, shard_size: int | None, progress: Progress) -> None:
-    weights = {name: _converted(opened, tensors, conversion) for name, tensors in folder_tensors(opened).items()}
-    write_folder(out, weights, small_files(opened), opened.source, shard_size, progress)
-
-
-def write_folder(
-    out: str,
-    weights: Mapping[str, Contents],
-    files: Mapping[str, bytes],
-    source: str,
-    shard_size: int | None,
-    progress: Progress,
-) -> None:
-    """`weights` and the small `files` go by their names in the folder. A small file that `out` has already stays."""
-    # The source may be pruned meanwhile, so the other files wait until the main one has been read and written.
-    names = sorted(weights, key=lambda name: name == MODEL_FILE)
-    with attempting(f"write {out}"), contextlib.ExitStack() as stack:
-        waiting = {}
-        for name in names[:-1]:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch_folder(out)))
-            waiting[name] = Path(scratch, "waiting.safetensors")
-            write_safetensors(weights[name], str(waiting[name]), is_folder=False, progress=progress)
-        if names:
-            _write_weights(weights[names[-1]], f"{out}/{names[-1]}", shard_size, progress)
-        for name, path in waiting.items():
-            put_scratch(stack.enter_context(path.open("rb")), *open_parent(f"{out}/{name}"))
-    differing = []
-    for name, data in files.items():
-        if not stat_of(f"{out}/{name}"):
-            _put(f"{out}/{name}", data)
-        elif open_storage(out).read(name) != data:
-            differing.append(name)
-    if differing:
-        warn(StateWarning(f"{out} keeps its own {choices(differing)}, which differ from those of {source}."))
+        if len(tensors) < len(nodes):  # Some are sharded over ranks, and only an export puts those together.
+            continue
+        if not _link_weights(opened, tensors, folder / name):
+            contents = converted_tensors(opened, tensors, Conversion(None, {}, {}))
+            write_safetensors(contents, str(folder / name), is_folder=False, progress=no_progress)
 
 
 def small_files(opened: InRun) -> dict[str, bytes]:
@@ -106,6 +71,14 @@ def folder_tensors(opened: InRun) -> dict[str, _Tensors]:
     }
 
 
+def converted_tensors(opened: InRun, tensors: _Tensors, conversion: Conversion) -> Contents:
+    return convert(opened.contents, (), dict_node(dict(tensors)), conversion, all_arrays=True)
+
+
+def _holds(file: Path, data: bytes) -> bool:
+    return file.is_file() and file.read_bytes() == data
+
+
 def _weights(opened: InRun) -> dict[str, dict[str, Node]]:
     files = fields(fields(opened.reserved(FOLDER_PART)).get(WEIGHTS))
     return {_checked_name(opened, name): fields(node) for name, node in files.items()}
@@ -120,39 +93,28 @@ def _checked_name(opened: InRun, name: str) -> str:
 
 def _array_for(opened: InRun, node: Node) -> Array:
     """A weight that was sharded over ranks is given by its path in the checkpoint."""
-    found = find(opened.tree, node) if isinstance(node, str) else ((), node)
+    if isinstance(node, Array):
+        return node
+    found = find(opened.tree, node) if isinstance(node, str) else None
     if found is None or not isinstance(found[1], Array):
         raise DamagedError(f"{opened.source} no longer has {node}, which its model folder needs.")
     return found[1]
 
 
-def _converted(opened: InRun, tensors: _Tensors, conversion: Conversion) -> Contents:
-    return convert(opened.contents, (), dict_node(dict(tensors)), conversion, all_arrays=True)
-
-
-def _write_weights(converted: Contents, file: str, shard_size: int | None, progress: Progress) -> None:
-    folder, _, name = file.replace(os.sep, "/").rpartition("/")
-    if shard_size and name == MODEL_FILE:
-        write_shards(converted, folder, shard_size, progress)
-    else:
-        write_safetensors(converted, file, is_folder=False, progress=progress)
-
-
 def _link_weights(opened: InRun, tensors: _Tensors, target: Path) -> bool:
+    """Link the data files that hold the tensors, as `target` or as its shards. Returns whether that was possible."""
     files = _files_with_exactly(opened, tensors)
     if not files or (len(files) > 1 and target.name != MODEL_FILE):
         return False
     target.parent.mkdir(parents=True, exist_ok=True)
-    names = [f"model-{number:05d}-of-{len(files):05d}.safetensors" for number in range(1, len(files) + 1)]
-    links = dict(zip(files, [target.name] if len(files) == 1 else names, strict=True))
-    if not all(
-        link_read_only(Path(opened.storage.identity, DATA, file.name), target.with_name(links[file])) for file in files
-    ):
-        return False
+    names = [target.name] if len(files) == 1 else shard_names(len(files))
+    links = dict(zip(files, names, strict=True))
+    for file, name in links.items():
+        if not link_read_only(Path(opened.storage.identity, DATA, file.name), target.with_name(name)):
+            return False
     if len(files) > 1:
         weight_map = {key: links[file] for file, keys in files.items() for key in keys}
-        index = {"metadata": {"total_size": sum(array.nbytes for array in tensors.values())}, "weight_map": weight_map}
-        _put(str(target.with_name(MODEL_INDEX)), msgspec.json.format(msgspec.json.encode(index)))
+        write_small_file(target.with_name(MODEL_INDEX), shard_index(tensors, weight_map))
     return True
 
 
@@ -176,7 +138,3 @@ def _files_with_exactly(opened: InRun, tensors: _Tensors) -> dict[DataFile, list
                 return None
         files[file] = list(entries)
     return files if sorted(key for keys in files.values() for key in keys) == sorted(tensors) else None
-
-
-def _put(file: str, data: bytes) -> None:
-    put_file(*open_parent(file), lambda: [data], len(data))

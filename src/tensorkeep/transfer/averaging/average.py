@@ -12,14 +12,13 @@ import torch
 from tensorkeep.blocks.contents import Progress, no_progress
 from tensorkeep.errors import CheckpointError, ConflictError, StateWarning, choices, warn
 from tensorkeep.format.pointer import read_pointer
-from tensorkeep.format.suffixes import SAFETENSORS, WRITTEN_TORCH_SUFFIXES
 from tensorkeep.format.tree import Array, fields, is_state_dict, path_text, walk
-from tensorkeep.sources.checkpoint import Checkpoint, Source, target_of
+from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.foreign import InForeign
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.stored import InRun
-from tensorkeep.storage.locations import Location, open_storage, stat_of
+from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.transfer.averaging.averaged import Added, Averaged, AveragedContents, Mean
 from tensorkeep.transfer.averaging.folders import folder_files
 from tensorkeep.transfer.averaging.matching import check_base, check_tensors
@@ -27,10 +26,11 @@ from tensorkeep.transfer.averaging.reading import read_or_report
 from tensorkeep.transfer.averaging.summing import Sum, is_summable
 from tensorkeep.transfer.averaging.weights import Weights, read_weights
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
-from tensorkeep.transfer.exporting.export import warn_of_absent_base, write_export
+from tensorkeep.transfer.exporting.export import export_opened, warn_of_absent_base
+from tensorkeep.transfer.exporting.folder import write_folder
+from tensorkeep.transfer.exporting.output import Output, checked_output
 from tensorkeep.transfer.exporting.safetensors import replaced_files
 from tensorkeep.transfer.exporting.torch_file import stream_torch_file
-from tensorkeep.transfer.model_folder import write_folder
 from tensorkeep.transfer.scratch import scratch_file
 
 
@@ -68,17 +68,17 @@ def write_average(
 ) -> list[Added]:
     factors = _checked_coefficients(coefficients, len(sources))
     conversion = Conversion(dtype, {}, {})
-    is_folder = _is_folder(out)
+    output = checked_output(out, "write an average")
     with scratch_file(out) as scratch, _leaving_no_empty_folder(out):
         mean = Mean(Sum(scratch))
-        newest, with_folder = _add_sources(mean, sources, factors, out, part, is_folder=is_folder)
+        newest, with_folder = _add_sources(mean, sources, factors, output, part)
         _check_what_is_averaged(newest)
         if with_folder:
             _write_model_folder(newest, with_folder, mean, conversion, out, progress)
-        elif not is_folder and out.endswith(WRITTEN_TORCH_SUFFIXES):
+        elif output.is_torch_file:
             _write_torch_file(newest, part, mean, conversion, out, progress)
         else:
-            write_export(Checkpoint._of(Averaged(newest, mean, conversion)), out, part, conversion, None, progress)
+            export_opened(Averaged(newest, mean, conversion), output, part, conversion, None, progress)
     if mean.sum.nans:
         warn(StateWarning(f"All sources have NaN in {choices(map(path_text, mean.sum.nans), 6)}, and so has {out}."))
     return mean.added
@@ -98,18 +98,6 @@ def _checked_coefficients(coefficients: Iterable[float] | None, count: int) -> l
     return factors
 
 
-def _is_folder(out: str) -> bool:
-    stat = stat_of(out)
-    if (stat and stat.is_folder) or not os.path.splitext(out)[1]:
-        return True
-    suffixes = (SAFETENSORS, *WRITTEN_TORCH_SUFFIXES)
-    if not out.endswith(suffixes):
-        raise ValueError(
-            f"Cannot write an average to {out}. Name a folder, as in {out}/, or a file ending in {', '.join(suffixes)}."
-        )
-    return False
-
-
 @contextlib.contextmanager
 def _leaving_no_empty_folder(out: str) -> Iterator[None]:
     path = Path(out).expanduser()
@@ -124,22 +112,26 @@ def _leaving_no_empty_folder(out: str) -> Iterator[None]:
 
 
 def _add_sources(
-    mean: Mean, sources: Sequence[Source], factors: list[float], out: str, part: str | None, *, is_folder: bool
+    mean: Mean, sources: Sequence[Source], factors: list[float], output: Output, part: str | None
 ) -> tuple[Weights, Weights | None]:
-    """Returns the newest source, and the newest with a model folder if `out` is to be one."""
-    replaced = {open_storage(out).identity, *replaced_files(out, is_folder=is_folder)}
+    """Check and add each source. Returns the newest, and the newest that has a model folder for the output to copy."""
+    out = output.location
+    replaced = {open_storage(out).identity, *replaced_files(out, is_folder=output.is_folder)}
     newest = with_folder = None
-    with_base: dict[tuple[bool, ...], Weights] = {}  # One source for each way of telling its base.
+    # A source may identify its frozen base by fingerprints, by hashes or by name. Two can be compared only by what
+    # both have, so one source is kept for each combination.
+    by_base_evidence: dict[tuple[bool, ...], Weights] = {}
     for source, factor in zip(sources, factors, strict=True):
         opened = _open(source)
         if _location_of(opened) in replaced or read_pointer(out):
             raise ConflictError(f"{out} holds a checkpoint, which the average would replace. Choose another name.")
-        weights = read_or_report(opened, partial(read_weights, part=part, as_folder=is_folder and not part))
+        weights = read_or_report(opened, partial(read_weights, part=part, as_folder=output.is_folder and not part))
         if newest:
             check_tensors(newest, weights)
-        for earlier in with_base.values():
+        for earlier in by_base_evidence.values():
             check_base(earlier, weights)
-        with_base[bool(weights.frozen), bool(weights.stored_base), bool(weights.base_name)] = weights
+        evidence = bool(weights.frozen), bool(weights.stored_base), bool(weights.base_name)
+        by_base_evidence[evidence] = weights
         mean.add(weights, factor)
         newest = _newer(newest, weights)
         if weights.files:
@@ -149,7 +141,7 @@ def _add_sources(
 
 
 def _open(source: Source) -> Opened:
-    """Never the caller's own object, which would hold on to the index."""
+    """Open it anew, since the caller's own `Checkpoint` would keep its index in memory after it has been added."""
     target = target_of(source)
     if isinstance(target, InForeign):
         return InForeign(target.found, target.source)

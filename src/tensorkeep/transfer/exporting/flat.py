@@ -22,7 +22,7 @@ _USUAL_PATHS = ((), ("model",), ("state_dict",))
 
 def find_weights(opened: Opened) -> tuple[Path, Node]:
     """The part to export when the user names none: a state dict in a usual place, or else the only state dict."""
-    found = [(path, node) for path, node in walk(opened.tree) if len(path) < 3 and is_state_dict(node)]
+    found = [(path, node) for path, node in walk(opened.tree, depth=2) if is_state_dict(node)]
     for path, node in found:
         if path in _USUAL_PATHS:
             return path, node

@@ -1,7 +1,6 @@
 """Write a flat dict of tensors as safetensors, in one file or in shards. Only a few windows are in memory at a time."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 
 import msgspec
@@ -9,15 +8,13 @@ import msgspec
 from tensorkeep.blocks.contents import Contents, Progress, StoredBytes
 from tensorkeep.blocks.payload import windows
 from tensorkeep.format.datafile import alignment, exported_entry, frame_header
+from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.tree import Array, children
 from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Chunk, Storage
 from tensorkeep.storage.locations import open_parent, open_storage
 from tensorkeep.transfer.exporting.read_ahead import read_ahead
 from tensorkeep.values.config import read_json_object
-
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 
 _Tensors = dict[str, Array]
 
@@ -56,21 +53,30 @@ def write_shards(contents: Contents, out: str, shard_size: int, progress: Progre
                 storage.delete(file)
         raise
     weight_map = {name: file for file, shard in files.items() for name in shard}
-    metadata = {"total_size": sum(array.nbytes for array in tensors.values())}
-    index = msgspec.json.format(msgspec.json.encode({"metadata": metadata, "weight_map": weight_map}))
-    put_file(storage, _INDEX, lambda: [index], len(index))
+    index = shard_index(tensors, weight_map)
+    put_file(storage, MODEL_INDEX, lambda: [index], len(index))
 
     # Readers prefer a single file to an index, so the one that this export replaces must go too.
-    for file in (_WEIGHTS, *stale):
+    for file in (MODEL_FILE, *stale):
         storage.delete(file)
 
 
+def shard_names(count: int, stem: str = "model") -> list[str]:
+    return [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+
+
+def shard_index(tensors: _Tensors, weight_map: dict[str, str]) -> bytes:
+    """The JSON file that says which shard holds each tensor."""
+    metadata = {"total_size": sum(array.nbytes for array in tensors.values())}
+    return msgspec.json.format(msgspec.json.encode({"metadata": metadata, "weight_map": weight_map}))
+
+
 def _destination(out: str, is_folder: bool) -> tuple[Storage, str]:
-    return (open_storage(out), _WEIGHTS) if is_folder else open_parent(out)
+    return (open_storage(out), MODEL_FILE) if is_folder else open_parent(out)
 
 
 def _stale_files(storage: Storage, file: str) -> list[str]:
-    return [_INDEX, *_indexed_files(storage, set(storage.names("")))] if file == _WEIGHTS else []
+    return [MODEL_INDEX, *_indexed_files(storage, set(storage.names("")))] if file == MODEL_FILE else []
 
 
 def _tensors_of(contents: Contents) -> _Tensors:
@@ -113,18 +119,17 @@ def _split_into_shards(tensors: _Tensors, shard_size: int) -> list[_Tensors]:
 
 def _unused_shard_names(count: int, present: set[str]) -> list[str]:
     """The usual `model-00001-of-00003.safetensors`; if one of those exists, `model1-...`, and so on."""
-    for attempt in itertools.count():
-        stem = f"model{attempt}" if attempt else "model"
-        files = [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
-        if present.isdisjoint(files):
-            break
+    files, attempt = shard_names(count), 0
+    while present.intersection(files):
+        attempt += 1
+        files = shard_names(count, f"model{attempt}")
     return files
 
 
 def _indexed_files(storage: Storage, present: set[str]) -> set[str]:
     """The shards of an earlier export, which this one replaces."""
-    if _INDEX not in present:
+    if MODEL_INDEX not in present:
         return set()
-    weight_map = read_json_object(storage.read(_INDEX), _INDEX).get("weight_map", {})
+    weight_map = read_json_object(storage.read(MODEL_INDEX), MODEL_INDEX).get("weight_map", {})
     indexed = present.intersection(map(str, weight_map.values()))
     return {file for file in indexed if file.endswith(".safetensors")}
