@@ -12,13 +12,13 @@ from tensorkeep.catalog.lost import record_damage
 from tensorkeep.catalog.select import marks_of
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
 from tensorkeep.cli.comparison import compare_runs
-from tensorkeep.cli.nearest import nearest_paths
+from tensorkeep.cli.nearest import with_nearest_paths
 from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, printable, say
 from tensorkeep.cli.sweeps import Sweep, find_runs, gather_runs
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, format_size
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
-from tensorkeep.sources.resolve import find_run, resolve_all, split_source
+from tensorkeep.sources.resolve import find_run, resolve_all
 from tensorkeep.storage.locations import open_storage
 
 _MAX_METRICS = 6
@@ -178,7 +178,7 @@ def _list_other_source(source: str) -> Listing:
     try:
         checkpoints, problems = resolve_all(source)
     except NotFoundError as error:
-        raise NotFoundError(f"{error}{nearest_paths(split_source(source)[0])}") from None
+        raise with_nearest_paths(error, source) from None
     unreadable = [Unreadable(None, str(error)) for _, error in problems]
     several = len(checkpoints) > 1
     latest = next((opened for opened in checkpoints if opened.is_named_latest), checkpoints[-1])

@@ -4,21 +4,25 @@ import difflib
 import os
 from collections.abc import Collection
 
-from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.sources.resolve import split_source
+from tensorkeep.sources.suggestions import did_you_mean
 from tensorkeep.storage.locations import open_storage, stat_of
 
 
 def nearest_names(name: str, names: Collection[str]) -> str:
     """The sentences that follow the refusal of an unknown name."""
-    return f"{_suggestion(difflib.get_close_matches(name, names))} Choose from: {choices(names)}."
+    return f"{did_you_mean(difflib.get_close_matches(name, names))} Choose from: {choices(names)}."
 
 
-def nearest_paths(location: str) -> str:
-    """The sentence that follows the refusal of a path. It is empty if the path exists, or if none is like it."""
+def with_nearest_paths(error: NotFoundError, source: str) -> NotFoundError:
+    """The same error, with a suggestion if the source's path does not exist and others are like it."""
+    location, _ = split_source(source)
     try:
-        return "" if stat_of(location) else _suggestion(_similar_paths(location))
+        similar = [] if stat_of(location) else _similar_paths(location)
     except (CheckpointError, OSError):  # This must not hide the error that it adds to.
-        return ""
+        similar = []
+    return NotFoundError(f"{error}{did_you_mean(similar)}")
 
 
 def _similar_paths(missing: str) -> list[str]:
@@ -32,7 +36,3 @@ def _similar_paths(missing: str) -> list[str]:
         matches = difflib.get_close_matches(name, open_storage(folder or ".").names(""))
         similar += [os.path.join(folder, match) for match in matches]
     return similar[:3]
-
-
-def _suggestion(matches: list[str]) -> str:
-    return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""

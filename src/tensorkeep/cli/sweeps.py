@@ -9,13 +9,13 @@ from typing import NamedTuple, TypeVar
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
-from tensorkeep.cli.nearest import nearest_paths
+from tensorkeep.cli.nearest import with_nearest_paths
 from tensorkeep.cli.output import printable, say
 from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
-from tensorkeep.sources.resolve import open_run, read_catalog, run_locations, split_source
+from tensorkeep.sources.resolve import open_run, read_catalog, run_locations
 from tensorkeep.storage.locations import open_storage, stat_of
 
 Result = TypeVar("Result")
@@ -161,4 +161,4 @@ def _refuse(location: str) -> None:
     try:
         open_run(location)
     except NotFoundError as error:
-        raise NotFoundError(f"{error}{nearest_paths(split_source(location)[0])}") from None
+        raise with_nearest_paths(error, location) from None

@@ -1,11 +1,10 @@
 """From a name such as `model/encoder.layer.3` to what it means in a stored value."""
 
-import difflib
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.errors import NotFoundError
 from tensorkeep.format.tree import (
     Entries,
     Node,
@@ -17,13 +16,9 @@ from tensorkeep.format.tree import (
     find,
     narrowed,
     unwrap,
-    walk,
     with_module_metadata,
 )
-
-_MAX_SUGGESTIONS = 3
-_MAX_COMPARED = 2000
-"""Comparing spellings is slow, so only so many names are tried."""
+from tensorkeep.sources.suggestions import nearest_parts
 
 
 class Part(NamedTuple):
@@ -46,7 +41,7 @@ def find_part(tree: Node, name: str) -> Part | None:
     if found:
         path, node = found
         return Part(path, node, _nested(path, node))
-    for path, state, prefix in _cuts(tree, name):
+    for path, state, prefix in _splits(tree, name):
         submodule = _submodule(state, prefix)
         if submodule is not None:
             alone = _nested(path, narrowed(state, [(prefix,)]))
@@ -55,15 +50,15 @@ def find_part(tree: Node, name: str) -> Part | None:
 
 
 def require_part(tree: Node, name: str, place: str, *, frozen_ok: bool = False) -> Part:
-    """`frozen_ok` is for a caller that has a use for fingerprints alone."""
+    """Raises if there is no such part, or if only its fingerprints are stored and `frozen_ok` is false."""
     part = find_part(tree, name)
     if part and (frozen_ok or not part.is_frozen):
         return part
-    if part or any(key in _frozen(state) for _, state, key in _cuts(tree, name)):
+    if part or any(key in _frozen(state) for _, state, key in _splits(tree, name)):
         raise NotFoundError(
             f"{place} has only fingerprints of {name!r}, which was frozen in a Trainable. Read it from the base model."
         )
-    raise NotFoundError(f"{place} has no part {name!r}.{_advice(tree, name)}")
+    raise NotFoundError(f"{place} has no part {name!r}.{nearest_parts(tree, name)}")
 
 
 def _nested(path: Path, node: Node) -> Node:
@@ -72,8 +67,8 @@ def _nested(path: Path, node: Node) -> Node:
     return node
 
 
-def _cuts(tree: Node, name: str) -> Iterator[tuple[Path, Node, str]]:
-    """Each way to read the name as a path that exists and a rest. Keys may hold slashes, so there can be several."""
+def _splits(tree: Node, name: str) -> Iterator[tuple[Path, Node, str]]:
+    """Each way to split the name into a path that exists, with its node, and the rest. Keys may hold slashes."""
     yield (), tree, name
     for slash in re.finditer("/", name):
         found = find(tree, name[: slash.start()])
@@ -101,49 +96,3 @@ def _submodule(state: Node, prefix: str) -> Node:
     assert isinstance(whole, Entries)
     node = Entries(whole.kind, list(own), list(own.values()), with_module_metadata(whole.extra, new_name))
     return State(state.kind, node, frozen=frozen or None) if isinstance(state, State) else node
-
-
-def _advice(tree: Node, missing: str) -> str:
-    """The names that were most likely meant, and those that go on from the longest beginning that exists."""
-    names, wanted = _all_names(tree), _words(missing)
-    depth = max((len(words) for words in names.values() if words == wanted[: len(words)]), default=0)
-    depth = min(depth, len(wanted) - 1)
-    below = {name: words for name, words in names.items() if words[:depth] == wanted[:depth]}
-
-    meant = [name for name, words in names.items() if _is_short_for(wanted, words)]
-    meant.sort(key=lambda name: len(names[name]))
-    if not meant:
-        rests = {".".join(words[depth:]): name for name, words in below.items() if len(words) == len(wanted)}
-        close = difflib.get_close_matches(".".join(wanted[depth:]), list(rests)[:_MAX_COMPARED], _MAX_SUGGESTIONS)
-        meant = [rests[rest] for rest in close]
-    question = f" Did you mean {' or '.join(map(repr, meant[:_MAX_SUGGESTIONS]))}?" if meant else ""
-    return f"{question} It has: {choices(_next_names(below, depth))}."
-
-
-def _next_names(names: dict[str, tuple[str, ...]], depth: int) -> list[str]:
-    """The shortest ones with more than `depth` words. Past a single value there are none, so it is given itself."""
-    longer = {name: words for name, words in names.items() if len(words) > depth}
-    known = set(longer.values())
-    shortest = [name for name, words in longer.items() if known.isdisjoint(words[:n] for n in range(len(words)))]
-    return shortest or list(names)
-
-
-def _all_names(tree: Node) -> dict[str, tuple[str, ...]]:
-    """Every name that `find_part` takes, with its words."""
-    names: dict[str, None] = {}
-    for path, _ in walk(tree):
-        if path:
-            for dot in re.finditer(r"(?<=.)\.", path[-1]):
-                names["/".join((*path[:-1], path[-1][: dot.start()]))] = None
-            names["/".join(path)] = None
-    return {name: _words(name) for name in names}
-
-
-def _words(name: str) -> tuple[str, ...]:
-    return tuple(re.split(r"[./]", name.strip("./")))
-
-
-def _is_short_for(wanted: tuple[str, ...], words: tuple[str, ...]) -> bool:
-    """Whether only separators differ or words are left out, such as the part's name or a wrapper's `module`."""
-    remaining = iter(words)
-    return wanted[-1] == words[-1] and all(word in remaining for word in wanted)
