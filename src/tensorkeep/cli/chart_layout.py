@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkeep.cli.curves import Curve
-from tensorkeep.cli.output import count, printable
+from tensorkeep.cli.output import count
+from tensorkeep.sources.text import printable
 
 Numbers = NDArray[np.float64]
 

@@ -15,7 +15,8 @@ import typer
 
 from tensorkeep.cli.chart_layout import Chart, Line, downsampled
 from tensorkeep.cli.curves import Best
-from tensorkeep.cli.output import abridged_path, count, printable
+from tensorkeep.cli.output import count
+from tensorkeep.sources.text import abridged_path, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,20 +6,11 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import (
-    SOURCE_HELP,
-    AsJson,
-    abridged,
-    count,
-    print_json,
-    print_table,
-    printable,
-    progress_bar,
-    say,
-)
+from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, print_table, progress_bar, say
 from tensorkeep.cli.show import PART_HELP
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.text import abridged, printable
 from tensorkeep.transfer.difference import Difference, compare
 
 _MAX_ROWS = 20

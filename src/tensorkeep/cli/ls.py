@@ -13,12 +13,13 @@ from tensorkeep.catalog.select import marks_of
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
 from tensorkeep.cli.comparison import compare_runs
 from tensorkeep.cli.nearest import with_nearest_paths
-from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, printable, say
+from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, say
 from tensorkeep.cli.sweeps import Sweep, find_runs, gather_runs
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, format_size
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
 from tensorkeep.sources.resolve import find_run, resolve_all
+from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
 
 _MAX_METRICS = 6

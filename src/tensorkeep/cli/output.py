@@ -12,17 +12,11 @@ from typing import Annotated, Any
 import typer
 
 from tensorkeep.blocks.contents import Progress
+from tensorkeep.sources.text import printable, table_lines
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 SOURCE_HELP = "A run, RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER, RUN@PIN, or a file."
 CHECKPOINT_HELP = "RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER or RUN@PIN."
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name cannot move the cursor or start a line."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def say(text: str = "", *, error: bool = False) -> None:
@@ -35,20 +29,11 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Col
 
     This does not use rich, which takes longer over a thousand rows than `ls` may take in all.
     """
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
-    title, *lines = [_table_line(row, widths, right) for row in cells]
+    title, *lines = table_lines([header, *rows], right)
     if title:
         typer.secho(title, bold=True)
     if lines:
         typer.echo("\n".join(lines))
-
-
-def _table_line(row: Sequence[str], widths: Sequence[int], right: Collection[int]) -> str:
-    padded = []
-    for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
-        padded.append(cell.rjust(width) if column in right else cell.ljust(width))
-    return "  ".join(padded).rstrip()
 
 
 def print_json(value: Any) -> None:
@@ -77,17 +62,6 @@ def report(summary: Any, sentence: str, as_json: bool) -> None:
         print_json(summary)
     else:
         say(printable(sentence))
-
-
-def abridged(text: str, max_length: int | None) -> str:
-    if max_length is None or len(text) <= max_length:
-        return text
-    return text[: max_length - 3] + "..."
-
-
-def abridged_path(text: str, max_length: int | None) -> str:
-    """Keep the end, which is where paths differ."""
-    return abridged(text[::-1], max_length)[::-1]
 
 
 def format_age(moment: float) -> str:

@@ -9,9 +9,10 @@ import typer
 
 from tensorkeep.cli.curves import Curve, read_curves
 from tensorkeep.cli.nearest import nearest_names
-from tensorkeep.cli.output import AsJson, print_json, printable, say
+from tensorkeep.cli.output import AsJson, print_json, say
 from tensorkeep.cli.sweeps import gather_runs, read_runs, report_problems
 from tensorkeep.errors import CheckpointError, NotFoundError
+from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import write_small_file
 
 _MAX_CHARTS = 12

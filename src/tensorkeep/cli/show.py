@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, abridged, count, print_json, print_table, printable, say
+from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, print_table, say
 from tensorkeep.errors import format_size
 from tensorkeep.format.tree import (
     Array,
@@ -27,6 +27,7 @@ from tensorkeep.format.tree import (
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import Part, require_part
 from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.text import abridged, printable
 from tensorkeep.transfer.statistics import Statistics, statistics_of
 from tensorkeep.values.compare import as_json_value, inline, is_scalar, small_values
 

@@ -10,12 +10,13 @@ from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
 from tensorkeep.cli.nearest import with_nearest_paths
-from tensorkeep.cli.output import printable, say
+from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
 from tensorkeep.sources.resolve import open_run, read_catalog, run_locations
+from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage, stat_of
 
 Result = TypeVar("Result")

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, printable, progress_bar, say
+from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, progress_bar, say
 from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import resolve_all
 from tensorkeep.sources.stored import InRun
+from tensorkeep.sources.text import printable
 
 
 @dataclass(frozen=True)

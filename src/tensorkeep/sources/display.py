@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tensorkeep.sources.text import abridged, printable, table_lines
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
 
@@ -42,7 +43,7 @@ def read_in_time(read: Callable[[], list[Section]]) -> list[Section]:
 
 
 def impatient(storage: Storage) -> Storage:
-    """The same place. A read that nobody waits for any more must not go on retrying for minutes."""
+    """The same storage with a short timeout, so that an abandoned read does not go on retrying for minutes."""
     return open_storage(storage.location, PATIENCE) if storage.remote else storage
 
 
@@ -54,11 +55,9 @@ def as_text(title: str, sections: Sequence[Section]) -> str:
     lines = [title]
     for section in sections:
         if isinstance(section, str):
-            lines.append(_visible(section))
-            continue
-        rows = _cells(section)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            lines.append(printable(section))
+        else:
+            lines += table_lines(_cells(section))
     return "\n".join(lines)
 
 
@@ -81,15 +80,7 @@ def _cells(table: Table) -> list[list[str]]:
     if len(rows) > _MAX_ROWS:
         gap = [f"({len(rows) - _MAX_ROWS:,} more)", *[""] * (len(table.header) - 1)]
         rows[_MAX_ROWS // 2 : -_MAX_ROWS // 2] = [gap]
-    return [[_visible(_shortened(cell)) for cell in row] for row in (table.header, *rows)]
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _MAX_CELL else f"{text[:_MAX_CELL]}..."
-
-
-def _visible(text: str) -> str:
-    return text if text.isprintable() else repr(text)
+    return [[abridged(cell, _MAX_CELL) for cell in row] for row in (table.header, *rows)]
 
 
 def _html_row(tag: str, cells: Sequence[str]) -> str:
@@ -98,4 +89,4 @@ def _html_row(tag: str, cells: Sequence[str]) -> str:
 
 def _element(tag: str, text: str) -> str:
     """All text passes through here, since names, configs and messages come from users and their files."""
-    return f"<{tag}>{html.escape(_visible(text))}</{tag}>"
+    return f"<{tag}>{html.escape(printable(text))}</{tag}>"
