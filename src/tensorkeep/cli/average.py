@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import AsJson, count, progress_bar, report
+from tensorkeep.cli.output import DTYPE_HELP, AsJson, count, progress_bar, report
 from tensorkeep.errors import command_line
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.transfer.averaging.choosing import best_checkpoints, last_checkpoints
@@ -22,7 +22,7 @@ def average(
         str | None, typer.Option(metavar="A,B,...", help="A weight for each checkpoint: oldest first, or best first.")
     ] = None,
     part: Annotated[str | None, typer.Option(help="Average this part, or a path inside one, not the model.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Cast floating tensors, as to bfloat16.")] = None,
+    dtype: Annotated[str | None, typer.Option(help=DTYPE_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the mean of several checkpoints' weights.

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, print_table, progress_bar, say
-from tensorkeep.cli.show import PART_HELP
+from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, count, print_json, print_table, progress_bar, say
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.sources.text import abridged, printable

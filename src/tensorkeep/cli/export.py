@@ -4,15 +4,14 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, progress_bar, report
-from tensorkeep.cli.show import PART_HELP
+from tensorkeep.cli.output import DTYPE_HELP, PART_HELP, SOURCE_HELP, AsJson, progress_bar, report
 
 
 def export(
     source: Annotated[str, typer.Argument(help=SOURCE_HELP)],
     out: Annotated[str, typer.Argument(help="A .safetensors file, a .pt, .pth, .ckpt or .bin file, or a folder.")],
     part: Annotated[str | None, typer.Option(help=PART_HELP)] = None,
-    dtype: Annotated[str | None, typer.Option(help="Cast floating tensors, as to bfloat16.")] = None,
+    dtype: Annotated[str | None, typer.Option(help=DTYPE_HELP)] = None,
     rename: Annotated[
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Change a key prefix. May be repeated.")
     ] = None,

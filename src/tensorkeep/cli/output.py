@@ -16,6 +16,8 @@ from tensorkeep.sources.text import printable, table_lines
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 SOURCE_HELP = "A run, RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER, RUN@PIN, or a file."
+PART_HELP = "Only this part, a path inside one, or a submodule, such as model/encoder.layer.3."
+DTYPE_HELP = "Cast floating-point tensors to this dtype, such as bfloat16."
 CHECKPOINT_HELP = "RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER or RUN@PIN."
 
 

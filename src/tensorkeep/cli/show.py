@@ -8,18 +8,13 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, print_table, say
+from tensorkeep.cli.outline import MAX_TEXT, outline_rows
+from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, print_json, print_table, say
 from tensorkeep.errors import format_size
 from tensorkeep.format.tree import (
     Array,
-    Entries,
-    Items,
     Node,
-    Path,
-    State,
     arrays,
-    children,
-    fields,
     is_optimizer,
     unwrap,
     walk,
@@ -29,12 +24,8 @@ from tensorkeep.sources.parts import Part, require_part
 from tensorkeep.sources.resolve import read_source
 from tensorkeep.sources.text import abridged, printable
 from tensorkeep.transfer.statistics import Statistics, statistics_of
-from tensorkeep.values.compare import as_json_value, inline, is_scalar, small_values
+from tensorkeep.values.compare import as_json_value, is_scalar, small_values
 
-PART_HELP = "Only this part, a path inside one, or a submodule, such as model/encoder.layer.3."
-
-_MAX_CHILDREN = 24
-_MAX_TEXT = 70
 _ABOUT = ("config", "provenance")
 
 
@@ -78,7 +69,7 @@ def show(
     if not part:
         _print_about(opened, everything)
     say()
-    print_table(["NAME", "SIZE", "CONTENT"], _content_rows(shown.path, shown.node, everything), right=[1])
+    print_table(["NAME", "SIZE", "CONTENT"], outline_rows(shown.path, shown.node, everything), right=[1])
     if statistics:
         say()
         print_table(["", ""], list(_statistics_rows(statistics)))
@@ -144,67 +135,10 @@ def _number(value: complex | None) -> str:
 
 
 def _print_about(opened: Opened, everything: bool) -> None:
-    max_text = None if everything else _MAX_TEXT
+    max_text = None if everything else MAX_TEXT
     for name in _ABOUT:
         node = opened.about_node(name)
         if node is not None:
             say()
             rows = [[".".join(at), abridged(text, max_text)] for at, text in small_values(node)]
             print_table([name.upper(), ""], rows)
-
-
-def _content_rows(path: Path, tree: Node, everything: bool) -> list[list[str]]:
-    if path:
-        return list(_node_rows(path[-1], tree, 0, everything))
-    rows = list(_child_rows(tree, 0, everything))
-    if not rows:  # The checkpoint is a single value, or an empty container.
-        rows = list(_node_rows("value", tree, 0, everything))
-    return rows
-
-
-def _node_rows(name: str, node: Node, depth: int, everything: bool) -> Iterator[list[str]]:
-    """Yield a row for the node, and then rows for what it contains."""
-    label = "  " * depth + name
-    inner = unwrap(node)
-    if isinstance(inner, Array):
-        tied = ", tied" if inner.tie else ""
-        yield [label, format_size(inner.nbytes), f"{inner.dtype} {inner.shape}{tied}"]
-        return
-    text = inline(inner)
-    if text is not None:
-        yield [label, "", abridged(text, None if everything else _MAX_TEXT)]
-        return
-    assert isinstance(inner, (Entries, Items))
-    tensors = arrays(inner)
-    sizes = {array.tie or array: array.nbytes for array in tensors}  # Tied tensors count once.
-    size = format_size(sum(sizes.values())) if tensors else ""
-    if inner.kind == "rows":
-        yield [label, size, f"{fields(inner).get('count')} items"]
-        return
-    kind = _kind_of(node, inner)
-    yield [label, size, f"{kind}, {count(len(tensors), 'tensor')}" if tensors else kind]
-    yield from _child_rows(inner, depth + 1, everything)
-
-
-def _kind_of(node: Node, inner: Entries | Items) -> str:
-    if isinstance(node, State):
-        return node.kind
-    if isinstance(inner.extra, str):
-        return inner.extra
-    return inner.kind
-
-
-def _child_rows(node: Node, depth: int, everything: bool) -> Iterator[list[str]]:
-    named = list(children(node))
-    shown = named if everything else named[: _max_children([child for _, child in named], depth)]
-    for name, child in shown:
-        yield from _node_rows(name, child, depth, everything)
-    if len(shown) < len(named):
-        yield ["  " * depth + "...", "", f"{len(named) - len(shown):,} more; --all shows them"]
-
-
-def _max_children(nodes: list[Node], depth: int) -> int:
-    """Many dicts deep in the tree tend to be alike, as an optimizer's state for each parameter is. A few will do."""
-    if depth > 1 and len(nodes) > 6 and any(isinstance(unwrap(node), Entries) for node in nodes):
-        return 3
-    return _MAX_CHILDREN
