@@ -11,17 +11,26 @@ from tensorkeep.transfer.averaging.choosing import best_checkpoints, last_checkp
 
 
 def average(
-    sources: Annotated[list[str], typer.Argument(help="Checkpoints or files; with --last or --best, runs.")],
+    sources: Annotated[
+        list[str], typer.Argument(help="The checkpoints to average. With --last or --best, the runs to take them from.")
+    ],
     out: Annotated[str, typer.Option("--out", "-o", help="A .safetensors file, a torch.save file, or a folder.")],
     last: Annotated[int | None, typer.Option(metavar="K", min=1, help="Take the last K of each run.")] = None,
     best: Annotated[int | None, typer.Option(metavar="K", min=1, help="Take the best K of each run.")] = None,
     by: Annotated[
-        str | None, typer.Option(metavar="METRIC:min|max", help="What --best ranks by, if not by the run's own best.")
+        str | None,
+        typer.Option(metavar="METRIC:min|max", help="What --best ranks by. The default is the run's best= setting."),
     ] = None,
     coefficients: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="A weight for each checkpoint: oldest first, or best first.")
+        str | None,
+        typer.Option(
+            metavar="A,B,...",
+            help="A weight for each checkpoint, in the order named. --last takes the oldest first, --best the best.",
+        ),
     ] = None,
-    part: Annotated[str | None, typer.Option(help="Average this part, or a path inside one, not the model.")] = None,
+    part: Annotated[
+        str | None, typer.Option(help="The part to average, or a path inside one. The default is the model.")
+    ] = None,
     dtype: Annotated[str | None, typer.Option(help=DTYPE_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:

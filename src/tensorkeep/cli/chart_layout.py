@@ -16,7 +16,8 @@ Numbers = NDArray[np.float64]
 _SMOOTHED_POINTS = 400
 _WINDOWS_PER_CURVE = 20
 _EARLY_SHARE = 0.2
-_FLATTENING = 10
+"""The share of a curve's values that count as early. Only those may be cut off."""
+_SPIKE = 10
 """An early value is a spike if it lies this many times the range of the later values beyond them."""
 _HEADROOM = 3
 """How far the axis may then reach beyond the later values, in the same unit."""
@@ -38,7 +39,7 @@ class Line(NamedTuple):
 class Chart(NamedTuple):
     title: str
     notes: list[str]
-    """What the lines do not show."""
+    """Remarks for the title, on the values that are not drawn."""
     lines: list[Line]
     log: bool
     bottom: float | None
@@ -64,7 +65,7 @@ def lay_out(curves: Sequence[Curve], *, log: bool, smooth: bool) -> Chart:
         drawn = [_where(points, points.values > 0) for points in drawn]
 
     drawn_curves = [(curve, points) for curve, points in zip(curves, drawn, strict=True) if len(points.steps)]
-    bottom, top = _cuts([points.values for _, points in drawn_curves], log)
+    bottom, top = _axis_limits([points.values for _, points in drawn_curves], log)
     steps, values = np.concatenate(drawn, axis=1)
     if top is not None:
         notes.append(f"off the chart: {values.max():.3g} at step {steps[values.argmax()]:.0f}")
@@ -117,7 +118,7 @@ def _moving_average(numbers: Numbers) -> Numbers:
     return np.convolve(sums, window, "same") / np.convolve(sizes, window, "same")
 
 
-def _cuts(curves: Sequence[Numbers], log: bool) -> tuple[float | None, float | None]:
+def _axis_limits(curves: Sequence[Numbers], log: bool) -> tuple[float | None, float | None]:
     """The bottom and the top of the axis, where early values would flatten the rest. A late spike stays."""
     if not any(len(values) >= 4 for values in curves):
         return None, None
@@ -126,12 +127,12 @@ def _cuts(curves: Sequence[Numbers], log: bool) -> tuple[float | None, float | N
     low, high = float(later.min()), float(later.max())
     span = high - low
     bottom = top = None
-    if span and everything.max() > high + _FLATTENING * span:
+    if span and everything.max() > high + _SPIKE * span:
         fitting = everything[everything <= high + _HEADROOM * span]
         # A logarithmic axis is chosen to see a steep descent, so only a brief spike is cut from it.
         if not log or len(everything) - len(fitting) <= max(1, len(everything) // 100):
             top = float(fitting.max()) + span / 4
     # A rise from zero, as in a warm-up, is no spike.
-    if span and everything.min() < min(0, low - _FLATTENING * span):
+    if span and everything.min() < min(0, low - _SPIKE * span):
         bottom = float(everything[everything >= low - _HEADROOM * span].min()) - span / 4
     return bottom, top

@@ -34,9 +34,13 @@ def best_metrics(bests: Iterable[str | None]) -> list[str]:
 
 
 def parse_sort(sort: str, bests: Iterable[str | None], names: Collection[str], refusal: str) -> tuple[str, int]:
-    """Return the name to sort by, and 1 for lowest first or -1 for highest first."""
+    """Return the name to sort by, and 1 for lowest first or -1 for highest first.
+
+    `bests` are the runs' values of `best=`, which give a metric its direction. `refusal` begins the error's message.
+    """
     if sort in names:
-        return sort, dict(parse_best(best) for best in bests if best).get(sort, 1)
+        signs = dict(parse_best(best) for best in bests if best)
+        return sort, signs.get(sort, 1)
     name, _, direction = sort.rpartition(":")
     if name in names:
         return parse_best(sort)

@@ -121,7 +121,7 @@ def _sorted(rows: list[RunRow], sort: str) -> tuple[list[RunRow], str]:
 
 
 def _sortable_values(row: RunRow) -> dict[str, object]:
-    """Of two with one name, a metric wins over a setting."""
+    """If a metric and a setting have the same name, the metric wins."""
     own = {"step": row.step, "age": None if row.time is None else -row.time, "size": row.on_disk}
     return {**own, **row.settings, **row.metrics}
 
@@ -155,10 +155,10 @@ def _print(comparison: Comparison, settings: list[str], sorted_column: str | Non
     header, cells = zip(*columns, strict=True)
     print_table(header, list(zip(*cells, strict=True)), right=range(1, len(header)))
 
-    saved = f"; hard links between them save {format_size(comparison.saved_by_sharing)}"
-    say(
-        f"{count(len(rows), 'run')} in {format_size(comparison.on_disk)}{saved if comparison.saved_by_sharing else ''}."
-    )
+    totals = f"{count(len(rows), 'run')} in {format_size(comparison.on_disk)}"
+    if comparison.saved_by_sharing:
+        totals += f"; hard links between them save {format_size(comparison.saved_by_sharing)}"
+    say(f"{totals}.")
     if len(settings) > len(shown_settings):
         say(f"--all and --json have {count(len(settings) - len(shown_settings), 'more setting')} in which they differ.")
 

@@ -18,8 +18,8 @@ _MAX_TEXT = 50
 
 def diff(
     a: Annotated[str, typer.Argument(help=SOURCE_HELP)],
-    b: Annotated[str, typer.Argument(help="Another.")],
-    everything: Annotated[bool, typer.Option("--all", help="Abridge nothing.")] = False,
+    b: Annotated[str, typer.Argument(help="The checkpoint to compare it with.")],
+    everything: Annotated[bool, typer.Option("--all", help="Show every change, and long values in full.")] = False,
     as_json: AsJson = False,
     part: Annotated[str | None, typer.Option(help=PART_HELP)] = None,
 ) -> None:

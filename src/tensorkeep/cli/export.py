@@ -16,10 +16,11 @@ def export(
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Change a key prefix. May be repeated.")
     ] = None,
     trim: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB=ROWS", help="Keep the first rows. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="GLOB=ROWS", help="Keep only the first ROWS of matching tensors. May be repeated."),
     ] = None,
     max_shard_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Write shards and an index into a folder.")
+        str | None, typer.Option(metavar="SIZE", help="Write shards of at most SIZE, such as 5GB, into the folder OUT.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -15,7 +15,10 @@ def import_(
     source: Annotated[str, typer.Argument(help="Another tool's checkpoint file, or its folder.")],
     run: Annotated[str, typer.Argument(help="The run to write.")],
     step: Annotated[
-        str | None, typer.Option(metavar="N|auto", help="The step of a single checkpoint. auto takes the one it holds.")
+        str | None,
+        typer.Option(
+            metavar="N|auto", help="The step to give a single checkpoint. auto reads it from a key such as global_step."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

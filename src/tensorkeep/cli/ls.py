@@ -21,17 +21,18 @@ def ls(
         str | None,
         typer.Option(
             metavar="METRIC",
-            help="Lowest first, or as best= has it. Add :max for highest. For runs, also a setting, step, age or size.",
+            help="Sort by a metric: best first if it is the run's best= metric, else lowest first. Add :min or :max to "
+            "choose. Several runs also sort by a setting, step, age or size.",
         ),
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Add the scores of removed checkpoints. For runs, abridge nothing.")
+        bool, typer.Option("--all", help="Also list removed checkpoints. For several runs, show every column in full.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List a run's checkpoints, oldest first, or compare runs.
 
-    SIZE is what a checkpoint loads to, and ALONE the bytes on disk that no other checkpoint needs.
+    SIZE is that of a checkpoint's tensors when loaded, and ALONE the bytes on disk that no other checkpoint needs.
     Several runs get a row each, with the best score, the settings that differ, and the size on disk.
 
     \b

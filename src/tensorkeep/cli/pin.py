@@ -10,10 +10,10 @@ from tensorkeep.sources.checkpoint import Checkpoint
 
 def pin(
     source: Annotated[str, typer.Argument(help=CHECKPOINT_HELP)],
-    name: Annotated[str, typer.Argument(help="The checkpoint is then also RUN@NAME.")],
+    name: Annotated[str, typer.Argument(help="The pin's name. RUN@NAME then means this checkpoint.")],
     as_json: AsJson = False,
 ) -> None:
-    """Keep a checkpoint whole, whatever the retention policy says.
+    """Keep a checkpoint with all its parts, whatever the retention policy says.
 
     \b
     tensorkeep pin runs/gpt2@best paper-v1

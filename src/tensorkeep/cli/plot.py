@@ -20,7 +20,9 @@ _MAX_CHARTS = 12
 
 def plot(
     runs: Annotated[list[str], typer.Argument(help="One run, several to compare, or a folder of runs.")],
-    metric: Annotated[list[str] | None, typer.Option("--metric", "-m", help="Only this one. May be repeated.")] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option("--metric", "-m", help="Draw only this metric. May be repeated.")
+    ] = None,
     output: Annotated[str | None, typer.Option("--output", "-o", help="Write a .png, .svg or .csv file.")] = None,
     log: Annotated[bool, typer.Option("--log", help="Put the values on a logarithmic axis.")] = False,
     smooth: Annotated[bool, typer.Option("--smooth", help="Draw a moving average.")] = False,

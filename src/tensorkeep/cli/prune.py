@@ -24,15 +24,18 @@ class Row:
 
 def prune(
     run: Annotated[str, typer.Argument(help="A run's folder.")],
-    keep_last: Annotated[int | None, typer.Option(metavar="N", help="The newest N.")] = None,
-    keep_best: Annotated[int | None, typer.Option(metavar="N", help="The best N, by the run's metric.")] = None,
-    keep_every: Annotated[int | None, typer.Option(metavar="N", help="Every step that is a multiple of N.")] = None,
+    keep_last: Annotated[int | None, typer.Option(metavar="N", help="Keep the newest N.")] = None,
+    keep_best: Annotated[int | None, typer.Option(metavar="N", help="Keep the best N, by the run's metric.")] = None,
+    keep_every: Annotated[
+        int | None, typer.Option(metavar="N", help="Keep every step that is a multiple of N.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Apply the run's stored retention policy, or these changes to it, once.
+    """Remove the checkpoints that the run's retention policy does not keep.
 
-    It is safe beside training. Without a keep-last, stored or given, nothing is removed.
+    The options override the stored policy, for this call only. Nothing is removed unless the run has a keep_last, or
+    --keep-last is given. It is safe while the run trains.
 
     \b
     tensorkeep prune runs/gpt2 --keep-last 2 --dry-run

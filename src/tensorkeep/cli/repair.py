@@ -20,7 +20,7 @@ def repair(
 ) -> None:
     """Mend damaged or missing files, from the run itself and from others.
 
-    It changes no step, order, pin or score, and is safe beside training. Exits with 1 if some damage stays.
+    It changes no step, order, pin or score, and is safe while the run trains. Exits with 1 if some damage remains.
 
     \b
     tensorkeep repair runs/gpt2

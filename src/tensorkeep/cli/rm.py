@@ -20,7 +20,10 @@ def rm(
     sources: Annotated[list[str], typer.Argument(help=CHECKPOINT_HELP)],
     as_json: AsJson = False,
     lost: Annotated[
-        bool, typer.Option("--lost", help="Name runs instead, and give up all checkpoints whose records are lost.")
+        bool,
+        typer.Option(
+            "--lost", help="Take runs as the arguments, and give up their checkpoints whose records are lost."
+        ),
     ] = False,
 ) -> None:
     """Remove checkpoints, for good. A pinned one must be unpinned first.

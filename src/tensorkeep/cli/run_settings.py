@@ -10,7 +10,7 @@ Settings = dict[str, object]
 """By dotted name, such as `optimizer.lr`."""
 
 _AS_WRITTEN = ("Path", "str", "Decimal", "date", "time", "dtype", "device", "version")
-"""How the kinds of `Text` end whose text is fit to be shown."""
+"""A `Text` node whose kind ends in one of these is shown as it is stored."""
 
 
 def flat_settings(node: Node, prefix: str = "") -> Settings:
@@ -24,7 +24,7 @@ def flat_settings(node: Node, prefix: str = "") -> Settings:
 
 
 def differing_names(configs: Sequence[Settings]) -> list[str]:
-    """The settings that some of the configs lack, or have another value for. A run without a config has no say."""
+    """The settings that some of the configs lack, or have another value for. Empty configs are not compared."""
     configs = [config for config in configs if config]
     names = dict.fromkeys(name for config in configs for name in config)
     # By their text, so that NaN equals NaN, and 1 differs from True.

@@ -43,7 +43,7 @@ class Summary:
 def show(
     source: Annotated[str, typer.Argument(help=SOURCE_HELP)],
     part: Annotated[str | None, typer.Option(help=PART_HELP)] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Abridge nothing.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Show every entry, and long values in full.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show what a checkpoint holds. No weights are read, unless --part names one tensor.

@@ -1,4 +1,4 @@
-"""Find the runs in some folders, and read each so that one failure does not stop the rest."""
+"""Find the runs of a hyperparameter sweep, and read each so that one failure does not stop the rest."""
 
 import os
 import re
@@ -17,6 +17,7 @@ from tensorkeep.format.pointer import RUN_NAME
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
 from tensorkeep.sources.resolve import open_run, read_catalog, run_locations
 from tensorkeep.sources.text import printable
+from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage, stat_of
 
 Result = TypeVar("Result")
@@ -57,8 +58,9 @@ def find_runs(location: str) -> Sweep:
         problems += [visit.problem for visit in visits if visit.problem]
         level = [subfolder for visit in visits for subfolder in visit.subfolders]
     # A link such as `latest` gives way to the name of the run that it leads to.
-    distinct = _distinct(sorted(folders, key=lambda folder: os.path.islink(_shown_name(folder, folders))))
-    return Sweep({_shown_name(folder, folders): folder for folder in sorted(distinct, key=natural_order)}, problems)
+    links_last = sorted(folders, key=lambda folder: os.path.islink(_shown_name(folder, folders)))
+    distinct = _distinct(links_last)
+    return Sweep({_shown_name(folder, folders): folder for folder in sorted(distinct, key=_natural_order)}, problems)
 
 
 def gather_runs(locations: Sequence[str]) -> Sweep:
@@ -71,13 +73,13 @@ def gather_runs(locations: Sequence[str]) -> Sweep:
         if named:  # A run that is named stands for itself, without those inside it.
             found = Sweep({location: named[0]})
         if not found.runs and not stat_of(location):
-            _refuse(location)
+            _require_run(location)
         if not found.runs and not found.problems:
             without_runs.append(location)
         names |= {folder: name for name, folder in found.runs.items()}
         problems += found.problems
     if not names and not problems:
-        _refuse(locations[0])
+        _require_run(locations[0])
     for location in without_runs:
         say(printable(f"{location} holds no run, and is left out."), error=True)
     return Sweep({names[folder]: folder for folder in _distinct(list(names))}, problems)
@@ -107,7 +109,7 @@ def report_problems(problems: Sequence[Problem]) -> None:
         say(printable(f"{problem.run}: {problem.cause}"), error=True)
 
 
-def natural_order(name: str) -> list[str | int]:
+def _natural_order(name: str) -> list[str | int]:
     """A key by which `trial-2` comes before `trial-10`."""
     pieces = re.split("([0-9]{1,18})", name)
     return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)]
@@ -122,14 +124,23 @@ def _visit(folder: str) -> _Visit:
         else:
             with os.scandir(storage.identity) as entries:
                 names = [entry.name for entry in entries if _is_worth_entering(entry)]
-        own = [name for name in FOLDERS if name in names] if RECORDS in names or NOTES in names else []
-        is_run = any(any(map(_NAMES_IN_A_RUN[name].fullmatch, storage.names(name))) for name in own)
+        is_run = _is_run(storage, names)
     except FileNotFoundError:  # It has been deleted meanwhile.
         return _Visit(False, [])
     except OSError as error:
         return _Visit(False, [], Problem(folder, f"Could not look inside: {error}"))
     inside = [name for name in names if not name.startswith(".") and not (is_run and name in FOLDERS)]
     return _Visit(is_run, [os.path.join(folder, name) for name in inside])
+
+
+def _is_run(storage: Storage, names: list[str]) -> bool:
+    """Others have folders called `checkpoints` and `data` too, so a file inside must be named as ours are."""
+    if RECORDS not in names and NOTES not in names:
+        return False
+    for folder in FOLDERS:
+        if folder in names and any(map(_NAMES_IN_A_RUN[folder].fullmatch, storage.names(folder))):
+            return True
+    return False
 
 
 def _is_worth_entering(entry: os.DirEntry[str]) -> bool:
@@ -157,8 +168,8 @@ def _threads(locations: Sequence[str]) -> int:
     return IO_THREADS if any("://" in location for location in locations) else 1
 
 
-def _refuse(location: str) -> None:
-    """Raise the error that says why this is no run."""
+def _require_run(location: str) -> None:
+    """Unless this is a run, raise the error that says why not."""
     try:
         open_run(location)
     except NotFoundError as error:

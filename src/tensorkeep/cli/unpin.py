@@ -13,7 +13,9 @@ from tensorkeep.sources.resolve import split_source
 
 def unpin(
     source: Annotated[str, typer.Argument(help=CHECKPOINT_HELP)],
-    name: Annotated[str | None, typer.Argument(help="Not needed if the source is RUN@PIN.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="The pin to take away. Not needed if the source is RUN@PIN.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Take a pin away. The next prune may then remove the checkpoint.

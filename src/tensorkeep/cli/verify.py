@@ -28,7 +28,7 @@ class Result:
     whole: list[str]
     damage: list[Finding]
     not_read: list[str]
-    """Why each file was not checked that may be healthy, such as one in an unknown format."""
+    """For each file that may be healthy but was not checked, the reason, such as an unknown format."""
 
 
 def verify(source: Annotated[str, typer.Argument(help=SOURCE_HELP)], as_json: AsJson = False) -> None:
