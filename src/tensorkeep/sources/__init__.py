@@ -1,1 +1,1 @@
-"""Source names, `Checkpoint` and `load`."""
+"""Source names, `Checkpoint`, `load` and `follow`."""

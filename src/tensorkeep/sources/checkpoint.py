@@ -39,12 +39,15 @@ class Checkpoint:
     """
 
     def __init__(self, source: Source) -> None:
-        target = source if isinstance(source, Opened) else target_of(source)
+        target = target_of(source)
         self._opened: Opened = target if isinstance(target, Opened) else resolve(target)
 
     @classmethod
     def _of(cls, opened: Opened) -> Checkpoint:
-        return cls(opened)  # type: ignore[arg-type]
+        """Wrap what is open already, and read nothing."""
+        checkpoint = cls.__new__(cls)
+        checkpoint._opened = opened
+        return checkpoint
 
     @property
     def source(self) -> str:
@@ -162,6 +165,7 @@ class Checkpoint:
 
 
 def target_of(source: Source) -> Location | Opened:
+    """What `read_source` takes: the name itself, or the very checkpoint that a `Checkpoint` has open."""
     if isinstance(source, Checkpoint):
         return source._opened.afresh()
     if not isinstance(source, (str, os.PathLike)):

@@ -11,6 +11,7 @@ GLOBAL_NAMES = (
 
 
 def warn_of_conflicts(root: Root, source: str, where: Path, wanted: Node) -> None:
+    """Warn of the weights in `wanted`, which lies at `where`, for which the ranks saved different values."""
     if not root.varies:
         return
     nodes = dict(walk(wanted, where))
@@ -29,9 +30,10 @@ def warn_of_conflicts(root: Root, source: str, where: Path, wanted: Node) -> Non
 
 
 def _may_be_weights(path: Path, nodes: dict[Path, Node]) -> bool:
-    """Whole modules are. So may be the tensors of a wrapper, whose state dict does not tell what they are."""
+    """True of a module, and of a floating tensor of some other object, whose state dict does not say what it is."""
     node = nodes[path]
     if not isinstance(node, Array):
         return any(isinstance(inner, State) and inner.kind == "module" for _, inner in walk(node))
-    owners = [owner.kind for length in range(len(path)) if isinstance(owner := nodes.get(path[:length]), State)]
+    ancestors = [nodes.get(path[:length]) for length in range(len(path))]
+    owners = [ancestor.kind for ancestor in ancestors if isinstance(ancestor, State)]
     return owners[-1:] == ["object"] and "float" in node.dtype and bool(node.shape)

@@ -22,8 +22,9 @@ from tensorkeep.values.durations import Duration, seconds_of
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _SEARCH_AFTER = 0.5
-"""The seconds without a checkpoint after which a poll also looks for a reason."""
+"""After so many seconds without a checkpoint, a poll also checks whether records were lost or the run deleted."""
 _LEAST_PATIENCE, _MOST_PATIENCE = 5.0, 90.0
+"""The bounds, in seconds, on how long one poll waits for a store."""
 
 
 def follow(
@@ -56,9 +57,9 @@ class _Selection:
     def __init__(self, after: int | Checkpoint | None) -> None:
         self._after_step: int | None = None
         self._newest: Record | None = None
-        """The newest that the caller has had."""
+        """The newest checkpoint that was yielded, or that `after` named."""
         self._start: Record | None = None
-        """The newest that it had when the run was last read from its start."""
+        """What `_newest` was when the run was last read from its start."""
         if isinstance(after, Checkpoint):
             if not isinstance(after._opened, InRun):
                 raise ValueError(f"after={after!r} is not in a run. Pass a step, or a checkpoint of the run to follow.")
@@ -73,6 +74,7 @@ class _Selection:
             return found.entries
         trainings = {entry.record.training_id for entry in found.entries}
         if self._newest and trainings and self._newest.training_id not in trainings:
+            # The run was deleted and begun anew, so all of it is new.
             self._newest = self._after_step = None
         self._start = self._newest
         return [entry for entry in found.entries if _is_past(entry.record, self._start)]
@@ -92,6 +94,8 @@ class _Selection:
 
 
 class _Follower:
+    """Polls a run, and waits out the times when its storage does not answer."""
+
     def __init__(self, location: str, selection: _Selection, latest_only: bool, timeout: float) -> None:
         self._location, self._selection, self._latest_only, self._timeout = location, selection, latest_only, timeout
         # A poll must not outlast the timeout by much, but the checkpoints are read as patiently as any.
@@ -113,7 +117,7 @@ class _Follower:
         while True:
             waited = time.monotonic() - since
             is_last = waited >= self._timeout
-            entry = self._next_unless_away(waited)
+            entry = self._next_unless_unreachable(waited)
             if entry is None and is_last and self._outage:
                 raise self._outage
             if entry or is_last:
@@ -121,12 +125,12 @@ class _Follower:
             pause = min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             time.sleep(min(pause, self._timeout - waited))
 
-    def _next_unless_away(self, waited: float) -> Entry | None:
+    def _next_unless_unreachable(self, waited: float) -> Entry | None:
         try:
             with attempting(f"follow {self._location}"):
                 entry = self._next(waited)
         except CheckpointError as error:
-            if not _may_pass(error.__cause__):
+            if not _is_temporary(error.__cause__):
                 raise
             if self._outage is None:
                 warn(FallbackWarning(f"{error}. It is tried again."))
@@ -140,16 +144,24 @@ class _Follower:
         if self._latest_only or not self._queue:
             self._queue.extend(self._selection.unseen(self._look(waited)))
         while self._queue:
-            entry = self._as_it_is_now(self._queue[-1 if self._latest_only else 0])
-            if not self._latest_only:
-                self._queue.popleft()
-            elif entry:
-                self._queue.clear()
-            else:
-                self._queue.pop()
+            entry = self._take_newest() if self._latest_only else self._take_oldest()
             if entry and self._selection.wants(entry.record, latest_only=self._latest_only):
                 return entry
         return None
+
+    def _take_oldest(self) -> Entry | None:
+        entry = self._as_it_is_now(self._queue[0])  # If this raises, the entry stays in the queue.
+        self._queue.popleft()
+        return entry
+
+    def _take_newest(self) -> Entry | None:
+        """The older entries are dropped, unless the newest has been removed."""
+        entry = self._as_it_is_now(self._queue[-1])
+        if entry:
+            self._queue.clear()
+        else:
+            self._queue.pop()
+        return entry
 
     def _look(self, waited: float) -> Found:
         if not self._has_listed:
@@ -161,6 +173,7 @@ class _Follower:
         return self._arrivals.search(exhaustive=waited >= self._timeout)
 
     def _as_it_is_now(self, entry: Entry) -> Entry | None:
+        """None if it has been removed while it waited in the queue."""
         catalog = self._arrivals.catalog
         if is_removed(catalog.storage, entry.number) or is_wiped(catalog.storage, entry.record):
             return None
@@ -172,7 +185,7 @@ def _is_past(record: Record, other: Record | None) -> bool:
     return other is None or record.sequence > other.sequence
 
 
-def _may_pass(error: BaseException | None) -> bool:
+def _is_temporary(error: BaseException | None) -> bool:
     """A network file system says ESTALE of a folder that another machine has replaced."""
     return isinstance(error, UnreachableError) or getattr(error, "errno", None) == errno.ESTALE
 

@@ -11,6 +11,7 @@ from tensorkeep.sources.resolve import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
 
 Curves = dict[str, tuple[list[int], list[float]]]
+"""The steps and the values of each metric."""
 
 ROW = struct.Struct("<Iqd")
 _ROW_FIELDS = [("name", "<u4"), ("step", "<i8"), ("value", "<f8")]
@@ -25,6 +26,7 @@ class History:
         self.numbers = {name: number for number, name in enumerate(names)}
         self.chunks = list(chunks)
         self.tail = bytearray()
+        """The rows that have been added since the last save."""
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -56,7 +58,7 @@ class History:
         self.chunks = [chunk for chunk in kept if chunk]
 
     def curves(self) -> Curves:
-        """By step, with the later of two values for one step."""
+        """Each curve, sorted by step. If a step was logged twice, the later value wins."""
         import numpy as np
 
         rows = _rows([*self.chunks, self.tail])
@@ -64,11 +66,11 @@ class History:
         last = np.ones(len(rows), bool)
         last[:-1] = (np.diff(rows["step"]) != 0) | (np.diff(rows["name"]) != 0)
         rows = rows[last]
-        parts = np.split(rows, np.searchsorted(rows["name"], range(1, len(self.numbers))))
+        by_name = np.split(rows, np.searchsorted(rows["name"], range(1, len(self.numbers))))
         return {
-            name: (p["step"].tolist(), p["value"].tolist())
-            for name, p in zip(self.numbers, parts, strict=False)
-            if len(p)
+            name: (curve["step"].tolist(), curve["value"].tolist())
+            for name, curve in zip(self.numbers, by_name, strict=False)
+            if len(curve)
         }
 
 
@@ -79,7 +81,7 @@ def _rows(chunks: Iterable[bytes | bytearray]) -> Any:
 
 
 def stored_history(opened: InRun) -> History:
-    """Up to the checkpoint's step, with the metrics that it got after its save."""
+    """What was logged up to the checkpoint's step, and the metrics that were added to it after its save."""
     part = opened.decoder().load(opened.reserved(HISTORY_PART)) or {"names": (), "chunks": ()}
     history, step = History(part["names"], part["chunks"]), opened.entry.record.step
     history.drop_after(step)
@@ -89,7 +91,7 @@ def stored_history(opened: InRun) -> History:
 
 
 def run_curves(catalog: Catalog) -> Curves:
-    """The latest checkpoint's history, with the scores that an evaluator has added to those on the way to it."""
+    """The latest checkpoint's history, with the scores that were added later to it and to its ancestors."""
     while entries := catalog.entries():
         try:
             history = read_unless_gone(InRun(catalog.storage, entries[-1]), stored_history)

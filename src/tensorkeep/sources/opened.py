@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Opened(ABC):
+    """One checkpoint: in a run (`InRun`), in a file of ours (`InFile`), or in another tool's files (`InForeign`)."""
+
     source: str
     step: int | None = None
     time: float | None = None
@@ -38,14 +40,14 @@ class Opened(ABC):
         """Read everything. Returns the cause for each damaged tensor."""
 
     def unread(self) -> dict[str, str]:
-        """For each of its files that holds more than `contents` gives, by absolute path or URL, what that is."""
+        """What its files hold that `contents` leaves out: a description for each such file, by absolute path or URL."""
         return {}
 
     def warn_of_conflicts(self, path: Path, node: Node) -> None:  # noqa: B027
         """Call this before reading `node`. Only a run can have several ranks' values under one name."""
 
     def afresh(self) -> "Opened":
-        """The same checkpoint, without the memory of which bytes were found sound."""
+        """The same checkpoint, for a read that checks every block again instead of trusting an earlier check."""
         return self
 
     def is_gone(self) -> bool:

@@ -23,7 +23,7 @@ from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_parent, open_storage, stat_of
 
 Result = TypeVar("Result")
-Source = TypeVar("Source", bound=Opened)
+SomeOpened = TypeVar("SomeOpened", bound=Opened)
 
 _ATTEMPTS = 10
 _MODEL_FILES = (MODEL_FILE, MODEL_INDEX, "adapter_model.safetensors", "pytorch_model.bin")
@@ -45,7 +45,7 @@ def read_catalog(storage: Storage) -> Catalog:
 
 
 def split_source(source: Location) -> tuple[str, str | None]:
-    """The location, and what follows the `@`. A path that exists wins."""
+    """The location, and what follows the `@`. A path that exists is not split, even if it has an `@`."""
     text = os.fspath(source)
     location, mark, at = text.rpartition("@")
     if not (location and mark) or "/" in at:
@@ -60,7 +60,11 @@ def run_locations(location: str) -> list[str]:
 
 
 def find_run(location: str) -> Catalog | None:
-    return next(filter(None, map(_run_at, run_locations(location))), None)
+    for place in run_locations(location):
+        catalog = _run_at(place)
+        if catalog:
+            return catalog
+    return None
 
 
 def _run_at(location: str) -> Catalog | None:
@@ -86,8 +90,10 @@ def open_run(location: str) -> Catalog:
 
 
 def resolve(source: Location) -> Opened:
+    """Try the name as a run, as a pointer into a run, as a file of ours, and last as another tool's checkpoint."""
     with attempting(f"read {os.fspath(source)}"):
         location, at = split_source(source)
+        # An output folder with weights of its own means those, and not the run inside it, unless `@` follows.
         catalog = _run_at(location) if at is None and _has_weights(location) else find_run(location)
         if catalog:
             return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
@@ -98,7 +104,7 @@ def resolve(source: Location) -> Opened:
             is_alone = is_stray(pointer) or not stat_of(pointer.run)
             if not (is_alone and _has_weights(location)):  # A folder that is copied alone stands for its own weights.
                 require_own_run(location, pointer)
-                return _follow(location, pointer)
+                return _open_pointer(location, pointer)
         opened = _open_own_file(location)
         if opened:
             if at not in (None, "latest"):
@@ -111,7 +117,7 @@ def resolve(source: Location) -> Opened:
 
 
 def is_stray(pointer: Pointer) -> bool:
-    """Whether the run that it leads to has never held what it was written for."""
+    """Whether the pointer's run has never held its checkpoint, as when the pointer was copied without the run."""
     if pointer.id is None and pointer.training is None:
         return False
     catalog = _run_at(pointer.run)
@@ -137,7 +143,7 @@ def require_own_run(location: str, pointer: Pointer) -> None:
         )
 
 
-def _follow(location: str, pointer: Pointer) -> Opened:
+def _open_pointer(location: str, pointer: Pointer) -> Opened:
     if pointer.id is None:
         return resolve(f"{pointer.run}@{pointer.at}")
     catalog = open_run(pointer.run)
@@ -176,12 +182,13 @@ def _has_weights(location: str) -> bool:
 
 
 def _require_something(location: str) -> None:
-    """Refuse a mistyped name before torch is imported. An agent's file may survive only in its fallbacks."""
+    """Refuse a mistyped name before torch is imported."""
     if stat_of(location):
         return
     _, name = open_parent(location)
-    if not name:  # This is a whole bucket. With a suffix, it would be somebody else's.
+    if not name:  # This is a whole bucket. With a suffix added, it would name somebody else's.
         raise NotFoundError(f"{location} holds no checkpoint.")
+    # An agent's file that is missing may still be read from one of these beside it.
     if not any(stat_of(location + suffix) for suffix in (".backup", ".policy.jit")):
         raise NotFoundError(f"{location} does not exist.")
 
@@ -202,8 +209,8 @@ def _open_own_file(location: str) -> Opened | None:
                 raise
 
 
-def read_unless_gone(opened: Source, read: Callable[[Source], Result]) -> Result:
-    """A checkpoint that is removed while it is read looks damaged. That raises `GoneError` instead."""
+def read_unless_gone(opened: SomeOpened, read: Callable[[SomeOpened], Result]) -> Result:
+    """Call `read`. A checkpoint that is removed meanwhile looks damaged, so this raises `GoneError` for it instead."""
     try:
         return read(opened)
     except CheckpointError as error:
@@ -215,7 +222,7 @@ def read_unless_gone(opened: Source, read: Callable[[Source], Result]) -> Result
 
 
 def read_source(source: "Location | Opened", read: Callable[[Opened], Result]) -> Result:
-    """If the checkpoint goes while it is read, the name may mean another by now."""
+    """Call `read`, and again if the checkpoint is removed meanwhile and a name such as `@latest` now means another."""
     if isinstance(source, Opened):
         return read_unless_gone(source, read)
     opened = resolve(source)

@@ -46,6 +46,7 @@ class InRun(Opened):
         return self.entry.nbytes
 
     def reserved(self, part: str) -> Node:
+        """One of tensorkeep's own parts, which `tree` leaves out, or None."""
         return fields(self.contents.tree)[part] if part in self.entry.parts else None
 
     def about_node(self, name: str) -> Node:
@@ -102,6 +103,7 @@ class InFile(Opened):
 
 
 def first_bytes(storage: Storage, name: str) -> bytes:
+    """These tell whether a file is ours, and whether it has been replaced."""
     return bytes(read_range(storage, name, 0, min(PROBE_BYTES, storage.size(name))))
 
 

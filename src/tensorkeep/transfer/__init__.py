@@ -1,1 +1,1 @@
-"""From one place to another: copy, mirror, import, export and compare."""
+"""From one place to another: copy, mirror, repair, import, export, average and compare."""
