@@ -19,7 +19,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.transfer import mirroring
 from tensorkeep.transfer.files import FileCopier
-from tensorkeep.transfer.reconciling import newer_in, repeat
+from tensorkeep.transfer.reconciling import newer_in, repeat_notes
 from tensorkeep.writing.writer import Writer
 
 
@@ -52,7 +52,7 @@ class Copier:
         record = store(source, summary, parent, copied_parts, progress)
         if record.origin:  # Otherwise it is a rollback within one run, which is a new save without pins.
             copy = combine(record, {})
-            repeat(self.catalog, copy, entry, newer_in(entry, copy))
+            repeat_notes(self.catalog, copy, entry, newer_in(entry, copy))
         return record
 
     def _as_latest(self, source: InRun, summary: Record) -> tuple[Record, Record | None]:
@@ -150,7 +150,7 @@ def copy_into(
 
 
 def _suffices(earlier_copy: Entry, wanted: set[str], compress: bool) -> bool:
-    """A copy that the target has thinned since is not made again."""
+    """Whether an earlier copy makes a new one needless. One that the target has thinned since counts as complete."""
     if compress and not earlier_copy.record.uses(COMPRESSION):
         return False
     return earlier_copy.thinned or wanted <= set(earlier_copy.parts)

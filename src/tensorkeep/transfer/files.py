@@ -76,7 +76,7 @@ class FileCopier:
         return record
 
     def _borrowable(self, blocks: dict[DataFile, set[Block]], previous: Record | None) -> dict[DataFile, DataFile]:
-        """The target's names for the files that its record before has too, and in which no damage is found."""
+        """For each file that the target's previous checkpoint has too, undamaged, its home: the target's own file."""
         if previous is None:
             return {}
         there = {(file.hash, file.size): file for file in previous.files}

@@ -50,7 +50,7 @@ def choose_step(layout: Layout, choice: StepChoice) -> list[str]:
 
 
 def _set_step(found: Found, step: int) -> None:
-    # An import knows a checkpoint again by its step among other things, so an implied 0 stays implied.
+    # The step goes into the id by which a second import recognises the checkpoint, so None must not become 0.
     if step != (found.step or 0):
         found.step = step
 

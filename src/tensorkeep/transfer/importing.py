@@ -28,8 +28,9 @@ from tensorkeep.writing.writer import Writer
 
 @dataclasses.dataclass
 class ImportReport:
+    """What `--json` prints. The checkpoints are given by their steps."""
+
     imported: list[int] = dataclasses.field(default_factory=list)
-    """Steps."""
     already_there: list[int] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
     not_carried: list[str] = dataclasses.field(default_factory=list)
@@ -39,6 +40,7 @@ class ImportReport:
 def import_layout(
     layout: Layout, target: Storage, done: Callable[[int], None], choice: StepChoice = None
 ) -> ImportReport:
+    """Save each checkpoint that `target` lacks. `done` is called with 1 after each has been read."""
     report = ImportReport(not_carried=list(layout.ignored), notes=choose_step(layout, choice))
     problems = list(layout.problems)
     writer, history = Writer(target), History()
@@ -71,15 +73,19 @@ def import_layout(
             parent = writer.write(draft, _summary(found, content_id, catalog.policy(), parent), parent)
             there.add(content_id)
             report.imported.append(step)
-    ahead = sorted({step for values in layout.curves.values() for step in values if step > last_step})
-    if ahead:
-        report.not_carried.append(
-            f"the scores of step {', '.join(map(str, ahead[:10]))}, which no weights have reached"
-        )
-    array_scores = layout.array_scores.union(*(found.array_scores for found in layout.checkpoints))
-    report.not_carried += [f"the score {name!r} as a metric, since it is an array" for name in sorted(array_scores)]
+    report.not_carried += _scores_not_carried(layout, last_step)
     report.problems = list(map(str, problems))
     return report
+
+
+def _scores_not_carried(layout: Layout, last_step: int) -> list[str]:
+    lines = []
+    ahead = sorted({step for values in layout.curves.values() for step in values if step > last_step})
+    if ahead:
+        lines.append(f"the scores of step {', '.join(map(str, ahead[:10]))}, which no weights have reached")
+    array_scores = layout.array_scores.union(*(found.array_scores for found in layout.checkpoints))
+    lines += [f"the score {name!r} as a metric, since it is an array" for name in sorted(array_scores)]
+    return lines
 
 
 def _add_curves(history: History, layout: Layout, *, after: int, up_to: int) -> None:
@@ -128,6 +134,7 @@ def _draft(
 
 
 def _as_parts(value: Any) -> dict[str, Any]:
+    """A dict whose keys can name parts gives those parts. Anything else becomes the part `model`."""
     if is_state_dict(value) or not isinstance(value, dict) or not value or not all(map(is_part_name, value)):
         return {"model": value}
     return {part: item for part, item in value.items() if not (part == "config" and is_old_config(item))}

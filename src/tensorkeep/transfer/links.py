@@ -11,7 +11,10 @@ from tensorkeep.storage.locations import open_storage
 
 
 def link_read_only(source: Path, target: Path) -> bool:
-    """The file becomes read-only, since a change under one of its names would be a change under all."""
+    """Make `target` a hard link to `source`, and return whether that was possible.
+
+    The file becomes read-only, since a change under one of its names would be a change under all.
+    """
     temporary = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
     try:
         os.link(source, temporary)
@@ -29,7 +32,7 @@ def link_read_only(source: Path, target: Path) -> bool:
 
 
 def relink_folders(run: Storage, name: str, replaced: tuple[int, int] | None) -> list[str]:
-    """Give the folders the new file of this name, where they have the `replaced` inode. Returns those links."""
+    """Point the folders' links to the `replaced` inode at the run's new file `name`. Returns those links."""
     place = Path(run.identity)
     if run.remote or place.name != RUN_NAME:
         return []

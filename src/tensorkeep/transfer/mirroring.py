@@ -1,6 +1,7 @@
 """Compare a run with its mirror, and decide what each lacks.
 
-The two hold one training between them. A save is known in both by its first id and its sequence, whatever its numbers.
+The two hold one training between them. A save has another number in each, so it is matched by its identity: the id
+that it was first saved under, and its sequence. "Ours" and "here" mean the run, "theirs" and "there" the mirror.
 """
 
 import time
@@ -17,6 +18,7 @@ from tensorkeep.format.record import Record
 Identity = tuple[str, int]
 
 _UNSENT_SAVES = 10_000
+"""The most saves that another machine is assumed to have made without sending them."""
 
 
 def identity(record: Record) -> Identity:
@@ -36,7 +38,7 @@ def sequence_to_take_over(highest_known: int) -> int:
     return max(highest_known + _UNSENT_SAVES, time.time_ns() // 1000)
 
 
-def worth_mirroring(entries: Sequence[Entry]) -> list[Entry]:
+def _worth_mirroring(entries: Sequence[Entry]) -> list[Entry]:
     """The checkpoints that both the run and its mirror must hold, most urgent first."""
     if not entries:
         return []
@@ -67,11 +69,11 @@ class Comparison:
         return sorted([*only_there, *self.ours.values()], key=lambda entry: entry.record.sequence)
 
     def to_send(self) -> list[Entry]:
-        return [entry for entry in worth_mirroring(self.saves) if identity(entry.record) not in self.theirs]
+        return [entry for entry in _worth_mirroring(self.saves) if identity(entry.record) not in self.theirs]
 
     def to_fetch(self) -> list[Entry]:
         """Oldest first, so that each can borrow from the one before, and the next save from the last."""
-        lacking = [entry for entry in worth_mirroring(self.saves) if identity(entry.record) not in self.ours]
+        lacking = [entry for entry in _worth_mirroring(self.saves) if identity(entry.record) not in self.ours]
         return sorted(lacking, key=lambda entry: entry.order)
 
     def removed_here(self, copy: Entry) -> Entry | None:
@@ -116,7 +118,7 @@ class Comparison:
         )
 
     def require_leading(self) -> None:
-        """For a job that is training. Its saves would count as abandoned, so they would never be sent."""
+        """Raise if another job has taken over. This one's saves would then count as abandoned, and never be sent."""
         ours = self.run.latest()
         if ours and self.saves[-1].record.abandons(ours.record):
             raise ConflictError(
@@ -125,9 +127,9 @@ class Comparison:
             )
 
     def left_behind(self) -> list[tuple[Catalog, Entry]]:
-        """The latest and the best checkpoint of a side that trained further than the one that went on without it.
+        """If a job went on from a lower step than the other side had reached, that side's latest and best checkpoint.
 
-        That is no rollback, since the job that went on had never seen those saves.
+        They look abandoned, but the user chose no rollback: the job had never seen those saves.
         """
         if not (self.ours and self.theirs):
             return []
@@ -141,7 +143,10 @@ class Comparison:
         return [(loser, entry) for entry in entries if entry.record.save_id in kept and newest.abandons(entry.record)]
 
     def _has_gone_its_own_way(self) -> bool:
-        """A job with a mirror may be cut off before its last saves are sent. One without it chose to go on alone."""
+        """Whether the run was trained on without its mirror, while the mirror got other saves.
+
+        Saves that were made with the mirror do not count, since a job may be cut off before it has sent its last ones.
+        """
         ours, theirs = self.run.latest(), self.mirror.latest()
         if ours is None or theirs is None or ours.record.mirrored:
             return False
@@ -177,18 +182,19 @@ class Comparison:
 
 
 def is_repeated(copy: Entry, subject: Subject) -> bool:
-    """Whether the mirror's last word on this came from a run. What is done to the mirror by hand stays there."""
+    """Whether the mirror's newest note on this pin or metric came from a run. One made by hand is not passed on."""
     revision = copy.revision(subject)
     return any(note.repeated and note.revision == revision for note in copy.notes_on(subject).values())
 
 
 def was_deleted(entry: Entry | None, *, repeated: bool = False) -> bool:
-    """With `repeated`, it must have been in another run: what is done to the mirror by hand stays there."""
+    """Whether a user deleted it: in its own run, or with `repeated`, in another run that then told this mirror."""
     notes = entry.notes.values() if entry else ()
     return any(note and note.deleted and note.repeated == repeated for note in notes)
 
 
 def has_held(catalog: Catalog, record: Record) -> bool:
+    """Whether the run has this save, or had it and has removed it."""
     key = identity(record)
     return key in by_identity(catalog.entries()) or key in by_identity(catalog.removed_entries())
 

@@ -17,12 +17,12 @@ def reconcile_notes(pair: Comparison) -> Comparison:
     for key, copy in pair.theirs.items():
         entry = pair.ours.get(key) or pair.removed_here(copy)
         if entry:
-            has_written |= repeat(pair.mirror, copy, entry, newer_in(entry, copy))
+            has_written |= repeat_notes(pair.mirror, copy, entry, newer_in(entry, copy))
     for key, entry in pair.ours.items():
         known = pair.theirs.get(key) or pair.removed_there(entry)
         if known:
             subjects = [subject for subject in _subjects(known) if _is_news(known, entry, subject)]
-            has_written |= repeat(pair.run, entry, known, subjects)
+            has_written |= repeat_notes(pair.run, entry, known, subjects)
     if has_written:
         pair = pair.afresh()
     deleted = [
@@ -40,11 +40,12 @@ def repeat_removals(pair: Comparison) -> None:
     if not pair.ours:
         return
     for copy in pair.theirs.values():
-        removed = pair.removed_here(copy) if pair.is_given_up(copy) and not copy.pins else None
-        if was_deleted(removed):  # No other folder's retention may remove it, so they must be told.
+        if not pair.is_given_up(copy) or copy.pins:
+            continue
+        # Other folders with this mirror might keep what a user has deleted here, so a note tells them.
+        if was_deleted(pair.removed_here(copy)):
             annotate.write_note(pair.mirror.storage, copy.number, Note(deleted=True, repeated=True))
-        if removed:
-            annotate.remove(pair.mirror, copy.number)
+        annotate.remove(pair.mirror, copy.number)
 
 
 def has_pending_deletions(pair: Comparison) -> bool:
@@ -52,7 +53,7 @@ def has_pending_deletions(pair: Comparison) -> bool:
 
 
 def pin_left_behind(pair: Comparison) -> list[str]:
-    """Keep the work that one side has done in vain. Returns a notice for each checkpoint that it pins."""
+    """Pin the checkpoints that another job has gone on without, so that no prune takes them. Returns the notices."""
     notices = []
     for catalog, entry in pair.left_behind():
         pin = f"left-behind-{entry.record.step}"
@@ -66,7 +67,10 @@ def pin_left_behind(pair: Comparison) -> list[str]:
 
 
 def newer_in(entry: Entry, copy: Entry) -> list[Subject]:
-    """What a copy must be told. It needs the revision even if it has the value, or a later change would lose."""
+    """The pins and metrics on which `copy` is behind `entry`.
+
+    A copy with the same value but a lower revision is behind too, or a later change to it would lose against `entry`.
+    """
     newer = []
     for subject in _subjects(entry):
         lead = entry.revision(subject) - copy.revision(subject)
@@ -75,8 +79,8 @@ def newer_in(entry: Entry, copy: Entry) -> list[Subject]:
     return newer
 
 
-def repeat(catalog: Catalog, target: Entry, source: Entry, subjects: list[Subject]) -> bool:
-    """Say of `target` what holds for `source` on these subjects. Returns whether there were any."""
+def repeat_notes(catalog: Catalog, target: Entry, source: Entry, subjects: list[Subject]) -> bool:
+    """Write notes that give `target` these pins and metrics as `source` has them. Returns whether there were any."""
     notes = []
     metrics: dict[int, dict[str, float]] = defaultdict(dict)
     for subject in subjects:

@@ -46,7 +46,7 @@ class Mean:
 
 
 def _common_dtype(first: str, second: str) -> str:
-    """One that holds the values of both."""
+    """A dtype that holds the values of both."""
     if first == second:
         return first
     return next((dtype for dtype in ("complex128", "float64") if dtype in (first, second)), "float32")
@@ -91,6 +91,8 @@ class AveragedContents:
 
 
 class Averaged(Opened):
+    """The whole of the newest source, with its weights replaced by the averages."""
+
     def __init__(self, newest: Weights, mean: Mean, conversion: Conversion) -> None:
         self.source = newest.opened.source
         self._contents = AveragedContents(newest, newest.opened.tree, mean, conversion)
@@ -107,7 +109,7 @@ class Averaged(Opened):
 
 
 def _averages(newest: Weights, mean: Mean, conversion: Conversion) -> dict[Path, Array]:
-    """They have their final dtype already, so that the sum is rounded only once."""
+    """An array for each averaged tensor. It has its final dtype already, so that the sum is rounded only once."""
     first_free_tie = 1 + max((array.tie or 0 for array in newest.opened.contents.paths), default=0)
     ties = {path: number for number, path in enumerate(mean.first_tied, first_free_tie)}
     averages = {}

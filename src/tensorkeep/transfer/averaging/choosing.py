@@ -22,17 +22,13 @@ def last_checkpoints(location: str, count: int) -> list[Opened]:
 
 
 def best_checkpoints(location: str, count: int, by: str | None) -> list[Opened]:
-    """Best first. `by` is as `Run`'s `best`, and takes its place. The earlier wins a tie."""
+    """Best first. `by`, such as "val_loss:min", overrides the run's own `best`. The earlier wins a tie."""
     found, catalog = _checkpoints(location)
     if by is None and catalog:
         by = _stored_best(catalog, found[-1])
     scores = [dict(opened.metrics) for opened in found]
     if catalog and not (by and any(parse_best(by)[0] in row for row in scores)):
-        for name, (steps, values) in run_curves(catalog).items():
-            logged = dict(zip(steps, values, strict=True))
-            for opened, row in zip(found, scores, strict=True):
-                if opened.step in logged:
-                    row.setdefault(name, logged[opened.step])
+        _add_logged_values(catalog, found, scores)
     metrics = dict.fromkeys(name for row in scores for name in row)
     if by is None:
         raise ValueError(
@@ -62,6 +58,15 @@ def _checkpoints(location: str) -> tuple[list[Opened], Catalog | None]:
     select(catalog, "latest")  # This raises if the run is empty, or its newest record is damaged.
     by_step = {entry.record.step: entry for entry in current_line(catalog.entries())}
     return [InRun(catalog.storage, entry) for entry in by_step.values()], catalog
+
+
+def _add_logged_values(catalog: Catalog, found: list[Opened], scores: list[dict[str, float]]) -> None:
+    """Add to each checkpoint's scores what the curves have at its step."""
+    for name, (steps, values) in run_curves(catalog).items():
+        logged = dict(zip(steps, values, strict=True))
+        for opened, row in zip(found, scores, strict=True):
+            if opened.step in logged:
+                row.setdefault(name, logged[opened.step])
 
 
 def _stored_best(catalog: Catalog, latest: Opened) -> str | None:

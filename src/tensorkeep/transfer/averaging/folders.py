@@ -14,7 +14,7 @@ from tensorkeep.values.config import read_json_object
 ADAPTER_FILE = "adapter_model.safetensors"
 _ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_SUFFIXES = (".json", ".txt", ".model", ".tiktoken", ".spm", ".codes", ".jinja", ".md", ".py")
-"""Those of configs, tokenizers, model cards and a model's own code."""
+"""The suffixes of configs, tokenizers, model cards and a model's own code."""
 _NOT_THE_MODELS = (".index.json", "trainer_state.json", "zero_to_fp32.py")
 
 
@@ -49,6 +49,7 @@ def adapter_base(opened: Opened) -> str | None:
 
 
 def _stock_folder(opened: Opened) -> Folder | None:
+    """The source's folder, if it is one that `save_pretrained` wrote."""
     if not isinstance(opened, InForeign):
         return None
     stat = stat_of(opened.found.place)

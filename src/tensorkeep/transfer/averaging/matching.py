@@ -21,7 +21,7 @@ def check_tensors(first: Weights, second: Weights) -> None:
 
 
 def check_base(first: Weights, second: Weights) -> None:
-    """Contents decide where both sources tell them, since one base may go by several names."""
+    """Compare the frozen bases by fingerprints or hashes, and only without those by name: one base may have several."""
     lines = []
     if first.frozen and second.frozen:
         names = first.frozen | second.frozen

@@ -145,7 +145,7 @@ def _not_finite_error(source: str, path: Path) -> CheckpointError:
 
 
 def _memory_when_open(opened: Opened) -> int:
-    """An estimate."""
+    """Estimate the bytes that a source takes while it is open, most of them for its index."""
     contents = opened.contents
     blocks = loaded_size(contents.tree) // BLOCK_SIZE
     if isinstance(opened, InRun) and opened.entry.record.chain:

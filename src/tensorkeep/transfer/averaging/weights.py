@@ -23,6 +23,8 @@ from tensorkeep.transfer.exporting.flat import find_weights
 
 @dataclass(frozen=True)
 class Weights:
+    """The tensors to average in one source, and what identifies the frozen base that they were trained on."""
+
     opened: Opened
     path: Path
     """Where they lie in the source."""
@@ -46,7 +48,8 @@ def read_weights(opened: Opened, part: str | None, *, as_folder: bool) -> Weight
     tree: Node
     if files:
         # One file's tensors go by their keys alone, so that they match those of a source without a folder.
-        path, tree = ("model",), dict_node(files) if len(files) > 1 else next(iter(files.values()))
+        path = ("model",)
+        tree = dict_node(files) if len(files) > 1 else next(iter(files.values()))
         opened.warn_of_conflicts((), opened.tree)
     else:
         path, tree = opened.part(part) if part else _model_of(opened)
@@ -77,7 +80,7 @@ def _tensors(node: Node, path: Path = ()) -> dict[Path, Node]:
 
 
 def _frozen(opened: Opened, path: Path) -> dict[str, str]:
-    """Those of the modules that hold `path`, or that it holds."""
+    """The fingerprints of frozen weights, in the modules above and below `path`."""
     frozen: dict[str, str] = {}
     for at, node in walk(opened.tree, depth=3):
         if isinstance(node, State) and node.frozen and at[: len(path)] == path[: len(at)]:
@@ -93,6 +96,6 @@ def _stored_base(opened: Opened, adapter: dict[Path, Node]) -> dict[Path, list[b
 
 
 def _hashes(opened: Opened, tensors: dict[Path, Node]) -> dict[Path, list[bytes]]:
-    """Sharded tensors and those in other tools' files have none."""
+    """The block hashes of each tensor. Sharded tensors and those in other tools' files have none."""
     found = {path: opened.contents.hashes(node) for path, node in tensors.items() if isinstance(node, Array)}
     return {path: hashes for path, hashes in found.items() if hashes}

@@ -1,22 +1,20 @@
-"""Find sound bytes for a damaged file, in the run itself or in others."""
+"""Find undamaged blocks and indexes for a repair, in the run itself or in others."""
 
 import errno
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from tensorkeep.blocks.decode import decoded
-from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.datafile import WholeTensor, compressed_header, plain_header, widened
-from tensorkeep.format.index import RAW, Block, DataFile, table_order
+from tensorkeep.format.index import RAW, Block, DataFile
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import IndexFile, Record
-from tensorkeep.format.seal import hexdigest
 from tensorkeep.storage.interface import Chunk, Storage, read_range
 
 Donor = tuple[Storage, Block]
+"""A stored block that has the same hash as a damaged one."""
 
 
 def read_if_possible(storage: Storage, name: str, offset: int, length: int) -> bytearray | None:
@@ -85,6 +83,7 @@ def _stored_bytes(storage: Storage, block: Block) -> memoryview | None:
 
 
 def _encoded_to(length: int, data: memoryview, base: memoryview | None) -> bytes | None:
+    """Encode the data as its writer did. The width of its elements is not known, so the stored length decides."""
     # Imported late, since they bring in NumPy and zstd.
     from tensorkeep.format.delta import encode
     from tensorkeep.format.planes import compress
@@ -101,8 +100,9 @@ def find_index(catalogs: Sequence[Catalog], index: IndexFile) -> bytes | None:
     for catalog in catalogs:
         for entry in catalog.entries():
             other = entry.record.index
-            is_same = other is not None and (other.hash, other.size) == (index.hash, index.size)
-            if other and is_same and used_blocks(catalog.storage, entry.record) is not None:
+            if other is None or (other.hash, other.size) != (index.hash, index.size):
+                continue
+            if used_blocks(catalog.storage, entry.record) is not None:
                 return catalog.storage.read(f"{DATA}/{other.name}")
     return None
 
@@ -116,41 +116,3 @@ def copies_of(catalogs: Sequence[Catalog], file: DataFile) -> list[tuple[Storage
                 if other.hash == file.hash:
                     found[catalog.storage, other.name] = None
     return list(found)
-
-
-def find_header(run: Catalog, catalogs: Sequence[Catalog], file: DataFile) -> bytes | None:
-    for header in _possible_headers(run, catalogs, file):
-        if header is not None and hexdigest(header) == file.hash:
-            return bytes(header)
-    return None
-
-
-def _possible_headers(run: Catalog, catalogs: Sequence[Catalog], file: DataFile) -> Iterator[bytes | bytearray | None]:
-    for storage, name in [(run.storage, file.name), *copies_of(catalogs, file)]:
-        yield read_if_possible(storage, name, 0, file.header)
-    # Without a copy, the header is made as its writer made it. That works if a checkpoint still names all its tensors.
-    nbytes = file.size - file.header
-    yield compressed_header(file.name, nbytes)
-    for entry in run.entries():
-        if file in entry.record.files:
-            try:
-                tensors = _whole_tensors(open_record(entry.record, run_fetcher(run.storage)), file)
-            except DamagedError:
-                continue
-            for named, name_tiny in ((tensors, True), (tensors, False), ([], False)):
-                yield widened(plain_header(file.name, nbytes, named, name_tiny=name_tiny), file.header)
-
-
-def _whole_tensors(contents: BlockContents, file: DataFile) -> list[WholeTensor]:
-    """A block was written for the first tensor that had it."""
-    tensors: list[WholeTensor] = []
-    written: set[Block] = set()
-    for rank in range(len(contents.index.root.tables)):
-        view = contents.index.view(rank)
-        for array in table_order(view.paths):
-            blocks = view.own_blocks(array)
-            new = {block for block in blocks if block.file == file} - written
-            written |= new
-            if blocks and len(new) == len(blocks) and array.shard is None:
-                tensors.append((blocks[0].offset, view.paths[array], array))
-    return sorted(tensors, key=lambda tensor: tensor[0])

@@ -18,13 +18,13 @@ from tensorkeep.transfer.repair.donors import (
     Donor,
     copies_of,
     find_donors,
-    find_header,
     find_index,
     read_if_possible,
     sound_bytes,
     stored_form,
     used_blocks,
 )
+from tensorkeep.transfer.repair.headers import find_header
 
 _BLOCKS_AT_ONCE = 4 * IO_THREADS
 
@@ -83,8 +83,11 @@ def mend_files(
 
 def _in_use(run: Catalog) -> list[tuple[Record, list[str] | None]]:
     """The records and their parts. A save may be borrowing from any part of the highest, even if that is removed."""
-    others = [(entry.record, entry.parts) for entry in run.entries() if entry.number != run.highest]
-    return [*others, (run.head, None)] if run.head and run.head.index else [*others]
+    in_use: list[tuple[Record, list[str] | None]]
+    in_use = [(entry.record, entry.parts) for entry in run.entries() if entry.number != run.highest]
+    if run.head and run.head.index:
+        in_use.append((run.head, None))
+    return in_use
 
 
 def _mend_index(storage: Storage, record: Record, catalogs: Sequence[Catalog]) -> list[Mended]:
@@ -177,7 +180,7 @@ class _Rewrite:
         for offset in range(start, stop, BLOCK_SIZE):
             length = min(BLOCK_SIZE, stop - offset)
             old = read_if_possible(self._storage, self._file.name, self._file.header + offset, length)
-            yield bytes(old or length)
+            yield bytes(old) if old else bytes(length)  # Zeros stand for what cannot be read.
 
     def _other_places(self, block: Block) -> list[Donor]:
         return [donor for donor in self._donors.get(block.hash, ()) if donor != (self._storage, block)]

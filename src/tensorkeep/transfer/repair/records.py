@@ -26,7 +26,7 @@ from tensorkeep.format.record import Origin, Record
 from tensorkeep.format.seal import hexdigest, seal_json
 from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.transfer.mirroring import Comparison, has_held
-from tensorkeep.transfer.reconciling import newer_in, repeat
+from tensorkeep.transfer.reconciling import newer_in, repeat_notes
 from tensorkeep.transfer.repair.donors import read_if_possible, used_blocks
 
 _REBUILT_FILES = 9_000_000
@@ -59,11 +59,12 @@ def rebuild_records(run: Catalog, copies: Sequence[Catalog]) -> list[Record]:
 
 
 def _first_number(copy: Record) -> int:
+    """The number that the save had in the run that made it."""
     return copy.origin.number if copy.origin else copy.number
 
 
 def _keeps_its_place(copy: Entry) -> bool:
-    """A single checkpoint that `cp` has made the latest of another run no longer says where it stood in ours."""
+    """Whether the copy still says which save it continued. One that `cp` made the latest of its target does not."""
     record = copy.record
     return record.origin is None or (
         record.continues == record.origin.continues and record.sequence >= record.origin.number
@@ -84,7 +85,7 @@ def _rebuild(
         if _publish(run, record):
             entry = run.refresh().entry(number)
             if entry:
-                repeat(run, entry, copy, newer_in(copy, entry))
+                repeat_notes(run, entry, copy, newer_in(copy, entry))
             return record
     return None
 

@@ -50,7 +50,7 @@ def repair(location: Location, *, copies: Location | Iterable[Location] = ()) ->
 
 
 def open_damaged_run(location: str) -> Catalog:
-    """A run that has lost its only record is known by its data alone."""
+    """Like `open_run`, but data files suffice, since the run may have lost its only record."""
     storage = open_storage(location)
     stat = stat_of(location)
     if stat and stat.is_folder and any(map(DATA_NAME.fullmatch, storage.names(DATA))):
