@@ -26,6 +26,8 @@ Source = Union[str, "os.PathLike[str]", "Checkpoint"]
 
 
 class TensorInfo(NamedTuple):
+    """What `Checkpoint.tensors` says of one tensor or array."""
+
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
@@ -34,8 +36,17 @@ class TensorInfo(NamedTuple):
 class Checkpoint:
     """One checkpoint, of a run or in a file. Opening it reads no weights.
 
-    best = tensorkeep.Checkpoint("runs/gpt2@best")
-    print(best.step, best.metrics, best.parts)
+    It stays the same checkpoint when `latest` or `best` moves on. `add_metrics`, `pin`, `unpin` and `delete` need a
+    checkpoint of a run, and may be called from any process while that run trains.
+
+    Args:
+        source: A run, which means its latest checkpoint; `RUN@best`, `RUN@STEP`, `RUN@#NUMBER` or `RUN@PIN`; a file
+            from `save`; or another tool's file or folder.
+
+    Example:
+        best = tensorkeep.Checkpoint("runs/gpt2@best")
+        print(best.step, best.metrics, best.parts)
+        head = best["model/head.weight"]
     """
 
     def __init__(self, source: Source) -> None:
@@ -56,15 +67,17 @@ class Checkpoint:
 
     @property
     def step(self) -> int | None:
+        """The step that it was saved at. None for a file from `save`, and where another tool's files do not say."""
         return self._opened.step
 
     @property
     def metrics(self) -> dict[str, float]:
+        """Its scores, as they were when it was opened or last changed through this object."""
         return dict(self._opened.metrics)
 
     @property
     def config(self) -> Config | None:
-        """As it was given to `Run` or `save`, without its secrets."""
+        """The config that was given to `Run` or `save`, without its secrets, or None."""
         config: Config | None = read_unless_gone(self._opened, lambda opened: opened.about("config"))
         return config
 
@@ -76,26 +89,38 @@ class Checkpoint:
 
     @property
     def pins(self) -> list[str]:
+        """The names of its pins, as they were when it was opened or last changed through this object."""
         return list(self._opened.pins)
 
     @property
     def parts(self) -> list[str]:
+        """The top-level names, such as "model" and "optimizer"."""
         return read_unless_gone(self._opened, lambda opened: opened.parts)
 
     @property
     def nbytes(self) -> int:
-        """The size of its tensors when loaded."""
+        """The size of its tensors when loaded, in bytes."""
         return self._opened.nbytes
 
     def tensors(self) -> dict[str, TensorInfo]:
-        """Each tensor and array by its path, such as `model/head.weight`."""
+        """Describe each tensor and array by its path, such as `model/head.weight`. No weights are read.
+
+        Example:
+            for path, info in checkpoint.tensors().items():
+                print(path, info.dtype, info.shape, info.nbytes)
+        """
         paths = read_unless_gone(self._opened, lambda opened: opened.paths)
         return {"/".join(path): TensorInfo(array.dtype, array.shape, array.nbytes) for array, path in paths.items()}
 
     def __getitem__(self, path: str) -> Any:
-        """Read only this: a part, one value in it, or a submodule, whose keys then lack its prefix.
+        """Read one part, value or submodule onto the CPU, and nothing else.
 
-        model.encoder.layer[3].load_state_dict(checkpoint["model/encoder.layer.3"])
+        Args:
+            path: Such as "model", "model/head.weight" or "model/encoder". A submodule's keys come without its prefix,
+                as in its own state dict.
+
+        Example:
+            model.encoder.layer[3].load_state_dict(checkpoint["model/encoder.layer.3"])
         """
 
         def read(opened: Opened) -> Any:
@@ -106,13 +131,20 @@ class Checkpoint:
         return read_unless_gone(self._opened.afresh(), read)
 
     def __contains__(self, path: str) -> bool:
+        """Whether `checkpoint[path]` would find something. No weights are read."""
         part = read_unless_gone(self._opened, lambda opened: find_part(opened.tree, path))
         return part is not None and not part.is_frozen
 
     __iter__ = None  # Python would otherwise iterate by asking for the items 0, 1 and so on.
 
     def verify(self) -> None:
-        """Read every byte, and raise `DamagedError`, naming the tensors, if any is not what was saved."""
+        """Read every byte, and raise `DamagedError`, naming the tensors, if any is not what was saved.
+
+        Of other tools' formats, only zip archives and gzip have checksums to compare with.
+
+        Example:
+            tensorkeep.Checkpoint("runs/gpt2@best").verify()
+        """
 
         def check(opened: Opened) -> None:
             lines = [f"{tensor}: {cause}" for tensor, cause in opened.find_damage().items()]
@@ -122,18 +154,44 @@ class Checkpoint:
         read_unless_gone(self._opened.afresh(), check)
 
     def add_metrics(self, values: Mapping[str, Any]) -> None:
-        """Score it after its save. Like the three methods below, this is safe beside training, from any process."""
+        """Score the checkpoint after its save. The scores count for `best`, like those that were logged.
+
+        Args:
+            values: Names and numbers. A metric that it has already is replaced.
+
+        Example:
+            tensorkeep.Checkpoint("runs/gpt2@1500").add_metrics({"val_loss": 2.31})
+        """
         self._annotate(annotate.add_metrics, checked_metrics(values))
 
     def pin(self, name: str) -> None:
-        """Keep it whole until it is unpinned, and make it `RUN@name`. Raises if a prune got there first."""
+        """Keep the checkpoint with all its parts until it is unpinned. Raises `NotFoundError` if it was pruned first.
+
+        Args:
+            name: The pin's name, which cannot be "best", "latest" or a number. `RUN@name` then means this checkpoint.
+
+        Example:
+            tensorkeep.Checkpoint("runs/gpt2@best").pin("paper-v1")
+        """
         self._annotate(annotate.pin, name)
 
     def unpin(self, name: str) -> None:
+        """Take a pin away. The next prune may then remove the checkpoint.
+
+        Args:
+            name: One of its `pins`. Any other name raises `NotFoundError`.
+
+        Example:
+            tensorkeep.Checkpoint("runs/gpt2@paper-v1").unpin("paper-v1")
+        """
         self._annotate(annotate.unpin, name)
 
     def delete(self) -> None:
-        """Remove it for good, unless it is pinned."""
+        """Remove the checkpoint for good. A pinned one raises `ConflictError`.
+
+        Example:
+            tensorkeep.Checkpoint("runs/gpt2@1500").delete()
+        """
         self._annotate(annotate.delete)
 
     def _annotate(self, write: Callable[..., None], *arguments: object) -> None:
@@ -176,10 +234,16 @@ def target_of(source: Source) -> Location | Opened:
 
 @collector_paused()
 def load(source: Source, *, only: str | Iterable[str] | None = None, device: Any = "cpu") -> Any:
-    """Give back a saved value, verified. For a run, that is a dict of its parts.
+    """Read a saved value, verified. For a checkpoint of a run, that is a dict of its parts.
 
-    `only` names the parts to read, paths inside them, or submodules; the result keeps its structure.
+    Modules, optimizers and other tracked objects load as their state dicts. To fill a live one, use `load_into`.
 
+    Args:
+        source: A file, a run, a name such as "runs/gpt2@best", a `Checkpoint`, or another tool's file or folder.
+        only: One or several paths to read, such as "model" or "model/encoder". The result keeps its nesting and keys.
+        device: Where the tensors go.
+
+    Example:
         weights = tensorkeep.load("runs/gpt2@best", only="model")["model"]
     """
     names = None if only is None else listed(only)

@@ -34,11 +34,17 @@ def follow(
     latest_only: bool = True,
     timeout: float | Duration | None = None,
 ) -> Iterator[Checkpoint]:
-    """Yield a run's latest checkpoint, and then each newer one as it is committed. The run need not exist yet.
+    """Yield a run's latest checkpoint, and then each newer one as it is committed.
 
-    With `latest_only=False`, none that is still there is skipped. `after` is a step or a checkpoint to begin after.
-    The iteration ends when nothing has come for `timeout`, in seconds or as a time such as "10min".
+    Args:
+        location: The run's folder or URL, or a framework's output folder. It need not exist yet.
+        after: A step or a checkpoint of the run. Only later checkpoints are yielded.
+        latest_only: If true, each turn gives the newest checkpoint and skips the others. If false, it gives every one
+            that is still there, oldest first.
+        timeout: The iteration ends after waiting so long for a checkpoint: seconds, or a time such as "10min". With 0
+            it gives what is there, and with None it never ends.
 
+    Example:
         for checkpoint in tensorkeep.follow("s3://bucket/policy", timeout="10min"):
             try:
                 tensorkeep.load_into(model, checkpoint)

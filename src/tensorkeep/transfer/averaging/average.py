@@ -42,11 +42,18 @@ def average(
     coefficients: Iterable[float] | None = None,
     dtype: torch.dtype | str | None = None,
 ) -> None:
-    """Write the mean of the sources' weights, atomically, and without loading them. `out` is as for `export`.
+    """Write the mean of several checkpoints' weights, atomically, and without loading them into memory.
 
-    The floating tensors of `part` are averaged, or else those of the model. All else comes from the newest source.
-    `coefficients` has a number for each source, and is divided by its sum.
+    Floating-point tensors are averaged. All other values are those of the newest source.
 
+    Args:
+        sources: Checkpoints or their names, of any kinds, with the same keys, shapes and frozen base.
+        out: A safetensors file, a `torch.save` file or a folder, as for `export`. It may not be one of the sources.
+        part: The part to average, or a path inside one. The default is the model.
+        coefficients: A number for each source. They are divided by their sum, which must be positive.
+        dtype: Cast the floating-point tensors to this dtype. The sum is in 64 bits, and is cast at the end.
+
+    Example:
         tensorkeep.average(run.checkpoints()[-3:], "averaged.safetensors")
         tensorkeep.average(["runs/a@best", "runs/b@best"], "soup.pt", part="ema", coefficients=[2, 1])
     """

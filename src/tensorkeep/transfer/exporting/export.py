@@ -34,13 +34,20 @@ def export(
     trim: Mapping[str, int] | None = None,
     max_shard_size: int | str | None = None,
 ) -> None:
-    """Write plain safetensors or a `torch.save` file, atomically, so that `out` may be the source.
+    """Write a checkpoint for other tools to read: as plain safetensors, a `torch.save` file or a model folder.
 
-    `out` ends in `.safetensors`; in `.pt`, `.pth`, `.ckpt`, `.bin` or `.tar`; or is a folder, which gets
-    `model.safetensors`, or shards and their index. `dtype` casts floating tensors. `rename` maps key prefixes, or is
-    a function of a key, where None drops it. `trim` keeps the first rows of the tensors whose new names match a glob,
-    under all the names of a tied weight.
+    Args:
+        source: A run, a name such as "runs/gpt2@best", a `Checkpoint`, or a file or folder of any tool.
+        out: A `.safetensors` file; a `.pt`, `.pth`, `.ckpt`, `.bin` or `.tar` file for `torch.load`; or a folder,
+            which gets `model.safetensors`. It is replaced atomically, so it may be the source.
+        part: Only this part, or a path inside one. The default is the model, or all parts for a `torch.save` file.
+        dtype: Cast the floating-point tensors to this `torch.dtype`, or to one named as in "bfloat16" or "bf16".
+        rename: `{old prefix: new prefix}`, or a function from a key to its new name, where None drops the key.
+        trim: `{glob: rows}`, to keep only the first rows of the tensors whose new names match, and of those tied to
+            them.
+        max_shard_size: Write shards of this size, such as "5GB", and their index. `out` must be a folder.
 
+    Example:
         tensorkeep.export("runs/gpt2@best", "release/model.safetensors", part="model", dtype="bfloat16")
     """
     conversion = Conversion(dtype, rename, trim or {})

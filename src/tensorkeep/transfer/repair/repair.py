@@ -30,11 +30,16 @@ class RepairReport:
 
 
 def repair(location: Location, *, copies: Location | Iterable[Location] = ()) -> list[str]:
-    """Mend a run's damaged or missing files, from the run itself and from `copies`. Returns the files that it mended.
+    """Mend a run's damaged or missing files, and return the paths of those that it mended.
 
-    It changes no step, order, pin or score, and is safe beside training. It raises `DamagedError` for what it could
-    not mend, after it has mended the rest.
+    It changes no step, order, pin or score, and is safe while the run trains. It raises `DamagedError` for what it
+    could not mend, after it has mended the rest.
 
+    Args:
+        location: The run's folder or URL. Undamaged copies of a block in the run itself are always used.
+        copies: One or several other runs that may hold the same data, such as its mirror.
+
+    Example:
         tensorkeep.repair("runs/gpt2", copies=["s3://bucket/gpt2"])
     """
     others = [copies] if isinstance(copies, (str, os.PathLike)) else copies
