@@ -8,13 +8,14 @@ import typer
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import current_line, ranked
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
-from tensorkeep.cli.output import abridged_path, count, format_age, print_json, print_table, say
+from tensorkeep.cli.output import count, format_age, print_json, print_table, say
 from tensorkeep.cli.run_settings import Settings, differing_names, flat_settings
 from tensorkeep.cli.sweeps import Problem, Sweep, read_runs, report_problems
 from tensorkeep.errors import format_size
 from tensorkeep.format.names import DATA
 from tensorkeep.sources.resolve import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
+from tensorkeep.sources.text import abridged_path
 
 _MAX_METRICS = 2
 _MAX_SETTINGS = 6
@@ -120,7 +121,7 @@ def _sorted(rows: list[RunRow], sort: str) -> tuple[list[RunRow], str]:
 
 
 def _sortable_values(row: RunRow) -> dict[str, object]:
-    """Of two with one name, a metric wins over a setting."""
+    """If a metric and a setting have the same name, the metric wins."""
     own = {"step": row.step, "age": None if row.time is None else -row.time, "size": row.on_disk}
     return {**own, **row.settings, **row.metrics}
 
@@ -154,10 +155,10 @@ def _print(comparison: Comparison, settings: list[str], sorted_column: str | Non
     header, cells = zip(*columns, strict=True)
     print_table(header, list(zip(*cells, strict=True)), right=range(1, len(header)))
 
-    saved = f"; hard links between them save {format_size(comparison.saved_by_sharing)}"
-    say(
-        f"{count(len(rows), 'run')} in {format_size(comparison.on_disk)}{saved if comparison.saved_by_sharing else ''}."
-    )
+    totals = f"{count(len(rows), 'run')} in {format_size(comparison.on_disk)}"
+    if comparison.saved_by_sharing:
+        totals += f"; hard links between them save {format_size(comparison.saved_by_sharing)}"
+    say(f"{totals}.")
     if len(settings) > len(shown_settings):
         say(f"--all and --json have {count(len(settings) - len(shown_settings), 'more setting')} in which they differ.")
 

@@ -6,20 +6,10 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import (
-    SOURCE_HELP,
-    AsJson,
-    abridged,
-    count,
-    print_json,
-    print_table,
-    printable,
-    progress_bar,
-    say,
-)
-from tensorkeep.cli.show import PART_HELP
+from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, count, print_json, print_table, progress_bar, say
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.text import abridged, printable
 from tensorkeep.transfer.difference import Difference, compare
 
 _MAX_ROWS = 20
@@ -28,8 +18,8 @@ _MAX_TEXT = 50
 
 def diff(
     a: Annotated[str, typer.Argument(help=SOURCE_HELP)],
-    b: Annotated[str, typer.Argument(help="Another.")],
-    everything: Annotated[bool, typer.Option("--all", help="Abridge nothing.")] = False,
+    b: Annotated[str, typer.Argument(help="The checkpoint to compare it with.")],
+    everything: Annotated[bool, typer.Option("--all", help="Show every change, and long values in full.")] = False,
     as_json: AsJson = False,
     part: Annotated[str | None, typer.Option(help=PART_HELP)] = None,
 ) -> None:

@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from tensorkeep.cli.output import AsJson, count, print_json, printable, progress_bar, say
+from tensorkeep.cli.output import AsJson, count, print_json, progress_bar, say
 from tensorkeep.errors import CheckpointError
 from tensorkeep.sources.resolve import find_run
+from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
 
 
@@ -14,7 +15,10 @@ def import_(
     source: Annotated[str, typer.Argument(help="Another tool's checkpoint file, or its folder.")],
     run: Annotated[str, typer.Argument(help="The run to write.")],
     step: Annotated[
-        str | None, typer.Option(metavar="N|auto", help="The step of a single checkpoint. auto takes the one it holds.")
+        str | None,
+        typer.Option(
+            metavar="N|auto", help="The step to give a single checkpoint. auto reads it from a key such as global_step."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

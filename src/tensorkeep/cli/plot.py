@@ -9,9 +9,10 @@ import typer
 
 from tensorkeep.cli.curves import Curve, read_curves
 from tensorkeep.cli.nearest import nearest_names
-from tensorkeep.cli.output import AsJson, print_json, printable, say
+from tensorkeep.cli.output import AsJson, print_json, say
 from tensorkeep.cli.sweeps import gather_runs, read_runs, report_problems
 from tensorkeep.errors import CheckpointError, NotFoundError
+from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import write_small_file
 
 _MAX_CHARTS = 12
@@ -19,7 +20,9 @@ _MAX_CHARTS = 12
 
 def plot(
     runs: Annotated[list[str], typer.Argument(help="One run, several to compare, or a folder of runs.")],
-    metric: Annotated[list[str] | None, typer.Option("--metric", "-m", help="Only this one. May be repeated.")] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option("--metric", "-m", help="Draw only this metric. May be repeated.")
+    ] = None,
     output: Annotated[str | None, typer.Option("--output", "-o", help="Write a .png, .svg or .csv file.")] = None,
     log: Annotated[bool, typer.Option("--log", help="Put the values on a logarithmic axis.")] = False,
     smooth: Annotated[bool, typer.Option("--smooth", help="Draw a moving average.")] = False,

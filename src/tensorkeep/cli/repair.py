@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import AsJson, count, print_json, printable, progress_bar, say
+from tensorkeep.cli.output import AsJson, count, print_json, progress_bar, say
 from tensorkeep.sources.resolve import open_run
+from tensorkeep.sources.text import printable
 from tensorkeep.transfer.repair.repair import advice_after_repair, open_damaged_run, repair_run
 
 
@@ -19,7 +20,7 @@ def repair(
 ) -> None:
     """Mend damaged or missing files, from the run itself and from others.
 
-    It changes no step, order, pin or score, and is safe beside training. Exits with 1 if some damage stays.
+    It changes no step, order, pin or score, and is safe while the run trains. Exits with 1 if some damage remains.
 
     \b
     tensorkeep repair runs/gpt2

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, printable, progress_bar, say
+from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, progress_bar, say
 from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import resolve_all
 from tensorkeep.sources.stored import InRun
+from tensorkeep.sources.text import printable
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Result:
     whole: list[str]
     damage: list[Finding]
     not_read: list[str]
-    """Why each file was not checked that may be healthy, such as one in an unknown format."""
+    """For each file that may be healthy but was not checked, the reason, such as an unknown format."""
 
 
 def verify(source: Annotated[str, typer.Argument(help=SOURCE_HELP)], as_json: AsJson = False) -> None:
