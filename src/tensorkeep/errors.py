@@ -1,4 +1,4 @@
-"""Everything that tensorkeep raises or warns."""
+"""The errors and warnings of tensorkeep, and a few functions that word their messages."""
 
 import shlex
 import sys
@@ -7,23 +7,41 @@ from collections.abc import Iterable
 
 
 class CheckpointError(Exception):
-    """A checkpoint could not be saved, found or read."""
+    """The base class of tensorkeep's errors.
+
+    It is raised directly when no subclass fits: for a full disk, an I/O error, an object store or a rank that does not
+    answer, or a checkpoint in a newer format. Bad arguments raise `ValueError` or `TypeError` instead.
+    """
 
 
 class NotFoundError(CheckpointError, FileNotFoundError):
-    """There is no such file, checkpoint or part, or it has been removed."""
+    """Raised when a file, checkpoint, part or pin does not exist, or has been removed.
+
+    It is also a `FileNotFoundError`. Its `errno` and `filename` are None; the message says what is missing.
+    """
 
 
 class DamagedError(CheckpointError):
-    """Stored bytes are missing or are not the ones that were written."""
+    """Raised when a checkpoint's files or records are missing, cut short, or not the bytes that were written.
+
+    Every read checks for this. `tensorkeep.repair` may be able to mend a run from a mirror or another copy.
+    """
 
 
 class UnsupportedFileError(DamagedError):
-    """Another tool's file is in a format that is not read, or is past a limit. It may well be healthy."""
+    """Raised when another tool's file is in a format that tensorkeep does not read, or exceeds one of its limits.
+
+    Although this is a `DamagedError`, the file may well be healthy.
+    """
 
 
 class MismatchError(CheckpointError):
-    """What is stored does not fit the live object."""
+    """Raised when a checkpoint does not fit the object that it is loaded into, as when keys or shapes differ.
+
+    `check_resume` raises it too, when a resumed training differs from an unbroken one. The attributes
+    `without_assurance` and `without_waiver` are shorter forms of the message, or None. They serve code that raises the
+    error again in its own words.
+    """
 
     without_assurance: str | None = None
     """The message without its promise that nothing was changed, for a caller that has changed something already."""
@@ -33,7 +51,10 @@ class MismatchError(CheckpointError):
 
     @classmethod
     def before_any_change(cls, finding: str, details: str, waiver: str = "") -> "MismatchError":
-        """`details` and `waiver` follow the first sentence, so they begin with a space or a line break."""
+        """An error which promises that nothing was changed. `waiver` says how to load in spite of the mismatch.
+
+        `details` and `waiver` follow the first sentence, so they begin with a space or a line break.
+        """
         error = cls(f"{finding}; nothing was changed.{details}{waiver}")
         error.without_assurance = f"{finding}.{details}{waiver}"
         if waiver:
@@ -42,15 +63,31 @@ class MismatchError(CheckpointError):
 
 
 class ConflictError(CheckpointError):
-    """A save would contradict what the run already holds."""
+    """Raised when an operation would contradict or destroy what is already stored.
+
+    The causes are a second writer in a run, a save of a step below the run's, a mirror that has diverged from its run,
+    a file that may not be overwritten, and deleting a pinned checkpoint.
+    """
 
 
 class UnsupportedValueError(CheckpointError):
-    """A value cannot be stored, or could not be given back."""
+    """Raised when a value cannot be saved, tracked or loaded.
+
+    Examples are an object of a type that cannot be stored, and a number given to `Run.track`, which a resume could not
+    change in place.
+    """
 
 
 class Preempted(SystemExit):
-    """A signal has ended the training, after `step` was saved. Uncaught, it exits with 128 plus the signal."""
+    """Raised in the training loop after a signal such as SIGTERM, once the checkpoint is saved.
+
+    It is a `SystemExit`, so `except Exception` does not catch it.
+
+    Attributes:
+        signal: The number of the signal.
+        step: The step that was saved.
+        code: The exit status if nothing catches it, which is 128 plus `signal`.
+    """
 
     def __init__(self, signal: int, step: int) -> None:
         super().__init__(128 + signal)
@@ -61,23 +98,38 @@ class Preempted(SystemExit):
 
 
 class CheckpointWarning(UserWarning):
-    """The base class of all warnings."""
+    """The base class of tensorkeep's warnings.
+
+    `warnings.simplefilter("error", tensorkeep.CheckpointWarning)` turns all of them into errors.
+    """
 
 
 class ConfigChanged(CheckpointWarning):
-    """A run is resumed with other settings than it was saved with."""
+    """Warned at a resume when the config, or an optimizer's or a scheduler's settings, differ from the checkpoint's.
+
+    The message lists the differences.
+    """
 
 
 class FallbackWarning(CheckpointWarning):
-    """Something is damaged or cannot be reached, and is passed over."""
+    """Warned when something is damaged or cannot be reached, and tensorkeep goes on without it.
+
+    For example, a resume takes an older checkpoint or the mirror's copy, or `follow` waits for an object store.
+    """
 
 
 class StateWarning(CheckpointWarning):
-    """Some state is left out, or does not come back exactly as it was saved."""
+    """Warned when a save, a load or an export leaves some state out, or state does not come back exactly as saved.
+
+    A training that is resumed after this warning may differ from an unbroken one.
+    """
 
 
 class UsageWarning(CheckpointWarning):
-    """What the program does is allowed, but is more often a mistake."""
+    """Warned when the program does something that is allowed but is usually a mistake.
+
+    Examples are tracking an object after the resume, and a `best=` that names a metric which is never logged.
+    """
 
 
 _NOT_THE_USERS = ("tensorkeep", "contextlib", "functools")
@@ -94,8 +146,9 @@ def warn(warning: Warning) -> None:
 def bullet_lines(lines: Iterable[str], most: int = 12) -> str:
     """Indent lines for a message, leaving out what would scroll its first line away."""
     lines = list(lines)
-    rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
-    return "".join(f"\n  {line}" for line in lines[:most] + rest)
+    if len(lines) > most:
+        lines = [*lines[:most], f"... and {len(lines) - most} more"]
+    return "".join(f"\n  {line}" for line in lines)
 
 
 def choices(names: Iterable[object], most: int = 20) -> str:
