@@ -47,7 +47,7 @@ def small_scale():
     """A file for each part however small, and no threads but the simulated ones."""
     with (
         mock.patch.multiple("tensorkeep.writing.placement", _SMALL_PART=0, _WORTH_A_FILE=0),
-        mock.patch("tensorkeep.writing.phases.FILES_AT_ONCE", 1),
+        mock.patch("tensorkeep.writing.data_files.FILES_AT_ONCE", 1),
         mock.patch("tensorkeep.writing.deltas.MAX_LINKS", 3),
         mock.patch("tensorkeep.transfer.files.IO_THREADS", 2),
         mock.patch("tensorkeep.blocks.fetch.Fetcher._threads", lambda *_: 1),

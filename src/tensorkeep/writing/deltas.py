@@ -20,8 +20,8 @@ from tensorkeep.format.seal import DELTAS
 from tensorkeep.format.tree import arrays, fields
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
-from tensorkeep.writing import phases
 from tensorkeep.writing.borrow import StoredBlocks
+from tensorkeep.writing.data_files import Batch, data_file_name, write_files, writing_files
 from tensorkeep.writing.kept_bases import KeptBases
 from tensorkeep.writing.placement import plan_files
 from tensorkeep.writing.team import Team
@@ -94,15 +94,13 @@ def write_delta_parts(
     for candidate in candidates:
         by_part[candidate.item.path[0]].append(candidate)
     blocks: list[Block] = []
-    with phases.writing_files(storage, pending, team.rank, [[] for _ in by_part]):
+    with writing_files(storage, pending, team.rank, count=len(by_part)):
         for number, in_part in enumerate(by_part.values()):
-            blocks += _write_file(
-                storage, phases.data_file_name(pending, team, phases.Batch.DELTAS, number), in_part, bases
-            )
+            blocks += _write_file(storage, data_file_name(pending, team, Batch.DELTAS, number), in_part, bases)
     # Blocks that gain nothing from a delta are kept apart. Otherwise a chain's first file would soon be half unwanted.
     chain_starts = {h for item in items for h in item.hashes} - {c.hash for c in candidates}
     files = plan_files(items, [*placed, *(block.hash for block in blocks)], chain_starts)
-    written = phases.write_files(storage, pending, team, [], files, compress=True, batch=phases.Batch.CHAIN_STARTS)
+    written = write_files(storage, pending, team, [], files, compress=True, batch=Batch.CHAIN_STARTS)
     return blocks + [block for in_file in written for block in in_file]
 
 

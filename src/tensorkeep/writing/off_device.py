@@ -13,6 +13,7 @@ from tensorkeep.blocks.hashing import HashedArray, Hasher
 from tensorkeep.blocks.parallel import in_parallel
 from tensorkeep.blocks.payload import Draft, Payload, threads_for
 from tensorkeep.blocks.single_pass import hash_and_write
+from tensorkeep.blocks.write import total_bytes
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Block, block_count
@@ -21,7 +22,7 @@ from tensorkeep.format.names import DATA
 from tensorkeep.format.tree import Path, arrays
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
-from tensorkeep.writing import phases
+from tensorkeep.writing.data_files import FILES_AT_ONCE, Batch, data_file_name, writing_files
 from tensorkeep.writing.placement import plan_unhashed_files
 from tensorkeep.writing.team import Team
 
@@ -57,13 +58,13 @@ def write_off_device(
     guesses = [(item.path, item.payload.boxes, len(item.payload.data)) for item in items]
     own = [items[position] for position in team.exchange(guesses, _share_out)]
     files, stored = plan_unhashed_files(own), set(reusable)
-    names = [phases.data_file_name(pending, team, phases.Batch.OFF_DEVICE, number) for number in range(len(files))]
+    names = [data_file_name(pending, team, Batch.OFF_DEVICE, number) for number in range(len(files))]
 
     def write(number: int) -> list[Block]:
         return hash_and_write(storage, DATA, names[number], files[number], hasher, stored, compress=compress)
 
-    with phases.writing_files(storage, pending, team.rank, files):
-        threads = threads_for((item.payload for item in own), phases.FILES_AT_ONCE)
+    with writing_files(storage, pending, team.rank, count=len(files), nbytes=sum(map(total_bytes, files))):
+        threads = threads_for((item.payload for item in own), FILES_AT_ONCE)
         written = in_parallel(write, range(len(files)), threads)
     hashed = {item.payload: msgspec.structs.replace(item.payload, known_hashes=item.hashes) for item in own}
     return EarlyFiles(draft.replacing(hashed), dict(zip(names, written, strict=True)))

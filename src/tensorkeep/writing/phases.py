@@ -1,18 +1,15 @@
-"""The phases of a save that touch the run's files. Each takes values and returns one; `Writer` calls them in order."""
+"""The phases that begin and end a save: take a number, make the block tables, write the index, and commit.
 
-import contextlib
-import enum
-import itertools
+Each takes values and returns one. `Writer` calls them in order, and writes the data files in between.
+"""
+
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray, HashedDraft
-from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
-from tensorkeep.blocks.payload import threads_for
-from tensorkeep.blocks.write import BlockRange, total_bytes, write_compressed_file, write_data_file, write_model_file
-from tensorkeep.catalog.commit import Committer, PendingSave, discard
+from tensorkeep.catalog.commit import Committer, PendingSave
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import (
     Block,
@@ -30,14 +27,10 @@ from tensorkeep.format.names import DATA
 from tensorkeep.format.record import IndexFile, Part, Record
 from tensorkeep.format.seal import UNION, hexdigest
 from tensorkeep.format.tree import Node, fields, loaded_size
-from tensorkeep.storage.failures import write_error
 from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.writing.assign import Assignment
+from tensorkeep.writing.failures import saving_to
 from tensorkeep.writing.holdings import part_hashes
-from tensorkeep.writing.team import Team
-
-FILES_AT_ONCE = IO_THREADS // 2
-_FILES_PER_BATCH = 100
 
 
 class Start(msgspec.Struct, frozen=True):
@@ -59,19 +52,6 @@ class Contribution(msgspec.Struct, frozen=True):
     features: frozenset[str]
 
 
-@contextlib.contextmanager
-def saving_to(storage: Storage, needed: int = 0, uncommitted: PendingSave | None = None) -> Iterator[None]:
-    """Say what an error of the operating system means for a save that writes `needed` bytes."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except OSError as error:
-        if uncommitted:  # Its files go first, so that the error gives the free space without them.
-            discard(storage, uncommitted)
-        raise write_error(error, storage, storage.location, needed) from error
-
-
 def begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> Start:
     """Rank 0 takes the next number, if all ranks are saving the same step. Each offers that, and `is_on_device`."""
     steps, are_on_device = zip(*offers, strict=True)
@@ -82,63 +62,6 @@ def begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> S
     with saving_to(committer.storage):
         pending = committer.begin()
     return Start(pending, part_hashes(tree) if len(steps) > 1 else {}, any(are_on_device))
-
-
-class Batch(enum.IntEnum):
-    """The sets of files that a rank may write in one save. Each has numbers of its own."""
-
-    USUAL = 0
-    OFF_DEVICE = 1
-    DELTAS = 2
-    CHAIN_STARTS = 3
-
-
-def data_file_name(pending: PendingSave, team: Team, batch: Batch, number: int) -> str:
-    return f"{pending.stem}-{(batch * team.size + team.rank) * _FILES_PER_BATCH + number:03d}.safetensors"
-
-
-@contextlib.contextmanager
-def writing_files(storage: Storage, pending: PendingSave, rank: int, files: list[list[BlockRange]]) -> Iterator[None]:
-    with saving_to(storage, sum(map(total_bytes, files)), pending):
-        if rank > 0 and not storage.remote and storage.stat(DATA) is None:
-            storage.prepare([DATA])  # Rank 0 finds out later whether this is the same folder as its own.
-        yield
-        if rank > 0 and files:  # Rank 0 syncs the folder once it has added the index.
-            storage.sync(DATA)
-
-
-def write_files(
-    storage: Storage,
-    pending: PendingSave,
-    team: Team,
-    model_files: list[list[BlockRange]],
-    other_files: list[list[BlockRange]],
-    *,
-    compress: bool,
-    after_awaited: Callable[[], None] | None = None,
-    batch: Batch = Batch.USUAL,
-) -> list[list[Block]]:
-    """Each rank writes and syncs its new data files. Returns the blocks of each, beginning with the model's.
-
-    The files that the training waits for are written first, and `after_awaited` is called between them and the rest.
-    """
-    files = model_files + other_files
-    write_other = write_compressed_file if compress else write_data_file
-    payloads = [[blocks.source.payload for blocks in file] for file in files]
-    threads = threads_for(itertools.chain(*payloads), FILES_AT_ONCE)
-    written: dict[int, list[Block]] = {}
-
-    def write(number: int) -> None:
-        write_file = write_model_file if number < len(model_files) else write_other
-        written[number] = write_file(storage, DATA, data_file_name(pending, team, batch, number), files[number])
-
-    with writing_files(storage, pending, team.rank, files):
-        if after_awaited:
-            awaited = [at for at, in_file in enumerate(payloads) if any(payload.is_awaited for payload in in_file)]
-            in_parallel(write, awaited, threads)
-            after_awaited()
-        in_parallel(write, [number for number in range(len(files)) if number not in written], threads)
-    return [written[number] for number in range(len(files))]
 
 
 def contribute(

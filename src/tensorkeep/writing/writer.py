@@ -27,12 +27,14 @@ from tensorkeep.writing.borrow import (
     matching_blocks,
     stored_blocks,
 )
+from tensorkeep.writing.data_files import write_files
+from tensorkeep.writing.failures import saving_to
 from tensorkeep.writing.holdings import describe_holdings, in_agreed_order
 from tensorkeep.writing.kept_bases import KeptBases
 from tensorkeep.writing.model_files import blocks_by_array, find_unchanged, plan_model_files
 from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_device
 from tensorkeep.writing.patrol import Patrol
-from tensorkeep.writing.phases import Start, saving_to
+from tensorkeep.writing.phases import Start
 from tensorkeep.writing.placement import plan_files
 from tensorkeep.writing.team import Solo, Team, agree, from_leader
 
@@ -176,7 +178,7 @@ class Writer:
         kept = {at: [borrowed[block] for block in same] for at, same in same_files.items() if same[0] in borrowed}
         new_model_files = [file for at, file in enumerate(model_files) if at not in kept]
         files = plan_files(owned, in_model_files.union(block.hash for block in blocks), unchanged)
-        written = phases.write_files(
+        written = write_files(
             storage, pending, team, new_model_files, files, compress=self.compress, after_awaited=save.after_awaited
         )
         filled = [*((model_files[at], same) for at, same in kept.items()), *zip(new_model_files, written, strict=False)]
