@@ -196,12 +196,17 @@ class Writer:
     def _borrow(self, save: _Save, stored: StoredBlocks, blocks: list[Block]) -> dict[Block, Block]:
         """Those of the blocks that can be borrowed, and what each is called in this run. Collective."""
         homes = agree(save.team, bytes_by_file(blocks), partial(choose_files, self.storage, save.pending, save.base))
-        wanted = list(moved_blocks(blocks, homes))
+        borrowed = moved_blocks(blocks, homes)
+        wanted = list(borrowed)
         patrol = None if save.base else save.patrol
         damage = find_damage(stored, wanted, patrol.next_share(wanted, save.pending.number) if patrol else [])
         if patrol:
             patrol.note(damage.values())
-        return moved_blocks(wanted, {file: home for file, home in homes.items() if file not in damage})
+        if damage:
+            for block in wanted:
+                if any(link.file in damage for link in block.chain()):
+                    del borrowed[block]
+        return borrowed
 
     def _previous_blocks(self, pending: PendingSave, rank: int) -> StoredBlocks:
         """Those of the record before, which is the only one that a save may borrow from."""
