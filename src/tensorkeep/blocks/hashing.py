@@ -28,6 +28,9 @@ class HashedArray(msgspec.Struct, frozen=True, eq=False, gc=False):
     payload: Payload
     hashes: list[bytes]
 
+    def block_size(self, number: int) -> int:
+        return min(BLOCK_SIZE, len(self.payload.data) - number * BLOCK_SIZE)
+
     def windows(self, start: int, stop: int) -> Iterator[memoryview]:
         """The bytes to write.
 

@@ -60,7 +60,7 @@ def header_for(name: str, ranges: Sequence[BlockRange]) -> bytes:
 
 def add_block(ranges: list[BlockRange], item: HashedArray, number: int) -> None:
     """Lengthen the last range if the block follows it."""
-    length = min(BLOCK_SIZE, len(item.payload.data) - number * BLOCK_SIZE)
+    length = item.block_size(number)
     last = ranges[-1] if ranges else None
     if last and last.source is item and last.first + last.count == number:
         ranges[-1] = BlockRange(item, last.first, last.count + 1, last.nbytes + length)

@@ -34,9 +34,10 @@ class StoredBlocks(msgspec.Struct, frozen=True):
     by_hash: dict[bytes, Block] = {}
     unverified: frozenset[Block] = frozenset()
     """Those that this process has neither written nor read. They are read before they are borrowed."""
-    everywhere: frozenset[Block] = frozenset()
-    """All of them. A model's file may hold a block that lies in another place too."""
+    all_blocks: frozenset[Block] = frozenset()
+    """This can be more than `by_hash` has, since a model's file may repeat a block that lies in another file too."""
     by_path: dict[Path, list[Block]] = {}
+    """Each array's blocks in order, which are the bases for the next save's deltas."""
 
 
 class Base(msgspec.Struct, frozen=True):
@@ -49,7 +50,7 @@ class Base(msgspec.Struct, frozen=True):
 
 
 def stored_blocks(storage: Storage, record: Record | None, rank: int, verified: Iterable[Block] = ()) -> StoredBlocks:
-    """Reads the index. A damaged one has nothing to lend."""
+    """Read a rank's blocks from the checkpoint's index. If that is damaged there are none, so nothing is borrowed."""
     if record is None or record.index is None:
         return StoredBlocks(storage)
     try:
@@ -57,19 +58,21 @@ def stored_blocks(storage: Storage, record: Record | None, rank: int, verified: 
         by_array = {array: index.own_blocks(array) for array in index.paths}
     except DamagedError:
         return StoredBlocks(storage)
-    everywhere = frozenset(block for blocks in by_array.values() for block in blocks)
+    all_blocks = frozenset(block for blocks in by_array.values() for block in blocks)
     by_path = {index.paths[array]: blocks for array, blocks in by_array.items()}
     by_hash = {block.hash: block for blocks in by_array.values() for block in blocks}
-    return StoredBlocks(storage, record.id, by_hash, everywhere.difference(verified), everywhere, by_path)
+    return StoredBlocks(storage, record.id, by_hash, all_blocks.difference(verified), all_blocks, by_path)
 
 
 def matching_blocks(stored: StoredBlocks, owned: Iterable[HashedArray]) -> list[Block]:
+    """The stored blocks that have the same bytes as some block of these arrays, each once."""
     by_hash = stored.by_hash
-    return list({h: by_hash[h] for item in owned for h in item.hashes if h in by_hash}.values())
+    hashes = dict.fromkeys(block_hash for item in owned for block_hash in item.hashes if block_hash in by_hash)
+    return [by_hash[block_hash] for block_hash in hashes]
 
 
 def bytes_by_file(blocks: Iterable[Block]) -> Counter[DataFile]:
-    """A block that a wanted delta needs is wanted too."""
+    """How many bytes of each file it takes to read these blocks. The bases of deltas count too."""
     wanted: Counter[DataFile] = Counter()
     for block in set(with_bases(blocks)):
         wanted[block.file] += block.length
@@ -81,8 +84,8 @@ def choose_files(
 ) -> dict[DataFile, DataFile]:
     """Each file to borrow from, and what it is called in this run.
 
-    A file is borrowed if more than half of it is wanted. What is wanted of the others is written again, so that they
-    can be deleted.
+    A file is borrowed if the save needs more than half of it. What it needs of the other files is written again, so
+    that those can be deleted.
     """
     wanted: Counter[DataFile] = Counter()
     for counts in wanted_by_rank:
@@ -97,7 +100,8 @@ def choose_files(
 
 def find_damage(stored: StoredBlocks, wanted: Sequence[Block], reread: Sequence[Block]) -> dict[DataFile, Damage]:
     """Check that the wanted blocks' files exist. Read the blocks that are unverified, and those to `reread`."""
-    storage, damage = stored.storage, {}
+    storage = stored.storage
+    damage = {}
     files = {f"{DATA}/{block.file.name}": block.file for block in with_bases(wanted)}
     sizes = in_parallel(partial(size_if_present, storage), list(files), IO_THREADS if storage.remote else 1)
     for (name, file), size in zip(files.items(), sizes, strict=True):

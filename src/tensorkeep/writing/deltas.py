@@ -29,6 +29,7 @@ from tensorkeep.writing.team import Team
 _CHAIN_BYTES = 2
 """A chain ends once its deltas take so many times the block's own size."""
 _CLEARLY_SMALLER = 0.75
+"""A delta is taken if its size is at most this share of the compressed block's."""
 _SURELY_SMALLER = 0.25
 """A delta within this share of its chain's first block is taken without compressing the block to compare."""
 _AT_ONCE = 16
@@ -46,74 +47,16 @@ class Candidate(NamedTuple):
         return self.item.hashes[self.number]
 
 
-def taking_deltas(draft: Draft, parts: Collection[str]) -> Draft:
-    nodes = [node for part, node in fields(draft.tree).items() if part in parts]
-    payloads = {draft.payloads[array] for node in nodes for array in arrays(node)}
-    return draft.replacing({payload: msgspec.structs.replace(payload, takes_deltas=True) for payload in payloads})
+class BaseReader:
+    """Gets the bytes of the candidates' bases: from memory, or else from the checkpoint that has them."""
 
-
-def may_go_on(lender: Record | None) -> bool:
-    """All chains end together, so that the checkpoints before and after share no delta."""
-    return lender is not None and (lender.chain is None or lender.chain.length < MAX_LINKS)
-
-
-def without_chains(stored: StoredBlocks) -> StoredBlocks:
-    """What a save may borrow if it is to have no delta."""
-    in_full = {block_hash: block for block_hash, block in stored.by_hash.items() if block.base is None}
-    return msgspec.structs.replace(stored, by_hash=in_full, by_path={})
-
-
-def chain_of(record: Record, lender: Record | None, pending: PendingSave) -> Chain:
-    if lender is None or not record.uses(DELTAS):
-        return Chain(pending.id, 0)
-    return Chain(lender.chain_start, lender.chain.length + 1 if lender.chain else 1)
-
-
-def find_candidates(items: Sequence[HashedArray], stored: StoredBlocks) -> list[Candidate]:
-    candidates: dict[bytes, Candidate] = {}
-    for item in items:
-        for number, (block_hash, base) in enumerate(zip(item.hashes, stored.by_path.get(item.path, ()), strict=False)):
-            size, deltas = min(BLOCK_SIZE, len(item.payload.data) - number * BLOCK_SIZE), base.chain()[1:]
-            has_room = len(deltas) < MAX_LINKS and sum(link.length for link in deltas) < _CHAIN_BYTES * size
-            if has_room and block_hash not in stored.by_hash:
-                candidates.setdefault(block_hash, Candidate(item, number, base))
-    return list(candidates.values())
-
-
-def write_delta_parts(
-    storage: Storage,
-    pending: PendingSave,
-    team: Team,
-    items: Sequence[HashedArray],
-    candidates: Sequence[Candidate],
-    bases: "Bases",
-    placed: Collection[bytes],
-) -> list[Block]:
-    """Write the blocks of `items` that are not `placed`: a file of deltas for each part, and the rest compressed."""
-    by_part: dict[str, list[Candidate]] = defaultdict(list)
-    for candidate in candidates:
-        by_part[candidate.item.path[0]].append(candidate)
-    blocks: list[Block] = []
-    with writing_files(storage, pending, team.rank, count=len(by_part)):
-        for number, in_part in enumerate(by_part.values()):
-            blocks += _write_file(storage, data_file_name(pending, team, Batch.DELTAS, number), in_part, bases)
-    # Blocks that gain nothing from a delta are kept apart. Otherwise a chain's first file would soon be half unwanted.
-    chain_starts = {h for item in items for h in item.hashes} - {c.hash for c in candidates}
-    files = plan_files(items, [*placed, *(block.hash for block in blocks)], chain_starts)
-    written = write_files(storage, pending, team, [], files, compress=True, batch=Batch.CHAIN_STARTS)
-    return blocks + [block for in_file in written for block in in_file]
-
-
-class Bases:
-    """The bytes of the candidates' bases: from memory, or else from the checkpoint that has them."""
-
-    def __init__(self, kept: KeptBases, lender: Storage, borrowed: Mapping[Block, Block]) -> None:
-        self._kept, self._fetcher = kept, run_fetcher(lender, unreadable_is_damage=True)
+    def __init__(self, kept: KeptBases, storage: Storage, borrowed: Mapping[Block, Block]) -> None:
+        self._kept, self._fetcher = kept, run_fetcher(storage, unreadable_is_damage=True)
         self.borrowed = borrowed
         """What each base is called in this run."""
 
     def read(self, candidates: Sequence[Candidate]) -> dict[Block, memoryview]:
-        """One that is damaged is left out."""
+        """A base that is damaged is left out, so that its candidate is written in full."""
         found: dict[Block, memoryview] = {}
         for item, number, base in candidates:
             data = self._kept.find(item.path, number, base.hash)
@@ -124,7 +67,78 @@ class Bases:
         return found
 
 
-def _write_file(storage: Storage, name: str, candidates: Sequence[Candidate], bases: Bases) -> list[Block]:
+def mark_delta_parts(draft: Draft, parts: Collection[str]) -> Draft:
+    """The same draft, with `takes_deltas` set for the payloads in these parts."""
+    nodes = [node for part, node in fields(draft.tree).items() if part in parts]
+    payloads = {draft.payloads[array] for node in nodes for array in arrays(node)}
+    return draft.replacing({payload: msgspec.structs.replace(payload, takes_deltas=True) for payload in payloads})
+
+
+def may_extend_chains(earlier: Record | None) -> bool:
+    """Whether a save that borrows from `earlier` may have deltas.
+
+    The chains of all blocks end at the same save, so that the checkpoints before and after it share no delta.
+    """
+    return earlier is not None and (earlier.chain is None or earlier.chain.length < MAX_LINKS)
+
+
+def without_chains(stored: StoredBlocks) -> StoredBlocks:
+    """What a save may borrow if it is to have no delta."""
+    in_full = {block_hash: block for block_hash, block in stored.by_hash.items() if block.base is None}
+    return msgspec.structs.replace(stored, by_hash=in_full, by_path={})
+
+
+def chain_of(record: Record, earlier: Record | None, pending: PendingSave) -> Chain:
+    """A save with deltas lengthens the chain of the checkpoint that it borrows from. Any other starts a new one."""
+    if earlier is None or not record.uses(DELTAS):
+        return Chain(pending.id, 0)
+    return Chain(earlier.chain_start, earlier.chain.length + 1 if earlier.chain else 1)
+
+
+def find_candidates(items: Sequence[HashedArray], stored: StoredBlocks) -> list[Candidate]:
+    """The blocks that are not stored yet, and whose predecessor's chain has room for another delta."""
+    candidates: dict[bytes, Candidate] = {}
+    for item in items:
+        bases = stored.by_path.get(item.path, ())
+        for number, (block_hash, base) in enumerate(zip(item.hashes, bases, strict=False)):
+            if block_hash not in stored.by_hash and _has_room(base, item.block_size(number)):
+                candidates.setdefault(block_hash, Candidate(item, number, base))
+    return list(candidates.values())
+
+
+def _has_room(base: Block, block_size: int) -> bool:
+    deltas = base.chain()[1:]
+    return len(deltas) < MAX_LINKS and sum(link.length for link in deltas) < _CHAIN_BYTES * block_size
+
+
+def write_delta_parts(
+    storage: Storage,
+    pending: PendingSave,
+    team: Team,
+    items: Sequence[HashedArray],
+    candidates: Sequence[Candidate],
+    bases: BaseReader,
+    placed: Collection[bytes],
+) -> list[Block]:
+    """Write the blocks of `items` that are not `placed`: a file of deltas for each part, and the rest compressed."""
+    by_part: dict[str, list[Candidate]] = defaultdict(list)
+    for candidate in candidates:
+        by_part[candidate.item.path[0]].append(candidate)
+    blocks: list[Block] = []
+    with writing_files(storage, pending, team.rank, count=len(by_part)):
+        for number, in_part in enumerate(by_part.values()):
+            name = data_file_name(pending, team, Batch.DELTAS, number)
+            blocks += _write_deltas(storage, name, in_part, bases)
+    # A candidate that gained nothing from a delta will probably be replaced at the next save too. It is kept apart from
+    # the blocks that start chains, whose file could not be borrowed any more once half of it was unneeded.
+    chain_starts = {block_hash for item in items for block_hash in item.hashes}
+    chain_starts -= {candidate.hash for candidate in candidates}
+    files = plan_files(items, [*placed, *(block.hash for block in blocks)], chain_starts)
+    written = write_files(storage, pending, team, [], files, compress=True, batch=Batch.CHAIN_STARTS)
+    return blocks + [block for in_file in written for block in in_file]
+
+
+def _write_deltas(storage: Storage, name: str, candidates: Sequence[Candidate], bases: BaseReader) -> list[Block]:
     threads = threads_for((candidate.item.payload for candidate in candidates), min(CORES, 8))
 
     def smaller_deltas() -> Iterator[Encoded]:
@@ -147,12 +161,19 @@ def _delta_if_smaller(bases: Mapping[Block, memoryview], candidate: Candidate) -
 
     item, number, base = candidate
     found = None
-    # One window, after which a change to live memory raises.
-    for block in item.windows(number * BLOCK_SIZE, min((number + 1) * BLOCK_SIZE, len(item.payload.data))):
+    start = number * BLOCK_SIZE
+    # There is only one window. The loop must still run to its end, where `windows` checks that it has not changed.
+    for block in item.windows(start, start + item.block_size(number)):
         if base not in bases or len(bases[base]) != len(block):
             return None
         delta = encode(block, bases[base], element_width(item.array))
-        is_surely_smaller = len(delta) <= _SURELY_SMALLER * base.chain()[0].length
-        if is_surely_smaller or len(delta) <= _CLEARLY_SMALLER * sum(map(len, compress_block(item.array, block)[1])):
+        if _is_smaller(delta, candidate, block):
             found = delta
     return found
+
+
+def _is_smaller(delta: bytes, candidate: Candidate, block: memoryview) -> bool:
+    if len(delta) <= _SURELY_SMALLER * candidate.base.chain()[0].length:
+        return True
+    _, compressed = compress_block(candidate.item.array, block)
+    return len(delta) <= _CLEARLY_SMALLER * sum(map(len, compressed))

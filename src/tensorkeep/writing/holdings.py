@@ -19,6 +19,7 @@ class Holdings(msgspec.Struct, frozen=True):
     """Equal for arrays with equal bytes."""
     sizes: list[int]
     borrowable: list[bool]
+    """Whether the rank could borrow some of the array's blocks."""
     parts: list[str]
     are_parameters: list[bool]
     boxes: list[tuple[Box, ...]]
@@ -33,19 +34,23 @@ def part_hashes(tree: Node) -> dict[str, bytes]:
     return {part: digest(msgspec.json.encode(node)) for part, node in fields(tree).items()}
 
 
-def in_agreed_order(draft: Draft, leader_parts: Mapping[str, bytes]) -> Draft:
-    """Rank 0's parts come first, in its order, and then the others by name. Sharded arrays are numbered in turn."""
+def number_sharded_arrays(draft: Draft) -> None:
+    """Number them in the order of the tree. The nodes are changed in place."""
+    if any(payload.boxes is not None for payload in draft.payloads.values()):
+        sharded = [array for array in arrays(draft.tree) if array.shard is not None]
+        for number, array in enumerate(sharded):
+            array.shard = number
+
+
+def in_leaders_order(draft: Draft, leader_parts: Mapping[str, bytes]) -> Draft:
+    """Put the parts that rank 0 has first, in its order, and then the others by name."""
     parts = fields(draft.tree)
     names = [name for name in leader_parts if name in parts] + sorted(parts.keys() - leader_parts.keys())
-    tree = dict_node({name: parts[name] for name in names}) if leader_parts else draft.tree
-    if any(payload.boxes is not None for payload in draft.payloads.values()):
-        for number, array in enumerate([array for array in arrays(tree) if array.shard is not None]):
-            array.shard = number
-    return Draft(tree, draft.payloads)
+    return Draft(dict_node({name: parts[name] for name in names}), draft.payloads)
 
 
 def describe_holdings(draft: HashedDraft, borrowable: Set[bytes], leader_parts: Mapping[str, bytes] | None) -> Holdings:
-    """Rank 0 passes None for `leader_parts`."""
+    """`borrowable` has the hashes of the blocks that this rank need not write. Rank 0 has no `leader_parts`."""
     trees: dict[str, bytes | None] = dict.fromkeys(fields(draft.tree))
     if leader_parts is not None:
         for part, node in fields(draft.tree).items():

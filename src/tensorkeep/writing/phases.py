@@ -34,6 +34,8 @@ from tensorkeep.writing.holdings import part_hashes
 
 
 class Start(msgspec.Struct, frozen=True):
+    """What rank 0 tells all ranks when a save begins."""
+
     pending: PendingSave
     leader_parts: dict[str, bytes]
     """A hash of the tree of each of rank 0's parts, with which the other ranks compare their own."""
@@ -53,7 +55,10 @@ class Contribution(msgspec.Struct, frozen=True):
 
 
 def begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> Start:
-    """Rank 0 takes the next number, if all ranks are saving the same step. Each offers that, and `is_on_device`."""
+    """Rank 0 takes the next number, if all ranks are saving the same step.
+
+    Each rank offers its step, and whether it has bytes on a device. `tree` is rank 0's.
+    """
     steps, are_on_device = zip(*offers, strict=True)
     if len(set(steps)) > 1:
         raise CheckpointError(
@@ -65,23 +70,30 @@ def begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> S
 
 
 def contribute(
-    draft: HashedDraft, assignment: Assignment, blocks: dict[bytes, Block], placed: dict[HashedArray, list[Block]]
+    draft: HashedDraft,
+    assignment: Assignment,
+    by_hash: dict[bytes, Block],
+    in_model_files: dict[HashedArray, list[Block]],
 ) -> Contribution:
-    """Each rank makes its block table. An array that is not `placed` takes its blocks from wherever they lie."""
+    """Each rank makes its block table. An array that lies in a model's file must refer to its blocks there."""
     rows: list[Block] = []
     file_ids: dict[DataFile, int] = {}
     needs: dict[str, set[int]] = defaultdict(set)
 
-    def needed_by(part: str, item: HashedArray) -> list[Block]:
-        own = placed.get(item) or [blocks[block_hash] for block_hash in item.hashes]
-        for block in with_bases(own):
+    def blocks_of(item: HashedArray) -> list[Block]:
+        return in_model_files.get(item) or [by_hash[block_hash] for block_hash in item.hashes]
+
+    def add_needs(part: str, blocks: list[Block]) -> None:
+        for block in with_bases(blocks):
             needs[part].add(file_ids.setdefault(block.file, len(file_ids)))
-        return own
 
     for position in assignment.owned:
-        rows += needed_by(draft.arrays[position].path[0], draft.arrays[position])
+        item = draft.arrays[position]
+        blocks = blocks_of(item)
+        add_needs(item.path[0], blocks)
+        rows += blocks
     for position, part in assignment.also_for:
-        needed_by(part, draft.arrays[position])
+        add_needs(part, blocks_of(draft.arrays[position]))
     rows = with_bases(rows)
     table = Table(assignment.trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
     return Contribution(table, list(file_ids), dict(needs), draft.finite, features_of(rows))
@@ -90,7 +102,8 @@ def contribute(
 def part_sizes(draft: HashedDraft) -> dict[str, int]:
     """What each part loads to. Arrays that are tied within a part count once."""
     sizes = dict.fromkeys(fields(draft.tree), 0)
-    for part, _, nbytes in {(item.path[0], item.payload, item.array.nbytes) for item in draft.arrays}:
+    distinct = {(item.path[0], item.payload, item.array.nbytes) for item in draft.arrays}
+    for part, _, nbytes in distinct:
         sizes[part] += nbytes
     return sizes
 

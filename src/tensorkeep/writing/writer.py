@@ -29,9 +29,9 @@ from tensorkeep.writing.borrow import (
 )
 from tensorkeep.writing.data_files import write_files
 from tensorkeep.writing.failures import saving_to
-from tensorkeep.writing.holdings import describe_holdings, in_agreed_order
+from tensorkeep.writing.holdings import describe_holdings, in_leaders_order, number_sharded_arrays
 from tensorkeep.writing.kept_bases import KeptBases
-from tensorkeep.writing.model_files import blocks_by_array, find_unchanged, plan_model_files
+from tensorkeep.writing.model_files import plan_model_files
 from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_device
 from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.phases import Start
@@ -47,10 +47,20 @@ class _Save(NamedTuple):
     pending: PendingSave
     team: Team
     base: Base | None
-    lender: Record | None
-    """The checkpoint whose blocks it may borrow."""
+    borrows_from: Record | None
+    """The base, or else the checkpoint before. None if nothing is to be borrowed."""
     patrol: Patrol | None
     after_awaited: Callable[[], None] | None
+
+
+class _Uncommitted(NamedTuple):
+    """A save whose files are all written."""
+
+    record: Record
+    blocks: list[Block]
+    """All that this rank has written or borrowed."""
+    with_deltas: list[HashedArray]
+    """This rank's arrays in the parts that take deltas."""
 
 
 class Writer:
@@ -80,30 +90,33 @@ class Writer:
         """Write a dict of parts, and commit `summary`, completed, as the successor of `parent`. Collective.
 
         Blocks are borrowed from `base`, or else from the record before. With `full`, none is. A `patrol` has some of
-        them read again first, and is told of any damage. No payload that `is_awaited` is read after `after_awaited`.
+        them read again first, and is told of any damage.
+
+        `after_awaited` is called once the payloads that training waits for are written; they are not read after that.
+        Up to `room_for_bases` bytes of this save stay in memory, to make the next save's deltas from.
         """
-        draft = in_agreed_order(draft, {})
+        number_sharded_arrays(draft)
         if self._delta_parts:
-            draft = deltas.taking_deltas(draft, self._delta_parts)
+            draft = deltas.mark_delta_parts(draft, self._delta_parts)
         is_on_device = any(payload.place != "host" for payload in draft.payloads.values())
         start = agree(team, (summary.step, is_on_device), partial(phases.begin, self.committer, draft.tree))
         pending = start.pending
-        lender = base.record if base else pending.previous
-        save = _Save(pending, team, base, None if full else lender, patrol, after_awaited)
+        earlier = base.record if base else pending.previous
+        save = _Save(pending, team, base, None if full else earlier, patrol, after_awaited)
         try:
             with team.failing_together(), saving_to(self.storage, uncommitted=pending):
-                record, blocks, owned = self._write_data(save, start, draft, summary)
+                written = self._write_data(save, start, draft, summary)
         except BaseException as error:
             discard(self.storage, pending)
             if isinstance(error, CheckpointError):
                 self.committer.raise_if_overtaken(pending)
             raise
-        # The commit is an exchange of its own, so that no rank can be discarding its files while rank 0 commits them.
-        record = continuing(record, parent, pending.sequence)
+        record = continuing(written.record, parent, pending.sequence)
         if self._delta_parts:
-            record = msgspec.structs.replace(record, chain=deltas.chain_of(record, save.lender, pending))
+            record = msgspec.structs.replace(record, chain=deltas.chain_of(record, save.borrows_from, pending))
+        # The commit is an exchange of its own, so that no rank can be discarding its files while rank 0 commits them.
         record = from_leader(team, partial(phases.commit, self.committer, pending, record))
-        self.remember(record, blocks, [item for item in owned if item.payload.takes_deltas], room_for_bases)
+        self.remember(record, written.blocks, written.with_deltas, room_for_bases)
         return record
 
     def start_from_restore(self, verified: Iterable[Block]) -> None:
@@ -111,22 +124,24 @@ class Writer:
         self.last_written, self._verified = StoredBlocks(self.storage), frozenset(verified)
 
     def remember(self, record: Record, blocks: list[Block], with_deltas: list[HashedArray], room: int) -> None:
+        """Keep what the next save needs of this one, so that it need not read the index or the bases of its deltas."""
         by_hash = {block.hash: block for block in blocks}
         by_path = {item.path: [by_hash[block_hash] for block_hash in item.hashes] for item in with_deltas}
-        self.last_written = StoredBlocks(self.storage, record.id, by_hash, frozenset(), frozenset(blocks), by_path)
+        self.last_written = StoredBlocks(
+            self.storage, record.id, by_hash, all_blocks=frozenset(blocks), by_path=by_path
+        )
         self._verified = frozenset()
         if self._delta_parts:
             with contextlib.suppress(MemoryError):  # The save is committed, and the next can read its bases back.
                 self.kept_bases.keep(with_deltas, room)
 
-    def _write_data(
-        self, save: _Save, start: Start, draft: Draft, summary: Record
-    ) -> tuple[Record, list[Block], list[HashedArray]]:
-        """Everything but the commit. Returns the record, and this rank's blocks and arrays."""
+    def _write_data(self, save: _Save, start: Start, draft: Draft, summary: Record) -> _Uncommitted:
+        """Everything but the commit: hash, assign the arrays to ranks, borrow or write their blocks, and finish."""
         storage, pending, team, rank = self.storage, save.pending, save.team, save.team.rank
 
         if rank > 0:
-            draft = in_agreed_order(draft, start.leader_parts)
+            draft = in_leaders_order(draft, start.leader_parts)
+            number_sharded_arrays(draft)
         previous = self._previous_blocks(pending, rank)
         reusable = self._reusable(save, previous)
 
@@ -137,61 +152,77 @@ class Writer:
         hashed = hash_draft(early.draft, hasher)
         self._finite_blocks = hashed.finite_blocks
 
-        # An array stays with the rank that has the bases of its deltas.
-        continued = {h for item in hashed.arrays if item.path in self.last_written.by_path for h in item.hashes}
-        at_hand = reusable.by_hash.keys() | early.hashes | continued
-        holdings = describe_holdings(hashed, at_hand, start.leader_parts if rank > 0 else None)
+        borrowable = reusable.by_hash.keys() | early.hashes
+        for item in hashed.arrays:
+            if item.path in self.last_written.by_path:  # An array stays with the rank that has the bases of its deltas.
+                borrowable.update(item.hashes)
+        holdings = describe_holdings(hashed, borrowable, start.leader_parts if rank > 0 else None)
         assignment = team.exchange(holdings, partial(assign, draft.tree))
         owned = [hashed.arrays[position] for position in sorted(assignment.owned)]
 
-        blocks, placed = self._write_blocks(save, owned, reusable, keep_wanted(storage, early, owned), previous.by_hash)
-        contribution = phases.contribute(hashed, assignment, {block.hash: block for block in blocks}, placed)
+        early_blocks = keep_wanted(storage, early, owned)
+        blocks, in_model_files = self._write_blocks(save, owned, reusable, early_blocks, previous.by_hash)
+        contribution = phases.contribute(hashed, assignment, {block.hash: block for block in blocks}, in_model_files)
         finish = partial(phases.finish, storage, pending, summary, assignment.root, phases.part_sizes(hashed))
-        return agree(team, contribution, finish), blocks, owned
+        record = agree(team, contribution, finish)
+        return _Uncommitted(record, blocks, [item for item in owned if item.payload.takes_deltas])
 
     def _write_blocks(
         self,
         save: _Save,
         owned: list[HashedArray],
         reusable: StoredBlocks,
-        early: list[Block],
+        early_blocks: list[Block],
         unchanged: Container[bytes],
     ) -> tuple[list[Block], dict[HashedArray, list[Block]]]:
         """Borrow or write every block. Returns them all, and those of the arrays that lie in a model's files."""
         storage, pending, team = self.storage, save.pending, save.team
-        model_files = [] if self.compress or self._delta_parts else plan_model_files(owned)
-        same_files = find_unchanged(model_files, reusable.everywhere)
-        in_model_files = {h for file in model_files for blocks in file for h in blocks.hashes}
-        matching = [block for block in matching_blocks(reusable, owned) if block.hash not in in_model_files]
-        matching += [block for blocks in same_files.values() for block in blocks]
+        model_files = [] if self.compress or self._delta_parts else plan_model_files(owned, reusable.all_blocks)
+        model_hashes = {block_hash for file in model_files for tensor in file.ranges for block_hash in tensor.hashes}
         with_deltas = [item for item in owned if item.payload.takes_deltas]
+
+        # Borrow the blocks that are stored already, and the bases of those that may become deltas.
+        matching = [block for block in matching_blocks(reusable, owned) if block.hash not in model_hashes]
+        matching += [block for file in model_files for block in file.stored_blocks]
         candidates = deltas.find_candidates(with_deltas, reusable)
-        borrowed = self._borrow(save, reusable, [*matching, *(candidate.base for candidate in candidates)])
-        blocks = [*(borrowed[block] for block in matching if block in borrowed), *early]
+        borrowed = self._borrow(save, reusable, matching + [candidate.base for candidate in candidates])
+        blocks = [borrowed[block] for block in matching if block in borrowed] + early_blocks
 
         if with_deltas:
-            at_hand = {block.hash for block in blocks}
-            candidates = [found for found in candidates if found.base in borrowed and found.hash not in at_hand]
-            bases = deltas.Bases(self.kept_bases, reusable.storage, borrowed)
-            blocks += deltas.write_delta_parts(storage, pending, team, with_deltas, candidates, bases, at_hand)
+            placed = {block.hash for block in blocks}
+            candidates = [found for found in candidates if found.base in borrowed and found.hash not in placed]
+            bases = deltas.BaseReader(self.kept_bases, reusable.storage, borrowed)
+            blocks += deltas.write_delta_parts(storage, pending, team, with_deltas, candidates, bases, placed)
 
-        kept = {at: [borrowed[block] for block in same] for at, same in same_files.items() if same[0] in borrowed}
-        new_model_files = [file for at, file in enumerate(model_files) if at not in kept]
-        files = plan_files(owned, in_model_files.union(block.hash for block in blocks), unchanged)
+        # A model's file is borrowed or written as a whole.
+        in_model_files: dict[HashedArray, list[Block]] = {}
+        new_model_files = []
+        for file in model_files:
+            if file.stored_blocks and file.stored_blocks[0] in borrowed:
+                in_model_files |= file.by_array([borrowed[block] for block in file.stored_blocks])
+            else:
+                new_model_files.append(file)
+
+        model_ranges = [file.ranges for file in new_model_files]
+        other_ranges = plan_files(owned, model_hashes.union(block.hash for block in blocks), unchanged)
         written = write_files(
-            storage, pending, team, new_model_files, files, compress=self.compress, after_awaited=save.after_awaited
+            storage, pending, team, model_ranges, other_ranges, compress=self.compress, after_awaited=save.after_awaited
         )
-        filled = [*((model_files[at], same) for at, same in kept.items()), *zip(new_model_files, written, strict=False)]
-        placed = {item: blocks for file, in_file in filled for item, blocks in blocks_by_array(file, in_file)}
-        return [*blocks, *itertools.chain(*written)], placed
+        for file, in_file in zip(new_model_files, written, strict=False):
+            in_model_files |= file.by_array(in_file)
+        return [*blocks, *itertools.chain(*written)], in_model_files
 
     def _reusable(self, save: _Save, previous: StoredBlocks) -> StoredBlocks:
-        if save.lender is None:
+        """The blocks that this save may borrow. Deltas are among them only if it goes on with their chains."""
+        earlier = save.borrows_from
+        if earlier is None:
             return StoredBlocks(self.storage)
-        stored = stored_blocks(save.base.storage, save.lender, save.team.rank) if save.base else previous
-        if self._delta_parts and deltas.may_go_on(save.lender):
+        stored = stored_blocks(save.base.storage, earlier, save.team.rank) if save.base else previous
+        if self._delta_parts and deltas.may_extend_chains(earlier):
             return stored
-        return deltas.without_chains(stored) if self._delta_parts or save.lender.uses(DELTAS) else stored
+        if self._delta_parts or earlier.uses(DELTAS):
+            return deltas.without_chains(stored)
+        return stored
 
     def _borrow(self, save: _Save, stored: StoredBlocks, blocks: list[Block]) -> dict[Block, Block]:
         """Those of the blocks that can be borrowed, and what each is called in this run. Collective."""
@@ -199,7 +230,8 @@ class Writer:
         borrowed = moved_blocks(blocks, homes)
         wanted = list(borrowed)
         patrol = None if save.base else save.patrol
-        damage = find_damage(stored, wanted, patrol.next_share(wanted, save.pending.number) if patrol else [])
+        to_reread = patrol.next_share(wanted, save.pending.number) if patrol else []
+        damage = find_damage(stored, wanted, to_reread)
         if patrol:
             patrol.note(damage.values())
         if damage:
@@ -209,7 +241,7 @@ class Writer:
         return borrowed
 
     def _previous_blocks(self, pending: PendingSave, rank: int) -> StoredBlocks:
-        """Those of the record before, which is the only one that a save may borrow from."""
+        """This rank's blocks in the record before, which is the only one of the run that a save may borrow from."""
         if pending.previous and pending.previous.id == self.last_written.record_id:
             return self.last_written
         return stored_blocks(self.storage, pending.previous, rank, self._verified)
