@@ -13,7 +13,6 @@ from tensorkeep.writing.union import join
 
 _TINY = BLOCK_SIZE >> 8
 
-
 _Holder = tuple[int, int]
 """A rank, and the position of an array among its holdings."""
 
@@ -41,13 +40,18 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
     for rank, holdings in enumerate(ranks):
         for position, content in enumerate(holdings.contents):
             holders[content].append((rank, position))
-    sizes = {content: ranks[held[0][0]].sizes[held[0][1]] for content, held in holders.items()}
+    sizes: dict[bytes, int] = {}
+    for content, held in holders.items():
+        rank, position = held[0]
+        sizes[content] = ranks[rank].sizes[position]
     owned: list[list[int]] = [[] for _ in ranks]
     also_for: list[list[tuple[int, str]]] = [[] for _ in ranks]
-    loads, rows = [0] * len(ranks), [0] * len(ranks)
+    loads = [0] * len(ranks)  # The bytes that each rank has to write.
+    rows = [0] * len(ranks)  # The length of each rank's table.
     starts: dict[bytes, tuple[int, int]] = {}
 
     def give(rank: int, position: int) -> tuple[int, int]:
+        """Add an array to the table of a rank that holds it. Returns the rank, and the array's first row."""
         content, start = ranks[rank].contents[position], (rank, rows[rank])
         if len(holders[content]) > 1:
             other_parts = {ranks[other].parts[at] for other, at in holders[content]} - {ranks[rank].parts[position]}
@@ -59,24 +63,20 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
             loads[rank] += sizes[content]
         return start
 
+    # Each array in a model's file has rows of its own, even if another array has the same bytes.
     in_model_files = {position: give(0, position) for position in ranks[0].in_model_files}
     rest = [content for content in holders if content not in starts]
     # What only one rank holds is counted first, and the rest then evens out the loads, largest first.
     for content in sorted(rest, key=lambda content: (len(holders[content]) > 1, -sizes[content])):
         held = holders[content]
-        give(*(_choose_owner(held, sizes[content], ranks, loads) if len(held) > 1 else held[0]))
+        rank, position = _choose_owner(held, sizes[content], ranks, loads) if len(held) > 1 else held[0]
+        give(rank, position)
     all_starts = [[starts[content] for content in holdings.contents] for holdings in ranks]
     for position, start in in_model_files.items():
         all_starts[0][position] = start
     root, trees = join(tree, ranks)
     return [
-        Assignment(
-            owned[rank],
-            all_starts[rank],
-            also_for[rank],
-            trees[rank],
-            root if rank == 0 else None,
-        )
+        Assignment(owned[rank], all_starts[rank], also_for[rank], trees[rank], root if rank == 0 else None)
         for rank in range(len(ranks))
     ]
 
@@ -84,7 +84,8 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
 def _everything(tree: Node, holdings: Holdings) -> Assignment:
     """With nothing to share out, the table keeps the order of the tree."""
     first_rows = list(itertools.accumulate(map(block_count, holdings.sizes), initial=0))[:-1]
-    return Assignment(list(range(len(first_rows))), [(0, row) for row in first_rows], [], root=Root(tree, []))
+    starts = [(0, row) for row in first_rows]
+    return Assignment(owned=list(range(len(starts))), starts=starts, also_for=[], root=Root(tree, []))
 
 
 def _choose_owner(held: list[_Holder], size: int, ranks: Sequence[Holdings], loads: list[int]) -> _Holder:

@@ -29,6 +29,7 @@ class KeptBases:
         return sum(len(kept.data) for kept in self._arrays.values())
 
     def find(self, path: Path, number: int, block_hash: bytes) -> memoryview | None:
+        """The bytes of that block of the array, if they are kept and have this hash."""
         kept = self._arrays.get(path)
         if kept is None or kept.hashes[number : number + 1] != [block_hash]:
             return None
@@ -39,7 +40,8 @@ class KeptBases:
         import numpy as np
 
         chosen: dict[Path, HashedArray] = {}
-        for item in {item.payload: item for item in reversed(items)}.values():
+        first_of_payload = {item.payload: item for item in reversed(items)}  # Tied arrays are kept once.
+        for item in first_of_payload.values():
             if len(item.payload.data) <= room and not item.payload.is_awaited:
                 chosen[item.path] = item
                 room -= len(item.payload.data)
@@ -57,8 +59,9 @@ class KeptBases:
         kept = self._arrays[item.path]
         for number, block_hash in enumerate(item.hashes):
             if kept.hashes[number] != block_hash:
-                span = slice(number * BLOCK_SIZE, min((number + 1) * BLOCK_SIZE, len(kept.data)))
-                kept.hashes[number] = b""
+                start = number * BLOCK_SIZE
+                span = slice(start, start + item.block_size(number))
+                kept.hashes[number] = b""  # If the copy fails halfway, no hash may vouch for it.
                 kept.data[span] = item.payload.data[span]
                 # Live memory may have changed since it was hashed.
                 kept.hashes[number] = block_hash if item.payload.private else digest(kept.data[span].data)

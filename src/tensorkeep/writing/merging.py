@@ -33,7 +33,8 @@ class Variant:
 
     def __post_init__(self) -> None:
         self.paths = arrays(self.node)
-        self.unsharded = {array: number for number, array in enumerate(a for a in self.paths if a.shard is None)}
+        unsharded = [array for array in self.paths if array.shard is None]
+        self.unsharded = {array: number for number, array in enumerate(unsharded)}
 
     def positions(self, array: Array) -> list[int]:
         """For each of the ranks, the array's position in its table."""
@@ -44,9 +45,13 @@ class Variant:
 
 Held = list[tuple[Variant, Node]]
 """What each variant has at one path, beginning with the lowest rank's."""
+_HeldParameter = list[tuple[Variant, Parameter]]
+"""One parameter of an optimizer, in each variant that has it."""
 
 
 class Merger:
+    """Merges one part after another, and collects where the ranks differ."""
+
     def __init__(self) -> None:
         self.sources: dict[Array, tuple[Path, list[tuple[Variant, Array]]]] = {}
         """For each array of the merged trees, its path and the arrays that it stands for."""
@@ -55,6 +60,7 @@ class Merger:
         self.misshapen: list[tuple[Path, tuple[Variant, Array]]] = []
         """The arrays whose shapes or dtypes differ between the ranks, as the lowest rank has them."""
         self.uneven: list[Path] = []
+        """The dicts and optimizers whose keys differ between the ranks."""
         self._ties: dict[tuple[int, int], int] = {}
 
     def merge(self, held: Held, path: Path) -> Node:
@@ -73,11 +79,13 @@ class Merger:
         return rewrapped(first, self._alike(held, path))
 
     def _conflict(self, held: Held, path: Path) -> Node:
+        """Where nodes cannot be merged, the lowest rank's is taken."""
         self.varies.add(path)
         return self.merge(held[:1], path)
 
     def _array(self, held: Held, path: Path) -> Array:
-        found = [(variant, array) for variant, node in held if isinstance(array := unwrap(node), Array)]
+        unwrapped = [(variant, unwrap(node)) for variant, node in held]
+        found = [(variant, node) for variant, node in unwrapped if isinstance(node, Array)]
         variant, first = found[0]
         if any((array.dtype, array.shape) != (first.dtype, first.shape) for _, array in found):
             self.varies.add(path)
@@ -108,54 +116,76 @@ class Merger:
         first = unwrap(held[0][1])
         if not isinstance(first, (Entries, Items)):
             return first
-        columns = zip(*(children(node) for _, node in held), strict=True)
-        merged = [
-            self.merge(
-                [(variant, child) for (variant, _), (_, child) in zip(held, column, strict=True)], (*path, column[0][0])
-            )
-            for column in columns
-        ]
+        variants = [variant for variant, _ in held]
+        merged = []
+        for siblings in zip(*(children(node) for _, node in held), strict=True):
+            name, _ = siblings[0]
+            nodes = [child for _, child in siblings]
+            merged.append(self.merge(list(zip(variants, nodes, strict=True)), (*path, name)))
         if isinstance(first, Items):
             return Items(first.kind, merged, self._extra(held, path))
-        keys = [self.merge([(held[0][0], key)], (*path, "<key>")) for key in first.keys]
+        keys = [self.merge([(variants[0], key)], (*path, "<key>")) for key in first.keys]
         return Entries(first.kind, keys, merged, self._extra(held, path))
 
     def _extra(self, held: Held, path: Path) -> Node:
         extras = [(variant, getattr(unwrap(node), "extra", None)) for variant, node in held]
-        if not isinstance(extras[0][1], (Entries, Items)):  # A class's name, which `_outline` has compared, or a tie.
-            return extras[0][1]
+        _, first = extras[0]
+        if not isinstance(first, (Entries, Items)):  # A class's name, which `_outline` has compared, or a tie.
+            return first
         return self.merge(extras, (*path, "<extra>"))
 
     def _optimizer(self, held: Held, path: Path) -> Node:
-        """None unless these are optimizers over different parameters. Otherwise their positions agree."""
-        states = [(variant, state) for variant, node in held if (state := taken_apart(node))]
-        if len(states) < len(held) or len({tuple(state.parameters) for _, state in states}) == 1:
+        """Join optimizers that have different parameters, by name. Returns None for anything else.
+
+        Optimizers with the same parameters number them alike, so they can be merged like any other dicts.
+        """
+        states = []
+        for variant, node in held:
+            state = taken_apart(node)
+            if state is None:
+                return None
+            states.append((variant, state))
+        if len({tuple(state.parameters) for _, state in states}) == 1:
             return None
         if not all(state.is_named for _, state in states):
             return self._conflict(held, path)
         self.uneven.append(path)
         groups, members = _joined_groups(states)
-        if any(len({parameter.group for _, parameter in found}) > 1 for found in members.values()):
-            self.varies.add(path)
+        parameters = self._parameters(list(members.values()), path)
+        other_state = self._other_state(states, path)
+        merged_groups = [self.merge(group, (*path, "param_groups", str(number))) for number, group in enumerate(groups)]
+        _, first = states[0]
+        return put_together(first.node, merged_groups, parameters, other_state)
+
+    def _parameters(self, members: list[_HeldParameter], path: Path) -> list[Parameter]:
+        """Merge each parameter's state. They are put in the order of the groups that their lowest ranks give them."""
         parameters = []
-        for position, found in enumerate(sorted(members.values(), key=lambda found: found[0][1].group)):
+        for position, found in enumerate(sorted(members, key=lambda found: found[0][1].group)):
+            if len({parameter.group for _, parameter in found}) > 1:
+                self.varies.add(path)
             with_state: Held = [(variant, parameter.state) for variant, parameter in found if parameter.state]
             merged = self.merge(with_state, (*path, "state", str(position))) if with_state else None
-            parameters.append(found[0][1]._replace(state=merged))
-        other: dict[str, tuple[Node, Node]] = {}
-        for name, (key, _) in {n: entry for _, state in states for n, entry in state.other_state.items()}.items():
-            having = [(variant, state.other_state[name][1]) for variant, state in states if name in state.other_state]
-            other[name] = key, self.merge(having, (*path, "state", name))
-        merged_groups = [self.merge(group, (*path, "param_groups", str(number))) for number, group in enumerate(groups)]
-        return put_together(states[0][1].node, merged_groups, parameters, other)
+            _, first = found[0]
+            parameters.append(first._replace(state=merged))
+        return parameters
+
+    def _other_state(self, states: list[tuple[Variant, OptimizerState]], path: Path) -> dict[str, tuple[Node, Node]]:
+        """Merge the state that belongs to no parameter."""
+        keys: dict[str, Node] = {}
+        values: dict[str, Held] = {}
+        for variant, state in states:
+            for name, (key, value) in state.other_state.items():
+                keys[name] = key
+                values.setdefault(name, []).append((variant, value))
+        return {name: (keys[name], self.merge(found, (*path, "state", name))) for name, found in values.items()}
 
 
 def _joined_groups(
     states: Sequence[tuple[Variant, OptimizerState]],
-) -> tuple[list[Held], dict[str, list[tuple[Variant, Parameter]]]]:
+) -> tuple[list[Held], dict[str, _HeldParameter]]:
     """Groups with the same settings become one. Returns them, and by name each parameter with its new group."""
     groups: dict[tuple[bytes, int], Held] = {}
-    members: dict[str, list[tuple[Variant, Parameter]]] = {}
+    members: dict[str, _HeldParameter] = {}
     for variant, state in states:
         seen: Counter[bytes] = Counter()
         numbers = []
@@ -170,6 +200,7 @@ def _joined_groups(
 
 
 def _with_all_fingerprints(merged: Node, held: Held) -> Node:
+    """Give a module the fingerprints of all ranks' frozen weights. The lowest rank's win."""
     if isinstance(merged, State):
         frozen = [node.frozen for _, node in reversed(held) if isinstance(node, State) and node.frozen]
         merged.frozen = {name: value for found in frozen for name, value in found.items()} or None

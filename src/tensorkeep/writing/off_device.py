@@ -6,6 +6,7 @@ whatever is guessed wrongly is read a second time and written the usual way.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -26,8 +27,13 @@ from tensorkeep.writing.data_files import FILES_AT_ONCE, Batch, data_file_name, 
 from tensorkeep.writing.placement import plan_unhashed_files
 from tensorkeep.writing.team import Team
 
-_Guess = tuple[Path, tuple[Box, ...] | None, int]
-"""Arrays with the same path, boxes and size are likely to be the same."""
+
+class _Guess(NamedTuple):
+    """Arrays with the same path, boxes and size are likely to be the same."""
+
+    path: Path
+    boxes: tuple[Box, ...] | None
+    nbytes: int
 
 
 class EarlyFiles(msgspec.Struct, frozen=True):
@@ -53,9 +59,9 @@ def write_off_device(
     *,
     compress: bool,
 ) -> EarlyFiles:
-    """Collective."""
+    """Hash and write this rank's share of the arrays on devices, except the blocks in `reusable`. Collective."""
     items = _on_device(draft)
-    guesses = [(item.path, item.payload.boxes, len(item.payload.data)) for item in items]
+    guesses = [_Guess(item.path, item.payload.boxes, len(item.payload.data)) for item in items]
     own = [items[position] for position in team.exchange(guesses, _share_out)]
     files, stored = plan_unhashed_files(own), set(reusable)
     names = [data_file_name(pending, team, Batch.OFF_DEVICE, number) for number in range(len(files))]
@@ -85,7 +91,7 @@ def keep_wanted(storage: Storage, early: EarlyFiles, owned: Sequence[HashedArray
 
 
 def _on_device(draft: Draft) -> list[HashedArray]:
-    """Each has room for its hashes. What goes into a model's file, or may become a delta, is left out."""
+    """The arrays on devices, with blank hashes. What goes into a model's file, or may become a delta, is left out."""
     paths = arrays(draft.tree)
     in_model_files = {draft.payloads[array] for array, path in paths.items() if entry_of(path)}
     items: dict[Payload, HashedArray] = {}
@@ -105,8 +111,8 @@ def _share_out(guesses: list[list[_Guess]]) -> list[list[int]]:
             holders[guess].append((rank, position))
     shares: list[list[int]] = [[] for _ in guesses]
     loads = [0] * len(guesses)
-    for guess in sorted(holders, key=lambda guess: (len(holders[guess]) > 1, -guess[2])):
+    for guess in sorted(holders, key=lambda guess: (len(holders[guess]) > 1, -guess.nbytes)):
         rank, position = min(holders[guess], key=lambda holder: loads[holder[0]])
         shares[rank].append(position)
-        loads[rank] += guess[2]
+        loads[rank] += guess.nbytes
     return [sorted(share) for share in shares]

@@ -17,7 +17,7 @@ class Patrol:
         self._found: dict[str, Damage] = {}
 
     def next_share(self, blocks: Iterable[Block], save_number: int) -> list[Block]:
-        """A block's turn depends only on its hash, so it comes up whatever else is borrowed."""
+        """The blocks to read again at this save. A block's turn depends only on its hash, not on the other blocks."""
         # Starting from the save's number keeps the rotation going through frequent restarts.
         self._turn = (save_number if self._turn is None else self._turn + 1) % ROUND
         return [block for block in blocks if int.from_bytes(block.hash[:4], "little") % ROUND == self._turn]

@@ -17,11 +17,14 @@ _WORTH_A_FILE = 1 << 15
 
 
 class _Group(NamedTuple):
+    """What the blocks of one file have in common."""
+
     part: str | None
     """None for the small parts together."""
     is_stable: bool
     """The blocks are unlikely to change."""
     is_awaited: bool
+    """Training waits until the blocks are written, so their files are written first."""
 
 
 _Groups = dict[_Group, list[BlockRange]]
@@ -42,9 +45,8 @@ def plan_files(
         for number, block_hash in enumerate(item.hashes):
             if block_hash not in placed:
                 placed.add(block_hash)
-                add_block(
-                    groups[_Group(part, payload.stable or block_hash in unchanged, payload.is_awaited)], item, number
-                )
+                is_stable = payload.stable or block_hash in unchanged
+                add_block(groups[_Group(part, is_stable, payload.is_awaited)], item, number)
     return _files_of(groups, owned)
 
 
@@ -65,6 +67,7 @@ def _files_of(groups: _Groups, items: Sequence[HashedArray]) -> list[list[BlockR
 
 
 def _join_small_groups(groups: _Groups, items: Sequence[HashedArray]) -> None:
+    """Avoid many small files: the small parts share theirs, and a few stable blocks join the changing ones."""
     part_sizes: dict[str | None, int] = defaultdict(int)
     for item in items:
         part_sizes[item.path[0]] += len(item.payload.data)

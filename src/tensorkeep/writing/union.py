@@ -14,9 +14,13 @@ from tensorkeep.writing.holdings import Holdings
 from tensorkeep.writing.merging import Merger, Variant
 
 _Boxes = tuple[Box, ...]
+"""What one rank holds of an array."""
 _Layout = tuple[tuple[int, ...], tuple[_Boxes, ...]]
+"""Some ranks, and the boxes of each."""
 _Source = tuple[Variant, Array]
+"""An array as some of the ranks have it, before the merge."""
 _Places = list[tuple[int, int]]
+"""Where a merged array lies: numbers of layouts, each with the array's position in the tables of those ranks."""
 
 
 class Joined(NamedTuple):
@@ -27,7 +31,7 @@ class Joined(NamedTuple):
 
 
 def join(tree: Node, ranks: Sequence[Holdings]) -> Joined:
-    """`tree` is rank 0's. If all ranks hold the same keys, the root has no need of a union."""
+    """`tree` is rank 0's. The root gets a union only if the ranks hold different keys or split a tensor irregularly."""
     variants = _variants(tree, ranks)
     merger, splits = Merger(), _Splits(ranks)
     merged = {
@@ -40,6 +44,7 @@ def join(tree: Node, ranks: Sequence[Holdings]) -> Joined:
     have_same_parts = all(holdings.trees.keys() == ranks[0].trees.keys() for holdings in ranks)
     if have_same_parts and not merger.uneven and splits.add_if_regular(root):
         return Joined(root, [_json_object(holdings.trees) for holdings in ranks])
+    # Of the ranks that have the same tree for a part, the lowest stores it.
     holders = {part: [-1] * len(ranks) for part in variants}
     for part, found in variants.items():
         for variant in found:
@@ -55,7 +60,7 @@ def join(tree: Node, ranks: Sequence[Holdings]) -> Joined:
 
 
 def _variants(tree: Node, ranks: Sequence[Holdings]) -> dict[str, list[Variant]]:
-    """By part, in the order that every rank gives its parts."""
+    """The distinct trees of each part. The parts are in the order of `in_leaders_order`."""
     leader = fields(tree)
     names = [*leader, *sorted({part for holdings in ranks for part in holdings.trees} - leader.keys())]
     found: dict[str, dict[bytes | None, Variant]] = {part: {} for part in names}
@@ -89,14 +94,16 @@ class _Splits:
         self._boxes: list[tuple[_Boxes, ...]] = []
         """Those of each layout, by its number."""
         self._covers: dict[tuple[int, ...], tuple[int, bool]] = {}
+        """The results of `_cover`, by the numbers of the layouts."""
         self._sharded: list[tuple[Array, _Places]] = []
         self._placed: set[_Source] = set()
+        """The sharded sources that have their places."""
 
     def place_all(self, merger: Merger, variants: dict[str, list[Variant]]) -> None:
         self.places = [self._place(array, path, sources) for array, (path, sources) in merger.sources.items()]
         for path, source in merger.misshapen:
             self._note_varying(path, [source])
-        # What the merged tree has no room for is still needed by the rank that saved it.
+        # A sharded array that the merge has left out is still needed by the ranks that saved it.
         for part, found in variants.items():
             for variant in found:
                 for array, path in variant.paths.items():
@@ -104,8 +111,8 @@ class _Splits:
                         self.places.append(self._place(array, (part, *path), [(variant, array)]))
 
     def add_if_regular(self, root: Root) -> bool:
-        """Give the root its layouts, if each sharded array is one box at the same position on every rank."""
-        count, layouts = len(self._ranks), list(self.layouts)
+        """Give the root its layouts and return True, if each sharded array is one box at one position on every rank."""
+        rank_count, layouts = len(self._ranks), list(self.layouts)
         numbers: dict[tuple[int, ...], int] = {}
         regular: list[list[Box]] = []
         by_position = {}
@@ -113,12 +120,14 @@ class _Splits:
             key = (*(layout for layout, _ in places), len(array.shape))
             if key not in numbers:
                 held = {rank: boxes for layout, _ in places for rank, boxes in zip(*layouts[layout], strict=True)}
-                counts = set(map(len, held.values()))
-                if len(held) < count or not counts <= ({0, 1} if array.shape else {1}):
+                box_counts = set(map(len, held.values()))
+                # A rank without a box is given an empty one, which a tensor without dimensions cannot have.
+                allowed_counts = {0, 1} if array.shape else {1}
+                if len(held) < rank_count or not box_counts <= allowed_counts:
                     return False
                 nothing = whole((0,) * len(array.shape))
                 numbers[key] = len(regular)
-                regular.append([held[rank][0] if held[rank] else nothing for rank in range(count)])
+                regular.append([held[rank][0] if held[rank] else nothing for rank in range(rank_count)])
             if len({position for _, position in places}) > 1:
                 return False
             by_position[places[0][1]] = numbers[key]
@@ -128,6 +137,7 @@ class _Splits:
         return True
 
     def _place(self, array: Array, path: Path, sources: list[_Source]) -> _Places:
+        """Find where a merged array lies. Raises if the ranks do not hold all of it between them."""
         is_sharded = any(source.shard is not None for _, source in sources)
         places = [self._place_of(variant, source) for variant, source in sources]
         held, has_replicas = self._cover(places)
@@ -147,6 +157,7 @@ class _Splits:
         return places
 
     def _place_of(self, variant: Variant, array: Array) -> tuple[int, int]:
+        """The number of the array's layout, and its position. One that is not sharded lies in its lowest rank."""
         layout: _Layout
         if array.shard is None:
             layout = (variant.ranks[0],), ((whole(array.shape),),)
@@ -172,7 +183,9 @@ class _Splits:
     def _replicas_differ(self, sources: list[_Source], places: _Places) -> bool:
         contents: dict[_Boxes, bytes] = {}
         for (variant, array), (layout, _) in zip(sources, places, strict=True):
-            shares = self._boxes[layout] * (len(variant.ranks) if array.shard is None else 1)
+            shares = self._boxes[layout]
+            if array.shard is None:  # Its layout names only the lowest rank, but each rank has the same box.
+                shares = shares * len(variant.ranks)
             for rank, position, boxes in zip(variant.ranks, variant.positions(array), shares, strict=True):
                 content = self._ranks[rank].contents[position]
                 if contents.setdefault(boxes, content) != content:
