@@ -81,7 +81,7 @@ class UnsupportedValueError(CheckpointError):
 class Preempted(SystemExit):
     """Raised in the training loop after a signal such as SIGTERM, once the checkpoint is saved.
 
-    It is a `SystemExit`, so `except Exception` does not catch it.
+    It is a `SystemExit`, so `except Exception` does not catch it. SIGINT raises `KeyboardInterrupt` instead.
 
     Attributes:
         signal: The number of the signal.

@@ -8,7 +8,7 @@ import msgspec
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import WINDOW, Draft, Payload, threads_for, windows
 from tensorkeep.errors import MismatchError
-from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
+from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
 from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
 
 Progress = Callable[[int], None]
@@ -92,7 +92,7 @@ class DraftContents:
 
 def in_bytes(box: Box, array: Array) -> Box:
     """The box with one more dimension: the bytes of an element."""
-    return (*box[0], 0), (*box[1], array.nbytes // max(1, volume(whole(array.shape))))
+    return with_last_dimension(box, array.nbytes // max(1, volume(whole(array.shape))))
 
 
 def _read_box(payload: Payload, request: Request, box: Box) -> None:

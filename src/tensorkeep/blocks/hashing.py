@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Set
 import msgspec
 
 from tensorkeep.blocks.parallel import CORES, in_batches, in_parallel
-from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, neighbours, threads_for, windows
+from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, blocks_in, neighbours, threads_for, windows
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import BLOCK_SIZE, block_count, table_order
 from tensorkeep.format.seal import digest
@@ -44,8 +44,8 @@ class HashedArray(msgspec.Struct, frozen=True, eq=False, gc=False):
                 self._require_unchanged(window, at)
 
     def _require_unchanged(self, window: memoryview, start: int) -> None:
-        for at in range(0, len(window), BLOCK_SIZE):
-            if digest(window[at : at + BLOCK_SIZE]) != self.hashes[(start + at) // BLOCK_SIZE]:
+        for number, block in enumerate(blocks_in([window]), start // BLOCK_SIZE):
+            if digest(block) != self.hashes[number]:
                 raise CheckpointError(
                     f"{path_text(self.path)} changed while it was being saved, so nothing was saved. Pause the thread "
                     "or process that writes to it, or use a Run's background save, which takes a copy first."
@@ -109,8 +109,8 @@ class Hasher:
     def _hash_windows(self, batch: list[_Window]) -> None:
         for payload, start, hashes in batch:
             window = payload.data[start : start + WINDOW]
-            for at in range(0, len(window), BLOCK_SIZE):
-                hashes[(start + at) // BLOCK_SIZE] = self.hash_block(payload, window[at : at + BLOCK_SIZE])
+            for number, block in enumerate(blocks_in([window]), start // BLOCK_SIZE):
+                hashes[number] = self.hash_block(payload, block)
 
     def hash_block(self, payload: Payload, block: memoryview) -> bytes:
         block_hash = digest(block)

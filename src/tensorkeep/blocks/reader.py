@@ -9,7 +9,7 @@ from tensorkeep.blocks.damage import Damage, damage_error
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.spans import Piece
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
+from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
 from tensorkeep.format.index import BLOCK_SIZE, Block, block_count, with_bases
 from tensorkeep.format.index_view import Index
 from tensorkeep.format.tree import Array, Path, arrays, path_text
@@ -83,7 +83,7 @@ class BlockContents:
         for region in cover(wanted, request.start, request.start + len(target)):
             memory, target = target[: volume(region)], target[volume(region) :]
             for shard in shards:
-                box = (*shard.box[0], 0), (*shard.box[1], width)
+                box = with_last_dimension(shard.box, width)
                 common = overlap(region, box)
                 if common:
                     stored = _StoredBox(

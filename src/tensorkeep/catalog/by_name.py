@@ -11,6 +11,10 @@ def has_record(storage: Storage, number: int) -> bool:
     return size_if_present(storage, record_path(number)) is not None
 
 
+def has_data(storage: Storage, name: str) -> bool:
+    return size_if_present(storage, f"{DATA}/{name}") is not None
+
+
 def is_removed(storage: Storage, number: int) -> bool:
     return size_if_present(storage, removal_path(number)) is not None
 
@@ -26,7 +30,7 @@ def id_at(storage: Storage, number: int) -> str | None:
 def is_wiped(storage: Storage, record: Record) -> bool:
     """Whether its run has been deleted, and perhaps begun anew. To lack only the record or the index is damage."""
     assert record.index is not None
-    return not _has_data(storage, record.index.name) and id_at(storage, record.number) != record.id
+    return not has_data(storage, record.index.name) and id_at(storage, record.number) != record.id
 
 
 def seems_thinned(storage: Storage, entry: Entry) -> bool:
@@ -36,7 +40,7 @@ def seems_thinned(storage: Storage, entry: Entry) -> bool:
         return False
     lasting = [part for part in entry.parts if part in thin_to or part not in entry.user_parts]
     droppable = entry.sizes().keys() - entry.record.sizes(lasting).keys()
-    return not all(_has_data(storage, name) for name in droppable)
+    return not all(has_data(storage, name) for name in droppable)
 
 
 def highest_from(storage: Storage, known: int) -> int:
@@ -52,7 +56,3 @@ def highest_from(storage: Storage, known: int) -> int:
         else:
             absent = middle
     return present
-
-
-def _has_data(storage: Storage, name: str) -> bool:
-    return size_if_present(storage, f"{DATA}/{name}") is not None

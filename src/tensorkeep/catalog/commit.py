@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from tensorkeep.catalog.by_name import has_record
+from tensorkeep.catalog.by_name import has_data, has_record
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.sweep import sweep
@@ -23,7 +23,7 @@ from tensorkeep.format.names import (
 )
 from tensorkeep.format.record import Record, read_record
 from tensorkeep.format.seal import seal_json
-from tensorkeep.storage.interface import Storage, size_if_present
+from tensorkeep.storage.interface import Storage
 
 _UNREADABLE = "unreadable"
 
@@ -124,7 +124,7 @@ class Committer:
         if self._head is None or self._head.index is None:
             return
         is_recorded = has_record(self.storage, self._head.number)
-        has_index = size_if_present(self.storage, f"{DATA}/{self._head.index.name}") is not None
+        has_index = has_data(self.storage, self._head.index.name)
         if not (is_recorded and has_index):
             self.storage.prepare(FOLDERS)
         if not is_recorded:

@@ -15,6 +15,11 @@ def volume(box: Box) -> int:
     return math.prod(box[1])
 
 
+def with_last_dimension(box: Box, size: int) -> Box:
+    """The box with one more dimension, of which it holds all: the bytes of an element, for example."""
+    return (*box[0], 0), (*box[1], size)
+
+
 def overlap(first: Box, second: Box) -> Box | None:
     starts = tuple(map(max, first[0], second[0]))
     sizes = tuple(min(a + m, b + n) - start for a, m, b, n, start in zip(*first, *second, starts, strict=True))

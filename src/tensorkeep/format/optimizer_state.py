@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tensorkeep.format.tree import Entries, Items, Node, State, children, entries_by_name, fields
+from tensorkeep.format.tree import Entries, Items, Node, State, children, dict_node, entries_by_name, fields
 
 Description = tuple[str | None, str, tuple[int, ...]]
 """A parameter's name if it is known, its dtype and its shape."""
@@ -73,7 +73,7 @@ def taken_apart(node: Node) -> OptimizerState | None:
     for number, (_, group) in enumerate(children(fields(node)["param_groups"])):
         settings = fields(group)
         keys, given_names = settings.pop("params"), settings.pop("param_names", None)
-        groups.append(Entries("dict", list(settings), list(settings.values())))
+        groups.append(dict_node(settings))
         for index in range(sizes[number]):
             position = sum(sizes[:number]) + index
             key = str(keys.items[index] if isinstance(keys, Items) else position)
@@ -100,6 +100,6 @@ def put_together(
         given_names = [parameter.given_name for parameter in members.values()]
         if given_names and all(given_names):
             settings["param_names"] = Items("list", given_names)
-        full_groups.append(Entries("dict", list(settings), list(settings.values())))
-    inner = Entries("dict", ["state", "param_groups"], [state, Items("list", full_groups)])
+        full_groups.append(dict_node(settings))
+    inner = dict_node({"state": state, "param_groups": Items("list", full_groups)})
     return msgspec.structs.replace(template, state=inner, parameters=[item.description for item in parameters])

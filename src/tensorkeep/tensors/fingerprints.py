@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tensorkeep.format.boxes import Box, cover, slices, volume, whole
+from tensorkeep.format.boxes import Box, cover, slices, volume, whole, with_last_dimension
 from tensorkeep.format.seal import digest
 from tensorkeep.tensors import memory, shards
 from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
@@ -76,7 +76,7 @@ def _box_sum(tensor: torch.Tensor, box: Box, shape: tuple[int, ...]) -> int:
         return 0
     words = _as_words(tensor.detach().resolve_conj().resolve_neg())
     count = words.shape[-1]
-    box, shape = ((*box[0], 0), (*box[1], count)), (*shape, count)
+    box, shape = with_last_dimension(box, count), (*shape, count)
     weights = [_weights(dimension, size, words.device) for dimension, size in enumerate(shape)]
     step = _ELEMENTS_ON_HOST if words.is_cpu else _ELEMENTS_ON_DEVICE
     total = torch.zeros((), dtype=torch.int64, device=words.device)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray, HashedDraft
+from tensorkeep.catalog.by_name import has_data
 from tensorkeep.catalog.commit import Committer, PendingSave
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import (
@@ -27,7 +28,7 @@ from tensorkeep.format.names import DATA
 from tensorkeep.format.record import IndexFile, Part, Record
 from tensorkeep.format.seal import UNION, hexdigest
 from tensorkeep.format.tree import Node, fields, loaded_size
-from tensorkeep.storage.interface import Storage, size_if_present
+from tensorkeep.storage.interface import Storage
 from tensorkeep.writing.assign import Assignment
 from tensorkeep.writing.failures import saving_to
 from tensorkeep.writing.holdings import part_hashes
@@ -158,7 +159,7 @@ def _new_bytes(pending: PendingSave, files: Iterable[DataFile]) -> int:
 def _require_shared_disk(storage: Storage, pending: PendingSave, contributions: list[Contribution]) -> None:
     for rank, contribution in enumerate(contributions[1:], 1):
         new = [file for file in contribution.files if pending.wrote(file.name)]
-        if new and size_if_present(storage, f"{DATA}/{new[0].name}") is None:
+        if new and not has_data(storage, new[0].name):
             raise CheckpointError(
                 f"Rank 0 cannot see the files that rank {rank} wrote to {storage.location}: the ranks do "
                 "not share a disk. Use a shared folder or an object store."

@@ -124,7 +124,7 @@ class Writer:
         self.last_written, self._verified = StoredBlocks(self.storage), frozenset(verified)
 
     def remember(self, record: Record, blocks: list[Block], with_deltas: list[HashedArray], room: int) -> None:
-        """Keep what the next save needs of this one, so that it need not read the index or the bases of its deltas."""
+        """Keep this save's blocks, so that the next need not read the index or the bases of its deltas."""
         by_hash = {block.hash: block for block in blocks}
         by_path = {item.path: [by_hash[block_hash] for block_hash in item.hashes] for item in with_deltas}
         self.last_written = StoredBlocks(
