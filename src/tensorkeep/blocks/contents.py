@@ -16,7 +16,7 @@ Progress = Callable[[int], None]
 
 
 def no_progress(nbytes: int) -> None:
-    """For a caller that shows none."""
+    """The `Progress` of a caller that shows none."""
 
 
 class Request(msgspec.Struct, gc=False):
@@ -29,6 +29,8 @@ class Request(msgspec.Struct, gc=False):
 
 
 class Contents(Protocol):
+    """A tree of values, and the means to read its arrays. `place` names the source in messages."""
+
     tree: Node
     paths: dict[Array, Path]
     place: str
@@ -69,7 +71,7 @@ class DraftContents:
         self.payloads = draft.payloads
 
     def check_size(self, array: Array) -> None:
-        """Whoever made the draft has."""
+        """There is nothing to check: whoever made the draft has given each array its bytes."""
 
     def hashes(self, array: Array) -> list[bytes] | None:
         return None

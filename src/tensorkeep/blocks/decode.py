@@ -1,5 +1,6 @@
 """From stored bytes to a block's own, checked against its hash.
 
+A block is decoded from its links: a block that is stored in full, and then any deltas that lead from there to it.
 The codecs are imported late, since they bring in NumPy and zstd.
 """
 
@@ -11,6 +12,7 @@ from tensorkeep.format.index import PLANES, RAW, Block
 from tensorkeep.format.seal import digest
 
 Stored = Mapping[Block, memoryview]
+"""The bytes of some blocks as they lie in their files."""
 
 
 def deliver(links: Sequence[Block], stored: Stored, target: Target) -> bool:
@@ -27,7 +29,7 @@ def deliver(links: Sequence[Block], stored: Stored, target: Target) -> bool:
 def decoded(links: Sequence[Block], stored: Stored, memory: memoryview | None = None) -> memoryview | None:
     """The last link's bytes, in `memory` if that is given, or None if they do not match its hash.
 
-    Differences add up, so that one hash vouches for every link.
+    Damage in any link would carry over into the last, so that one hash vouches for them all.
     """
     if links[0].base is None:
         memory = _decoded_in_full(links[0], stored[links[0]], memory, will_change=len(links) > 1)
@@ -43,7 +45,11 @@ def decoded(links: Sequence[Block], stored: Stored, memory: memoryview | None = 
 
 def first_damaged(chain: Sequence[Block], stored: Stored) -> int:
     """The position of the first link that spoils a chain which is known to be damaged."""
-    return bisect.bisect_left(range(len(chain) - 1), True, key=lambda at: decoded(chain[: at + 1], stored) is None)
+
+    def is_spoiled_at(position: int) -> bool:
+        return decoded(chain[: position + 1], stored) is None
+
+    return bisect.bisect_left(range(len(chain) - 1), True, key=is_spoiled_at)
 
 
 def _decoded_in_full(

@@ -19,7 +19,8 @@ from tensorkeep.storage.interface import Storage, read_range
 _SPAN = 16 * BLOCK_SIZE  # This is long enough for the kernel to read ahead, and for a request to be worth making.
 _PORTION = 4 * BLOCK_SIZE
 _CHAINS_AT_ONCE = 32 * BLOCK_SIZE
-_TINY, _FEW_LINKS = 1 << 15, 4
+_TINY = 1 << 15
+_TINY_LINKS_PER_CHAIN = 4
 
 _Take = Callable[[Block, memoryview, Target], bool]
 """Deals with a block's stored bytes. Returns False if they are damaged."""
@@ -45,10 +46,11 @@ class Fetcher:
         """Returns the blocks that are damaged, or whose base is. Any other failure raises."""
         in_full, chains = [], []
         for piece in pieces:
-            if piece[0].base is None:
+            block, target = piece
+            if block.base is None:
                 in_full.append(piece)
             else:
-                chains.append(Replay(piece[0].chain(), piece[1]))
+                chains.append(Replay(block.chain(), target))
         progress = progress or no_progress
         return self._read_pieces(in_full, self._deliver, progress) | self.replay(chains, progress=progress)
 
@@ -65,7 +67,7 @@ class Fetcher:
     def replay(
         self, replays: Sequence[Replay], downloaded: Stored | None = None, progress: Progress = no_progress
     ) -> dict[Block, Damage]:
-        """As `fetch`. The links in `downloaded` are not read again."""
+        """Like `fetch`, for blocks that are given by their links. Those in `downloaded` are not read again."""
         damaged: dict[Block, Damage] = {}
         downloaded = downloaded or {}
         # The stored bytes of a group are in memory together, so that each of its files takes few reads.
@@ -76,7 +78,7 @@ class Fetcher:
             progress(sum(link.length for link in links - self.verified))
             # The time for many tiny links goes to the interpreter, and more threads would only fight for it.
             tiny = sum(link.length < _TINY for link in links)
-            threads = 1 if tiny > _FEW_LINKS * len(group) else min(CORES, IO_THREADS)
+            threads = 1 if tiny > _TINY_LINKS_PER_CHAIN * len(group) else min(CORES, IO_THREADS)
             for found in in_parallel(partial(self._play, stored, unreadable), group, threads):
                 damaged |= found
         return damaged
@@ -108,15 +110,19 @@ class Fetcher:
         return is_sound
 
     def _play(self, stored: Stored, unreadable: dict[Block, Damage], replay: Replay) -> dict[Block, Damage]:
-        links = replay.links
+        """Decode one block into its target. Returns the links that are damaged, or come after a damaged one."""
+        links, target = replay
         for at, link in enumerate(links):
             if link in unreadable:
                 return dict.fromkeys(links[at:], unreadable[link])
-        if links[0].base:  # Only the whole chain can tell a damaged link from memory that has changed meanwhile.
-            return {} if deliver(links, stored, replay.target) else self.fetch([(links[-1], replay.target)])
-        sound = len(links) if deliver(links, stored, replay.target) else first_damaged(links, stored)
-        self.verified.update(links[:sound])
-        return {link: self._bad_content(links[sound]) for link in links[sound:]}
+        is_sound = deliver(links, stored, target)
+        starts_from_target = links[0].base is not None
+        if starts_from_target:
+            # Only the whole chain can tell a damaged link from memory that has changed meanwhile.
+            return {} if is_sound else self.fetch([(links[-1], target)])
+        sound_count = len(links) if is_sound else first_damaged(links, stored)
+        self.verified.update(links[:sound_count])
+        return {link: self._bad_content(links[sound_count]) for link in links[sound_count:]}
 
     def _read_pieces(self, pieces: list[Piece], take: _Take, progress: Progress) -> dict[Block, Damage]:
         by_file: dict[DataFile, list[Piece]] = defaultdict(list)
@@ -177,16 +183,18 @@ class Fetcher:
             return {block: missing for block, _ in span.pieces}
         except OSError as error:
             return dict.fromkeys([block for block, _ in span.pieces], self._unreadable(name, error))
-        pieces = zip(span.pieces, stored_bytes, strict=True)
-        return {
-            block: self._bad_content(block) for (block, target), stored in pieces if not take(block, stored, target)
-        }
+        damaged = {}
+        for (block, target), stored in zip(span.pieces, stored_bytes, strict=True):
+            if not take(block, stored, target):
+                damaged[block] = self._bad_content(block)
+        return damaged
 
     def _bad_content(self, block: Block) -> Damage:
         name = self._folder + block.file.name
         return Damage(Fault.BAD_CONTENT, name, f"a block in {name} does not match its hash", block)
 
     def _unreadable(self, name: str, error: OSError) -> Damage:
+        """Raises the error again, unless it counts as damage."""
         if not (self._unreadable_is_damage and error.errno == errno.EIO):
             raise error
         return Damage(Fault.UNREADABLE, name, f"{name} cannot be read: {error.strerror}")

@@ -60,23 +60,15 @@ class HashedDraft(msgspec.Struct, frozen=True):
     finite_blocks: Set[FiniteBlock]
 
 
-def hash_draft(draft: Draft, hasher: "Hasher | None" = None) -> HashedDraft:
-    paths, payloads = arrays(draft.tree), draft.payloads
-    hasher = hasher or Hasher(None)
-    hashes = hasher.hash_all([payloads[array] for array in paths])
-    hashed = [HashedArray(a, paths[a], payloads[a], hashes[payloads[a]]) for a in table_order(paths)]
-    return HashedDraft(draft.tree, hashed, hasher.finite, hasher.finite_blocks)
-
-
 _Window = tuple[Payload, int, list[bytes]]
 """A payload, where a window of it starts, and the list that takes the payload's hashes."""
 
 
 class Hasher:
-    """Collects what the threads find."""
+    """Hashes blocks from several threads, and notes whether any holds NaN or infinity."""
 
     def __init__(self, known_finite: Set[FiniteBlock] | None) -> None:
-        """No block in `known_finite` is looked at again. Without it, none is looked at and all count as finite."""
+        """No block in `known_finite` is searched again. If that is None, no block is searched, and all pass."""
         self._known_finite = known_finite
         self.finite = True
         self.finite_blocks: set[FiniteBlock] = set()
@@ -101,7 +93,7 @@ class Hasher:
             if len(group) == 1:
                 hashes[group[0]] = [self.hash_block(group[0], data[:])]
                 continue
-            if self._must_look_at(group[0]):
+            if self._must_search(group[0]):  # One search serves all the neighbours.
                 self.finite = all(_is_finite(group[0], window) for window in windows(data))
             hashes.update((payload, [digest(payload.data[:])]) for payload in group)
         return hashes
@@ -114,7 +106,7 @@ class Hasher:
 
     def hash_block(self, payload: Payload, block: memoryview) -> bytes:
         block_hash = digest(block)
-        if self._must_look_at(payload):
+        if self._must_search(payload):
             key = block_hash, payload.dtype, payload.watch
             if key in (self._known_finite or ()) or _is_finite(payload, block):
                 self.finite_blocks.add(key)
@@ -122,8 +114,19 @@ class Hasher:
                 self.finite = False
         return block_hash
 
-    def _must_look_at(self, payload: Payload) -> bool:
+    def _must_search(self, payload: Payload) -> bool:
         return bool(payload.watch) and self._known_finite is not None and self.finite and payload.dtype in _INFINITY
+
+
+def hash_draft(draft: Draft, hasher: Hasher | None = None) -> HashedDraft:
+    """Without a `hasher`, nothing is searched for NaN or infinity."""
+    paths, payloads = arrays(draft.tree), draft.payloads
+    hasher = hasher or Hasher(None)
+    hashes = hasher.hash_all([payloads[array] for array in paths])
+    hashed = [
+        HashedArray(array, paths[array], payloads[array], hashes[payloads[array]]) for array in table_order(paths)
+    ]
+    return HashedDraft(draft.tree, hashed, hasher.finite, hasher.finite_blocks)
 
 
 def _window_size(window: _Window) -> int:

@@ -13,6 +13,7 @@ WINDOW = 4 * BLOCK_SIZE
 """Bytes that are made on demand are asked for in pieces of this size, which bounds the memory that they take."""
 
 Watch = Literal["nan", "nan and infinity"] | None
+"""The values to search an array for."""
 
 Place = Literal["host", "stream", "one thread"]
 """Where bytes lie: on the host, on a device that any thread may copy from, or on one that only the caller may."""
@@ -43,6 +44,7 @@ class Payload(msgspec.Struct, frozen=True, eq=False, gc=False):
     """The block hashes of bytes that come from a checkpoint, which spare a reading."""
     is_parameter: bool = False
     takes_deltas: bool = False
+    """It belongs to a part that is stored as differences from the save before."""
     place: Place = "host"
     is_awaited: bool = False
     """A background save's snapshot had no room for these bytes, so training waits until they are written."""

@@ -41,10 +41,12 @@ class BlockContents:
         self.require_sound(requests, self.fetcher.fetch(self.pieces(requests)))
 
     def pieces(self, requests: Sequence[Request]) -> _Pieces:
+        """The blocks that the requests need, each with the target for its bytes."""
         for request in requests:
             yield from self._pieces(request)
 
     def require_sound(self, requests: Sequence[Request], damaged: dict[Block, Damage]) -> None:
+        """If any block is damaged, raise an error that names the tensors which need it."""
         if damaged:
             users = [(self.paths[request.array], [block for block, _ in self._pieces(request)]) for request in requests]
             raise damage_error(self.place, _by_tensor(users, damaged))
@@ -86,9 +88,8 @@ class BlockContents:
                 box = with_last_dimension(shard.box, width)
                 common = overlap(region, box)
                 if common:
-                    stored = _StoredBox(
-                        box, self.index.shard_blocks(array, shard), shard.start * width, shard.total * width
-                    )
+                    blocks = self.index.shard_blocks(array, shard)
+                    stored = _StoredBox(box, blocks, shard.start * width, shard.total * width)
                     yield from _box_pieces(stored, common, region, memory)
 
 
@@ -123,7 +124,8 @@ def _copy(target: memoryview, skip: int, block: memoryview) -> None:
 
 def _box_pieces(stored: _StoredBox, common: Box, region: Box, memory: memoryview) -> _Pieces:
     """Fill the part `common` of `memory`, which holds `region`."""
-    (start, stop), (at, end) = extent(common, stored.box), extent(common, region)
+    start, stop = extent(common, stored.box)
+    at, end = extent(common, region)
     if stop - start == end - at == volume(common):  # The bytes are consecutive on both sides.
         yield from _range_pieces(stored.blocks, stored.nbytes, stored.start + start, memory[at:end])
         return
@@ -135,11 +137,12 @@ def _box_pieces(stored: _StoredBox, common: Box, region: Box, memory: memoryview
 
 
 def _scatter(held: list[Box], skip: int, region: Box, memory: memoryview, block: memoryview) -> None:
-    """After `skip` bytes, the block holds these boxes."""
+    """Copy what belongs to `region` from a block into `memory`. After `skip` bytes, the block has the boxes `held`."""
     import numpy as np
 
     source, target = np.frombuffer(block, np.uint8)[skip:], np.frombuffer(memory, np.uint8).reshape(region[1])
     for box in held:
-        if common := overlap(box, region):
+        common = overlap(box, region)
+        if common:
             target[slices(common, region)] = source[: volume(box)].reshape(box[1])[slices(common, box)]
         source = source[volume(box) :]

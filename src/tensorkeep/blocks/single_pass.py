@@ -45,9 +45,11 @@ def hash_and_write(
 
     def chunks() -> Iterator[Chunk]:
         yield bytes(room)
-        for item in (blocks.source for blocks in ranges):
+        for blocks in ranges:
+            item = blocks.source
             for number, block in enumerate(blocks_in(windows(item.payload.data))):
-                block_hash = item.hashes[number] = hasher.hash_block(item.payload, block)
+                block_hash = hasher.hash_block(item.payload, block)
+                item.hashes[number] = block_hash
                 if block_hash in stored:
                     continue
                 stored.add(block_hash)

@@ -63,8 +63,9 @@ def file_chunks(draft: Draft, about: About) -> tuple[int, Chunks]:
             length = min(end - offset, BLOCK_SIZE)
             rows.append(ROW.pack(block_hash, 0, offset, length, RAW))
             offset += length
-    extents, (table,) = join_tables([Table(b"", pack_starts(starts[item] for item in in_tree_order), b"".join(rows))])
-    header = _header(_FileIndex(FORMAT, [], offset, about, Root(draft.tree, extents), table), entries)
+    table = Table(trees=b"", starts=pack_starts(starts[item] for item in in_tree_order), rows=b"".join(rows))
+    extents, (packed_table,) = join_tables([table])
+    header = _header(_FileIndex(FORMAT, [], offset, about, Root(draft.tree, extents), packed_table), entries)
 
     def chunks() -> Iterator[Chunk]:
         yield header

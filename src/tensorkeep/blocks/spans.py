@@ -29,6 +29,7 @@ def join_into_spans(pieces: list[Piece], longest: int) -> list[Span]:
     for piece in pieces:
         block = piece[0]
         stop = block.offset + block.length
+        # A block that ends where the span does is its last block, wanted a second time.
         if span and (stop == span.stop or (0 <= block.offset - span.stop <= _GAP and stop - span.start <= longest)):
             span.pieces.append(piece)
             span.stop = stop

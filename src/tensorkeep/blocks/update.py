@@ -17,13 +17,15 @@ MAX_DOWNLOAD = 1 << 30
 
 
 class Update:
+    """Call `survey` with all requests, then `download`, and then `read` with the same requests."""
+
     def __init__(self, contents: BlockContents) -> None:
         self._contents = contents
         self._lacking: set[Block] = set()
         self._downloaded: Stored = {}
 
     def survey(self, requests: Sequence[Request]) -> None:
-        """Note what their memory lacks, and change none of it."""
+        """Note which blocks the requests' memory lacks, and change none of it."""
         self._lacking.update(link for replay in self._replays(requests) for link in replay.links)
 
     def download(self) -> None:
@@ -33,7 +35,9 @@ class Update:
                 raise damage_error(self._contents.place, {damage.file: damage for damage in unreadable.values()})
 
     def read(self, requests: Sequence[Request]) -> None:
-        fetcher, in_full, replays = self._contents.fetcher, [], []
+        """The memory is hashed again. It may have changed since the survey, and nothing else checks what is kept."""
+        fetcher = self._contents.fetcher
+        in_full, replays = [], []
         for replay in self._replays(requests):
             block = replay.links[-1]
             if block.base or block in self._downloaded:
@@ -48,10 +52,13 @@ class Update:
 
 
 def _lacking_links(piece: Piece) -> Replay:
-    """Memory that takes only a part of a block cannot be compared with its hash."""
+    """The links of the block's chain that come after the one which the target holds. If it holds none, all of them.
+
+    A target that takes only a part of a block is a function, and cannot be compared with a hash.
+    """
     block, target = piece
     chain = block.chain()
     if isinstance(target, memoryview):
-        after = {link.hash: position for position, link in enumerate(chain, 1)}
-        chain = chain[after.get(digest(target), 0) :]
+        next_link = {link.hash: position + 1 for position, link in enumerate(chain)}
+        chain = chain[next_link.get(digest(target), 0) :]
     return Replay(chain, target)

@@ -8,12 +8,7 @@ import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray
 from tensorkeep.blocks.payload import blocks_in, neighbours, windows
-from tensorkeep.format.datafile import (
-    WholeTensor,
-    compressed_header,
-    model_header,
-    plain_header,
-)
+from tensorkeep.format.datafile import WholeTensor, compressed_header, model_header, plain_header
 from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
 from tensorkeep.format.seal import hexdigest
 from tensorkeep.format.tree import Array
@@ -49,15 +44,6 @@ def total_bytes(ranges: Iterable[BlockRange]) -> int:
     return sum(blocks.nbytes for blocks in ranges)
 
 
-def write_data_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
-    ranges = sorted(ranges, key=alignment_order)
-    return _write(storage, folder, name, header_for(name, ranges), ranges)
-
-
-def header_for(name: str, ranges: Sequence[BlockRange]) -> bytes:
-    return plain_header(name, total_bytes(ranges), _whole_tensors(ranges), name_tiny=len(ranges) <= _MAX_NAMED_TINY)
-
-
 def add_block(ranges: list[BlockRange], item: HashedArray, number: int) -> None:
     """Lengthen the last range if the block follows it."""
     length = item.block_size(number)
@@ -66,6 +52,25 @@ def add_block(ranges: list[BlockRange], item: HashedArray, number: int) -> None:
         ranges[-1] = BlockRange(item, last.first, last.count + 1, last.nbytes + length)
     else:
         ranges.append(BlockRange(item, number, 1, length))
+
+
+def alignment_order(blocks: BlockRange) -> tuple[int, bool]:
+    """Ranges that fill whole sectors come first, since they can go to the disk straight from a snapshot.
+
+    The others follow by their alignment, widest first, which leaves every tensor aligned without gaps.
+    """
+    alignment = blocks.nbytes & -blocks.nbytes
+    return -min(alignment, SECTOR), blocks.nbytes < BLOCK_SIZE
+
+
+def header_for(name: str, ranges: Sequence[BlockRange]) -> bytes:
+    """The header of a file that holds these ranges in this order, not compressed."""
+    return plain_header(name, total_bytes(ranges), _whole_tensors(ranges), name_tiny=len(ranges) <= _MAX_NAMED_TINY)
+
+
+def write_data_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
+    ranges = sorted(ranges, key=alignment_order)
+    return _write(storage, folder, name, header_for(name, ranges), ranges)
 
 
 def write_model_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
@@ -77,19 +82,19 @@ def write_model_file(storage: Storage, folder: str, name: str, ranges: Sequence[
 def _write(storage: Storage, folder: str, name: str, header: bytes, ranges: Sequence[BlockRange]) -> list[Block]:
     def chunks() -> Iterator[Chunk]:
         yield header
-        for is_in_buffer, some in itertools.groupby(ranges, _is_all_of_a_frozen_payload):
-            if is_in_buffer:
-                for _, data in neighbours(blocks.source.payload for blocks in some):
+        for is_in_snapshot, group in itertools.groupby(ranges, _is_whole_in_snapshot):
+            if is_in_snapshot:  # Payloads that lie side by side there are written as one.
+                for _, data in neighbours(blocks.source.payload for blocks in group):
                     yield from windows(data)
             else:
-                for blocks in some:
+                for blocks in group:
                     yield from blocks.windows()
 
     storage.write(f"{folder}/{name}", chunks)
     return _locate(ranges, DataFile(name, len(header) + total_bytes(ranges), len(header), hexdigest(header)))
 
 
-def _is_all_of_a_frozen_payload(blocks: BlockRange) -> bool:
+def _is_whole_in_snapshot(blocks: BlockRange) -> bool:
     payload = blocks.source.payload
     return payload.buffer is not None and blocks.nbytes == len(payload.data)
 
@@ -123,6 +128,7 @@ def write_encoded_file(
 
 
 def locate_written(name: str, header: bytes, written: Sequence[Written]) -> list[Block]:
+    """Where each block lies in a file that has this header, and then these blocks."""
     file = DataFile(name, len(header) + sum(length for _, length, _ in written), len(header), hexdigest(header))
     located, offset = [], 0
     for block_hash, length, codec in written:
@@ -141,15 +147,6 @@ def compress_block(array: Array, block: memoryview) -> tuple[int, Sequence[Chunk
 
     pieces = compress(block, element_width(array))
     return (PLANES, pieces) if pieces else (RAW, [block])
-
-
-def alignment_order(blocks: BlockRange) -> tuple[int, bool]:
-    """Ranges that fill whole sectors come first, since they can go to the disk straight from a snapshot.
-
-    The others follow by their alignment, widest first, which leaves every tensor aligned without gaps.
-    """
-    alignment = blocks.nbytes & -blocks.nbytes
-    return -min(alignment, SECTOR), blocks.nbytes < BLOCK_SIZE
 
 
 def _locate(ranges: Sequence[BlockRange], file: DataFile) -> list[Block]:
