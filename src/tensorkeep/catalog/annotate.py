@@ -1,4 +1,4 @@
-"""Write notes. Any process may, beside the writer."""
+"""Write notes: pins, late metrics and removals. Any process may do so, even while another is saving."""
 
 import contextlib
 from collections.abc import Mapping
@@ -59,7 +59,11 @@ def remove(catalog: Catalog, number: int) -> None:
 
 
 def remove_by_hand(catalog: Catalog, number: int) -> None:
-    """A run with a mirror first says why, for the other folders of its training. A full disk must do without that."""
+    """Remove a checkpoint at the user's request.
+
+    In a run with a mirror, a note first says so, which makes the other folders of its training remove it too. On a
+    full disk that note is left out.
+    """
     entry = catalog.entry(number)
     if entry and (entry.record.mirrored or entry.record.origin):
         with contextlib.suppress(OSError):

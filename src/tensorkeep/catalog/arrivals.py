@@ -16,7 +16,7 @@ from tensorkeep.storage.interface import Storage
 _MOST_BY_NAME = 64
 """More records than this are found by one listing."""
 _GAPS = (1, 2, 3, 4, 8, 16, 64, 256, 1024)
-"""The numbers of lost records to look past, one at each search."""
+"""How many records may be lost before the next one that exists. Each search tries one of these, in turn."""
 
 
 class Found(NamedTuple):
@@ -44,7 +44,7 @@ class Arrivals:
         self._gaps = itertools.cycle(_GAPS)
 
     def poll(self) -> Found:
-        """One request, unless there is a new record."""
+        """Ask for the next record by its name. That is one request, unless there is such a record."""
         if not self._seen:
             return self.relist() if self._has_record(1) else Found([])
         highest = highest_from(self.catalog.storage, self._seen)
@@ -63,7 +63,7 @@ class Arrivals:
         return found
 
     def relist(self) -> Found:
-        """This misses nothing, and takes longer with every save."""
+        """List the run. This misses nothing, but takes longer with every save."""
         seen = 0 if self._is_replaced() else self._seen
         catalog = self.catalog.refresh() if seen else self._find_run()
         damage = record_damage(catalog)
@@ -78,7 +78,7 @@ class Arrivals:
         return Found(entries, is_from_start=not seen)
 
     def _read_down_from(self, highest: int) -> Found | None:
-        """None if that takes a listing."""
+        """Read the new records by name, newest first. Returns None if the run must be listed instead."""
         storage, numbers = self.catalog.storage, range(highest, self._seen, -1)
         if len(numbers) > _MOST_BY_NAME and not self._latest_only:
             return None
@@ -90,11 +90,11 @@ class Arrivals:
                 # Without hard links, a record can be seen half written.
                 return Found([]) if len(numbers) == 1 else None
             records.append(record)
-            # A copy may be older than the records below it. A save is not.
+            # This is the latest checkpoint, unless it is void, removed, or a copy, which may be of an older save.
             if self._latest_only and not (record.origin or record.void or is_removed(storage, number)):
                 break
         else:
-            if len(records) < len(numbers):
+            if len(records) < len(numbers):  # The latest checkpoint is not among those that were read.
                 return None
         if self._is_replaced():
             return None

@@ -28,7 +28,10 @@ def id_at(storage: Storage, number: int) -> str | None:
 
 
 def is_wiped(storage: Storage, record: Record) -> bool:
-    """Whether its run has been deleted, and perhaps begun anew. To lack only the record or the index is damage."""
+    """Whether the record's run has been deleted, and perhaps begun anew.
+
+    If only the record or only its index is gone, the run is damaged instead.
+    """
     assert record.index is not None
     return not has_data(storage, record.index.name) and id_at(storage, record.number) != record.id
 

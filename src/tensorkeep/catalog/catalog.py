@@ -25,12 +25,15 @@ class Catalog:
 
     def _forget(self) -> None:
         self.highest = 0
+        """The highest number that has a record."""
         self.head: Record | None = None
         """The highest record, removed or not, if it can be read."""
         self.last_sequence = 0
+        """The highest sequence in any record that was read."""
         self.highest_noted = 0
         """The highest number that has a note, whether or not it has a record."""
         self.numbers: set[int] = set()
+        """Those of all records, including the void, removed and unreadable ones."""
         self.removed: set[int] = set()
         self.unreadable: dict[int, DamagedError] = {}
         self._record_names: set[str] = set()
@@ -39,6 +42,7 @@ class Catalog:
         self._entries: dict[int, Entry] = {}
         self._removed_entries: dict[int, Entry | DamagedError] = {}
         self._stale: set[int] = set()
+        """The numbers whose record and notes are to be read."""
 
     def refresh(self) -> "Catalog":
         with attempting(f"read the run {self.storage.location}"):
@@ -87,7 +91,7 @@ class Catalog:
         self._entries.pop(number, None)
 
     def policy(self) -> Policy:
-        """As the newest save stored it."""
+        """The retention policy that the newest save stored."""
         latest = self.latest()
         if latest:
             return latest.record.policy

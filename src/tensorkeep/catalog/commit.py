@@ -26,6 +26,7 @@ from tensorkeep.format.seal import seal_json
 from tensorkeep.storage.interface import Storage
 
 _UNREADABLE = "unreadable"
+"""Stands for the id in a record that exists but is damaged."""
 
 
 class PendingSave(msgspec.Struct, frozen=True):
@@ -53,8 +54,11 @@ class Committer:
         self.storage = storage
         self.catalog = Catalog(storage)
         self._highest: int | None = None
+        """The highest number that this writer has written or accepted. None until it has looked at the run."""
         self._head: Record | None = None
+        """The record with that number, if it can be read."""
         self._sequence = 0
+        """The highest sequence that the run is known to have."""
         self._lowest_sequence = 0
         self._is_up_to_date = False
         self._unconfirmed: dict[str, int] = {}
@@ -131,6 +135,7 @@ class Committer:
             self._head = None
 
     def _catch_up(self) -> None:
+        """List the run. Raise if records are lost or another writer has saved, and clear up after one that died."""
         self.storage.prepare(FOLDERS)
         catalog = self.catalog.refresh()
         data_names = self.storage.names(DATA)
@@ -146,7 +151,10 @@ class Committer:
         self._is_up_to_date = True
 
     def _adopt(self, catalog: Catalog) -> None:
-        """Go on from the highest record. If a power cut could still take it, our files would make it look lost."""
+        """Go on from the highest record.
+
+        It is synced first. If a power cut took it after we had written files, those would make it look lost.
+        """
         self.storage.sync(RECORDS)
         self._highest, self._head = catalog.highest, catalog.head
         self._sequence = max(self._sequence, catalog.last_sequence)

@@ -88,6 +88,7 @@ def record_damage(catalog: Catalog, lost: LostRecords | None = None) -> dict[int
 
 
 def _suspects(catalog: Catalog, highest_noted: int, highest_data: int) -> LostRecords:
+    """The records that are lost if the listings can be believed."""
     # Data at the highest record plus one alone is a save that is under way, or whose writer died.
     top = max(highest_noted, highest_data if highest_data > catalog.highest + 1 else 0)
     gaps = []

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def check_metric(name: object, value: Any) -> None:
+def _check_metric(name: object, value: Any) -> None:
     if not isinstance(name, str) or not name:
         raise TypeError(f"A metric's name is a string that is not empty, not {name!r}.")
+    if isinstance(value, numbers.Real):
+        return
     shape = getattr(value, "shape", None)
-    if isinstance(value, numbers.Real) or (
-        shape is not None and math.prod(shape) == 1 and "complex" not in str(value.dtype)
-    ):
+    if shape is not None and math.prod(shape) == 1 and "complex" not in str(value.dtype):
         return
     found = f"{type(value).__name__} of shape {tuple(shape)}" if shape else type(value).__name__
     raise TypeError(f"The metric {name!r} is a {found}. Give one real number, such as a mean.")
@@ -20,5 +20,5 @@ def check_metric(name: object, value: Any) -> None:
 
 def checked_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
     for name, value in metrics.items():
-        check_metric(name, value)
+        _check_metric(name, value)
     return {name: float(value.item() if hasattr(value, "item") else value) for name, value in metrics.items()}

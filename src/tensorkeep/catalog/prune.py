@@ -35,6 +35,7 @@ def prune(
 
 
 def rehearse_prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
+    """What `prune` would return. Nothing is changed."""
     verdict = judge(catalog.entries(), policy)
     left = []
     for entry in verdict.kept:

@@ -38,7 +38,10 @@ def check_policy(policy: Policy) -> Policy:
 
 
 def judge(entries: Sequence[Entry], policy: Policy, at_most: int | None = None) -> Verdict:
-    """`entries` are oldest first. To keep `at_most` so many, those that only `keep_last` keeps give way."""
+    """Decide which checkpoints are kept, removed and thinned. `entries` are oldest first.
+
+    If more than `at_most` would be kept, the oldest of those that only `keep_last` keeps are removed too.
+    """
     reasons = _kept_whatever_the_policy(entries)
     resumable = [entry for entry in entries if not entry.thinned]
     never_thinned = {*reasons, *resumable[-policy.keep_full :]}
@@ -47,7 +50,7 @@ def judge(entries: Sequence[Entry], policy: Policy, at_most: int | None = None) 
             reasons[entry].append(reason)
     kept = {entry: reasons[entry] for entry in entries if entry in reasons}
     if at_most is not None:
-        merely_recent = [entry for entry in kept if kept[entry] == [_recent(policy)]]
+        merely_recent = [entry for entry in kept if kept[entry] == [_keep_last_reason(policy)]]
         for entry in merely_recent[: max(0, len(kept) - at_most)]:
             del kept[entry]
     removed = [entry for entry in entries if entry not in kept]
@@ -60,7 +63,7 @@ def judge(entries: Sequence[Entry], policy: Policy, at_most: int | None = None) 
 
 
 def is_held(entry: Entry) -> bool:
-    """A note that cannot be read may be a pin."""
+    """Whether it is pinned, or has a note that cannot be read and may be a pin."""
     return bool(entry.pins) or entry.protected
 
 
@@ -107,7 +110,8 @@ def _beyond_the_chain(entries: Sequence[Entry], newest: Entry) -> dict[Entry, st
     before = [entry for entry in usable if entry.record.chain_start != newest.record.chain_start]
     if before:
         return {before[-1]: "newest of the chain before"}
-    return {entry: "first of its chain" for entry in usable if entry.record.chain and not entry.record.chain.length}
+    without_deltas = [entry for entry in usable if entry.record.chain and entry.record.chain.length == 0]
+    return dict.fromkeys(without_deltas, "first of its chain")
 
 
 def _parts_to_drop(entry: Entry, policy: Policy) -> list[str]:
@@ -122,11 +126,12 @@ def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[E
         return {"no keep_last": entries}
     # What a rollback left behind ages out, but must not displace the checkpoints to fall back on.
     newest = {*_newest(entries, policy.keep_last), *_newest(current_line(entries), policy.keep_last)}
-    chosen: dict[str, Sequence[Entry]] = {_recent(policy): list(newest)}
+    chosen: dict[str, Sequence[Entry]] = {_keep_last_reason(policy): list(newest)}
     if policy.best:
         metric = parse_best(policy.best)[0]
-        chosen[f"best {metric}"] = ranked(entries, policy.best)[: policy.keep_best]
-        if not ranked(entries, policy.best):
+        ranking = ranked(entries, policy.best)
+        chosen[f"best {metric}"] = ranking[: policy.keep_best]
+        if not ranking:
             chosen |= _best_by_earlier_metrics(entries, policy.best)
         unscored = [entry for entry in current_line(entries) if metric not in entry.metrics]
         chosen["not yet scored"] = _newest(unscored, policy.keep_unscored)
@@ -135,12 +140,12 @@ def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[E
     return chosen
 
 
-def _recent(policy: Policy) -> str:
+def _keep_last_reason(policy: Policy) -> str:
     return f"last {policy.keep_last}"
 
 
 def _best_by_earlier_metrics(entries: Sequence[Entry], best: str) -> dict[str, list[Entry]]:
-    """While nothing has a score for `best`, its metric may be misspelt, and a removal is final."""
+    """The best by the metrics that the run used before. Until something has a score for `best`, it may be misspelt."""
     earlier_policies = {entry.record.policy.best: entry.record.policy for entry in entries}
     chosen = {}
     for earlier, policy in earlier_policies.items():

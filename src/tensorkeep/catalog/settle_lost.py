@@ -21,7 +21,7 @@ def give_up(catalog: Catalog, lost: Sequence[range]) -> list[int]:
             f"{lost[-1][-1]} in its data or notes folder does not belong there. Move it away."
         )
     storage.prepare(FOLDERS)
-    numbers = [number for numbers in lost for number in numbers if number not in catalog.removed]
+    numbers = [number for gap in lost for number in gap if number not in catalog.removed]
     for number in numbers:
         write_removal(storage, number)
     storage.sync(NOTES)
@@ -30,7 +30,10 @@ def give_up(catalog: Catalog, lost: Sequence[range]) -> list[int]:
 
 
 def skip_removed(catalog: Catalog) -> bool:
-    """If every record that is lost above the highest had been removed, nothing is missing but the numbering."""
+    """Let saves go on if the checkpoints of all the lost records above the highest had been removed anyway.
+
+    Returns whether that was so. A void record then keeps their numbers from being used again.
+    """
     above = find_lost(catalog.refresh()).above
     if not above or not all(number in catalog.removed for number in above):
         return False

@@ -12,6 +12,7 @@ from tensorkeep.storage.interface import size_if_present
 logger = logging.getLogger("tensorkeep")
 
 _told_of_refusal: set[str] = set()
+"""The runs for which a file that cannot be deleted has been logged. That is done once for each."""
 
 
 def settle(catalog: Catalog) -> None:
@@ -22,7 +23,7 @@ def settle(catalog: Catalog) -> None:
 
 
 def protected_up_to(catalog: Catalog) -> int:
-    """A record that is missing or unreadable may name any file up to its number."""
+    """The number up to which no file may be deleted, since a missing or unreadable record may name any of them."""
     if catalog.head is None:
         return catalog.highest
     unknown = set(catalog.unreadable)
@@ -65,11 +66,12 @@ def sweep(catalog: Catalog) -> int:
 
 
 def delete_garbage(catalog: Catalog, spare: Collection[str] = ()) -> int:
-    """Every record and note that the catalog knows must be durable."""
+    """Returns the bytes freed. Every record and note that the catalog knows must be durable, as after `settle`."""
     doomed = [name for name in garbage(catalog, catalog.entries()) if name not in spare]
     freed = 0
     for name in doomed:
-        size, refusal = total_size(catalog, [name]), delete_if_possible(catalog.storage, f"{DATA}/{name}")
+        size = total_size(catalog, [name])
+        refusal = delete_if_possible(catalog.storage, f"{DATA}/{name}")
         if refusal is None:
             freed += size
         elif catalog.storage.identity not in _told_of_refusal:

@@ -56,17 +56,22 @@ def add_entry(entries: dict[str, HeaderEntry], name: str, entry: HeaderEntry) ->
 
 
 def alignment(array: Array) -> int:
-    """Sorting by this, widest first, leaves every tensor aligned without gaps."""
+    """The largest power of two up to 8 that divides its size. In falling order of this, tensors align without gaps."""
     return min(array.nbytes & -array.nbytes, 8)
 
 
 def frame_header(text: bytes, width: int = 0) -> bytes:
+    """Pad the JSON to a multiple of 8 bytes or to `width`, and put its length before it."""
     text = text.ljust(max(width, len(text) + -len(text) % 8))
     return len(text).to_bytes(8, "little") + text
 
 
 def plain_header(name: str, nbytes: int, tensors: Iterable[WholeTensor], *, name_tiny: bool) -> bytes:
-    """For a run's file with `nbytes` of blocks. Tensors are entered by path, and what lies between two as one `U8`."""
+    """The header of a run's file with `nbytes` of blocks that are not compressed.
+
+    Each tensor is an entry under its path, and whatever lies between two is one `U8` entry. Without `name_tiny`, small
+    tensors get no entries of their own, which keeps the header short.
+    """
     entries: dict[str, HeaderEntry] = {}
     named_until = 0
     for offset, path, array in tensors:
@@ -79,7 +84,7 @@ def plain_header(name: str, nbytes: int, tensors: Iterable[WholeTensor], *, name
 
 
 def model_header(name: str, tensors: Iterable[tuple[str, Array]]) -> bytes:
-    """For a file that is a model's too. It has these tensors, one after the other, each under its key."""
+    """The header of a file that a model folder can link to. It has these tensors in order, each under its key."""
     entries: dict[str, object] = {"__metadata__": {"tensorkeep.file": name, "format": "pt"}}
     offset = 0
     for key, array in tensors:
@@ -94,6 +99,7 @@ def _on_sector(header: bytes, nbytes: int) -> bytes:
 
 
 def widened(header: bytes, length: int) -> bytes:
+    """The same header, padded to `length` bytes."""
     return frame_header(header[8:], length - 8)
 
 

@@ -17,7 +17,7 @@ _LONGEST_GAP = 255
 
 
 def encode(block: memoryview, base: memoryview, width: int) -> bytes:
-    """The two have the same length."""
+    """The stored form of `block` as its difference from `base`, which has the same length."""
     width = usable_width(block, width)
     new, old = np.frombuffer(block, f"<u{width}"), np.frombuffer(base, f"<u{width}")
     changed = new != old
@@ -27,10 +27,13 @@ def encode(block: memoryview, base: memoryview, width: int) -> bytes:
     else:
         gaps, differences = np.empty(0, np.uint8), new - old
     signed = differences.view(f"<i{width}")
-    zigzag = ((signed << 1) ^ (signed >> 8 * width - 1)).view(np.uint8).data
-    pieces, frame = [_HEAD.pack(len(block), width, len(gaps))], coders()[0].compressobj(len(gaps) + len(zigzag))
+    # This turns 0, -1, 1, -2 into 0, 1, 2, 3, so that the high bytes of a small difference are zero for either sign.
+    zigzag = ((signed << 1) ^ (signed >> (8 * width - 1))).view(np.uint8).data
+    compressor, _ = coders()
+    frame = compressor.compressobj(len(gaps) + len(zigzag))
+    pieces = [_HEAD.pack(len(block), width, len(gaps))]
     for plane in (gaps, *(plane_of(zigzag, width, byte) for byte in range(width))):
-        # A block of its own gives each plane its own Huffman table.
+        # A zstd block of its own gives each plane its own Huffman table.
         pieces += [frame.compress(plane.data), frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
     return b"".join([*pieces, frame.flush()])
 

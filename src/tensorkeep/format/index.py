@@ -17,7 +17,9 @@ MAX_LINKS = 32
 """The most deltas in one block's chain."""
 _FEATURE_OF_CODEC = {PLANES: COMPRESSION, DELTA: DELTAS}
 ROW = struct.Struct("<16sIQIB")
+"""A block in a table: its hash, file id, offset, stored length and codec."""
 START = struct.Struct("<II")
+"""Where an array's blocks begin: the rank whose table has them, and the first row."""
 
 
 class DataFile(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
@@ -52,13 +54,17 @@ class Block(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
 
 
 def moved_blocks(blocks: Iterable[Block], homes: Mapping[DataFile, DataFile]) -> dict[Block, Block]:
-    """Each block as it is known in links or copies of its files. One that needs a file without a home is left out."""
+    """Map each block to the same block in a link or copy of its file, which `homes` gives for each file.
+
+    A block is left out if its file, or that of one of its bases, is not in `homes`.
+    """
     moved: dict[Block, Block | None] = {}
 
     def move(block: Block) -> Block | None:
         if block not in moved:
-            home, base = homes.get(block.file), block.base and move(block.base)
-            if home is None or (block.base and not base):
+            home = homes.get(block.file)
+            base = move(block.base) if block.base else None
+            if home is None or (block.base and base is None):
                 moved[block] = None
             elif home == block.file and base is block.base:
                 moved[block] = block
@@ -139,6 +145,8 @@ def with_bases(blocks: Iterable[Block]) -> list[Block]:
 def link_bases(rows: list[Block]) -> None:
     """Give each delta its base, as `with_bases` has laid them out. Raises `ValueError` for a chain that cannot be."""
     deltas = [position for position, block in enumerate(rows) if block.codec == DELTA]
+    # The length of each delta's chain. A base comes after its delta, so the rows are linked from the last to the first.
+    # A delta that is not linked yet counts as too long, which rules out cycles.
     links = dict.fromkeys(deltas, MAX_LINKS)
     for position, base in zip(reversed(deltas), reversed(range(len(rows))), strict=False):
         links[position] = links.get(base, 0) + 1
@@ -168,6 +176,7 @@ def features_of(blocks: Iterable[Block]) -> frozenset[str]:
 
 
 def join_tables(tables: Iterable[Table]) -> tuple[list[Extent], list[bytes]]:
+    """Lay the tables out one after the other. Returns the place and the bytes of each."""
     extents, chunks, offset = [], [], 0
     for table in tables:
         chunks.append(b"".join(table))

@@ -20,10 +20,11 @@ class Shard(NamedTuple):
     box: Box
     rank: int
     position: int
-    """In that rank's table."""
+    """The tensor's position in that rank's table."""
     start: int
+    """The number of elements in the rank's boxes before this one."""
     total: int
-    """It begins at `start` among so many elements, which are those of all the rank's boxes."""
+    """The number of elements in all the rank's boxes of the tensor."""
 
 
 class _UnpackedTable(NamedTuple):
@@ -87,9 +88,8 @@ class Index:
 
     def shard_blocks(self, array: Array, shard: Shard) -> list[Block]:
         """The blocks of all that the shard's rank has of the array."""
-        return self._blocks(
-            shard.rank, shard.position, array.nbytes * shard.total // max(1, volume(whole(array.shape)))
-        )
+        nbytes = array.nbytes * shard.total // max(1, volume(whole(array.shape)))
+        return self._blocks(shard.rank, shard.position, nbytes)
 
     def own_shards(self, array: Array) -> list[Shard]:
         return [shard for shard in self.shards(array) if shard.rank == self.rank]
@@ -119,10 +119,11 @@ class Index:
         return trees
 
     def _places(self, array: Array) -> list[tuple[int, int]]:
+        """Where a sharded array lies: numbers of layouts, each with the array's position in those ranks' tables."""
         assert array.shard is not None
         if self.root.union is None:
             return [(self.root.sharded[array.shard], array.shard)]
-        if array in self._positions:
+        if array in self._positions:  # It is from this rank's tree, where `shard` is a position in the rank's table.
             return self._own_places[array.shard]
         return self.root.union.arrays[array.shard]
 
@@ -135,7 +136,7 @@ class Index:
         return {position: places for places in union.arrays for layout, position in places if layout in own}
 
     def _distinct_shards(self, number: int) -> list[Shard]:
-        """Those of one layout. They have no position yet."""
+        """The distinct boxes of one layout. Many arrays share it, so the caller fills in their `position`."""
         if number not in self._layouts:
             if self.root.union:
                 layout = self.root.union.layouts[number]

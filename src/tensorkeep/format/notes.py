@@ -66,7 +66,7 @@ class Entry(msgspec.Struct, eq=False):
 
     @property
     def protected(self) -> bool:
-        """An unreadable note may be a pin."""
+        """Whether it has a note that cannot be read, which may be a pin."""
         return None in self.notes.values()
 
     @property
@@ -84,7 +84,10 @@ class Entry(msgspec.Struct, eq=False):
         return {file: note for file, note in self.notes.items() if note and subject in note.subjects}
 
     def revision(self, subject: Subject) -> int:
-        """A note without a revision counts as one more change, unless a note with one has superseded it."""
+        """How often the subject has changed.
+
+        A note without a revision counts as one more change, unless a note with one has superseded it.
+        """
         notes = self.notes_on(subject)
         numbered = [note for note in notes.values() if note.revision is not None]
         counted = {file for note in numbered for file in note.supersedes}

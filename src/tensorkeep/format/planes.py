@@ -17,6 +17,7 @@ _threads = threading.local()
 
 
 def coders() -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
+    """This thread's own pair, since neither may be shared between threads."""
     if not hasattr(_threads, "coders"):
         # The smallest match finder that zstd has, which leaves little but its Huffman stage.
         parameters = zstandard.ZstdCompressionParameters(
@@ -80,7 +81,11 @@ def decompress(stored: memoryview, memory: memoryview | None = None) -> memoryvi
 
 
 def interleave(planes: list[np.ndarray], elements: np.ndarray) -> None:
-    """Arithmetic on whole elements is vectorized, where a strided copy is not. Eight planes take it too many passes."""
+    """Fill `elements` from their planes.
+
+    Two or four planes are joined by arithmetic, which is vectorized, where a strided copy is not. For eight, that would
+    take too many passes.
+    """
     if len(planes) in (1, 8):
         for byte, plane in enumerate(planes):
             elements.view(np.uint8)[byte :: len(planes)] = plane

@@ -25,14 +25,17 @@ class _Stored(msgspec.Struct, omit_defaults=True):
 
 
 class Pointer(NamedTuple):
-    """A copy of it may lie beside another run. The ids tell, but only a pointer written after its save has one."""
+    """A pointer may have been copied to where `run` is another run, which `id` or `training` then shows.
+
+    It has one of those only if it was written after its save was committed.
+    """
 
     run: str
     at: str
     id: str | None = None
-    """That of the save, for where `at` is a step, which other saves have too."""
+    """The id of the save. It is used where `at` is a step, which other saves may have too."""
     training: str | None = None
-    """That of the training, for where `at` is a pin that no other save has."""
+    """The id of the training. It is used where `at` is a pin that no other save has."""
 
 
 def write_pointer(path: Location, run: str, at: str, *, id: str | None = None, training: str | None = None) -> None:

@@ -242,7 +242,7 @@ def find(node: Node, path: str) -> tuple[Path, Node] | None:
 def narrowed(node: Node, paths: Collection[Path]) -> Node:
     """The tree with only the entries that lead to these paths. Sequences stay whole, to keep their positions.
 
-    A path that ends in no key ends in a submodule's name, and keeps all the keys of that.
+    If a path ends in a name that is not a key, it is taken as a submodule's, and all the keys below that are kept.
     """
     inner = unwrap(node)
     if () in paths or not isinstance(inner, Entries):
