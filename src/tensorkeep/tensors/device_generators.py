@@ -55,7 +55,10 @@ def _set_indexed(backend: Any, states: list[torch.Tensor], saved_in_use: list[in
 
 
 def _moves(saved: list[int], live: list[int]) -> list[tuple[int, int]]:
-    """Pairs the devices that were in use with those that are. One that has merely joined or left shows no move."""
+    """Pair the devices that were in use at the save with those in use now, if the training has moved to others.
+
+    If devices were only added, or only dropped, nothing has moved.
+    """
     if set(saved) <= set(live) or set(live) <= set(saved):
         return []
     return list(zip(saved, live, strict=False))

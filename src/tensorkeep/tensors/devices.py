@@ -19,7 +19,7 @@ logger = logging.getLogger("tensorkeep")
 
 
 class Device:
-    """Served by plain copies, which are complete when they return. This is the host, MPS, XPU and any other."""
+    """A device whose copies are complete when they return: the host, MPS, XPU and any other but CUDA."""
 
     threads = 1
     """How many may copy at once. MPS crashes if a second one does."""

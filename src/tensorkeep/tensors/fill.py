@@ -65,11 +65,12 @@ def _fill_and_cast(contents: Contents, array: Array, tensor: torch.Tensor, box: 
 
 
 def _batches(fills: Sequence[Fill], size: int) -> Iterator[list[_Piece]]:
-    """Each fits into `size` bytes."""
+    """Cut the tensors into pieces, and group those so that each batch fits into a staging buffer of `size` bytes."""
     batch: list[_Piece] = []
     used = 0
     for fill in fills:
-        nbytes = fill[1].nbytes
+        _, tensor, _ = fill
+        nbytes = tensor.nbytes
         for start in range(0, nbytes, size):
             length = min(size, nbytes - start)
             if used + length > size:

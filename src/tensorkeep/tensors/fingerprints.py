@@ -30,10 +30,10 @@ def plain_parts(value: Any) -> list[Any]:
         return [part for inner in subclass_fields(subclass)["tensors"].values() for part in plain_parts(inner)]
     if shards.is_sharded(value):
         return [] if shards.is_uneven(value) else [value]
-    is_dense = (
-        isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) and value.layout == torch.strided
-    )
-    return [value] if is_dense and not (value.is_quantized or value.is_meta or value.is_nested) else []
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return []
+    is_dense = value.layout == torch.strided and not (value.is_quantized or value.is_meta or value.is_nested)
+    return [value] if is_dense else []
 
 
 def local_sum(value: Any) -> int:
@@ -46,7 +46,10 @@ def local_sum(value: Any) -> int:
 
 
 def quick_hash(value: Any) -> object:
-    """It tells whether this rank's part has changed, at a tenth of the cost. None where there is no quick way."""
+    """A hash that tells whether this rank's part has changed, at a tenth of the cost of `local_sum`.
+
+    None unless that part is contiguous and on the host.
+    """
     tensors = [shards.local_data(part) if shards.is_sharded(part) else part for part in plain_parts(value)]
     if not all(map(memory.is_flat, tensors)):
         return None
@@ -83,6 +86,7 @@ def _box_sum(tensor: torch.Tensor, box: Box, shape: tuple[int, ...]) -> int:
     for start in range(0, volume(box), step):
         for piece in cover(box, start, min(start + step, volume(box))):
             terms = words[slices(piece, box)].to(torch.int64)
+            # Each dimension in turn, from the last, is weighted and summed away.
             for weight, span in reversed(list(zip(weights, slices(piece, whole(shape)), strict=True))):
                 terms = terms.squeeze(-1) if len(weight) == 1 else terms.mul_(weight[span]).sum(-1)
             total += terms

@@ -5,7 +5,6 @@ From then on, version counters and a few samples of the bytes tell whether a cop
 """
 
 import functools
-import operator
 import os
 import threading
 import time
@@ -35,6 +34,7 @@ class Candidate(NamedTuple):
     tensor: torch.Tensor
     payload: Payload
     stamp: object
+    """Its version counters and its address."""
     storage: torch.UntypedStorage
     """This keeps the memory alive, even if the tensor is given other `.data`."""
 
@@ -47,12 +47,28 @@ class Candidate(NamedTuple):
         return _stamp(self.tensor) != self.stamp
 
 
+class _Watched(NamedTuple):
+    """A tensor that is watched from a save until the next step of its optimizer."""
+
+    candidate: Candidate
+    copy: Payload
+    """Its bytes in the last snapshot."""
+
+    @property
+    def parameter(self) -> torch.Tensor:
+        return self.candidate.slot[0]
+
+    def is_unchanged(self) -> bool:
+        """The bytes are compared as well, which shows the writes that no version counter sees."""
+        return not self.candidate.has_changed and are_equal(self.candidate.payload.data, self.copy.data)
+
+
 class DeferredCopy:
-    """The thread that saves makes it, unless the training needs it to be complete before that."""
+    """The copies that were put off. The thread that saves makes them, unless an optimizer's step comes first."""
 
     def __init__(self, copies: list[Copy], candidates: list[Candidate]) -> None:
         self._copies, self._candidates = copies, candidates
-        # A captured graph that takes over after some ordinary steps moves no counter.
+        # A CUDA graph changes tensors without moving their version counters, so a few bytes are compared as well.
         sampled = candidates[:: 1 + len(candidates) // _SAMPLED_TENSORS]
         self._samples = [(candidate, _sample(candidate)) for candidate in sampled]
         self._process, self._lock = os.getpid(), threading.Lock()
@@ -61,16 +77,16 @@ class DeferredCopy:
         """Once it is settled: the tensors whose copies cannot be trusted."""
 
     def make(self) -> None:
-        """For the thread that saves."""
+        """Copy the tensors and settle the copy. The thread that saves calls this."""
         start = time.monotonic()
         self._copy(threads=min(max(CORES // 2, 1), 4))
-        # A counter moves when its operation ends, so the training thread should look. If that is busy with other
-        # things, an operation that ran during the copy has long ended after this wait.
+        # A version counter moves only when its operation ends, so it is best read by the training thread, at the next
+        # step. If no step comes, this wait is long enough for any operation that ran during the copy to end.
         self._is_settled.wait(max(_LEAST_PATIENCE, 10 * (time.monotonic() - start)))
         self.settle()
 
     def settle(self) -> None:
-        """Once this returns, the tensors may change."""
+        """Complete the copy, and note which tensors have changed since the save. After this they are free to change."""
         if self._is_settled.is_set() or self._process != os.getpid():
             return
         self._copy(threads=min(CORES, 8))
@@ -93,21 +109,21 @@ class Overlap:
 
     def __init__(self) -> None:
         self._is_steady: dict[Slot, bool] = {}
-        self._watched: list[tuple[Candidate, Payload]] = []
-        """Each with its copy in the last snapshot."""
+        """For each tensor that has been watched, whether it stayed as it was."""
+        self._watched: list[_Watched] = []
         self._deferred: DeferredCopy | None = None
         _hook_into_optimizers()
         _overlaps.add(self)
 
     def begin(self, candidates: list[Candidate], layout: Layout, *, may_defer: bool) -> DeferredCopy | None:
-        """Make the layout's copies, except for those that are returned."""
+        """Make the layout's copies now, except those of steady tensors, which are returned as a deferred copy."""
         candidates = [candidate for candidate in candidates if candidate.payload in layout.copies]
         unsure = {candidate.payload for candidate in candidates if not self._is_steady.get(candidate.slot)}
         steady = [candidate for candidate in candidates if candidate.payload not in unsure] if may_defer else []
         later = {candidate.payload: layout.copies[candidate.payload] for candidate in steady}
         copy_all([copy for payload, copy in layout.copies.items() if payload not in later])
         unknown = [candidate for candidate in candidates if candidate.slot not in self._is_steady]
-        self._watched = [(candidate, layout.frozen[candidate.payload]) for candidate in unknown]
+        self._watched = [_Watched(candidate, layout.frozen[candidate.payload]) for candidate in unknown]
         self._deferred = DeferredCopy(list(later.values()), steady) if later else None
         return self._deferred
 
@@ -119,7 +135,8 @@ class Overlap:
         deferred.settle()
         if deferred.changed:  # The training has changed its ways, so the others are watched again.
             unsteady = [slot for slot, is_steady in self._is_steady.items() if not is_steady]
-            self._is_steady = dict.fromkeys([*unsteady, *(candidate.slot for candidate in deferred.changed)], False)
+            unsteady += [candidate.slot for candidate in deferred.changed]
+            self._is_steady = dict.fromkeys(unsteady, False)
         return bool(deferred.changed)
 
     def forget_snapshot(self) -> None:
@@ -132,14 +149,14 @@ class Overlap:
             self._deferred.settle()
         if self._watched:
             stepping = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-            self._judge([pair for pair in self._watched if pair[0].slot[0] in stepping])
-            self._watched = [pair for pair in self._watched if pair[0].slot[0] not in stepping]
+            self._judge([watched for watched in self._watched if watched.parameter in stepping])
+            self._watched = [watched for watched in self._watched if watched.parameter not in stepping]
 
-    def _judge(self, watched: list[tuple[Candidate, Payload]]) -> None:
-        """The bytes are compared as well, which shows the writes that no counter sees."""
-        _follow_caller(candidate for candidate, _ in watched)
-        for (candidate, _), verdict in zip(watched, in_parallel(_is_unchanged, watched, min(CORES, 8)), strict=True):
-            self._is_steady[candidate.slot] = verdict
+    def _judge(self, due: list[_Watched]) -> None:
+        _follow_caller(watched.candidate for watched in due)
+        verdicts = in_parallel(_Watched.is_unchanged, due, min(CORES, 8))
+        for watched, is_unchanged in zip(due, verdicts, strict=True):
+            self._is_steady[watched.candidate.slot] = is_unchanged
 
 
 _overlaps: weakref.WeakSet[Overlap] = weakref.WeakSet()
@@ -155,7 +172,9 @@ def tensors_of(optimizers: Iterable[torch.optim.Optimizer]) -> dict[Slot, torch.
     found: dict[Slot, Any] = {}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            for parameter in filter(operator.attrgetter("requires_grad"), group["params"]):
+            for parameter in group["params"]:
+                if not parameter.requires_grad:
+                    continue
                 found[parameter, None] = parameter
                 state = optimizer.state.get(parameter)
                 if isinstance(state, Mapping):
@@ -183,11 +202,6 @@ def _sample(candidate: Candidate) -> bytes:
     data = candidate.payload.data
     middle = len(data) // 2 // _SAMPLE_BYTES * _SAMPLE_BYTES
     return bytes(data[middle : middle + _SAMPLE_BYTES])
-
-
-def _is_unchanged(watched: tuple[Candidate, Payload]) -> bool:
-    candidate, copy = watched
-    return not candidate.has_changed and are_equal(candidate.payload.data, copy.data)
 
 
 def _is_dense(value: Any) -> bool:

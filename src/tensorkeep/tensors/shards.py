@@ -67,8 +67,10 @@ def local_pieces(value: Any, known_boxes: Mapping[object, Box] | None = None) ->
     elif is_dtensor(value):
         pieces = _dtensor_pieces(value, known_boxes or {})
     else:
-        shards = value.local_shards()
-        pieces = [(s.tensor.detach(), (tuple(s.metadata.shard_offsets), tuple(s.metadata.shard_sizes))) for s in shards]
+        pieces = []
+        for shard in value.local_shards():
+            offsets, sizes = shard.metadata.shard_offsets, shard.metadata.shard_sizes
+            pieces.append((shard.tensor.detach(), (tuple(offsets), tuple(sizes))))
     return [piece for piece in pieces if volume(piece[1])]
 
 
@@ -82,11 +84,9 @@ def local_data(value: Any) -> torch.Tensor:
     tensors = [tensor for tensor, _ in local_pieces(value)]
     if len(tensors) == 1:
         return tensors[0]
-    return (
-        torch.cat([tensor.flatten() for tensor in tensors])
-        if tensors
-        else torch.empty(0, dtype=value.dtype, device="cpu")
-    )
+    if not tensors:
+        return torch.empty(0, dtype=value.dtype, device="cpu")
+    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def splitting_groups(value: Any) -> tuple[Any, ...]:
@@ -128,6 +128,7 @@ def _dtensor_pieces(tensor: Any, known_boxes: Mapping[object, Box]) -> list[Piec
 
 
 def _even_box(tensor: Any) -> Box:
+    """This rank's box of a `DTensor`, if it is split in torch's own way."""
     mesh = tensor.device_mesh
     key = tensor.shape, tensor.placements, mesh.shape, tuple(mesh.get_coordinate())
     if key not in _box_cache:

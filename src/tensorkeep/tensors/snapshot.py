@@ -16,17 +16,19 @@ from tensorkeep.tensors.memory import GatheredBytes, copy_memory, padded
 
 _SMALL = 1 << 17
 _PIECE = 32 << 20
+_WORTH_A_THREAD = 4 << 20
 
 Copy = tuple[Bytes, memoryview]
 """Live bytes, and the memory that takes them."""
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """Both are by live payload."""
+    """The places of some live payloads in the buffer."""
 
     frozen: dict[Payload, Payload]
+    """For each live payload, the one that stands for it in the snapshot."""
     copies: dict[Payload, Copy]
-    """What is still to be done before the frozen payloads hold their bytes."""
+    """For each live payload, the copy to make before its frozen one holds the bytes."""
 
 
 class SnapshotBuffer:
@@ -57,14 +59,15 @@ class SnapshotBuffer:
 
     def lay_out(self, payloads: Sequence[Payload]) -> Layout:
         """Give each payload its place in the room that was reserved. Nothing is copied yet."""
-        memory, offset, layout = self._buffer.data, 0, Layout({}, {})
+        memory, offset = self._buffer.data, 0
+        layout = Layout(frozen={}, copies={})
         for payload in sorted(payloads, key=lambda payload: len(payload.data) < BLOCK_SIZE):
             source, size = payload.data, len(payload.data)
             target = memory[offset : offset + size]
             data: Bytes = target
             if isinstance(source, GatheredBytes):
                 self._pin_for(source.device)
-                source, data = _as_it_lies(source, target)
+                source, data = _in_memory_order(source, target)
             layout.frozen[payload] = frozen_as(payload, data, memory if data is target else None, offset)
             layout.copies[payload] = source, target
             offset += _room(size)
@@ -102,7 +105,8 @@ def copy_all(copies: Sequence[Copy], threads: int = min(CORES, 8)) -> None:
             else:
                 pieces += [(source, at, target[at : at + _PIECE]) for at in range(0, len(target), _PIECE)]
         pieces.sort(key=lambda piece: -len(piece[2]))
-        in_parallel(_copy_piece, pieces, min(threads, 1 + sum(len(piece[2]) for piece in pieces) // (4 << 20)))
+        nbytes = sum(len(target) for _, _, target in pieces)
+        in_parallel(_copy_piece, pieces, min(threads, 1 + nbytes // _WORTH_A_THREAD))
     finally:
         for device in busy:
             device.wait()
@@ -118,7 +122,7 @@ def _room(nbytes: int) -> int:
     return padded(nbytes) if nbytes < BLOCK_SIZE else nbytes + -nbytes % SECTOR
 
 
-def _as_it_lies(source: GatheredBytes, memory: memoryview) -> tuple[Bytes, Bytes]:
+def _in_memory_order(source: GatheredBytes, memory: memoryview) -> tuple[Bytes, Bytes]:
     """What to copy into the memory, and the tensor's row-major bytes once that is done.
 
     A channels-last or transposed tensor is copied as it lies, and is put in row-major order in the background.
@@ -130,6 +134,6 @@ def _as_it_lies(source: GatheredBytes, memory: memoryview) -> tuple[Bytes, Bytes
     permuted = tensor.detach().permute(order)
     if not permuted.is_contiguous():
         return source, memory
-    back = sorted(range(len(order)), key=order.__getitem__)
+    inverse = [order.index(dimension) for dimension in range(len(order))]
     copy = torch.frombuffer(memory, dtype=torch.uint8).view(tensor.dtype).view(permuted.shape)
-    return GatheredBytes(permuted, source.device), GatheredBytes(copy.permute(back), HOST)
+    return GatheredBytes(permuted, source.device), GatheredBytes(copy.permute(inverse), HOST)

@@ -12,6 +12,8 @@ from tensorkeep.tensors.shards import is_uneven
 
 
 class LocalSize(NamedTuple):
+    """What one rank tells the others of its part of a `DTensor`."""
+
     path: Path
     mesh: tuple[int, ...]
     """The ranks in it."""
@@ -58,7 +60,10 @@ def uneven_boxes(by_rank: Sequence[Sequence[LocalSize]]) -> list[dict[Path, Box]
 
 
 def _offsets_along(dimension: int, sizes: Sequence[LocalSize]) -> dict[tuple[int, ...], int]:
-    """By coordinate. Ranks that differ only where the mesh splits this dimension lie one after the other."""
+    """Where each rank's part begins along one dimension of the tensor, by the rank's coordinate in the mesh.
+
+    Parts lie one after the other if their coordinates differ only where the mesh splits this dimension.
+    """
     offsets = {}
     ends: dict[object, int] = defaultdict(int)
     for size in sorted(sizes, key=lambda size: size.coordinate):

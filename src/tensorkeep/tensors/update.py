@@ -10,11 +10,14 @@ from tensorkeep.tensors.memory import copyable, dtype_name, is_flat, memory_of
 
 _AT_ONCE = 256 << 20
 
+_Visit = Callable[[Sequence[Request]], None]
 
-def visit_tensors(fills: Sequence[Fill], visit: Callable[[Sequence[Request]], None], *, write_back: bool) -> None:
-    """A tensor that is on a device, strided or of another dtype is shown as a whole copy, a few at a time.
 
-    Pieces of it would not do, since the blocks of its stored shards may begin anywhere in it.
+def visit_tensors(fills: Sequence[Fill], visit: _Visit, *, write_back: bool) -> None:
+    """Call `visit` with requests for the tensors' memory. With `write_back`, its changes reach every tensor.
+
+    For a tensor that is on a device, strided or of another dtype, it gets a copy on the host, a few tensors at a time.
+    Each is copied whole, since the blocks of its stored shards may begin anywhere in it.
     """
     direct, others = [], []
     for array, tensor, box in fills:
@@ -26,16 +29,20 @@ def visit_tensors(fills: Sequence[Fill], visit: Callable[[Sequence[Request]], No
             others.append((array, tensor, box))
     visit(direct)
     for batch in _batches(others):
-        copies = [
-            torch.empty(tensor.shape, dtype=getattr(torch, array.dtype), device="cpu") for array, tensor, _ in batch
-        ]
-        pairs = list(zip(batch, copies, strict=True))
-        for (_, tensor, _), copy in pairs:
-            _copy(copy, tensor)
-        visit([Request(array, memory_of(copy), 0, box) for (array, _, box), copy in pairs])
-        if write_back:
-            for (_, tensor, _), copy in pairs:
-                _copy(tensor, copy)
+        _visit_copies(batch, visit, write_back=write_back)
+
+
+def _visit_copies(fills: Sequence[Fill], visit: _Visit, *, write_back: bool) -> None:
+    requests, copies = [], []
+    for array, tensor, box in fills:
+        copy = torch.empty(tensor.shape, dtype=getattr(torch, array.dtype), device="cpu")
+        _copy(copy, tensor)
+        requests.append(Request(array, memory_of(copy), 0, box))
+        copies.append((tensor, copy))
+    visit(requests)
+    if write_back:
+        for tensor, copy in copies:
+            _copy(tensor, copy)
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -51,10 +58,11 @@ def _batches(fills: Sequence[Fill]) -> Iterator[list[Fill]]:
     batch: list[Fill] = []
     size = 0
     for fill in fills:
-        if batch and size + fill[1].nbytes > _AT_ONCE:
+        _, tensor, _ = fill
+        if batch and size + tensor.nbytes > _AT_ONCE:
             yield batch
             batch, size = [], 0
         batch.append(fill)
-        size += fill[1].nbytes
+        size += tensor.nbytes
     if batch:
         yield batch
