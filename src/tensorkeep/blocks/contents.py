@@ -8,7 +8,7 @@ import msgspec
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import WINDOW, Draft, Payload, threads_for, windows
 from tensorkeep.errors import MismatchError
-from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole
+from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
 from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
 
 Progress = Callable[[int], None]
@@ -16,7 +16,7 @@ Progress = Callable[[int], None]
 
 
 def no_progress(nbytes: int) -> None:
-    """For a caller that shows none."""
+    """The `Progress` of a caller that shows none."""
 
 
 class Request(msgspec.Struct, gc=False):
@@ -29,6 +29,8 @@ class Request(msgspec.Struct, gc=False):
 
 
 class Contents(Protocol):
+    """A tree of values, and the means to read its arrays. `place` names the source in messages."""
+
     tree: Node
     paths: dict[Array, Path]
     place: str
@@ -69,7 +71,7 @@ class DraftContents:
         self.payloads = draft.payloads
 
     def check_size(self, array: Array) -> None:
-        """Whoever made the draft has."""
+        """There is nothing to check: whoever made the draft has given each array its bytes."""
 
     def hashes(self, array: Array) -> list[bytes] | None:
         return None
@@ -92,7 +94,7 @@ class DraftContents:
 
 def in_bytes(box: Box, array: Array) -> Box:
     """The box with one more dimension: the bytes of an element."""
-    return (*box[0], 0), (*box[1], array.nbytes // max(1, volume(whole(array.shape))))
+    return with_last_dimension(box, array.nbytes // max(1, volume(whole(array.shape))))
 
 
 def _read_box(payload: Payload, request: Request, box: Box) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Set
 import msgspec
 
 from tensorkeep.blocks.parallel import CORES, in_batches, in_parallel
-from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, neighbours, threads_for, windows
+from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, blocks_in, neighbours, threads_for, windows
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import BLOCK_SIZE, block_count, table_order
 from tensorkeep.format.seal import digest
@@ -28,6 +28,9 @@ class HashedArray(msgspec.Struct, frozen=True, eq=False, gc=False):
     payload: Payload
     hashes: list[bytes]
 
+    def block_size(self, number: int) -> int:
+        return min(BLOCK_SIZE, len(self.payload.data) - number * BLOCK_SIZE)
+
     def windows(self, start: int, stop: int) -> Iterator[memoryview]:
         """The bytes to write.
 
@@ -41,8 +44,8 @@ class HashedArray(msgspec.Struct, frozen=True, eq=False, gc=False):
                 self._require_unchanged(window, at)
 
     def _require_unchanged(self, window: memoryview, start: int) -> None:
-        for at in range(0, len(window), BLOCK_SIZE):
-            if digest(window[at : at + BLOCK_SIZE]) != self.hashes[(start + at) // BLOCK_SIZE]:
+        for number, block in enumerate(blocks_in([window]), start // BLOCK_SIZE):
+            if digest(block) != self.hashes[number]:
                 raise CheckpointError(
                     f"{path_text(self.path)} changed while it was being saved, so nothing was saved. Pause the thread "
                     "or process that writes to it, or use a Run's background save, which takes a copy first."
@@ -57,23 +60,15 @@ class HashedDraft(msgspec.Struct, frozen=True):
     finite_blocks: Set[FiniteBlock]
 
 
-def hash_draft(draft: Draft, hasher: "Hasher | None" = None) -> HashedDraft:
-    paths, payloads = arrays(draft.tree), draft.payloads
-    hasher = hasher or Hasher(None)
-    hashes = hasher.hash_all([payloads[array] for array in paths])
-    hashed = [HashedArray(a, paths[a], payloads[a], hashes[payloads[a]]) for a in table_order(paths)]
-    return HashedDraft(draft.tree, hashed, hasher.finite, hasher.finite_blocks)
-
-
 _Window = tuple[Payload, int, list[bytes]]
 """A payload, where a window of it starts, and the list that takes the payload's hashes."""
 
 
 class Hasher:
-    """Collects what the threads find."""
+    """Hashes blocks from several threads, and notes whether any holds NaN or infinity."""
 
     def __init__(self, known_finite: Set[FiniteBlock] | None) -> None:
-        """No block in `known_finite` is looked at again. Without it, none is looked at and all count as finite."""
+        """No block in `known_finite` is searched again. If that is None, no block is searched, and all pass."""
         self._known_finite = known_finite
         self.finite = True
         self.finite_blocks: set[FiniteBlock] = set()
@@ -98,7 +93,7 @@ class Hasher:
             if len(group) == 1:
                 hashes[group[0]] = [self.hash_block(group[0], data[:])]
                 continue
-            if self._must_look_at(group[0]):
+            if self._must_search(group[0]):  # One search serves all the neighbours.
                 self.finite = all(_is_finite(group[0], window) for window in windows(data))
             hashes.update((payload, [digest(payload.data[:])]) for payload in group)
         return hashes
@@ -106,12 +101,12 @@ class Hasher:
     def _hash_windows(self, batch: list[_Window]) -> None:
         for payload, start, hashes in batch:
             window = payload.data[start : start + WINDOW]
-            for at in range(0, len(window), BLOCK_SIZE):
-                hashes[(start + at) // BLOCK_SIZE] = self.hash_block(payload, window[at : at + BLOCK_SIZE])
+            for number, block in enumerate(blocks_in([window]), start // BLOCK_SIZE):
+                hashes[number] = self.hash_block(payload, block)
 
     def hash_block(self, payload: Payload, block: memoryview) -> bytes:
         block_hash = digest(block)
-        if self._must_look_at(payload):
+        if self._must_search(payload):
             key = block_hash, payload.dtype, payload.watch
             if key in (self._known_finite or ()) or _is_finite(payload, block):
                 self.finite_blocks.add(key)
@@ -119,8 +114,19 @@ class Hasher:
                 self.finite = False
         return block_hash
 
-    def _must_look_at(self, payload: Payload) -> bool:
+    def _must_search(self, payload: Payload) -> bool:
         return bool(payload.watch) and self._known_finite is not None and self.finite and payload.dtype in _INFINITY
+
+
+def hash_draft(draft: Draft, hasher: Hasher | None = None) -> HashedDraft:
+    """Without a `hasher`, nothing is searched for NaN or infinity."""
+    paths, payloads = arrays(draft.tree), draft.payloads
+    hasher = hasher or Hasher(None)
+    hashes = hasher.hash_all([payloads[array] for array in paths])
+    hashed = [
+        HashedArray(array, paths[array], payloads[array], hashes[payloads[array]]) for array in table_order(paths)
+    ]
+    return HashedDraft(draft.tree, hashed, hasher.finite, hasher.finite_blocks)
 
 
 def _window_size(window: _Window) -> int:
