@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import tensorkeep
 from tensorkeep.errors import FallbackWarning, StateWarning
-from tensorkeep.state import placement, plan, restore
+from tensorkeep.state import placement, restore
+from tensorkeep.state.live_decoder import LiveDecoder
 from tensorkeep.tensors import addresses, device_generators
 
 # Handles in place of addresses
@@ -179,13 +180,13 @@ class Agent:
 @pytest.fixture
 def wanted_devices(monkeypatch):
     """By the length of each new vector, the device that it is made for. The machine seems to have a GPU."""
-    wanted, allocate = {}, plan.LiveDecoder.allocate
+    wanted, allocate = {}, LiveDecoder.allocate
 
     def allocate_on_host(decoder, array, dtype, device):
         wanted[array.shape] = str(device)
         return allocate(decoder, array, dtype, "cpu")
 
-    monkeypatch.setattr(plan.LiveDecoder, "allocate", allocate_on_host)
+    monkeypatch.setattr(LiveDecoder, "allocate", allocate_on_host)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     return lambda *lengths: [wanted[length,] for length in lengths]
 
@@ -237,15 +238,15 @@ def test_an_optimizers_lists_follow_their_parameter(folder, wanted_devices):
 
 
 def test_an_optimizers_lists_leave_the_host_but_their_counters_stay(folder, wanted_devices, monkeypatch):
-    made_for, placing_on, allocate = {}, plan.LiveDecoder.placing_on, plan.LiveDecoder.allocate
+    made_for, placing_on, allocate = {}, LiveDecoder.placing_on, LiveDecoder.allocate
 
     def noting(decoder, array, dtype, device):
         made_for[array.shape] = str(device)
         return allocate(decoder, array, dtype, device)
 
     gpu = torch.device("cuda:1")
-    monkeypatch.setattr(plan.LiveDecoder, "allocate", noting)
-    monkeypatch.setattr(plan.LiveDecoder, "placing_on", lambda self, _, **options: placing_on(self, gpu, **options))
+    monkeypatch.setattr(LiveDecoder, "allocate", noting)
+    monkeypatch.setattr(LiveDecoder, "placing_on", lambda self, _, **options: placing_on(self, gpu, **options))
     saved, fresh = (torch.optim.SGD([nn.Parameter(torch.rand(2))]) for _ in range(2))
     saved.state[saved.param_groups[0]["params"][0]]["inner"] = {"step": torch.tensor(1), "history": [torch.rand(3)]}
     resumed(folder, {"optimizer": saved}, {"optimizer": fresh})

@@ -14,7 +14,9 @@ import torch
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.errors import UsageWarning, choices
 from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, fields, path_text, unwrap
-from tensorkeep.state.plan import Plan, is_dense, is_reference
+from tensorkeep.state.live_tensors import is_dense
+from tensorkeep.state.nodes import is_reference
+from tensorkeep.state.plan import Plan
 from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors.addresses import HOST, Space, address_of
 

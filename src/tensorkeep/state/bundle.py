@@ -15,9 +15,10 @@ from tensorkeep.sources.resolve import read_source
 from tensorkeep.state import graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.files import save
+from tensorkeep.state.live_decoder import LiveDecoder
 from tensorkeep.state.members import holds_state, move_to_device, state_holders
 from tensorkeep.state.placement import device_of
-from tensorkeep.state.plan import LiveDecoder, Plan
+from tensorkeep.state.plan import Plan
 from tensorkeep.state.restore import Restore
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.config import Config

@@ -17,16 +17,9 @@ from tensorkeep.format.tree import (
 from tensorkeep.state import generators, graph
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.kinds import Kind
+from tensorkeep.state.live_tensors import is_dense, live_identity
 from tensorkeep.state.optimizers import finish_resume
-from tensorkeep.state.plan import (
-    CHECK_THE_NAME,
-    MODULES,
-    THE_REST,
-    Merge,
-    Plan,
-    is_dense,
-    live_identity,
-)
+from tensorkeep.state.plan import CHECK_THE_NAME, MODULES, THE_REST, Merge, Plan
 from tensorkeep.state.schedulers import check_scheduler, follow_groups
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import is_expanded

@@ -24,7 +24,9 @@ from tensorkeep.format.tree import (
     path_text,
 )
 from tensorkeep.state.in_place import keeping_identities
-from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan, is_tensor_node, lies_alike, zero_gradient
+from tensorkeep.state.live_tensors import lies_alike, zero_gradient
+from tensorkeep.state.nodes import is_tensor_node
+from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan
 from tensorkeep.state.subclasses import bind_subclass, new_subclass
 from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import private_torch

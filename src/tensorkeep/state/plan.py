@@ -5,9 +5,8 @@ then carried out in three steps: `read_new` reads into new memory, `read_live` r
 and arrays, and `apply` makes the remaining changes, such as calls to `load_state_dict`.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -18,18 +17,17 @@ from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.update import Update
 from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
 from tensorkeep.format.boxes import Box
-from tensorkeep.format.tree import Array, Entries, Node, Path, State, is_subclass_node, path_text
-from tensorkeep.state import generators
+from tensorkeep.format.tree import Array, Node, Path, path_text
+from tensorkeep.state.live_decoder import LiveDecoder
+from tensorkeep.state.live_tensors import is_dense, lies_alike, live_identity
 from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import memory, private_torch, shards
-from tensorkeep.tensors.device_generators import device_in_use
 from tensorkeep.tensors.fill import Fill, fill_tensors
 from tensorkeep.tensors.overlap import settle_before_load
-from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
+from tensorkeep.tensors.subclasses import subclass_in
 from tensorkeep.tensors.update import visit_tensors
-from tensorkeep.values import atoms, classes, ndarrays
-from tensorkeep.values.decode import Decoder
+from tensorkeep.values import atoms, ndarrays
 
 MODULES, OPTIMIZERS, THE_REST = range(3)
 """The order of the changes. A lazy module must have its parameters before an optimizer takes their state."""
@@ -41,90 +39,6 @@ Merge = Callable[[Any, Node, Path], Any]
 
 
 PARTLY_FILLED = "The target is now partly filled. A load that succeeds mends it."
-
-
-class LiveDecoder(Decoder):
-    """Decodes values for a live object. Where `load` would give a stand-in such as an `Opaque`, this raises."""
-
-    def __init__(self, contents: Contents) -> None:
-        super().__init__(contents, None)
-        self.keyed_by_tensors: list[tuple[dict[Any, Any], Entries]] = []
-        """Dicts whose keys are copies so far, and may stand for live parameters."""
-        self._home: torch.device | None = None
-        self._moves_host_tensors = False
-
-    @contextlib.contextmanager
-    def placing_on(self, device: torch.device | None, *, from_host_too: bool = False) -> Iterator[None]:
-        """In this block, new tensors that were saved from an accelerator go to `device`. None changes nothing."""
-        outer = self._home, self._moves_host_tensors
-        if device is not None and device.type != "meta":
-            self._home, self._moves_host_tensors = device, from_host_too
-        try:
-            yield
-        finally:
-            self._home, self._moves_host_tensors = outer
-
-    def live_device(self, saved: str) -> torch.device | None:
-        """Where the live objects want a new tensor from this kind of device. None if they give no reason to move it."""
-        if saved == "cpu" and not self._moves_host_tensors:
-            return None
-        return self._home or device_in_use(saved)
-
-    def _device_for(self, saved: str) -> Any:
-        return self.device or self.live_device(saved) or super()._device_for(saved)
-
-    def tensor(self, array: Array, device: Any = None) -> Any:
-        if array.shape == () and array.device == "cpu":
-            # A counter stays on the host, where reading it does not wait for the GPU.
-            device = device or self.device or "cpu"
-        return super().tensor(array, device)
-
-    def value(self, node: Node) -> Any:
-        value = super().value(node)
-        if isinstance(value, dict):
-            self.note_keys(value, node)
-        return value
-
-    def allocate(self, array: Array, dtype: Any, device: Any) -> Any:
-        if not array.transposed or len(array.shape) < 2:
-            return super().allocate(array, dtype, device)
-        *batch, rows, columns = array.shape
-        return torch.empty((*batch, columns, rows), dtype=dtype, device=device).mT
-
-    def note_keys(self, mapping: dict[Any, Any], node: Node) -> None:
-        if isinstance(node, Entries) and any(isinstance(key, Array) for key in node.keys):
-            self.keyed_by_tensors.append((mapping, node))
-
-    def state(self, node: State) -> Any:
-        name = classes.stored_class(node)
-        if name:
-            return self.builder("object", name, node)(self.value(node.state))
-        if node.kind == "generator":
-            return self._generator(self.load(node.state))
-        remedy = "Create it before resuming"
-        if node.kind == "attributes":
-            remedy += ", or give its class to tensorkeep.register in the script that saves"
-        raise MismatchError.before_any_change(
-            f"{self.where(node)} is the state of an object that is not there", f" {remedy}."
-        )
-
-    def _generator(self, state: Any) -> Any:
-        accelerator = None
-        if generators.is_from_accelerator(state):
-            accelerator = torch.accelerator.current_accelerator(check_available=True)
-        return generators.new_generator(state, self._device_for(accelerator.type) if accelerator else "cpu")
-
-    def stand_in(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
-        remedy = f"Call tensorkeep.register({name.rpartition('.')[2]}) before resuming"
-        if kind == "reference":
-            remedy = "Files hold no code, so put it in place before resuming"
-        elif is_subclass_node(node):
-            remedy = "Import that class before resuming"
-        elif isinstance(node, State):
-            remedy = f"Create it before resuming, or call tensorkeep.register({name.rpartition('.')[2]})"
-        raise MismatchError.before_any_change(
-            f"{self.where(node)} is a {name}, which the live object does not hold", f" {remedy}."
-        )
 
 
 class Plan:
@@ -291,46 +205,3 @@ class Plan:
         with torch.no_grad():
             for _, change in sorted(changes, key=lambda change: change[0]):
                 change()
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether this is an ordinary strided tensor with data, so that bytes can be read straight into it."""
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
-
-
-def lies_alike(array: Array, live: torch.Tensor) -> bool:
-    """Whether products with this tensor would have the same last bits as those with the saved one."""
-    return is_dense(live) and (memory.is_transposed(live) or not array.transposed)
-
-
-def zero_gradient(tensor: torch.Tensor) -> None:
-    """The tensor stays, because a CUDA graph or a gradient bucket may write to it."""
-    if tensor.is_leaf and tensor.grad is not None:
-        tensor.grad.detach().zero_()
-
-
-def is_tensor_node(node: Node) -> bool:
-    return isinstance(node, Array) and node.kind in ("tensor", "parameter")
-
-
-def is_custom(node: Node) -> bool:
-    """Whether this was stored through the `encode=` of a registered class."""
-    return isinstance(node, Entries) and node.kind == "custom"
-
-
-def is_reference(node: Node) -> bool:
-    """Whether only a name was stored, for code or for an object that is stored elsewhere in the tree."""
-    return isinstance(node, Entries) and node.kind == "reference"
-
-
-def live_identity(live: Any) -> object:
-    """A key that is equal for two names of one tensor."""
-    subclass = subclass_in(live)
-    if subclass is not None:
-        return tuple(map(live_identity, subclass_fields(subclass)["tensors"].values()))
-    if shards.is_sharded(live):
-        return shards.shard_identity(live)
-    if isinstance(live, torch.Tensor) and is_dense(live) and live.numel():
-        return memory.identity(live)
-    return id(live)

@@ -29,26 +29,19 @@ from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.containers import ContainerRestore, stores_fields
 from tensorkeep.state.deepspeed.engine import plan_engine
 from tensorkeep.state.deepspeed.pieces import plan_piece
+from tensorkeep.state.filling import fill_live
 from tensorkeep.state.keys import Matching, live_spellings
 from tensorkeep.state.kinds import Kind, classes_in, is_helper, kind_of
+from tensorkeep.state.live_tensors import is_dense, lies_alike, zero_gradient
 from tensorkeep.state.metrics import plan_running_state
 from tensorkeep.state.modules import plan_module
+from tensorkeep.state.nodes import is_custom, is_reference, is_tensor_node
 from tensorkeep.state.objects import plan_generator, plan_state_dict
 from tensorkeep.state.optimizers import plan_optimizer
 from tensorkeep.state.placement import device_of
-from tensorkeep.state.plan import (
-    CHECK_THE_NAME,
-    Plan,
-    is_custom,
-    is_dense,
-    is_reference,
-    is_tensor_node,
-    lies_alike,
-    zero_gradient,
-)
+from tensorkeep.state.plan import CHECK_THE_NAME, Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
-from tensorkeep.state.tensors import fill_live
 from tensorkeep.state.trainable import Trainable
 from tensorkeep.state.wrappers import has_text_keys
 from tensorkeep.tensors.shards import is_sharded

@@ -15,9 +15,9 @@ from tensorkeep.format.tree import Array, Node, Path, arrays, children, fields, 
 from tensorkeep.state.deepspeed import internals
 from tensorkeep.state.deepspeed.masters import Master, Slot
 from tensorkeep.state.deepspeed.weights import EngineWeights
+from tensorkeep.state.filling import fill_live
 from tensorkeep.state.optimizers import finish_resume
 from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan
-from tensorkeep.state.tensors import fill_live
 from tensorkeep.tensors.memory import dtype_name
 from tensorkeep.values.atoms import torch_dtype
 

@@ -5,16 +5,12 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.hashing import hash_draft
-from tensorkeep.blocks.payload import Draft
-from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.boxes import overlap, slices, whole
 from tensorkeep.format.tree import Array, Node, Path, is_subclass_node
-from tensorkeep.state.plan import MODULES, Plan, is_dense
+from tensorkeep.state.live_tensors import is_dense, is_meta, same_bytes
+from tensorkeep.state.plan import MODULES, Plan
 from tensorkeep.state.subclasses import bind_subclass, new_subclass
 from tensorkeep.tensors import memory, shards
-from tensorkeep.values.compare import small_values
-from tensorkeep.values.encode import Encoder
 
 
 def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
@@ -48,10 +44,6 @@ def fill_live(plan: Plan, node: Node, live: Any, path: Path) -> None:
         plan.later(functools.partial(_copy, live, value), MODULES)
 
 
-def is_meta(live: Any) -> bool:
-    return (shards.local_data(live) if shards.is_sharded(live) else live).is_meta
-
-
 def no_memory(plan: Plan, path: Path) -> Exception:
     return plan.mismatch(path, ["the live tensor is on the meta device"], "Give it memory first, as with to_empty().")
 
@@ -64,23 +56,6 @@ def _fill_expanded(plan: Plan, value: torch.Tensor, live: torch.Tensor, path: Pa
         lines = ["the live tensor is expanded, and the saved values do not repeat that way"]
         raise plan.mismatch(path, lines, "Make it contiguous() first.")
     plan.later(functools.partial(_copy, live.detach()[distinct], value[distinct]), MODULES)
-
-
-def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.dtype == second.dtype and memory.bytes_of(first.cpu())[:] == memory.bytes_of(second.cpu())[:]
-
-
-def same_value(first: Any, second: Any) -> bool:
-    """Whether two values of a state dict would be stored alike, whatever their devices."""
-    try:
-        one, other = Encoder().draft(first), Encoder().draft(second)
-    except UnsupportedValueError:
-        return first is second
-    return list(small_values(one.tree)) == list(small_values(other.tree)) and _hashes(one) == _hashes(other)
-
-
-def _hashes(draft: Draft) -> list[object]:
-    return [(item.array.dtype, item.array.shape, item.hashes) for item in hash_draft(draft).arrays]
 
 
 def _copy(target: torch.Tensor, value: torch.Tensor) -> None:

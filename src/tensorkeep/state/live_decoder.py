@@ -1,0 +1,99 @@
+"""Decode the values that a restore has to make anew, because the live object has no memory to read them into."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tensorkeep.blocks.contents import Contents
+from tensorkeep.errors import MismatchError
+from tensorkeep.format.tree import Array, Entries, Node, State, is_subclass_node
+from tensorkeep.state import generators
+from tensorkeep.tensors.device_generators import device_in_use
+from tensorkeep.values import classes
+from tensorkeep.values.decode import Decoder
+
+
+class LiveDecoder(Decoder):
+    """Decodes values for a live object. Where `load` would give a stand-in such as an `Opaque`, this raises."""
+
+    def __init__(self, contents: Contents) -> None:
+        super().__init__(contents, None)
+        self.keyed_by_tensors: list[tuple[dict[Any, Any], Entries]] = []
+        """Dicts whose keys are copies so far, and may stand for live parameters."""
+        self._home: torch.device | None = None
+        self._moves_host_tensors = False
+
+    @contextlib.contextmanager
+    def placing_on(self, device: torch.device | None, *, from_host_too: bool = False) -> Iterator[None]:
+        """In this block, new tensors that were saved from an accelerator go to `device`. None changes nothing."""
+        outer = self._home, self._moves_host_tensors
+        if device is not None and device.type != "meta":
+            self._home, self._moves_host_tensors = device, from_host_too
+        try:
+            yield
+        finally:
+            self._home, self._moves_host_tensors = outer
+
+    def live_device(self, saved: str) -> torch.device | None:
+        """Where the live objects want a new tensor from this kind of device. None if they give no reason to move it."""
+        if saved == "cpu" and not self._moves_host_tensors:
+            return None
+        return self._home or device_in_use(saved)
+
+    def _device_for(self, saved: str) -> Any:
+        return self.device or self.live_device(saved) or super()._device_for(saved)
+
+    def tensor(self, array: Array, device: Any = None) -> Any:
+        if array.shape == () and array.device == "cpu":
+            # A counter stays on the host, where reading it does not wait for the GPU.
+            device = device or self.device or "cpu"
+        return super().tensor(array, device)
+
+    def value(self, node: Node) -> Any:
+        value = super().value(node)
+        if isinstance(value, dict):
+            self.note_keys(value, node)
+        return value
+
+    def allocate(self, array: Array, dtype: Any, device: Any) -> Any:
+        if not array.transposed or len(array.shape) < 2:
+            return super().allocate(array, dtype, device)
+        *batch, rows, columns = array.shape
+        return torch.empty((*batch, columns, rows), dtype=dtype, device=device).mT
+
+    def note_keys(self, mapping: dict[Any, Any], node: Node) -> None:
+        if isinstance(node, Entries) and any(isinstance(key, Array) for key in node.keys):
+            self.keyed_by_tensors.append((mapping, node))
+
+    def state(self, node: State) -> Any:
+        name = classes.stored_class(node)
+        if name:
+            return self.builder("object", name, node)(self.value(node.state))
+        if node.kind == "generator":
+            return self._generator(self.load(node.state))
+        remedy = "Create it before resuming"
+        if node.kind == "attributes":
+            remedy += ", or give its class to tensorkeep.register in the script that saves"
+        raise MismatchError.before_any_change(
+            f"{self.where(node)} is the state of an object that is not there", f" {remedy}."
+        )
+
+    def _generator(self, state: Any) -> Any:
+        accelerator = None
+        if generators.is_from_accelerator(state):
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return generators.new_generator(state, self._device_for(accelerator.type) if accelerator else "cpu")
+
+    def stand_in(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
+        remedy = f"Call tensorkeep.register({name.rpartition('.')[2]}) before resuming"
+        if kind == "reference":
+            remedy = "Files hold no code, so put it in place before resuming"
+        elif is_subclass_node(node):
+            remedy = "Import that class before resuming"
+        elif isinstance(node, State):
+            remedy = f"Create it before resuming, or call tensorkeep.register({name.rpartition('.')[2]})"
+        raise MismatchError.before_any_change(
+            f"{self.where(node)} is a {name}, which the live object does not hold", f" {remedy}."
+        )

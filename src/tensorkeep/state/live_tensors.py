@@ -1,0 +1,64 @@
+"""What a restore asks about a live tensor: how it lies in memory, and whether it is the same as another."""
+
+from typing import Any
+
+import torch
+
+from tensorkeep.blocks.hashing import hash_draft
+from tensorkeep.blocks.payload import Draft
+from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.format.tree import Array
+from tensorkeep.tensors import memory, shards
+from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
+from tensorkeep.values.compare import small_values
+from tensorkeep.values.encode import Encoder
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether this is an ordinary strided tensor with data, so that bytes can be read straight into it."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
+
+
+def is_meta(live: Any) -> bool:
+    return (shards.local_data(live) if shards.is_sharded(live) else live).is_meta
+
+
+def lies_alike(array: Array, live: torch.Tensor) -> bool:
+    """Whether products with this tensor would have the same last bits as those with the saved one."""
+    return is_dense(live) and (memory.is_transposed(live) or not array.transposed)
+
+
+def live_identity(live: Any) -> object:
+    """A key that is equal for two names of one tensor."""
+    subclass = subclass_in(live)
+    if subclass is not None:
+        return tuple(map(live_identity, subclass_fields(subclass)["tensors"].values()))
+    if shards.is_sharded(live):
+        return shards.shard_identity(live)
+    if isinstance(live, torch.Tensor) and is_dense(live) and live.numel():
+        return memory.identity(live)
+    return id(live)
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and memory.bytes_of(first.cpu())[:] == memory.bytes_of(second.cpu())[:]
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Whether two values of a state dict would be stored alike, whatever their devices."""
+    try:
+        one, other = Encoder().draft(first), Encoder().draft(second)
+    except UnsupportedValueError:
+        return first is second
+    return list(small_values(one.tree)) == list(small_values(other.tree)) and _hashes(one) == _hashes(other)
+
+
+def _hashes(draft: Draft) -> list[object]:
+    return [(item.array.dtype, item.array.shape, item.hashes) for item in hash_draft(draft).arrays]
+
+
+def zero_gradient(tensor: torch.Tensor) -> None:
+    """The tensor stays, because a CUDA graph or a gradient bucket may write to it."""
+    if tensor.is_leaf and tensor.grad is not None:
+        tensor.grad.detach().zero_()
