@@ -22,8 +22,10 @@ from tensorkeep.state.held import Holder, taken_along
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.metrics import add_running_state, is_group_of_metrics
 from tensorkeep.state.optimizers import describe_parameters, settings_of, state_dict_of
+from tensorkeep.state.overrides import has_text_keys
+from tensorkeep.state.parameter_names import ParameterNames
 from tensorkeep.state.trainable import Trainable, frozen_fingerprints
-from tensorkeep.state.wrappers import ParameterNames, has_text_keys, unwrapper
+from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors import private_torch
 from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, has_custom_encoding
 from tensorkeep.values.containers import DEFAULT_FACTORIES

@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 import torch
 
-from tensorkeep.state.wrappers import all_named_parameters, unwrapper
+from tensorkeep.state.overrides import all_named_parameters
+from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors import private_torch, shards
 
 

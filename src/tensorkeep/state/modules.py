@@ -31,13 +31,14 @@ from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
 from tensorkeep.state.live_tensors import is_meta, live_identity, same_value, zero_gradient
 from tensorkeep.state.meta import give_memory, names_on_meta
 from tensorkeep.state.nodes import is_custom, is_tensor_node
+from tensorkeep.state.overrides import all_named_parameters
 from tensorkeep.state.own_loading import load_leniently, overrides_loading, rehearse_load
 from tensorkeep.state.placement import device_of_submodule
 from tensorkeep.state.plan import MODULES, Merge, Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
 from tensorkeep.state.trainable import frozen_fingerprints, keep_storing
-from tensorkeep.state.wrappers import all_named_parameters, unwrapper
+from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors import memory, private_torch
 from tensorkeep.tensors.shards import FlatShard, is_sharded
 from tensorkeep.tensors.subclasses import subclass_in

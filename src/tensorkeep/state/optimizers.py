@@ -26,9 +26,9 @@ from tensorkeep.format.tree import (
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.live_tensors import lies_alike, zero_gradient
 from tensorkeep.state.nodes import is_tensor_node
+from tensorkeep.state.parameter_names import ParameterNames
 from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan
 from tensorkeep.state.subclasses import bind_subclass, new_subclass
-from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
 

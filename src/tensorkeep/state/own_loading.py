@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorkeep.state.wrappers import all_named_parameters, takes_keyword
+from tensorkeep.state.overrides import all_named_parameters, takes_keyword
 from tensorkeep.tensors import private_torch
 
 

@@ -20,8 +20,8 @@ from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, Node, Path, path_text
 from tensorkeep.state.live_decoder import LiveDecoder
 from tensorkeep.state.live_tensors import is_dense, lies_alike, live_identity
+from tensorkeep.state.parameter_names import ParameterNames
 from tensorkeep.state.trainable import Trainable
-from tensorkeep.state.wrappers import ParameterNames
 from tensorkeep.tensors import memory, private_torch, shards
 from tensorkeep.tensors.fill import Fill, fill_tensors
 from tensorkeep.tensors.overlap import settle_before_load

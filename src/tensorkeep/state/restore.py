@@ -38,12 +38,12 @@ from tensorkeep.state.modules import plan_module
 from tensorkeep.state.nodes import is_custom, is_reference, is_tensor_node
 from tensorkeep.state.objects import plan_generator, plan_state_dict
 from tensorkeep.state.optimizers import plan_optimizer
+from tensorkeep.state.overrides import has_text_keys
 from tensorkeep.state.placement import device_of
 from tensorkeep.state.plan import CHECK_THE_NAME, Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
 from tensorkeep.state.trainable import Trainable
-from tensorkeep.state.wrappers import has_text_keys
 from tensorkeep.tensors.shards import is_sharded
 
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|xla|hpu|npu)(:\d+)?")

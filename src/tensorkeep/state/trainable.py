@@ -7,7 +7,8 @@ import torch
 
 from tensorkeep.errors import StateWarning, bullet_lines, warn
 from tensorkeep.state.deepspeed.internals import is_engine_class
-from tensorkeep.state.wrappers import all_named_parameters, unwrapper
+from tensorkeep.state.overrides import all_named_parameters
+from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors import private_torch, shards
 from tensorkeep.tensors.fingerprints import fingerprints, local_sum, plain_parts, quick_hash
 

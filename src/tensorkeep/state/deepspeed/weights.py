@@ -8,8 +8,9 @@ import torch
 
 from tensorkeep.errors import UnsupportedValueError, choices
 from tensorkeep.state.deepspeed import internals
+from tensorkeep.state.overrides import all_named_parameters, takes_keyword
 from tensorkeep.state.own_loading import load_leniently, overrides_loading
-from tensorkeep.state.wrappers import all_named_parameters, strip_wrappers, takes_keyword
+from tensorkeep.state.wrappers import strip_wrappers
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.shards import FlatShard
 
