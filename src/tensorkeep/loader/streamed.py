@@ -14,14 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from tensorkeep.errors import MismatchError, StateWarning, warn
 from tensorkeep.loader import huggingface
 from tensorkeep.loader.position import Position, is_stateful, rank, rank_count
-from tensorkeep.loader.randomness import (
-    continued_from,
-    derive,
-    generators_in,
-    reseed_for_epoch,
-    seeded,
-    states_of,
-)
+from tensorkeep.loader.randomness import continued_from, derive, generators_in, reseed_for_epoch, seeded, states_of
 from tensorkeep.loader.workers import begin_pass, inner_loader
 
 

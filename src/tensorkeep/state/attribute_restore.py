@@ -6,25 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import (
-    Entries,
-    Node,
-    Path,
-    State,
-    fields,
-    path_text,
-    unwrap,
-)
+from tensorkeep.format.tree import Entries, Node, Path, State, fields, path_text, unwrap
 from tensorkeep.state import attributes
 from tensorkeep.state.aliases import AliasCheck
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.containers import require_saved, set_attribute
 from tensorkeep.state.held import Holder, taken_along
 from tensorkeep.state.kinds import is_code, is_plain_helper
-from tensorkeep.state.plan import (
-    CHECK_THE_NAME,
-    Plan,
-)
+from tensorkeep.state.plan import CHECK_THE_NAME, Plan
 from tensorkeep.values.settings import config_change, config_node
 
 

@@ -16,7 +16,7 @@ from tensorkeep.state.kinds import Kind, is_code, kind_of
 from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.live_tensors import is_dense
 from tensorkeep.state.metrics import is_group_of_metrics
-from tensorkeep.state.optimizers import parameters_of
+from tensorkeep.state.optimizer_capture import parameters_of
 from tensorkeep.state.recurrent import CUDNN_DROPOUT, layers_with_cudnn_dropout
 from tensorkeep.tensors import shards
 from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered

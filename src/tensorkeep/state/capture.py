@@ -21,7 +21,7 @@ from tensorkeep.state.deepspeed.pieces import deepspeed_obstacle
 from tensorkeep.state.held import Holder, taken_along
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.metrics import add_running_state, is_group_of_metrics
-from tensorkeep.state.optimizers import describe_parameters, settings_of, state_dict_of
+from tensorkeep.state.optimizer_capture import describe_parameters, settings_of, state_dict_of
 from tensorkeep.state.overrides import has_text_keys
 from tensorkeep.state.parameter_names import ParameterNames
 from tensorkeep.state.trainable import Trainable, frozen_fingerprints

@@ -6,14 +6,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import (
-    Node,
-    Path,
-    State,
-    fields,
-    path_text,
-    unwrap,
-)
+from tensorkeep.format.tree import Node, Path, State, fields, path_text, unwrap
 from tensorkeep.state import generators, graph
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.kinds import Kind

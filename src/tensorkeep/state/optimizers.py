@@ -1,8 +1,4 @@
-"""Describe an optimizer for a save, and plan its restore.
-
-Torch matches an optimizer's state to its parameters by position. Where the parameters' names are known, they are
-matched by name here, so that a script may list its parameters in another order than it did at the save.
-"""
+"""Plan the restore of an optimizer whose state has the usual form, with `state` and `param_groups`."""
 
 import contextlib
 import functools
@@ -10,73 +6,17 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import ConfigChanged, bullet_lines
-from tensorkeep.format.optimizer_state import PARTITIONED, Description, group_sizes
-from tensorkeep.format.tree import (
-    Array,
-    Entries,
-    Node,
-    Path,
-    State,
-    children,
-    fields,
-    is_subclass_node,
-    path_text,
-)
+from tensorkeep.format.optimizer_state import group_sizes
+from tensorkeep.format.tree import Array, Entries, Node, Path, State, children, fields, is_subclass_node
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.live_tensors import lies_alike, zero_gradient
 from tensorkeep.state.nodes import is_tensor_node
-from tensorkeep.state.parameter_names import ParameterNames
+from tensorkeep.state.optimizer_capture import local_optimizer, parameters_of
+from tensorkeep.state.optimizer_matching import REMEDY, check_settings, check_shape, stored_positions
 from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan
 from tensorkeep.state.subclasses import bind_subclass, new_subclass
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
-
-_REMEDY = "Build the optimizer as it was saved, or leave it untracked to start it afresh."
-
-
-def local_optimizer(optimizer: Any) -> Any:
-    """The optimizer that holds this rank's state. A `ZeroRedundancyOptimizer` keeps that in an inner one."""
-    return optimizer.optim if type(optimizer).__name__ == "ZeroRedundancyOptimizer" else optimizer
-
-
-def state_dict_of(optimizer: Any) -> Any:
-    """A `ZeroRedundancyOptimizer` gives all its parameters and this rank's state, where its own method would gather."""
-    local = local_optimizer(optimizer)
-    if local is optimizer:
-        return optimizer.state_dict()
-    state = {position: local.state[p] for position, p in enumerate(parameters_of(optimizer)) if p in local.state}
-    return torch.optim.Optimizer.state_dict(optimizer) | {"state": state}
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def describe_parameters(optimizer: torch.optim.Optimizer, names: ParameterNames) -> list[Description]:
-    descriptions = []
-    for parameter in parameters_of(optimizer):
-        known_names = names.of(parameter)
-        name = known_names[0] if known_names else None
-        shape = () if torch.nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
-        descriptions.append((name, dtype_name(parameter.dtype), shape))
-    return descriptions
-
-
-def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
-    """The settings that the user chose. The current ones in `param_groups` may have been changed by a scheduler."""
-    local = local_optimizer(optimizer)
-    settings = {"class": type(local).__name__}
-    if local is not optimizer:
-        settings[PARTITIONED] = "True"
-    for name, value in local.defaults.items():
-        is_tuple_of_floats = isinstance(value, tuple) and all(isinstance(item, float) for item in value)
-        if isinstance(value, (int, float)) or is_tuple_of_floats:
-            settings[name] = str(value)
-    for number, group in enumerate(optimizer.param_groups):
-        if isinstance(group.get("initial_lr"), float):
-            settings[f"initial_lr of group {number}"] = str(group["initial_lr"])
-    return settings
 
 
 def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merge) -> None:
@@ -86,9 +26,9 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
     own = set(map(id, parameters_of(local)))
     stored = fields(node)
     groups = _read_groups(plan, optimizer, stored["param_groups"], path, merge)
-    _check_settings(plan, optimizer, node, groups[0] if groups else {}, path)
+    check_settings(plan, optimizer, node, groups[0] if groups else {}, path)
     descriptions = node.parameters if isinstance(node, State) else None
-    positions = _stored_positions(plan, optimizer, descriptions, groups, path)
+    positions = stored_positions(plan, optimizer, descriptions, groups, path)
 
     # A state dict knows each parameter by a key, which is usually its position.
     keys = [key for group in groups for key in group["params"]]
@@ -101,7 +41,7 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
         if entry is None or id(parameter) not in own:
             continue
         description = descriptions[position] if descriptions else None
-        check = functools.partial(_check_shape, plan, optimizer, parameter, key, entry, description, path)
+        check = functools.partial(check_shape, plan, optimizer, parameter, key, entry, description, path)
         if id(parameter) in plan.reshaped:
             plan.later(check, OPTIMIZERS)
         else:
@@ -126,7 +66,7 @@ def _read_groups(plan: Plan, optimizer: torch.optim.Optimizer, node: Node, path:
     sizes = [len(plan.decoder.load(fields(group)["params"])) for group in group_nodes]
     live_sizes = [len(group["params"]) for group in optimizer.param_groups]
     if sizes != live_sizes:
-        raise plan.mismatch(path, [f"saved groups of {sizes} parameters, live groups of {live_sizes}"], _REMEDY)
+        raise plan.mismatch(path, [f"saved groups of {sizes} parameters, live groups of {live_sizes}"], REMEDY)
     groups = [
         merge({**live, "params": None}, group, (*path, "param_groups", str(number)))
         for number, (live, group) in enumerate(zip(optimizer.param_groups, group_nodes, strict=True))
@@ -214,122 +154,3 @@ def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:
             continue
         if not torch.is_tensor(value) or (loaded[name].dtype, type(loaded[name])) != (value.dtype, type(value)):
             loaded[name] = value
-
-
-def _stored_positions(
-    plan: Plan, optimizer: torch.optim.Optimizer, descriptions: list[Description] | None, groups: list[Any], path: Path
-) -> list[int]:
-    """For each live parameter, its position among the stored ones."""
-    parameters = parameters_of(optimizer)
-    saved_names = [name for name, _, _ in descriptions or ()]
-    live_names = [plan.names.of(parameter) for parameter in parameters]
-    if not (any(saved_names) and any(live_names)):
-        # We know no names, but torch does if the optimizer was given `named_parameters()`.
-        saved_names = [name for group in groups for name in group.get("param_names", ())]
-        live_names = [[name] for group in optimizer.param_groups for name in group.get("param_names", ())]
-        if not saved_names or sorted(map(str, saved_names)) != sorted(names[0] for names in live_names):
-            return list(range(len(parameters)))
-    positions = _match_names(plan, saved_names, live_names, path)
-    _check_groups_are_kept(plan, saved_names, positions, groups, path)
-    if isinstance(optimizer, torch.optim.LBFGS) and positions != sorted(positions):
-        raise plan.mismatch(path, ["LBFGS keeps one flat history, and the parameters are in another order"], _REMEDY)
-    return positions
-
-
-def _match_names(plan: Plan, saved_names: list[str | None], live_names: list[list[str]], path: Path) -> list[int]:
-    """Live parameters whose names were not saved take, in order, the positions that were saved without a name."""
-    named = {name: position for position, name in enumerate(saved_names) if name}
-    unnamed = (position for position, name in enumerate(saved_names) if not name)
-    positions = []
-    problems = []
-    for names in live_names:
-        matches = [named[name] for name in names if name in named]
-        position = matches[0] if matches else next(unnamed, None)
-        if position is None:
-            shown = names[0] if names else "a parameter"
-            problems.append(f"{shown} is live, not saved")
-        else:
-            positions.append(position)
-    if problems or sorted(positions) != list(range(len(saved_names))):
-        problems += [f"{name} is saved, not live" for name, position in named.items() if position not in positions]
-        raise plan.mismatch(path, problems, _REMEDY)
-    return positions
-
-
-def _check_groups_are_kept(
-    plan: Plan, saved_names: list[str | None], positions: list[int], groups: list[Any], path: Path
-) -> None:
-    # The live groups have the sizes of the saved ones, so this list serves for both.
-    group_at = [number for number, group in enumerate(groups) for _ in group["params"]]
-    moved = [
-        f"{saved_names[position]} was in group {group_at[position]}, and is in {live_group}"
-        for position, live_group in zip(positions, group_at, strict=True)
-        if group_at[position] != live_group
-    ]
-    if moved:
-        raise plan.mismatch(path, moved, _REMEDY)
-
-
-def _check_shape(
-    plan: Plan,
-    optimizer: torch.optim.Optimizer,
-    parameter: torch.Tensor,
-    key: Any,
-    entry: Node,
-    description: Description | None,
-    path: Path,
-) -> None:
-    if torch.nn.parameter.is_lazy(parameter):
-        return
-    live = tuple(parameter.shape)
-    if description:
-        name, _, saved = description
-        if saved == live:
-            return
-    else:
-        # Another tool's file does not record the parameter's shape, so go by the shapes of its moments.
-        shapes = [node.shape for node in fields(entry).values() if isinstance(node, Array)]
-        shapes = [shape for shape in shapes if shape not in ((), (1,))]
-        if isinstance(optimizer, torch.optim.LBFGS) or _moments_fit(shapes, live):  # LBFGS keeps only flat state.
-            return
-        name, saved = None, shapes[0]
-    shown = name or f"parameter {key}"
-    raise plan.mismatch(path, [f"{shown}   saved {saved}, live {live}"], _REMEDY)
-
-
-def _moments_fit(shapes: list[tuple[int, ...]], live: tuple[int, ...]) -> bool:
-    if not shapes or live in shapes:
-        return True
-    # Factored moments, such as Adafactor's, reduce one of the last two dimensions to 1 or drop it.
-    factored = [(*live[:-1], 1), (*live[:-2], 1, *live[-1:]), live[:-1], (*live[:-2], *live[-1:])]
-    return len(set(shapes)) > 1 and all(shape in factored for shape in shapes)
-
-
-def _check_settings(
-    plan: Plan, optimizer: torch.optim.Optimizer, node: Node, first_group: dict[str, Any], path: Path
-) -> None:
-    """Refuse the state of another sort of optimizer, and warn if only the settings have changed."""
-    saved = node.settings if isinstance(node, State) and node.settings else {}
-    live = settings_of(optimizer)
-    unsaved = [name for name in local_optimizer(optimizer).defaults if name not in first_group]
-    if unsaved and "class" in saved and saved["class"] != live["class"]:
-        raise plan.mismatch(path, [f"saved {saved['class']}, live {live['class']}"], _REMEDY)
-    # Another tool's file names no class. Torch's optimizers have gained flags over the years, but no numeric settings,
-    # so a state that lacks one of those is another optimizer's.
-    numeric = [name for name in unsaved if name in live and live[name] not in ("True", "False")]
-    if numeric and type(optimizer).__module__.startswith("torch.optim."):
-        raise plan.mismatch(path, [f"saved without {', '.join(numeric)}, so not by {live['class']}"], _REMEDY)
-    if id(optimizer.param_groups[0]) in plan.keeping_rates:
-        live = {name: value for name, value in live.items() if name != "lr" and not name.startswith("initial_lr")}
-    changed = [
-        f"{name}: saved {saved[name]}, now {value}"
-        for name, value in live.items()
-        if name in saved and saved[name] != value
-    ]
-    if changed and plan.resuming:
-        plan.warnings.append(
-            ConfigChanged(
-                f"{path_text(path)} was made otherwise than in {plan.contents.place}:{bullet_lines(changed)}\n"
-                "The saved values are in force. To change one, set it after resume(), in the scheduler too."
-            )
-        )

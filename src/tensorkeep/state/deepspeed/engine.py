@@ -9,7 +9,7 @@ from tensorkeep.format.tree import Node, Path, State, fields, path_text
 from tensorkeep.state.deepspeed import internals
 from tensorkeep.state.deepspeed.optimizer import REMEDY, OptimizerRestore, named_state
 from tensorkeep.state.deepspeed.weights import EngineWeights
-from tensorkeep.state.optimizers import settings_of
+from tensorkeep.state.optimizer_capture import settings_of
 from tensorkeep.state.plan import CHECK_THE_NAME, Merge, Plan
 
 
