@@ -3,21 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from tensorkeep.errors import StateWarning, bullet_lines
 from tensorkeep.format.tree import Path, path_text
 from tensorkeep.state.plan import Plan
-from tensorkeep.state.trainable import Trainable, present_fingerprints
+from tensorkeep.state.trainable import Trainable, current_fingerprints
 from tensorkeep.tensors.fingerprints import plain_parts
 
 
 def check_base(
-    plan: Plan, watch: Trainable | None, stored: Mapping[str, str], live: Mapping[str, Any], path: Path, *, strict: bool
+    plan: Plan,
+    trainable: Trainable | None,
+    stored: Mapping[str, str],
+    live: Mapping[str, Any],
+    path: Path,
+    *,
+    strict: bool,
 ) -> None:
     """`stored` has a fingerprint for each name, and `live` the values that the module has for those names."""
     readable = {name: value for name, value in live.items() if plain_parts(value)}
-    now = present_fingerprints(watch or Trainable(torch.nn.Module()), readable)
+    now = current_fingerprints(readable, trainable)
     lines = [
         f"{name}   {_difference(saved, now.get(name), name in live)}"
         for name, saved in stored.items()
@@ -26,9 +30,9 @@ def check_base(
     if not lines:
         return
     if strict and not (path and path[0] in plan.missing_ok):
-        lenient = f"name {path[0]!r} in missing_ok" if plan.resuming else "pass strict=False"
+        waiver = f"name {path[0]!r} in missing_ok" if plan.resuming else "pass strict=False"
         remedy = "Only fingerprints of these frozen weights are stored. Load the base that it had."
-        raise plan.mismatch(path, lines, remedy, f" To go on with this one, {lenient}.")
+        raise plan.mismatch(path, lines, remedy, f" To go on with this one, {waiver}.")
     message = f"{path_text(path)} was trained on other frozen weights than it has now:{bullet_lines(lines, 6)}"
     plan.warnings.append(StateWarning(message))
 
@@ -36,5 +40,6 @@ def check_base(
 def _difference(saved: str, now: str | None, is_live: bool) -> str:
     if now is None:
         return "has no values yet" if is_live else "saved, not live"
+    # A fingerprint is a dtype and a shape, and then a sum of the values.
     saved_form, live_form = saved.rpartition(" ")[0], now.rpartition(" ")[0]
     return "has other values" if saved_form == live_form else f"saved {saved_form}, live {live_form}"

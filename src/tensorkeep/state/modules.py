@@ -114,20 +114,20 @@ class _ModuleRestore:
 
     def _settle_frozen(self, pairing: Pairing) -> Pairing:
         """Check the weights of which only fingerprints are stored. Returns the pairing without them."""
-        watch = self.plan.trainable if self.plan.resuming else None
+        trainable = self.plan.trainable if self.plan.resuming else None
         pairs = {name: key for name, key in pairing.pairs.items() if key not in self.frozen}
         if not self.frozen:
-            if watch:  # A later save then sees whether this restore has changed the script's frozen weights.
-                frozen_fingerprints(watch, {name: self.live[key] for name, key in self.live_keys.items()})
+            if trainable:  # A later save then sees whether this restore has changed the script's frozen weights.
+                frozen_fingerprints(trainable, {name: self.live[key] for name, key in self.live_keys.items()})
             return pairing
-        if watch:
-            keep_storing(watch, pairs)
+        if trainable:
+            keep_storing(trainable, pairs)
         unexpected = {name: key for name, key in pairing.unexpected.items() if key not in self.frozen}
         stored = {
             name: self.frozen[key] for name, key in (pairing.pairs | pairing.unexpected).items() if key in self.frozen
         }
         self.base = {name: self.live[self.live_keys[name]] for name in stored if name in self.live_keys}
-        check_base(self.plan, watch, stored, self.base, self.path, strict=self.matching.strict)
+        check_base(self.plan, trainable, stored, self.base, self.path, strict=self.matching.strict)
         return dataclasses.replace(pairing, pairs=pairs, unexpected=unexpected)
 
     def _give_memory(self, loaded: list[str], report: LoadReport) -> None:

@@ -1,28 +1,16 @@
 """`Trainable`: track a module without storing its frozen weights."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tensorkeep.errors import StateWarning, bullet_lines, warn
 from tensorkeep.state.deepspeed.internals import is_engine_class
+from tensorkeep.state.fingerprint_cache import FingerprintCache
 from tensorkeep.state.overrides import all_named_parameters
 from tensorkeep.state.wrappers import unwrapper
-from tensorkeep.tensors import private_torch, shards
-from tensorkeep.tensors.fingerprints import fingerprints, local_sum, plain_parts, quick_hash
-
-_ROUND = 50
-"""Within so many saves, every frozen weight is read once."""
-_LEAST_BYTES = 16 << 20
-
-
-class _Reading(NamedTuple):
-    """What this rank's part of a frozen value was, when it was last read."""
-
-    stamp: object
-    quick: object
-    sum: int
+from tensorkeep.tensors.fingerprints import plain_parts
 
 
 class Trainable:
@@ -40,19 +28,20 @@ class Trainable:
         self._stored: set[str] = set()
         """The names that are stored although they may be frozen now."""
         self._frozen_parameters: dict[str, torch.Tensor] = {}
-        self._at_start: dict[str, str] = {}
-        self._readings: dict[str, _Reading] = {}
-        """In the order in which they are due to be read again."""
+        self._fingerprints = FingerprintCache()
 
     def __repr__(self) -> str:
         return f"Trainable({type(self.module).__name__})"
 
 
 def frozen_fingerprints(trainable: Trainable, state: Mapping[str, Any]) -> dict[str, str]:
-    """For the values of a state dict, without wrappers in its keys, that need not be stored. Collective if sharded."""
+    """The fingerprints of those values in a state dict that need not be stored.
+
+    The keys must be free of wrappers. If the values are sharded, all ranks must call this.
+    """
     frozen = {name: state[name] for name in _frozen_names(trainable, state) if plain_parts(state[name])}
-    now = present_fingerprints(trainable, frozen)
-    changed = [name for name in frozen if trainable._at_start[name] != now[name]]
+    now = trainable._fingerprints.refresh(frozen)
+    changed = [name for name in frozen if trainable._fingerprints.at_start[name] != now[name]]
     if changed:
         trainable._stored.update(changed)
         warn(
@@ -64,27 +53,14 @@ def frozen_fingerprints(trainable: Trainable, state: Mapping[str, Any]) -> dict[
     return {name: fingerprint for name, fingerprint in now.items() if name not in trainable._stored}
 
 
-def present_fingerprints(trainable: Trainable, values: Mapping[str, Any]) -> dict[str, str]:
-    """Reads those that show signs of a change, and a share of the others. The first result for a name is its start."""
-    readings, due = trainable._readings, _due(trainable, values)
-    by_stamp: dict[object, _Reading] = {}  # Tied weights are read once.
-    for name, value in values.items():
-        stamp, last = _stamp(value), readings.get(name)
-        if last and last.stamp == stamp and name not in due:
-            continue
-        if stamp not in by_stamp:
-            quick = quick_hash(value)
-            is_unchanged = last is not None and quick is not None and last.quick == quick and last.stamp == stamp
-            by_stamp[stamp] = _Reading(stamp, quick, last.sum if last and is_unchanged else local_sum(value))
-        readings.pop(name, None)
-        readings[name] = by_stamp[stamp]
-    now = fingerprints(values, {name: readings[name].sum for name in values})
-    trainable._at_start = now | trainable._at_start
-    return now
+def current_fingerprints(values: Mapping[str, Any], trainable: Trainable | None) -> dict[str, str]:
+    """The fingerprint of each value. A `Trainable` remembers them, so that its next save need not read them again."""
+    cache = trainable._fingerprints if trainable else FingerprintCache()
+    return cache.refresh(values)
 
 
 def keep_storing(trainable: Trainable, names: Collection[str]) -> None:
-    """What a resume loads is not what the script began with."""
+    """Store these weights from now on, even if frozen. Once a resume has loaded one, no fresh start has its value."""
     trainable._stored.update(names)
 
 
@@ -112,32 +88,11 @@ def _frozen_names(trainable: Trainable, keys: Collection[str]) -> list[str]:
         layer = name.rpartition(".")[0]
         if name in buffers:  # GPTQ and AWQ keep a layer's weights in buffers.
             return f"{layer}.qweight" in buffers
-        weights = name.partition(".weight.")[0] + ".weight", f"{layer}.weight"
-        return not name.endswith("_extra_state") and any(weight in trainable._frozen_parameters for weight in weights)
+        if name.endswith("_extra_state"):
+            return False
+        # Quantization state lies below its weight, as `fc.weight.absmax` does, or beside it, as `fc.SCB` does.
+        weight_above = name.partition(".weight.")[0] + ".weight"
+        weight_beside = f"{layer}.weight"
+        return weight_above in trainable._frozen_parameters or weight_beside in trainable._frozen_parameters
 
     return [name for name in keys if name not in trainable._stored and is_frozen(name)]
-
-
-def _due(trainable: Trainable, values: Mapping[str, Any]) -> set[str]:
-    sizes = {name: sum(_local(part).nbytes for part in plain_parts(value)) for name, value in values.items()}
-    budget, due = max(_LEAST_BYTES, sum(sizes.values()) / _ROUND), set()
-    for name in trainable._readings:
-        if name in sizes and budget > 0:
-            due.add(name)
-            budget -= sizes[name]
-    return due
-
-
-def _stamp(value: Any) -> object:
-    """It changes with most changes of the value, but not with those through `.data`."""
-    stamps: list[object] = [tuple(value.shape), getattr(value, "start", None)]
-    for part in plain_parts(value):
-        local = _local(part)
-        counted = (part, local) if shards.is_dtensor(part) else (local,)  # Each of these has a counter of its own.
-        stamps += [local.data_ptr(), local.shape, local.stride(), local.dtype, *map(private_torch.version_of, counted)]
-    return tuple(stamps)
-
-
-def _local(part: Any) -> torch.Tensor:
-    local: torch.Tensor = shards.local_data(part) if shards.is_sharded(part) else part
-    return local
