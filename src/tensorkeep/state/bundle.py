@@ -23,7 +23,7 @@ from tensorkeep.state.restore import Restore
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.config import Config
 from tensorkeep.values.keys import listed
-from tensorkeep.values.secrets import REDACTED
+from tensorkeep.values.settings import is_left_out
 
 Self = TypeVar("Self", bound="Bundle")
 
@@ -146,12 +146,12 @@ def _override(config: Config, overrides: Config) -> None:
 def _warn_of_left_out_settings(config: Config, source: str) -> None:
     """A config is stored without its secrets and its large arrays, which `build` may need."""
     search = graph.Search(lambda value: isinstance(value, (Config, dict, list, tuple)), ignored=graph.LEAVES - {str})
-    names = [".".join(map(str, path)) for value, path, _ in graph.walk([config], search) if _is_placeholder(value)]
+    names = [
+        ".".join(map(str, path))
+        for value, path, _ in graph.walk([config], search)
+        if isinstance(value, str) and is_left_out(value)
+    ]
     if names:
         warn(
             StateWarning(f"{source} does not hold the setting {choices(names)}. If build needs it, pass it in config=.")
         )
-
-
-def _is_placeholder(value: Any) -> bool:
-    return isinstance(value, str) and (REDACTED in value or value.startswith("<array of shape"))

@@ -27,7 +27,14 @@ from tensorkeep.state.parameter_names import ParameterNames
 from tensorkeep.state.trainable import Trainable, frozen_fingerprints
 from tensorkeep.state.wrappers import unwrapper
 from tensorkeep.tensors import private_torch
-from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, has_custom_encoding
+from tensorkeep.values.classes import (
+    Opaque,
+    attributes_of,
+    class_name,
+    describe_class,
+    has_custom_encoding,
+    reference_node,
+)
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 from tensorkeep.values.encode import Encoder
 from tensorkeep.values.settings import config_node
@@ -317,5 +324,4 @@ def _are_data(values: Iterable[Any]) -> bool:
 def _reference(value: Any) -> Entries:
     """A node that stores only a name. It stands for something that a restore leaves as the live object has it."""
     is_named = isinstance(value, (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType))
-    named = value if is_named and hasattr(value, "__qualname__") else type(value)
-    return Entries("reference", [], [], class_name(named))
+    return reference_node(value if is_named and hasattr(value, "__qualname__") else type(value))

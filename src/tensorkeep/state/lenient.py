@@ -11,7 +11,7 @@ from tensorkeep.format.tree import Entries, Node, path_text
 from tensorkeep.state import graph
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.kinds import is_code, is_helper, is_plain_helper, kind_of
-from tensorkeep.values.classes import attributes_of, class_name, describe_class
+from tensorkeep.values.classes import attributes_of, class_name, describe_class, reference_node
 from tensorkeep.values.config import from_omegaconf
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 
@@ -73,4 +73,4 @@ def _is_small_record(helper: Any) -> bool:
 
 def _name_only(value: Any) -> Entries:
     has_own_name = callable(value) and hasattr(value, "__qualname__")
-    return Entries("reference", [], [], class_name(value if has_own_name else type(value)))
+    return reference_node(value if has_own_name else type(value))

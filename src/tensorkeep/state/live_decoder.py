@@ -10,6 +10,7 @@ from tensorkeep.blocks.contents import Contents
 from tensorkeep.errors import MismatchError
 from tensorkeep.format.tree import Array, Entries, Node, State, is_subclass_node
 from tensorkeep.state import generators
+from tensorkeep.state.nodes import is_host_scalar
 from tensorkeep.tensors.device_generators import device_in_use
 from tensorkeep.values import classes
 from tensorkeep.values.decode import Decoder
@@ -46,8 +47,7 @@ class LiveDecoder(Decoder):
         return self.device or self.live_device(saved) or super()._device_for(saved)
 
     def tensor(self, array: Array, device: Any = None) -> Any:
-        if array.shape == () and array.device == "cpu":
-            # A counter stays on the host, where reading it does not wait for the GPU.
+        if is_host_scalar(array):
             device = device or self.device or "cpu"
         return super().tensor(array, device)
 

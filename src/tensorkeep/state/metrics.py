@@ -6,11 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 import torch
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import Entries, Node, Path, State, fields, path_text, unwrap
+from tensorkeep.format.tree import Entries, Node, Path, fields, path_text, rewrapped, unwrap
 from tensorkeep.state.plan import Plan
 from tensorkeep.tensors import private_torch
 
@@ -79,7 +78,7 @@ def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Pa
         message = f"{path_text(path)} was saved without the running state of its metrics, which keep their live values."
         plan.warnings.append(StateWarning(message))
     rest = Entries(entries.kind, list(stored), list(stored.values()), entries.extra)
-    return msgspec.structs.replace(node, state=rest) if isinstance(node, State) else rest
+    return rewrapped(node, rest)
 
 
 def _set_state(metric: Any, values: dict[str, Any]) -> None:

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import Node, Path, State, fields, path_text, unwrap
+from tensorkeep.format.tree import Node, Path, fields, path_text, unwrap
 from tensorkeep.state import generators, graph
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.kinds import Kind
 from tensorkeep.state.live_tensors import is_dense, live_identity
+from tensorkeep.state.nodes import saved_settings
 from tensorkeep.state.optimizers import finish_resume
 from tensorkeep.state.plan import CHECK_THE_NAME, MODULES, THE_REST, Merge, Plan
-from tensorkeep.state.schedulers import check_scheduler, follow_groups
+from tensorkeep.state.schedulers import check_scheduler, follow_groups, is_scheduler
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import is_expanded
 
@@ -35,7 +36,8 @@ def plan_state_dict(plan: Plan, live: Any, kind: Kind, node: Node, path: Path, m
     if kind == "optimizer" and not _may_be_state_of(live, current, node):
         raise plan.mismatch(path, ["the saved value is not this optimizer's state"], CHECK_THE_NAME)
     state = merge(current, unwrap(node), path)
-    check_scheduler(plan, live, node, state, path)
+    if is_scheduler(live):
+        check_scheduler(plan, live, node, state, path)
     if isinstance(live, torch.optim.lr_scheduler.LRScheduler) and live.optimizer in plan.regrouped:
         plan.later(functools.partial(follow_groups, live.optimizer, state, current))
     plan.later(
@@ -87,5 +89,5 @@ def _reset_scaler(plan: Plan, scaler: torch.amp.GradScaler, path: Path) -> None:
 
 def _may_be_state_of(optimizer: Any, current: Any, node: Node) -> bool:
     """An optimizer's own state dict may have gained keys since it was made."""
-    saved_class = (node.settings or {}).get("class") if isinstance(node, State) else None
+    saved_class = saved_settings(node).get("class")
     return saved_class == type(optimizer).__name__ or fields(node).keys() == current.keys()

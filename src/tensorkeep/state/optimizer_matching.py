@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import ConfigChanged, bullet_lines
 from tensorkeep.format.optimizer_state import Description
-from tensorkeep.format.tree import Array, Node, Path, State, fields, path_text
+from tensorkeep.format.tree import Array, Node, Path, fields
+from tensorkeep.state.nodes import saved_settings
 from tensorkeep.state.optimizer_capture import local_optimizer, parameters_of, settings_of
 from tensorkeep.state.plan import Plan
 
 REMEDY = "Build the optimizer as it was saved, or leave it untracked to start it afresh."
+HOW_TO_CHANGE_A_SETTING = "To change one, set it after resume(), in the scheduler too."
 
 
 def stored_positions(
@@ -110,7 +111,7 @@ def check_settings(
     plan: Plan, optimizer: torch.optim.Optimizer, node: Node, first_group: dict[str, Any], path: Path
 ) -> None:
     """Refuse the state of another sort of optimizer, and warn if only the settings have changed."""
-    saved = node.settings if isinstance(node, State) and node.settings else {}
+    saved = saved_settings(node)
     live = settings_of(optimizer)
     unsaved = [name for name in local_optimizer(optimizer).defaults if name not in first_group]
     if unsaved and "class" in saved and saved["class"] != live["class"]:
@@ -128,9 +129,4 @@ def check_settings(
         if name in saved and saved[name] != value
     ]
     if changed and plan.resuming:
-        plan.warnings.append(
-            ConfigChanged(
-                f"{path_text(path)} was made otherwise than in {plan.contents.place}:{bullet_lines(changed)}\n"
-                "The saved values are in force. To change one, set it after resume(), in the scheduler too."
-            )
-        )
+        plan.warn_of_changed_settings(path, changed, HOW_TO_CHANGE_A_SETTING)

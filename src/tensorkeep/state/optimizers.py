@@ -10,7 +10,7 @@ from tensorkeep.format.optimizer_state import group_sizes
 from tensorkeep.format.tree import Array, Entries, Node, Path, State, children, fields, is_subclass_node
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.live_tensors import lies_alike, zero_gradient
-from tensorkeep.state.nodes import is_tensor_node
+from tensorkeep.state.nodes import is_host_scalar, is_tensor_node
 from tensorkeep.state.optimizer_capture import local_optimizer, parameters_of
 from tensorkeep.state.optimizer_matching import REMEDY, check_settings, check_shape, stored_positions
 from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan
@@ -108,8 +108,7 @@ def _parameter_state(
             values[name] = merge(live, node, (*path, str(name)))
         elif isinstance(live, torch.Tensor) and _may_fill(node, live) and plan.bind(node, live):
             values[name] = live
-        elif node.shape == () and node.device == "cpu" and (name == "step" or not parameter.is_cpu):
-            # A counter stays on the host, where reading it does not wait for the GPU.
+        elif is_host_scalar(node) and (name == "step" or not parameter.is_cpu):
             values[name] = plan.decoder.tensor(node, "cpu")
         else:
             values[name] = plan.new_like(node, parameter)

@@ -15,7 +15,7 @@ import torch
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.update import Update
-from tensorkeep.errors import CheckpointError, MismatchError, bullet_lines, warn
+from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, bullet_lines, warn
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, Node, Path, path_text
 from tensorkeep.state.live_decoder import LiveDecoder
@@ -78,6 +78,15 @@ class Plan:
         target = f'part "{path_text(path)}"' if path else "the target"
         return MismatchError.before_any_change(
             f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}", waiver
+        )
+
+    def warn_of_changed_settings(self, path: Path, lines: list[str], remedy: str) -> None:
+        """For an optimizer or a scheduler, whose saved settings replace those that the script has made it with."""
+        self.warnings.append(
+            ConfigChanged(
+                f"{path_text(path)} was made otherwise than in {self.contents.place}:{bullet_lines(lines)}\n"
+                f"The saved values are in force. {remedy}"
+            )
         )
 
     def bound_to(self, live: torch.Tensor | np.ndarray) -> Array | None:

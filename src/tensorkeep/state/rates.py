@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
-from tensorkeep.state.graph import Search, walk
+from tensorkeep.state import graph
+from tensorkeep.state.schedulers import is_scheduler
 
-_SEARCH = Search(
+_SEARCH = graph.Search(
     lambda value: not isinstance(value, torch.nn.Module), max_depth=3, max_items=100, max_values=100, once=True
 )
 _MOMENTUM = ("momentum", "betas")
 
 
 def schedulers_in(parts: Iterable[Any]) -> list[Any]:
-    """Other libraries' schedulers have no common base class, and are known by their names."""
+    """The schedulers that these parts are or hold, if they drive one of torch's optimizers."""
     return [
         value
-        for value, *_ in walk(parts, _SEARCH)
-        if (isinstance(value, torch.optim.lr_scheduler.LRScheduler) or "Scheduler" in type(value).__name__)
-        and isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer)
+        for value, _, _ in graph.walk(parts, _SEARCH)
+        if is_scheduler(value) and isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer)
     ]
 
 

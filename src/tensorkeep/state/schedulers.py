@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import ConfigChanged, StateWarning, bullet_lines
-from tensorkeep.format.tree import Node, Path, State, path_text
-from tensorkeep.state.plan import Plan
+from tensorkeep.errors import StateWarning
+from tensorkeep.format.tree import Node, Path, path_text
+from tensorkeep.state.nodes import saved_settings
+from tensorkeep.state.plan import CHECK_THE_NAME, Plan
 
 _SETTINGS = (
     "T_max", "T_0", "T_mult", "eta_min", "total_steps", "total_iters", "total_size", "step_size", "gamma", "power",
@@ -19,10 +20,16 @@ _SETTINGS = (
 )  # fmt: skip
 """The settings of torch's schedulers. Unlike the rest of their state, these do not change during training."""
 PER_GROUP = frozenset({"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"})
+"""The entries of a scheduler's state that have an item for each parameter group."""
+
+
+def is_scheduler(value: Any) -> bool:
+    """Other libraries' schedulers have no common base class, and are known by their names."""
+    return isinstance(value, torch.optim.lr_scheduler.LRScheduler) or "Scheduler" in type(value).__name__
 
 
 def follow_groups(optimizer: Any, saved: dict[str, Any], live: Mapping[str, Any]) -> None:
-    """Fit a saved state to an optimizer that has been restored with other groups. Those have their own rates."""
+    """Change a saved state to fit an optimizer whose groups are not the saved ones. The rates come from its groups."""
     saved.update((name, live[name]) for name in PER_GROUP if name in live)
     for name, setting in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
         if name in saved:
@@ -32,37 +39,41 @@ def follow_groups(optimizer: Any, saved: dict[str, Any], live: Mapping[str, Any]
 
 
 def check_scheduler(plan: Plan, scheduler: Any, node: Node, saved: Any, path: Path) -> None:
-    """Other libraries' schedulers have no common base class, and are known by their names."""
-    live_class = type(scheduler).__name__
-    saved_class = (node.settings or {}).get("class", "").rpartition(".")[2] if isinstance(node, State) else ""
-    if not isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
-        if "Scheduler" not in live_class or not isinstance(saved, Mapping):
-            return
-    elif not isinstance(saved, Mapping):
-        raise plan.mismatch(path, ["the saved value is no scheduler's state"], "Check the part's name.")
+    """`saved` is the decoded `node`."""
+    if not isinstance(saved, Mapping):
+        if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
+            raise plan.mismatch(path, ["the saved value is no scheduler's state"], CHECK_THE_NAME)
+        return
     live = scheduler.state_dict()
-    unsaved, foreign = _public(live.keys() - saved.keys()), _public(saved.keys() - live.keys())
-    # A wrapper may come or go between starts. Its state is that of the scheduler in it.
-    is_wrapper = "AcceleratedScheduler" in (saved_class, live_class)
-    if saved_class and saved_class != live_class and not is_wrapper:
-        message = f"{path_text(path)} is a {live_class}, and takes the state of a {saved_class}."
-        plan.warnings.append(StateWarning(f"{message} For another schedule, track it under another name."))
-    elif unsaved:
-        message = f"{path_text(path)} was saved without {unsaved}, which keep their live values."
-        plan.warnings.append(StateWarning(f"{message} Was it a {live_class}?"))
-    elif not saved_class and set(foreign).intersection(_SETTINGS):
-        message = f"{path_text(path)} was saved with {foreign}, which it does not have."
-        plan.warnings.append(StateWarning(f"{message} Was it a {live_class}?"))
+    saved_class = saved_settings(node).get("class", "").rpartition(".")[2]
+    doubt = _sign_of_another_class(saved_class, type(scheduler).__name__, saved, live)
+    if doubt:
+        plan.warnings.append(StateWarning(f"{path_text(path)} {doubt}"))
     if not plan.resuming:
         return
     changed = list(_changed_settings(saved, live))
     if changed:
-        plan.warnings.append(
-            ConfigChanged(
-                f"{path_text(path)} was made otherwise than in {plan.contents.place}:{bullet_lines(changed)}\n"
-                "The saved values are in force. For another schedule, track a new scheduler under another name."
-            )
+        plan.warn_of_changed_settings(path, changed, "For another schedule, track a new scheduler under another name.")
+
+
+def _sign_of_another_class(
+    saved_class: str, live_class: str, saved: Mapping[str, Any], live: Mapping[str, Any]
+) -> str | None:
+    """The text of a warning, if the state seems to be another scheduler's. Other tools' files name no class."""
+    # A wrapper may come or go between starts. Its state is that of the scheduler in it.
+    is_wrapper = "AcceleratedScheduler" in (saved_class, live_class)
+    if saved_class and saved_class != live_class and not is_wrapper:
+        return (
+            f"is a {live_class}, and takes the state of a {saved_class}. "
+            "For another schedule, track it under another name."
         )
+    unsaved = _public(live.keys() - saved.keys())
+    if unsaved:
+        return f"was saved without {unsaved}, which keep their live values. Was it a {live_class}?"
+    unknown = _public(saved.keys() - live.keys())
+    if not saved_class and set(unknown).intersection(_SETTINGS):
+        return f"was saved with {unknown}, which it does not have. Was it a {live_class}?"
+    return None
 
 
 def _public(names: Iterable[Any]) -> list[str]:

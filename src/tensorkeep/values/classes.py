@@ -105,6 +105,11 @@ def class_name(cls: Any) -> str:
     return f"{_STORED_MODULE_NAMES.get(module, module)}.{cls.__qualname__}"
 
 
+def reference_node(named: Any) -> Entries:
+    """A node that stores only the name of a class or a function."""
+    return Entries("reference", [], [], class_name(named))
+
+
 def is_plain_class(cls: type) -> bool:
     """Whether an instance is nothing but its attributes, as it is when every base is written in Python."""
     if cls is object:

@@ -17,7 +17,15 @@ from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
 from tensorkeep.tensors import composites, devices, memory, shards, subclasses
 from tensorkeep.values import atoms, ndarrays, rows
-from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, fields_of, is_plain_class
+from tensorkeep.values.classes import (
+    Opaque,
+    attributes_of,
+    class_name,
+    describe_class,
+    fields_of,
+    is_plain_class,
+    reference_node,
+)
 from tensorkeep.values.config import Config
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 
@@ -125,7 +133,7 @@ class Encoder:
         if described:
             return self.entries(described[0], fields_of(value, described[0]), described[1])
         if self.inside_subclass and isinstance(value, type):
-            return Entries("reference", [], [], class_name(value))
+            return reference_node(value)
         if self.inside_subclass and is_plain_class(type(value)):
             return self.entries("object", attributes_of(value), class_name(type(value)))
         if isinstance(value, np.void) and value.dtype.names:

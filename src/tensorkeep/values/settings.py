@@ -7,7 +7,7 @@ import torch
 
 from tensorkeep.errors import ConfigChanged, UnsupportedValueError, bullet_lines
 from tensorkeep.format.tree import Entries, Node
-from tensorkeep.values.classes import class_name, describe_class
+from tensorkeep.values.classes import class_name, describe_class, reference_node
 from tensorkeep.values.compare import changed_values
 from tensorkeep.values.config import Config
 from tensorkeep.values.config_models import is_secret_value, model_fields
@@ -89,7 +89,7 @@ def _is_secret_path(path: list[object]) -> bool:
 
 def _described(value: Any) -> Entries:
     if callable(value) and hasattr(value, "__qualname__"):
-        return Entries("reference", [], [], class_name(value))
+        return reference_node(value)
     text = redact_text(repr(value)[:500])
     if " at 0x" in text:  # An address would differ at every start.
         return Entries("object", [], [], class_name(type(value)))

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tensorkeep.errors import ConfigChanged, StateWarning, bullet_lines, warn
+from tensorkeep.errors import StateWarning, warn
 from tensorkeep.format.tree import Node, Path, State, fields, path_text
 from tensorkeep.state.deepspeed import internals
 from tensorkeep.state.deepspeed.optimizer import REMEDY, OptimizerRestore, named_state
 from tensorkeep.state.deepspeed.weights import EngineWeights
 from tensorkeep.state.optimizer_capture import settings_of
+from tensorkeep.state.optimizer_matching import HOW_TO_CHANGE_A_SETTING
 from tensorkeep.state.plan import CHECK_THE_NAME, Merge, Plan
 
 
@@ -92,12 +93,7 @@ def _check_settings(plan: Plan, optimizer: Any, saved: dict[str, str], path: Pat
         raise plan.mismatch(path, [f"saved {saved_class}, live {live_class}"], REMEDY)
     changed = [f"{name}: saved {saved[name]}, now {now}" for name, now in live.items() if saved.get(name, now) != now]
     if changed:
-        plan.warnings.append(
-            ConfigChanged(
-                f"{path_text(path)} was made otherwise than in {plan.contents.place}:{bullet_lines(changed)}\n"
-                "The saved values are in force. To change one, set it after resume(), in the scheduler too."
-            )
-        )
+        plan.warn_of_changed_settings(path, changed, HOW_TO_CHANGE_A_SETTING)
 
 
 def _read_counters(plan: Plan, engine: Any, stored: dict[str, Node]) -> dict[str, int]:

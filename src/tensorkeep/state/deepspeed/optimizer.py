@@ -16,6 +16,7 @@ from tensorkeep.state.deepspeed import internals
 from tensorkeep.state.deepspeed.masters import Master, Slot
 from tensorkeep.state.deepspeed.weights import EngineWeights
 from tensorkeep.state.filling import fill_live
+from tensorkeep.state.nodes import is_host_scalar
 from tensorkeep.state.optimizers import finish_resume
 from tensorkeep.state.plan import OPTIMIZERS, Merge, Plan
 from tensorkeep.tensors.memory import dtype_name
@@ -140,8 +141,7 @@ class OptimizerRestore:
             raise self.plan.mismatch(self.path, lines, "Resume at the stage and in the precision of the save.")
         if not isinstance(node, Array):
             return self.merge(None, node, (*self.path, "state", self.names[slot], key))
-        stays_on_host = node.device == "cpu" and node.shape == ()
-        return self.plan.decoder.tensor(node, "cpu" if stays_on_host else master.tensor.device)
+        return self.plan.decoder.tensor(node, "cpu" if is_host_scalar(node) else master.tensor.device)
 
     def _shared_counters(self, master: Master, counters: dict[Slot, dict[str, Any]]) -> dict[str, Any]:
         """At stage 0 a parameter without a gradient misses a step. Those of a flat master share one count."""
