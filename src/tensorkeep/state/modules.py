@@ -7,6 +7,7 @@ module's state dict, and its *name* is the live key without wrappers. Reports an
 import collections
 import dataclasses
 import functools
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -48,6 +49,7 @@ from tensorkeep.values import atoms
 def plan_module(
     plan: Plan, module: torch.nn.Module, node: Node, path: Path, matching: Matching, merge: Merge
 ) -> LoadReport:
+    """Check the stored keys and shapes against the module's, and add its reads and its load to the plan."""
     plan.names.add_module("/".join(path), module)
     if not isinstance(unwrap(node), Entries):
         raise plan.mismatch(path, ["the saved value is no state dict"], "Name the part that holds the weights.")
@@ -63,56 +65,70 @@ class _ModuleRestore:
         self.matching = matching
         self.stored = fields(node)
         self.frozen = (node.frozen or {}) if isinstance(node, State) else {}
+        """By stored key, the fingerprints that a `Trainable` has stored in place of values."""
         self.live = module.state_dict()
         self.name_of = unwrapper(module)
         self.live_keys = {self.name_of(key): key for key in self.live}
         """The live key for each name."""
-        self.base: dict[str, Any] = {}
+        self.frozen_values: dict[str, Any] = {}
         """The live values for which the checkpoint has only fingerprints."""
-        self.has_own_method = overrides_loading(module)
+        self.overrides_loading = overrides_loading(module)
+        """Whether the module has its own `load_state_dict`."""
         self.rebuilt_keys: list[str] = []
         """The live keys of the tensor subclasses that are left to their own `copy_`."""
 
     def prepare(self, merge: Merge) -> LoadReport:
-        pairing = self._settle_frozen(self._pair_keys())
+        pairing = self._check_frozen(self._pair_keys())
         report = LoadReport(renamed=pairing.renamed, skipped=pairing.skipped, unexpected=list(pairing.unexpected))
-        pairs, misfits = self._compare_shapes(pairing, report)
+        pairs, wrong_shapes = self._compare_shapes(pairing, report)
         # A name is not missing if its tensor is tied to one that is loaded.
         filled = {self._identity(name) for name in pairs}
         tied = {name for name in pairing.missing if self._identity(name) in filled}
         report.missing.extend(name for name in pairing.missing if name not in tied)
 
         module_accepts = False
-        if misfits or report.missing or report.unexpected:
-            module_accepts = self._ask_module(pairs, pairing, misfits, report)
-        self._refuse_what_does_not_fit(pairing, {} if module_accepts else misfits, report)
+        if wrong_shapes or report.missing or report.unexpected:
+            module_accepts = self._ask_module(pairs, pairing, wrong_shapes, report)
+        self._refuse_what_does_not_fit(pairing, {} if module_accepts else wrong_shapes, report)
         if not self.plan.resuming:  # At a resume, an optimizer would keep the old parameters.
             self._give_memory([*pairs, *tied], report)
-        if misfits:
-            reshaped = (p for key, p in all_named_parameters(self.module) if self.name_of(key) in misfits)
-            self.plan.reshaped.update(map(id, reshaped))
+        if wrong_shapes:
+            self._note_reshaped(wrong_shapes)
 
         state = self._empty_state_dict(pairs)
-        for name, stored_key in pairing.unexpected.items():
-            if module_accepts and name not in report.unexpected:  # The module's own code consumes this key.
-                live_key = self._live_key_for_unknown(name)
-                with self.plan.decoder.placing_on(device_of_submodule(self.module, live_key)):
-                    state[live_key] = self.plan.decoder.value(self.stored[stored_key])
-        state.update(self._paired_values(pairs, misfits, merge, report))
+        if module_accepts:
+            state.update(self._values_for_own_code(pairing, report))
+        state.update(self._paired_values(pairs, wrong_shapes, merge, report))
         loaded = pairs.keys() | (set(pairing.missing) - set(report.missing))
         report.loaded.extend(name for name in self.live_keys if name in loaded)
-        if self.has_own_method:  # It may insist on every key, so those that stay are given their live values.
-            staying = [
-                *self.base,
-                *report.missing,
-                *report.skipped,
-                *(name for name in pairing.missing if name in tied),
-            ]
-            state.update({key: self.live[key] for key in map(self.live_keys.get, staying) if key})
+        if self.overrides_loading:  # An override may insist on every key, so the rest are given their live values.
+            tied_in_order = [name for name in pairing.missing if name in tied]
+            state.update(self._live_values([*self.frozen_values, *report.missing, *report.skipped, *tied_in_order]))
         self.plan.later(functools.partial(self._load, state, report), MODULES)
         return report
 
-    def _settle_frozen(self, pairing: Pairing) -> Pairing:
+    def _note_reshaped(self, names: Container[str]) -> None:
+        """The module's own code will reshape these, so an optimizer cannot check their shapes until it has run."""
+        for key, parameter in all_named_parameters(self.module):
+            if self.name_of(key) in names:
+                self.plan.reshaped.add(id(parameter))
+
+    def _values_for_own_code(self, pairing: Pairing, report: LoadReport) -> dict[str, Any]:
+        """By live key, the stored values that are not in the module's state dict, but that its loading code takes."""
+        values = {}
+        for name, stored_key in pairing.unexpected.items():
+            if name not in report.unexpected:
+                live_key = self._live_key_for_unknown(name)
+                with self.plan.decoder.placing_on(device_of_submodule(self.module, live_key)):
+                    values[live_key] = self.plan.decoder.value(self.stored[stored_key])
+        return values
+
+    def _live_values(self, names: list[str]) -> dict[str, Any]:
+        """By live key, the values of those names that the module has."""
+        keys = [self.live_keys[name] for name in names if name in self.live_keys]
+        return {key: self.live[key] for key in keys}
+
+    def _check_frozen(self, pairing: Pairing) -> Pairing:
         """Check the weights of which only fingerprints are stored. Returns the pairing without them."""
         trainable = self.plan.trainable if self.plan.resuming else None
         pairs = {name: key for name, key in pairing.pairs.items() if key not in self.frozen}
@@ -123,14 +139,14 @@ class _ModuleRestore:
         if trainable:
             keep_storing(trainable, pairs)
         unexpected = {name: key for name, key in pairing.unexpected.items() if key not in self.frozen}
-        stored = {
-            name: self.frozen[key] for name, key in (pairing.pairs | pairing.unexpected).items() if key in self.frozen
-        }
-        self.base = {name: self.live[self.live_keys[name]] for name in stored if name in self.live_keys}
-        check_base(self.plan, trainable, stored, self.base, self.path, strict=self.matching.strict)
+        stored_keys = pairing.pairs | pairing.unexpected
+        stored = {name: self.frozen[key] for name, key in stored_keys.items() if key in self.frozen}
+        self.frozen_values = {name: self.live[self.live_keys[name]] for name in stored if name in self.live_keys}
+        check_base(self.plan, trainable, stored, self.frozen_values, self.path, strict=self.matching.strict)
         return dataclasses.replace(pairing, pairs=pairs, unexpected=unexpected)
 
     def _give_memory(self, loaded: list[str], report: LoadReport) -> None:
+        """Allocate the tensors that are about to be loaded, if the module was built on the meta device."""
         if not any(isinstance(live, torch.Tensor) and is_meta(live) for live in self.live.values()):
             return
         give_memory(self.module, set(loaded).difference(report.resized))
@@ -145,15 +161,18 @@ class _ModuleRestore:
         # costs nothing, and this call lets hooks and version upgrades run.
         offered = dict(state)
         leftovers = load_leniently(self.module, state)
-        self._check_that_taken(offered, [*leftovers.unexpected, *self.rebuilt_keys], report)
+        self._check_refused_keys(offered, [*leftovers.unexpected, *self.rebuilt_keys], report)
         if self.plan.same_ranks and isinstance(self.node, State) and self.node.settings:
             replay_bucket_orders(self.module, self.node.settings)
         if self.plan.resuming:
             for parameter in self.module.parameters():
                 zero_gradient(parameter)
 
-    def _check_that_taken(self, offered: dict[str, Any], doubtful: list[str], report: LoadReport) -> None:
-        """A module may refuse a key of its own state dict. That does no harm if it holds the saved value anyway."""
+    def _check_refused_keys(self, offered: dict[str, Any], doubtful: list[str], report: LoadReport) -> None:
+        """A module may refuse a key of its own state dict. That does no harm if it holds the saved value anyway.
+
+        `doubtful` has the live keys that it may not have taken.
+        """
         doubtful = [key for key in dict.fromkeys(doubtful) if key in offered]
         now = self.module.state_dict() if doubtful else {}
         refused = [self.name_of(key) for key in doubtful if key not in now or not same_value(now[key], offered[key])]
@@ -196,7 +215,7 @@ class _ModuleRestore:
     def _compare_shapes(self, pairing: Pairing, report: LoadReport) -> tuple[dict[str, str], dict[str, str]]:
         """Returns the pairs that are not skipped, and a description of each one whose shapes do not fit."""
         pairs = dict(pairing.pairs)
-        misfits = {}
+        wrong_shapes = {}
         for name, stored_key in pairing.pairs.items():
             node = self.stored[stored_key]
             if not self._is_weight(name) or is_custom(node):
@@ -211,15 +230,20 @@ class _ModuleRestore:
             elif saved is None:
                 was_lazy = isinstance(node, Text) and node.kind == "uninitialized"
                 how = "before its first use" if was_lazy else "as no tensor"
-                misfits[name] = f"saved {how}, live {live}"
+                wrong_shapes[name] = f"saved {how}, live {live}"
             elif _can_resize(saved, live, action):
                 report.resized[name] = saved, live
             else:
-                misfits[name] = f"saved {saved}, live {live}"
-        return pairs, misfits
+                wrong_shapes[name] = f"saved {saved}, live {live}"
+        return pairs, wrong_shapes
 
-    def _ask_module(self, pairs: dict[str, str], pairing: Pairing, misfits: dict[str, str], report: LoadReport) -> bool:
-        """Whether the module's own code accepts the shapes. The keys that it settles leave the report."""
+    def _ask_module(
+        self, pairs: dict[str, str], pairing: Pairing, wrong_shapes: dict[str, str], report: LoadReport
+    ) -> bool:
+        """Try the module's own loading code on what does not fit. Returns whether that code accepts the shapes.
+
+        The missing and unexpected keys that it deals with are taken out of the report.
+        """
         offered = {self.live_keys[name]: key for name, key in pairs.items() if name not in report.resized}
         offered |= {self._live_key_for_unknown(name): key for name, key in pairing.unexpected.items()}
         state = self._empty_state_dict(pairs)
@@ -229,7 +253,7 @@ class _ModuleRestore:
                 state[live_key] = torch.empty(node.shape, dtype=atoms.torch_dtype(node.dtype), device="meta")
             else:
                 state[live_key] = self.live.get(live_key)
-        doubtful = map(self._live_key_for_unknown, [*misfits, *report.missing, *report.unexpected])
+        doubtful = map(self._live_key_for_unknown, [*wrong_shapes, *report.missing, *report.unexpected])
         leftovers = rehearse_load(self.module, state, doubtful)
         if leftovers is None:
             return False
@@ -256,8 +280,8 @@ class _ModuleRestore:
         """The path of each submodule with its wrappers, by its path without them."""
         return {self.name_of(prefix): prefix for prefix, _ in self.module.named_modules(remove_duplicate=False)}
 
-    def _refuse_what_does_not_fit(self, pairing: Pairing, misfits: dict[str, str], report: LoadReport) -> None:
-        problems = dict(misfits)
+    def _refuse_what_does_not_fit(self, pairing: Pairing, wrong_shapes: dict[str, str], report: LoadReport) -> None:
+        problems = dict(wrong_shapes)
         # A load that fills nothing at all is refused even if it is not strict.
         nothing_fits = not pairing.pairs and bool(report.missing)
         rename = None
@@ -274,7 +298,7 @@ class _ModuleRestore:
             arguments = 'rename= to pair the names, or match="order" to pair by position'
         else:
             globs = list(dict.fromkeys(self._glob_to_skip(name, problems) for name in problems))[:6]
-            arguments = f"skip={globs!r} to load the other {len(pairing.pairs) - len(misfits)} tensors"
+            arguments = f"skip={globs!r} to load the other {len(pairing.pairs) - len(wrong_shapes)} tensors"
         if self.plan.resuming:
             advice = "Build the model as it was saved, or start a new run from its weights: call load_into with"
         else:
@@ -292,7 +316,7 @@ class _ModuleRestore:
         return name
 
     def _empty_state_dict(self, pairs: dict[str, str]) -> Any:
-        """It carries the version of each submodule, which tells torch whether to upgrade that one's state."""
+        """A state dict with only the metadata, whose versions tell torch whether to upgrade a submodule's state."""
         state: Any = collections.OrderedDict()
         entries = unwrap(self.node)
         assert isinstance(entries, Entries)
@@ -311,7 +335,7 @@ class _ModuleRestore:
         return state
 
     def _paired_values(
-        self, pairs: dict[str, str], misfits: dict[str, str], merge: Merge, report: LoadReport
+        self, pairs: dict[str, str], wrong_shapes: dict[str, str], merge: Merge, report: LoadReport
     ) -> dict[str, Any]:
         """The value to pass to `load_state_dict` for each live key that has a stored one."""
         values = {}
@@ -320,7 +344,7 @@ class _ModuleRestore:
         for name, stored_key in pairs.items():
             live_key = self.live_keys[name]
             node, live = self.stored[stored_key], self.live[live_key]
-            if not self._is_weight(name) or name in misfits or is_custom(node):
+            if not self._is_weight(name) or name in wrong_shapes or is_custom(node):
                 with self.plan.decoder.placing_on(device_of_submodule(self.module, live_key)):
                     values[live_key] = merge(live, node, (*self.path, name))
                 continue
@@ -339,16 +363,16 @@ class _ModuleRestore:
         if name in report.resized:
             self.plan.later(functools.partial(copy_overlap, self.plan, live, decode_on_host(self.plan, node)), MODULES)
             return live
-        if is_meta(live) and not self.has_own_method:
+        if is_meta(live) and not self.overrides_loading:
             raise no_memory(self.plan, (*self.path, name))
         if is_subclass_node(node) or subclass_in(live) is not None:
-            if not self.has_own_method and bind_subclass(self.plan, node, live):
+            if not self.overrides_loading and bind_subclass(self.plan, node, live):
                 return live
             if is_subclass_node(node) and subclass_in(live) is not None:
                 self.rebuilt_keys.append(self.live_keys[name])
             return new_subclass(self.plan, node, live)
-        # Its own method may reset the live tensors before it reads the values that it is given.
-        if self.has_own_method and not is_sharded(live):
+        # An override may reset the live tensors before it reads the values that it is given.
+        if self.overrides_loading and not is_sharded(live):
             return decode_on_host(self.plan, node)
         if isinstance(node, Array):
             fill_live(self.plan, node, live, (*self.path, name))
