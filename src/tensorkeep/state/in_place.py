@@ -23,23 +23,25 @@ def _may_wrap_optimizer(value: Any) -> bool:
 _SEARCH = graph.Search(_may_wrap_optimizer, max_depth=3, max_items=20, max_values=20, once=True)
 
 
-def optimizers_in(live: Any) -> list[torch.optim.Optimizer]:
+def _optimizers_in(live: Any) -> list[torch.optim.Optimizer]:
     """The object itself if it is an optimizer, and those that it wraps."""
     return [value for value, _, _ in graph.walk([live], _SEARCH) if isinstance(value, torch.optim.Optimizer)]
 
 
 @contextlib.contextmanager
 def keeping_identities(live: Any) -> Iterator[None]:
+    """Put this around `live.load_state_dict`. It covers `live` if that is an optimizer, and any that it wraps."""
     # A wrapper may forward these names to the optimizer inside it, and then has no attributes of its own.
-    owners = [vars(optimizer) for optimizer in optimizers_in(live)]
+    owners = [vars(optimizer) for optimizer in _optimizers_in(live)]
     before = [(owner, name, owner[name]) for name in ("param_groups", "state") for owner in owners if name in owner]
     yield
-    kept: dict[int, Any] = {}
-    loaded = [(owner, name, old, owner[name]) for owner, name, old in before if owner[name] is not old]
-    for owner, name, old, new in loaded:
-        if id(new) not in kept:  # Otherwise the load has made two optimizers share it.
-            kept[id(new)] = _refill_groups(old, new) if name == "param_groups" else _refill_state(old, new)
-        owner[name] = kept[id(new)]
+    replaced = [(owner, name, old, owner[name]) for owner, name, old in before if owner[name] is not old]
+    refilled: dict[int, Any] = {}  # By the new object's id, since the load may have made two optimizers share one.
+    for owner, name, old, new in replaced:
+        if id(new) not in refilled:
+            refill = _refill_groups if name == "param_groups" else _refill_state
+            refilled[id(new)] = refill(old, new)
+        owner[name] = refilled[id(new)]
 
 
 def _refill_state(old: Any, new: Any) -> Any:
@@ -53,7 +55,7 @@ def _refill_state(old: Any, new: Any) -> Any:
 def _refill_groups(old: Any, new: Any) -> Any:
     if len(old) != len(new):
         return new
-    filled: dict[int, torch.Tensor] = {}
+    filled: set[int] = set()
     for group, loaded in zip(old, new, strict=True):
         settings = {name: _refill_setting(group.get(name), value, filled) for name, value in loaded.items()}
         group.clear()
@@ -61,14 +63,19 @@ def _refill_groups(old: Any, new: Any) -> Any:
     return old
 
 
-def _refill_setting(old: Any, new: Any, filled: dict[int, torch.Tensor]) -> Any:
-    """`filled` has the tensors that have taken a value. Groups may share one, and have been saved with two values."""
+def _refill_setting(old: Any, new: Any, filled: set[int]) -> Any:
+    """Returns the value to put in the group: the old tensor with the new value in it where that works, or else `new`.
+
+    `filled` has the ids of the tensors that have already taken a value.
+    """
     if type(old) is tuple and type(new) is tuple and len(old) == len(new):
         return tuple(_refill_setting(first, second, filled) for first, second in zip(old, new, strict=True))
     if not (isinstance(old, torch.Tensor) and isinstance(new, (torch.Tensor, float, int))) or old is new:
         return new
     value = torch.as_tensor(new, dtype=old.dtype, device=old.device)
-    if value.shape not in (old.shape, ()) or (id(old) in filled and not torch.equal(old, value.expand_as(old))):
+    if value.shape not in (old.shape, ()):
         return new
-    filled[id(old)] = old
+    if id(old) in filled and not torch.equal(old, value.expand_as(old)):
+        return new  # Two groups share this tensor, but were saved with different values.
+    filled.add(id(old))
     return old.copy_(value)

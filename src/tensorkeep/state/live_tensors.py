@@ -24,8 +24,11 @@ def is_meta(live: Any) -> bool:
     return (shards.local_data(live) if shards.is_sharded(live) else live).is_meta
 
 
-def lies_alike(array: Array, live: torch.Tensor) -> bool:
-    """Whether products with this tensor would have the same last bits as those with the saved one."""
+def suits_saved_layout(array: Array, live: torch.Tensor) -> bool:
+    """Whether this tensor is dense, and lies in memory column by column if the saved one did.
+
+    That order decides the last bits of a matrix product, so an exact resume has to keep it.
+    """
     return is_dense(live) and (memory.is_transposed(live) or not array.transposed)
 
 

@@ -40,27 +40,32 @@ def plan_state_dict(plan: Plan, live: Any, kind: Kind, node: Node, path: Path, m
         check_scheduler(plan, live, node, state, path)
     if isinstance(live, torch.optim.lr_scheduler.LRScheduler) and live.optimizer in plan.regrouped:
         plan.later(functools.partial(follow_groups, live.optimizer, state, current))
-    plan.later(
-        functools.partial(_load_state_dict, plan, live, current, state), MODULES if kind == "module" else THE_REST
-    )
+    phase = MODULES if kind == "module" else THE_REST
+    plan.later(functools.partial(_load_state_dict, plan, live, current, state), phase)
     if isinstance(live, torch.amp.GradScaler):
         plan.later(functools.partial(_reset_scaler, plan, live, path))
 
 
 def _load_state_dict(plan: Plan, live: Any, before: Any, state: Any) -> None:
+    """`before` is the state dict that the object gave when the restore was planned."""
     old, new = _tensors_in(before), _tensors_in(state)
     pairs = {path: (old[path], new[path]) for path in old if path in new and old[path].shape == new[path].shape}
-    versions = [private_torch.version_of(tensor) for tensor, _ in pairs.values()]
+    versions_before = [private_torch.version_of(tensor) for tensor, _ in pairs.values()]
     with keeping_identities(live):
         live.load_state_dict(state)
-    if pairs and versions == [private_torch.version_of(tensor) for tensor, _ in pairs.values()]:
+    versions_after = [private_torch.version_of(tensor) for tensor, _ in pairs.values()]
+    if pairs and versions_after == versions_before:  # The load has written to none of the object's tensors.
         _fill_if_ignored(live, pairs)
     if plan.resuming and isinstance(live, torch.optim.Optimizer):
         finish_resume(live)
 
 
 def _fill_if_ignored(live: Any, pairs: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """`torch.distributed.checkpoint` fills a state dict in place, so an object written for it may take no tensor."""
+    """Copy the new values into the old tensors, unless the load has replaced some of those.
+
+    `torch.distributed.checkpoint` fills a state dict in place. So the `load_state_dict` of an object that was written
+    for it may ignore the tensors that it is given.
+    """
     now = _tensors_in(live.state_dict())
     if all(path in now and live_identity(now[path]) == live_identity(old) for path, (old, _) in pairs.items()):
         for old, new in pairs.values():

@@ -15,11 +15,15 @@ def local_optimizer(optimizer: Any) -> Any:
 
 
 def state_dict_of(optimizer: Any) -> Any:
-    """A `ZeroRedundancyOptimizer` gives all its parameters and this rank's state, where its own method would gather."""
+    """For a `ZeroRedundancyOptimizer` this lists all parameters, with only this rank's state. Nothing is gathered."""
     local = local_optimizer(optimizer)
     if local is optimizer:
         return optimizer.state_dict()
-    state = {position: local.state[p] for position, p in enumerate(parameters_of(optimizer)) if p in local.state}
+    state = {
+        position: local.state[parameter]
+        for position, parameter in enumerate(parameters_of(optimizer))
+        if parameter in local.state
+    }
     return torch.optim.Optimizer.state_dict(optimizer) | {"state": state}
 
 

@@ -81,6 +81,7 @@ def check_shape(
     description: Description | None,
     path: Path,
 ) -> None:
+    """Refuse a parameter whose shape is not the one for which its state, `entry`, was saved."""
     if torch.nn.parameter.is_lazy(parameter):
         return
     live = tuple(parameter.shape)
@@ -121,7 +122,7 @@ def check_settings(
     numeric = [name for name in unsaved if name in live and live[name] not in ("True", "False")]
     if numeric and type(optimizer).__module__.startswith("torch.optim."):
         raise plan.mismatch(path, [f"saved without {', '.join(numeric)}, so not by {live['class']}"], REMEDY)
-    if id(optimizer.param_groups[0]) in plan.keeping_rates:
+    if id(optimizer.param_groups[0]) in plan.keeping_rates:  # Its rates are meant to differ.
         live = {name: value for name, value in live.items() if name != "lr" and not name.startswith("initial_lr")}
     changed = [
         f"{name}: saved {saved[name]}, now {value}"

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tensorkeep.format.optimizer_state import group_sizes
+from tensorkeep.format.optimizer_state import Description, group_sizes
 from tensorkeep.format.tree import Array, Entries, Node, Path, State, children, fields, is_subclass_node
 from tensorkeep.state.in_place import keeping_identities
-from tensorkeep.state.live_tensors import lies_alike, zero_gradient
+from tensorkeep.state.live_tensors import suits_saved_layout, zero_gradient
 from tensorkeep.state.nodes import is_host_scalar, is_tensor_node
 from tensorkeep.state.optimizer_capture import local_optimizer, parameters_of
 from tensorkeep.state.optimizer_matching import REMEDY, check_settings, check_shape, stored_positions
@@ -21,9 +21,9 @@ from tensorkeep.tensors.memory import dtype_name
 
 def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merge) -> None:
     local = local_optimizer(tracked)
-    # Checkpoints without a union have only a rank's own parameters of a partitioned optimizer.
+    # Of a `ZeroRedundancyOptimizer`, older checkpoints list only this rank's parameters, as the inner optimizer does.
     optimizer = tracked if sum(group_sizes(node)) == len(parameters_of(tracked)) else local
-    own = set(map(id, parameters_of(local)))
+    local_ids = set(map(id, parameters_of(local)))
     stored = fields(node)
     groups = _read_groups(plan, optimizer, stored["param_groups"], path, merge)
     check_settings(plan, optimizer, node, groups[0] if groups else {}, path)
@@ -38,18 +38,18 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
     for parameter, position in zip(parameters_of(optimizer), positions, strict=True):
         key = keys[position]
         entry = entries.pop(str(key), None)
-        if entry is None or id(parameter) not in own:
+        if entry is None or id(parameter) not in local_ids:
             continue
         description = descriptions[position] if descriptions else None
         check = functools.partial(check_shape, plan, optimizer, parameter, key, entry, description, path)
-        if id(parameter) in plan.reshaped:
+        if id(parameter) in plan.reshaped:  # Its final shape is known only once its module has been loaded.
             plan.later(check, OPTIMIZERS)
         else:
             check()
         current = local.state.get(parameter, {})
         with plan.decoder.placing_on(parameter.device, from_host_too=True):
             state[key] = _parameter_state(plan, parameter, current, entry, (*path, "state"), merge)
-        if description and description[1] == dtype_name(parameter.dtype):
+        if _has_saved_dtype(parameter, description):
             uncast.append((parameter, state[key]))
     for name, entry in entries.items():  # Some optimizers also keep state that belongs to no parameter.
         state[name] = merge(None, entry, (*path, "state", name))
@@ -59,6 +59,13 @@ def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merg
         _keep_local_keys(groups, tracked)
     state_dict = {"state": state, "param_groups": groups}
     plan.later(functools.partial(_load, tracked, state_dict, uncast, plan.resuming), OPTIMIZERS)
+
+
+def _has_saved_dtype(parameter: torch.Tensor, description: Description | None) -> bool:
+    if description is None:
+        return False
+    _, saved_dtype, _ = description
+    return saved_dtype == dtype_name(parameter.dtype)
 
 
 def _read_groups(plan: Plan, optimizer: torch.optim.Optimizer, node: Node, path: Path, merge: Merge) -> list[Any]:
@@ -86,6 +93,7 @@ def _put_keys_in_live_order(groups: list[Any], keys: list[Any], positions: list[
 
 
 def _keep_local_keys(groups: list[Any], partitioned: Any) -> None:
+    """Cut the groups of a `ZeroRedundancyOptimizer` down to the parameters of this rank's inner optimizer."""
     for group, outer, inner in zip(groups, partitioned.param_groups, partitioned.optim.param_groups, strict=True):
         keys = dict(zip(map(id, outer["params"]), group["params"], strict=True))
         group["params"] = [keys[id(parameter)] for parameter in inner["params"]]
@@ -116,19 +124,17 @@ def _parameter_state(
 
 
 def _may_fill(array: Array, live: torch.Tensor) -> bool:
-    return array.tie is None and (not array.transposed or lies_alike(array, live))
+    return array.tie is None and (not array.transposed or suits_saved_layout(array, live))
 
 
 def _load(
     tracked: Any, state_dict: dict[str, Any], uncast: list[tuple[torch.Tensor, dict[Any, Any]]], resuming: bool
 ) -> None:
-    """`uncast` has each parameter whose dtype is the saved one, with its state, which must then keep its dtypes."""
+    """`uncast` has each parameter whose dtype is the saved one, with its state, which must not be cast either."""
     optimizer = local_optimizer(tracked)
     # Newer versions of torch warn that they will stop casting, unless told what to do. `uncast` decides that here.
-    with (
-        keeping_identities(optimizer),
-        getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False),
-    ):
+    preserving_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
+    with keeping_identities(optimizer), preserving_dtypes(False):
         optimizer.load_state_dict(state_dict)
     for parameter, saved in uncast:
         _undo_casts(optimizer.state[parameter], saved)

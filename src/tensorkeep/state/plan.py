@@ -19,7 +19,7 @@ from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, bul
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, Node, Path, path_text
 from tensorkeep.state.live_decoder import LiveDecoder
-from tensorkeep.state.live_tensors import is_dense, lies_alike, live_identity
+from tensorkeep.state.live_tensors import is_dense, live_identity, suits_saved_layout
 from tensorkeep.state.parameter_names import ParameterNames
 from tensorkeep.state.trainable import Trainable
 from tensorkeep.tensors import memory, private_torch, shards
@@ -138,7 +138,7 @@ class Plan:
         sharded = shards.is_dtensor(template)
         same_shape = not torch.nn.parameter.is_lazy(template) and tuple(template.shape) == array.shape
         # A tied array is left to the decoder, which makes one tensor for all its names.
-        can_copy_layout = same_shape and (sharded or (lies_alike(array, template) and array.tie is None))
+        can_copy_layout = same_shape and (sharded or (suits_saved_layout(array, template) and array.tie is None))
         if not can_copy_layout:
             tensor: torch.Tensor = self.decoder.tensor(array, template.device)
             return tensor

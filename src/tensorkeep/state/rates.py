@@ -25,7 +25,7 @@ def schedulers_in(parts: Iterable[Any]) -> list[Any]:
 
 
 class ScriptRates:
-    """What these schedulers have put into their optimizers' groups, before a restore replaces it."""
+    """Remembers what these schedulers have put into their optimizers' groups, to put it back after a restore."""
 
     def __init__(self, schedulers: Iterable[Any]) -> None:
         self.groups = {id(group): group for scheduler in schedulers for group in scheduler.optimizer.param_groups}
@@ -33,24 +33,28 @@ class ScriptRates:
 
     def put_back(self) -> None:
         for key, group in self.groups.items():
-            for name in _scheduled(group).keys() - self._rates[key].keys() - set(_MOMENTUM):
+            added_by_restore = _scheduled(group).keys() - self._rates[key].keys()
+            for name in added_by_restore.difference(_MOMENTUM):  # The optimizer itself needs a momentum.
                 del group[name]
             for name, value in self._rates[key].items():
                 _set(group, name, value)
 
 
 def take_last_rates(scheduler: Any) -> None:
-    """For a restored scheduler's fresh optimizer. Most schedulers compute each rate from the one in the group."""
+    """Give the last rates of a restored scheduler to its optimizer, which was not restored.
+
+    Most schedulers compute each rate from the one in the group.
+    """
     for group, rate in zip(scheduler.optimizer.param_groups, getattr(scheduler, "_last_lr", ()), strict=False):
         _set(group, "lr", rate)
 
 
 def _scheduled(group: dict[str, Any]) -> dict[str, Any]:
-    """Cyclic schedulers also set the momentum, and leave `max_momentum` as a sign of that."""
-    cycled = _MOMENTUM if "max_momentum" in group else ()
-    return {
-        name: value for name, value in group.items() if name in ("lr", *cycled) or name.endswith(("_lr", "_momentum"))
-    }
+    """The settings in a group that a scheduler controls."""
+    names = {"lr"}
+    if "max_momentum" in group:  # Cyclic schedulers add this, and also set the momentum.
+        names.update(_MOMENTUM)
+    return {name: value for name, value in group.items() if name in names or name.endswith(("_lr", "_momentum"))}
 
 
 def _set(group: dict[str, Any], name: str, value: Any) -> None:

@@ -32,7 +32,7 @@ from tensorkeep.state.deepspeed.pieces import plan_piece
 from tensorkeep.state.filling import fill_live
 from tensorkeep.state.keys import Matching, live_spellings
 from tensorkeep.state.kinds import Kind, classes_in, is_helper, kind_of
-from tensorkeep.state.live_tensors import is_dense, lies_alike, zero_gradient
+from tensorkeep.state.live_tensors import is_dense, suits_saved_layout, zero_gradient
 from tensorkeep.state.metrics import plan_running_state
 from tensorkeep.state.modules import plan_module
 from tensorkeep.state.nodes import is_custom, is_reference, is_tensor_node
@@ -192,7 +192,7 @@ class Restore:
             return self.plan.decoder.value(node)
         if _is_placeholder(live) and not same_shape:
             return self.plan.decoder.tensor(node, self.plan.decoder.live_device(node.device) or live.device)
-        may_fill = same_shape and not live.requires_grad and (not node.transposed or lies_alike(node, live))
+        may_fill = same_shape and not live.requires_grad and (not node.transposed or suits_saved_layout(node, live))
         if in_place and may_fill and self._read_in_place(node, live, path):
             self.plan.names.add_tensor("/".join(path), live)
             return live
