@@ -11,7 +11,7 @@ from tensorkeep.state import attributes
 from tensorkeep.state.aliases import AliasCheck
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.containers import require_saved, set_attribute
-from tensorkeep.state.held import Holder, taken_along
+from tensorkeep.state.held import Holder, held_objects_to_store
 from tensorkeep.state.kinds import is_code, is_plain_helper
 from tensorkeep.state.plan import CHECK_THE_NAME, Plan
 from tensorkeep.values.settings import config_change, config_node
@@ -22,7 +22,7 @@ class AttributeRestore:
         """`restore_value` is `Restore.value`, which is called for each attribute."""
         self._plan, self._restore_value, self._aliases = plan, restore_value, aliases
         self.holders: list[tuple[Path, Any]] = []
-        """The modules and optimizers met so far in the innermost such object. `Restore` adds to it."""
+        """The modules and optimizers met so far in the object that is being restored. `Restore` adds to it."""
 
     def bundle(self, live: BundleBase, node: Node, path: Path, only: list[str] | None = None) -> None:
         """Every member, or every one in `only`, must have been saved. Attributes that were not saved are left alone."""
@@ -38,7 +38,7 @@ class AttributeRestore:
                 self._plan.warnings += config_change(node.config, config_node(live.config), self._plan.contents.place)
             if not only:  # The saved bundle may have had members that a fresh one lacks until it has trained.
                 wanted = [name for name in stored if not _is_held(name, vars(live))]
-        with self._taking_along(Attributes(live, only=only or live.members()), stored, path):
+        with self._with_held_objects(Attributes(live, only=only or live.members()), stored, path):
             for name in wanted:
                 self._attribute(live, name, vars(live), stored[name], path)
 
@@ -53,7 +53,7 @@ class AttributeRestore:
         if unsaved:
             message = f"{path_text(path)} was saved without {unsaved}, which keep their live values."
             self._plan.warnings.append(StateWarning(message))
-        with self._taking_along(selection, stored, path):
+        with self._with_held_objects(selection, stored, path):
             for name, child in stored.items():
                 if _is_held(name, current) or not attributes.is_selected(selection, name):
                     continue
@@ -64,12 +64,12 @@ class AttributeRestore:
                     self._attribute(selection.obj, name, current, child, path)
 
     @contextlib.contextmanager
-    def _taking_along(self, selection: Attributes, stored: dict[str, Node], path: Path) -> Iterator[None]:
-        """Afterwards, restore what is held by the modules and optimizers that have been restored in this block."""
+    def _with_held_objects(self, selection: Attributes, stored: dict[str, Node], path: Path) -> Iterator[None]:
+        """After the block, restore the live objects that its modules and optimizers hold. See `held.py`."""
         outer, self.holders = self.holders, []
         yield
         holders: list[Holder] = [(where[len(path) :], holder) for where, holder in self.holders]
-        held = taken_along(selection, holders)
+        held = held_objects_to_store(selection, holders)
         for name, live in held.items():
             if attributes.excludes(selection, name) or live is selection.obj:
                 continue
@@ -78,9 +78,9 @@ class AttributeRestore:
             else:
                 message = f"{path_text(path)} was saved without {name}, which keeps its live state."
                 self._plan.warnings.append(StateWarning(message))
-        restored = tuple(".".join(map(str, where)) + "." for where, _ in holders)
+        holder_prefixes = tuple(".".join(map(str, where)) + "." for where, _ in holders)
         for name in stored.keys() - held.keys():
-            if name.startswith(restored) and not attributes.excludes(selection, name):
+            if name.startswith(holder_prefixes) and not attributes.excludes(selection, name):
                 message = f"{path_text(path)} has no {name} now, so that is not restored. Create it first."
                 self._plan.warnings.append(StateWarning(message))
         self.holders = outer
@@ -93,4 +93,5 @@ class AttributeRestore:
 
 
 def _is_held(name: str, current: dict[str, Any]) -> bool:
+    """Whether a stored name is no attribute, but that of a held object, such as `policy.optimizer`."""
     return "." in name and name not in current

@@ -22,11 +22,15 @@ from tensorkeep.tensors import shards
 from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered
 
 _TENSORS = graph.Search(lambda value: isinstance(value, (dict, list, tuple)), max_depth=5, max_items=100)
-_WITNESSES = 4
+_TENSORS_SAMPLED = 4
+"""How many of an object's tensors are looked at, to tell whether it is saved or has changed."""
 
 
-class _FirstLook(Rehearsal):
-    """It asks no object for its state. Torch's `get_state_dict` takes a step with an optimizer that has taken none."""
+class _FreshCapture(Rehearsal):
+    """Finds the live objects before training, and asks only modules and optimizers for their state.
+
+    Asking another object could change it: torch's `get_state_dict` takes a step with an optimizer that has taken none.
+    """
 
     def _state_dict(self, live: Any, kind: Kind) -> State:
         return super()._state_dict(live, kind) if kind in ("module", "optimizer") else State(kind, None)
@@ -40,24 +44,29 @@ class Audit:
     """
 
     def __init__(self) -> None:
-        self._known: set[object] | None = None
-        """The paths of the live objects and the classes that need no warning. None before the first look."""
+        self._at_start: set[object] = set()
+        """What a fresh start has: the paths of its live objects, and the classes of its other objects."""
         self._has_resumed = False
         self._audited_parts: set[str] = set()
         self._fresh_parts: set[str] = set()
-        """Those that were seen before any training."""
+        """The parts that were seen before any training."""
         self._reported: set[str] = set()
         self._sums: dict[int, list[float]] = {}
-        """By the id of each network that is not saved, what some of its weights summed to at the first look."""
+        """By the id of each network that is not saved, what some of its weights summed to when it was first seen."""
 
     def begin(self, parts: Mapping[str, Any], *, has_resumed: bool) -> None:
         """Call this before any training."""
-        self._known, self._has_resumed, self._audited_parts, self._fresh_parts = None, has_resumed, set(), set()
-        if not has_resumed:
-            with contextlib.suppress(Exception):  # Some objects have no state before their first use.
-                capture = _FirstLook()
-                capture.draft(dict(parts))
-                self._known, self._fresh_parts = set(_marks(capture)), set(parts)
+        self._has_resumed = has_resumed
+        self._at_start = set()
+        self._audited_parts = set()
+        self._fresh_parts = set()
+        if has_resumed:
+            return
+        with contextlib.suppress(Exception):  # Some objects have no state before their first use.
+            capture = _FreshCapture()
+            capture.draft(dict(parts))
+            self._at_start = {_key_for(path, value) for path, value in capture.met.items()}
+            self._fresh_parts = set(parts)
 
     def rehearse(self, parts: Mapping[str, Any]) -> list[Warning]:
         """Go through a save without copying or writing anything."""
@@ -72,12 +81,11 @@ class Audit:
     def review(self, capture: Capture, parts: Mapping[str, Any], *, thorough: bool) -> list[Warning]:
         """`capture` has made a draft of the tracked `parts`. With `thorough`, look for what is left out of it too."""
         met = {path: value for path, value in capture.met.items() if path[0] in parts}
-        known = self._known = self._known or set()
         for path, value in met.items():
             if path[0] not in self._audited_parts and self._may_have_been_fresh(path, met):
-                known.add(_mark(path, value))
+                self._at_start.add(_key_for(path, value))
         self._audited_parts.update(parts)
-        added = {path: value for path, value in met.items() if _mark(path, value) not in known}
+        added = {path: value for path, value in met.items() if _key_for(path, value) not in self._at_start}
         warnings = self._once("A fresh start lacks these, so a resume would fail:", list(_remedies(added)))
         if thorough:
             warnings += self._once(
@@ -91,50 +99,51 @@ class Audit:
         return self._once("These will not come back from the checkpoint as they are:", capture.stand_ins)
 
     def _may_have_been_fresh(self, path: Path, met: Mapping[Path, Any]) -> bool:
-        """For what a part has at its first save or rehearsal. An optimizer begins without state."""
-        owners = [kind_of(met.get(path[:length])) for length in range(1, len(path))]
+        """Whether an object that a part has at its first save or rehearsal may have been there from the start."""
         if self._has_resumed:
             return True
-        if "optimizer" in owners:
+        owners = [kind_of(met.get(path[:length])) for length in range(1, len(path))]
+        if "optimizer" in owners:  # An optimizer begins without state.
             return False
+        # `begin` has not seen a part that was tracked later, nor what is inside an object or an engine.
         return path[0] not in self._fresh_parts or "object" in owners or "engine" in owners
 
     def _left_out(self, capture: Capture, met: Mapping[Path, Any]) -> Iterator[str]:
-        settled = set(map(id, [*met.values(), *capture.excluded]))
+        """A line for each live object that a module or an optimizer holds, and whose state the save lacks."""
+        seen = set(map(id, [*met.values(), *capture.excluded]))
         optimizers = [live for live in met.values() if isinstance(live, torch.optim.Optimizer)]
         optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
         for path, holder in met.items():
             if kind_of(holder) not in ("module", "optimizer"):
                 continue
             for name, held in held_by(holder):
-                if id(held) in settled or _is_covered(held, holder, capture):
+                if id(held) in seen or _is_covered(held, holder, capture):
                     continue
-                settled.add(id(held))
+                seen.add(id(held))
                 if not is_network(held) or self._is_changing(held, optimized):
                     yield f"{path_text(path)}.{name}, a {type(held).__name__}"
 
     def _is_changing(self, network: torch.nn.Module, optimized: set[int]) -> bool:
-        """A network that is kept out of the state dict is often meant to be: a frozen teacher, or a template."""
+        """Whether an unsaved network trains. One that does not is often left out on purpose, as a frozen teacher is."""
         if any(id(parameter) in optimized or parameter.grad is not None for parameter in network.parameters()):
             return True
-        sums = [float(tensor.detach().abs().sum()) for tensor in _some_tensors(network) if is_dense(tensor)]
+        sums = [float(tensor.detach().abs().sum()) for tensor in _sample_tensors(network) if is_dense(tensor)]
         return self._sums.setdefault(id(network), sums) != sums
 
     def _once(self, heading: str, lines: list[str]) -> list[Warning]:
+        """A warning of the lines that have not been reported yet, in a list that is otherwise empty."""
         lines = [line for line in lines if line not in self._reported]
         self._reported.update(lines)
         return [StateWarning(heading + bullet_lines(lines))] if lines else []
 
 
-def _mark(path: Path, value: Any) -> object:
+def _key_for(path: Path, value: Any) -> object:
+    """A live object must be at the same path in a fresh start. For any other, an instance of its class is enough."""
     return path if kind_of(value) else type(value)
 
 
-def _marks(capture: Capture) -> Iterator[object]:
-    return itertools.starmap(_mark, capture.met.items())
-
-
 def _remedies(added: Mapping[Path, Any]) -> Iterator[str]:
+    """A line for each object that has appeared since the start, and that a resume could not make."""
     for path, value in added.items():
         kind, cls = kind_of(value), type(value)
         if kind is None and is_plain_class(cls) and any(map(is_code, attributes_of(value).values())):
@@ -142,7 +151,7 @@ def _remedies(added: Mapping[Path, Any]) -> Iterator[str]:
                 yield f"{path_text(path)} is a {class_name(cls)} that holds code: register it with encode= and decode="
         elif kind is None and not is_registered(cls):
             yield f"{path_text(path)} is a {class_name(cls)}: call tensorkeep.register({cls.__name__})"
-        elif kind not in (None, "generator") and "." not in path[-1]:
+        elif kind not in (None, "generator") and "." not in path[-1]:  # For a dotted name, a resume only warns.
             yield f"{path_text(path)} is a {cls.__name__}: create it before resuming"
 
 
@@ -160,14 +169,15 @@ def _is_covered(held: Any, holder: Any, capture: Capture) -> bool:
         return False  # It may have no state yet.
     if kind_of(held) == "generator":
         return False
-    tensors = _some_tensors(held)
+    tensors = _sample_tensors(held)
     if tensors or kind_of(held) in ("module", "optimizer"):
         return all(_is_saved(tensor, capture) for tensor in tensors)
     # Plain values cannot be recognised in the draft. An override of `state_dict` is trusted to include them.
     return type(holder).state_dict not in (torch.nn.Module.state_dict, torch.optim.Optimizer.state_dict)
 
 
-def _some_tensors(held: Any) -> list[torch.Tensor]:
+def _sample_tensors(held: Any) -> list[torch.Tensor]:
+    """A few of the object's tensors, which stand for all of its state."""
     if isinstance(held, torch.optim.Optimizer):
         state = list(held.state.values())
     elif isinstance(held, torch.nn.Module):
@@ -176,13 +186,13 @@ def _some_tensors(held: Any) -> list[torch.Tensor]:
         state = [held.state_dict()]
     found = (value for value, _, _ in graph.walk(state, _TENSORS) if isinstance(value, torch.Tensor))
     plain = (tensor for tensor in found if tensor.dim() and (is_dense(tensor) or shards.is_sharded(tensor)))
-    return list(itertools.islice(plain, _WITNESSES))
+    return list(itertools.islice(plain, _TENSORS_SAMPLED))
 
 
 def _is_saved(tensor: torch.Tensor, capture: Capture) -> bool:
-    """A `state_dict` may hand out copies."""
+    """Whether the draft has this tensor, or an equal one, since a `state_dict` may hand out copies."""
     if capture.holds(tensor):
         return True
-    facts = tensor.shape, tensor.dtype, tensor.device
-    alike = (other for other in capture.tensors_so_far() if (other.shape, other.dtype, other.device) == facts)
+    form = tensor.shape, tensor.dtype, tensor.device
+    alike = (other for other in capture.tensors_so_far() if (other.shape, other.dtype, other.device) == form)
     return is_dense(tensor) and any(is_dense(other) and torch.equal(other, tensor) for other in alike)

@@ -18,7 +18,7 @@ from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
 from tensorkeep.state.deepspeed.engine import engine_state, warn_of_unsaved_gradients
 from tensorkeep.state.deepspeed.pieces import deepspeed_obstacle
-from tensorkeep.state.held import Holder, taken_along
+from tensorkeep.state.held import Holder, held_objects_to_store
 from tensorkeep.state.kinds import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.state.metrics import add_running_state, is_group_of_metrics
 from tensorkeep.state.optimizer_capture import describe_parameters, settings_of, state_dict_of
@@ -49,6 +49,8 @@ class Capture(Encoder):
 
     def __init__(self, *, for_resume: bool = False) -> None:
         super().__init__()
+        self._for_resume = for_resume
+        """Whether this is the save of a run, as opposed to a single file or a draft that is only looked at."""
         self.notes_layouts = for_resume
         self._weights_suffice = not for_resume
         """Whether a DeepSpeed engine is stored as the plain module that it is to torch, as in a single file."""
@@ -56,7 +58,7 @@ class Capture(Encoder):
         self.names = ParameterNames()
         self._optimizers: list[tuple[State, torch.optim.Optimizer]] = []
         self._trainable: Trainable | None = None
-        """The one whose module comes next."""
+        """The `Trainable` whose module is about to be encoded."""
         self._inside_live_object = False
         self._excludable_path: tuple[str, ...] | None = None
         """The attribute names by which the user could exclude what is being encoded, for an error to suggest."""
@@ -80,10 +82,11 @@ class Capture(Encoder):
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [optimizer for _, optimizer in self._optimizers]
 
-    def is_plain(self, cls: type) -> bool:
+    def is_stored_by_fields(self, cls: type) -> bool:
         return class_kind(cls) is None
 
-    def _meet_instance(self, value: Any, *below: str) -> None:
+    def _note_instance(self, value: Any, *below: str) -> None:
+        """Add the value to `met`, if it is the first of its class. `below` leads to it from the current path."""
         if type(value) not in self._met_classes:
             self._met_classes.add(type(value))
             self.met[(*map(str, self.path), *below)] = value
@@ -103,8 +106,9 @@ class Capture(Encoder):
 
         Other helpers are restored in place. These cannot be, because a fresh object's buffer is empty.
         """
+        # A long sequence is packed into columns, without a call to `instance` that would note its items' class.
         if value and (describe_class(type(value[0])) or is_plain_helper(value[0])) and not self.inside_subclass:
-            self._meet_instance(value[0], "0")
+            self._note_instance(value[0], "0")
         if self._inside_live_object and _is_buffer_of_records(value):
             name = class_name(type(value[0]))
             records = (Opaque(name, attributes_of(item)) for item in value)
@@ -121,7 +125,7 @@ class Capture(Encoder):
         if kind:
             self.met[tuple(map(str, self.path))] = value
         elif describe_class(type(value)) or is_helper(value):
-            self._meet_instance(value)
+            self._note_instance(value)
         if kind == "generator":
             return State(kind, self.encode(generators.state_of(value)))
         if isinstance(value, BundleBase):
@@ -143,10 +147,10 @@ class Capture(Encoder):
             return _reference(value)
         return super().cycle(value)
 
-    def way_out(self, value: Any) -> str:
+    def remedy_for(self, value: Any) -> str:
         if not self._inside_live_object and is_helper(value):
             return f"Wrap it in tensorkeep.Attributes, or call tensorkeep.register({type(value).__name__})"
-        return super().way_out(value)
+        return super().remedy_for(value)
 
     def refusal(self, cause: str) -> UnsupportedValueError:
         if self._excludable_path:
@@ -181,7 +185,7 @@ class Capture(Encoder):
         return State(kind, self.encode(live.state_dict()), settings={"class": class_name(type(live))})
 
     def _engine(self, engine: Any) -> State:
-        if self.notes_layouts:  # A rehearsal is no save.
+        if self._for_resume:
             warn_of_unsaved_gradients(engine, self._path_text())
         node = State("object", self.encode(engine_state(engine)), settings={"class": class_name(type(engine))})
         self.met[(*map(str, self.path), "module")] = engine.module  # The audit looks for state that it leaves out.
@@ -205,7 +209,8 @@ class Capture(Encoder):
         saved = dict(zip(node.keys, node.values, strict=True))
         for name, parameter in module.named_parameters():
             stored = saved.get(unwrap(name))
-            for array in [stored] if isinstance(stored, Array) else arrays(stored):
+            its_arrays = [stored] if isinstance(stored, Array) else arrays(stored)  # A subclass has several.
+            for array in its_arrays:
                 self.mark_parameter(array, is_frozen=not parameter.requires_grad)
         return State("module", node, settings=bucket_orders(module), frozen=frozen or None)
 
@@ -240,14 +245,14 @@ class Capture(Encoder):
             self.active.discard(id(selection.obj))
         self._excludable_path = outer_path
         config = config_node(selection.obj.config) if isinstance(selection.obj, BundleBase) else None
-        # Only an object that is stored whole can be built anew.
-        is_whole = node.keys == list(attributes_of(selection.obj))
-        settings = {"class": class_name(type(selection.obj))} if is_whole else None
+        # Only an object that is stored with all its attributes can be built anew, so only then is its class noted.
+        has_all_attributes = node.keys == list(attributes_of(selection.obj))
+        settings = {"class": class_name(type(selection.obj))} if has_all_attributes else None
         return State("attributes", node, settings=settings, config=config)
 
     def _add_held_objects(self, selection: Attributes, node: Entries) -> None:
         holders = [(path[len(self.path) :], holder) for path, holder in self._holders]
-        for name, held in taken_along(selection, holders).items():
+        for name, held in held_objects_to_store(selection, holders).items():
             if attributes.excludes(selection, name):
                 self.excluded.append(held)
             elif id(held) not in self.active:
@@ -256,7 +261,7 @@ class Capture(Encoder):
 
     def _attribute(self, selection: Attributes, name: str, value: Any, attribute_path: tuple[str, ...] | None) -> Node:
         if is_plain_helper(value) and id(value) not in self.active:
-            self._meet_instance(value)
+            self._note_instance(value)
             return self._attributes(attributes.nested_selection(selection, name, value), attribute_path)
         if _has_unstorable_factory(value):
             return self.encode(dict(value))  # The restore is in place, so the live dict keeps its factory.
@@ -264,7 +269,7 @@ class Capture(Encoder):
 
 
 class Rehearsal(Capture):
-    """For a draft that is only looked at. It goes on past what it cannot store, and lists that."""
+    """Makes a draft that is only looked at, and never written. It goes on past what it cannot store, and lists that."""
 
     def __init__(self) -> None:
         super().__init__()

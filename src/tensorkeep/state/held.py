@@ -12,7 +12,7 @@ from tensorkeep.state.metrics import is_group_of_metrics
 from tensorkeep.values.classes import attributes_of
 
 Holder = tuple[tuple[object, ...], Any]
-"""A module or an optimizer, after its path below some object."""
+"""A path, and the module or optimizer that is at that path."""
 
 _CONTAINERS = (dict, list, tuple)
 _SEARCH = graph.Search(lambda value: type(value) in _CONTAINERS, max_depth=2, max_items=100, max_values=100)
@@ -24,11 +24,12 @@ def is_network(value: Any) -> bool:
 
 
 def held_by(holder: Any) -> Iterator[tuple[str, Any]]:
-    """Each with its dotted name."""
+    """The live objects in a module or an optimizer that its state dict leaves out, each with its dotted name."""
     if not isinstance(holder, torch.nn.Module):
         own = {name: value for name, value in attributes_of(holder).items() if name not in ("state", "param_groups")}
         yield from _live_objects("", own)
         return
+    # Only the outermost group of metrics is yielded, because its state includes that of the metrics in it.
     metric_prefixes: tuple[str, ...] = ("",) if is_group_of_metrics(holder) else ()
     for name, module in holder.named_modules():
         prefix = f"{name}." if name else ""
@@ -38,13 +39,15 @@ def held_by(holder: Any) -> Iterator[tuple[str, Any]]:
         yield from _live_objects(prefix, attributes.plain_attributes(module))
 
 
-def taken_along(selection: Attributes, holders: list[Holder]) -> dict[str, Any]:
+def held_objects_to_store(selection: Attributes, holders: list[Holder]) -> dict[str, Any]:
     """What an `Attributes` stores beside the selected attributes, under dotted names such as `policy.optimizer`.
 
-    A network is left out: the one that an optimizer refers to is saved under a name of its own.
+    `holders` are the modules and optimizers in those attributes, with paths that begin at the selected object. A held
+    network is left out, because the one that an optimizer refers to is saved under a name of its own.
     """
     seen = set(map(id, attributes.selected(selection).values())) | {id(holder) for _, holder in holders}
-    taken, waiting = {}, [(".".join(map(str, path)), holder) for path, holder in holders]
+    taken = {}
+    waiting = [(".".join(map(str, path)), holder) for path, holder in holders]
     while waiting:
         prefix, holder = waiting.pop(0)
         for name, held in held_by(holder):

@@ -29,10 +29,8 @@ class LenientCapture(Capture):
         """A line for each object that will not come back as it is."""
 
     def instance(self, value: Any) -> Node:
-        is_known = (
-            isinstance(value, (torch.Tensor, np.generic, np.dtype)) or kind_of(value) or describe_class(type(value))
-        )
-        if is_known or self.inside_subclass:
+        is_numeric = isinstance(value, (torch.Tensor, np.generic, np.dtype))
+        if is_numeric or kind_of(value) or describe_class(type(value)) or self.inside_subclass:
             return super().instance(value)
         plain = from_omegaconf(value)
         if plain is not value:

@@ -103,7 +103,7 @@ class Encoder:
 
     def sequence(self, value: Any) -> Node:
         kind, limit = type(value).__name__, getattr(value, "maxlen", None)
-        packed = rows.pack(value, self.is_plain)
+        packed = rows.pack(value, self.is_stored_by_fields)
         if packed is None:
             return self.items(kind, value, limit)
         outer = self.private, self.watch
@@ -118,7 +118,7 @@ class Encoder:
             raise self.refusal("its default_factory is not a builtin type, and files hold no code. Save dict(it)")
         return self.entries("defaultdict", value, names[0])
 
-    def is_plain(self, cls: type) -> bool:
+    def is_stored_by_fields(self, cls: type) -> bool:
         """Whether `instance` would store this class's instances by their fields."""
         return True
 
@@ -144,7 +144,7 @@ class Encoder:
             return Text("numpy.dtype", value.str)
         if torch.nn.parameter.is_lazy(value):
             return Text("uninitialized", "parameter" if isinstance(value, torch.nn.Parameter) else "buffer")
-        raise self.refusal(f"it is a {class_name(type(value))}. {self.way_out(value)}")
+        raise self.refusal(f"it is a {class_name(type(value))}. {self.remedy_for(value)}")
 
     def subclass(self, tensor: torch.Tensor) -> Entries:
         outer, self.inside_subclass = self.inside_subclass, True
@@ -155,7 +155,7 @@ class Encoder:
     def cycle(self, value: Any) -> Node:
         raise self.refusal("it contains itself. Leave out the reference that closes the cycle")
 
-    def way_out(self, value: Any) -> str:
+    def remedy_for(self, value: Any) -> str:
         if isinstance(value, (type, types.FunctionType, types.MethodType)):
             return "Files hold no code: store its name instead"
         return f"Store plain values, or call tensorkeep.register({type(value).__name__}, encode=..., decode=...)"
@@ -272,8 +272,9 @@ class Encoder:
         elif composites.is_sparse(tensor):
             node = self.entries("sparse", composites.sparse_fields(tensor))
         else:
-            way_out = "unbind()" if tensor.is_nested else "to_dense()"
-            raise self.refusal(f"its layout is {'nested' if tensor.is_nested else tensor.layout}. Save its {way_out}")
+            conversion = "unbind()" if tensor.is_nested else "to_dense()"
+            layout = "nested" if tensor.is_nested else tensor.layout
+            raise self.refusal(f"its layout is {layout}. Save its {conversion}")
         first = self._first.setdefault(id(tensor), (node, tensor))[0]
         if first is not node and isinstance(first, Entries):
             first.extra = node.extra = first.extra or self._next_tie()

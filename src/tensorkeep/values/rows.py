@@ -32,14 +32,14 @@ class _IrregularError(Exception):
     """The items are better stored one by one."""
 
 
-def pack(items: Sequence[Any], is_plain: Callable[[type], bool]) -> dict[str, Any] | None:
+def pack(items: Sequence[Any], is_stored_by_fields: Callable[[type], bool]) -> dict[str, Any] | None:
     """The items as columns, or None if they are too few or too unlike one another.
 
-    `is_plain` says whether instances of a class may be stored as their fields.
+    `is_stored_by_fields` says whether instances of a class may be stored as their fields.
     """
     if not MIN_ROWS <= len(items) <= MAX_ROWS:
         return None
-    packer = _Packer(is_plain)
+    packer = _Packer(is_stored_by_fields)
     try:
         column = packer.column(list(items), 0)
         return {"count": len(items), "column": column, "pools": packer.pools()}
@@ -48,8 +48,8 @@ def pack(items: Sequence[Any], is_plain: Callable[[type], bool]) -> dict[str, An
 
 
 class _Packer:
-    def __init__(self, is_plain: Callable[[type], bool]) -> None:
-        self._is_plain = is_plain
+    def __init__(self, is_stored_by_fields: Callable[[type], bool]) -> None:
+        self._is_stored_by_fields = is_stored_by_fields
         self._pooled: list[tuple[Column, list[Any]]] = []
 
     def column(self, items: list[Any], depth: int) -> Column:
@@ -110,7 +110,7 @@ class _Packer:
 
     def _instances(self, items: list[Any], depth: int) -> Column:
         first = items[0]
-        described = describe_class(type(first)) if self._is_plain(type(first)) else None
+        described = describe_class(type(first)) if self._is_stored_by_fields(type(first)) else None
         if described is None:
             raise _IrregularError
         kind, name = described

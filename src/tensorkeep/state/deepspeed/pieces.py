@@ -12,7 +12,7 @@ from tensorkeep.state.deepspeed.weights import EngineWeights
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.plan import OPTIMIZERS, Plan
 
-_WAY_OUT = "Give the engine instead, as in track(engine=engine): it includes the model, the optimizer and the scheduler"
+_REMEDY = "Give the engine instead, as in track(engine=engine): it includes the model, the optimizer and the scheduler"
 
 
 def deepspeed_obstacle(live: Any, *, weights_suffice: bool = False) -> str | None:
@@ -29,9 +29,9 @@ def deepspeed_obstacle(live: Any, *, weights_suffice: bool = False) -> str | Non
         return internals.obstacle(live)
     elif isinstance(live, torch.nn.Module):
         if any(map(internals.is_under_zero, live.parameters())):
-            return f"under ZeRO, a model's true weights are in the DeepSpeed engine. {_WAY_OUT}"
+            return f"under ZeRO, a model's true weights are in the DeepSpeed engine. {_REMEDY}"
     elif not weights_suffice and _is_optimizer_under_zero(live):
-        return f"under ZeRO, an optimizer holds nameless pieces that only the DeepSpeed engine can place. {_WAY_OUT}"
+        return f"under ZeRO, an optimizer holds nameless pieces that only the DeepSpeed engine can place. {_REMEDY}"
     return None
 
 
