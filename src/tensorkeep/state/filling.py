@@ -24,7 +24,7 @@ def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
 def fill_live(plan: Plan, node: Node, live: Any, path: Path) -> None:
     """Plan to overwrite a live tensor. The caller has checked that the shapes agree."""
     if is_meta(live):
-        raise no_memory(plan, path)
+        raise meta_device_error(plan, path)
     if isinstance(node, Array) and plan.bind(node, live, cast=True):
         return
     if is_subclass_node(node):
@@ -44,7 +44,7 @@ def fill_live(plan: Plan, node: Node, live: Any, path: Path) -> None:
         plan.later(functools.partial(_copy, live, value), MODULES)
 
 
-def no_memory(plan: Plan, path: Path) -> Exception:
+def meta_device_error(plan: Plan, path: Path) -> Exception:
     return plan.mismatch(path, ["the live tensor is on the meta device"], "Give it memory first, as with to_empty().")
 
 
@@ -69,9 +69,9 @@ def copy_overlap(plan: Plan, live: Any, value: torch.Tensor) -> None:
     """Copy the elements that both shapes have. A sharded tensor takes only those that this rank holds."""
     if not live.shape:
         value = value.reshape(())
-    is_whole = not shards.is_sharded(live)
+    pieces = shards.local_pieces(live, plan.uneven_boxes) if shards.is_sharded(live) else [(live, whole(live.shape))]
     value_box = whole(value.shape)
-    for local, live_box in [(live, whole(live.shape))] if is_whole else shards.local_pieces(live, plan.uneven_boxes):
+    for local, live_box in pieces:
         common = overlap(live_box, value_box)
         if common:
             local[slices(common, live_box)].copy_(value[slices(common, value_box)])

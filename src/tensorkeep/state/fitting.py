@@ -17,6 +17,8 @@ _SEARCH_DEPTH = 3
 """How many levels deep to look for the state that fits the target."""
 
 _WRONG_SORT = -1
+"""The score of a node that is not even the sort of state that the target has."""
+
 Scorer = Callable[[Node], int]
 """Says how well a stored node fits the target. 0 means that it is the right sort of state, but nothing in it fits."""
 
@@ -96,9 +98,14 @@ def _object_scorer(target: Any) -> Scorer:
 
 
 def fitting_paths(node: Node, target: Any) -> list[Path]:
-    """Where the target's state may lie in another tool's file. Other objects must have most of their fields there."""
-    score = scorer_for(target.module if isinstance(target, Trainable) else target, Matching(skip=[]))
+    """The places in another tool's file that fit the target best. It is empty if none fits well enough."""
+    if isinstance(target, Trainable):
+        target = target.module
+    score = scorer_for(target, Matching())
     scores = {path: score(inner) for path, inner in walk(node, (), _SEARCH_DEPTH)}
-    is_weights_or_optimizer = isinstance(target, (torch.nn.Module, Trainable, torch.optim.Optimizer))
-    least = 1 if is_weights_or_optimizer else max(1, len(fields(Capture().draft(target).tree)) * 3 // 4)
-    return [path for path, points in scores.items() if points == max(least, *scores.values())]
+    least_score = 1
+    if not isinstance(target, (torch.nn.Module, torch.optim.Optimizer)):  # Most of its fields must be there.
+        field_count = len(fields(Capture().draft(target).tree))
+        least_score = max(1, field_count * 3 // 4)
+    top_score = max(least_score, *scores.values())
+    return [path for path, points in scores.items() if points == top_score]

@@ -18,7 +18,7 @@ class Matching:
 
     strict: bool = True
     rename: Rename = field(default_factory=dict)
-    skip: Sequence[str] = ()
+    skip: tuple[str, ...] = ()
     mismatch: Mapping[str, str] = field(default_factory=dict)
     match: str = "name"
 
@@ -39,7 +39,8 @@ class Matching:
         plain = [strip_wrappers(key) for key in stored]
         spellings = [*plain, *map(_strip_module, plain)]
         if callable(self.rename):  # It must be asked only about the names that the pairing gave it.
-            new_names = list(filter(None, map(self.rename, _unwrapped(stored, live).values())))
+            answers = map(self.rename, _unwrapped(stored, live).values())
+            new_names = [name for name in answers if name is not None]
         else:
             new_names = [renamed(name, self.rename) for name in spellings]
         names = [*live, *new_names]

@@ -22,26 +22,26 @@ class LiveDecoder(Decoder):
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents, None)
         self.keyed_by_tensors: list[tuple[dict[Any, Any], Entries]] = []
-        """Dicts whose keys are copies so far, and may stand for live parameters."""
-        self._home: torch.device | None = None
+        """The decoded dicts that have tensors as keys, for `Plan.put_parameters_in_keys`."""
+        self._preferred_device: torch.device | None = None
         self._moves_host_tensors = False
 
     @contextlib.contextmanager
     def placing_on(self, device: torch.device | None, *, from_host_too: bool = False) -> Iterator[None]:
         """In this block, new tensors that were saved from an accelerator go to `device`. None changes nothing."""
-        outer = self._home, self._moves_host_tensors
+        outer = self._preferred_device, self._moves_host_tensors
         if device is not None and device.type != "meta":
-            self._home, self._moves_host_tensors = device, from_host_too
+            self._preferred_device, self._moves_host_tensors = device, from_host_too
         try:
             yield
         finally:
-            self._home, self._moves_host_tensors = outer
+            self._preferred_device, self._moves_host_tensors = outer
 
     def live_device(self, saved: str) -> torch.device | None:
         """Where the live objects want a new tensor from this kind of device. None if they give no reason to move it."""
         if saved == "cpu" and not self._moves_host_tensors:
             return None
-        return self._home or device_in_use(saved)
+        return self._preferred_device or device_in_use(saved)
 
     def _device_for(self, saved: str) -> Any:
         return self.device or self.live_device(saved) or super()._device_for(saved)
@@ -58,6 +58,7 @@ class LiveDecoder(Decoder):
         return value
 
     def allocate(self, array: Array, dtype: Any, device: Any) -> Any:
+        """A tensor that lay in memory column by column is made that way again."""
         if not array.transposed or len(array.shape) < 2:
             return super().allocate(array, dtype, device)
         *batch, rows, columns = array.shape
@@ -87,13 +88,15 @@ class LiveDecoder(Decoder):
         return generators.new_generator(state, self._device_for(accelerator.type) if accelerator else "cpu")
 
     def stand_in(self, kind: str, name: str, node: Node) -> Callable[[dict[str, Any]], Any]:
-        remedy = f"Call tensorkeep.register({name.rpartition('.')[2]}) before resuming"
+        short_name = name.rpartition(".")[2]
         if kind == "reference":
             remedy = "Files hold no code, so put it in place before resuming"
         elif is_subclass_node(node):
             remedy = "Import that class before resuming"
         elif isinstance(node, State):
-            remedy = f"Create it before resuming, or call tensorkeep.register({name.rpartition('.')[2]})"
+            remedy = f"Create it before resuming, or call tensorkeep.register({short_name})"
+        else:
+            remedy = f"Call tensorkeep.register({short_name}) before resuming"
         raise MismatchError.before_any_change(
             f"{self.where(node)} is a {name}, which the live object does not hold", f" {remedy}."
         )

@@ -49,19 +49,20 @@ def load_into(
     if isinstance(target, Trainable):
         target = target.module
     by_glob = {"*": mismatch} if isinstance(mismatch, str) else dict(mismatch or {})
-    matching = Matching(strict, checked_rename(rename), listed(skip), by_glob, match)
+    matching = Matching(strict, checked_rename(rename), tuple(listed(skip)), by_glob, match)
     _check_arguments(target, matching)
     target = target_of_load(target)
     if isinstance(source, Mapping):
         return _load_from_mapping(target, source, part, matching)
 
-    plans: list[Plan] = []
+    plans: list[Plan] = []  # `read_source` may make several attempts, and any of them may have changed the target.
 
     def load_from(opened: Opened) -> LoadReport:
         path, node = _named_state(opened.tree, part, opened.source)
         opened.warn_of_conflicts(path, node)
-        plans.append(Plan(opened.contents, resuming=False))
-        return _load(target, plans[-1], path, node, matching)
+        plan = Plan(opened.contents, resuming=False)
+        plans.append(plan)
+        return _load(target, plan, path, node, matching)
 
     chosen = _first_existing(source) if isinstance(source, (list, tuple)) else target_of(source)  # type: ignore[arg-type]
     try:
@@ -97,7 +98,7 @@ def _check_arguments(target: Any, matching: Matching) -> None:
     unknown = set(matching.mismatch.values()) - {"overlap", "skip"}
     if unknown:
         raise ValueError(f"mismatch takes 'overlap' or 'skip' for each glob, not {choices(unknown)}.")
-    if not isinstance(target, torch.nn.Module) and matching != Matching(skip=[]):
+    if not isinstance(target, torch.nn.Module) and matching != Matching():
         raise ValueError(
             f"strict, rename, skip, mismatch and match are for modules, and this is a {type(target).__name__}."
         )

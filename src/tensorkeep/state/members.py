@@ -74,7 +74,7 @@ class _TensorMover:
         self._replacements = replacements
         """The object that replaces each moved tensor or rebuilt tuple, by the id of the original."""
         self._seen: dict[int, Any] = {}
-        """It holds the originals too, so that no new object can take one of their ids."""
+        """The objects met so far, by id. Holding them keeps a new object from taking one of their ids."""
 
     def move(self, value: Any) -> Any:
         """Returns what should replace the value, which is the value itself unless it is a tensor or a tuple."""

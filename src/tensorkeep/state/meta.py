@@ -16,8 +16,9 @@ def names_on_meta(module: torch.nn.Module) -> list[str]:
 
 
 def give_memory(module: torch.nn.Module, names: Collection[str]) -> None:
-    """Only to the tensors of these names. The others stay without, so that using one fails and gives no noise."""
-    unwrap, tensors = unwrapper(module), _named_tensors(module)
+    """Allocate the tensors of these names. The others stay on the meta device, so that using one fails loudly."""
+    unwrap = unwrapper(module)
+    tensors = _named_tensors(module)
     wanted = {id(tensor) for key, tensor in tensors if tensor.is_meta and unwrap(key) in names}
     keys_of: dict[int, list[str]] = defaultdict(list)
     for key, tensor in tensors:
@@ -41,7 +42,7 @@ def _named_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 
 def _device_for(tensors: list[torch.Tensor]) -> torch.device | str:
-    """That of the mesh, or of the module's other parameters, or torch's default."""
+    """The device of the mesh, or else that of the module's other parameters, or else torch's default."""
     for tensor in tensors:
         if shards.is_dtensor(tensor):
             return str(tensor.device_mesh.device_type)  # type: ignore[attr-defined]

@@ -3,7 +3,6 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,17 +14,18 @@ from tensorkeep.tensors import private_torch
 
 _COUNTERS = ("_update_count", "_num_vals_seen")
 _OTHER_ATTRIBUTES = "tensorkeep"
-"""Their key in a metric's metadata. Among the state dict's keys, they would make its strict load fail."""
+"""The key in a metric's metadata that holds its counters and other tensors. In the state dict itself, they would make
+a strict load fail."""
 
 
-def is_metric(value: object) -> bool:
+def _is_metric(value: object) -> bool:
     torchmetrics = sys.modules.get("torchmetrics")
     return torchmetrics is not None and isinstance(value, torchmetrics.Metric)
 
 
 def is_group_of_metrics(module: torch.nn.Module) -> bool:
     """Whether this is a metric, or a container that holds nothing else, as against a network that has a metric."""
-    if is_metric(module):
+    if _is_metric(module):
         return True
     if "torchmetrics" not in sys.modules or next(module.parameters(recurse=False), None) is not None:
         return False
@@ -33,14 +33,14 @@ def is_group_of_metrics(module: torch.nn.Module) -> bool:
     return bool(children) and all(map(is_group_of_metrics, children))
 
 
-def metrics_in(module: torch.nn.Module) -> dict[str, Any]:
-    return {name: child for name, child in module.named_modules() if is_metric(child)}
+def _metrics_in(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: child for name, child in module.named_modules() if _is_metric(child)}
 
 
 def add_running_state(module: torch.nn.Module, state: dict[str, Any]) -> None:
     """Add to the module's state dict what it would hold if its metrics were persistent."""
     metadata = private_torch.metadata_of(state) or {}
-    for name, metric in metrics_in(module).items():
+    for name, metric in _metrics_in(module).items():
         running = metric.metric_state
         state.update({_key(name, key): value for key, value in running.items()})
         others = {
@@ -52,7 +52,7 @@ def add_running_state(module: torch.nn.Module, state: dict[str, Any]) -> None:
 
 
 def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Path) -> Node:
-    """Returns the node without the keys that this has dealt with."""
+    """Plan the restore of what `add_running_state` has added. Returns the node without those keys."""
     entries, stored = unwrap(node), fields(node)
     if not (isinstance(entries, Entries) and is_group_of_metrics(module)):
         return node
@@ -62,8 +62,8 @@ def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Pa
         while isinstance(child, sys.modules["torchmetrics"].MetricTracker) and _key(name, str(len(child))) in metadata:
             child.increment()
     persistent = module.state_dict().keys()
-    restarted = False
-    for name, metric in metrics_in(module).items():
+    lacks_state = False
+    for name, metric in _metrics_in(module).items():
         nodes = fields(fields(metadata.get(name)).get(_OTHER_ATTRIBUTES))
         for key in metric.metric_state:
             if _key(name, key) in persistent:
@@ -71,10 +71,10 @@ def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Pa
             if _key(name, key) in stored:
                 nodes[key] = stored.pop(_key(name, key))
             else:
-                restarted = True
+                lacks_state = True
         values = {key: plan.decoder.value(child) for key, child in nodes.items()}
         plan.later(functools.partial(_set_state, metric, values))
-    if restarted:
+    if lacks_state:
         message = f"{path_text(path)} was saved without the running state of its metrics, which keep their live values."
         plan.warnings.append(StateWarning(message))
     rest = Entries(entries.kind, list(stored), list(stored.values()), entries.extra)
@@ -82,14 +82,15 @@ def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Pa
 
 
 def _set_state(metric: Any, values: dict[str, Any]) -> None:
-    # The metrics of a collection share their tensors, and a fresh collection would add each batch to them twice.
-    move: Callable[[Any], Any] = functools.partial(_copy_to, metric.device)
+    """Each metric gets copies. The saved metrics of a collection shared tensors, and would count each batch twice."""
     for key, value in values.items():
-        setattr(metric, key, list(map(move, value)) if isinstance(value, list) else move(value))
+        setattr(metric, key, _copy_to(metric.device, value))
     metric._computed = None
 
 
 def _copy_to(device: torch.device, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_copy_to(device, item) for item in value]
     return value.to(device, copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
 
 

@@ -26,7 +26,7 @@ from tensorkeep.format.tree import (
     unwrap,
 )
 from tensorkeep.state.buckets import replay_bucket_orders
-from tensorkeep.state.filling import copy_overlap, decode_on_host, fill_live, no_memory
+from tensorkeep.state.filling import copy_overlap, decode_on_host, fill_live, meta_device_error
 from tensorkeep.state.frozen import check_base
 from tensorkeep.state.keys import Matching, Pairing, pair_keys, suggest_rename
 from tensorkeep.state.live_tensors import is_meta, live_identity, same_value, zero_gradient
@@ -364,7 +364,7 @@ class _ModuleRestore:
             self.plan.later(functools.partial(copy_overlap, self.plan, live, decode_on_host(self.plan, node)), MODULES)
             return live
         if is_meta(live) and not self.overrides_loading:
-            raise no_memory(self.plan, (*self.path, name))
+            raise meta_device_error(self.plan, (*self.path, name))
         if is_subclass_node(node) or subclass_in(live) is not None:
             if not self.overrides_loading and bind_subclass(self.plan, node, live):
                 return live

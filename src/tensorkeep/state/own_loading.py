@@ -32,12 +32,15 @@ def load_leniently(module: torch.nn.Module, state: dict[str, Any]) -> Leftovers:
     if not overrides_loading(module):
         return Leftovers(*module.load_state_dict(state, strict=False))
     leftovers = Leftovers([], [])
-    _load_and_listen(module, state, leftovers)
+    _load_noting_leftovers(module, state, leftovers)
     return leftovers
 
 
 def rehearse_load(module: torch.nn.Module, state: dict[str, Any], doubtful: Iterable[str]) -> Leftovers | None:
-    """None if the load would fail. `doubtful` has the live keys that do not fit, or that only one side has."""
+    """Try the load on a copy of the module. Returns None if it would fail, or if the module has no code of its own.
+
+    `doubtful` has the live keys that do not fit, or that only one side has.
+    """
     if not (overrides_loading(module) or any(map(private_torch.may_customize_loading, module.modules()))):
         return None
     leftovers = Leftovers([], [])
@@ -45,9 +48,9 @@ def rehearse_load(module: torch.nn.Module, state: dict[str, Any], doubtful: Iter
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             stand_in = _meta_copy(module)
-            _load_and_listen(stand_in, state, leftovers)
+            _load_noting_leftovers(stand_in, state, leftovers)
     except Exception as error:
-        if not _has_a_say_on(module, doubtful):
+        if not _own_code_covers(module, doubtful):
             return None
         if not _is_torchs_refusal(error):
             return Leftovers([], [])  # The code needs real values, or cannot be copied. Only the real load can tell.
@@ -57,7 +60,7 @@ def rehearse_load(module: torch.nn.Module, state: dict[str, Any], doubtful: Iter
     return leftovers
 
 
-def _load_and_listen(module: torch.nn.Module, state: dict[str, Any], leftovers: Leftovers) -> None:
+def _load_noting_leftovers(module: torch.nn.Module, state: dict[str, Any], leftovers: Leftovers) -> None:
     """An override may lack `strict` and return nothing, so a hook listens for what torch's own method finds."""
 
     def listen(_: torch.nn.Module, found: Any) -> None:
@@ -81,7 +84,8 @@ def _is_torchs_refusal(error: Exception) -> bool:
     return frames[-1].f_code is torch.nn.Module.load_state_dict.__code__
 
 
-def _has_a_say_on(module: torch.nn.Module, keys: Iterable[str]) -> bool:
+def _own_code_covers(module: torch.nn.Module, keys: Iterable[str]) -> bool:
+    """Whether each of these keys lies in a module that has loading code of its own."""
     if overrides_loading(module):
         return True
     owners = [name for name, child in module.named_modules() if private_torch.has_own_loading_code(child)]

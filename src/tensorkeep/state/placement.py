@@ -1,4 +1,4 @@
-"""The device on which a live object keeps its tensors, and so wants those that a restore has to make."""
+"""Find the device on which a live object keeps its tensors. The tensors that a restore makes for it go there too."""
 
 import itertools
 from typing import Any
@@ -9,7 +9,7 @@ from tensorkeep.state.attributes import Attributes
 
 
 def device_of(live: Any) -> torch.device | None:
-    """That of its first weight. For another object than a module, that of the modules among its attributes."""
+    """The device of a module's first weight. For any other object, that of the modules among its attributes."""
     if isinstance(live, Attributes):
         live = live.obj
     candidates = [live] if isinstance(live, torch.nn.Module) else getattr(live, "__dict__", {}).values()
@@ -26,7 +26,7 @@ def device_of(live: Any) -> torch.device | None:
 
 
 def device_of_submodule(module: torch.nn.Module, key: str) -> torch.device | None:
-    """That of the submodule to which a key of the state dict belongs, since a model may be spread over devices."""
+    """The device of the submodule that a key of the state dict belongs to. A model may be spread over devices."""
     path = key.rpartition(".")[0]
     if not path:
         return None

@@ -37,7 +37,6 @@ CHECK_THE_NAME = "Check the part's name."
 Merge = Callable[[Any, Node, Path], Any]
 """Takes a value in a live state dict and its stored node, and gives the value to pass to `load_state_dict`."""
 
-
 PARTLY_FILLED = "The target is now partly filled. A load that succeeds mends it."
 
 
@@ -59,22 +58,25 @@ class Plan:
         self.regrouped: list[Any] = []
         """The optimizers whose groups are not the saved ones, because the model is split over other ranks."""
         self.missing_ok: Collection[str] = ()
+        """The parts for which other frozen weights than the saved ones are only a warning."""
         self.keeping_rates: Collection[int] = ()
-        """The ids of the optimizers' groups that get the script's rates back afterwards."""
+        """The ids of the parameter groups whose learning rates are set back to the script's after the restore."""
         self.trainable: Trainable | None = None
-        """The one whose module is being planned."""
+        """The `Trainable` whose module is being planned."""
         self.touched = False
         """Whether any live object has been changed."""
         self._changes: list[tuple[int, Callable[[], object]]] = []
         self._fills: list[Fill] = []
         self._requests: list[Request] = []
         self._bound: dict[object, Array] = {}
+        """The stored array that is to be read into each live tensor or array, by its `live_identity`."""
 
     def later(self, change: Callable[[], object], phase: int = THE_REST) -> None:
         """Add a change for `apply` to make."""
         self._changes.append((phase, change))
 
     def mismatch(self, path: Path, lines: list[str], remedy: str, waiver: str = "") -> MismatchError:
+        """The error for a state that does not fit. `waiver` tells the user how to go on regardless, if that can be done."""
         target = f'part "{path_text(path)}"' if path else "the target"
         return MismatchError.before_any_change(
             f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}", waiver
@@ -175,6 +177,7 @@ class Plan:
         self.decoder.flush()
 
     def carry_out(self) -> None:
+        """Take the last two steps and give the warnings. A resume takes them one by one, with all ranks in step."""
         update = self._begin_update()
         try:
             self.read_live(update)
@@ -195,7 +198,7 @@ class Plan:
             self.contents.read(self._requests)
 
     def _begin_update(self) -> Update | None:
-        """Where reading costs more than hashing the live object, only what that lacks is read."""
+        """For a remote store or a run with deltas: hash the live memory, and fetch only the blocks that it lacks."""
         contents = self.contents
         if not (isinstance(contents, BlockContents) and (contents.fetcher.storage.remote or contents.has_deltas)):
             return None

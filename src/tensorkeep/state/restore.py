@@ -109,7 +109,7 @@ class Restore:
             return live
         if node is None and not in_place:
             return None
-        if _are_devices(live, node, path):
+        if _are_both_devices(live, node, path):
             return live
         kind = None if is_custom(node) else kind_of(live)
         if kind or (is_helper(live) and _holds_attributes(node, live)):
@@ -141,7 +141,7 @@ class Restore:
             self._aliases.add_object(live, "state", node, path)
         if kind in ("module", "optimizer"):
             self.attributes.holders.append((path, live))
-        if kind == "module" and _has_usual_state(live):
+        if kind == "module" and _has_usual_state_dict(live):
             self._tracked_module(live, node, path)
         elif kind == "optimizer" and is_standard_state(node):
             self._optimizers.append((live, node, path))
@@ -226,22 +226,26 @@ class Restore:
 
 
 def _is_placeholder(live: torch.Tensor) -> bool:
-    """An attribute that begins as `torch.empty(0)` stays on the host when its module moves, and so is no guide."""
+    """An attribute that begins as `torch.empty(0)` stays on the host when its module moves, so its device says nothing."""
     return is_dense(live) and live.is_cpu and not live.numel()
 
 
-def _has_usual_state(module: torch.nn.Module) -> bool:
+def _has_usual_state_dict(module: torch.nn.Module) -> bool:
     return type(module).state_dict is torch.nn.Module.state_dict or has_text_keys(module.state_dict())
 
 
-def _are_devices(live: Any, node: Node, path: Path) -> bool:
-    """Which device to use is for each start to decide. A string counts as one only under a name that says so."""
+def _are_both_devices(live: Any, node: Node, path: Path) -> bool:
+    """Whether the live and the saved value both name a device. Then the live one is kept, since each start chooses anew.
+
+    A string counts as a device only if it is stored under a name with "device" in it.
+    """
     saved = node.text if isinstance(node, Text) and node.kind == "torch.device" else node
     if not (isinstance(saved, str) and isinstance(live, (str, torch.device))):
         return False
     if isinstance(live, torch.device) and isinstance(node, Text):
         return True
-    return "device" in "".join(path[-1:]).lower() and all(_DEVICE.fullmatch(str(name)) for name in (live, saved))
+    name = path[-1] if path else ""
+    return "device" in name.lower() and all(_DEVICE.fullmatch(str(value)) for value in (live, saved))
 
 
 def _holds_attributes(node: Node, helper: Any) -> bool:
