@@ -15,7 +15,7 @@ from tensorkeep.state.plan import CHECK_THE_NAME, Merge, Plan
 
 
 def engine_state(engine: Any) -> dict[str, Any]:
-    """It holds live objects, and views of the engine's tensors. What the engine lacks is None."""
+    """A dict of live objects and of views of the engine's tensors, with None for whatever the engine lacks."""
     weights = EngineWeights(engine, engine.module)
     optimizer = internals.inner_optimizer(engine)
     scaler = internals.dynamic_loss_scaler(engine)
@@ -24,10 +24,10 @@ def engine_state(engine: Any) -> dict[str, Any]:
         counters["micro_steps"] -= internals.accumulated_batches(engine)
     return {
         "module": weights,
-        "optimizer": optimizer and named_state(optimizer, weights),
-        "optimizer_settings": optimizer and settings_of(optimizer),
+        "optimizer": named_state(optimizer, weights) if optimizer else None,
+        "optimizer_settings": settings_of(optimizer) if optimizer else None,
         **internals.stateful_objects(engine),
-        "loss_scale": scaler and {name: getattr(scaler, name) for name in internals.LOSS_SCALE_FIELDS},
+        "loss_scale": {name: getattr(scaler, name) for name in internals.LOSS_SCALE_FIELDS} if scaler else None,
         "counters": counters,
         "gradient_accumulation_steps": engine.gradient_accumulation_steps(),
     }
@@ -75,7 +75,7 @@ def plan_engine(plan: Plan, engine: Any, node: Node, path: Path, restore: Callab
 
 
 def _both_have(plan: Plan, live: Any, stored: dict[str, Node], name: str, path: Path) -> bool:
-    """Warns if only one of the checkpoint and the live engine has this."""
+    """Whether both the checkpoint and the live engine have this. It warns if only one of them does."""
     is_saved = stored.get(name) is not None
     if is_saved and live is None:
         plan.warnings.append(StateWarning(f"{path_text(path)} has no {name}, so the saved one is not used."))
@@ -98,13 +98,11 @@ def _check_settings(plan: Plan, optimizer: Any, saved: dict[str, str], path: Pat
 
 def _read_counters(plan: Plan, engine: Any, stored: dict[str, Node]) -> dict[str, int]:
     counters: dict[str, int] = plan.decoder.load(stored["counters"])
-    saved_length, length = (
-        plan.decoder.load(stored["gradient_accumulation_steps"]),
-        engine.gradient_accumulation_steps(),
-    )
-    if saved_length != length:
-        # The engine updates whenever its length of an update divides this count.
-        counters["micro_steps"] = counters["micro_steps"] // saved_length * length
+    saved_per_update = plan.decoder.load(stored["gradient_accumulation_steps"])
+    live_per_update = engine.gradient_accumulation_steps()
+    if saved_per_update != live_per_update:
+        # The engine updates whenever this count is a multiple of its micro-batches per update.
+        counters["micro_steps"] = counters["micro_steps"] // saved_per_update * live_per_update
     restored = {name: counters[name] for name in internals.COUNTERS}
     return restored | {internals.RESTORED_MICRO_STEPS: counters["micro_steps"]}
 

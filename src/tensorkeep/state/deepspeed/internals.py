@@ -52,7 +52,7 @@ def live_engines() -> list[Any]:
     for cls in classes:
         classes.extend(cls.__subclasses__())
     engines = [found for found in gc.get_referrers(*classes) if type(found) in classes]
-    # The last attribute that we need is missing if `deepspeed.initialize` failed.
+    # An engine gets `flatten` late in its constructor, so one without it is left from a failed `deepspeed.initialize`.
     return [engine for engine in engines if "flatten" in vars(engine) and not vars(engine).get("_destroyed")]
 
 
@@ -86,7 +86,7 @@ def known_version() -> Iterator[None]:
 
 @known_version()
 def obstacle(engine: Any) -> str | None:
-    """Why this engine cannot be saved or restored, with the way out. None if it can."""
+    """Why this engine cannot be saved or restored, with the remedy. None if it can."""
     mode = next(_unsupported_modes(engine), None)
     if mode:
         return (
@@ -188,7 +188,8 @@ def _zero_3_masters(wrapper: Any) -> Iterator[Master]:
 def _packed_masters(flats: list[torch.Tensor], groups: list[list[torch.Tensor]], rank: int | None) -> Iterator[Master]:
     """A group's parameters are laid end to end. `rank` says which piece of that this is, or None if it is all."""
     for group, (flat, parameters) in enumerate(zip(flats, groups, strict=True)):
-        slots, position = [], -(rank or 0) * len(flat)
+        slots = []
+        position = -(rank or 0) * len(flat)  # Positions count from the start of this rank's piece.
         for parameter in parameters:
             slots.append(slot_in(parameter, tuple(parameter.shape), position, len(flat)))
             position += parameter.numel()
@@ -214,7 +215,7 @@ def unsplit_copies(engine: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     if _wrapper(engine) in (_HALF_FUSED, _HALF_UNFUSED):
         for master in masters(engine):
             for slot in master.slots:
-                copy = master.share(slot, master.tensor)
+                copy = master.view_of(slot, master.tensor)
                 assert isinstance(copy, torch.Tensor)
                 yield slot.parameter, copy
 
@@ -278,6 +279,6 @@ def accumulated_batches(engine: Any) -> int:
         return int(engine._unmanaged_backward_count)
     if engine._is_gradient_accumulation_boundary is not None:  # The script says when to update.
         return 0
-    if engine.micro_steps == vars(engine).get(RESTORED_MICRO_STEPS):  # Such a script has not said so yet.
+    if engine.micro_steps == vars(engine).get(RESTORED_MICRO_STEPS):  # Just resumed: no batch has been taken.
         return 0
     return int(engine.micro_steps % engine.gradient_accumulation_steps())

@@ -1,4 +1,7 @@
-"""The tensors that an engine's optimizer updates, and where each of the model's parameters lies in them."""
+"""The tensors that an engine's optimizer updates, and where each of the model's parameters lies in them.
+
+These are called masters. In mixed precision they are fp32 copies, and the model's parameters are rounded from them.
+"""
 
 import math
 from dataclasses import dataclass
@@ -37,7 +40,7 @@ class Master:
     is_split: bool
     """Whether each rank holds a different piece."""
 
-    def share(self, slot: Slot, tensor: torch.Tensor, *, is_parameter: bool = False) -> torch.Tensor | FlatShard:
+    def view_of(self, slot: Slot, tensor: torch.Tensor, *, is_parameter: bool = False) -> torch.Tensor | FlatShard:
         """A view of one parameter's elements in `tensor`, which is the master's own or one of its moments."""
         if not self.is_flat:
             return tensor.detach()

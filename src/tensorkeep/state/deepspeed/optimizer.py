@@ -1,7 +1,7 @@
 """An engine's optimizer state by parameter name, with each moment in the shape of its parameter.
 
 The form is that of torch's state dicts, with names where those have positions. A moment here is any state that has a
-value for each element of a parameter.
+value for each element of a parameter, and a counter is any other state.
 """
 
 import functools
@@ -25,6 +25,9 @@ from tensorkeep.values.atoms import torch_dtype
 REMEDY = "Build the optimizer as it was saved, or start a new run from the weights with load_into(engine, ...)."
 _NOT_SETTINGS = ("params", "param_names")
 
+_StoredState = dict[Slot, dict[str, Node]]
+"""The saved state of each parameter that has one, by keys such as `exp_avg`."""
+
 
 def named_state(optimizer: torch.optim.Optimizer, weights: EngineWeights) -> dict[str, Any]:
     names = _names(weights)
@@ -35,7 +38,7 @@ def named_state(optimizer: torch.optim.Optimizer, weights: EngineWeights) -> dic
         values = optimizer.state.get(master.tensor, {})
         for slot in master.slots:
             if values:
-                state[names[slot]] = {key: _share(master, slot, key, value) for key, value in values.items()}
+                state[names[slot]] = {key: _value_for_slot(master, slot, key, value) for key, value in values.items()}
             if values or _is_trained(master):
                 groups[master.group]["params"].append(names[slot])
     return {"state": state, "param_groups": groups}
@@ -64,12 +67,12 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
-def _share(master: Master, slot: Slot, key: str, value: Any) -> Any:
-    """One parameter's share of a value in its master's state. Each parameter gets a copy of a counter."""
+def _value_for_slot(master: Master, slot: Slot, key: str, value: Any) -> Any:
+    """One parameter's part of a value in its master's state. Each parameter gets a copy of a counter."""
     if not master.is_flat or value is None or isinstance(value, (int, float, str)):
         return value
     if isinstance(value, torch.Tensor) and value.shape == master.tensor.shape and key != "step":
-        return master.share(slot, value)
+        return master.view_of(slot, value)
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.clone()
     raise UnsupportedValueError(
@@ -93,23 +96,35 @@ class OptimizerRestore:
         groups = self._read_groups(fields(node)["param_groups"])
         entries = fields(fields(node)["state"])
         stored = {slot: fields(entries.pop(name)) for slot, name in self.names.items() if name in entries}
-        others = {key for slot, entry in stored.items() for key in entry if not _may_be_moment(key, entry[key], slot)}
-        counters = {}
-        for master in self.weights.masters:
-            for slot in filter(stored.__contains__, master.slots):
-                nodes = {key: inner for key, inner in stored[slot].items() if key in others}
-                counters[slot] = {key: self._counter(master, slot, key, inner) for key, inner in nodes.items()}
+        counter_keys = {
+            key for slot, entry in stored.items() for key in entry if not _may_be_moment(key, entry[key], slot)
+        }
+        counters = self._plan_counters(stored, counter_keys)
+        # The entries that are left belong to no parameter.
         state: dict[Any, Any] = {key: self.merge(None, inner, (*self.path, key)) for key, inner in entries.items()}
         self.plan.read_new()
         for master in self.weights.masters:
-            slots = [slot for slot in master.slots if slot in stored]
-            if not slots:
-                continue
-            state[master.tensor] = self._shared_counters(master, counters)
-            for key in dict.fromkeys(key for slot in slots for key in stored[slot] if key not in others):
-                nodes_by_slot = {slot: stored[slot][key] for slot in slots if key in stored[slot]}
-                state[master.tensor][key] = self._moment(master, key, nodes_by_slot)
+            if any(slot in stored for slot in master.slots):
+                shared = self._shared_counters(master, counters)
+                state[master.tensor] = shared | self._plan_moments(master, stored, counter_keys)
         self.plan.later(functools.partial(self._load, state, groups), OPTIMIZERS)
+
+    def _plan_counters(self, stored: _StoredState, counter_keys: set[str]) -> dict[Slot, dict[str, Any]]:
+        counters = {}
+        for master in self.weights.masters:
+            for slot in master.slots:
+                if slot in stored:
+                    nodes = {key: node for key, node in stored[slot].items() if key in counter_keys}
+                    counters[slot] = {key: self._counter(master, slot, key, node) for key, node in nodes.items()}
+        return counters
+
+    def _plan_moments(self, master: Master, stored: _StoredState, counter_keys: set[str]) -> dict[str, torch.Tensor]:
+        nodes_by_key: dict[str, dict[Slot, Node]] = {}
+        for slot in master.slots:
+            for key, node in stored.get(slot, {}).items():
+                if key not in counter_keys:
+                    nodes_by_key.setdefault(key, {})[slot] = node
+        return {key: self._moment(master, key, nodes) for key, nodes in nodes_by_key.items()}
 
     def _read_groups(self, node: Node) -> list[dict[str, Any]]:
         nodes, live_groups = dict(children(node)), self.optimizer.param_groups
@@ -123,7 +138,8 @@ class OptimizerRestore:
         saved = {name: number for number, group in enumerate(groups) for name in group["params"]}
         problems = []
         for master in self.weights.masters:
-            for name in map(self.names.__getitem__, master.slots):
+            for slot in master.slots:
+                name = self.names[slot]
                 number = saved.pop(name, None)
                 if number is None and _is_trained(master):
                     problems.append(f"{name} is live, not saved")
@@ -135,7 +151,7 @@ class OptimizerRestore:
         return groups
 
     def _counter(self, master: Master, slot: Slot, key: str, node: Node) -> Any:
-        """Any state that is not a moment. A flat master can only take single numbers."""
+        """A flat master can only take counters that are single numbers."""
         if master.is_flat and any(math.prod(array.shape) > 1 for array in arrays(node)):
             lines = [f"{key} of {self.names[slot]} has another shape than the parameter, which DeepSpeed has flattened"]
             raise self.plan.mismatch(self.path, lines, "Resume at the stage and in the precision of the save.")
@@ -146,7 +162,8 @@ class OptimizerRestore:
     def _shared_counters(self, master: Master, counters: dict[Slot, dict[str, Any]]) -> dict[str, Any]:
         """At stage 0 a parameter without a gradient misses a step. Those of a flat master share one count."""
         steps = {slot: float(counters.get(slot, {}).get("step", 0)) for slot in master.slots}
-        furthest = max(filter(counters.__contains__, master.slots), key=steps.__getitem__)
+        saved_slots = [slot for slot in master.slots if slot in counters]
+        furthest = max(saved_slots, key=lambda slot: steps[slot])
         behind = [self.names[slot] for slot in master.slots if steps[slot] < steps[furthest]]
         if behind:
             self.plan.warnings.append(
@@ -170,7 +187,7 @@ class OptimizerRestore:
             moment = torch.zeros_like(master.tensor, dtype=dtype, requires_grad=False)
         assert isinstance(moment, torch.Tensor)
         for slot, node in nodes.items():
-            fill_live(self.plan, node, master.share(slot, moment), (*self.path, "state", self.names[slot], key))
+            fill_live(self.plan, node, master.view_of(slot, moment), (*self.path, "state", self.names[slot], key))
         return moment
 
     def _load(self, state: dict[Any, Any], groups: list[dict[str, Any]]) -> None:

@@ -16,7 +16,7 @@ _REMEDY = "Give the engine instead, as in track(engine=engine): it includes the 
 
 
 def deepspeed_obstacle(live: Any, *, weights_suffice: bool = False) -> str | None:
-    """Why DeepSpeed keeps this object from being saved and resumed, with the way out. None if it does not.
+    """Why DeepSpeed keeps this object from being saved and resumed, with the remedy. None if it does not.
 
     With `weights_suffice`, a model need only hold its weights, in whatever precision.
     """
@@ -77,7 +77,10 @@ def _engines_that_hold(module: torch.nn.Module) -> list[Any]:
 
 
 def plan_piece(plan: Plan, live: Any, path: Path) -> None:
-    """Call this for each live object of a restore, since any may belong to an engine."""
+    """Refuse a live object whose true state is in an engine, and keep an engine's masters in step with its model.
+
+    Call this for each live object of a restore, since any may belong to an engine.
+    """
     if internals.engine_class() is None or isinstance(live, EngineWeights):
         return
     obstacle = deepspeed_obstacle(live)
