@@ -13,7 +13,9 @@ from tensorkeep.format.tree import Entries, Node, State, walk
 Class = TypeVar("Class", bound=type)
 
 KINDS = ("dataclass", "namedtuple", "enum", "object", "custom", "reference")
+"""The kinds of node that name a class."""
 ARGUMENTS = "__args__"
+"""The field that has the arguments with which another tool's pickle calls the class."""
 ENTRIES = "__entries__"
 """The field in which the `Opaque` of a dict subclass has the dict's items."""
 # These are CPython's flags in `type.__flags__`.
@@ -184,7 +186,9 @@ def stored_class(node: Node) -> str | None:
 
 
 def stored_names(tree: Node) -> set[str]:
-    return set(filter(None, (stored_class(node) for _, node in walk(tree))))
+    """The names of all the classes that the tree has instances of."""
+    names = (stored_class(node) for _, node in walk(tree))
+    return {name for name in names if name}
 
 
 def _is_script_name(name: str, imported_name: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """With torch imported a full collection walks a million objects, and 20,000 tensors would set off several."""
+    """With torch imported, a full collection walks a million objects. Encoding 20,000 tensors would start several."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

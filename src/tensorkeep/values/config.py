@@ -104,6 +104,7 @@ def read_json_object(data: bytes, place: str) -> dict[str, Any]:
 
 
 def as_mapping(value: Any) -> dict[Any, Any] | None:
+    """The settings in a mapping, a namespace, a dataclass or an OmegaConf container. None for any other value."""
     value = from_omegaconf(value)
     if isinstance(value, (Config, argparse.Namespace, types.SimpleNamespace)):
         return vars(value)
@@ -124,7 +125,7 @@ def from_omegaconf(value: Any) -> Any:
 
 
 def _without_models(value: Any) -> Any:
-    """A model, and the models that are its fields, become dicts. One in a dict stays, so that its methods do."""
+    """Turn a model, and the models among its fields, into dicts. One inside a dict is kept, with its methods."""
     fields = model_fields(value)
     return value if fields is None else {name: _without_models(field) for name, field in fields.items()}
 

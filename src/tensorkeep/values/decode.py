@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensorkeep.tensors.fill import Fill
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, SyntaxError)
+_BYTE_STRINGS = {"bytes": bytes, "bytearray": bytearray}
 
 
 class Decoder:
@@ -33,7 +34,7 @@ class Decoder:
         """Classes that may be built without being registered."""
         self._tensors: list[Fill] = []
         self._requests: list[Request] = []
-        self._room = _memory_size()
+        self._memory_left = _memory_size()
 
     def load(self, node: Node) -> Any:
         value = self.value(node)
@@ -86,11 +87,11 @@ class Decoder:
 
     def tensor(self, array: Array, device: Any = None) -> Any:
         """A tensor for the array, which the next `flush` fills. Arrays that are tied get the same tensor."""
-
         if array.tie is not None and array.tie in self.ties:
             return self.ties[array.tie]
         dtype = atoms.torch_dtype(array.dtype)
-        if dtype.itemsize * math.prod(array.shape) != array.nbytes or array.dtype.startswith("q"):
+        is_quantized = array.dtype.startswith("q")  # Such a tensor is never stored as a single array.
+        if dtype.itemsize * math.prod(array.shape) != array.nbytes or is_quantized:
             raise ValueError(f"{array.nbytes} bytes are not a {array.dtype} tensor of shape {array.shape}")
         device = device or self._device_for(array.device)
         self._claim(array, on_host=str(device) == "cpu")
@@ -123,8 +124,8 @@ class Decoder:
         """Check, before memory is allocated, that the source holds the array and that this machine has room for it."""
         self.contents.check_size(array)
         if on_host:
-            self._room -= array.nbytes
-        if self._room < 0:
+            self._memory_left -= array.nbytes
+        if self._memory_left < 0:
             raise UnsupportedValueError(
                 f"{self.contents.place} holds more than this machine's {format_size(_memory_size())} of memory. "
                 "Load some of it with only=, or read it into a live model with load_into."
@@ -143,9 +144,10 @@ class Decoder:
         # What is left is a long byte string. It is copied from its buffer, so the buffer must be filled now.
         data = self._ndarray(array)
         self.flush()
-        return {"bytes": bytes, "bytearray": bytearray}[array.kind](data)
+        return _BYTE_STRINGS[array.kind](data)
 
     def _once(self, key: object, make: Callable[[], Any]) -> Any:
+        """Make the value for this key only once, so that tied nodes give one object."""
         if key not in self.ties:
             self.ties[key] = make()
         return self.ties[key]
@@ -191,7 +193,7 @@ class Decoder:
         return composites.build_quantized(fields)
 
     def _subclass(self, node: Entries) -> Any:
-        """A class that the program has imported is built, with the records of its own package that describe it."""
+        """Build a tensor subclass, if the program has imported it. Inside it, other classes of its package are built."""
         from tensorkeep.tensors import subclasses
 
         name = str(node.extra)
@@ -202,7 +204,8 @@ class Decoder:
         outer = self.known_classes
         package = name.partition(".")[0]
         own_names = [other for other in classes.stored_names(node) if other.partition(".")[0] == package]
-        self.known_classes = outer | set(filter(None, map(subclasses.imported_class, own_names)))
+        own_classes = map(subclasses.imported_class, own_names)
+        self.known_classes = outer | {own for own in own_classes if own is not None}
         fields = self._fields(node)
         self.known_classes = outer
         self.flush()

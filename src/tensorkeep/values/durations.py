@@ -13,6 +13,7 @@ _TERM = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*")
 
 
 def seconds_of(duration: Duration, argument: str) -> float:
+    """`argument` is its name, for the error."""
     seconds = duration.total_seconds() if isinstance(duration, datetime.timedelta) else _parse_seconds(duration)
     if seconds <= 0:
         raise ValueError(

@@ -44,15 +44,20 @@ class Encoder:
         self.watch: Watch = None
         """What to look for in tensors that are not known to be parameters."""
         self.private = False
+        """Whether the arrays being encoded are our own copies, which a background save need not copy again."""
         self.notes_layouts = False
+        """Whether to record which tensors lie in memory column by column, as an exact resume needs."""
         self.inside_subclass = False
-        """The objects that describe a tensor subclass are stored without being registered."""
+        """Whether a tensor subclass is being encoded. The objects that describe one need not be registered."""
         self.active: set[int] = set()
         """The ids of the values that are being encoded, by which a cycle is found."""
         self._first: dict[object, tuple[Array | Entries, object]] = {}
-        self._ties = 0
+        """By a key for its memory, the node and the live value of each tensor or array where it was first met."""
+        self._tie_count = 0
         self.sharded_values: dict[Array, Any] = {}
+        """The live value of each array that is split over ranks."""
         self.has_uneven = False
+        """Whether any of those is split unevenly."""
         self._devices: set[devices.Device] = set()
 
     def draft(self, value: Any) -> Draft:
@@ -131,7 +136,8 @@ class Encoder:
             return self.sharded(value)
         described = describe_class(type(value))
         if described:
-            return self.entries(described[0], fields_of(value, described[0]), described[1])
+            kind, name = described
+            return self.entries(kind, fields_of(value, kind), name)
         if self.inside_subclass and isinstance(value, type):
             return reference_node(value)
         if self.inside_subclass and is_plain_class(type(value)):
@@ -222,7 +228,7 @@ class Encoder:
         assert isinstance(first, Array)
         if first is array:
             watch = None if isinstance(owner, np.ndarray) else self.watch
-            payload = Payload(data, array.dtype, False, watch, boxes, self.private)
+            payload = Payload(data, array.dtype, watch=watch, boxes=boxes, private=self.private)
             if type(data) is memory.GatheredBytes:
                 self._devices.add(data.device)
                 payload = msgspec.structs.replace(payload, place=data.device.place)
@@ -237,7 +243,7 @@ class Encoder:
         return _key_of(tensor) in self._first
 
     def payload_of(self, tensor: torch.Tensor) -> Payload | None:
-        """The one that shows this very memory, if the draft has it."""
+        """The payload that is a view of this very memory, if the draft has one."""
         first, _ = self._first.get(_key_of(tensor), (None, None))
         return self._payloads[first] if isinstance(first, Array) else None
 
@@ -261,8 +267,8 @@ class Encoder:
         return array
 
     def _next_tie(self) -> int:
-        self._ties += 1
-        return self._ties
+        self._tie_count += 1
+        return self._tie_count
 
     def _composite(self, tensor: torch.Tensor) -> Entries:
         if tensor.is_meta:
@@ -275,13 +281,14 @@ class Encoder:
             conversion = "unbind()" if tensor.is_nested else "to_dense()"
             layout = "nested" if tensor.is_nested else tensor.layout
             raise self.refusal(f"its layout is {layout}. Save its {conversion}")
-        first = self._first.setdefault(id(tensor), (node, tensor))[0]
-        if first is not node and isinstance(first, Entries):
+        first, _ = self._first.setdefault(id(tensor), (node, tensor))
+        if first is not node and isinstance(first, Entries):  # For these nodes, `extra` is the number of a tie.
             first.extra = node.extra = first.extra or self._next_tie()
         return node
 
 
 def has_rule(cls: type) -> bool:
+    """Whether values of exactly this type are stored by a rule of their own, and not by `Encoder.instance`."""
     return cls in _BY_TYPE or cls in atoms.WRITERS
 
 

@@ -30,11 +30,13 @@ class GatheredArray:
 
     def __getitem__(self, span: slice, /) -> memoryview:
         start, stop, _ = span.indices(len(self))
-        rest = flat = np.empty(stop - start, np.uint8)
+        flat = np.empty(stop - start, np.uint8)
+        unfilled = flat
         everything = whole(self._bytes.shape)
         for box in cover(everything, start, stop):
-            rest[: volume(box)].reshape(box[1])[...] = self._bytes[slices(box, everything)]
-            rest = rest[volume(box) :]
+            _, shape = box
+            unfilled[: volume(box)].reshape(shape)[...] = self._bytes[slices(box, everything)]
+            unfilled = unfilled[volume(box) :]
         return flat.data
 
 

@@ -10,7 +10,7 @@ Rename = Mapping[str, str] | Callable[[str], str | None]
 
 
 def checked_rename(rename: Rename | None) -> Rename:
-    """A function is asked once for each key, and its answers are checked."""
+    """Check the argument. A function is wrapped, so that it is asked once for each key and its answers are checked."""
     if isinstance(rename, str):
         raise TypeError(f"rename={rename!r} must be a dict such as {{'old.': 'new.'}}, or a function of a key.")
     if not callable(rename):
@@ -31,5 +31,5 @@ def new_key(key: str, rename: Rename) -> str | None:
 
 
 def prefixes_of(rename: Rename) -> Mapping[str, str]:
-    """What can be checked for typos. A function has nothing of the kind."""
+    """The old and new prefixes, which can be checked for typos. A function has none."""
     return {} if callable(rename) else rename

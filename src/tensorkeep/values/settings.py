@@ -88,6 +88,7 @@ def _is_secret_path(path: list[object]) -> bool:
 
 
 def _described(value: Any) -> Entries:
+    """What is stored of a setting that cannot be: its name if it is code, and otherwise its class and its `repr`."""
     if callable(value) and hasattr(value, "__qualname__"):
         return reference_node(value)
     text = redact_text(repr(value)[:500])

@@ -7,6 +7,7 @@ _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def byte_count(size: int | str, what: str) -> int:
+    """`what` names the argument in the error."""
     match = _SIZE.fullmatch(str(size))
     if not match or not float(match["number"]):
         raise ValueError(f"{size!r} is no {what}. Write '5GB', '500MB' or a number of bytes.")
