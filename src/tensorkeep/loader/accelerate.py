@@ -29,18 +29,18 @@ def is_prepared_map_style(loader: Any) -> bool:
 
 
 def prepared_passes(prepared: Any, seed: int) -> dict[str, Passes]:
-    """By the kind of position that they take. Earlier versions replayed these loaders, and saved that kind."""
-    # Only on many ranks does Accelerate give a sampler a generator. With one here too, any number has the same order.
+    """By the `kind` of a saved position. Earlier versions replayed these loaders, and their positions still load."""
+    # Accelerate gives a sampler a generator only on several ranks. Adding one gives a single rank the same order.
     sampler = prepared.get_sampler()
     lacks_generator = hasattr(sampler, "generator") and sampler.generator is None
     if lacks_generator:
         sampler.generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
-    replayed = _EarlierPasses(prepared, sampler) if lacks_generator else ReplayedPasses(prepared)
+    replayed = _LegacyPasses(prepared, sampler) if lacks_generator else ReplayedPasses(prepared)
     return {"indexed": _PreparedPasses(prepared, seed), "replayed": replayed}
 
 
-class _EarlierPasses(ReplayedPasses):
-    """An epoch that an earlier version began must end in its order, which was drawn without the added generator."""
+class _LegacyPasses(ReplayedPasses):
+    """Finishes an epoch that an earlier version began. Its order was drawn without the generator that we now add."""
 
     def __init__(self, prepared: Any, sampler: Any) -> None:
         super().__init__(prepared)
@@ -115,6 +115,7 @@ class _PreparedPasses(IndexedPasses):
         return 0 if self._shard is None else int(self._shard.process_index)
 
     def _samplers(self) -> list[Any]:
+        """The batch sampler, and each sampler that is nested in it."""
         chain: list[Any] = []
         link = self._order
         while link is not None and not any(link is earlier for earlier in chain):

@@ -25,46 +25,51 @@ class Backlog:
         self.taken_in_pass = 0
         """Those of them that belong to the latest pass."""
         self._held: collections.deque[LoaderState] = collections.deque()
-        self._at_end: LoaderState | None = None
+        """The loader's state before each batch that the prefetcher holds, oldest first."""
+        self._end_of_pass: LoaderState | None = None
         """While the prefetcher drains: the state after the pass's last batch, before the epoch advanced."""
-        self._is_dropped = False
+        self._held_are_stale = False
         """Whether the training has moved on, so that a save must not go back to what is in `_held`."""
         self._step: int | None = None
+        """The last step that the training has reached."""
         self._trained_in_step = 0
+        """How many batches the prefetcher has handed over since then."""
         self._pass_ended_in_step = False
         self._has_warned = False
 
     def state_to_save(self) -> LoaderState | None:
         """None if the loader's own state is the right one."""
-        if self._is_dropped:
+        if self._held_are_stale:
             return None
-        if self._at_end is not None and self.batches_per_step is None:
+        if self._end_of_pass is not None and self.batches_per_step is None:
             self._warn_of_unseen_steps()
             return None
-        return self._held[0] if self._held else self._at_end
+        return self._held[0] if self._held else self._end_of_pass
 
     def take(self, before: LoaderState | None) -> None:
         """The loader has given a batch. `before` is its state until then, or None if nothing is prefetched."""
         self.taken += 1
         self.taken_in_pass += 1
         # A prefetcher that runs on from one pass into the next still holds the batches of the old one.
-        self._at_end, self._is_dropped = None, False
+        self._end_of_pass, self._held_are_stale = None, False
         if before is not None:
             self._held.append(before)
-            self._release(len(self._held) - self.size)
+            self._count_as_trained(len(self._held) - self.size)
 
     def run_out(self, before: LoaderState | None) -> None:
         """The loader was asked for a batch, and the pass had none left."""
         self.taken_in_pass, self._pass_ended_in_step = 0, True
-        self._at_end = before if self._held else None
+        self._end_of_pass = before if self._held else None
 
     def skip_to_next_pass(self) -> None:
+        """`set_epoch` has moved the loader to another epoch."""
         self.run_out(None)
-        self._is_dropped = True
+        self._held_are_stale = True
 
     def stop_draining(self) -> None:
-        if self._at_end is not None:
-            self._at_end, self._is_dropped = None, True
+        """If the pass has run out, count it as finished, whatever the prefetcher may still hold."""
+        if self._end_of_pass is not None:
+            self._end_of_pass, self._held_are_stale = None, True
 
     def reach(self, step: int, *, is_end: bool) -> None:
         """The training has had the batches of this step, which is about to be saved or ended."""
@@ -76,8 +81,8 @@ class Backlog:
             if self._pass_ended_in_step:  # The pass's last batches were too few to make another step.
                 self.stop_draining()
             return
-        if self._at_end is not None:
-            self._release(max(1, self.batches_per_step - self._trained_in_step))
+        if self._end_of_pass is not None:
+            self._count_as_trained(max(1, self.batches_per_step - self._trained_in_step))
         elif self._trained_in_step and not self._pass_ended_in_step:
             self.batches_per_step = self._trained_in_step
         self._step, self._trained_in_step, self._pass_ended_in_step = step, 0, False
@@ -90,7 +95,8 @@ class Backlog:
 
     def restart(self, batches_per_step: int | None) -> None:
         """The loader has gone to a saved position."""
-        if self._held and self._step is None and self._at_end is None and not self._is_dropped:
+        is_draining = self._end_of_pass is not None
+        if self._held and self._step is None and not is_draining and not self._held_are_stale:
             warn(
                 StateWarning(
                     "A ResumableLoader was resumed after its prefetcher had taken batches, and those are not the ones "
@@ -100,9 +106,10 @@ class Backlog:
         self.batches_per_step = batches_per_step
         self.taken = self.taken_in_pass = self._trained_in_step = 0
         self._held.clear()
-        self._at_end, self._step, self._pass_ended_in_step = None, None, False
+        self._end_of_pass, self._step, self._pass_ended_in_step = None, None, False
 
-    def _release(self, count: int) -> None:
+    def _count_as_trained(self, count: int) -> None:
+        """The prefetcher has handed its oldest batches to the training."""
         for _ in range(min(count, len(self._held))):
             self._held.popleft()
             self._trained_in_step += 1

@@ -39,7 +39,7 @@ def shuffle_fingerprints(dataset: Any) -> list[int]:
 
 
 def is_finite_stream(dataset: Any) -> bool:
-    """Only `repeat(None)` shows that a stream is endless. A data set around a stream may loop over it unseen."""
+    """False for `repeat(None)`, and for any data set that wraps a stream, because that may loop over it unseen."""
     return _is_stream(dataset) and not _is_endless(dataset)
 
 
@@ -59,7 +59,7 @@ def loadable_in_worker(dataset: Any, state: Any) -> Any:
 
 
 def _padded(state: Any, whole: Any, in_stream: bool = False) -> Any:
-    """The lists in the state of a data set around a stream keep their lengths."""
+    """Extend each list in a stream's state to its length in `whole`. Lists outside a stream's state stay as they are."""
     if type(state) is dict and type(whole) is dict:
         in_stream = in_stream or "examples_iterable" in state
         return {key: _padded(value, whole.get(key), in_stream) for key, value in state.items()}

@@ -108,13 +108,13 @@ class IndexedPasses:
             if hasattr(target, "set_epoch"):
                 target.set_epoch(position.epoch)
         self._batches.epoch = position.epoch
-        prefetched_marks: collections.deque[int] = collections.deque()
+        prefetched_fingerprints: collections.deque[int] = collections.deque()
         order = self._order_after(detail["offset"])
-        self._keys.current = _remaining_keys(order, position, self._rank(), prefetched_marks, default_device())
+        self._keys.current = _remaining_keys(order, position, self._rank(), prefetched_fingerprints, default_device())
         assert self._inner.generator
         self._inner.generator.manual_seed(derive(position.seed, position.epoch, self._rank()))
         for batch in begin_pass(self._inner):
-            detail["mark"] = prefetched_marks.popleft()
+            detail["mark"] = prefetched_fingerprints.popleft()
             yield batch
 
     def detail(self, position: Position) -> dict[str, Any]:
@@ -175,13 +175,14 @@ class IndexedPasses:
             sampler.load_state_dict(copy.deepcopy(state))
 
     def _order_after(self, samples: int) -> Any:
+        """The batches' indices, without this many samples at the start."""
         return without_first_samples(self._order, samples) if samples else self._order
 
 
 def _remaining_keys(
-    order: Any, position: Position, own_rank: int, marks: collections.deque[int], device: torch.device
+    order: Any, position: Position, own_rank: int, fingerprints: collections.deque[int], device: torch.device
 ) -> Iterator[_Key]:
-    """Yield the key of each batch that is still to come, and append its fingerprint to `marks`.
+    """Yield the key of each batch that is still to come, and append its fingerprint to `fingerprints`.
 
     `device` is the user's default device. The sampler must see it even in `begin_pass`, which takes the first keys.
     """
@@ -204,7 +205,7 @@ def _remaining_keys(
             indices = next(order, _END)
         if indices is _END:
             return
-        marks.append(_fingerprint(indices))
+        fingerprints.append(_fingerprint(indices))
         yield epoch, derive(seed, epoch, own_rank, offset, number), copy.copy(indices)
 
 

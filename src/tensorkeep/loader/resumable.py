@@ -19,7 +19,10 @@ from tensorkeep.loader.streamed import StreamedPasses
 
 
 def _passes_for(loader: DataLoader[Any], seed: int, replay: bool | None) -> dict[str, Passes]:
-    """By the kind of position that they take. A new epoch uses the first."""
+    """The ways to make a pass over this loader, by the `kind` that is saved with a position.
+
+    A new epoch uses the first. Any other is there to finish an epoch that an earlier version has saved.
+    """
     if is_prepared_map_style(loader):
         return prepared_passes(loader, seed)
     if type(loader).__iter__ is not DataLoader.__iter__:
@@ -63,7 +66,7 @@ class ResumableLoader:
         self._position = Position(seed)
         self._passes_by_kind = _passes_for(loader, seed, replay)
         self._kind = next(iter(self._passes_by_kind))
-        self._pass: Generator[Any, None, None] | None = None
+        self._current_pass: Generator[Any, None, None] | None = None
 
     @property
     def epoch(self) -> int:
@@ -89,7 +92,7 @@ class ResumableLoader:
 
     def __iter__(self) -> Iterator[Any]:
         # After a resume on an epoch's last batch the pass is rightly empty. No pass is under way in that case.
-        was_under_way = self._pass is not None
+        was_under_way = self._current_pass is not None
         is_empty = True
         for batch in self._rest_of_epoch():
             is_empty = False
@@ -106,17 +109,17 @@ class ResumableLoader:
         # All iterators share one pass, so that a `break` loses no prefetched batch and restarts no worker.
         position = self._position
         while self._position is position:
-            if self._pass is None:
-                self._pass = self._passes.remaining(position)
+            if self._current_pass is None:
+                self._current_pass = self._passes.remaining(position)
             before = copy.deepcopy(self._live_state()) if self._backlog.size else None
             try:
-                batch = next(self._pass)
+                batch = next(self._current_pass)
             except StopIteration:
                 self._move_to(Position(position.seed, position.epoch + 1))
                 self._backlog.run_out(before)
                 return
             except BaseException:
-                self._pass = None
+                self._current_pass = None
                 raise
             position.batches += 1
             self._backlog.take(before)
@@ -161,7 +164,7 @@ class ResumableLoader:
         }
 
     def _move_to(self, position: Position) -> None:
-        if self._pass:
-            self._pass.close()
-        self._position, self._pass = position, None
+        if self._current_pass:
+            self._current_pass.close()
+        self._position, self._current_pass = position, None
         self._kind = next(iter(self._passes_by_kind))

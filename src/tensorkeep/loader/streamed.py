@@ -45,7 +45,10 @@ class _Stream(IterableDataset[Any]):
         yield from self._batches(worker, in_worker_process=info is not None)
 
     def _has_had_its_turn(self, worker: int) -> bool:
-        """A new pass asks the workers in turn, from the first, though the save may have come in mid-round."""
+        """Whether this worker had already given its batch in the round in which the save came.
+
+        A new pass asks the workers in turn, from the first. So such a worker must skip one turn, to keep the order.
+        """
         return self._counts[worker] > self._counts[-1] and self._counts[worker] == max(self._counts)
 
     def _batches(self, worker: int, in_worker_process: bool) -> Iterator[Any]:
@@ -77,6 +80,7 @@ def _generators_of(dataset: Any) -> list[Any]:
 
 
 def _without_first(items: Iterator[Any], count: int) -> Iterator[Any]:
+    """Throw away the batches that are replayed, and yield the rest."""
     discarded = sum(1 for _ in itertools.islice(items, count))
     if discarded < count:
         warn(
@@ -193,7 +197,7 @@ class StreamedPasses:
         if position.batches:
             self._check_settings(detail)
             self._warn_if_inexact(detail)
-        else:
+        else:  # No batch of this epoch has been taken, so it can go on with the live settings.
             detail.update(batch_size=self._loader.batch_size, shuffles=self._shuffles, ranks=rank_count())
             detail.pop("start", None)
             if self._replays_new_epochs and detail["dataset"] is not None:

@@ -51,7 +51,7 @@ def inner_loader(loader: DataLoader[Any], batches: Any, sampler: Any, seed: int)
 
 
 def begin_pass(inner: DataLoader[Any]) -> Iterator[Any]:
-    """Torch draws the workers' seed on the default device, and the inner loader's generator is on the host."""
+    """Start iterating with the host as default device. Torch draws the workers' seed there, from a host generator."""
     with defaulting_to(torch.device("cpu")):
         return iter(inner)
 
