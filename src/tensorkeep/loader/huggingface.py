@@ -59,7 +59,7 @@ def loadable_in_worker(dataset: Any, state: Any) -> Any:
 
 
 def _padded(state: Any, whole: Any, in_stream: bool = False) -> Any:
-    """Extend each list in a stream's state to its length in `whole`. Lists outside a stream's state stay as they are."""
+    """Extend each list in a stream's state to its length in `whole`. Other lists stay as they are."""
     if type(state) is dict and type(whole) is dict:
         in_stream = in_stream or "examples_iterable" in state
         return {key: _padded(value, whole.get(key), in_stream) for key, value in state.items()}

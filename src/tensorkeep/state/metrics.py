@@ -84,13 +84,14 @@ def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Pa
 def _set_state(metric: Any, values: dict[str, Any]) -> None:
     """Each metric gets copies. The saved metrics of a collection shared tensors, and would count each batch twice."""
     for key, value in values.items():
-        setattr(metric, key, _copy_to(metric.device, value))
+        if isinstance(value, list):
+            setattr(metric, key, [_copy_to(metric.device, item) for item in value])
+        else:
+            setattr(metric, key, _copy_to(metric.device, value))
     metric._computed = None
 
 
 def _copy_to(device: torch.device, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_copy_to(device, item) for item in value]
     return value.to(device, copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
 
 

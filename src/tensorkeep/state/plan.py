@@ -76,7 +76,7 @@ class Plan:
         self._changes.append((phase, change))
 
     def mismatch(self, path: Path, lines: list[str], remedy: str, waiver: str = "") -> MismatchError:
-        """The error for a state that does not fit. `waiver` tells the user how to go on regardless, if that can be done."""
+        """The error for a state that does not fit. `waiver` tells the user how to go on regardless."""
         target = f'part "{path_text(path)}"' if path else "the target"
         return MismatchError.before_any_change(
             f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}", waiver

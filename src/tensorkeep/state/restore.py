@@ -226,7 +226,7 @@ class Restore:
 
 
 def _is_placeholder(live: torch.Tensor) -> bool:
-    """An attribute that begins as `torch.empty(0)` stays on the host when its module moves, so its device says nothing."""
+    """An attribute that begins as `torch.empty(0)` stays on the host when its module moves, so ignore its device."""
     return is_dense(live) and live.is_cpu and not live.numel()
 
 
@@ -235,7 +235,7 @@ def _has_usual_state_dict(module: torch.nn.Module) -> bool:
 
 
 def _are_both_devices(live: Any, node: Node, path: Path) -> bool:
-    """Whether the live and the saved value both name a device. Then the live one is kept, since each start chooses anew.
+    """Whether the live and the saved value both name a device. The live one is then kept: each start chooses anew.
 
     A string counts as a device only if it is stored under a name with "device" in it.
     """

@@ -193,7 +193,7 @@ class Decoder:
         return composites.build_quantized(fields)
 
     def _subclass(self, node: Entries) -> Any:
-        """Build a tensor subclass, if the program has imported it. Inside it, other classes of its package are built."""
+        """Build a tensor subclass, if the program has imported it. Classes of its package are built inside it too."""
         from tensorkeep.tensors import subclasses
 
         name = str(node.extra)
