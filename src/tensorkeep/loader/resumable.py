@@ -38,17 +38,22 @@ def _passes_for(loader: DataLoader[Any], seed: int, replay: bool | None) -> dict
 
 
 class ResumableLoader:
-    """Wraps a `DataLoader` so that, once tracked, it resumes at the very batch, with the same augmentation.
+    """Wraps a `DataLoader` so that, once tracked, it resumes at the very next batch, with the same augmentation.
 
-    `for batch in data` is the rest of the current epoch, and `next(data)` goes on for ever.
+    `for batch in data` gives the rest of the current epoch, and `next(data)` gives the next batch, across epochs.
+    `len(data)` is the length of a whole epoch. Other attributes, such as `dataset`, are the loader's.
 
-        for epoch in range(data.epoch, 10):
-            for batch in data:
-                ...
+    Args:
+        loader: A `DataLoader`, or Fabric's or Accelerate's wrapper of one. It stays available as `.loader`.
+        prefetched: How many batches a prefetcher has taken, and the training has not had yet, when a step ends.
+        replay: Whether iterable data that has a state dict is instead read again from the start of the epoch. By
+            default, only a finite, shuffled stream of Hugging Face's `datasets` is.
 
-    `prefetched` is the number of batches that a prefetcher has taken, and the training has not had, when a step ends.
-    `replay` says whether iterable data that has a state dict is read again from the start of the epoch instead. By
-    default it is if the data is finite and its state is known to be inexact.
+    Example:
+        data = tensorkeep.ResumableLoader(DataLoader(dataset, batch_size=32, shuffle=True))
+        run.track(model=model, optimizer=optimizer, data=data)
+        for step in run.steps(10_000):
+            train_step(next(data))
     """
 
     def __init__(self, loader: DataLoader[Any], *, prefetched: int = 0, replay: bool | None = None) -> None:
@@ -70,11 +75,27 @@ class ResumableLoader:
 
     @property
     def epoch(self) -> int:
-        """The number of passes that have been exhausted."""
+        """The current epoch, counted from 0. It goes up when a pass over the data is exhausted.
+
+        Example:
+            for epoch in range(data.epoch, 10):
+                for batch in data:
+                    train_step(batch)
+        """
         return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. Naming the current one changes nothing, so a resumed loop may call it."""
+        """Go to the start of another epoch. Naming the current one changes nothing, so a resumed loop may call this.
+
+        Args:
+            epoch: The epoch, counted from 0.
+
+        Example:
+            for epoch in range(data.epoch, 10):
+                data.set_epoch(epoch)  # Needed if a pass does not run to its end.
+                for batch, _ in zip(data, other_data):
+                    train_step(batch)
+        """
         if operator.index(epoch) != self.epoch:
             self._move_to(Position(self._position.seed, operator.index(epoch)))
             self._backlog.skip_to_next_pass()
@@ -132,12 +153,25 @@ class ResumableLoader:
         raise CheckpointError("The loader gives no batch in a whole epoch. Is the data set smaller than one batch?")
 
     def state_dict(self) -> dict[str, Any]:
+        """The position in the data, before any prefetched batches. A `Run` that tracks the loader calls this itself.
+
+        Example:
+            tensorkeep.save(data.state_dict(), "position.safetensors")
+        """
         if not self._backlog.size:
             return self._live_state()
         state = self._backlog.state_to_save() or self._live_state()
         return state | {"batches_per_step": self._backlog.batches_per_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go to a saved position. A `Run` that tracks the loader calls this itself.
+
+        Args:
+            state: What `state_dict` returned, for a loader over the same kind of data.
+
+        Example:
+            data.load_state_dict(tensorkeep.load("position.safetensors"))
+        """
         if state.get("kind") not in self._passes_by_kind:
             raise MismatchError(
                 f"The saved state is not that of a ResumableLoader over this kind of data ({self._kind})."

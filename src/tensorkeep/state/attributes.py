@@ -14,10 +14,16 @@ from tensorkeep.values.keys import listed
 
 
 class Attributes:
-    """Makes a plain object trackable, by its attributes and those of the helper objects in them.
+    """Makes an object without a `state_dict` trackable, by its attributes and those of the objects in them.
 
-    Functions and methods stay as they are. `only` and `exclude` take names, dotted paths and globs.
+    Modules, optimizers and tensors are restored in place. Functions and methods are not saved, and stay as they are.
 
+    Args:
+        obj: An instance with a `__dict__` or `__slots__`. It stays available as `.obj`.
+        only: The attributes to take, as names, dotted paths or globs. None takes all.
+        exclude: The attributes to leave out, in the same forms. It wins over `only`.
+
+    Example:
         run.track(agent=tensorkeep.Attributes(agent, exclude=["env", "buffer.lock"]))
     """
 

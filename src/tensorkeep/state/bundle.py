@@ -31,16 +31,20 @@ Self = TypeVar("Self", bound="Bundle")
 class Bundle(BundleBase):
     """A base class for networks, optimizers and tensors that are built from one config and saved together.
 
+    Its members are the attributes that are or hold modules, optimizers, tensors or other trackable objects. Plain
+    numbers are not members: track `Attributes(bundle)` to keep those too.
+
+    Args:
+        config: Anything that `Config` takes. It is passed to `build`, and stays available as `.config`.
+
+    Example:
         class Gan(tensorkeep.Bundle):
             def build(self, config):
                 self.generator = nn.Linear(config.latent, 2)
                 self.optimizer = torch.optim.Adam(self.generator.parameters())
 
-        tensorkeep.save(Gan({"latent": 8}), "gan.safetensors")
+        Gan({"latent": 8}).save("gan.safetensors")
         gan = Gan.from_checkpoint("gan.safetensors").eval()
-
-    Its members are the attributes that are or hold modules, optimizers, tensors or other trackable objects, in
-    containers or in helper objects. Plain numbers are not members: track `Attributes(bundle)` to keep those too.
     """
 
     def __init__(self, config: Any = None) -> None:
@@ -48,29 +52,70 @@ class Bundle(BundleBase):
         self.build(self.config)
 
     def build(self, config: Config) -> None:
-        """Create the members, as attributes."""
+        """Create the members as attributes. Every subclass defines this, and the constructor calls it.
+
+        Args:
+            config: The bundle's settings.
+
+        Example:
+            def build(self, config):
+                self.generator = nn.Linear(config.latent, 2)
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a build(self, config) that creates its networks.")
 
     def members(self) -> dict[str, Any]:
-        """Override this to leave one out."""
+        """The attributes that are saved, moved and loaded, by name. Override this to leave one out.
+
+        Example:
+            def members(self):
+                return {name: value for name, value in super().members().items() if name != "teacher"}
+        """
         return {name: value for name, value in graph.contents(self) if holds_state(value, self)}
 
     def to(self: Self, device: Any) -> Self:
-        """Move the modules, the tensors and the optimizers' state."""
+        """Move the modules, the tensors and the optimizers' state to a device. Returns the bundle.
+
+        Args:
+            device: A `torch.device`, or its name.
+
+        Example:
+            gan = Gan({"latent": 8}).to("cuda")
+        """
         move_to_device(self, device)
         return self
 
     def train(self: Self, mode: bool = True) -> Self:
+        """Set the mode of every module in the bundle. Returns the bundle.
+
+        Args:
+            mode: True for training, and False for evaluation.
+
+        Example:
+            gan.train()
+        """
         for held in state_holders(self.members(), self):
             if isinstance(held, torch.nn.Module):
                 held.train(mode)
         return self
 
     def eval(self: Self) -> Self:
+        """Put every module in the bundle into evaluation mode. Returns the bundle.
+
+        Example:
+            samples = gan.eval().generator(noise)
+        """
         return self.train(False)
 
     def save(self, path: Location, *, only: str | Iterable[str] | None = None) -> None:
-        """Save the config, and all members or those named, to one file."""
+        """Save the config and the members to one safetensors file.
+
+        Args:
+            path: The file. Missing folders are made.
+            only: The member or members to save. None saves all.
+
+        Example:
+            gan.save("generator.safetensors", only="generator")
+        """
         state = self if only is None else Attributes(self, only=self._member_names(only))
         save(state, path, config=self.config)
 
@@ -84,7 +129,19 @@ class Bundle(BundleBase):
         only: str | Iterable[str] | None = None,
         device: Any = "cpu",
     ) -> Self:
-        """Build from the stored config, with the settings of `config` on top, and load all members or those named."""
+        """Build a bundle from its stored config, and load its members.
+
+        Args:
+            source: A file, or a checkpoint of a run, such as "runs/gan@best".
+            part: Where the bundle is, if the checkpoint holds several.
+            config: Settings that override the stored ones. Nested groups are merged. Secrets are not stored, so give
+                here any that `build` needs.
+            only: The member or members to load. The others stay as `build` made them.
+            device: Where the bundle is moved before it is loaded.
+
+        Example:
+            gan = Gan.from_checkpoint("gan.safetensors", only="generator", device="cuda")
+        """
 
         def read(opened: Opened) -> Self:
             path, node = opened.part(part) if part else _find_bundle(opened)

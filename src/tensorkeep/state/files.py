@@ -22,11 +22,19 @@ from tensorkeep.values.settings import config_node
 def save(
     state: Any, path: Location, *, config: Any = None, metrics: Mapping[str, Any] | None = None, overwrite: bool = True
 ) -> None:
-    """Save a value, or the state of a module or other trackable object, to one safetensors file.
+    """Save a value, or the state of a module or another trackable object, to one safetensors file.
 
-    The file is durable on return, and a kill or a full disk leaves the old one whole.
+    The file is durable on return. A kill or a full disk leaves the old file as it was.
 
-        tensorkeep.save({"policy": net.state_dict(), "epsilon": 0.1}, "agent.safetensors")
+    Args:
+        state: A storable value, a trackable object, or a container of both.
+        path: The file, which is in safetensors format whatever its name. Missing folders are made.
+        config: Settings to store beside the state, without their secrets. A `Bundle`'s own are the default.
+        metrics: A dict of names and numbers.
+        overwrite: If false, an existing file raises `ConflictError`.
+
+    Example:
+        tensorkeep.save({"policy": model, "epsilon": 0.1}, "agent.safetensors", metrics={"reward": 195.0})
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"save takes the state and then a path, not a {type(path).__name__}.")

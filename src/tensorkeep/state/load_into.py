@@ -37,14 +37,26 @@ def load_into(
     mismatch: Mapping[str, str] | str | None = None,
     match: str = "name",
 ) -> LoadReport:
-    """Load a module, an optimizer or another trackable object from any source, or from the first of a list that exists.
+    """Load stored state into a module, an optimizer or another trackable object. Returns what it did with each key.
 
-    Without `part`, the one state that fits is found; `part="model/encoder"` names a submodule's. For a module, in this
-    order: wrapper prefixes go, `rename` maps prefixes (or is a function of a key, where None drops it), `skip` leaves
-    out globs, and `mismatch` says by glob whether another shape means `"overlap"` or `"skip"`. `strict=False`
-    tolerates missing and unexpected keys. Nothing changes unless all of it fits.
+    Keys and shapes are checked before anything changes. The prefixes that DDP and `torch.compile` add are ignored.
+    The arguments after `part` are for modules only.
 
-        print(tensorkeep.load_into(model, "old/model_best.pth.tar", skip=["head.*"]))
+    Args:
+        target: The object to fill.
+        source: A file, a checkpoint of a run, a mapping, or a list of sources, which means the first that exists.
+        part: The path of the state, such as "model" or "model/encoder". By default, the one that fits best.
+        strict: If false, missing and unexpected keys are tolerated, as long as some key fits.
+        rename: `{old prefix: new prefix}` for the source's keys, or a function from a key to its new name, where
+            None drops the key.
+        skip: One or several globs of keys to leave out, after renaming. A module's name stands for all in it.
+        mismatch: What to do where shapes differ: "overlap" copies the elements that both have, and "skip" leaves the
+            key out. Give one of these for all keys, or a dict of them by glob.
+        match: "name", or "order" to pair the keys by position.
+
+    Example:
+        report = tensorkeep.load_into(model, "runs/vit@best", skip="head.*")
+        print(report)
     """
     if isinstance(target, Trainable):
         target = target.module

@@ -6,21 +6,33 @@ from typing import Any
 
 @dataclass(frozen=True, repr=False)
 class LoadReport:
-    """Keys are the target's, without wrapper prefixes. It prints as a short table."""
+    """What `load_into` did with each key. It prints as a short table.
+
+    Keys are spelt as in the target, without the prefixes of wrappers such as DDP.
+
+    Args:
+        loaded: The keys that were filled.
+        missing: The keys that only the target has. They keep their values.
+        unexpected: The keys that only the source has, or that the module itself refused.
+        skipped: The keys that `skip`, `mismatch` or a `rename` function left out. They keep their values.
+        resized: By key, the saved and the live shape. What lies outside their overlap keeps its values.
+        renamed: From the source's key to the target's.
+        cast: By key, the saved and the live dtype.
+        unmade: What is still on the meta device, such as non-persistent buffers.
+
+    Example:
+        report = tensorkeep.load_into(model, "backbone.safetensors", strict=False)
+        assert report.missing == ["head.weight", "head.bias"]
+    """
 
     loaded: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
-    """In the target and not in the source: they keep the values that they had."""
     unexpected: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     resized: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
-    """The saved and the live shape. What lies outside their overlap keeps the values that it had."""
     renamed: dict[str, str] = field(default_factory=dict)
-    """From the source's key to the target's."""
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """The saved and the live dtype."""
     unmade: list[str] = field(default_factory=list)
-    """What is still on the meta device, such as non-persistent buffers."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A user's pickle of a report may lack the newer fields."""

@@ -16,8 +16,13 @@ from tensorkeep.tensors.fingerprints import plain_parts
 class Trainable:
     """Tracks a module's buffers and the parameters that train. Of the frozen ones it stores only fingerprints.
 
-    The script must load the same frozen weights at each start, and a resume checks that it has.
+    The script must load the same frozen weights at each start, and a resume checks that it has. If the training
+    changes frozen weights through `.data`, as merging an adapter does, track the module itself instead.
 
+    Args:
+        module: A module, or a DeepSpeed engine. It stays available as `.module`.
+
+    Example:
         run.track(model=tensorkeep.Trainable(peft_model), optimizer=optimizer)
     """
 

@@ -24,10 +24,18 @@ _HEAP_TYPE = 1 << 9
 
 
 class Opaque:
-    """The inert stand-in for a value whose class is not registered.
+    """What `load` gives for an instance whose class is not registered. Saving it again stores what was loaded.
 
-    `name` is the class's name and `fields` its data, which also reads as attributes and items: `opaque.lr`,
-    `opaque["name"]`. So do the items of a dict subclass. Saving it again stores what was loaded.
+    Its fields also read as attributes and as items, and so do the items of a dict subclass.
+
+    Args:
+        name: The stored name of the class. It stays available as `.name`.
+        fields: The instance's data, by name. It stays available as `.fields`.
+        kind: What it is stored as, such as "object", "dataclass" or "enum".
+
+    Example:
+        settings = tensorkeep.load("settings.safetensors")  # A dataclass was saved, and is not registered.
+        print(settings.name, settings.lr, settings["lr"])
     """
 
     __slots__ = ("_kind", "fields", "name")
@@ -77,11 +85,17 @@ def register(
     encode: Callable[[Any], Any] | None = None,
     decode: Callable[[Any], Any] | None = None,
 ) -> Class:
-    """Let instances of a class be saved, and come back as that class. Also a decorator.
+    """Let instances of a class be saved, and come back as that class. Returns the class, so it is also a decorator.
 
-    Without `encode` and `decode`, an instance is its attributes, and `__init__` is not called. `name` is what files
-    call the class: give the old one after moving or renaming it.
+    Without `encode` and `decode`, an instance is stored as its attributes, and is rebuilt without calling `__init__`.
 
+    Args:
+        cls: The class. Its subclasses are not covered.
+        name: What files call the class, by default `module.QualifiedName`. After moving a class, give its old name.
+        encode: A function from an instance to a storable value.
+        decode: A function from that value back to an instance. Give both functions, or neither.
+
+    Example:
         tensorkeep.register(Fraction, encode=str, decode=Fraction)
     """
     if not isinstance(cls, type):

@@ -18,12 +18,17 @@ from tensorkeep.values.config_models import model_fields
 
 
 class Config(MutableMapping[str, Any]):
-    """Settings in order, read and written as attributes or items. Nested settings are `Config`s too.
+    """A mutable mapping of settings, which are also its attributes. Nested settings become `Config`s too.
 
-    It is made from a dict, a `Namespace`, a dataclass, a pydantic model, an attrs instance, or a container of
-    OmegaConf or `ml_collections`, and from keywords.
+    A setting hides a method of the same name, such as `items`. `Config.to_dict(config)` always works.
 
-        config = tensorkeep.Config(args, lr=1e-3)
+    Args:
+        values: A mapping, a `Namespace`, a dataclass, or an object of OmegaConf, pydantic, attrs or `ml_collections`.
+        **more: Further settings, which override those in `values`.
+
+    Example:
+        config = tensorkeep.Config({"optimizer": {"lr": 1e-3}}, seed=0)
+        config.optimizer.lr = 3e-4
     """
 
     def __init__(self, values: Any = None, /, **more: Any) -> None:
@@ -72,10 +77,22 @@ class Config(MutableMapping[str, Any]):
         return f"Config(\n{''.join(indented)})"
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: Config.to_dict(v) if isinstance(v, Config) else v for name, v in vars(self).items()}
+        """The settings as plain nested dicts.
+
+        Example:
+            optimizer = torch.optim.AdamW(model.parameters(), **config.optimizer.to_dict())
+        """
+        return {name: Config.to_dict(item) if isinstance(item, Config) else item for name, item in vars(self).items()}
 
     def to_json(self, path: Location) -> None:
-        """Write the file atomically. As in any JSON, tuples become lists, and paths strings."""
+        """Write the settings to a JSON file, atomically. Tuples become lists, paths strings, and nothing is redacted.
+
+        Args:
+            path: The file.
+
+        Example:
+            config.to_json("config.json")
+        """
         try:
             text = json.dumps(vars(self), indent=2, ensure_ascii=False, default=_for_json)
         except TypeError as error:
@@ -86,6 +103,14 @@ class Config(MutableMapping[str, Any]):
 
     @classmethod
     def from_json(cls, path: Location) -> Config:
+        """Read the settings from a file that holds a JSON object.
+
+        Args:
+            path: The file.
+
+        Example:
+            config = tensorkeep.Config.from_json("config.json")
+        """
         storage, name = open_parent(path)
         try:
             return cls(read_json_object(storage.read(name), os.fspath(path)))
