@@ -154,3 +154,23 @@ def test_a_fingerprint_is_what_the_format_says(file):
     total = sum(int(model.frozen[row, at]) * weight(0, row) * weight(1, at) for row in range(2) for at in range(3))
     tensorkeep.save(Trainable(model), file)
     assert f"int16 (2, 3) {total % 2**64:016x}".encode() in file.read_bytes()
+
+
+class Encoded(nn.Linear):
+    pass
+
+
+def test_a_module_that_is_registered_with_encode_resumes_and_spares_the_next_module(folder):
+    tensorkeep.register(Encoded, encode=lambda module: module.in_features, decode=lambda width: Encoded(width, 2))
+
+    def modules(seed):
+        torch.manual_seed(0)
+        first = Encoded(2, 2)
+        first.weight.requires_grad_(False)
+        torch.manual_seed(seed)
+        nn.init.normal_(first.bias)
+        return first, nn.Linear(2, 2)
+
+    saved, fresh = modules(1), modules(2)
+    resumed(folder, *({"first": Trainable(first), "second": second} for first, second in (saved, fresh)))
+    assert_same([module.state_dict() for module in fresh], [module.state_dict() for module in saved])

@@ -120,8 +120,11 @@ class Capture(Encoder):
             return super().instance(value)
         if isinstance(value, Trainable):
             self._trainable = value
-            return self.encode(value.module)
-        kind = None if has_custom_encoding(value) else kind_of(value)
+            node = self.encode(value.module)
+            self._trainable = None
+            return node
+        # A `Trainable` is restored in place, so its module is stored by its state even if its class has `encode=`.
+        kind = None if has_custom_encoding(value) and self._trainable is None else kind_of(value)
         if kind:
             self.met[tuple(map(str, self.path))] = value
         elif describe_class(type(value)) or is_helper(value):
