@@ -11,7 +11,7 @@ from tensorkeep.format.tree import Entries, Node, path_text
 from tensorkeep.state import graph
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.kinds import is_code, is_helper, is_plain_helper, kind_of
-from tensorkeep.values.classes import attributes_of, class_name, describe_class
+from tensorkeep.values.classes import attributes_of, class_name, describe_class, reference_node
 from tensorkeep.values.config import from_omegaconf
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 
@@ -29,10 +29,8 @@ class LenientCapture(Capture):
         """A line for each object that will not come back as it is."""
 
     def instance(self, value: Any) -> Node:
-        is_known = (
-            isinstance(value, (torch.Tensor, np.generic, np.dtype)) or kind_of(value) or describe_class(type(value))
-        )
-        if is_known or self.inside_subclass:
+        is_numeric = isinstance(value, (torch.Tensor, np.generic, np.dtype))
+        if is_numeric or kind_of(value) or describe_class(type(value)) or self.inside_subclass:
             return super().instance(value)
         plain = from_omegaconf(value)
         if plain is not value:
@@ -73,4 +71,4 @@ def _is_small_record(helper: Any) -> bool:
 
 def _name_only(value: Any) -> Entries:
     has_own_name = callable(value) and hasattr(value, "__qualname__")
-    return Entries("reference", [], [], class_name(value if has_own_name else type(value)))
+    return reference_node(value if has_own_name else type(value))

@@ -37,31 +37,44 @@ def load_into(
     mismatch: Mapping[str, str] | str | None = None,
     match: str = "name",
 ) -> LoadReport:
-    """Load a module, an optimizer or another trackable object from any source, or from the first of a list that exists.
+    """Load stored state into a module, an optimizer or another trackable object. Returns what it did with each key.
 
-    Without `part`, the one state that fits is found; `part="model/encoder"` names a submodule's. For a module, in this
-    order: wrapper prefixes go, `rename` maps prefixes (or is a function of a key, where None drops it), `skip` leaves
-    out globs, and `mismatch` says by glob whether another shape means `"overlap"` or `"skip"`. `strict=False`
-    tolerates missing and unexpected keys. Nothing changes unless all of it fits.
+    Keys and shapes are checked before anything changes. The prefixes that DDP and `torch.compile` add are ignored.
+    The arguments after `part` are for modules only.
 
-        print(tensorkeep.load_into(model, "old/model_best.pth.tar", skip=["head.*"]))
+    Args:
+        target: The object to fill.
+        source: A file, a checkpoint of a run, a mapping, or a list of sources, which means the first that exists.
+        part: The path of the state, such as "model" or "model/encoder". By default, the one that fits best.
+        strict: If false, missing and unexpected keys are tolerated, as long as some key fits.
+        rename: `{old prefix: new prefix}` for the source's keys, or a function from a key to its new name, where
+            None drops the key.
+        skip: One or several globs of keys to leave out, after renaming. A module's name stands for all in it.
+        mismatch: What to do where shapes differ: "overlap" copies the elements that both have, and "skip" leaves the
+            key out. Give one of these for all keys, or a dict of them by glob.
+        match: "name", or "order" to pair the keys by position.
+
+    Example:
+        report = tensorkeep.load_into(model, "runs/vit@best", skip="head.*")
+        print(report)
     """
     if isinstance(target, Trainable):
         target = target.module
     by_glob = {"*": mismatch} if isinstance(mismatch, str) else dict(mismatch or {})
-    matching = Matching(strict, checked_rename(rename), listed(skip), by_glob, match)
+    matching = Matching(strict, checked_rename(rename), tuple(listed(skip)), by_glob, match)
     _check_arguments(target, matching)
     target = target_of_load(target)
     if isinstance(source, Mapping):
         return _load_from_mapping(target, source, part, matching)
 
-    plans: list[Plan] = []
+    plans: list[Plan] = []  # `read_source` may make several attempts, and any of them may have changed the target.
 
     def load_from(opened: Opened) -> LoadReport:
         path, node = _named_state(opened.tree, part, opened.source)
         opened.warn_of_conflicts(path, node)
-        plans.append(Plan(opened.contents, resuming=False))
-        return _load(target, plans[-1], path, node, matching)
+        plan = Plan(opened.contents, resuming=False)
+        plans.append(plan)
+        return _load(target, plan, path, node, matching)
 
     chosen = _first_existing(source) if isinstance(source, (list, tuple)) else target_of(source)  # type: ignore[arg-type]
     try:
@@ -97,7 +110,7 @@ def _check_arguments(target: Any, matching: Matching) -> None:
     unknown = set(matching.mismatch.values()) - {"overlap", "skip"}
     if unknown:
         raise ValueError(f"mismatch takes 'overlap' or 'skip' for each glob, not {choices(unknown)}.")
-    if not isinstance(target, torch.nn.Module) and matching != Matching(skip=[]):
+    if not isinstance(target, torch.nn.Module) and matching != Matching():
         raise ValueError(
             f"strict, rename, skip, mismatch and match are for modules, and this is a {type(target).__name__}."
         )

@@ -29,28 +29,21 @@ from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.containers import ContainerRestore, stores_fields
 from tensorkeep.state.deepspeed.engine import plan_engine
 from tensorkeep.state.deepspeed.pieces import plan_piece
+from tensorkeep.state.filling import fill_live
 from tensorkeep.state.keys import Matching, live_spellings
 from tensorkeep.state.kinds import Kind, classes_in, is_helper, kind_of
+from tensorkeep.state.live_tensors import is_dense, suits_saved_layout, zero_gradient
 from tensorkeep.state.metrics import plan_running_state
 from tensorkeep.state.modules import plan_module
+from tensorkeep.state.nodes import is_custom, is_reference, is_tensor_node
 from tensorkeep.state.objects import plan_generator, plan_state_dict
 from tensorkeep.state.optimizers import plan_optimizer
+from tensorkeep.state.overrides import has_text_keys
 from tensorkeep.state.placement import device_of
-from tensorkeep.state.plan import (
-    CHECK_THE_NAME,
-    Plan,
-    is_custom,
-    is_dense,
-    is_reference,
-    is_tensor_node,
-    lies_alike,
-    zero_gradient,
-)
+from tensorkeep.state.plan import CHECK_THE_NAME, Plan
 from tensorkeep.state.report import LoadReport
 from tensorkeep.state.subclasses import bind_subclass, local_shape, new_subclass
-from tensorkeep.state.tensors import fill_live
 from tensorkeep.state.trainable import Trainable
-from tensorkeep.state.wrappers import has_text_keys
 from tensorkeep.tensors.shards import is_sharded
 
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|xla|hpu|npu)(:\d+)?")
@@ -116,7 +109,7 @@ class Restore:
             return live
         if node is None and not in_place:
             return None
-        if _are_devices(live, node, path):
+        if _are_both_devices(live, node, path):
             return live
         kind = None if is_custom(node) else kind_of(live)
         if kind or (is_helper(live) and _holds_attributes(node, live)):
@@ -148,7 +141,7 @@ class Restore:
             self._aliases.add_object(live, "state", node, path)
         if kind in ("module", "optimizer"):
             self.attributes.holders.append((path, live))
-        if kind == "module" and _has_usual_state(live):
+        if kind == "module" and _has_usual_state_dict(live):
             self._tracked_module(live, node, path)
         elif kind == "optimizer" and is_standard_state(node):
             self._optimizers.append((live, node, path))
@@ -199,7 +192,7 @@ class Restore:
             return self.plan.decoder.value(node)
         if _is_placeholder(live) and not same_shape:
             return self.plan.decoder.tensor(node, self.plan.decoder.live_device(node.device) or live.device)
-        may_fill = same_shape and not live.requires_grad and (not node.transposed or lies_alike(node, live))
+        may_fill = same_shape and not live.requires_grad and (not node.transposed or suits_saved_layout(node, live))
         if in_place and may_fill and self._read_in_place(node, live, path):
             self.plan.names.add_tensor("/".join(path), live)
             return live
@@ -233,22 +226,26 @@ class Restore:
 
 
 def _is_placeholder(live: torch.Tensor) -> bool:
-    """An attribute that begins as `torch.empty(0)` stays on the host when its module moves, and so is no guide."""
+    """An attribute that begins as `torch.empty(0)` stays on the host when its module moves, so ignore its device."""
     return is_dense(live) and live.is_cpu and not live.numel()
 
 
-def _has_usual_state(module: torch.nn.Module) -> bool:
+def _has_usual_state_dict(module: torch.nn.Module) -> bool:
     return type(module).state_dict is torch.nn.Module.state_dict or has_text_keys(module.state_dict())
 
 
-def _are_devices(live: Any, node: Node, path: Path) -> bool:
-    """Which device to use is for each start to decide. A string counts as one only under a name that says so."""
+def _are_both_devices(live: Any, node: Node, path: Path) -> bool:
+    """Whether the live and the saved value both name a device. The live one is then kept: each start chooses anew.
+
+    A string counts as a device only if it is stored under a name with "device" in it.
+    """
     saved = node.text if isinstance(node, Text) and node.kind == "torch.device" else node
     if not (isinstance(saved, str) and isinstance(live, (str, torch.device))):
         return False
     if isinstance(live, torch.device) and isinstance(node, Text):
         return True
-    return "device" in "".join(path[-1:]).lower() and all(_DEVICE.fullmatch(str(name)) for name in (live, saved))
+    name = path[-1] if path else ""
+    return "device" in name.lower() and all(_DEVICE.fullmatch(str(value)) for value in (live, saved))
 
 
 def _holds_attributes(node: Node, helper: Any) -> bool:

@@ -13,7 +13,9 @@ from tensorkeep.format.tree import Entries, Node, State, walk
 Class = TypeVar("Class", bound=type)
 
 KINDS = ("dataclass", "namedtuple", "enum", "object", "custom", "reference")
+"""The kinds of node that name a class."""
 ARGUMENTS = "__args__"
+"""The field that has the arguments with which another tool's pickle calls the class."""
 ENTRIES = "__entries__"
 """The field in which the `Opaque` of a dict subclass has the dict's items."""
 # These are CPython's flags in `type.__flags__`.
@@ -22,10 +24,18 @@ _HEAP_TYPE = 1 << 9
 
 
 class Opaque:
-    """The inert stand-in for a value whose class is not registered.
+    """What `load` gives for an instance whose class is not registered. Saving it again stores what was loaded.
 
-    `name` is the class's name and `fields` its data, which also reads as attributes and items: `opaque.lr`,
-    `opaque["name"]`. So do the items of a dict subclass. Saving it again stores what was loaded.
+    Its fields also read as attributes and as items, and so do the items of a dict subclass.
+
+    Args:
+        name: The stored name of the class. It stays available as `.name`.
+        fields: The instance's data, by name. It stays available as `.fields`.
+        kind: What it is stored as, such as "object", "dataclass" or "enum".
+
+    Example:
+        settings = tensorkeep.load("settings.safetensors")  # A dataclass was saved, and is not registered.
+        print(settings.name, settings.lr, settings["lr"])
     """
 
     __slots__ = ("_kind", "fields", "name")
@@ -75,11 +85,17 @@ def register(
     encode: Callable[[Any], Any] | None = None,
     decode: Callable[[Any], Any] | None = None,
 ) -> Class:
-    """Let instances of a class be saved, and come back as that class. Also a decorator.
+    """Let instances of a class be saved, and come back as that class. Returns the class, so it is also a decorator.
 
-    Without `encode` and `decode`, an instance is its attributes, and `__init__` is not called. `name` is what files
-    call the class: give the old one after moving or renaming it.
+    Without `encode` and `decode`, an instance is stored as its attributes, and is rebuilt without calling `__init__`.
 
+    Args:
+        cls: The class. Its subclasses are not covered.
+        name: What files call the class, by default `module.QualifiedName`. After moving a class, give its old name.
+        encode: A function from an instance to a storable value.
+        decode: A function from that value back to an instance. Give both functions, or neither.
+
+    Example:
         tensorkeep.register(Fraction, encode=str, decode=Fraction)
     """
     if not isinstance(cls, type):
@@ -103,6 +119,11 @@ _STORED_MODULE_NAMES = {
 def class_name(cls: Any) -> str:
     module = str(cls.__module__)
     return f"{_STORED_MODULE_NAMES.get(module, module)}.{cls.__qualname__}"
+
+
+def reference_node(named: Any) -> Entries:
+    """A node that stores only the name of a class or a function."""
+    return Entries("reference", [], [], class_name(named))
 
 
 def is_plain_class(cls: type) -> bool:
@@ -179,7 +200,9 @@ def stored_class(node: Node) -> str | None:
 
 
 def stored_names(tree: Node) -> set[str]:
-    return set(filter(None, (stored_class(node) for _, node in walk(tree))))
+    """The names of all the classes that the tree has instances of."""
+    names = (stored_class(node) for _, node in walk(tree))
+    return {name for name in names if name}
 
 
 def _is_script_name(name: str, imported_name: str) -> bool:

@@ -17,7 +17,15 @@ from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
 from tensorkeep.tensors import composites, devices, memory, shards, subclasses
 from tensorkeep.values import atoms, ndarrays, rows
-from tensorkeep.values.classes import Opaque, attributes_of, class_name, describe_class, fields_of, is_plain_class
+from tensorkeep.values.classes import (
+    Opaque,
+    attributes_of,
+    class_name,
+    describe_class,
+    fields_of,
+    is_plain_class,
+    reference_node,
+)
 from tensorkeep.values.config import Config
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 
@@ -36,15 +44,20 @@ class Encoder:
         self.watch: Watch = None
         """What to look for in tensors that are not known to be parameters."""
         self.private = False
+        """Whether the arrays being encoded are our own copies, which a background save need not copy again."""
         self.notes_layouts = False
+        """Whether to record which tensors lie in memory column by column, as an exact resume needs."""
         self.inside_subclass = False
-        """The objects that describe a tensor subclass are stored without being registered."""
+        """Whether a tensor subclass is being encoded. The objects that describe one need not be registered."""
         self.active: set[int] = set()
         """The ids of the values that are being encoded, by which a cycle is found."""
         self._first: dict[object, tuple[Array | Entries, object]] = {}
-        self._ties = 0
+        """By a key for its memory, the node and the live value of each tensor or array where it was first met."""
+        self._tie_count = 0
         self.sharded_values: dict[Array, Any] = {}
+        """The live value of each array that is split over ranks."""
         self.has_uneven = False
+        """Whether any of those is split unevenly."""
         self._devices: set[devices.Device] = set()
 
     def draft(self, value: Any) -> Draft:
@@ -95,7 +108,7 @@ class Encoder:
 
     def sequence(self, value: Any) -> Node:
         kind, limit = type(value).__name__, getattr(value, "maxlen", None)
-        packed = rows.pack(value, self.is_plain)
+        packed = rows.pack(value, self.is_stored_by_fields)
         if packed is None:
             return self.items(kind, value, limit)
         outer = self.private, self.watch
@@ -110,7 +123,7 @@ class Encoder:
             raise self.refusal("its default_factory is not a builtin type, and files hold no code. Save dict(it)")
         return self.entries("defaultdict", value, names[0])
 
-    def is_plain(self, cls: type) -> bool:
+    def is_stored_by_fields(self, cls: type) -> bool:
         """Whether `instance` would store this class's instances by their fields."""
         return True
 
@@ -123,9 +136,10 @@ class Encoder:
             return self.sharded(value)
         described = describe_class(type(value))
         if described:
-            return self.entries(described[0], fields_of(value, described[0]), described[1])
+            kind, name = described
+            return self.entries(kind, fields_of(value, kind), name)
         if self.inside_subclass and isinstance(value, type):
-            return Entries("reference", [], [], class_name(value))
+            return reference_node(value)
         if self.inside_subclass and is_plain_class(type(value)):
             return self.entries("object", attributes_of(value), class_name(type(value)))
         if isinstance(value, np.void) and value.dtype.names:
@@ -136,7 +150,7 @@ class Encoder:
             return Text("numpy.dtype", value.str)
         if torch.nn.parameter.is_lazy(value):
             return Text("uninitialized", "parameter" if isinstance(value, torch.nn.Parameter) else "buffer")
-        raise self.refusal(f"it is a {class_name(type(value))}. {self.way_out(value)}")
+        raise self.refusal(f"it is a {class_name(type(value))}. {self.remedy_for(value)}")
 
     def subclass(self, tensor: torch.Tensor) -> Entries:
         outer, self.inside_subclass = self.inside_subclass, True
@@ -147,7 +161,7 @@ class Encoder:
     def cycle(self, value: Any) -> Node:
         raise self.refusal("it contains itself. Leave out the reference that closes the cycle")
 
-    def way_out(self, value: Any) -> str:
+    def remedy_for(self, value: Any) -> str:
         if isinstance(value, (type, types.FunctionType, types.MethodType)):
             return "Files hold no code: store its name instead"
         return f"Store plain values, or call tensorkeep.register({type(value).__name__}, encode=..., decode=...)"
@@ -214,7 +228,7 @@ class Encoder:
         assert isinstance(first, Array)
         if first is array:
             watch = None if isinstance(owner, np.ndarray) else self.watch
-            payload = Payload(data, array.dtype, False, watch, boxes, self.private)
+            payload = Payload(data, array.dtype, watch=watch, boxes=boxes, private=self.private)
             if type(data) is memory.GatheredBytes:
                 self._devices.add(data.device)
                 payload = msgspec.structs.replace(payload, place=data.device.place)
@@ -229,7 +243,7 @@ class Encoder:
         return _key_of(tensor) in self._first
 
     def payload_of(self, tensor: torch.Tensor) -> Payload | None:
-        """The one that shows this very memory, if the draft has it."""
+        """The payload that is a view of this very memory, if the draft has one."""
         first, _ = self._first.get(_key_of(tensor), (None, None))
         return self._payloads[first] if isinstance(first, Array) else None
 
@@ -253,8 +267,8 @@ class Encoder:
         return array
 
     def _next_tie(self) -> int:
-        self._ties += 1
-        return self._ties
+        self._tie_count += 1
+        return self._tie_count
 
     def _composite(self, tensor: torch.Tensor) -> Entries:
         if tensor.is_meta:
@@ -264,15 +278,17 @@ class Encoder:
         elif composites.is_sparse(tensor):
             node = self.entries("sparse", composites.sparse_fields(tensor))
         else:
-            way_out = "unbind()" if tensor.is_nested else "to_dense()"
-            raise self.refusal(f"its layout is {'nested' if tensor.is_nested else tensor.layout}. Save its {way_out}")
-        first = self._first.setdefault(id(tensor), (node, tensor))[0]
-        if first is not node and isinstance(first, Entries):
+            conversion = "unbind()" if tensor.is_nested else "to_dense()"
+            layout = "nested" if tensor.is_nested else tensor.layout
+            raise self.refusal(f"its layout is {layout}. Save its {conversion}")
+        first, _ = self._first.setdefault(id(tensor), (node, tensor))
+        if first is not node and isinstance(first, Entries):  # For these nodes, `extra` is the number of a tie.
             first.extra = node.extra = first.extra or self._next_tie()
         return node
 
 
 def has_rule(cls: type) -> bool:
+    """Whether values of exactly this type are stored by a rule of their own, and not by `Encoder.instance`."""
     return cls in _BY_TYPE or cls in atoms.WRITERS
 
 

@@ -12,11 +12,11 @@ from tensorkeep.state.deepspeed.weights import EngineWeights
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.plan import OPTIMIZERS, Plan
 
-_WAY_OUT = "Give the engine instead, as in track(engine=engine): it includes the model, the optimizer and the scheduler"
+_REMEDY = "Give the engine instead, as in track(engine=engine): it includes the model, the optimizer and the scheduler"
 
 
 def deepspeed_obstacle(live: Any, *, weights_suffice: bool = False) -> str | None:
-    """Why DeepSpeed keeps this object from being saved and resumed, with the way out. None if it does not.
+    """Why DeepSpeed keeps this object from being saved and resumed, with the remedy. None if it does not.
 
     With `weights_suffice`, a model need only hold its weights, in whatever precision.
     """
@@ -29,9 +29,9 @@ def deepspeed_obstacle(live: Any, *, weights_suffice: bool = False) -> str | Non
         return internals.obstacle(live)
     elif isinstance(live, torch.nn.Module):
         if any(map(internals.is_under_zero, live.parameters())):
-            return f"under ZeRO, a model's true weights are in the DeepSpeed engine. {_WAY_OUT}"
+            return f"under ZeRO, a model's true weights are in the DeepSpeed engine. {_REMEDY}"
     elif not weights_suffice and _is_optimizer_under_zero(live):
-        return f"under ZeRO, an optimizer holds nameless pieces that only the DeepSpeed engine can place. {_WAY_OUT}"
+        return f"under ZeRO, an optimizer holds nameless pieces that only the DeepSpeed engine can place. {_REMEDY}"
     return None
 
 
@@ -77,7 +77,10 @@ def _engines_that_hold(module: torch.nn.Module) -> list[Any]:
 
 
 def plan_piece(plan: Plan, live: Any, path: Path) -> None:
-    """Call this for each live object of a restore, since any may belong to an engine."""
+    """Refuse a live object whose true state is in an engine, and keep an engine's masters in step with its model.
+
+    Call this for each live object of a restore, since any may belong to an engine.
+    """
     if internals.engine_class() is None or isinstance(live, EngineWeights):
         return
     obstacle = deepspeed_obstacle(live)
