@@ -8,7 +8,7 @@ import msgspec
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.boxes import volume
 from tensorkeep.format.model_folder import FILES, WEIGHTS
-from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Record, is_reserved
+from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Policy, Record, is_reserved
 from tensorkeep.format.tree import Node, State, arrays, dict_node, fields
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
@@ -17,7 +17,7 @@ from tensorkeep.state.trainable import Trainable, keep_storing
 from tensorkeep.tensors.shards import is_in_mesh
 from tensorkeep.tensors.uneven import local_size, uneven_boxes
 from tensorkeep.values.encode import Encoder
-from tensorkeep.writing.team import Team, from_leader
+from tensorkeep.writing.team import Team, agree, from_leader
 
 
 class ModelFolder(NamedTuple):
@@ -82,6 +82,15 @@ def with_history(draft: Draft, history: object) -> Draft:
     part = Encoder().draft(history)
     stable = {array: msgspec.structs.replace(payload, stable=True) for array, payload in part.payloads.items()}
     return with_part(draft, HISTORY_PART, Draft(part.tree, stable))
+
+
+def thinned(team: Team, draft: Draft, policy: Policy) -> Draft | None:
+    """The draft with only the parts in `thin_to`, or None if that would leave nothing out. Collective."""
+    if not policy.thin_to:
+        return None
+    parts = fields(draft.tree)
+    kept = {name: node for name, node in parts.items() if name in policy.thin_to or is_reserved(name)}
+    return Draft(dict_node(kept), draft.payloads) if agree(team, len(kept) < len(parts), any) else None
 
 
 def about_part(

@@ -12,16 +12,19 @@ from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.retention import to_keep_across_break
-from tensorkeep.errors import CheckpointError
+from tensorkeep.catalog.stored import source_name
+from tensorkeep.errors import CheckpointError, choices
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART, Record
-from tensorkeep.run import saving
+from tensorkeep.run.bases import base_for_branch, find_base
 from tensorkeep.run.best import Standings
 from tensorkeep.run.headroom import available_memory
+from tensorkeep.run.healing import heal
+from tensorkeep.run.late_metrics import LateMetrics, note_late_metrics
 from tensorkeep.run.mirror import Mirror
 from tensorkeep.run.options import Options
 from tensorkeep.run.pace import Pace
-from tensorkeep.run.parts import about_part, with_part
+from tensorkeep.run.parts import about_part, thinned, with_part
 from tensorkeep.run.provenance import Provenance
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.run.snapshots import LiveBytes
@@ -30,6 +33,7 @@ from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.storage.failures import DiskFullError, attempting
 from tensorkeep.storage.interface import Storage
 from tensorkeep.tensors.snapshot import room_for
+from tensorkeep.writing.borrow import Base
 from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.team import Team, from_leader
 from tensorkeep.writing.writer import Writer
@@ -75,7 +79,7 @@ class Saver:
         self.writer = Writer(storage, compress=options.compress, delta=options.delta)
         self.mirror = None if options.mirror is None else Mirror(storage, options.mirror, options.timeout)
         self.provenance = Provenance()
-        self.late_metrics: saving.LateMetrics = deque()
+        self.late_metrics: LateMetrics = deque()
         self.branch_source: Checkpoint | None = None
         """It takes the place of `base` in the first save."""
         self._recovery: Recovery | None = None
@@ -108,7 +112,7 @@ class Saver:
             self._pace.note_save(saved)
             damage = self._patrol.take_damage() if self._patrol else []
             if damage:
-                saving.heal(self._storage, saved, damage)
+                heal(self._storage, saved, damage)
         from_leader(team, partial(self._after_commit, job))
 
     def tidy(self) -> None:
@@ -163,11 +167,8 @@ class Saver:
         return self._write(job, draft, team)
 
     def _write(self, job: SaveJob, draft: Draft, team: Team) -> Record:
-        state, options, base = self._state, self._options, None
-        if self.branch_source and state.parent is None:
-            base = saving.base_for_branch(self.branch_source, self._storage)
-        if base is None and options.base is not None and state.parent is None:
-            base = saving.find_base(team, options.base, self._storage.location)
+        state, options = self._state, self._options
+        base = self._base(team)
         about = None
         if team.rank == 0:
             about = about_part(
@@ -186,13 +187,25 @@ class Saver:
         try:
             state.parent = write(draft, summary, full=job.full, after_awaited=after_awaited, room_for_bases=room)
         except DiskFullError as error:
-            thinned = saving.thinned(team, draft, state.policy) if job.may_thin and not job.live_bytes else None
-            if thinned is None:
+            kept = thinned(team, draft, state.policy) if job.may_thin and not job.live_bytes else None
+            if kept is None:
                 raise
-            state.parent = write(thinned, msgspec.structs.replace(summary, thinned=True))
+            state.parent = write(kept, msgspec.structs.replace(summary, thinned=True))
             job.may_thin = False
-            raise saving.only_some_fitted(error, self._storage, state.parent) from error
+            raise DiskFullError(
+                f"{error} Only {choices(state.policy.thin_to or ())} fitted, and is saved as "
+                f"{source_name(self._storage, state.parent.number)}, which cannot be resumed."
+            ) from error
         return state.parent
+
+    def _base(self, team: Team) -> Base | None:
+        """Only the first save of a run has a base. Collective."""
+        if self._state.parent is not None:
+            return None
+        base = base_for_branch(self.branch_source, self._storage) if self.branch_source else None
+        if base is None and self._options.base is not None:
+            base = find_base(team, self._options.base, self._storage.location)
+        return base
 
     def _room_for_bases(self, draft: Draft, team: Team) -> int:
         """The snapshot comes first, since it is what spares the training."""
@@ -218,7 +231,7 @@ class Saver:
             self._notify_mirror()
 
     def _note_late_metrics(self) -> None:
-        noted = saving.note_late_metrics(self.catalog, self._state.parent, self.late_metrics)
+        noted = note_late_metrics(self.catalog, self._state.parent, self.late_metrics)
         for step, values in noted.items():
             self._state.standings = self._state.standings.including(step, values)
 
