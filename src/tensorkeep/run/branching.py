@@ -4,15 +4,16 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorkeep.errors import DamagedError, MismatchError, StateWarning, choices
-from tensorkeep.format.tree import Node, Path, fields, path_text, walk
-from tensorkeep.run.fallback import on_all_ranks
+from tensorkeep.errors import MismatchError, StateWarning, choices
+from tensorkeep.format.tree import Node, Path, children, fields, path_text
 from tensorkeep.run.parts import user_parts
+from tensorkeep.run.rank_view import open_for_rank
+from tensorkeep.run.ranks import on_all_ranks
 from tensorkeep.run.restoring import Restoration, Restored
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.history import History
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import GoneError, read_source
+from tensorkeep.sources.resolve import read_source, read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.fitting import fitting_paths
 from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates
@@ -59,12 +60,7 @@ class BranchRestoration(Restoration):
         rates = ScriptRates(fresh)
         self.keeping_rates = rates.groups.keys()
         opened = self._open()
-        try:
-            restored = self.attempt(opened)
-        except DamagedError as error:
-            if from_leader(self._team, opened.is_gone):
-                raise GoneError(f"{opened.source} has been removed or replaced since it was opened.") from error
-            raise
+        restored = on_all_ranks(self._team, partial(read_unless_gone, opened, self.attempt))
         rates.put_back()
         fresh_parts = [part for name, part in self._tracked.items() if name not in restored.parts]
         for scheduler in schedulers_in(self._tracked[name] for name in restored.parts):
@@ -84,16 +80,16 @@ class BranchRestoration(Restoration):
         if not isinstance(opened, InRun):
             return opened
         entry = from_leader(team, lambda: opened.entry)
-        return InRun(opened.storage, entry, rank=team.rank if entry.record.ranks == team.size else 0)
+        return open_for_rank(opened.storage, entry, team)
 
     def _plan(self, opened: Opened) -> Restored:
         if isinstance(opened, InRun):
             return super()._plan(opened)
-        nodes, restore = dict(walk(opened.tree, (), 3)), self._new_restore(opened)
+        restore = self._new_restore(opened)
         restore.plan.missing_ok = self._missing_ok
         paths = self._find_parts(opened)
         for name, path in paths.items():
-            restore.into(self._parts[name], nodes[path], path or (name,))
+            restore.into(self._parts[name], _node_at(opened.tree, path), path or (name,))
         plan = restore.finish()
         if _step_of(opened) is None and STEP not in self._branch.fresh:
             plan.warnings.append(StateWarning(f"{opened.source} names no step, so the run starts at step 0."))
@@ -133,6 +129,12 @@ class BranchRestoration(Restoration):
         return config_node(
             {"source": opened.source, "step": _step_of(opened), "id": save_id, "fresh": self._branch.fresh}
         )
+
+
+def _node_at(node: Node, path: Path) -> Node:
+    for name in path:
+        node = dict(children(node))[name]
+    return node
 
 
 def _step_of(opened: Opened) -> int | None:

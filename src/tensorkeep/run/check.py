@@ -11,7 +11,7 @@ from typing import Any
 from tensorkeep.blocks.hashing import hash_draft
 from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, bullet_lines, warn
 from tensorkeep.format.record import RNG_PART
-from tensorkeep.format.tree import Array, Node, Path, State, children, path_text
+from tensorkeep.format.tree import Array, Node, State, path_text, walk
 from tensorkeep.run.parts import capture
 from tensorkeep.run.run import Run, step_observers
 from tensorkeep.values.compare import small_values
@@ -123,20 +123,14 @@ def _matches(name: str, globs: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}/*") for glob in globs)
 
 
-def _nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    yield path, node
-    for name, child in children(node):
-        yield from _nodes(child, (*path, name))
-
-
 def _essential_names(tree: Node) -> Iterator[str]:
     """Every tensor, and the state of every generator. Without a module, NumPy's arrays may be the weights too."""
-    nodes = list(_nodes(tree))
+    nodes = list(walk(tree))
     has_module = any(isinstance(node, State) and node.kind == "module" for _, node in nodes)
     weight_kinds = ("tensor", "parameter") if has_module else ("tensor", "parameter", "ndarray")
     for path, node in nodes:
         if path == (RNG_PART,) or (isinstance(node, State) and node.kind == "generator"):
-            yield from (path_text(inner) for inner, _ in _nodes(node, path))
+            yield from (path_text(inner) for inner, _ in walk(node, path))
         elif isinstance(node, Array) and node.kind in weight_kinds:
             yield path_text(path)
 

@@ -27,14 +27,14 @@ from tensorkeep.run.background import Background
 from tensorkeep.run.best import Standings
 from tensorkeep.run.branching import Branch, BranchRestoration
 from tensorkeep.run.breaks import changed_config, changed_config_without_resume, dropped_parts, missing_resume
-from tensorkeep.run.fallback import Fallback, on_all_ranks
+from tensorkeep.run.fallback import Fallback
 from tensorkeep.run.journal import Journal
 from tensorkeep.run.lock import Hold, lock_run
 from tensorkeep.run.options import Options
 from tensorkeep.run.parts import ModelFolder, capture, keep_named_weights, place_uneven, user_parts, with_history
 from tensorkeep.run.pointers import with_label
 from tensorkeep.run.rank_view import as_saved_by_this_rank
-from tensorkeep.run.ranks import Ranks, connect
+from tensorkeep.run.ranks import Ranks, connect, on_all_ranks
 from tensorkeep.run.restoring import Restoration, Restored
 from tensorkeep.run.retrying import Outage, may_pass
 from tensorkeep.run.saver import SaveJob, Saver

@@ -15,26 +15,13 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, bullet_lines, choices, warn
 from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry
+from tensorkeep.run.rank_view import open_for_rank
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import size_if_present
-from tensorkeep.writing.team import Team, agree, from_leader
+from tensorkeep.writing.team import Team, from_leader
 
 Result = TypeVar("Result")
-
-
-def on_all_ranks(team: Team, action: Callable[[], Result]) -> Result:
-    """If any rank meets damage, all raise it. Any other error goes before damage, since it ends the search."""
-    damage = None
-    with team.failing_together():
-        try:
-            result = action()
-        except DamagedError as error:
-            damage = error
-        damage = agree(team, damage, lambda reports: next(filter(None, reports), None))
-    if damage:
-        raise damage
-    return result
 
 
 class Fallback:
@@ -71,7 +58,7 @@ class Fallback:
                 warn(FallbackWarning(f"{damage}\nResuming from {substitute}."))
             if entry is None:
                 return None
-            opened = InRun(self._storage, entry, rank=team.rank if entry.record.ranks == team.size else 0)
+            opened = open_for_rank(self._storage, entry, team)
             try:
                 return attempt(opened)
             except DamagedError as error:

@@ -6,17 +6,19 @@ import datetime
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore
 
-from tensorkeep.errors import CheckpointError
+from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.run.meeting import meet, silent_rank
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import memory_of
-from tensorkeep.writing.team import Answer, Offer, Solo, Team
+from tensorkeep.writing.team import Answer, Offer, Solo, Team, agree
+
+Result = TypeVar("Result")
 
 
 class Ranks(NamedTuple):
@@ -50,6 +52,23 @@ def connect(group: Any, timeout: float) -> Ranks:
     training = Channel(PrefixStore(f"{meeting}/training", store), group, timeout)
     saving = Channel(PrefixStore(f"{meeting}/saving", store), group, timeout)
     return Ranks(training, saving)
+
+
+def on_all_ranks(team: Team, action: Callable[[], Result]) -> Result:
+    """Do the action on every rank. If it raises on any of them, it raises on all.
+
+    If some ranks meet damage and others another error, that error is raised, since no other checkpoint would cure it.
+    """
+    damage = None
+    with team.failing_together():
+        try:
+            result = action()
+        except DamagedError as error:
+            damage = error
+        damage = agree(team, damage, lambda reports: next(filter(None, reports), None))
+    if damage:
+        raise damage
+    return result
 
 
 class _Failure(NamedTuple):

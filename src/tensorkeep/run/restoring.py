@@ -11,7 +11,7 @@ from tensorkeep.errors import CheckpointError, MismatchError, choices
 from tensorkeep.format.record import RNG_PART
 from tensorkeep.format.tree import Node, fields
 from tensorkeep.loader.randomness import derive, seed_all
-from tensorkeep.run.fallback import on_all_ranks
+from tensorkeep.run.ranks import on_all_ranks
 from tensorkeep.run.resharding import portion_of
 from tensorkeep.sources.history import History, stored_history
 from tensorkeep.sources.opened import Opened
