@@ -3,49 +3,57 @@
 Its clients say when to save and what to keep.
 """
 
-import abc
 import contextlib
-import itertools
 import logging
 import signal
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-import msgspec
-
-from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.in_flight import wait_for_saves
-from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.catalog.select import ranked
-from tensorkeep.errors import CheckpointError, ConflictError, Preempted, StateWarning, choices, warn
+from tensorkeep.errors import CheckpointError, Preempted, StateWarning, warn
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Record, store_metrics
+from tensorkeep.run import listing
 from tensorkeep.run.background import Background
 from tensorkeep.run.best import Standings
 from tensorkeep.run.branching import Branch, BranchRestoration
-from tensorkeep.run.breaks import changed_config, changed_config_without_resume, dropped_parts, missing_resume
+from tensorkeep.run.breaks import changed_config, changed_config_without_resume, missing_resume
 from tensorkeep.run.fallback import Fallback
 from tensorkeep.run.journal import Journal
-from tensorkeep.run.lock import Hold, lock_run
+from tensorkeep.run.lock import Hold, lock_for_saving, lock_run
 from tensorkeep.run.options import Options
-from tensorkeep.run.parts import ModelFolder, capture, keep_named_weights, place_uneven, user_parts, with_history
+from tensorkeep.run.parts import (
+    CostlyPart,
+    ModelFolder,
+    capture,
+    keep_named_weights,
+    place_uneven,
+    user_parts,
+    with_costly_states,
+    with_history,
+)
 from tensorkeep.run.pointers import with_label
 from tensorkeep.run.rank_view import as_saved_by_this_rank
 from tensorkeep.run.ranks import Ranks, connect, on_all_ranks
 from tensorkeep.run.restoring import Restoration, Restored
-from tensorkeep.run.retrying import Outage, may_pass
+from tensorkeep.run.retrying import Outage, may_be_temporary
+from tensorkeep.run.save_checks import (
+    require_named_parts,
+    require_no_step_back,
+    require_not_partly_filled,
+    review_parts,
+)
 from tensorkeep.run.saver import SaveJob, Saver
-from tensorkeep.run.shared_snapshot import SharedSnapshot
+from tensorkeep.run.schedule import StepEnd, agree_on_step_end
 from tensorkeep.run.signals import SignalWatch
-from tensorkeep.run.snapshots import LiveBytes, Snapshot, Snapshots, SpoiledSaveError
+from tensorkeep.run.snapshots import LiveBytes, Snapshot, Snapshots, SpoiledSaveError, Terms, agree_on_terms
 from tensorkeep.run.state import EngineState
 from tensorkeep.run.usage import announce_resume
 from tensorkeep.sources.checkpoint import Checkpoint
-from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
-from tensorkeep.sources.resolve import read_catalog
+from tensorkeep.sources.history import Curves
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.audit import Audit
 from tensorkeep.state.capture import Capture
@@ -54,41 +62,13 @@ from tensorkeep.state.tracking import check_part_names
 from tensorkeep.state.trainable import Trainable, notice_thawed
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.values.collector import collector_paused
-from tensorkeep.values.encode import Encoder
 from tensorkeep.writing.team import agree, from_leader
+
+__all__ = ["CostlyPart", "Engine"]
 
 logger = logging.getLogger("tensorkeep")
 
 Result = TypeVar("Result")
-
-
-class StepEnd(NamedTuple):
-    """What any of the ranks wants at the end of a step."""
-
-    save_is_due: bool
-    stopping: bool
-    signal: int
-
-
-class _Terms(NamedTuple):
-    """What the ranks must agree on before a save leaves the training thread."""
-
-    has_uneven: bool
-    is_partial: bool
-    must_hold: bool
-    """The save may be neither dropped nor left without a second attempt."""
-
-    @classmethod
-    def of_any(cls, ranks: list["_Terms"]) -> "_Terms":
-        return cls(*map(any, zip(*ranks, strict=True)))
-
-
-class CostlyPart(abc.ABC):
-    """A part whose state takes work to make. Rehearsals and resumes call its `state_dict`, which may leave that out."""
-
-    @abc.abstractmethod
-    def for_save(self) -> dict[str, Any]:
-        """What to store, and later give to `load_state_dict`. It is called once for each save, on every rank."""
 
 
 class Engine:
@@ -104,13 +84,9 @@ class Engine:
         self._audit = Audit()
         self._background = Background(self.storage)
         self._snapshots = Snapshots(options)
-        self._shared: SharedSnapshot | None = None
-        """The snapshot that `save_values` last took."""
         self._job: SaveJob | None = None
         """The background save whose outcome has not been looked at yet."""
         self._outage = Outage(options.retry_for)
-        self._tolerated: Exception | None = None
-        """The failure that `retry_for` has let pass, until a later save makes up for it."""
         self._loop_lock: Hold | None = None
         self._ranks: Ranks | None = None
 
@@ -192,7 +168,7 @@ class Engine:
             view = as_saved_by_this_rank(opened, self.ranks.training) if by_rank else opened
             return on_all_ranks(self.ranks.training, partial(read, Checkpoint._of(view)))
 
-        fallback = self._fallback(at, lambda entry: among(self._checkpoint(entry)))
+        fallback = self._fallback(at, lambda entry: among(listing.checkpoint_of(self.storage, entry)))
         result = fallback.search(attempt)
         _warn_all(fallback.warnings)
         return result
@@ -230,20 +206,19 @@ class Engine:
             if folder:
                 keep_named_weights(self.ranks.training, parts, folder)
             team, encoder = self.ranks.training, Capture(for_resume=True)
-            self._snapshots.share_memory(team)
+            self._snapshots.divide_memory(team)
             with team.failing_together():
-                made = {name: part.for_save() for name, part in parts.items() if isinstance(part, CostlyPart)}
-                draft = capture({**parts, **made}, extra, encoder, folder if self.leads else None)
+                draft = capture(with_costly_states(parts), extra, encoder, folder if self.leads else None)
                 warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
                 scores, history = self.journal.for_save(step, metrics or {})
                 snapshot = Snapshot(with_history(draft, history if self.leads else None))
                 is_replaceable = not (pin or extra or is_last or is_urgent or state.standings.would_rank(scores))
-                must_hold = not is_replaceable or self._must_hold(step)
+                must_hold = not is_replaceable or state.save_must_hold(step)
                 if not (block or is_urgent):
                     snapshot = self._snapshots.take(
                         snapshot.draft, encoder, encoder.optimizers, may_defer=not must_hold
                     )
-                terms = self._agree_on_terms(encoder, snapshot, must_hold)
+                terms = agree_on_terms(team, encoder, snapshot, must_hold=must_hold)
             job = SaveJob(
                 place_uneven(team, encoder, snapshot.draft, terms.has_uneven),
                 Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin),
@@ -253,8 +228,8 @@ class Engine:
                 is_break=state.is_break,
             )
             state.standings = state.standings.including(step, scores)
-            state.saved_step, state.has_saved, state.is_break, state.dropped_step = step, True, False, None
-            state.has_rehearsed = True
+            state.note_save_begun(step)
+            state.is_break, state.has_rehearsed = False, True
             if is_urgent:
                 self._recover_from_failure(job, partial(self._run, job))
             elif block:
@@ -263,11 +238,6 @@ class Engine:
             else:
                 self._start(job, snapshot, terms, lock)
         _warn_all(warnings)
-
-    def is_milestone(self, step: int) -> bool:
-        """Whether `keep_every` would keep a save of this step."""
-        every, before = self.state.policy.keep_every, max(0, min(self.state.saved_step, step - 1))
-        return every is not None and step // every > before // every
 
     def look_after_step(self, parts: Mapping[str, Any]) -> None:
         """After the first step, warn of what the first save would. That is collective, since `state_dict` may be."""
@@ -297,38 +267,38 @@ class Engine:
         A second save of the step in flight shares its snapshot and its fate, and does not wait for it.
         `overlap` defers the tensors of the `optimizers`.
         """
+        state = self.state
         check_part_names(parts)
-        if not self.state.has_saved:
-            self._check_named_parts(parts)
+        if not state.has_saved:
+            require_named_parts(self.options, parts)
         team, encoder = self.ranks.training, LenientCapture()
         is_spoiled = self._snapshots.settle()
-        in_flight = self._job if self.is_saving and step == self.state.saved_step and not is_spoiled else None
+        in_flight = self._job if self.is_saving and step == state.saved_step and not is_spoiled else None
         with team.failing_together():
             draft = encoder.draft(dict(parts))
-            frozen = self._shared.extend(draft) if in_flight and self._shared else None
+            frozen = self._snapshots.share(draft) if in_flight else None
             is_shared = agree(team, frozen is not None, all)
         if not is_shared:
             self.finish_save()
         with self._lock() as lock:
-            if not self.state.is_attached:
+            if not state.is_attached:
                 self._attach()
-            self._snapshots.share_memory(team)
+            self._snapshots.divide_memory(team)
             with team.failing_together():
-                must_hold = not is_replaceable or self._must_hold(step)
+                must_hold = not is_replaceable or state.save_must_hold(step)
                 if frozen and is_shared:
                     snapshot = Snapshot(frozen)
                 else:
-                    self._shared = None  # It must not keep a buffer that is about to be outgrown.
                     snapshot = self._snapshots.take(draft, encoder, optimizers, may_defer=not must_hold)
-                    self._shared = None if snapshot.is_partial else SharedSnapshot(snapshot.draft)
+                    self._snapshots.offer_for_sharing(snapshot)
                 scores, history = self.journal.for_save(step, metrics)
                 draft = with_label(with_history(snapshot.draft, history if self.leads else None), label)
-                terms = self._agree_on_terms(encoder, snapshot, must_hold)
+                terms = agree_on_terms(team, encoder, snapshot, must_hold=must_hold)
             summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
             job = SaveJob(place_uneven(team, encoder, draft, terms.has_uneven), summary, is_replaceable=is_replaceable)
             job.sequels.append(partial(from_leader, self.ranks.saving, then))
-            self.state.step = self.state.saved_step = step
-            self.state.has_saved, self.state.dropped_step = True, None
+            state.step = step
+            state.note_save_begun(step)
             if in_flight and is_shared:
                 in_flight.is_replaceable &= is_replaceable
                 self.after_saves(partial(self._run_and_unlock, job, lock.again()))
@@ -375,7 +345,7 @@ class Engine:
             self._saver.late_metrics.append((step, checked_metrics(values)))
             if self._job and self._job.summary.step == step and self.state.standings.would_rank(values):
                 self._job.is_replaceable = False
-            self._background.submit(self._try_late_metrics)
+            self._background.submit(self._saver.try_late_metrics)
         self.journal.log(step, values)
 
     def tidy(self) -> None:
@@ -387,7 +357,7 @@ class Engine:
     def wait(self) -> None:
         """Wait until every save is durable, and raise the error of one that failed. This is not collective."""
         self._finish_background()
-        tolerated, self._tolerated = self._tolerated, None
+        tolerated, self._outage.tolerated = self._outage.tolerated, None
         if tolerated:
             self.state.dropped_step = None
             raise tolerated
@@ -410,7 +380,6 @@ class Engine:
         finally:
             self._snapshots.release()
             self._saver.writer.kept_bases.release()
-            self._shared = None
             self.stop_training()
 
     # The loop
@@ -435,16 +404,10 @@ class Engine:
     def agree_on_step(self, step: int, *, save_is_due: bool, stopping: bool) -> StepEnd:
         """This is also where the failure of a background save is dealt with, on all ranks at once."""
         has_failed = self._snapshots.settle() or self._background.failed or self.state.owes_save
-        opinion = [save_is_due, stopping, self.signals.received, has_failed, step, -step]
-        due, stop, received, failed, highest, negated_lowest = self.ranks.maximum(list(map(int, opinion)))
-        if highest != -negated_lowest:
-            raise CheckpointError(
-                f"The ranks are ending different steps, {-negated_lowest} and {highest}. "
-                "Every rank must end every step."
-            )
-        if failed:
+        agreed = agree_on_step_end(self.ranks, step, StepEnd(save_is_due, stopping, self.signals.received, has_failed))
+        if agreed.save_has_failed:
             self.finish_save()
-        return StepEnd(bool(due) or self.state.owes_save, bool(stop), received)
+        return agreed._replace(save_is_due=True) if self.state.owes_save else agreed
 
     def exit_for(self, received: int) -> NoReturn:
         """End the training after a signal, once the last step is saved."""
@@ -465,31 +428,18 @@ class Engine:
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first, with all that this process has saved and scored."""
-        return [self._checkpoint(entry) for entry in read_catalog(self.storage).entries()]
+        return listing.checkpoints(self.storage)
 
     def best(self) -> Checkpoint | None:
-        catalog = read_catalog(self.storage)
-        ranking = ranked(catalog.entries(), self.state.policy.best or catalog.policy().best)
-        return self._checkpoint(ranking[0]) if ranking else None
+        return listing.best_checkpoint(self.storage, self.state.policy.best)
 
     def mirrored(self) -> Checkpoint | None:
-        mirror = self._saver.mirror
-        latest = Catalog(mirror.storage).refresh().latest() if mirror else None
-        return Checkpoint._of(InRun(mirror.storage, latest)) if mirror and latest else None
+        return listing.latest_so_far(self._saver.mirror.storage) if self._saver.mirror else None
 
     def curves(self) -> Curves:
-        history = History()
-        if not self.state.is_attached:
-            history.extend(run_curves(read_catalog(self.storage)))
-        elif self.state.parent:
-            add_late_metrics(history, Catalog(self.storage).refresh(), self.state.parent)
-        history.extend(self.journal.curves())
-        return history.curves()
+        return listing.curves(self.storage, self.state, self.journal)
 
     # On the training thread
-
-    def _checkpoint(self, entry: Entry) -> Checkpoint:
-        return Checkpoint._of(InRun(self.storage, entry))
 
     @contextlib.contextmanager
     def _noting_partial_restore(self, restoration: Restoration) -> Iterator[None]:
@@ -502,9 +452,7 @@ class Engine:
             raise
 
     def _note_restore(self, parts: Mapping[str, Any], restored: Restored | None) -> None:
-        state = self.state
-        state.has_resumed, state.is_partly_filled, state.is_break, state.dropped_step = True, False, False, None
-        state.started_from = restored.started_from if restored else None
+        self.state.note_resume(restored.started_from if restored else None)
         if self.leads:  # Only now, since git would take a core from the reading.
             self._saver.provenance.start()
         self._audit.begin(parts, has_resumed=restored is not None)
@@ -535,16 +483,9 @@ class Engine:
         """Rank 0 locks the run, and all ranks learn if it cannot be saved into. In a loop, that is settled already."""
         if self._loop_lock:
             return self._loop_lock.again()
-        holds = [Hold()]
-
-        def lock_and_check() -> None:
-            with lock_run(self.storage) as hold:
-                if not self.state.has_saved:
-                    find_lost(self._saver.catalog.refresh()).require_none_above()
-                holds.append(hold.again())
-
-        from_leader(self.ranks.training, lock_and_check)
-        return holds[-1]
+        return lock_for_saving(
+            self.ranks.training, self._saver.catalog, check_for_lost_records=not self.state.has_saved
+        )
 
     def _attach(self) -> Entry | None:
         """A save without a resume continues the latest checkpoint, which this returns."""
@@ -554,21 +495,11 @@ class Engine:
         return latest
 
     def _continue_from(self, parent: Record | None) -> None:
-        state, catalog = self.state, self._saver.catalog
-        state.is_attached, state.parent, state.first_parent = True, parent, parent
-        stored, latest = catalog.policy(), catalog.latest()
-        # A restart that forgets `best=` must not cost the best checkpoint.
-        if state.policy.best is None and stored.best:
-            state.policy = msgspec.structs.replace(state.policy, best=stored.best, keep_best=stored.keep_best)
-        state.before_break = latest.record.before_break if latest else []
-        state.standings = Standings.of(state.policy, catalog.entries_up_to(parent))
+        self.state.continue_from(parent, self._saver.catalog)
 
     def _check_may_save(self, step: int, parts: Mapping[str, Any], extra: Mapping[str, Any] | None) -> None:
         state, place = self.state, self.storage.location
-        if state.is_partly_filled:
-            raise CheckpointError(
-                f"A resume of {place} failed halfway and left the objects partly filled. Resume again."
-            )
+        require_not_partly_filled(state, place)
         is_first = not (state.has_resumed or state.has_saved)
         warnings = []
         if not state.is_attached:
@@ -577,41 +508,14 @@ class Engine:
                 opened = InRun(self.storage, latest)
                 self.journal = self.journal.after(opened)
                 warnings += changed_config_without_resume(opened, self.options.compared_config)
-        if state.parent and step < state.parent.step:
-            raise ConflictError(
-                f"Cannot save step {step}: {place} is at step {state.parent.step}. Call resume() to go on from there, "
-                "resume(at=STEP) to roll back, or choose another folder to start anew."
-            )
+        require_no_step_back(state, place, step)
         names = [*parts, *(extra if isinstance(extra, Mapping) else ())]
-        if state.resumed_parts or not state.has_saved:  # The ranks may track different parts.
-            names = agree(self.ranks.training, names, lambda lists: list(dict.fromkeys(itertools.chain(*lists))))
-        if not state.has_saved:
-            self._check_named_parts(names)
-        resumed, state.resumed_parts = state.resumed_parts, {}
-        if state.resumed_from:
-            source = state.resumed_from.source
-            warnings += dropped_parts([name for name in resumed if resumed[name]], names, source, is_break=True)
-            # A plain value may have been saved with `state=`, for that checkpoint alone.
-            _warn_all(dropped_parts([name for name in resumed if not resumed[name]], names, source, is_break=False))
+        warnings += review_parts(self.ranks.training, state, self.options, names)
         if parts and state.parent and is_first:
             warnings += missing_resume(place, state.parent.step)
         self.note_break(warnings)
 
-    def _check_named_parts(self, parts: Collection[str]) -> None:
-        for option, named in (("thin_to", self.state.policy.thin_to or ()), ("delta", self.options.delta)):
-            unknown = [name for name in named if name not in parts]
-            if unknown:
-                raise ValueError(f"{option} names {choices(unknown)}, but the parts are {choices(parts)}.")
-
-    def _must_hold(self, step: int) -> bool:
-        """Whether a periodic save is a milestone, follows a break, or stands in for one that was dropped."""
-        return self.is_milestone(step) or self.state.is_break or self.state.owes_save
-
-    def _agree_on_terms(self, encoder: Encoder, snapshot: Snapshot, must_hold: bool) -> _Terms:
-        own = _Terms(encoder.has_uneven, snapshot.is_partial, must_hold or not snapshot.may_leave_thread)
-        return agree(self.ranks.training, own, _Terms.of_any)
-
-    def _start(self, job: SaveJob, snapshot: Snapshot, terms: _Terms, lock: Hold) -> None:
+    def _start(self, job: SaveJob, snapshot: Snapshot, terms: Terms, lock: Hold) -> None:
         """Returns once the state may change."""
         if terms.must_hold or terms.is_partial:  # This rank may have deferred before it knew.
             self._snapshots.settle()
@@ -634,18 +538,18 @@ class Engine:
                 finish()
             return
         except Exception as error:
-            if not may_pass(error):
+            if not may_be_temporary(error):
                 raise
             failure = error
         place, step = self.storage.location, job.summary.step
         seconds_left = from_leader(self.ranks.saving, lambda: self._outage.seconds_left if job.is_replaceable else 0)
         if seconds_left:
-            self._tolerated = failure
+            self._outage.tolerated = failure
             message = f"Training goes on, for at most {seconds_left:.0f} s more unless a save succeeds"
         elif job.live_bytes and job.draft is not None:
             if not from_leader(self.ranks.saving, lambda: job.is_replaceable):
                 raise failure
-            self._tolerated, self.state.dropped_step = failure, step
+            self._outage.tolerated, self.state.dropped_step = failure, step
             message = "The state has moved on, so the next step is saved instead"
         else:
             self._outage.pause()
@@ -669,7 +573,7 @@ class Engine:
         try:
             self._background.wait()
         except SpoiledSaveError as error:
-            self._note_unsaved()
+            self.state.note_save_lost()
             self.state.dropped_step = step
             warn(
                 StateWarning(
@@ -686,17 +590,14 @@ class Engine:
                 "it. Call wait() before code that changes the weights between a save and the optimizer's next step."
             )
 
-    def _note_unsaved(self) -> None:
-        self.state.saved_step = self.state.parent.step if self.state.parent else -1
-
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
             if not self._background.busy:  # Otherwise only the waiting was interrupted.
-                self._note_unsaved()
-                self._tolerated = None
+                self.state.note_save_lost()
+                self._outage.tolerated = None
             raise
 
     def _wait_for_mirror(self) -> None:
@@ -725,12 +626,6 @@ class Engine:
             self._outage.note_failure()
             raise
         self._outage.note_success()
-        self._tolerated = None
-
-    def _try_late_metrics(self) -> None:
-        """If this fails, the next save or `wait` tries again. Only rank 0 would know of a failure here."""
-        with contextlib.suppress(CheckpointError):
-            self._saver.write_late_metrics()
 
 
 def _warn_all(warnings: Sequence[Warning]) -> None:

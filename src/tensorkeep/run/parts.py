@@ -1,5 +1,6 @@
 """The parts of one save: the user's, and the reserved ones."""
 
+import abc
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,14 @@ from tensorkeep.values.encode import Encoder
 from tensorkeep.writing.team import Team, agree, from_leader
 
 
+class CostlyPart(abc.ABC):
+    """A part whose state takes work to make. Rehearsals and resumes call its `state_dict`, which may leave that out."""
+
+    @abc.abstractmethod
+    def for_save(self) -> dict[str, Any]:
+        """What to store, and later give to `load_state_dict`. It is called once for each save, on every rank."""
+
+
 class ModelFolder(NamedTuple):
     """What a framework's own folder holds, by the names of its files."""
 
@@ -35,6 +44,11 @@ def keep_named_weights(team: Team, tracked: Mapping[str, Any], folder: ModelFold
         if isinstance(part, Trainable):
             keys = [path.rpartition("/")[2] for path in named if path.startswith(f"{name}/")]
             keep_storing(part, from_leader(team, keys.copy))
+
+
+def with_costly_states(tracked: Mapping[str, Any]) -> dict[str, Any]:
+    """The parts, with each `CostlyPart` replaced by its full state. Collective."""
+    return {name: part.for_save() if isinstance(part, CostlyPart) else part for name, part in tracked.items()}
 
 
 def capture(

@@ -9,7 +9,8 @@ _PAUSE = 2.0
 """The seconds between a failure and the second attempt, for a fault that is over in a moment."""
 
 
-def may_pass(error: Exception) -> bool:
+def may_be_temporary(error: Exception) -> bool:
+    """Whether another attempt could succeed."""
     return not isinstance(error, (ConflictError, DamagedError, SilentRankError))
 
 
@@ -20,6 +21,8 @@ class Outage:
         self._retry_for = retry_for
         self._first_failure: float | None = None
         self._last_failure = 0.0
+        self.tolerated: Exception | None = None
+        """The failure past which the training has gone on, until a later save makes up for it."""
 
     def note_failure(self) -> None:
         self._last_failure = time.monotonic()
@@ -27,7 +30,7 @@ class Outage:
             self._first_failure = self._last_failure
 
     def note_success(self) -> None:
-        self._first_failure = None
+        self._first_failure = self.tolerated = None
 
     @property
     def seconds_left(self) -> float:

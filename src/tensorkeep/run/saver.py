@@ -1,5 +1,6 @@
 """The engine's work on the thread that saves: write a checkpoint, heal, prune, and tell the mirror."""
 
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -142,6 +143,11 @@ class Saver:
             with attempting(f"add late metrics to {self._storage.location}"):
                 self._note_late_metrics()
             self._notify_mirror()
+
+    def try_late_metrics(self) -> None:
+        """This does not raise, since only rank 0 would know. After a failure, the next save or wait tries again."""
+        with contextlib.suppress(CheckpointError):
+            self.write_late_metrics()
 
     def fetch_from_mirror(self) -> bool:
         """Bring back what the folder has lost while it was in use. Returns whether the mirror had anything."""

@@ -1,10 +1,12 @@
-"""Steps, and when a save is due."""
+"""Steps, when a save is due, and how the ranks agree on that at the end of a step."""
 
 import datetime
 import operator
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+from tensorkeep.errors import CheckpointError
+from tensorkeep.run.ranks import Ranks
 from tensorkeep.values.durations import Duration, seconds_of
 
 
@@ -41,17 +43,38 @@ class Schedule:
 
     def is_due(self, step: int, before: int) -> bool:
         """`before` is the step that ended last."""
-        if self.is_milestone(step, before):
+        if self._is_milestone(step, before):
             return True
         if self._steps:
-            return _passes_multiple(step, before, self._steps)
+            return passes_multiple(step, before, self._steps)
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds
 
-    def is_milestone(self, step: int, before: int) -> bool:
+    def _is_milestone(self, step: int, before: int) -> bool:
         every = self._milestone_steps
-        return every is not None and (step % every == 0 or _passes_multiple(step, before, every))
+        return every is not None and (step % every == 0 or passes_multiple(step, before, every))
 
 
-def _passes_multiple(step: int, before: int, every: int) -> bool:
+def passes_multiple(step: int, before: int, every: int) -> bool:
     """Steps may come in strides, as when they count frames, so passing a multiple counts as reaching it."""
     return step // every > before // every
+
+
+class StepEnd(NamedTuple):
+    """What holds for any of the ranks at the end of a step."""
+
+    save_is_due: bool
+    stopping: bool
+    signal: int
+    """The number of the signal that was received, or 0."""
+    save_has_failed: bool
+
+
+def agree_on_step_end(ranks: Ranks, step: int, own: StepEnd) -> StepEnd:
+    """This runs at every step, so it takes only one round of communication. Collective."""
+    # The maximum of the negated steps gives the lowest step in the same round.
+    due, stopping, received, failed, highest, negated_lowest = ranks.maximum([*map(int, own), step, -step])
+    if highest != -negated_lowest:
+        raise CheckpointError(
+            f"The ranks are ending different steps, {-negated_lowest} and {highest}. Every rank must end every step."
+        )
+    return StepEnd(bool(due), bool(stopping), received, bool(failed))

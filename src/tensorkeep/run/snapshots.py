@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -14,6 +15,7 @@ from tensorkeep.errors import CheckpointError, bullet_lines, format_size
 from tensorkeep.format.tree import arrays, path_text
 from tensorkeep.run.headroom import available_memory
 from tensorkeep.run.options import Options
+from tensorkeep.run.shared_snapshot import SharedSnapshot
 from tensorkeep.tensors.overlap import Candidate, DeferredCopy, Overlap, tensors_of
 from tensorkeep.tensors.snapshot import SnapshotBuffer, copy_all, live_payloads, room_for
 from tensorkeep.values.encode import Encoder
@@ -76,6 +78,26 @@ class Snapshot:
             raise SpoiledSaveError(f"these changed before the optimizer's next step:{bullet_lines(names, 4)}")
 
 
+class Terms(NamedTuple):
+    """What the ranks must agree on before a save leaves the training thread. Each is true if it is on any rank."""
+
+    has_uneven: bool
+    """Some `DTensor` is split unevenly."""
+    is_partial: bool
+    """Some bytes are not in the snapshot."""
+    must_hold: bool
+    """The save may be neither dropped nor left without a second attempt."""
+
+
+def agree_on_terms(team: Team, encoder: Encoder, snapshot: Snapshot, *, must_hold: bool) -> Terms:
+    own = Terms(encoder.has_uneven, snapshot.is_partial, must_hold or not snapshot.may_leave_thread)
+    return agree(team, own, _terms_of_any)
+
+
+def _terms_of_any(ranks: list[Terms]) -> Terms:
+    return Terms(*(any(answers) for answers in zip(*ranks, strict=True)))
+
+
 class Snapshots:
     """For the training thread. A snapshot is valid until the next one is taken."""
 
@@ -83,14 +105,15 @@ class Snapshots:
         self._buffer = SnapshotBuffer()
         self._overlap = Overlap() if options.overlap else None
         self._limit = options.max_memory
-        self._share: int | None = None
-        self._has_said_short = False
+        self._memory_share: int | None = None
+        self._has_warned_of_shortage = False
+        self._shared: SharedSnapshot | None = None
 
-    def share_memory(self, team: Team) -> None:
+    def divide_memory(self, team: Team) -> None:
         """Divide each machine's memory among its ranks, before any of them takes some. Collective."""
-        if team.size > 1 and self._share is None:
+        if team.size > 1 and self._memory_share is None:
             available, machine = available_memory(), socket.gethostname()
-            self._share = available // agree(team, machine, list).count(machine)
+            self._memory_share = available // agree(team, machine, list).count(machine)
 
     def take(
         self, draft: Draft, encoder: Encoder, optimizers: Iterable[torch.optim.Optimizer], *, may_defer: bool
@@ -108,6 +131,14 @@ class Snapshots:
         frozen = draft.replacing(layout.frozen | awaited)
         return Snapshot(frozen, bool(left), may_leave_thread, deferred, layout.frozen if deferred else {})
 
+    def offer_for_sharing(self, snapshot: Snapshot) -> None:
+        """Let `share` use the snapshot that was just taken, unless some bytes are not in it."""
+        self._shared = None if snapshot.is_partial else SharedSnapshot(snapshot.draft)
+
+    def share(self, draft: Draft) -> Draft | None:
+        """Freeze a second draft of the same step, mostly with the last snapshot's bytes. None if that cannot be."""
+        return self._shared.extend(draft) if self._shared else None
+
     def settle(self) -> bool:
         """Complete a deferred copy, so that the state may change. Returns whether it is spoiled."""
         return self._overlap is not None and self._overlap.settle()
@@ -117,6 +148,7 @@ class Snapshots:
         self._buffer.release()
 
     def _forget_snapshot(self) -> None:
+        self._shared = None  # It must not keep a buffer that is about to be outgrown or released.
         if self._overlap:
             self._overlap.forget_snapshot()
 
@@ -127,8 +159,8 @@ class Snapshots:
         if wanted <= held:
             return wanted
         available = available_memory() + held
-        if self._share is not None:
-            available = min(available, self._share)
+        if self._memory_share is not None:
+            available = min(available, self._memory_share)
         if wanted > _SAFE_SHARE * available:
             self._fall_short(needed, limit=available // 2)
             wanted = available // 2
@@ -143,8 +175,8 @@ class Snapshots:
 
     def _fall_short(self, needed: int, limit: int) -> None:
         self._limit = limit
-        if not self._has_said_short:
-            self._has_said_short = True
+        if not self._has_warned_of_shortage:
+            self._has_warned_of_shortage = True
             logger.warning(
                 "A copy of the state needs %s of memory, and %s can be spared. Training waits while the rest of each "
                 "save is written. Set max_memory= to choose the limit.",

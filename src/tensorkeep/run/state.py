@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, field
 
+import msgspec
+
+from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.format.record import Policy, Record
 from tensorkeep.format.tree import Node
 from tensorkeep.run.best import Standings
+from tensorkeep.run.schedule import passes_multiple
 from tensorkeep.sources.checkpoint import Checkpoint
 
 
@@ -46,5 +50,40 @@ class EngineState:
 
     @property
     def owes_save(self) -> bool:
-        """The next save is due at once, and is made the surest way."""
+        """Whether the last save was dropped. The next one is then due at once, and must not be dropped in turn."""
         return self.dropped_step is not None
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether `keep_every` would keep a save of this step."""
+        every = self.policy.keep_every
+        before = max(0, min(self.saved_step, step - 1))
+        return every is not None and passes_multiple(step, before, every)
+
+    def save_must_hold(self, step: int) -> bool:
+        """Whether a periodic save is a milestone, follows a break, or stands in for one that was dropped."""
+        return self.is_milestone(step) or self.is_break or self.owes_save
+
+    def continue_from(self, parent: Record | None, catalog: Catalog) -> None:
+        """Attach to the run, so that the next save continues `parent`."""
+        self.is_attached = True
+        self.parent = self.first_parent = parent
+        stored, latest = catalog.policy(), catalog.latest()
+        # A restart that forgets `best=` must not cost the best checkpoint.
+        if self.policy.best is None and stored.best:
+            self.policy = msgspec.structs.replace(self.policy, best=stored.best, keep_best=stored.keep_best)
+        self.before_break = latest.record.before_break if latest else []
+        self.standings = Standings.of(self.policy, catalog.entries_up_to(parent))
+
+    def note_resume(self, started_from: Node) -> None:
+        self.has_resumed = True
+        self.is_partly_filled = self.is_break = False
+        self.dropped_step = None
+        self.started_from = started_from
+
+    def note_save_begun(self, step: int) -> None:
+        self.has_saved = True
+        self.saved_step = step
+        self.dropped_step = None
+
+    def note_save_lost(self) -> None:
+        self.saved_step = self.parent.step if self.parent else -1

@@ -209,7 +209,7 @@ class OutputDir:
         """Whether this is the best, the last or a milestone, so that no later save could stand in for it."""
         trainer = self._trainer
         is_last = trainer.control.should_training_stop or bool(self.engine.signals.received)
-        return self.engine.is_milestone(step) or is_last or trainer.state.best_global_step == step
+        return self.engine.state.is_milestone(step) or is_last or trainer.state.best_global_step == step
 
     def _clear_lost_save(self) -> None:
         """If the engine has given up the last save, remove the folder that was begun for it."""
