@@ -1,6 +1,7 @@
 """`Engine`: saves into a run and restores from it, for `Run` and for every framework.
 
-Its clients say when to save and what to keep.
+Its clients say when to save and what to keep. The code here runs on the training thread, and `saver.py` has what a
+background save does on its own thread. A method that is "collective" must be called by every rank.
 """
 
 import contextlib
@@ -80,25 +81,26 @@ class Engine:
         self.state = EngineState(options.policy, Standings(options.policy))
         self.journal = Journal()
         self.signals = SignalWatch(options.signals)
-        self._saver = Saver(self.storage, options, self.state)
+        self._outage = Outage(options.retry_for)
+        self._saver = Saver(self.storage, options, self.state, self._outage)
         self._audit = Audit()
         self._background = Background(self.storage)
         self._snapshots = Snapshots(options)
         self._job: SaveJob | None = None
         """The background save whose outcome has not been looked at yet."""
-        self._outage = Outage(options.retry_for)
         self._loop_lock: Hold | None = None
         self._ranks: Ranks | None = None
 
     @property
     def ranks(self) -> Ranks:
-        """They connect at the first collective call, since an engine may be made before the process group."""
+        """The ranks connect at the first collective call, since an engine may be made before the process group."""
         if self._ranks is None:
             self._ranks = connect(self.options.group, self.options.timeout)
         return self._ranks
 
     @property
     def leads(self) -> bool:
+        """Whether this is rank 0. Until the ranks have connected, every process is."""
         return self._ranks is None or self._ranks.training.rank == 0
 
     @property
@@ -125,9 +127,7 @@ class Engine:
         with self._noting_partial_restore(restoration):
             restored = fallback.search(restoration.attempt)
         if restored is None and branch:
-            return self._start_branch(
-                parts, BranchRestoration(self.ranks.training, parts, branch, missing_ok), fallback
-            )
+            return self._start_branch(parts, branch, missing_ok, fallback.warnings)
         self._note_restore(parts, restored)
         warnings = fallback.warnings
         if restored is None:
@@ -139,7 +139,8 @@ class Engine:
             assert isinstance(opened, InRun)
             self._continue_from(opened.entry.record)
             self._saver.writer.start_from_restore(opened.fetcher.verified)
-            state.resumed_from, state.resumed_parts = Checkpoint._of(opened.afresh()), user_parts(opened.tree)
+            state.resumed_from = Checkpoint._of(opened.afresh())
+            state.resumed_parts = user_parts(opened.tree)
             state.step = state.saved_step = opened.entry.record.step
             self.journal = Journal(restored.history, state.step)
             if self.leads:
@@ -192,7 +193,8 @@ class Engine:
     ) -> None:
         """Save live objects and the `extra` values, with the global generators and the curves.
 
-        No later save can stand in for one that `is_last`. One that `is_urgent` follows a signal, and blocks.
+        `is_last` says that no later save can stand in for this one, so its failure is never passed over. `is_urgent`
+        says that the process is about to end after a signal, so the save blocks.
         """
         state = self.state
         try:
@@ -231,16 +233,19 @@ class Engine:
             state.note_save_begun(step)
             state.is_break, state.has_rehearsed = False, True
             if is_urgent:
-                self._recover_from_failure(job, partial(self._run, job))
+                self._save_now(job)
             elif block:
                 with self._noting_failure():
-                    self._run(job)
+                    self._saver.run(job, self.ranks.saving)
             else:
                 self._start(job, snapshot, terms, lock)
         _warn_all(warnings)
 
     def look_after_step(self, parts: Mapping[str, Any]) -> None:
-        """After the first step, warn of what the first save would. That is collective, since `state_dict` may be."""
+        """Note the weights that are no longer frozen. The first call also gives the warnings that a save would give.
+
+        That call is collective, since `state_dict` may be.
+        """
         for part in parts.values():
             if isinstance(part, Trainable):
                 notice_thawed(part)
@@ -263,9 +268,11 @@ class Engine:
     ) -> None:
         """Save a checkpoint that a framework has put together, in the background, with the curves. Collective.
 
-        `label_of` gives the label back. Rank 0 calls `then` once the checkpoint is durable, as a part of the save.
-        A second save of the step in flight shares its snapshot and its fate, and does not wait for it.
-        `overlap` defers the tensors of the `optimizers`.
+        The `label` is stored with it, and `label_of` gives it back. Rank 0 calls `then` once the checkpoint is durable,
+        and the save fails if that does. Under `overlap`, the tensors of the `optimizers` are copied later.
+
+        If a save of the same step is still in flight, this one does not wait for it. It shares that snapshot, and is
+        written only if that save succeeds.
         """
         state = self.state
         check_part_names(parts)
@@ -296,12 +303,12 @@ class Engine:
                 terms = agree_on_terms(team, encoder, snapshot, must_hold=must_hold)
             summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
             job = SaveJob(place_uneven(team, encoder, draft, terms.has_uneven), summary, is_replaceable=is_replaceable)
-            job.sequels.append(partial(from_leader, self.ranks.saving, then))
+            job.follow_ups.append(partial(from_leader, self.ranks.saving, then))
             state.step = step
             state.note_save_begun(step)
             if in_flight and is_shared:
                 in_flight.is_replaceable &= is_replaceable
-                self.after_saves(partial(self._run_and_unlock, job, lock.again()))
+                self.after_saves(partial(self._saver.run_and_unlock, job, self.ranks.saving, lock.again()))
             else:
                 self._start(job, snapshot, terms, lock)
         _warn_all(self._audit.review_values(encoder))
@@ -316,31 +323,36 @@ class Engine:
         self.journal = Journal(Journal().after(opened).history, self.state.step)
 
     def finish_save(self, *, is_last: bool = False) -> None:
-        """Wait for the save in flight. If it has failed, try it once more, or let that pass if `retry_for` allows."""
+        """Wait for the save in flight. If it has failed, try it once more, or go on without it under `retry_for`.
+
+        With `is_last`, no later save will follow, so it is an error if the last one was dropped. Collective.
+        """
         job, self._job = self._job, None
         if job is None:
             self._finish_background()
         else:
             job.is_replaceable &= not is_last
-            self._recover_from_failure(job, self._wait_for_background)
-            # A late score may have made it the best, which only rank 0 knows.
-            is_last |= self.state.owes_save and not from_leader(self.ranks.training, lambda: job.is_replaceable)
+            self._finish_or_recover(job, self._wait_for_background)
+            # A late score may have made the dropped save the best one, which only rank 0 knows.
+            if self.state.owes_save and not from_leader(self.ranks.training, lambda: job.is_replaceable):
+                self._require_no_dropped_save()
         if is_last:
             self._require_no_dropped_save()
 
     def note_break(self, warnings: Sequence[Warning]) -> None:
-        """Each warning says that the next save does not go on from the trained state, which must then not be pruned."""
+        """Give warnings from `breaks.py`. If there are any, the next save protects the checkpoints from before it."""
         self.state.is_break |= bool(warnings)
         _warn_all(warnings)
 
     def after_saves(self, job: Callable[[], None]) -> None:
         """Do this in the background once the saves so far are durable. It is not done unless they succeed."""
-        if self._job:  # So it is also done after a second attempt.
-            self._job.sequels.append(job)
-            job = self._job.run_sequels
+        if self._job:  # As a follow-up, it is also done if only a second attempt succeeds.
+            self._job.follow_ups.append(job)
+            job = self._job.run_follow_ups
         self._background.submit(job)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
+        """Add to the curves. If the step has been saved already, its checkpoint gets the values in the background."""
         if step <= self.state.saved_step and self.leads:
             self._saver.late_metrics.append((step, checked_metrics(values)))
             if self._job and self._job.summary.step == step and self.state.standings.would_rank(values):
@@ -385,6 +397,7 @@ class Engine:
     # The loop
 
     def require_no_other_job(self) -> None:
+        """Raise if another process has the run's lock. This writes nothing. Collective."""
         from_leader(self.ranks.training, lambda: lock_run(self.storage, create=False).release())
 
     def start_training(self) -> None:
@@ -402,7 +415,7 @@ class Engine:
         self.signals.stop(honoured=honoured)
 
     def agree_on_step(self, step: int, *, save_is_due: bool, stopping: bool) -> StepEnd:
-        """This is also where the failure of a background save is dealt with, on all ranks at once."""
+        """Tell all ranks what any of them wants at the end of a step, and deal with a failed background save."""
         has_failed = self._snapshots.settle() or self._background.failed or self.state.owes_save
         agreed = agree_on_step_end(self.ranks, step, StepEnd(save_is_due, stopping, self.signals.received, has_failed))
         if agreed.save_has_failed:
@@ -439,7 +452,7 @@ class Engine:
     def curves(self) -> Curves:
         return listing.curves(self.storage, self.state, self.journal)
 
-    # On the training thread
+    # The steps of a restore
 
     @contextlib.contextmanager
     def _noting_partial_restore(self, restoration: Restoration) -> Iterator[None]:
@@ -453,11 +466,14 @@ class Engine:
 
     def _note_restore(self, parts: Mapping[str, Any], restored: Restored | None) -> None:
         self.state.note_resume(restored.started_from if restored else None)
-        if self.leads:  # Only now, since git would take a core from the reading.
+        if self.leads:  # Git starts only now, so that it does not slow the reading down.
             self._saver.provenance.start()
         self._audit.begin(parts, has_resumed=restored is not None)
 
-    def _start_branch(self, parts: Mapping[str, Any], restoration: BranchRestoration, fallback: Fallback) -> int:
+    def _start_branch(
+        self, parts: Mapping[str, Any], branch: Branch, missing_ok: Collection[str], warnings: list[Warning]
+    ) -> int:
+        restoration = BranchRestoration(self.ranks.training, parts, branch, missing_ok)
         with self._noting_partial_restore(restoration):
             restored = restoration.carry_out()
         state, step = self.state, restoration.first_step(restored)
@@ -470,7 +486,7 @@ class Engine:
         state.has_rehearsed = False
         if self.leads:
             logger.warning("Started %s from %s, at step %d.", self.storage.location, restored.opened.source, step)
-        _warn_all([*fallback.warnings, *restored.plan.warnings])
+        _warn_all([*warnings, *restored.plan.warnings])
         return step
 
     def _fallback(self, at: str | None, among: Callable[[Entry], bool] = lambda _: True) -> Fallback:
@@ -479,13 +495,14 @@ class Engine:
         committer, recovery = self._saver.writer.committer, self._saver.new_recovery()
         return Fallback(committer, recovery, self.ranks.training, at, among, self.options.timeout)
 
+    # The steps of a save
+
     def _lock(self) -> Hold:
         """Rank 0 locks the run, and all ranks learn if it cannot be saved into. In a loop, that is settled already."""
         if self._loop_lock:
             return self._loop_lock.again()
-        return lock_for_saving(
-            self.ranks.training, self._saver.catalog, check_for_lost_records=not self.state.has_saved
-        )
+        is_first_save = not self.state.has_saved
+        return lock_for_saving(self.ranks.training, self._saver.catalog, check_for_lost_records=is_first_save)
 
     def _attach(self) -> Entry | None:
         """A save without a resume continues the latest checkpoint, which this returns."""
@@ -516,23 +533,32 @@ class Engine:
         self.note_break(warnings)
 
     def _start(self, job: SaveJob, snapshot: Snapshot, terms: Terms, lock: Hold) -> None:
-        """Returns once the state may change."""
-        if terms.must_hold or terms.is_partial:  # This rank may have deferred before it knew.
+        """Hand the job to the thread that saves, if the terms allow. Returns once the live objects may change."""
+        if terms.must_hold or terms.is_partial:  # This rank may have put its copy off before the ranks agreed.
             self._snapshots.settle()
         if terms.must_hold and terms.is_partial:  # A second attempt would need the live bytes again.
-            self._recover_from_failure(job, partial(self._run, job))
+            self._save_now(job)
             return
         if self.options.overlap:
             job.complete_snapshot = snapshot.complete
         if terms.is_partial:
             job.live_bytes = LiveBytes()
         self._job = job
-        self._background.submit(partial(self._run_and_unlock, job, lock.again()))
+        self._background.submit(partial(self._saver.run_and_unlock, job, self.ranks.saving, lock.again()))
         if job.live_bytes:
             job.live_bytes.wait()
 
-    def _recover_from_failure(self, job: SaveJob, finish: Callable[[], None]) -> None:
-        """`finish` ends the job's first attempt. A save fails on all ranks or on none."""
+    # Waiting for saves, and their failures
+
+    def _save_now(self, job: SaveJob) -> None:
+        """Save on this thread, with a second attempt if need be."""
+        self._finish_or_recover(job, partial(self._saver.run, job, self.ranks.saving))
+
+    def _finish_or_recover(self, job: SaveJob, finish: Callable[[], None]) -> None:
+        """Call `finish`, which ends the job's first attempt. If that fails, go on without the save, or try again.
+
+        A save fails on all ranks or on none, so they all take the same path here.
+        """
         try:
             with self._noting_failure():
                 finish()
@@ -546,7 +572,7 @@ class Engine:
         if seconds_left:
             self._outage.tolerated = failure
             message = f"Training goes on, for at most {seconds_left:.0f} s more unless a save succeeds"
-        elif job.live_bytes and job.draft is not None:
+        elif job.live_bytes and job.draft is not None:  # It needs live bytes, which have changed since.
             if not from_leader(self.ranks.saving, lambda: job.is_replaceable):
                 raise failure
             self._outage.tolerated, self.state.dropped_step = failure, step
@@ -554,13 +580,14 @@ class Engine:
         else:
             self._outage.pause()
             with self._lock(), self._noting_failure():
-                self._run(job)
+                self._saver.run(job, self.ranks.saving)
             self.state.saved_step = step
             message = "A second attempt succeeded"
         if self.leads:
             logger.warning("The save of step %d to %s failed. %s. The cause: %s", step, place, message, failure)
 
     def _finish_background(self) -> None:
+        """Wait without the other ranks, and so without a second attempt."""
         job, self._job = self._job, None
         with self._noting_failure():
             self._wait_for_background()
@@ -604,28 +631,6 @@ class Engine:
         # An evaluator that only reads must not become the mirror's second writer.
         if self._saver.mirror and self.leads and (self.state.has_saved or self.state.has_trained):
             self._saver.mirror.catch_up()
-
-    # On the thread that saves
-
-    def _run_and_unlock(self, job: SaveJob, lock: Hold) -> None:
-        try:
-            with lock:
-                self._run(job)
-        finally:
-            if job.live_bytes:
-                job.live_bytes.release()
-
-    def _run(self, job: SaveJob) -> None:
-        if job.complete_snapshot:
-            job.complete_snapshot(self.ranks.saving)
-            job.complete_snapshot = None
-        try:
-            self._saver.run(job, self.ranks.saving)
-            job.run_sequels()
-        except Exception:
-            self._outage.note_failure()
-            raise
-        self._outage.note_success()
 
 
 def _warn_all(warnings: Sequence[Warning]) -> None:

@@ -22,12 +22,14 @@ from tensorkeep.run.best import Standings
 from tensorkeep.run.headroom import available_memory
 from tensorkeep.run.healing import heal
 from tensorkeep.run.late_metrics import LateMetrics, note_late_metrics
+from tensorkeep.run.lock import Hold
 from tensorkeep.run.mirror import Mirror
 from tensorkeep.run.options import Options
 from tensorkeep.run.pace import Pace
 from tensorkeep.run.parts import about_part, thinned, with_part
 from tensorkeep.run.provenance import Provenance
 from tensorkeep.run.recovery import Recovery
+from tensorkeep.run.retrying import Outage
 from tensorkeep.run.snapshots import LiveBytes
 from tensorkeep.run.state import EngineState
 from tensorkeep.sources.checkpoint import Checkpoint
@@ -57,26 +59,27 @@ class SaveJob:
     is_replaceable: bool = False
     """A save of a later step would do as well."""
     is_break: bool = False
+    """It does not go on from the trained state, so some checkpoints from before it are kept. See `breaks.py`."""
     may_thin: bool = True
     """Whether to save at least the parts in `thin_to` if the disk is full."""
     complete_snapshot: Callable[[Team], None] | None = None
     """For an overlapped save, whose draft does not hold all its bytes yet."""
     live_bytes: LiveBytes | None = None
     """For a background save that reads live bytes. It can be run only once, since the training then goes on."""
-    sequels: deque[Callable[[], object]] = field(default_factory=deque)
+    follow_ups: deque[Callable[[], object]] = field(default_factory=deque)
     """What is left to do once the checkpoint is durable, in order."""
 
-    def run_sequels(self) -> None:
-        while self.sequels:
-            self.sequels[0]()
-            self.sequels.popleft()
+    def run_follow_ups(self) -> None:
+        while self.follow_ups:
+            self.follow_ups[0]()
+            self.follow_ups.popleft()
 
 
 class Saver:
     """Only one thread at a time may use it, except to add to `late_metrics`."""
 
-    def __init__(self, storage: Storage, options: Options, state: EngineState) -> None:
-        self._storage, self._options, self._state = storage, options, state
+    def __init__(self, storage: Storage, options: Options, state: EngineState, outage: Outage) -> None:
+        self._storage, self._options, self._state, self._outage = storage, options, state, outage
         self.writer = Writer(storage, compress=options.compress, delta=options.delta)
         self.mirror = None if options.mirror is None else Mirror(storage, options.mirror, options.timeout)
         self.provenance = Provenance()
@@ -98,25 +101,39 @@ class Saver:
         return self._recovery
 
     def take_over(self) -> Entry | None:
-        """For a save without a resume. Returns the latest checkpoint."""
-        recovery, is_empty = self.new_recovery(), not self.catalog.refresh().entries()
+        """Become the run's writer without a resume. Returns the latest checkpoint."""
+        recovery = self.new_recovery()
+        is_empty = not self.catalog.refresh().entries()
         if recovery and not is_empty:  # A new run takes nothing from a mirror that it was not told to resume.
             recovery.take_over(needed=False)
             self._log_notices(recovery)
         return self.writer.committer.take_over().latest()
 
     def run(self, job: SaveJob, team: Team) -> None:
-        """Collective."""
-        if job.draft is not None:
-            saved = self._write_making_room(job, job.draft, team)
-            job.draft = None
-            self._pace.note_save(saved)
-            damage = self._patrol.take_damage() if self._patrol else []
-            if damage:
-                heal(self._storage, saved, damage)
-        from_leader(team, partial(self._after_commit, job))
+        """Make one attempt at the job. Collective."""
+        if job.complete_snapshot:
+            job.complete_snapshot(team)
+            job.complete_snapshot = None
+        try:
+            self._commit(job, team)
+            from_leader(team, partial(self._after_commit, job))
+            job.run_follow_ups()
+        except Exception:
+            self._outage.note_failure()
+            raise
+        self._outage.note_success()
+
+    def run_and_unlock(self, job: SaveJob, team: Team, lock: Hold) -> None:
+        """Run a background save. However it ends, the lock is released, and so is a training that waits for it."""
+        try:
+            with lock:
+                self.run(job, team)
+        finally:
+            if job.live_bytes:
+                job.live_bytes.release()
 
     def tidy(self) -> None:
+        """Write the late metrics, prune, and tell the mirror."""
         state, catalog = self._state, self.catalog
         self._is_untidy = False
         try:
@@ -161,8 +178,21 @@ class Saver:
         self._log_notices(self._recovery)
         return True
 
+    def _commit(self, job: SaveJob, team: Team) -> None:
+        if job.draft is None:  # An earlier attempt has got this far.
+            return
+        saved = self._write_making_room(job, job.draft, team)
+        job.draft = None
+        self._pace.note_save(saved)
+        damage = self._patrol.take_damage() if self._patrol else []
+        if damage:
+            heal(self._storage, saved, damage)
+
     def _write_making_room(self, job: SaveJob, draft: Draft, team: Team) -> Record:
-        """A quota does not show in the free space, so a save may meet it while a prune is put off."""
+        """If the disk is full while a prune is put off, prune and write again.
+
+        No prune is put off when the free space is low, but a quota does not show in the free space.
+        """
         try:
             return self._write(job, draft, team)
         except DiskFullError:
@@ -214,10 +244,14 @@ class Saver:
         return base
 
     def _room_for_bases(self, draft: Draft, team: Team) -> int:
-        """The snapshot comes first, since it is what spares the training."""
+        """The bytes of memory in which this rank may keep the last save, to compute deltas from.
+
+        The snapshot has the first claim on memory, since the training would have to wait without it.
+        """
         if self._options.max_memory is not None:
             return self._options.max_memory - room_for(set(draft.payloads.values()))
-        return self.writer.kept_bases.nbytes + available_memory() // (2 * min(team.size, _MOST_RANKS_ON_A_MACHINE))
+        ranks_here = min(team.size, _MOST_RANKS_ON_A_MACHINE)
+        return self.writer.kept_bases.nbytes + available_memory() // (2 * ranks_here)
 
     def _log_notices(self, recovery: Recovery) -> None:
         for notice in recovery.take_notices():
