@@ -22,7 +22,9 @@ class Waitable(Protocol):
 
 
 _unreported: set[Waitable] = set()
+"""Work that is under way, or whose failure nobody has been told of yet."""
 _guarded_process = 0
+"""The id of the process whose exit waits for that work."""
 
 
 class Background:
@@ -86,7 +88,7 @@ class Background:
         in_flight.withdraw(threading.current_thread())
 
     def _has_more(self) -> bool:
-        """If not, this thread's turn is over, and the next job starts another."""
+        """Whether there is a job to do. If not, this thread ends, and the next job starts another."""
         with self._lock:
             if self._jobs and not self.failed:
                 return True
@@ -99,7 +101,10 @@ class Background:
 
 @functools.cache
 def before_threads() -> None:
-    """`tempfile` holds a lock at its first use. A loader worker forked at that moment would wait for it for ever."""
+    """Use `tempfile` once on this thread, before any thread of ours does.
+
+    It holds a lock at its first use, and a loader worker that is forked at that moment would wait for it for ever.
+    """
     with contextlib.suppress(OSError):
         tempfile.TemporaryFile().close()
 

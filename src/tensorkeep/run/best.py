@@ -52,6 +52,8 @@ def _score(policy: Policy, metrics: Mapping[str, Any]) -> float:
 
 
 class BestWatch:
+    """Knows when a logged score calls for a save, and warns if the metric of `best` is logged late or never."""
+
     def __init__(self) -> None:
         self.due_step: int | None = None
         """The step at which a score was logged that would rank among the best."""
@@ -88,6 +90,6 @@ class BestWatch:
         metric, _ = parse_best(policy.best)
         return None if metric in logged else metric
 
-    def _warn(self, policy: Policy, logged: Collection[str], fate: str) -> None:
+    def _warn(self, policy: Policy, logged: Collection[str], problem: str) -> None:
         self._has_warned = True
-        warn(UsageWarning(f"best={policy.best!r} names a metric that {fate}. The run has: {choices(logged)}."))
+        warn(UsageWarning(f"best={policy.best!r} names a metric that {problem}. The run has: {choices(logged)}."))

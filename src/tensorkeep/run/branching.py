@@ -56,12 +56,14 @@ class BranchRestoration(Restoration):
 
     def carry_out(self) -> Restored:
         """Collective. The source has no substitute, so damage in it raises."""
-        fresh = schedulers_in(part for name, part in self._tracked.items() if name in self._branch.fresh)
-        rates = ScriptRates(fresh)
+        # A scheduler that starts afresh needs the learning rates that the script gave its optimizer.
+        fresh_schedulers = schedulers_in(part for name, part in self._tracked.items() if name in self._branch.fresh)
+        rates = ScriptRates(fresh_schedulers)
         self.keeping_rates = rates.groups.keys()
         opened = self._open()
         restored = on_all_ranks(self._team, partial(read_unless_gone, opened, self.attempt))
         rates.put_back()
+        # An optimizer that starts afresh takes the rates of its restored scheduler.
         fresh_parts = [part for name, part in self._tracked.items() if name not in restored.parts]
         for scheduler in schedulers_in(self._tracked[name] for name in restored.parts):
             if any(scheduler.optimizer is part for part in fresh_parts):
@@ -71,7 +73,9 @@ class BranchRestoration(Restoration):
         return restored._replace(history=history, started_from=self._describe(opened))
 
     def first_step(self, restored: Restored) -> int:
-        return 0 if STEP in self._branch.fresh else _step_of(restored.opened) or 0
+        if STEP in self._branch.fresh:
+            return 0
+        return _step_of(restored.opened) or 0
 
     def _open(self) -> Opened:
         """A name such as `RUN@best` may change its meaning, so all ranks take what it means to rank 0."""
@@ -96,7 +100,7 @@ class BranchRestoration(Restoration):
         return Restored(opened, plan, list(paths), None, History(), None)
 
     def _find_parts(self, opened: Opened) -> dict[str, Path]:
-        """A file's names are its maker's, so a part that it has under another is found by what it holds."""
+        """Where each part lies in a file. One that the file has under another name is recognised by its contents."""
         stored = fields(opened.tree)
         paths: dict[str, Path] = {name: (name,) for name in self._parts if name in stored}
         for name in [name for name in self._parts if name not in stored]:
@@ -118,6 +122,7 @@ class BranchRestoration(Restoration):
         return paths
 
     def _left_behind(self, opened: Opened) -> list[Warning]:
+        """Warn of the source's live objects that no rank tracks. Collective."""
         tracked = agree(self._team, set(self._tracked), lambda names: set().union(*names))
         left = [name for name, is_live in user_parts(opened.tree).items() if is_live and name not in tracked]
         if not left:
@@ -138,6 +143,6 @@ def _node_at(node: Node, path: Path) -> Node:
 
 
 def _step_of(opened: Opened) -> int | None:
-    """A lone file may have it among its values."""
+    """A file has no step of its own, but may have a counter such as `global_step` among its values."""
     counters = [opened.step, *map(fields(opened.tree).get, COUNTER_KEYS)]
     return next((counter for counter in counters if type(counter) is int and counter >= 0), None)

@@ -89,6 +89,7 @@ def check_resume(
 
 
 def _trace(train: Callable[[str], object], location: str, stop: int, ignore: list[str]) -> _Trace:
+    """Train in the location, note the values after each step, and save and interrupt after step `stop`."""
     trace = _Trace()
 
     def observe(run: Run, parts: Mapping[str, Any], step: int) -> None:

@@ -457,7 +457,7 @@ class Engine:
     @contextlib.contextmanager
     def _noting_partial_restore(self, restoration: Restoration) -> Iterator[None]:
         try:
-            with restoration.admitting_changes():
+            with restoration.reporting_changes():
                 yield
         except BaseException:
             self.state.is_partly_filled |= bool(restoration.partly_filled)

@@ -42,6 +42,7 @@ class RandomState:
 
 
 def _converted(state: dict[str, Any], cls: type, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """A copy of nested dicts, in which each value of the class is converted."""
     result = dict(state)
     for name, value in state.items():
         if isinstance(value, dict):
@@ -63,6 +64,7 @@ class RandomBookmark:
         self._has_moved = False
 
     def move_here(self) -> None:
+        """Remember the present state. The first call finds out which generators a batch draws from."""
         if not self._has_moved:
             self._has_moved = True
             self.catch_up()

@@ -25,7 +25,10 @@ Result = TypeVar("Result")
 
 
 class Fallback:
-    """One search. `at` is what follows the `@` of a source, and a checkpoint that it names has no substitute."""
+    """One search through the checkpoints for which `among` is true.
+
+    `at` is what follows the `@` of a source. If it names a checkpoint, no other is tried.
+    """
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class Fallback:
         self._among = among
         self._deadline = time.monotonic() + timeout
         self._damage: dict[int, str] = {}
+        """By number, why each failed attempt failed."""
         self._reported: set[int] = set()
         self._mended: set[int] = set()
         self._has_reconciled = False
@@ -72,7 +76,7 @@ class Fallback:
         return self._recovery.source_of(entry) if self._recovery else None
 
     def _choose(self) -> tuple[Entry | None, list[str]]:
-        """The checkpoint to try next, and the damage that it is the first to pass over."""
+        """The checkpoint to try next, and the damage in newer ones that has not been reported yet."""
         catalog = self._committer.take_over()
         if self._recovery:
             self._consult_mirror(self._recovery, catalog)
@@ -96,7 +100,7 @@ class Fallback:
                 f"{self._storage.location} holds only thinned checkpoints. Use load_into for their weights."
             )
         if self._must_exist:
-            select(catalog, "latest")
+            select(catalog, "latest")  # This raises the usual error for an empty run.
         return None, []
 
     def _consult_mirror(self, recovery: Recovery, catalog: Catalog) -> None:
@@ -138,7 +142,7 @@ class Fallback:
         return dict(sorted(damage.items(), reverse=True))
 
     def _warn_of_older_losses(self, lost: LostRecords, chosen: Entry) -> None:
-        """One of them may have been the best checkpoint, or a pinned one."""
+        """A lost record below the chosen one does not hinder the resume, but it may have been the best, or pinned."""
         for numbers in lost.gaps:
             if numbers[-1] < chosen.number and numbers[-1] not in self._reported:
                 self._reported.add(numbers[-1])

@@ -12,6 +12,7 @@ from tensorkeep.sources.history import ROW, Curves, History, stored_history
 from tensorkeep.sources.stored import InRun
 
 _MOST_ON_DEVICE = 4096
+"""How many logged tensors may wait on their device before they are all read."""
 
 
 class Journal:
@@ -40,25 +41,25 @@ class Journal:
         history = self.history
         for name, value in values.items():
             number = history.numbers.get(name)
-            if number is None or type(value) is not float:
-                value = self._number(name, value)
+            if number is None or type(value) is not float:  # A float under a known name needs no check.
+                value = self._as_float(name, value)
                 number = history.numbers.setdefault(name, len(history.numbers))
             history.tail += ROW.pack(number, step, value)
         if len(self._on_device) > _MOST_ON_DEVICE:
-            self._fetch()
+            self._read_from_device()
 
     def for_save(self, step: int, given: Mapping[str, float]) -> tuple[dict[str, float], dict[str, object]]:
         """The checkpoint's metrics, and its history part."""
-        self._fetch()
+        self._read_from_device()
         self.history.add(step, given)
         self._ahead = [row for row in self._ahead if row[0] >= step] + self.history.rows_from(step, tail_only=True)
         return {name: value for at, name, value in self._ahead if at == step}, self.history.to_part()
 
     def curves(self) -> Curves:
-        self._fetch()
+        self._read_from_device()
         return self.history.curves()
 
-    def _number(self, name: str, value: Any) -> float:
+    def _as_float(self, name: str, value: Any) -> float:
         is_real_tensor = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex()
         if not is_real_tensor or name not in self.history.numbers:
             return checked_metrics({name: value})[name]
@@ -68,7 +69,7 @@ class Journal:
         self._on_device.append((len(self.history.tail), value.detach().clone()))
         return math.nan
 
-    def _fetch(self) -> None:
+    def _read_from_device(self) -> None:
         for offset, tensor in self._on_device:
             number, step, _ = ROW.unpack_from(self.history.tail, offset)
             ROW.pack_into(self.history.tail, offset, number, step, tensor.item())

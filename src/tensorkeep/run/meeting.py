@@ -1,7 +1,7 @@
 """Let the ranks agree on a name that no earlier start has used, through the store of their process group.
 
-That store outlives a restart by `torchrun`, with whatever the ranks had put into it when one of them died. So nothing
-in it counts unless it answers a random word of this start's.
+That store outlives a restart by `torchrun`, with whatever the ranks had put into it when one of them died. So each
+rank makes up a random token, and trusts only an answer that is stored under that token.
 """
 
 import os
@@ -25,26 +25,27 @@ def silent_rank(who: str, timeout: float) -> SilentRankError:
 
 
 def meet(store: Any, rank: int, size: int, timeout: float) -> str:
-    """Rank 0 chooses the name. It answers each rank's latest word with it, until that rank has confirmed it."""
-    word, patience = os.urandom(8).hex(), _Patience(timeout)
+    """Rank 0 chooses the name. It answers each rank's latest token with it, until that rank has confirmed it."""
+    token, backoff = os.urandom(8).hex(), _Backoff(timeout)
     if rank > 0:
-        store.set(f"word/{rank}", word)
-        while not store.check([f"answer/{word}"]):
-            patience.wait_for("Rank 0")
-        name: str = store.get(f"answer/{word}").decode()
+        store.set(f"token/{rank}", token)
+        while not store.check([f"answer/{token}"]):
+            backoff.wait_for("Rank 0")
+        name: str = store.get(f"answer/{token}").decode()
         store.set(f"{name}/confirmed/{rank}", "")
         return name
     waiting = list(range(1, size))
     while waiting:
         for other in waiting:
-            if store.check([f"word/{other}"]):
-                store.set(f"answer/{store.get(f'word/{other}').decode()}", word)
-        patience.wait_for(f"Rank {waiting[0]}")
-        waiting = [other for other in waiting if not store.check([f"{word}/confirmed/{other}"])]
-    return word
+            if store.check([f"token/{other}"]):
+                other_token = store.get(f"token/{other}").decode()
+                store.set(f"answer/{other_token}", token)
+        backoff.wait_for(f"Rank {waiting[0]}")
+        waiting = [other for other in waiting if not store.check([f"{token}/confirmed/{other}"])]
+    return token
 
 
-class _Patience:
+class _Backoff:
     def __init__(self, timeout: float) -> None:
         self._timeout, self._deadline, self._pause = timeout, time.monotonic() + timeout, _FIRST_PAUSE
 

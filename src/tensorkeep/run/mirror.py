@@ -28,19 +28,21 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 
 
 class Mirror:
+    """Copies the run's checkpoints on a thread of its own, which `notify` starts and which ends when it is done."""
+
     def __init__(self, run: Storage, location: Location, timeout: float) -> None:
         self.storage, self._timeout = open_storage(location, timeout), timeout
         if self.storage.identity == run.identity:
             raise ValueError(f"mirror={self.storage.location!r} is the run itself. Name another place.")
         self.in_use: Collection[str] = ()
-        """The run's files that are being sent. Were they swept, a mirror slower than the saves would never get one."""
+        """The run's files that are being sent. The sweep spares them, or a slow mirror might never get a checkpoint."""
         self.has_more = False
         """Whether it holds checkpoints that the run should have too. Only the run's writer can fetch them."""
         self._run, self._writer = Catalog(run), Writer(self.storage)
         self._copier = Copier(self._writer, link=False)
         self._damaged: set[str] = set()
         self._sent: set[str] = set()
-        """The ids of those sent since it last caught up. One that the mirror prunes at once is not sent in a loop."""
+        """The ids sent since it last caught up, so that one which the mirror prunes at once is not sent again."""
         self._changed = threading.Condition()
         self._asked = self._done = self._given_up = 0
         """Counts of `notify`: all calls, those caught up with, and those whose failure has been raised."""
@@ -52,9 +54,10 @@ class Mirror:
         self._last_copy: Record | None = None
         """The record of the last copy, if that left nothing else to send."""
         self._is_awaited = False
+        """Whether a thread is blocked in `wait`."""
 
     def notify(self, newest: Record | None = None) -> None:
-        """The run has changed."""
+        """Say that the run has changed. `newest` is its last save, if that is known."""
         with self._changed:
             self._asked += 1
             self._newest = newest or self._newest
@@ -66,7 +69,8 @@ class Mirror:
 
     def catch_up(self) -> None:
         """Wait until the mirror has everything, even the pins and scores that other processes have added."""
-        if self._asked != self._given_up or self._asked == self._done:
+        has_just_failed = self._asked == self._given_up and self._asked != self._done
+        if not has_just_failed:
             self.notify()
         self.wait()
 
@@ -147,10 +151,11 @@ class Mirror:
         for notice in pin_left_behind(pair):
             logger.warning("%s", notice)
         pair = reconcile_notes(pair)
-        unsent = [e for e in pair.to_send() if e.record.id not in self._sent and e.record.id not in self._damaged]
+        passed_over = self._sent | self._damaged
+        unsent = [entry for entry in pair.to_send() if entry.record.id not in passed_over]
         if unsent:
             self._send(unsent[0], is_latest=unsent[0] is pair.saves[-1])
-            if len(unsent) > 1:  # The others must not wait.
+            if len(unsent) > 1:  # The next round must compare again, and so find the others.
                 self._last_copy = None
         else:
             self._sent.clear()

@@ -39,8 +39,9 @@ class Options:
     max_memory: int | None
     delta: tuple[str, ...]
     at_most: int | None = None
-    """For a framework whose limit counts the best checkpoint too."""
+    """How many checkpoints to keep, for a framework whose limit counts the best checkpoint too."""
     config_may_change: bool = False
+    """Whether the config is only stored, and not compared at a resume."""
 
     @property
     def compared_config(self) -> Node:

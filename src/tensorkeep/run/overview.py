@@ -44,7 +44,7 @@ def overview(engine: Engine) -> list[Section]:
 def _sections(catalog: Catalog, best: str | None) -> list[Section]:
     damage = [f"#{number} is damaged: {cause}" for number, cause in record_damage(catalog).items()]
     if len(damage) > _MAX_DAMAGE:
-        damage[_MAX_DAMAGE:] = ["`tensorkeep verify` lists more damage."]
+        damage = [*damage[:_MAX_DAMAGE], "`tensorkeep verify` lists more damage."]
     marked = _marks(catalog, best)
     if not marked:
         return [*damage] if damage else ["It has no checkpoints."]
@@ -52,8 +52,9 @@ def _sections(catalog: Catalog, best: str | None) -> list[Section]:
     metrics = list(dict.fromkeys(name for entry in marked for name in entry.metrics))
     best = best or catalog.policy().best
     if best:
-        metrics.sort(key=lambda name: name != parse_best(best)[0])
-    del metrics[MAX_METRICS:]
+        best_metric, _ = parse_best(best)
+        metrics.sort(key=lambda name: name != best_metric)
+    metrics = metrics[:MAX_METRICS]
     rows = []
     for entry, marks in marked.items():
         scores = [f"{entry.metrics[name]:.5g}" if name in entry.metrics else "" for name in metrics]
@@ -68,7 +69,7 @@ def _sections(catalog: Catalog, best: str | None) -> list[Section]:
 
 
 def _marks(catalog: Catalog, best: str | None) -> dict[Entry, list[str]]:
-    """Pins are shown by their names."""
+    """Without the mark "pinned", since pins are shown by their names."""
     marked = marks_of(catalog.entries(), best or catalog.policy().best)
     return {entry: [mark for mark in marks if mark != "pinned"] for entry, marks in marked.items()}
 

@@ -21,11 +21,14 @@ _MOST_BYTES, _MOST_REMOTE_BYTES = 256 * 10**6, 4 * 10**9
 
 
 class Pace:
+    """Counts the saves, the bytes and the time since the work was last done."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._most_bytes = _MOST_REMOTE_BYTES if storage.remote else _MOST_BYTES
         self._saves = self._bytes = self._highest = 0
         self._cheap_from = 0.0
+        """The time from which doing the work again keeps it below `_CHEAP_SHARE`."""
 
     def note_save(self, record: Record) -> None:
         own = stem(record.number, record.id)
@@ -47,7 +50,7 @@ class Pace:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Work that fails stays due."""
+        """Surrounds the work, and times it. If the work fails, it stays due."""
         start, self._cheap_from = time.monotonic(), 0.0
         yield
         self._saves = self._bytes = 0

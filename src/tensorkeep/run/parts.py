@@ -1,6 +1,7 @@
 """The parts of one save: the user's, and the reserved ones."""
 
 import abc
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from tensorkeep.state.trainable import Trainable, keep_storing
 from tensorkeep.tensors.shards import is_in_mesh
 from tensorkeep.tensors.uneven import local_size, uneven_boxes
 from tensorkeep.values.encode import Encoder
-from tensorkeep.writing.team import Team, agree, from_leader
+from tensorkeep.writing.team import Team, agree
 
 
 class CostlyPart(abc.ABC):
@@ -43,7 +44,7 @@ def keep_named_weights(team: Team, tracked: Mapping[str, Any], folder: ModelFold
     for name, part in tracked.items():
         if isinstance(part, Trainable):
             keys = [path.rpartition("/")[2] for path in named if path.startswith(f"{name}/")]
-            keep_storing(part, from_leader(team, keys.copy))
+            keep_storing(part, agree(team, keys, operator.itemgetter(0)))  # Rank 0's folder is the one that is stored.
 
 
 def with_costly_states(tracked: Mapping[str, Any]) -> dict[str, Any]:

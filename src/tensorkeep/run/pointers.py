@@ -1,4 +1,7 @@
-"""A framework's folder: a run, and beside it the pointers into it that the framework knows by name."""
+"""A framework's folder: a run, and beside it the pointers into it that the framework knows by name.
+
+The integrations import no layer below this one, so this also passes on what they need from there.
+"""
 
 import os
 import re
@@ -70,13 +73,13 @@ def at_of(checkpoint: Checkpoint) -> str:
 
 
 def run_of(checkpoint: Checkpoint) -> str | None:
-    """Where its run is. None if it is in no run."""
+    """The location of the checkpoint's run. None if it is in no run."""
     opened = checkpoint._opened
     return opened.storage.identity if isinstance(opened, InRun) else None
 
 
 def record_of(checkpoint: Checkpoint) -> Record:
-    """It must be in a run."""
+    """The record of a checkpoint that is in a run."""
     opened = checkpoint._opened
     assert isinstance(opened, InRun)
     return opened.entry.record

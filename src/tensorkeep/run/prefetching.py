@@ -50,7 +50,8 @@ class LoaderWatch:
             steps = self._first_steps.get(backlog)
             if steps is not None and len(steps) < _STEPS_COMPARED:
                 # A whole pass before the first step, as for statistics, is no sign of a prefetcher.
-                steps.append(_Step(step - previous, backlog.taken if steps else backlog.taken_in_pass))
+                batches = backlog.taken if steps else backlog.taken_in_pass
+                steps.append(_Step(step - previous, batches))
                 _warn_of_surplus(path, steps, backlog.size)
         yield
         for backlog in backlogs:
@@ -58,6 +59,7 @@ class LoaderWatch:
 
 
 def _warn_of_surplus(path: str, steps: list[_Step], prefetched: int) -> None:
+    """A prefetcher fills its queue in the first step, which therefore takes more batches than the later ones."""
     first, *later = steps
     if len(steps) < _STEPS_COMPARED or first.length > min(step.length for step in later):
         return

@@ -62,23 +62,23 @@ class Provenance:
 
     def _ask_git(self, folder: str) -> None:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            commit = self._git_says(folder, "rev-parse", "--verify", "HEAD")
+            commit = self._run_git(folder, "rev-parse", "--verify", "HEAD")
             if commit is None:
                 return
-            self._git = {"branch": self._git_says(folder, "branch", "--show-current") or None, "commit": commit}
+            self._git = {"branch": self._run_git(folder, "branch", "--show-current") or None, "commit": commit}
             self._git |= {
-                "remote": self._git_says(folder, "remote", "get-url", "origin"),
+                "remote": self._run_git(folder, "remote", "get-url", "origin"),
                 "dirty": None,
                 "status": None,
             }
             # This comes last, since it may run out of time.
-            status = self._git_says(folder, "status", "--porcelain")
+            status = self._run_git(folder, "status", "--porcelain")
             if status is not None:
                 # Untracked files, such as the run itself, do not count as changes.
                 dirty = any(not line.startswith("??") for line in status.splitlines())
                 self._git = self._git | {"dirty": dirty, "status": status[:_MOST_STATUS]}
 
-    def _git_says(self, folder: str, *arguments: str) -> str | None:
+    def _run_git(self, folder: str, *arguments: str) -> str | None:
         git = shutil.which("git")
         if git is None:
             return None
@@ -98,10 +98,13 @@ class Provenance:
 
 def _versions() -> dict[str, str]:
     loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-    versions = {"python": platform.python_version(), "tensorkeep": tensorkeep.__version__, "torch": torch.__version__}
-    return {
-        name: str(version) for name, version in (versions | {"cuda": torch.version.cuda} | loaded).items() if version
+    versions: dict[str, object] = {
+        "python": platform.python_version(),
+        "tensorkeep": tensorkeep.__version__,
+        "torch": torch.__version__,
     }
+    versions |= {"cuda": torch.version.cuda, **loaded}
+    return {name: str(version) for name, version in versions.items() if version}
 
 
 def _devices() -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -69,6 +70,11 @@ def on_all_ranks(team: Team, action: Callable[[], Result]) -> Result:
     if damage:
         raise damage
     return result
+
+
+def from_all_ranks(team: Team, names: list[str]) -> list[str]:
+    """The names that any rank has, each once and in the order of the ranks. Collective."""
+    return agree(team, names, lambda lists: list(dict.fromkeys(itertools.chain(*lists))))
 
 
 class _Failure(NamedTuple):

@@ -17,12 +17,12 @@ from tensorkeep.transfer.repair.files import mend_files
 from tensorkeep.transfer.repair.records import rebuild_records
 from tensorkeep.writing.writer import Writer
 
-_BRIEF = 5.0
+_BRIEF_TIMEOUT = 5.0
 """The seconds to wait for a mirror that the run can do without."""
 
 
 class Recovery:
-    """It lasts from one resume to the next, and tries each of the mirror's checkpoints once."""
+    """Each resume makes a new one, which tries to copy each of the mirror's checkpoints at most once."""
 
     def __init__(self, mirror: Storage, writer: Writer) -> None:
         self._mirror, self._writer = mirror, writer
@@ -45,6 +45,7 @@ class Recovery:
         self._writer.committer.continue_above(sequence_to_take_over(known))
 
     def reconcile(self, *, needed: bool = False) -> None:
+        """Rebuild lost records, exchange pins and scores, and fetch the checkpoints that the run should have."""
         mirror = self._list_mirror(needed=needed)
         if mirror is None:
             return
@@ -68,15 +69,16 @@ class Recovery:
                 repeat_removals(pair)
 
     def fetch_better(self, local: Entry | None, at: str | None) -> bool:
-        """Copy a checkpoint that a resume would try before `local`. Returns whether there was one."""
+        """Copy a checkpoint that a resume would try before `local`. Returns whether the run may have changed."""
         if self._catalog is None and local is None:
             self.take_over(needed=True)
             return True
         if self._catalog is None:
             return False
         pair = Comparison(self._run, self._catalog)
-        if any(map(self._copy, self._better_than(pair, local, at))):
-            return True
+        for entry in self._better_than(pair, local, at):
+            if self._copy(entry):
+                return True
         if not pair.ours and (self._has_met_damage or self._catalog.unreadable):
             causes = [*self._notices, *map(str, self._catalog.unreadable.values())]
             raise DamagedError(f"The run is gone, and no checkpoint of its mirror is whole:\n{' '.join(causes)}")
@@ -101,8 +103,8 @@ class Recovery:
             if local is None:
                 return copies
             newest = pair.saves[-1].record
-            return [copy for copy in copies if _rank(copy, newest) > _rank(local, newest)]
-        if at.startswith("#") or (local and at == "best"):  # Numbers are each run's own.
+            return [copy for copy in copies if _priority(copy, newest) > _priority(local, newest)]
+        if at.startswith("#") or (local and at == "best"):  # The mirror numbers its checkpoints differently.
             return []
         try:
             copy = select(pair.mirror, at)
@@ -129,7 +131,7 @@ class Recovery:
         if self._mirror.remote and not needed:
             with attempting(f"read the run {place}"):
                 try:
-                    open_storage(place, _BRIEF).names("")
+                    open_storage(place, _BRIEF_TIMEOUT).names("")
                 except UnreachableError as error:
                     self._notices.append(f"The mirror {place} cannot be reached, so it is not compared: {error}")
                     return None
@@ -137,6 +139,6 @@ class Recovery:
         return self._catalog
 
 
-def _rank(entry: Entry, newest: Record) -> tuple[bool, int]:
-    """A resume tries the higher first."""
+def _priority(entry: Entry, newest: Record) -> tuple[bool, int]:
+    """A resume tries checkpoints with a higher priority first."""
     return not newest.abandons(entry.record), entry.record.sequence

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from tensorkeep.blocks.payload import Draft
 from tensorkeep.errors import MismatchError, StateWarning, bullet_lines
 from tensorkeep.format.boxes import Box, whole
 from tensorkeep.format.tree import Array, Node, Path, State, arrays, children, fields, path_text
@@ -34,6 +35,7 @@ class _Findings(NamedTuple):
     stuck: list[Path]
     """What differs between the saving ranks, and has no value that would do for all."""
     buffers: list[Path]
+    """The modules' buffers that differ between the saving ranks. All ranks take rank 0's."""
 
 
 def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok: Collection[str]) -> Portion:
@@ -43,8 +45,10 @@ def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok
     if team.size == saved_ranks == 1:
         return Portion({name: stored[name] for name in tracked}, {}, [], [])
     capture = Rehearsal()
-    draft = place_uneven(team, capture, capture.draft(dict(tracked)), agree(team, capture.has_uneven, any))
-    live, own = fields(draft.tree), fields(index.tree) if team.size == saved_ranks else {}
+    draft = capture.draft(dict(tracked))
+    draft = place_uneven(team, capture, draft, agree(team, capture.has_uneven, any))
+    live = fields(draft.tree)
+    own = fields(index.tree) if team.size == saved_ranks else {}
 
     def has_moved(saved: Array, present: Array) -> bool:
         boxes = draft.payloads[present].boxes
@@ -55,7 +59,8 @@ def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok
     missing = [path for name in tracked for path in lacking(stored[name], live[name], (name,))]
     unclaimed = agree(team, untracked + missing, on_every_list)
     values = {name: Values(stored[name], own.get(name, ABSENT), live[name]) for name in tracked}
-    is_as_saved = not agree(team, any(is_split_anew(values[name], (name,), unclaimed) for name in values), any)
+    holds_other_tensors = any(is_split_anew(values[name], (name,), unclaimed) for name in values)
+    is_as_saved = not agree(team, holds_other_tensors, any)
     selection = Selection(
         index.root,
         ranks=team.size,
@@ -66,14 +71,13 @@ def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok
     )
     parts = {name: selection.choose(values[name], (name,)) for name in tracked}
 
-    parameters = {path for array, path in arrays(draft.tree).items() if draft.payloads[array].is_parameter}
-    parameters |= {path[:-2] for path in parameters if path[-2:-1] == ("tensors",)}  # Those of tensor subclasses.
-    findings = _Findings(untracked + selection.left, [], [])
-    for path in selection.borrowed:
-        owners = list(_owners(opened.tree, path[:-1]))
-        if any(owner.kind == "module" for owner in owners) and not is_within(path, parameters):
+    parameters = _parameter_paths(draft)
+    findings = _Findings(left=untracked + selection.left, stuck=[], buffers=[])
+    for path in selection.from_other_ranks:
+        is_in_module = any(owner.kind == "module" for owner in _owners(opened.tree, path[:-1]))
+        if is_in_module and not is_within(path, parameters):
             findings.buffers.append(path)
-        elif not any(map(_is_distributed_loader, _owners(opened.tree, path))) and not _follows_groups(path, capture):
+        elif not _is_in_distributed_loader(opened.tree, path) and not _follows_groups(path, capture):
             findings.stuck.append(path)
     findings = agree(team, findings, _joined)
 
@@ -90,8 +94,14 @@ def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok
     return Portion(parts, boxes, regrouped, _warnings(findings, change, has_same_ranks=team.size == saved_ranks))
 
 
+def _parameter_paths(draft: Draft) -> set[Path]:
+    paths = {path for array, path in arrays(draft.tree).items() if draft.payloads[array].is_parameter}
+    # A tensor subclass keeps its plain tensors at `<its path>/tensors/<name>`.
+    return paths | {path[:-2] for path in paths if path[-2:-1] == ("tensors",)}
+
+
 def _joined(ranks: list[_Findings]) -> _Findings:
-    """A part that no rank tracks is no fault."""
+    """A key counts as left only if every rank leaves it. A whole part that no rank tracks is no fault."""
     left = [path for path in on_every_list([findings.left for findings in ranks]) if len(path) > 1]
     stuck = {path for findings in ranks for path in findings.stuck}
     buffers = {path for findings in ranks for path in findings.buffers}
@@ -136,12 +146,16 @@ def _follows_groups(path: Path, capture: Rehearsal) -> bool:
 
 
 def _owners(node: Node, path: Path) -> Iterable[State]:
+    """The states of the live objects that the path leads through."""
     for name in path:
         node = dict(children(node)).get(name)
         if isinstance(node, State):
             yield node
 
 
-def _is_distributed_loader(owner: State) -> bool:
-    """Its position carries over in samples."""
-    return fields(owner).get("kind") == "indexed" and fields(fields(owner).get("detail")).get("replicas") is not None
+def _is_in_distributed_loader(tree: Node, path: Path) -> bool:
+    """Such a loader's position is counted in samples, so it holds for any number of ranks."""
+    states = map(fields, _owners(tree, path))
+    return any(
+        state.get("kind") == "indexed" and fields(state.get("detail")).get("replicas") is not None for state in states
+    )

@@ -43,7 +43,9 @@ class Restoration:
     def __init__(self, team: Team, parts: Mapping[str, Any], missing_ok: Collection[str]) -> None:
         self._team, self._parts, self._missing_ok = team, parts, missing_ok
         self.partly_filled: set[str] = set()
+        """The parts that an attempt has begun to change, and that no attempt has completed."""
         self.keeping_rates: Collection[int] = ()
+        """The ids of the parameter groups that keep their live learning rates."""
 
     def attempt(self, opened: Opened) -> Restored:
         # Planning has exchanges of its own, so damage to one rank's part of the index must be known before.
@@ -54,8 +56,8 @@ class Restoration:
         return restored
 
     @contextlib.contextmanager
-    def admitting_changes(self) -> Iterator[None]:
-        """Add to an error that the objects are no longer as they were."""
+    def reporting_changes(self) -> Iterator[None]:
+        """If the objects have been partly filled, say so in any error that is raised."""
         try:
             yield
         except CheckpointError as error:
@@ -92,7 +94,8 @@ class Restoration:
         generator_state = opened.decoder().load(opened.reserved(RNG_PART))
         # Only rank 0 stores the curves and the config.
         leader = InRun(opened.storage, opened.entry, opened.fetcher) if self._team.rank > 0 else opened
-        config, started_from = leader.about_node("config"), fields(leader.about_node("provenance")).get("started_from")
+        config = leader.about_node("config")
+        started_from = fields(leader.about_node("provenance")).get("started_from")
         return Restored(opened, plan, parts, generator_state, stored_history(leader), config, started_from)
 
     def _new_restore(self, opened: Opened) -> Restore:

@@ -35,7 +35,7 @@ from tensorkeep.values.durations import Duration
 from tensorkeep.values.keys import listed
 
 step_observers: dict[str, Callable[[Run, Mapping[str, Any], int], None]] = {}
-"""By location: how `check_resume` sees the tracked parts of a run that the user's function makes, and interrupts it."""
+"""By location, a function to call at the end of each step. `check_resume` uses it to watch and interrupt a run."""
 
 
 class Steps(Iterator[int]):
@@ -131,13 +131,14 @@ class Run:
             delta=delta,
         )
         self._engine = Engine(location, options)
-        self._schedule, self._best = Schedule(save_every, keep_every), BestWatch()
+        self._schedule = Schedule(save_every, keep_every)
+        self._best = BestWatch()
         self._parts: dict[str, Any] = {}
         self._loaders = LoaderWatch()
         self._is_stopping = self._is_in_loop = self._has_logged = False
         self._was_saved_mid_step = False
         """Whether the last save was made by hand, so that the step may have changed the state since."""
-        self._owes_save = False
+        self._missed_save = False
         """Whether the end of the last step raised, so that a save which was due may not have been made."""
         self._begun_step = 0
         """The last step that `steps` has yielded."""
@@ -221,7 +222,8 @@ class Run:
 
     def log(self, step: int, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Add numbers or one-element tensors to the curves, and to the metrics of exactly this step's checkpoint."""
-        engine, step, logged = self._engine, checked_step(step), {**values, **more} if values else more
+        engine, step = self._engine, checked_step(step)
+        logged = {**values, **more} if values else more
         if engine.leads and engine.state.standings.would_rank(logged):
             self._best.due_step = step
         engine.log(step, logged)
@@ -273,7 +275,7 @@ class Run:
         """Wait, also for the mirror, then give back the snapshot's memory and the signal handlers."""
         self._engine.close()
         if self._engine.leads:
-            self._warn_of_waste()
+            self._warn_of_unused_logs()
 
     def __enter__(self) -> Run:
         return self
@@ -281,7 +283,7 @@ class Run:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is None:
             self.close()
-        else:  # An interrupted run is not blamed for what it had no time to do.
+        else:  # The warnings of `close` would mislead, since the run was cut short.
             self._engine.close()
 
     def __fspath__(self) -> str:
@@ -301,7 +303,9 @@ class Run:
     def _resume(
         self, at: str | None, missing_ok: Collection[str], last_step: int | None = None, branch: Branch | None = None
     ) -> int:
-        self._best.due_step, self._was_saved_mid_step, self._owes_save, self._begun_step = None, False, False, 0
+        self._best.due_step = None
+        self._was_saved_mid_step = self._missed_save = False
+        self._begun_step = 0
         step = self._engine.restore(self._parts, at, missing_ok, last_step=last_step, branch=branch)
         self._schedule.restart_clock()
         if self.resumed_from is None and self._engine.leads:
@@ -311,7 +315,7 @@ class Run:
     def _save(self, step: int, **options: Any) -> None:
         engine = self._engine
         engine.save(step, self._parts, **options)
-        self._owes_save = False
+        self._missed_save = False
         self._schedule.restart_clock()
         if engine.leads:
             self._best.warn_if_misspelt(engine.state.policy, engine.journal.names)
@@ -323,7 +327,7 @@ class Run:
         try:
             if self._begun_step > state.step:
                 warn_of_repeated_step(self._begun_step)
-            elif self._owes_save:
+            elif self._missed_save:
                 self._save(state.step, is_last=True)
             while total is None or state.step < total:
                 self._begun_step = step = state.step + 1
@@ -331,7 +335,7 @@ class Run:
                 self._end_step(step, is_last=step == total)
                 if self._is_stopping:
                     break
-            with self._owing_save_on_failure():
+            with self._noting_missed_save():
                 engine.finish_save()
                 engine.wait()
         finally:
@@ -350,8 +354,8 @@ class Run:
             observe(self, self._parts, step)
         # The step has run, so it counts as ended whatever fails below.
         before, state.step = state.step, step
-        is_due = self._owes_save or step == self._best.due_step or self._schedule.is_due(step, before)
-        with self._owing_save_on_failure():
+        is_due = self._missed_save or step == self._best.due_step or self._schedule.is_due(step, before)
+        with self._noting_missed_save():
             agreed = engine.agree_on_step(step, save_is_due=is_due or is_last, stopping=self._is_stopping)
             self._is_stopping |= agreed.stopping
             self._best.warn_if_missed(state.standings, ended=before, ending=step)
@@ -371,14 +375,14 @@ class Run:
         engine.look_after_step(self._parts)
 
     @contextlib.contextmanager
-    def _owing_save_on_failure(self) -> Iterator[None]:
+    def _noting_missed_save(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError:
-            self._owes_save = True
+            self._missed_save = True
             raise
 
-    def _warn_of_waste(self) -> None:
+    def _warn_of_unused_logs(self) -> None:
         engine, state = self._engine, self._engine.state
         has_logged, self._has_logged = self._has_logged, False
         self._best.warn_if_missed(state.standings, ended=state.step)

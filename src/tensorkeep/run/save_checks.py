@@ -1,13 +1,13 @@
 """What is checked before a save of live objects, and what is refused."""
 
-import itertools
 from collections.abc import Collection
 
 from tensorkeep.errors import CheckpointError, ConflictError, choices, warn
 from tensorkeep.run.breaks import dropped_parts
 from tensorkeep.run.options import Options
+from tensorkeep.run.ranks import from_all_ranks
 from tensorkeep.run.state import EngineState
-from tensorkeep.writing.team import Team, agree
+from tensorkeep.writing.team import Team
 
 
 def require_not_partly_filled(state: EngineState, place: str) -> None:
@@ -37,7 +37,7 @@ def review_parts(team: Team, state: EngineState, options: Options, names: list[s
     Returns the warnings that make this save a break, and gives any other at once.
     """
     if state.resumed_parts or not state.has_saved:
-        names = agree(team, names, _union)  # The ranks may track different parts.
+        names = from_all_ranks(team, names)  # The ranks may track different parts.
     if not state.has_saved:
         require_named_parts(options, names)
     resumed, state.resumed_parts = state.resumed_parts, {}
@@ -50,7 +50,3 @@ def review_parts(team: Team, state: EngineState, options: Options, names: list[s
         warn(warning)
     live = [name for name, was_live in resumed.items() if was_live]
     return dropped_parts(live, names, source, is_break=True)
-
-
-def _union(lists: list[list[str]]) -> list[str]:
-    return list(dict.fromkeys(itertools.chain(*lists)))

@@ -12,7 +12,7 @@ from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, arr
 
 
 class Absent(enum.Enum):
-    """None is a value that can be stored."""
+    """Stands for no value at all, since None is a value that can be stored."""
 
     ABSENT = enum.auto()
 
@@ -24,19 +24,26 @@ class Values(NamedTuple):
     """What lies at one path."""
 
     whole: Node
+    """What all ranks saved, joined into one tree."""
     own: Node | Absent
-    """What this rank saved. It counts only if as many ranks resume as saved."""
+    """What this rank saved. It is absent unless as many ranks resume as saved."""
     live: Node
+    """What this rank's live objects hold now."""
 
 
 def lacking(whole: Node, live: Node, path: Path) -> list[Path]:
     """The stored keys that the live tree does not have. What lies below one is not listed."""
     stored, present = entries_by_name(whole), _live_entries(live)
-    if stored is None or present is None or taken_apart(whole):
-        return [found for name, pair in _paired_items(whole, live) for found in lacking(*pair, (*path, name))]
     missing: list[Path] = []
+    if stored is None or present is None or taken_apart(whole):
+        for name, (stored_item, live_item) in _paired_items(whole, live):
+            missing += lacking(stored_item, live_item, (*path, name))
+        return missing
     for name, (_, node) in stored.items():
-        missing += lacking(node, present[name][1], (*path, name)) if name in present else [(*path, name)]
+        if name in present:
+            missing += lacking(node, present[name][1], (*path, name))
+        else:
+            missing.append((*path, name))
     return missing
 
 
@@ -49,10 +56,7 @@ def is_split_anew(values: Values, path: Path, unclaimed: Collection[Path], *, in
     in_object |= kind == "object"
     stored, saved, present = entries_by_name(whole), entries_by_name(own), _live_entries(live)
     if stored is None or saved is None or present is None or taken_apart(whole):
-        own_items = dict(_paired_items(own, live))
-        inner = {
-            name: Values(pair[0], own_items[name][0], pair[1]) for name, pair in _paired_items(whole, live) if own_items
-        }
+        inner = _item_values(values)
     else:
         gained = [name for name in present.keys() - saved.keys() if name in stored and arrays(stored[name][1])]
         lost = saved.keys() - present.keys()
@@ -97,7 +101,8 @@ class Selection:
         `has_moved` says whether a live array is split otherwise than this rank's stored one.
         """
         self._ranks, self._unclaimed, self._aliases, self._has_moved = ranks, unclaimed, aliases, has_moved
-        self._is_as_saved, self._stored_ties = is_as_saved, _ties_by_name(root.union.tree if root.union else root.tree)
+        self._is_as_saved = is_as_saved
+        self._stored_ties = _ties_by_name(root.union.tree if root.union else root.tree)
         self._uneven = set(root.union.uneven if root.union else ())
         self._varies = set(root.varies)
         self._varies_below: dict[Path, list[Path]] = {}
@@ -108,36 +113,34 @@ class Selection:
         """The stored keys that this rank does not take."""
         self.regrouped: list[Path] = []
         """The optimizers whose groups are put together anew."""
-        self.borrowed: list[Path] = []
+        self.from_other_ranks: list[Path] = []
         """The values that differ between the saving ranks, and of which this rank takes another rank's."""
 
     def choose(self, values: Values, path: Path) -> Node:
+        """The stored value to restore at this path. Containers are put together from what is chosen inside them."""
         whole, own, live = values
-        optimizers = taken_apart(whole), taken_apart(live)
-        if optimizers[0] and optimizers[1]:
-            return self._optimizer(optimizers[0], values, optimizers[1], path)
+        stored_optimizer, live_optimizer = taken_apart(whole), taken_apart(live)
+        if stored_optimizer and live_optimizer:
+            return self._optimizer(stored_optimizer, values, live_optimizer, path)
         if own is ABSENT and path in self._varies:
             return self._take(values, path)
         base = whole if own is ABSENT else own
         if all(entries_by_name(node) is not None for node in (whole, base, live)):
             return self._dict(values, base, path)
-        items, own_items = _paired_items(whole, live), dict(_paired_items(base, live))
-        inner = unwrap(base)
-        if not (items and own_items and isinstance(inner, Items)):
+        items, inner = _item_values(values), unwrap(base)
+        if not (items and isinstance(inner, Items)):
             return self._take(values, path)
-        chosen = [
-            self.choose(Values(stored, ABSENT if own is ABSENT else own_items[name][0], present), (*path, name))
-            for name, (stored, present) in items
-        ]
+        chosen = [self.choose(item, (*path, name)) for name, item in items.items()]
         return base if _are_same(chosen, inner.items) else rewrapped(base, Items(inner.kind, chosen, inner.extra))
 
     def _take(self, values: Values, path: Path) -> Node:
+        """Take a value as it is: this rank's own if that will do, and otherwise the joined one."""
         whole, own, live = values
         if own is ABSENT:
-            self.borrowed += self._varies_below.get(path, ())
+            self.from_other_ranks += self._varies_below.get(path, ())
             return whole
         if path in self._varies and isinstance(own, Array) and isinstance(live, Array) and self._has_moved(own, live):
-            self.borrowed.append(path)
+            self.from_other_ranks.append(path)
             return whole
         return own
 
@@ -145,28 +148,33 @@ class Selection:
         whole, live = entries_by_name(values.whole) or {}, _live_entries(values.live) or {}
         own = {} if values.own is ABSENT else entries_by_name(values.own) or {}
         is_module = isinstance(values.live, State) and values.live.kind == "module"
+        # If every rank holds what it saved, each takes its own keys and no others.
         is_exact = self._is_as_saved and values.own is not ABSENT
+        entries = own | {name: entry for name, entry in whole.items() if name not in own}
         keys, chosen = [], []
-        for name, (key, node) in (own | {name: entry for name, entry in whole.items() if name not in own}).items():
+        for name, (key, node) in entries.items():
+            inner_path = (*path, name)
             here = Values(
-                whole.get(name, (key, node))[1], node if name in own else ABSENT, live.get(name, (0, None))[1]
+                whole=whole[name][1] if name in whole else node,
+                own=node if name in own else ABSENT,
+                live=live[name][1] if name in live else None,
             )
-            if name in live and (name in own or not is_exact):
-                chosen.append(self.choose(here, (*path, name)))
-            elif (is_exact and name in own) or (not is_exact and self._keeps(here, (*path, name), is_module=is_module)):
-                chosen.append(self._take(here, (*path, name)))
+            if is_exact and name not in own:
+                self.left.append(inner_path)
+            elif name in live:
+                keys.append(key)
+                chosen.append(self.choose(here, inner_path))
+            elif is_exact or self._keeps(here, inner_path, is_module=is_module):
+                keys.append(key)
+                chosen.append(self._take(here, inner_path))
             else:
-                self.left.append((*path, name))
-                continue
-            keys.append(key)
+                self.left.append(inner_path)
         inner, whole_inner = unwrap(base), unwrap(values.whole)
         assert isinstance(inner, Entries) and isinstance(whole_inner, Entries)
         if _are_same(chosen, inner.values) and not self._uneven:
             return base
-        node = rewrapped(
-            base,
-            Entries(inner.kind, keys, chosen, whole_inner.extra if values.own is ABSENT or is_module else inner.extra),
-        )
+        extra = whole_inner.extra if values.own is ABSENT or is_module else inner.extra
+        node = rewrapped(base, Entries(inner.kind, keys, chosen, extra))
         if isinstance(node, State) and isinstance(values.whole, State):
             known = (values.whole.frozen or {}) | (node.frozen or {})
             node.frozen = {name: fingerprint for name, fingerprint in known.items() if name in live} or None
@@ -178,11 +186,12 @@ class Selection:
             if values.own is ABSENT or is_module:
                 return False
             return path in self._varies_below or not arrays(values.own)
-        if is_module and values.own is not ABSENT:  # It may grow to take it.
+        if is_module and values.own is not ABSENT:  # The module may add the key as it loads.
             return True
         return self._ranks == 1 or path[:-1] not in self._uneven
 
     def _optimizer(self, whole: OptimizerState, values: Values, live: OptimizerState, path: Path) -> Node:
+        """This rank's own state if it still has the same parameters, and otherwise one made for those that it has."""
         own = None if values.own is ABSENT else taken_apart(values.own)
         own_names = [self._stored_name(name, own, {}) for name in live.parameters] if own else []
         is_partitioned = own is not None and PARTITIONED in (own.node.settings or ())
@@ -197,11 +206,12 @@ class Selection:
         self.regrouped.append(path)
         taken = {*names, *(alias for name in live.parameters for alias in self._aliases(name))}
         self.left += [(*path, name) for name in whole.parameters if name not in taken]
-        self.borrowed += [path] if path in self._varies else []
+        if path in self._varies:
+            self.from_other_ranks.append(path)
         for number in set(groups):
-            self.borrowed += self._varies_below.get((*path, "param_groups", str(number)), ())
+            self.from_other_ranks += self._varies_below.get((*path, "param_groups", str(number)), ())
         for name in whole.other_state:
-            self.borrowed += self._varies_below.get((*path, "state", name), ())
+            self.from_other_ranks += self._varies_below.get((*path, "state", name), ())
         parameters = []
         for name, live_parameter in zip(names, live.parameters.values(), strict=True):
             parameter = whole.parameters[name]
@@ -218,7 +228,7 @@ class Selection:
         )
 
     def _stored_name(self, name: str, stored: OptimizerState, ties: Mapping[str, list[str]]) -> str:
-        """A stage may have a weight under a name that was tied to the stored one."""
+        """A pipeline stage may have a weight under a name that was tied to the stored one."""
         candidates = [*self._aliases(name), *ties.get(name, ())]
         return next((alias for alias in candidates if alias in stored.parameters), name)
 
@@ -246,7 +256,7 @@ def _groups_for(whole: OptimizerState, live: OptimizerState, names: list[str]) -
         found[parameter.group].add(whole.parameters[name].group)
     if any(len(numbers) > 1 for numbers in found):
         return None
-    # A stage may have no parameter for one of the script's groups.
+    # A pipeline stage may have no parameter for one of the script's groups.
     return [min(numbers, default=min(position, len(whole.groups) - 1)) for position, numbers in enumerate(found)]
 
 
@@ -256,6 +266,18 @@ def _paired_items(first: Node, second: Node) -> list[tuple[str, tuple[Node, Node
     if not (isinstance(first, Items) and isinstance(second, Items) and len(first.items) == len(second.items)):
         return []
     return [(str(position), pair) for position, pair in enumerate(zip(first.items, second.items, strict=True))]
+
+
+def _item_values(values: Values) -> dict[str, Values]:
+    """The values at each position of a sequence. Empty unless all that are present are sequences of one length."""
+    whole, own, live = values
+    items = _paired_items(whole, live)
+    if own is ABSENT:
+        return {name: Values(stored, ABSENT, present) for name, (stored, present) in items}
+    own_items = dict(_paired_items(own, live))
+    if not own_items:
+        return {}
+    return {name: Values(stored, own_items[name][0], present) for name, (stored, present) in items}
 
 
 def _are_same(first: Sequence[Node], second: Sequence[Node]) -> bool:

@@ -8,7 +8,7 @@ from tensorkeep.tensors.snapshot import SnapshotBuffer, frozen_as
 
 
 class SharedSnapshot:
-    """It is valid until the buffer that holds `frozen` is used again."""
+    """The bytes of a snapshot, by path. They are valid until the buffer that holds them is used again."""
 
     def __init__(self, frozen: Draft) -> None:
         self._by_path = _by_path(frozen)

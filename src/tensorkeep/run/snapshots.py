@@ -15,6 +15,7 @@ from tensorkeep.errors import CheckpointError, bullet_lines, format_size
 from tensorkeep.format.tree import arrays, path_text
 from tensorkeep.run.headroom import available_memory
 from tensorkeep.run.options import Options
+from tensorkeep.run.ranks import from_all_ranks
 from tensorkeep.run.shared_snapshot import SharedSnapshot
 from tensorkeep.tensors.overlap import Candidate, DeferredCopy, Overlap, tensors_of
 from tensorkeep.tensors.snapshot import SnapshotBuffer, copy_all, live_payloads, room_for
@@ -62,7 +63,9 @@ class Snapshot:
     may_leave_thread: bool = True
     """False if those are on a device that only the training thread may call."""
     deferred: DeferredCopy | None = None
+    """The copy that `overlap` has put off."""
     _frozen: dict[Payload, Payload] = field(default_factory=dict)
+    """For each live payload, the one that takes its place in the draft."""
 
     def complete(self, team: Team) -> None:
         """Make the deferred copy, and raise on all ranks if any rank's is spoiled."""
@@ -73,7 +76,7 @@ class Snapshot:
                 changed = {self._frozen[candidate.payload] for candidate in self.deferred.changed}
             paths = arrays(self.draft.tree) if changed else {}
             names = [path_text(path) for array, path in paths.items() if self.draft.payloads[array] in changed]
-            names = agree(team, names, lambda lists: list(dict.fromkeys(name for own in lists for name in own)))
+            names = from_all_ranks(team, names)
         if names:
             raise SpoiledSaveError(f"these changed before the optimizer's next step:{bullet_lines(names, 4)}")
 
@@ -106,6 +109,7 @@ class Snapshots:
         self._overlap = Overlap() if options.overlap else None
         self._limit = options.max_memory
         self._memory_share: int | None = None
+        """The bytes of its machine's memory that this rank may take, if there are several ranks."""
         self._has_warned_of_shortage = False
         self._shared: SharedSnapshot | None = None
 
@@ -113,15 +117,19 @@ class Snapshots:
         """Divide each machine's memory among its ranks, before any of them takes some. Collective."""
         if team.size > 1 and self._memory_share is None:
             available, machine = available_memory(), socket.gethostname()
-            self._memory_share = available // agree(team, machine, list).count(machine)
+            machines = agree(team, machine, list)
+            self._memory_share = available // machines.count(machine)
 
     def take(
         self, draft: Draft, encoder: Encoder, optimizers: Iterable[torch.optim.Optimizer], *, may_defer: bool
     ) -> Snapshot:
+        """Copy as much of the draft as fits. With `may_defer`, `overlap` may put off the `optimizers`' tensors."""
         self._forget_snapshot()
         live = live_payloads(draft)
-        fitting, left = _split(live, self._reserve(room_for(live)))
-        layout, deferred = self._buffer.lay_out(fitting), None
+        room = self._reserve(room_for(live))
+        fitting, left = _split(live, room)
+        layout = self._buffer.lay_out(fitting)
+        deferred = None
         if self._overlap:
             deferred = self._overlap.begin(_candidates(encoder, optimizers), layout, may_defer=may_defer)
         else:
