@@ -1,7 +1,7 @@
 """The temporary folder that Accelerate's hooks write and read. Rank 0 stores its files.
 
 Hooks expect one folder for all ranks: usually the main process writes, and all read. So ranks that see the same
-temporary directory share one folder, and the copies on other machines are gathered from, and filled by, their owners.
+temporary directory share one folder. The rank that made it is its owner, and sends or receives its files for them all.
 Every function here is collective over `team`, the ranks of the run.
 """
 
@@ -26,21 +26,23 @@ class HookFolder(NamedTuple):
     """Whether this rank made it, and so acts for all ranks that share it."""
 
 
-def from_leader(team: Any, value: Any) -> Any:
+def broadcast(team: Any, value: Any) -> Any:
+    """Give every rank the value that rank 0 passes."""
     return team.exchange(value if team.rank == 0 else None, lambda offers: [offers[0]] * team.size)
 
 
-def on_any_rank(team: Any, is_so: bool) -> bool:
-    return bool(team.exchange(is_so, lambda offers: [any(offers)] * team.size))
+def on_any_rank(team: Any, condition: bool) -> bool:
+    return bool(team.exchange(condition, lambda offers: [any(offers)] * team.size))
 
 
 def _wait_for_all(team: Any) -> None:
-    from_leader(team, None)
+    broadcast(team, None)
 
 
 @contextlib.contextmanager
 def hook_folder(team: Any) -> Iterator[HookFolder]:
-    path = Path(tempfile.gettempdir(), from_leader(team, f"tensorkeep-hooks-{uuid.uuid4().hex}"))
+    name = broadcast(team, f"tensorkeep-hooks-{uuid.uuid4().hex}")
+    path = Path(tempfile.gettempdir(), name)
     try:
         path.mkdir(mode=0o700)
         is_mine = True
@@ -57,15 +59,14 @@ def hook_folder(team: Any) -> Iterator[HookFolder]:
 def gather_files(team: Any, folder: HookFolder) -> Files:
     """Rank 0 gets what all ranks have written. The others get nothing."""
     _wait_for_all(team)
-    files: Files = team.exchange(
-        _read(folder.path) if folder.is_mine else {}, lambda offers: [_joined(offers), *({} for _ in offers[1:])]
-    )
+    own = _read(folder.path) if folder.is_mine else {}
+    files: Files = team.exchange(own, _joined_for_rank_0)
     return files
 
 
 def spread_files(team: Any, folder: HookFolder, files: Files) -> None:
     """Put rank 0's `files` into every rank's folder. They travel one by one, so that no other rank holds them all."""
-    for name in from_leader(team, list(files)):
+    for name in broadcast(team, list(files)):
         data = _sent_to_owners(team, folder, files.get(name))
         if folder.is_mine:
             _write(folder.path, name, data)
@@ -86,7 +87,7 @@ def _read(folder: Path) -> Files:
     return files
 
 
-def _joined(folders: list[Files]) -> Files:
+def _joined_for_rank_0(folders: list[Files]) -> list[Files]:
     joined: Files = {}
     differing = set()
     for files in folders:
@@ -100,7 +101,7 @@ def _joined(folders: list[Files]) -> Files:
                 "version is saved. Put the process index into the name of a file that belongs to one rank."
             )
         )
-    return joined
+    return [joined] + [{} for _ in folders[1:]]
 
 
 def _write(folder: Path, name: str, data: bytes | None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from tensorkeep.errors import StateWarning, choices, warn
 from tensorkeep.integrations.accelerate.hook_folder import (
     Files,
-    from_leader,
+    broadcast,
     gather_files,
     hook_folder,
     on_any_rank,
@@ -44,7 +44,7 @@ class OwnState(CostlyPart):
         team, files = self._engine.ranks.training, state.get("hook_files")
         self.accelerator.step = state["step"]
         has_load_hooks = on_any_rank(team, bool(self.accelerator._load_model_state_pre_hook))
-        were_hooks_saved = from_leader(team, files is not None)
+        were_hooks_saved = broadcast(team, files is not None)
         if has_load_hooks and were_hooks_saved:
             self._call_load_hooks(files or {})
         elif has_load_hooks:

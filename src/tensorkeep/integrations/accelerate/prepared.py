@@ -68,7 +68,10 @@ def _part_name(kind: str, number: int) -> str:
 
 
 def _made_resumable(loader: Any, prefetched: int) -> ResumableLoader:
-    """The user's loop already holds this object, and a wrapper that it never iterated would resume nothing."""
+    """Change the loader in place, so that iterating it iterates a `ResumableLoader` over a copy of it.
+
+    The user's loop already holds this object, so it would never use a wrapper.
+    """
     if "_resumable" not in vars(loader):
         original = object.__new__(type(loader))
         vars(original).update(vars(loader))

@@ -24,6 +24,8 @@ PathName = str | os.PathLike[str]
 
 
 class Checkpointing:
+    """Saves, reads and removes `.ckpt` files. Each folder of them has its own run, and so its own engine."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._is_sharded = options.group is not False
@@ -34,10 +36,10 @@ class Checkpointing:
         self._trained_in: list[Path] = []
         """The callbacks' folders, whose engines hold the curves."""
         self._mirrored: Path | None = None
-        """A mirror is one run, so it is that of one folder."""
+        """The folder that is mirrored. There is only one, since a mirror holds one run."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `ddp_spawn`."""
+        """`ddp_spawn` pickles the plugin. Each process then makes its own engines."""
         return vars(self) | {"_folders": {}, "trainer": None, "_preemption": None}
 
     # A Trainer's life
@@ -57,6 +59,7 @@ class Checkpointing:
             self._fetch(folder, trainer.world_size, last=last, only_if_missing=only_if_missing)
 
     def attach(self, trainer: Any) -> None:
+        """Begin to serve this Trainer, and add our callbacks to it if it fits."""
         self.trainer = trainer
         if trainer.state.fn != "fit":
             return
@@ -64,7 +67,9 @@ class Checkpointing:
             self.close()
             self._folders.clear()
         self._preemption = Preemption(self._options, trainer) if self._options.signals else None
-        ours = [Progress(self._begin_training), *filter(None, [self._preemption])]
+        ours: list[Any] = [Progress(self._begin_training)]
+        if self._preemption:
+            ours.append(self._preemption)
         trainer.callbacks = [*ours, *_without_ours(trainer.callbacks)]
 
     def teardown(self) -> None:
@@ -76,12 +81,12 @@ class Checkpointing:
         trainer.callbacks = _without_ours(trainer.callbacks)
         is_preempted = preemption is not None and preemption.has_saved
         try:
-            # After an exception the other ranks may be anywhere.
+            # A second attempt is collective, and after an exception the other ranks may never join it.
             self.close(may_retry=is_preempted or not (self._is_sharded and trainer.interrupted))
             if preemption and is_preempted:
                 preemption.exit(trainer)
         finally:
-            if not trainer.interrupted:  # Rank 0 ends last, and any rank's next line may load.
+            if not trainer.interrupted:  # No rank may go on to load a file before rank 0 has completed it.
                 trainer.strategy.barrier()
             if preemption:
                 preemption.stop_watching()
@@ -170,9 +175,9 @@ class Checkpointing:
     def _files(self, folder: Path) -> CheckpointFiles:
         if folder not in self._folders:
             best = policy.ranking_in(folder, self.trainer) if self.trainer else None
-            ranked = Options.checked(keep_last=self._options.policy.keep_last, best=best, keep_best=0).policy
+            retention = Options.checked(keep_last=self._options.policy.keep_last, best=best, keep_best=0).policy
             mirror = self._options.mirror if folder == self._mirrored else None
-            self._folders[folder] = CheckpointFiles(folder, replace(self._options, policy=ranked, mirror=mirror))
+            self._folders[folder] = CheckpointFiles(folder, replace(self._options, policy=retention, mirror=mirror))
         return self._folders[folder]
 
     # The mirror

@@ -39,7 +39,9 @@ class ExactResume(Callback):
         """What the next batch must begin with, if anything has come between the two."""
         self._is_in_batch = False
         self._seeds: list[int] = []
+        """The seed of each loader, which a loader that Lightning makes anew must take over."""
         self._saved: list[dict[str, Any]] = []
+        """Each rank's state from the checkpoint, until the training starts."""
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         warn_of_cudnn_dropout(pl_module)
@@ -115,6 +117,7 @@ class ExactResume(Callback):
         self._saved = checkpoint.get("exact_resume", [])
 
     def _hold(self) -> None:
+        """Have the next batch begin with the random state with which the last one ended."""
         if self._random and not (self._held or self._is_in_batch):
             self._random.catch_up()
             self._held = self._random.state()

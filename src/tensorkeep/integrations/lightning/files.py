@@ -61,10 +61,13 @@ class CheckpointFiles:
 
     def fetch_from_mirror(self, last: Path | None = None) -> None:
         """Bring back checkpoints and their files. If no file is left, `last` is made to stand for the newest."""
-        newest = self.engine.first_sound(lambda checkpoint: checkpoint, among=can_resume if last else lambda _: True)
+        if last:
+            newest = self.engine.first_sound(lambda checkpoint: checkpoint, among=can_resume)
+        else:
+            newest = self.engine.first_sound(lambda checkpoint: checkpoint)
         if newest is None:
             return
-        # The mirror knows nothing of a `last.ckpt` that was a link, and may have been cut off between two of them.
+        # The mirror has no `last.ckpt` if that was a link, or if the job ended while one was replacing another.
         if last and not any(self._folder.rglob(f"*{last.suffix}")) and not self._has_saved_as(last):
             pin = new_pin(last)
             newest.pin(pin)
@@ -72,7 +75,7 @@ class CheckpointFiles:
         self._names.reconcile()
 
     def close(self, *, may_retry: bool = True) -> None:
-        """A second attempt at a failed save is collective."""
+        """Wait for the saves. With `may_retry`, one that has failed is tried again, which is collective."""
         engine = self.engine
         try:
             if may_retry:

@@ -26,7 +26,7 @@ def new_pin(path: Path) -> str:
 
 
 class FileNames:
-    """Only the run's writer may use it."""
+    """The `.ckpt` files of one folder. Only the run's writer may use this."""
 
     def __init__(self, folder: Path, checkpoints: Callable[[], list[Checkpoint]]) -> None:
         self._folder, self._pointers, self._checkpoints = folder, PointerFolder(folder), checkpoints
@@ -62,7 +62,10 @@ class FileNames:
         self.reconcile(before)
 
     def reconcile(self, also_had: dict[str, Path] | None = None, checkpoints: list[Checkpoint] | None = None) -> None:
-        """Write the files that the folder never had, and unpin the checkpoints whose files are gone."""
+        """Write the files that the folder never had, and unpin the checkpoints whose files are gone.
+
+        `also_had` gives, by pin, files that the folder has had although the list may not say so.
+        """
         pinned = {
             pin: saved for saved in checkpoints or self._checkpoints() for pin in saved.pins if _OUR_PIN.fullmatch(pin)
         }
@@ -93,7 +96,8 @@ class FileNames:
         if present is None and os.path.lexists(path):  # It is somebody else's file.
             return {}
         order = list(pinned)
-        if present not in order[order.index(pin) :]:
+        is_up_to_date = present in order[order.index(pin) :]  # The file stands for this checkpoint, or a newer one.
+        if not is_up_to_date:
             self.point(path, pin, pinned[pin])
         return {pin: path}
 
@@ -107,6 +111,7 @@ class FileNames:
         return path if self._folder in path.parents else None
 
     def _held_in(self, folders: Iterable[Path]) -> dict[str, Path]:
+        """The pins that the files in these folders point to, each with its file."""
         held = {}
         for folder in filter(Path.is_dir, set(folders)):
             for path in folder.iterdir():

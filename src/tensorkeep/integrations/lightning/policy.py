@@ -81,7 +81,7 @@ def is_replaceable(path: str, trainer: Any) -> bool:
 
 
 def optimizers_that_step_again(trainer: Any) -> list[Any]:
-    """None after the last step, so that the final save does not overlap."""
+    """The list is empty after the last step, so that the final save does not overlap."""
     is_last_epoch = 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch + 1
     is_ending = trainer.should_stop or trainer.received_sigterm or trainer.interrupted
     if is_ending or trainer.global_step == trainer.max_steps or (is_last_epoch and trainer.is_last_batch):

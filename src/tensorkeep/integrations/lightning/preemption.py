@@ -106,4 +106,5 @@ class Preemption(Callback):
 
 
 def _saver_of_last(trainer: Trainer) -> Any:
+    """The callback that is to save `last.ckpt`: if possible one that saves all state, and then one with `save_last`."""
     return min(model_checkpoints(trainer), key=lambda callback: (callback.save_weights_only, not callback.save_last))

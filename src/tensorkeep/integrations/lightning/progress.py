@@ -49,7 +49,10 @@ class Progress(Callback):
         self._record(trainer)
 
     def _record(self, trainer: Trainer) -> None:
-        """Lightning keeps each name's last value for ever. One that is the same object as before is not this step's."""
+        """Log the metrics that are new since the last call.
+
+        Lightning keeps each name's last value for ever, so a value that is the same object as before is an old one.
+        """
         logged = dict(trainer.logged_metrics)  # On every rank, since it may compute a mean over them.
         fresh = {name: value for name, value in logged.items() if value is not self._recorded.get(name)}
         self._recorded = logged

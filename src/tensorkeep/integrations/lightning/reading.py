@@ -27,6 +27,7 @@ def can_resume(checkpoint: Checkpoint) -> bool:
 def read_sound(path: str, pointer: Pointer, read: Reader, options: Options, *, may_fall_back: bool) -> Found:
     """The file's checkpoint may be damaged, or its save may have been killed. Collective if the options say so."""
     without_mirror = replace(options, mirror=None)  # Under DDP every rank reads, and none may write.
+    errors: list[Exception] = []
 
     def attempt(checkpoint: Checkpoint) -> Found:
         return Found(read(checkpoint), checkpoint)
@@ -38,7 +39,6 @@ def read_sound(path: str, pointer: Pointer, read: Reader, options: Options, *, m
             errors.append(error)
             return None
 
-    errors: list[Exception] = []
     run = Engine(pointer.run, without_mirror)
     found = search(run, at=pointer.at)
     if found:

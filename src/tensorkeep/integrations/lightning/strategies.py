@@ -94,10 +94,11 @@ class _Sharded(_Strategy):  # type: ignore[misc]
         `check` raises if the checkpoint will not do, and returns the names of the targets to fill. The parts in
         `plain` are returned whatever they are.
         """
-        filled: list[Any] = []
+        filled: list[Any] = []  # The targets of the last attempt, which is the one that succeeds.
 
         def read(checkpoint: Checkpoint) -> dict[str, Any]:
-            filled[:] = check(checkpoint)
+            nonlocal filled
+            filled = list(check(checkpoint))
             for part in filled:
                 targets[part].read(checkpoint, part)
             sharded = {*targets, *label_of(checkpoint).get("live parts", _TRAINERS_LIVE_PARTS)}

@@ -36,11 +36,11 @@ class Folders:
         return self.output / f"checkpoint-{step}"
 
     def last_foreign(self) -> Path | None:
-        return _last(filter(_is_foreign, self.output.glob("checkpoint-*")))
+        return _highest_step(filter(_is_foreign, self.output.glob("checkpoint-*")))
 
     def was_killed(self, folder: Path) -> bool:
-        """A folder is begun before its checkpoint exists, so `get_last_checkpoint` may find one that has none."""
-        last = _last(self.output.glob("checkpoint-*"))
+        """Whether this is the newest folder and its save never finished. `get_last_checkpoint` would still find it."""
+        last = _highest_step(self.output.glob("checkpoint-*"))
         if last and last.resolve() == folder.resolve() and _is_own(folder):
             try:
                 Checkpoint(folder)
@@ -49,7 +49,7 @@ class Folders:
         return False
 
     def begin(self, step: int | None, at: str) -> Path:
-        """An empty folder, but for its pointer."""
+        """Make the folder of a step, with nothing in it but a pointer to `RUN@at`."""
         folder = self.of(step)
         if _is_foreign(folder):  # Its weights would pass for this checkpoint's.
             aside = folder.rename(folder.with_name(f"replaced-{os.urandom(4).hex()}-{folder.name}"))
@@ -65,6 +65,7 @@ class Folders:
         return folder
 
     def complete(self, checkpoint: Checkpoint, at: str | None = None) -> Path:
+        """Give the checkpoint's folder its files, unless it has them."""
         folder = self.of(checkpoint.step)
         if not (folder / STATE_FILE).exists():
             at = at or str(checkpoint.step)
@@ -72,18 +73,21 @@ class Folders:
                 self.begin(checkpoint.step, at)
             self.pointers.point(pointer_inside(folder), at, id=record_of(checkpoint).save_id)
             complete = (other for other in self._with_pointers() if (other / STATE_FILE).exists())
-            fill(checkpoint, folder, _last(complete))
+            fill(checkpoint, folder, _highest_step(complete))
         return folder
 
     def set_aside_copies(self, checkpoints: Sequence[Checkpoint]) -> None:
-        """Another run's folder must not pass for this one's of the same step, as the best model for instance."""
+        """Rename the folders that were copied here from another run, and have the step of one of these checkpoints.
+
+        Such a folder would pass for this run's, and might be loaded as the best model.
+        """
         for checkpoint in checkpoints:
             folder = self.of(checkpoint.step)
             if pointer_inside(folder).exists() and not _is_own(folder):
                 self.begin(checkpoint.step, str(checkpoint.step))
 
     def prepare_resume(self, checkpoint: Checkpoint) -> Path:
-        """The folder of its step may be that of a later save, which is damaged or abandoned."""
+        """Make the step's folder stand for this checkpoint. It may be that of a later, damaged or abandoned save."""
         folder = self.of(checkpoint.step)
         if not _stands_for(folder, checkpoint):
             self.begin(checkpoint.step, at_of(checkpoint))
@@ -125,7 +129,7 @@ def trainer_state(checkpoint: Checkpoint) -> bytes:
     return state if isinstance(state, bytes) else json.dumps(state, indent=2).encode()  # An import holds a dict.
 
 
-def is_own_file(path: Path) -> bool:
+def is_pointer_file(path: Path) -> bool:
     return path == pointer_inside(path.parent)
 
 
@@ -147,12 +151,12 @@ def _remove(folder: Path) -> None:
     for path in folder.iterdir():
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
-        elif not is_own_file(path):
+        elif not is_pointer_file(path):
             path.unlink()
     shutil.rmtree(folder)
 
 
-def _last(folders: Iterable[Path]) -> Path | None:
+def _highest_step(folders: Iterable[Path]) -> Path | None:
     by_step = {}
     for folder in folders:
         match = _FOLDER.fullmatch(folder.name)

@@ -28,7 +28,7 @@ from tensorkeep.run.pointers import at_of, pointer_at, run_of
 
 logger = logging.getLogger("tensorkeep")
 
-_THE_TRAINERS_TO_SAY = {
+_DECIDED_BY_TRAINER = {
     "save_every": "save_steps",
     "keep_last": "save_total_limit",
     "keep_best": "save_total_limit",
@@ -36,28 +36,31 @@ _THE_TRAINERS_TO_SAY = {
     "config": "TrainingArguments",
 }
 _UPLOAD_SWITCHES = ("_log_model", "_log_artifacts", "_should_upload_checkpoint", "sync_checkpoints")
-"""By which of these the loggers that come with Transformers are told to upload each folder."""
+"""The attributes that tell the loggers which come with Transformers to upload each folder."""
 
 
 def checked_options(run_options: Mapping[str, Any]) -> Options:
-    for name, instead in _THE_TRAINERS_TO_SAY.items():
+    for name, instead in _DECIDED_BY_TRAINER.items():
         if name in run_options:
             raise TypeError(f"{name}= is for the trainer to decide. Use its {instead}.")
     return Options.checked(**run_options)
 
 
 class OutputDir:
+    """Saves and restores for one trainer. The attributes that are declared here are set anew by each `training`."""
+
     engine: Engine
     _start: Path | None
+    """The folder that the Trainer was told to resume from."""
     _trainable: Trainable | None
     _begun_step: int | None
-    """That of the last save, unless it is known to be lost."""
+    """The step of the last save, unless it is known to be lost."""
     _lost_step: int | None
-    """That of the last save that has failed, and was not tried again."""
+    """The step of the last save that has failed, and was not tried again."""
 
     def __init__(self, trainer: Any, options: Options, *, store_frozen: bool) -> None:
         require_supported(trainer.accelerator)
-        if ":/" in str(trainer.args.output_dir)[2:]:
+        if ":/" in str(trainer.args.output_dir)[2:]:  # It is a URL, and not a Windows drive such as `C:/`.
             raise CheckpointError(
                 f"output_dir must be a local folder, not {trainer.args.output_dir}. Give that as mirror= instead."
             )
@@ -67,7 +70,7 @@ class OutputDir:
         self.source: Checkpoint | None = None
         """What this training resumes, unless that is a stock folder."""
         self.random: RandomState | None = None
-        """As it was restored. The Trainer wants it back once it has skipped the batches that are done."""
+        """The restored random state. The Trainer wants it back once it has skipped the batches that are done."""
 
     @contextlib.contextmanager
     def training(self, resume: Any) -> Iterator[str | None]:
@@ -121,6 +124,7 @@ class OutputDir:
         self.random = RandomState.now()
 
     def save(self, model: Any, trial: Any) -> None:
+        """Takes the place of `Trainer._save_checkpoint`. Collective."""
         trainer, step = self._trainer, self._trainer.state.global_step
         own_save = type(trainer)._save_checkpoint
         if trial is not None or not trainer.is_in_train:  # A hyperparameter search moves its folders about.
@@ -130,7 +134,8 @@ class OutputDir:
         self._clear_lost_save()
         is_pushing = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
         is_read = is_pushing or any(map(_reads_folder, trainer.callback_handler.callbacks))
-        is_read, must_hold = self.engine.ranks.maximum([int(is_read), int(is_read or self._is_irreplaceable(step))])
+        must_hold = is_read or self._is_irreplaceable(step)
+        is_read, must_hold = map(bool, self.engine.ranks.maximum([int(is_read), int(must_hold)]))  # On any rank.
         self._begun_step = step
         if self._writes:
             self._folders.pin_copies()
@@ -147,9 +152,9 @@ class OutputDir:
             self._parts() | {"trainer_state": state if self._writes else None},
             folder=folder,
             metrics={"best_step": float(step)} if trainer.state.best_global_step == step else None,
-            is_last=bool(must_hold),
+            is_last=must_hold,
         )
-        self.engine.after_saves(self._try_to_follow)
+        self.engine.after_saves(self._try_to_update_folders)
         if is_read:
             self.settle()
         if is_pushing:
@@ -187,7 +192,7 @@ class OutputDir:
         """Wait until every folder is complete. Collective."""
         self.engine.finish_save(is_last=True)
         self.engine.wait()
-        self._follow()
+        self._update_folders()
         self._trainer.accelerator.wait_for_everyone()
 
     def load_best(self) -> bool:
@@ -203,6 +208,7 @@ class OutputDir:
 
     @property
     def _writes(self) -> bool:
+        """Whether this rank is the one that makes the folders."""
         return bool(self._trainer.args.should_save) and self.engine.leads
 
     def _is_irreplaceable(self, step: int) -> bool:
@@ -215,16 +221,16 @@ class OutputDir:
         """If the engine has given up the last save, remove the folder that was begun for it."""
         if self._begun_step is not None and self._begun_step != self.engine.state.saved_step:
             self._lost_step, self._begun_step = self._begun_step, None
-            self._try_to_follow()
+            self._try_to_update_folders()
 
     def _open(self) -> None:
         arguments = self._trainer.args
         limit = arguments.save_total_limit if (arguments.save_total_limit or 0) > 0 else None
-        said = Options.checked(keep_last=limit, best="best_step:max", config=arguments.to_dict())
-        policy = msgspec.structs.replace(self._options.policy, keep_last=limit, best=said.policy.best)
+        from_trainer = Options.checked(keep_last=limit, best="best_step:max", config=arguments.to_dict())
+        policy = msgspec.structs.replace(self._options.policy, keep_last=limit, best=from_trainer.policy.best)
         # The arguments name folders and the number of steps, which may well change between starts.
         options = dataclasses.replace(
-            self._options, policy=policy, config=said.config, at_most=limit, config_may_change=True
+            self._options, policy=policy, config=from_trainer.config, at_most=limit, config_may_change=True
         )
         self._folders = Folders(Path(os.path.abspath(arguments.output_dir)))
         self.engine = Engine(self._folders.pointers.run, options)
@@ -236,17 +242,20 @@ class OutputDir:
         try:
             self.engine.close()
         finally:
-            self._try_to_follow()
+            self._try_to_update_folders()
 
     def _folder_for(self, start: Checkpoint | Path | None, scratch: Path) -> Path | None:
-        """Also brings back the folders of a run that has come from its mirror."""
+        """The folder that the Trainer should resume from. For another run's checkpoint, it is made in `scratch`.
+
+        This also brings back the folders of a run that has come from its mirror.
+        """
         is_own = isinstance(start, Checkpoint) and run_of(start) == self.engine.storage.identity
         if self._writes:
             self._folders.pin_copies()
             self._folders.set_aside_copies(self.engine.checkpoints())
             if is_own and isinstance(start, Checkpoint):
                 self._folders.prepare_resume(start)
-        self._try_to_follow()
+        self._try_to_update_folders()
         self._trainer.accelerator.wait_for_everyone()
         if not isinstance(start, Checkpoint):
             return start
@@ -255,7 +264,7 @@ class OutputDir:
         fill(start, scratch, with_weights=False)
         return scratch
 
-    def _follow(self) -> None:
+    def _update_folders(self) -> None:
         if not self._writes:
             return
         self._folders.follow(self.engine.checkpoints())
@@ -263,10 +272,10 @@ class OutputDir:
             if pointer_at(folder) and not (folder / ARGUMENTS_FILE).exists():  # It is a pickle, which no run holds.
                 torch.save(self._trainer.args, folder / ARGUMENTS_FILE)
 
-    def _try_to_follow(self) -> None:
+    def _try_to_update_folders(self) -> None:
         """The checkpoints are safe in the run, and `settle` tries again."""
         try:
-            self._follow()
+            self._update_folders()
         except (CheckpointError, OSError) as error:
             logger.warning("A folder in %s could not be completed: %s", self._folders.output, error)
 
@@ -295,7 +304,7 @@ class OutputDir:
             for checkpoint in self.engine.checkpoints():
                 if checkpoint != best and not checkpoint.pins:
                     checkpoint.delete()
-            self._follow()
+            self._update_folders()
 
     def _parts(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -306,16 +315,17 @@ class OutputDir:
             parts["model"] = self._trainable
         if trainer.args.save_only_model:
             return parts
-        others = {"scheduler": getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)}
-        if not trainer.is_deepspeed_enabled:
+        if trainer.is_deepspeed_enabled:  # The engine includes the optimizer, and the scheduler if it steps that.
+            scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+            others = {} if scheduler is trainer.model_wrapped.lr_scheduler else {"scheduler": scheduler}
+        else:
             optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
             others = {"optimizer": optimizer, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
-        elif others["scheduler"] is trainer.model_wrapped.lr_scheduler:
-            return parts
         return parts | {name: part for name, part in others.items() if part}
 
 
 def _reads_folder(callback: Any) -> bool:
+    """Whether its `on_save` may read the new folder. Any does, except those of loggers that are not set to upload."""
     if type(callback).on_save is transformers.TrainerCallback.on_save:
         return False
     if not type(callback).on_save.__module__.startswith("transformers.integrations"):

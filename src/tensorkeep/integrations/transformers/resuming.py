@@ -18,13 +18,7 @@ logger = logging.getLogger("tensorkeep")
 def choose_start(engine: Engine, folders: Folders, resume: Any) -> Checkpoint | Path | None:
     """A checkpoint of a run, a folder that the Trainer reads by itself, or None to begin. Collective."""
     if not resume:
-        place = (
-            folders.output
-            if engine.checkpoints() or folders.last_foreign()
-            else engine.mirrored() and engine.options.mirror
-        )
-        if place:
-            raise ConflictError(f"{place} holds checkpoints. Pass resume_from_checkpoint=True, or use another one.")
+        _require_no_checkpoints(engine, folders)
         return None
     if isinstance(resume, (str, os.PathLike)) and folders.was_killed(Path(resume)):
         warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
@@ -43,8 +37,19 @@ def choose_start(engine: Engine, folders: Folders, resume: Any) -> Checkpoint | 
     return named
 
 
+def _require_no_checkpoints(engine: Engine, folders: Folders) -> None:
+    advice = "Pass resume_from_checkpoint=True, or use another one."
+    if engine.checkpoints() or folders.last_foreign():
+        raise ConflictError(f"{folders.output} holds checkpoints. {advice}")
+    if engine.mirrored():
+        raise ConflictError(f"{engine.options.mirror} holds checkpoints. {advice}")
+
+
 def _newest_sound(engine: Engine) -> Checkpoint | None:
-    """The Trainer reads its step before it makes the optimizer, so a fallback cannot wait for the restore."""
+    """The newest checkpoint that passes `verify`.
+
+    The Trainer reads its step before it makes the optimizer, so damage that only the restore found would come too late.
+    """
 
     def verified(checkpoint: Checkpoint) -> Checkpoint:
         if engine.leads:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, is_own_file
+from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, is_pointer_file
 from tensorkeep.run.pointers import MODEL_FILE, MODEL_INDEX, ModelFolder
 
 _WRITERS = {
@@ -29,14 +29,14 @@ class TokenizerCache:
 
     def __init__(self) -> None:
         self.files: dict[str, bytes] = {}
-        self._facts: object = None
+        self._settings: object = None
 
     def save(self, tokenizer: Any, write: Callable[[str], object], folder: Path) -> None:
-        facts = [len(tokenizer), tokenizer.chat_template, str(tokenizer.special_tokens_map), tokenizer.padding_side]
-        if facts != self._facts:
+        settings = [len(tokenizer), tokenizer.chat_template, str(tokenizer.special_tokens_map), tokenizer.padding_side]
+        if settings != self._settings:
             before = set(folder.rglob("*"))
             write(str(folder))
-            self.files, self._facts = _read(folder, set(folder.rglob("*")) - before), facts
+            self.files, self._settings = _read(folder, set(folder.rglob("*")) - before), settings
 
 
 class Staging:
@@ -63,7 +63,7 @@ class Staging:
         if self._weights.get(MODEL_FILE):  # The weights are cut into other shards.
             (self._folder / MODEL_INDEX).unlink(missing_ok=True)
         files = self._cache.files.copy() if self._has_tokenizer else {}
-        unread = {path for path in self._folder.rglob("*") if not is_own_file(path) and path.name != ARGUMENTS_FILE}
+        unread = {path for path in self._folder.rglob("*") if not is_pointer_file(path) and path.name != ARGUMENTS_FILE}
         files |= _read(self._folder, unread)
         state = json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
         return ModelFolder(files, self._weights), state.encode()
@@ -85,6 +85,8 @@ class Staging:
             self._weights[file] = {key: prefix + names[id(tensor)] for key, tensor in tensors.items()}
 
     def _holding_back(self, write: Callable[..., None]) -> Callable[..., None]:
+        """A stand-in for safetensors' writer, which keeps the weights that are meant for our folder in memory."""
+
         def hold_back(tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> None:
             path = Path(os.path.abspath(filename))
             if not path.is_relative_to(self._folder) or metadata != {"format": "pt"}:
@@ -139,10 +141,12 @@ def _nothing(*arguments: Any, **options: Any) -> None:
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
+    had_own, before = name in attributes, attributes.get(name)
     attributes[name] = value
     try:
         yield
     finally:
-        del attributes[name]
-        attributes.update(before)
+        if had_own:
+            attributes[name] = before
+        else:
+            del attributes[name]

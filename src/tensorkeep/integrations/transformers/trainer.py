@@ -25,6 +25,7 @@ class TensorkeepMixin:
     _run_options: Mapping[str, Any] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
+        """Put `StorageHooks` last among the bases, so that it comes just before `Trainer`."""
         super().__init_subclass__(**options)
         if issubclass(cls, transformers.Trainer) and not issubclass(cls, StorageHooks):
             cls.__bases__ = (*(base for base in cls.__bases__ if base is not transformers.Trainer), StorageHooks)
