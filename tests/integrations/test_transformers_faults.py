@@ -19,6 +19,8 @@ from trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
 from tensorkeep.integrations.transformers import TensorkeepMixin, with_tensorkeep
+from tensorkeep.integrations.transformers.folders import Folders
+from tensorkeep.storage.local import LocalFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorkeep.CheckpointWarning")
 
@@ -182,6 +184,15 @@ def test_a_folder_that_is_copied_into_a_new_output_dir_is_refused_and_kept(folde
     with pytest.raises(tensorkeep.CheckpointError, match="copied without its run" if resume else "holds checkpoints"):
         trained(plain(Trainer, folder), resume)
     assert folders_in(folder) == {4: True}
+
+
+def test_the_runs_own_folders_are_told_from_copies_without_a_listing_for_each(theirs):
+    checkpoints, before = tensorkeep.Run(theirs / "tensorkeep").checkpoints(), folders_in(theirs)
+    assert len(checkpoints) == len(before) > 1
+    with mock.patch.object(LocalFolder, "names", autospec=True, side_effect=LocalFolder.names) as listing:
+        Folders(theirs).set_aside_copies(checkpoints)
+    assert not listing.called
+    assert folders_in(theirs) == before
 
 
 def test_a_copied_folder_keeps_its_save_when_the_step_is_saved_again(theirs):

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from tensorkeep import Checkpoint, load
@@ -81,9 +81,10 @@ class Folders:
 
         Such a folder would pass for this run's, and might be loaded as the best model.
         """
+        save_ids = {record_of(checkpoint).save_id for checkpoint in checkpoints}
         for checkpoint in checkpoints:
             folder = self.of(checkpoint.step)
-            if pointer_inside(folder).exists() and not _is_own(folder):
+            if pointer_inside(folder).exists() and not _is_own(folder, save_ids):
                 self.begin(checkpoint.step, str(checkpoint.step))
 
     def prepare_resume(self, checkpoint: Checkpoint) -> Path:
@@ -165,14 +166,15 @@ def _highest_step(folders: Iterable[Path]) -> Path | None:
     return by_step[max(by_step)] if by_step else None
 
 
-def _is_own(folder: Path) -> bool:
+def _is_own(folder: Path, save_ids: Container[str] = ()) -> bool:
+    """`save_ids` are those that the run is known to hold. For any other pointer, the run has to be listed."""
     if not pointer_inside(folder).exists():
         return False
     try:
         pointer = pointer_at(folder)
     except DamagedError:
         pointer = None
-    return pointer is None or not is_stray(pointer)
+    return pointer is None or pointer.id in save_ids or not is_stray(pointer)
 
 
 def _is_foreign(folder: Path) -> bool:
