@@ -41,15 +41,32 @@ class _Interrupted(BaseException):
 def check_resume(
     train: Callable[[str], object], *, stop_at: Iterable[int] = (3, 4), until: int = 8, ignore: str | Iterable[str] = ()
 ) -> None:
-    """Raise `MismatchError`, naming the first step and values that differ, unless a resume is exact.
+    """Check that a training resumes exactly. Raises `MismatchError` with the first step and values that differ.
 
-    `train(location)` seeds, builds everything afresh, and trains in a `Run(location)` with `steps` or `end_step`. It is
-    run twice up to step `until`, and then once more with an interruption after each step of `stop_at`.
+    The training is run twice without a break, in temporary folders, and then once more with interruptions. A value that
+    differs even between the two unbroken runs, such as a time, is left out and reported, unless it may be a weight or
+    the state of a generator.
 
-    `ignore` has globs over the reported paths. A value that differs between the two unbroken runs, such as a time, is
-    left out with a warning, unless it may be a weight or the state of a generator.
+    Args:
+        train: A function of a location. It seeds, builds everything afresh, and trains in a `Run` at that location,
+            with `steps` or `end_step`.
+        stop_at: The steps after which the training is interrupted. They are at least 1, and below `until`.
+        until: The last step to compare.
+        ignore: Globs over the paths that are reported, such as "env/*_time" or "logged speed".
 
-        tensorkeep.check_resume(train, stop_at=(3, 25), until=30, ignore="logged speed")
+    Example:
+        def train(location):
+            torch.manual_seed(0)
+            model = torch.nn.Linear(4, 1)
+            optimizer = torch.optim.Adam(model.parameters())
+            with tensorkeep.Run(location) as run:
+                run.track(model=model, optimizer=optimizer)
+                for step in run.steps(100):
+                    optimizer.zero_grad()
+                    model(torch.randn(8, 4)).square().mean().backward()
+                    optimizer.step()
+
+        tensorkeep.check_resume(train)
     """
     globs = listed(ignore)
     stops = sorted(set(stop_at))

@@ -56,11 +56,6 @@ class Steps(Iterator[int]):
 class Run:
     """Saves and resumes training. Making one writes nothing, so an evaluator can open a live run.
 
-        with tensorkeep.Run("runs/gpt2", save_every="10min", keep_last=3, best="val_loss:min") as run:
-            run.track(model=model, optimizer=optimizer)
-            for step in run.steps(10_000):
-                run.log(step, loss=train_step())
-
     What is kept is the union of the `keep_` rules and the pins. Without `keep_last`, nothing is removed.
 
     Args:
@@ -84,6 +79,12 @@ class Run:
         overlap: Copy weights and optimizer state during the next forward and backward pass.
         max_memory: The most host memory that a background save takes, such as "4GB".
         delta: The parts that are stored as differences from the save before.
+
+    Example:
+        with tensorkeep.Run("runs/gpt2", save_every="10min", keep_last=3, best="val_loss:min") as run:
+            run.track(model=model, optimizer=optimizer)
+            for step in run.steps(10_000):
+                run.log(step, loss=train_step())
     """
 
     def __init__(
@@ -146,7 +147,17 @@ class Run:
         weakref.finalize(self, self._engine.signals.stop).atexit = False
 
     def track(self, **parts: Any) -> None:
-        """Name the live objects that `save` stores and `resume` restores. The global generators are implied."""
+        """Name the live objects that a save stores and a resume restores. The global random generators are implied.
+
+        Call it before the resume. It may be called again, to add parts.
+
+        Args:
+            **parts: Modules, optimizers, generators, and other objects with `state_dict` and `load_state_dict`. Each
+                keyword becomes the name of a part, and may have no "/" and no leading ".".
+
+        Example:
+            run.track(model=model, optimizer=optimizer, data=tensorkeep.ResumableLoader(loader))
+        """
         check_trackable(parts)
         state, before = self._engine.state, self._parts
         if state.resumed_from:
@@ -164,12 +175,18 @@ class Run:
         start_from: Source | None = None,
         fresh: str | Iterable[str] = (),
     ) -> int:
-        """Restore the tracked objects from the newest sound checkpoint, or from `at`. Returns the step, 0 if new.
+        """Restore the tracked objects from the newest undamaged checkpoint, and return its step, or 0 in a new run.
 
-        A run without checkpoints starts from the source `start_from`, except for the parts in `fresh`. With "step"
-        among those it starts at step 0. A run that has checkpoints ignores both, so the command can be requeued.
+        Args:
+            at: The checkpoint to take instead: a step, "best", "latest", a pin, or a number such as "#12".
+            missing_ok: The tracked parts that the checkpoint may lack, or whose frozen weights may differ.
+            start_from: A checkpoint or file from which a run without checkpoints starts. A run that has some
+                ignores this and `fresh`, so the same command can be requeued.
+            fresh: The parts that are not taken from `start_from`. With "step" among them, the run starts at step 0.
 
-            run.resume(start_from="runs/main@30000", fresh="scheduler")
+        Example:
+            run.track(model=model, optimizer=optimizer, scheduler=scheduler)
+            step = run.resume(start_from="runs/main@30000", fresh="scheduler")
         """
         branch = checked_branch(start_from, listed(fresh), self._parts)
         return self._resume(None if at is None else str(at), listed(missing_ok), branch=branch)
@@ -184,9 +201,20 @@ class Run:
         block: bool = False,
         full: bool = False,
     ) -> None:
-        """Save the tracked parts and those in `state`. Returns once they may be changed; the rest is background work.
+        """Save the tracked objects now. Returns once they are copied, and writes the checkpoint in the background.
 
-        With `block`, it is durable on return and takes no copy of the state. With `full`, it borrows nothing.
+        With `overlap`, the copy is not complete on return, and only an optimizer's `step` may change its tensors.
+
+        Args:
+            step: The number of updates completed. To go below the run's step, call `resume(at=...)` first.
+            state: A dict of more parts, for this checkpoint only. A resume restores only what is tracked.
+            metrics: Names and numbers, beside those that were logged at this step.
+            pin: A name under which the checkpoint is kept, until it is unpinned.
+            block: Write straight from the live objects, without a copy, and return when the checkpoint is durable.
+            full: Write every block, and borrow none from the checkpoint before.
+
+        Example:
+            run.save(step, metrics={"val_loss": 0.31}, pin="paper-v1")
         """
         if pin is not None:
             check_pin_name(pin)
@@ -197,7 +225,17 @@ class Run:
         self._was_saved_mid_step = not state
 
     def steps(self, total: int | None = None) -> Steps:
-        """Resume, unless that was done, and yield the steps left. Each ends in `end_step`; the last is saved."""
+        """Resume, unless that was done, and yield each step that is left. A new run begins with step 1.
+
+        Each step ends as by `end_step`. The last one is saved, and the loop waits for that save.
+
+        Args:
+            total: The last step. With None, the loop goes on until `stop` is called or a signal arrives.
+
+        Example:
+            for step in run.steps(10_000):
+                run.log(step, loss=train_step())
+        """
         total = None if total is None else checked_step(total)
         engine, state = self._engine, self._engine.state
         engine.require_no_other_job()
@@ -209,19 +247,50 @@ class Run:
         return Steps(self._steps(total), None if total is None else max(0, total - state.step))
 
     def end_step(self, step: int) -> None:
-        """Say that the state is consistent. Saves if that is due; after a signal, saves, waits and raises."""
+        """Say that a step is complete, in a loop that does not use `steps`. This saves if a save is due.
+
+        After a signal it saves, waits for the save, and raises `Preempted`, or `KeyboardInterrupt` for Ctrl-C.
+
+        Args:
+            step: The number of updates completed.
+
+        Example:
+            step = run.resume()
+            for batch in loader:
+                train_step(batch)
+                step += 1
+                run.end_step(step)
+        """
         self._end_step(checked_step(step), is_last=False)
 
     def stop(self) -> None:
-        """Have this step saved when it ends, and `steps` yield no more."""
+        """Have the current step saved when it ends, and have `steps` yield no more.
+
+        Example:
+            for step in run.steps():
+                if train_step() < 0.01:
+                    run.stop()
+        """
         self._is_stopping = True
 
     @property
     def stop_requested(self) -> bool:
+        """Whether `stop` has been called, or a signal is waiting for the end of the step."""
         return self._is_stopping or bool(self._engine.signals.received)
 
     def log(self, step: int, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Add numbers or one-element tensors to the curves, and to the metrics of exactly this step's checkpoint."""
+        """Add values to the run's curves, and to the metrics of this step's checkpoint if it gets one.
+
+        A score that ranks among the `keep_best` best makes a save due at the end of the step.
+
+        Args:
+            step: The step that the values belong to.
+            values: A dict of numbers or one-element tensors, for names that cannot be keywords.
+            **more: More such values, as keywords.
+
+        Example:
+            run.log(step, {"val/accuracy": accuracy}, loss=loss)
+        """
         engine, step = self._engine, checked_step(step)
         logged = {**values, **more} if values else more
         if engine.leads and engine.state.standings.would_rank(logged):
@@ -230,49 +299,68 @@ class Run:
         self._has_logged = True
 
     def history(self) -> Curves:
-        """Each metric's steps and values. Before a resume or a save, those of the latest checkpoint come first."""
+        """Return the logged curves, as `{name: (steps, values)}`.
+
+        Before a resume or a save, they begin with the curves of the run's latest checkpoint.
+
+        Example:
+            steps, losses = run.history()["loss"]
+        """
         return self._engine.curves()
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """Return the run's checkpoints, oldest first. No weights are read.
+
+        Example:
+            scores = {checkpoint.step: checkpoint.metrics.get("val_loss") for checkpoint in run.checkpoints()}
+        """
         return self._engine.checkpoints()
 
     def table(self) -> list[dict[str, Any]]:
-        """A dict for each checkpoint, oldest first: `step`, `time`, `nbytes`, `marks`, `pins`, `source` and metrics.
+        """Return a dict for each checkpoint, oldest first.
 
-        pandas.DataFrame(run.table()).sort_values("val_loss")
+        Its keys are `step`, `time`, `nbytes`, `marks`, `pins`, `source`, and the name of each metric.
+
+        Example:
+            pandas.DataFrame(run.table()).sort_values("val_loss")
         """
         return table_rows(read_catalog(self._engine.storage), self._engine.state.policy.best)
 
     @property
     def last_step(self) -> int:
-        """The last step that this object has resumed, ended or saved, and 0 before that."""
+        """The last step that this object has resumed, ended or saved, or 0. The step on disk is `latest.step`."""
         return self._engine.state.step
 
     @property
     def latest(self) -> Checkpoint | None:
+        """The run's newest checkpoint, or None. This does not look in the mirror, as `resume` does."""
         checkpoints = self._engine.checkpoints()
         return checkpoints[-1] if checkpoints else None
 
     @property
     def best(self) -> Checkpoint | None:
+        """The checkpoint with the best score by the run's `best`, or None if none has that metric."""
         return self._engine.best()
 
     @property
     def resumed_from(self) -> Checkpoint | None:
+        """The checkpoint that the last resume restored, or None if there was none."""
         return self._engine.state.resumed_from
 
     @property
     def mirrored(self) -> Checkpoint | None:
-        """The newest checkpoint that the mirror holds by now."""
+        """The newest checkpoint that the mirror holds by now. None if it has none, or there is no mirror."""
         return self._engine.mirrored()
 
     def wait(self) -> None:
-        """Wait until every save is durable, and raise the error of one that failed."""
+        """Wait until every save is durable and the run is pruned. Raises the error of a save that has failed."""
         self._engine.wait()
 
     def close(self) -> None:
-        """Wait, also for the mirror, then give back the snapshot's memory and the signal handlers."""
+        """Wait for the saves and the mirror, and give back the snapshot's memory, the lock and the signal handlers.
+
+        The end of a `with` block calls this.
+        """
         self._engine.close()
         if self._engine.leads:
             self._warn_of_unused_logs()

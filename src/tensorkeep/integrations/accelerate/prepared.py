@@ -12,11 +12,23 @@ _INSIDE_ENGINE = ("DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper")
 
 
 def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, int] | None = None) -> None:
-    """Track its models, optimizers, schedulers, loaders, scaler, step and registered objects. Call it after `prepare`.
+    """Track all that an `Accelerator` has prepared or had registered, in place of `save_state` and `load_state`.
 
-    The parts are `model`, `model_1` and so on. The prepared loaders become resumable in place, and gain `epoch`.
-    Each save calls the accelerator's save hooks and keeps the files that they write, and a resume calls its load hooks.
-    `prefetched` is that of `ResumableLoader`, for each loader that feeds a prefetcher: `{"loader": 1}`.
+    Call it after the last `prepare`, and before the resume. The parts are `model`, `optimizer`, `scheduler`, `loader`,
+    `registered`, `scaler` and `accelerator`, and a second of a kind is `model_1`. The prepared loaders become resumable
+    in place, and gain `epoch`. Each save calls the accelerator's save hooks and stores the files that they write, and a
+    resume calls its load hooks.
+
+    Args:
+        run: The run that is to track them.
+        accelerator: An `accelerate.Accelerator`, on one process or under DDP, FSDP2 or DeepSpeed.
+        prefetched: For each loader that feeds a prefetcher, how many batches that holds, as in `{"loader": 1}`.
+
+    Example:
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        with tensorkeep.Run("runs/unet", save_every=500) as run:
+            track_accelerator(run, accelerator)
+            step = run.resume()
     """
     require_supported(accelerator)
     prefetched = prefetched or {}

@@ -24,10 +24,20 @@ if TYPE_CHECKING:
 
 
 class ExactResume(Callback):
-    """With a `ResumableLoader` for the training data, makes a resume bit-identical, also in the middle of an epoch.
+    """A callback that makes a resume bit-identical, even in the middle of an epoch.
+
+    It adds the random state and the position in the data to each checkpoint. Each training loader must be wrapped in
+    `tensorkeep.ResumableLoader`, over data that has a length, and on many ranks needs a `DistributedSampler`.
 
     After a validation, the end of an epoch or a save, the next batch begins with the random state from before. So it
     does not matter whether Lightning repeats those after the resume.
+
+    Example:
+        trainer = lightning.Trainer(
+            plugins=[TensorkeepCheckpointIO()],
+            callbacks=[ModelCheckpoint("runs/vit", every_n_train_steps=500, save_last=True), ExactResume()],
+        )
+        trainer.fit(module, tensorkeep.ResumableLoader(loader), ckpt_path="last")
     """
 
     def __init__(self) -> None:

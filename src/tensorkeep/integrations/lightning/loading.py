@@ -20,7 +20,19 @@ def load_from_checkpoint(
     strict: bool | None = None,
     **hyperparameters: Any,
 ) -> Module:
-    """In place of `cls.load_from_checkpoint(path)`, which goes past every plugin. The module is on the CPU."""
+    """Make a `LightningModule` from a checkpoint, on the CPU.
+
+    Use it in place of `cls.load_from_checkpoint(path)`, which bypasses plugins and so cannot read our `.ckpt` files.
+
+    Args:
+        cls: The class of the module.
+        source: A `.ckpt` file, a `Checkpoint`, or a name such as "runs/vit@best".
+        strict: Whether the checkpoint's keys must match the module's. None leaves it to the module's `strict_loading`.
+        **hyperparameters: Arguments of `cls` that override the stored ones.
+
+    Example:
+        module = load_from_checkpoint(Classifier, "runs/vit/last.ckpt", learning_rate=1e-4)
+    """
     (migrate,) = find_all("utilities.migration.utils._pl_migrate_checkpoint", [package_of(cls)])
     (make_module,) = find_all("core.saving._load_state", [package_of(cls)])
     checkpoint = migrate(from_stored(load(source)))

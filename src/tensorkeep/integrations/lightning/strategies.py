@@ -23,11 +23,18 @@ _TRAINERS_LIVE_PARTS = ("state_dict", "optimizer_states")
 
 
 def with_tensorkeep(strategy: Strategy, *, keep_last: int = 3, **run_options: Any) -> Strategy:
-    """A subclass of `ModelParallelStrategy` or `FSDPStrategy`, for a Trainer or Fabric, that saves into a run.
+    """Make a subclass of a sharded strategy, in which every rank saves its own shards into a run, in the background.
 
-    Every rank writes its own shards, in the background. The options are those of `TensorkeepCheckpointIO`.
+    Under Fabric, call `fabric.strategy.finish_saves()` on every rank before you use the files or exit.
 
-        strategy = with_tensorkeep(ModelParallelStrategy, mirror="s3://bucket/gpt2")(data_parallel_size=8)
+    Args:
+        strategy: The class `ModelParallelStrategy` or `FSDPStrategy`, of the Trainer or of Fabric, or a subclass.
+        keep_last: How many of the newest saves are kept even when Lightning has removed their files.
+        **run_options: Options of `tensorkeep.Run`, as for `TensorkeepCheckpointIO`.
+
+    Example:
+        Strategy = with_tensorkeep(ModelParallelStrategy, mirror="s3://bucket/gpt2")
+        trainer = lightning.Trainer(strategy=Strategy(data_parallel_size=8), devices=8)
     """
     options = checked_options(keep_last, run_options, is_sharded=True)
     bases: tuple[type, ...]

@@ -17,9 +17,19 @@ TrainerClass = TypeVar("TrainerClass", bound=type)
 
 
 class TensorkeepMixin:
-    """Put it before a `Trainer` class: `class Mine(TensorkeepMixin, Seq2SeqTrainer)`.
+    """Makes a trainer class of your own save into the run `output_dir/tensorkeep`. Put it first among the bases.
 
-    The trainer then also takes `run_options`, a dict of what `with_tensorkeep` takes.
+    Args:
+        *arguments: Those of the trainer class.
+        run_options: A dict of the options that `with_tensorkeep` takes. Unlike there, a PEFT model's base is stored
+            and no signal is handled by default.
+        **options: The keywords of the trainer class.
+
+    Example:
+        class Translator(TensorkeepMixin, transformers.Seq2SeqTrainer):
+            pass
+
+        trainer = Translator(model, arguments, train_dataset=rows, run_options={"compress": True})
     """
 
     _run_options: Mapping[str, Any] = {}
@@ -46,20 +56,51 @@ class TensorkeepMixin:
         self._save_checkpoint = self._store.save
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Train as the trainer class does, and wait at the end for the saves and the mirror.
+
+        Args:
+            resume_from_checkpoint: True goes on from the newest undamaged checkpoint, or starts if there is none. A
+                `checkpoint-N` folder or a name such as "runs/sft@500" goes on from that one. Without this argument,
+                an `output_dir` that holds checkpoints is refused.
+            *arguments: Passed on to the trainer class's `train`.
+            **options: Passed on likewise.
+
+        Example:
+            trainer.train(resume_from_checkpoint=True)
+        """
         with self._store.training(resume_from_checkpoint) as folder:
             return super().train(folder, *arguments, **options)  # type: ignore[misc]
 
 
 class TensorkeepTrainer(TensorkeepMixin, transformers.Trainer):
-    """`transformers.Trainer`, with background saves, frozen weights stored once, and fallback past damage."""
+    """A `transformers.Trainer` that saves in the background, stores frozen weights once, and falls back past damage.
+
+    Args:
+        *arguments: Those of `transformers.Trainer`.
+        run_options: A dict of the options that `with_tensorkeep` takes. Unlike there, a PEFT model's base is stored
+            and no signal is handled by default.
+        **options: The keywords of `transformers.Trainer`.
+
+    Example:
+        trainer = TensorkeepTrainer(model, arguments, train_dataset=rows, run_options={"mirror": "s3://bucket/sft"})
+        trainer.train(resume_from_checkpoint=True)
+    """
 
 
 def with_tensorkeep(trainer_class: TrainerClass, *, store_frozen: bool = False, **run_options: Any) -> TrainerClass:
-    """A subclass of any trainer class that saves into a run, and saves and exits on a signal.
+    """Make a subclass of a trainer class that saves into the run `output_dir/tensorkeep`, in the background.
 
-    Of a PEFT model's base it stores only fingerprints, unless `store_frozen` is set. The other options are `Run`'s.
+    Each `checkpoint-N` is still a model or adapter folder. On SIGTERM, SIGUSR1 or SIGINT, the trainer saves and exits.
 
+    Args:
+        trainer_class: `transformers.Trainer` or a subclass, such as TRL's `SFTTrainer`.
+        store_frozen: Store a PEFT model's base too, and not only its fingerprints.
+        **run_options: Options of `tensorkeep.Run`, such as `mirror`, `compress` and `signals`. The `TrainingArguments`
+            take the place of `save_every`, `keep_last`, `keep_best`, `best` and `config`.
+
+    Example:
         Trainer = with_tensorkeep(SFTTrainer, mirror="s3://bucket/sft")
+        Trainer(model, arguments, train_dataset=rows).train(resume_from_checkpoint=True)
     """
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, transformers.Trainer)):
         raise TypeError(f"with_tensorkeep takes a subclass of transformers.Trainer, not {trainer_class!r}.")
