@@ -1,6 +1,7 @@
 """`overlap=True` never commits a mixture of two steps."""
 
 import copy
+import gc
 import warnings
 
 import pytest
@@ -107,6 +108,21 @@ def test_it_works_with_a_memory_limit(tmp_path, late_overlap):
     train(tmp_path / "blocking", at_once, block=True)
     train(tmp_path / "overlapped", at_once, overlap=True, max_memory="1MB")
     assert_same_checkpoints(tmp_path / "overlapped", tmp_path / "blocking")
+
+
+def test_the_optimizer_waits_for_the_save_of_a_run_that_was_dropped(folder, late_overlap):
+    parts, step = plain()
+    run = tensorkeep.Run(folder, overlap=True)
+    run.track(**parts)
+    for number in (1, 2):
+        step()
+        run.save(number)
+    saved = copy.deepcopy(dict(parts["model"].state_dict()))
+    del run
+    gc.collect()
+    step()
+    assert_same(dict(tensorkeep.load(f"{folder}@2")["model"]), saved)
+    assert len(late_overlap) == 1
 
 
 def is_deferred(folder, run, weight, save):

@@ -66,6 +66,8 @@ class Snapshot:
     """The copy that `overlap` has put off."""
     _frozen: dict[Payload, Payload] = field(default_factory=dict)
     """For each live payload, the one that takes its place in the draft."""
+    _overlap: Overlap | None = None
+    """Optimizers wait for the deferred copy only while this is alive, and the `Run` may be dropped before that."""
 
     def complete(self, team: Team) -> None:
         """Make the deferred copy, and raise on all ranks if any rank's is spoiled."""
@@ -123,7 +125,7 @@ class Snapshots:
     def take(
         self, draft: Draft, encoder: Encoder, optimizers: Iterable[torch.optim.Optimizer], *, may_defer: bool
     ) -> Snapshot:
-        """Copy as much of the draft as fits. With `may_defer`, `overlap` may put off the `optimizers`' tensors."""
+        """Copy as much of the draft as fits. With `may_defer`, the tensors of the `optimizers` may come later."""
         self._forget_snapshot()
         live = live_payloads(draft)
         room = self._reserve(room_for(live))
@@ -137,7 +139,9 @@ class Snapshots:
         awaited = {payload: msgspec.structs.replace(payload, is_awaited=True) for payload in left}
         may_leave_thread = all(payload.place != "one thread" for payload in left)
         frozen = draft.replacing(layout.frozen | awaited)
-        return Snapshot(frozen, bool(left), may_leave_thread, deferred, layout.frozen if deferred else {})
+        return Snapshot(
+            frozen, bool(left), may_leave_thread, deferred, layout.frozen if deferred else {}, self._overlap
+        )
 
     def offer_for_sharing(self, snapshot: Snapshot) -> None:
         """Let `share` use the snapshot that was just taken, unless some bytes are not in it."""
