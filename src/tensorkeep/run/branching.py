@@ -4,15 +4,16 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorkeep.errors import DamagedError, MismatchError, StateWarning, choices
-from tensorkeep.format.tree import Node, Path, fields, path_text, walk
-from tensorkeep.run.fallback import on_all_ranks
+from tensorkeep.errors import MismatchError, StateWarning, choices
+from tensorkeep.format.tree import Node, Path, children, fields, path_text
 from tensorkeep.run.parts import user_parts
+from tensorkeep.run.rank_view import open_for_rank
+from tensorkeep.run.ranks import on_all_ranks
 from tensorkeep.run.restoring import Restoration, Restored
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.history import History
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import GoneError, read_source
+from tensorkeep.sources.resolve import read_source, read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.fitting import fitting_paths
 from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates
@@ -55,17 +56,14 @@ class BranchRestoration(Restoration):
 
     def carry_out(self) -> Restored:
         """Collective. The source has no substitute, so damage in it raises."""
-        fresh = schedulers_in(part for name, part in self._tracked.items() if name in self._branch.fresh)
-        rates = ScriptRates(fresh)
+        # A scheduler that starts afresh needs the learning rates that the script gave its optimizer.
+        fresh_schedulers = schedulers_in(part for name, part in self._tracked.items() if name in self._branch.fresh)
+        rates = ScriptRates(fresh_schedulers)
         self.keeping_rates = rates.groups.keys()
         opened = self._open()
-        try:
-            restored = self.attempt(opened)
-        except DamagedError as error:
-            if from_leader(self._team, opened.is_gone):
-                raise GoneError(f"{opened.source} has been removed or replaced since it was opened.") from error
-            raise
+        restored = on_all_ranks(self._team, partial(read_unless_gone, opened, self.attempt))
         rates.put_back()
+        # An optimizer that starts afresh takes the rates of its restored scheduler.
         fresh_parts = [part for name, part in self._tracked.items() if name not in restored.parts]
         for scheduler in schedulers_in(self._tracked[name] for name in restored.parts):
             if any(scheduler.optimizer is part for part in fresh_parts):
@@ -75,7 +73,9 @@ class BranchRestoration(Restoration):
         return restored._replace(history=history, started_from=self._describe(opened))
 
     def first_step(self, restored: Restored) -> int:
-        return 0 if STEP in self._branch.fresh else _step_of(restored.opened) or 0
+        if STEP in self._branch.fresh:
+            return 0
+        return _step_of(restored.opened) or 0
 
     def _open(self) -> Opened:
         """A name such as `RUN@best` may change its meaning, so all ranks take what it means to rank 0."""
@@ -84,23 +84,23 @@ class BranchRestoration(Restoration):
         if not isinstance(opened, InRun):
             return opened
         entry = from_leader(team, lambda: opened.entry)
-        return InRun(opened.storage, entry, rank=team.rank if entry.record.ranks == team.size else 0)
+        return open_for_rank(opened.storage, entry, team)
 
     def _plan(self, opened: Opened) -> Restored:
         if isinstance(opened, InRun):
             return super()._plan(opened)
-        nodes, restore = dict(walk(opened.tree, (), 3)), self._new_restore(opened)
+        restore = self._new_restore(opened)
         restore.plan.missing_ok = self._missing_ok
         paths = self._find_parts(opened)
         for name, path in paths.items():
-            restore.into(self._parts[name], nodes[path], path or (name,))
+            restore.into(self._parts[name], _node_at(opened.tree, path), path or (name,))
         plan = restore.finish()
         if _step_of(opened) is None and STEP not in self._branch.fresh:
             plan.warnings.append(StateWarning(f"{opened.source} names no step, so the run starts at step 0."))
         return Restored(opened, plan, list(paths), None, History(), None)
 
     def _find_parts(self, opened: Opened) -> dict[str, Path]:
-        """A file's names are its maker's, so a part that it has under another is found by what it holds."""
+        """Where each part lies in a file. One that the file has under another name is recognised by its contents."""
         stored = fields(opened.tree)
         paths: dict[str, Path] = {name: (name,) for name in self._parts if name in stored}
         for name in [name for name in self._parts if name not in stored]:
@@ -122,6 +122,7 @@ class BranchRestoration(Restoration):
         return paths
 
     def _left_behind(self, opened: Opened) -> list[Warning]:
+        """Warn of the source's live objects that no rank tracks. Collective."""
         tracked = agree(self._team, set(self._tracked), lambda names: set().union(*names))
         left = [name for name, is_live in user_parts(opened.tree).items() if is_live and name not in tracked]
         if not left:
@@ -135,7 +136,13 @@ class BranchRestoration(Restoration):
         )
 
 
+def _node_at(node: Node, path: Path) -> Node:
+    for name in path:
+        node = dict(children(node))[name]
+    return node
+
+
 def _step_of(opened: Opened) -> int | None:
-    """A lone file may have it among its values."""
+    """A file has no step of its own, but may have a counter such as `global_step` among its values."""
     counters = [opened.step, *map(fields(opened.tree).get, COUNTER_KEYS)]
     return next((counter for counter in counters if type(counter) is int and counter >= 0), None)

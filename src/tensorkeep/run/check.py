@@ -11,7 +11,7 @@ from typing import Any
 from tensorkeep.blocks.hashing import hash_draft
 from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, bullet_lines, warn
 from tensorkeep.format.record import RNG_PART
-from tensorkeep.format.tree import Array, Node, Path, State, children, path_text
+from tensorkeep.format.tree import Array, Node, State, path_text, walk
 from tensorkeep.run.parts import capture
 from tensorkeep.run.run import Run, step_observers
 from tensorkeep.values.compare import small_values
@@ -41,15 +41,32 @@ class _Interrupted(BaseException):
 def check_resume(
     train: Callable[[str], object], *, stop_at: Iterable[int] = (3, 4), until: int = 8, ignore: str | Iterable[str] = ()
 ) -> None:
-    """Raise `MismatchError`, naming the first step and values that differ, unless a resume is exact.
+    """Check that a training resumes exactly. Raises `MismatchError` with the first step and values that differ.
 
-    `train(location)` seeds, builds everything afresh, and trains in a `Run(location)` with `steps` or `end_step`. It is
-    run twice up to step `until`, and then once more with an interruption after each step of `stop_at`.
+    The training is run twice without a break, in temporary folders, and then once more with interruptions. A value that
+    differs even between the two unbroken runs, such as a time, is left out and reported, unless it may be a weight or
+    the state of a generator.
 
-    `ignore` has globs over the reported paths. A value that differs between the two unbroken runs, such as a time, is
-    left out with a warning, unless it may be a weight or the state of a generator.
+    Args:
+        train: A function of a location. It seeds, builds everything afresh, and trains in a `Run` at that location,
+            with `steps` or `end_step`.
+        stop_at: The steps after which the training is interrupted. They are at least 1, and below `until`.
+        until: The last step to compare.
+        ignore: Globs over the paths that are reported, such as "env/*_time" or "logged speed".
 
-        tensorkeep.check_resume(train, stop_at=(3, 25), until=30, ignore="logged speed")
+    Example:
+        def train(location):
+            torch.manual_seed(0)
+            model = torch.nn.Linear(4, 1)
+            optimizer = torch.optim.Adam(model.parameters())
+            with tensorkeep.Run(location) as run:
+                run.track(model=model, optimizer=optimizer)
+                for step in run.steps(100):
+                    optimizer.zero_grad()
+                    model(torch.randn(8, 4)).square().mean().backward()
+                    optimizer.step()
+
+        tensorkeep.check_resume(train)
     """
     globs = listed(ignore)
     stops = sorted(set(stop_at))
@@ -89,6 +106,7 @@ def check_resume(
 
 
 def _trace(train: Callable[[str], object], location: str, stop: int, ignore: list[str]) -> _Trace:
+    """Train in the location, note the values after each step, and save and interrupt after step `stop`."""
     trace = _Trace()
 
     def observe(run: Run, parts: Mapping[str, Any], step: int) -> None:
@@ -123,20 +141,14 @@ def _matches(name: str, globs: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}/*") for glob in globs)
 
 
-def _nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    yield path, node
-    for name, child in children(node):
-        yield from _nodes(child, (*path, name))
-
-
 def _essential_names(tree: Node) -> Iterator[str]:
     """Every tensor, and the state of every generator. Without a module, NumPy's arrays may be the weights too."""
-    nodes = list(_nodes(tree))
+    nodes = list(walk(tree))
     has_module = any(isinstance(node, State) and node.kind == "module" for _, node in nodes)
     weight_kinds = ("tensor", "parameter") if has_module else ("tensor", "parameter", "ndarray")
     for path, node in nodes:
         if path == (RNG_PART,) or (isinstance(node, State) and node.kind == "generator"):
-            yield from (path_text(inner) for inner, _ in _nodes(node, path))
+            yield from (path_text(inner) for inner, _ in walk(node, path))
         elif isinstance(node, Array) and node.kind in weight_kinds:
             yield path_text(path)
 

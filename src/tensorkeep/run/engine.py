@@ -1,51 +1,60 @@
 """`Engine`: saves into a run and restores from it, for `Run` and for every framework.
 
-Its clients say when to save and what to keep.
+Its clients say when to save and what to keep. The code here runs on the training thread, and `saver.py` has what a
+background save does on its own thread. A method that is "collective" must be called by every rank.
 """
 
-import abc
 import contextlib
-import itertools
 import logging
 import signal
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-import msgspec
-
-from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.in_flight import wait_for_saves
-from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.catalog.select import ranked
-from tensorkeep.errors import CheckpointError, ConflictError, Preempted, StateWarning, choices, warn
+from tensorkeep.errors import CheckpointError, Preempted, StateWarning, warn
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Record, store_metrics
+from tensorkeep.run import listing
 from tensorkeep.run.background import Background
 from tensorkeep.run.best import Standings
 from tensorkeep.run.branching import Branch, BranchRestoration
-from tensorkeep.run.breaks import changed_config, changed_config_without_resume, dropped_parts, missing_resume
-from tensorkeep.run.fallback import Fallback, on_all_ranks
+from tensorkeep.run.breaks import changed_config, changed_config_without_resume, missing_resume
+from tensorkeep.run.fallback import Fallback
 from tensorkeep.run.journal import Journal
-from tensorkeep.run.lock import Hold, lock_run
+from tensorkeep.run.lock import Hold, lock_for_saving, lock_run
 from tensorkeep.run.options import Options
-from tensorkeep.run.parts import ModelFolder, capture, keep_named_weights, place_uneven, user_parts, with_history
+from tensorkeep.run.parts import (
+    CostlyPart,
+    ModelFolder,
+    capture,
+    keep_named_weights,
+    place_uneven,
+    user_parts,
+    with_costly_states,
+    with_history,
+)
 from tensorkeep.run.pointers import with_label
 from tensorkeep.run.rank_view import as_saved_by_this_rank
-from tensorkeep.run.ranks import Ranks, connect
+from tensorkeep.run.ranks import Ranks, connect, on_all_ranks
 from tensorkeep.run.restoring import Restoration, Restored
-from tensorkeep.run.retrying import Outage, may_pass
+from tensorkeep.run.retrying import Outage, may_be_temporary
+from tensorkeep.run.save_checks import (
+    require_named_parts,
+    require_no_step_back,
+    require_not_partly_filled,
+    review_parts,
+)
 from tensorkeep.run.saver import SaveJob, Saver
-from tensorkeep.run.shared_snapshot import SharedSnapshot
+from tensorkeep.run.schedule import StepEnd, agree_on_step_end
 from tensorkeep.run.signals import SignalWatch
-from tensorkeep.run.snapshots import LiveBytes, Snapshot, Snapshots, SpoiledSaveError
+from tensorkeep.run.snapshots import LiveBytes, Snapshot, Snapshots, SpoiledSaveError, Terms, agree_on_terms
 from tensorkeep.run.state import EngineState
 from tensorkeep.run.usage import announce_resume
 from tensorkeep.sources.checkpoint import Checkpoint
-from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
-from tensorkeep.sources.resolve import read_catalog
+from tensorkeep.sources.history import Curves
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.audit import Audit
 from tensorkeep.state.capture import Capture
@@ -54,41 +63,13 @@ from tensorkeep.state.tracking import check_part_names
 from tensorkeep.state.trainable import Trainable, notice_thawed
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.values.collector import collector_paused
-from tensorkeep.values.encode import Encoder
 from tensorkeep.writing.team import agree, from_leader
+
+__all__ = ["CostlyPart", "Engine"]
 
 logger = logging.getLogger("tensorkeep")
 
 Result = TypeVar("Result")
-
-
-class StepEnd(NamedTuple):
-    """What any of the ranks wants at the end of a step."""
-
-    save_is_due: bool
-    stopping: bool
-    signal: int
-
-
-class _Terms(NamedTuple):
-    """What the ranks must agree on before a save leaves the training thread."""
-
-    has_uneven: bool
-    is_partial: bool
-    must_hold: bool
-    """The save may be neither dropped nor left without a second attempt."""
-
-    @classmethod
-    def of_any(cls, ranks: list["_Terms"]) -> "_Terms":
-        return cls(*map(any, zip(*ranks, strict=True)))
-
-
-class CostlyPart(abc.ABC):
-    """A part whose state takes work to make. Rehearsals and resumes call its `state_dict`, which may leave that out."""
-
-    @abc.abstractmethod
-    def for_save(self) -> dict[str, Any]:
-        """What to store, and later give to `load_state_dict`. It is called once for each save, on every rank."""
 
 
 class Engine:
@@ -100,29 +81,26 @@ class Engine:
         self.state = EngineState(options.policy, Standings(options.policy))
         self.journal = Journal()
         self.signals = SignalWatch(options.signals)
-        self._saver = Saver(self.storage, options, self.state)
+        self._outage = Outage(options.retry_for)
+        self._saver = Saver(self.storage, options, self.state, self._outage)
         self._audit = Audit()
         self._background = Background(self.storage)
         self._snapshots = Snapshots(options)
-        self._shared: SharedSnapshot | None = None
-        """The snapshot that `save_values` last took."""
         self._job: SaveJob | None = None
         """The background save whose outcome has not been looked at yet."""
-        self._outage = Outage(options.retry_for)
-        self._tolerated: Exception | None = None
-        """The failure that `retry_for` has let pass, until a later save makes up for it."""
         self._loop_lock: Hold | None = None
         self._ranks: Ranks | None = None
 
     @property
     def ranks(self) -> Ranks:
-        """They connect at the first collective call, since an engine may be made before the process group."""
+        """The ranks connect at the first collective call, since an engine may be made before the process group."""
         if self._ranks is None:
             self._ranks = connect(self.options.group, self.options.timeout)
         return self._ranks
 
     @property
     def leads(self) -> bool:
+        """Whether this is rank 0. Until the ranks have connected, every process is."""
         return self._ranks is None or self._ranks.training.rank == 0
 
     @property
@@ -149,9 +127,7 @@ class Engine:
         with self._noting_partial_restore(restoration):
             restored = fallback.search(restoration.attempt)
         if restored is None and branch:
-            return self._start_branch(
-                parts, BranchRestoration(self.ranks.training, parts, branch, missing_ok), fallback
-            )
+            return self._start_branch(parts, branch, missing_ok, fallback.warnings)
         self._note_restore(parts, restored)
         warnings = fallback.warnings
         if restored is None:
@@ -163,7 +139,8 @@ class Engine:
             assert isinstance(opened, InRun)
             self._continue_from(opened.entry.record)
             self._saver.writer.start_from_restore(opened.fetcher.verified)
-            state.resumed_from, state.resumed_parts = Checkpoint._of(opened.afresh()), user_parts(opened.tree)
+            state.resumed_from = Checkpoint._of(opened.afresh())
+            state.resumed_parts = user_parts(opened.tree)
             state.step = state.saved_step = opened.entry.record.step
             self.journal = Journal(restored.history, state.step)
             if self.leads:
@@ -192,7 +169,7 @@ class Engine:
             view = as_saved_by_this_rank(opened, self.ranks.training) if by_rank else opened
             return on_all_ranks(self.ranks.training, partial(read, Checkpoint._of(view)))
 
-        fallback = self._fallback(at, lambda entry: among(self._checkpoint(entry)))
+        fallback = self._fallback(at, lambda entry: among(listing.checkpoint_of(self.storage, entry)))
         result = fallback.search(attempt)
         _warn_all(fallback.warnings)
         return result
@@ -216,7 +193,8 @@ class Engine:
     ) -> None:
         """Save live objects and the `extra` values, with the global generators and the curves.
 
-        No later save can stand in for one that `is_last`. One that `is_urgent` follows a signal, and blocks.
+        `is_last` says that no later save can stand in for this one, so its failure is never passed over. `is_urgent`
+        says that the process is about to end after a signal, so the save blocks.
         """
         state = self.state
         try:
@@ -230,20 +208,19 @@ class Engine:
             if folder:
                 keep_named_weights(self.ranks.training, parts, folder)
             team, encoder = self.ranks.training, Capture(for_resume=True)
-            self._snapshots.share_memory(team)
+            self._snapshots.divide_memory(team)
             with team.failing_together():
-                made = {name: part.for_save() for name, part in parts.items() if isinstance(part, CostlyPart)}
-                draft = capture({**parts, **made}, extra, encoder, folder if self.leads else None)
+                draft = capture(with_costly_states(parts), extra, encoder, folder if self.leads else None)
                 warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
                 scores, history = self.journal.for_save(step, metrics or {})
                 snapshot = Snapshot(with_history(draft, history if self.leads else None))
                 is_replaceable = not (pin or extra or is_last or is_urgent or state.standings.would_rank(scores))
-                must_hold = not is_replaceable or self._must_hold(step)
+                must_hold = not is_replaceable or state.save_must_hold(step)
                 if not (block or is_urgent):
                     snapshot = self._snapshots.take(
                         snapshot.draft, encoder, encoder.optimizers, may_defer=not must_hold
                     )
-                terms = self._agree_on_terms(encoder, snapshot, must_hold)
+                terms = agree_on_terms(team, encoder, snapshot, must_hold=must_hold)
             job = SaveJob(
                 place_uneven(team, encoder, snapshot.draft, terms.has_uneven),
                 Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin),
@@ -253,24 +230,22 @@ class Engine:
                 is_break=state.is_break,
             )
             state.standings = state.standings.including(step, scores)
-            state.saved_step, state.has_saved, state.is_break, state.dropped_step = step, True, False, None
-            state.has_rehearsed = True
+            state.note_save_begun(step)
+            state.is_break, state.has_rehearsed = False, True
             if is_urgent:
-                self._recover_from_failure(job, partial(self._run, job))
+                self._save_now(job)
             elif block:
                 with self._noting_failure():
-                    self._run(job)
+                    self._saver.run(job, self.ranks.saving)
             else:
                 self._start(job, snapshot, terms, lock)
         _warn_all(warnings)
 
-    def is_milestone(self, step: int) -> bool:
-        """Whether `keep_every` would keep a save of this step."""
-        every, before = self.state.policy.keep_every, max(0, min(self.state.saved_step, step - 1))
-        return every is not None and step // every > before // every
-
     def look_after_step(self, parts: Mapping[str, Any]) -> None:
-        """After the first step, warn of what the first save would. That is collective, since `state_dict` may be."""
+        """Note the weights that are no longer frozen. The first call also gives the warnings that a save would give.
+
+        That call is collective, since `state_dict` may be.
+        """
         for part in parts.values():
             if isinstance(part, Trainable):
                 notice_thawed(part)
@@ -293,45 +268,47 @@ class Engine:
     ) -> None:
         """Save a checkpoint that a framework has put together, in the background, with the curves. Collective.
 
-        `label_of` gives the label back. Rank 0 calls `then` once the checkpoint is durable, as a part of the save.
-        A second save of the step in flight shares its snapshot and its fate, and does not wait for it.
-        `overlap` defers the tensors of the `optimizers`.
+        The `label` is stored with it, and `label_of` gives it back. Rank 0 calls `then` once the checkpoint is durable,
+        and the save fails if that does. Under `overlap`, the tensors of the `optimizers` are copied later.
+
+        If a save of the same step is still in flight, this one does not wait for it. It shares that snapshot, and is
+        written only if that save succeeds.
         """
+        state = self.state
         check_part_names(parts)
-        if not self.state.has_saved:
-            self._check_named_parts(parts)
+        if not state.has_saved:
+            require_named_parts(self.options, parts)
         team, encoder = self.ranks.training, LenientCapture()
         is_spoiled = self._snapshots.settle()
-        in_flight = self._job if self.is_saving and step == self.state.saved_step and not is_spoiled else None
+        in_flight = self._job if self.is_saving and step == state.saved_step and not is_spoiled else None
         with team.failing_together():
             draft = encoder.draft(dict(parts))
-            frozen = self._shared.extend(draft) if in_flight and self._shared else None
+            frozen = self._snapshots.share(draft) if in_flight else None
             is_shared = agree(team, frozen is not None, all)
         if not is_shared:
             self.finish_save()
         with self._lock() as lock:
-            if not self.state.is_attached:
+            if not state.is_attached:
                 self._attach()
-            self._snapshots.share_memory(team)
+            self._snapshots.divide_memory(team)
             with team.failing_together():
-                must_hold = not is_replaceable or self._must_hold(step)
+                must_hold = not is_replaceable or state.save_must_hold(step)
                 if frozen and is_shared:
                     snapshot = Snapshot(frozen)
                 else:
-                    self._shared = None  # It must not keep a buffer that is about to be outgrown.
                     snapshot = self._snapshots.take(draft, encoder, optimizers, may_defer=not must_hold)
-                    self._shared = None if snapshot.is_partial else SharedSnapshot(snapshot.draft)
+                    self._snapshots.offer_for_sharing(snapshot)
                 scores, history = self.journal.for_save(step, metrics)
                 draft = with_label(with_history(snapshot.draft, history if self.leads else None), label)
-                terms = self._agree_on_terms(encoder, snapshot, must_hold)
+                terms = agree_on_terms(team, encoder, snapshot, must_hold=must_hold)
             summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
             job = SaveJob(place_uneven(team, encoder, draft, terms.has_uneven), summary, is_replaceable=is_replaceable)
-            job.sequels.append(partial(from_leader, self.ranks.saving, then))
-            self.state.step = self.state.saved_step = step
-            self.state.has_saved, self.state.dropped_step = True, None
+            job.follow_ups.append(partial(from_leader, self.ranks.saving, then))
+            state.step = step
+            state.note_save_begun(step)
             if in_flight and is_shared:
                 in_flight.is_replaceable &= is_replaceable
-                self.after_saves(partial(self._run_and_unlock, job, lock.again()))
+                self.after_saves(partial(self._saver.run_and_unlock, job, self.ranks.saving, lock.again()))
             else:
                 self._start(job, snapshot, terms, lock)
         _warn_all(self._audit.review_values(encoder))
@@ -346,36 +323,41 @@ class Engine:
         self.journal = Journal(Journal().after(opened).history, self.state.step)
 
     def finish_save(self, *, is_last: bool = False) -> None:
-        """Wait for the save in flight. If it has failed, try it once more, or let that pass if `retry_for` allows."""
+        """Wait for the save in flight. If it has failed, try it once more, or go on without it under `retry_for`.
+
+        With `is_last`, no later save will follow, so it is an error if the last one was dropped. Collective.
+        """
         job, self._job = self._job, None
         if job is None:
             self._finish_background()
         else:
             job.is_replaceable &= not is_last
-            self._recover_from_failure(job, self._wait_for_background)
-            # A late score may have made it the best, which only rank 0 knows.
-            is_last |= self.state.owes_save and not from_leader(self.ranks.training, lambda: job.is_replaceable)
+            self._finish_or_recover(job, self._wait_for_background)
+            # A late score may have made the dropped save the best one, which only rank 0 knows.
+            if self.state.owes_save and not from_leader(self.ranks.training, lambda: job.is_replaceable):
+                self._require_no_dropped_save()
         if is_last:
             self._require_no_dropped_save()
 
     def note_break(self, warnings: Sequence[Warning]) -> None:
-        """Each warning says that the next save does not go on from the trained state, which must then not be pruned."""
+        """Give warnings from `breaks.py`. If there are any, the next save protects the checkpoints from before it."""
         self.state.is_break |= bool(warnings)
         _warn_all(warnings)
 
     def after_saves(self, job: Callable[[], None]) -> None:
         """Do this in the background once the saves so far are durable. It is not done unless they succeed."""
-        if self._job:  # So it is also done after a second attempt.
-            self._job.sequels.append(job)
-            job = self._job.run_sequels
+        if self._job:  # As a follow-up, it is also done if only a second attempt succeeds.
+            self._job.follow_ups.append(job)
+            job = self._job.run_follow_ups
         self._background.submit(job)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
+        """Add to the curves. If the step has been saved already, its checkpoint gets the values in the background."""
         if step <= self.state.saved_step and self.leads:
             self._saver.late_metrics.append((step, checked_metrics(values)))
             if self._job and self._job.summary.step == step and self.state.standings.would_rank(values):
                 self._job.is_replaceable = False
-            self._background.submit(self._try_late_metrics)
+            self._background.submit(self._saver.try_late_metrics)
         self.journal.log(step, values)
 
     def tidy(self) -> None:
@@ -387,7 +369,7 @@ class Engine:
     def wait(self) -> None:
         """Wait until every save is durable, and raise the error of one that failed. This is not collective."""
         self._finish_background()
-        tolerated, self._tolerated = self._tolerated, None
+        tolerated, self._outage.tolerated = self._outage.tolerated, None
         if tolerated:
             self.state.dropped_step = None
             raise tolerated
@@ -410,12 +392,12 @@ class Engine:
         finally:
             self._snapshots.release()
             self._saver.writer.kept_bases.release()
-            self._shared = None
             self.stop_training()
 
     # The loop
 
     def require_no_other_job(self) -> None:
+        """Raise if another process has the run's lock. This writes nothing. Collective."""
         from_leader(self.ranks.training, lambda: lock_run(self.storage, create=False).release())
 
     def start_training(self) -> None:
@@ -433,18 +415,12 @@ class Engine:
         self.signals.stop(honoured=honoured)
 
     def agree_on_step(self, step: int, *, save_is_due: bool, stopping: bool) -> StepEnd:
-        """This is also where the failure of a background save is dealt with, on all ranks at once."""
+        """Tell all ranks what any of them wants at the end of a step, and deal with a failed background save."""
         has_failed = self._snapshots.settle() or self._background.failed or self.state.owes_save
-        opinion = [save_is_due, stopping, self.signals.received, has_failed, step, -step]
-        due, stop, received, failed, highest, negated_lowest = self.ranks.maximum(list(map(int, opinion)))
-        if highest != -negated_lowest:
-            raise CheckpointError(
-                f"The ranks are ending different steps, {-negated_lowest} and {highest}. "
-                "Every rank must end every step."
-            )
-        if failed:
+        agreed = agree_on_step_end(self.ranks, step, StepEnd(save_is_due, stopping, self.signals.received, has_failed))
+        if agreed.save_has_failed:
             self.finish_save()
-        return StepEnd(bool(due) or self.state.owes_save, bool(stop), received)
+        return agreed._replace(save_is_due=True) if self.state.owes_save else agreed
 
     def exit_for(self, received: int) -> NoReturn:
         """End the training after a signal, once the last step is saved."""
@@ -465,36 +441,23 @@ class Engine:
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first, with all that this process has saved and scored."""
-        return [self._checkpoint(entry) for entry in read_catalog(self.storage).entries()]
+        return listing.checkpoints(self.storage)
 
     def best(self) -> Checkpoint | None:
-        catalog = read_catalog(self.storage)
-        ranking = ranked(catalog.entries(), self.state.policy.best or catalog.policy().best)
-        return self._checkpoint(ranking[0]) if ranking else None
+        return listing.best_checkpoint(self.storage, self.state.policy.best)
 
     def mirrored(self) -> Checkpoint | None:
-        mirror = self._saver.mirror
-        latest = Catalog(mirror.storage).refresh().latest() if mirror else None
-        return Checkpoint._of(InRun(mirror.storage, latest)) if mirror and latest else None
+        return listing.latest_so_far(self._saver.mirror.storage) if self._saver.mirror else None
 
     def curves(self) -> Curves:
-        history = History()
-        if not self.state.is_attached:
-            history.extend(run_curves(read_catalog(self.storage)))
-        elif self.state.parent:
-            add_late_metrics(history, Catalog(self.storage).refresh(), self.state.parent)
-        history.extend(self.journal.curves())
-        return history.curves()
+        return listing.curves(self.storage, self.state, self.journal)
 
-    # On the training thread
-
-    def _checkpoint(self, entry: Entry) -> Checkpoint:
-        return Checkpoint._of(InRun(self.storage, entry))
+    # The steps of a restore
 
     @contextlib.contextmanager
     def _noting_partial_restore(self, restoration: Restoration) -> Iterator[None]:
         try:
-            with restoration.admitting_changes():
+            with restoration.reporting_changes():
                 yield
         except BaseException:
             self.state.is_partly_filled |= bool(restoration.partly_filled)
@@ -502,14 +465,15 @@ class Engine:
             raise
 
     def _note_restore(self, parts: Mapping[str, Any], restored: Restored | None) -> None:
-        state = self.state
-        state.has_resumed, state.is_partly_filled, state.is_break, state.dropped_step = True, False, False, None
-        state.started_from = restored.started_from if restored else None
-        if self.leads:  # Only now, since git would take a core from the reading.
+        self.state.note_resume(restored.started_from if restored else None)
+        if self.leads:  # Git starts only now, so that it does not slow the reading down.
             self._saver.provenance.start()
         self._audit.begin(parts, has_resumed=restored is not None)
 
-    def _start_branch(self, parts: Mapping[str, Any], restoration: BranchRestoration, fallback: Fallback) -> int:
+    def _start_branch(
+        self, parts: Mapping[str, Any], branch: Branch, missing_ok: Collection[str], warnings: list[Warning]
+    ) -> int:
+        restoration = BranchRestoration(self.ranks.training, parts, branch, missing_ok)
         with self._noting_partial_restore(restoration):
             restored = restoration.carry_out()
         state, step = self.state, restoration.first_step(restored)
@@ -522,7 +486,7 @@ class Engine:
         state.has_rehearsed = False
         if self.leads:
             logger.warning("Started %s from %s, at step %d.", self.storage.location, restored.opened.source, step)
-        _warn_all([*fallback.warnings, *restored.plan.warnings])
+        _warn_all([*warnings, *restored.plan.warnings])
         return step
 
     def _fallback(self, at: str | None, among: Callable[[Entry], bool] = lambda _: True) -> Fallback:
@@ -531,20 +495,14 @@ class Engine:
         committer, recovery = self._saver.writer.committer, self._saver.new_recovery()
         return Fallback(committer, recovery, self.ranks.training, at, among, self.options.timeout)
 
+    # The steps of a save
+
     def _lock(self) -> Hold:
         """Rank 0 locks the run, and all ranks learn if it cannot be saved into. In a loop, that is settled already."""
         if self._loop_lock:
             return self._loop_lock.again()
-        holds = [Hold()]
-
-        def lock_and_check() -> None:
-            with lock_run(self.storage) as hold:
-                if not self.state.has_saved:
-                    find_lost(self._saver.catalog.refresh()).require_none_above()
-                holds.append(hold.again())
-
-        from_leader(self.ranks.training, lock_and_check)
-        return holds[-1]
+        is_first_save = not self.state.has_saved
+        return lock_for_saving(self.ranks.training, self._saver.catalog, check_for_lost_records=is_first_save)
 
     def _attach(self) -> Entry | None:
         """A save without a resume continues the latest checkpoint, which this returns."""
@@ -554,21 +512,11 @@ class Engine:
         return latest
 
     def _continue_from(self, parent: Record | None) -> None:
-        state, catalog = self.state, self._saver.catalog
-        state.is_attached, state.parent, state.first_parent = True, parent, parent
-        stored, latest = catalog.policy(), catalog.latest()
-        # A restart that forgets `best=` must not cost the best checkpoint.
-        if state.policy.best is None and stored.best:
-            state.policy = msgspec.structs.replace(state.policy, best=stored.best, keep_best=stored.keep_best)
-        state.before_break = latest.record.before_break if latest else []
-        state.standings = Standings.of(state.policy, catalog.entries_up_to(parent))
+        self.state.continue_from(parent, self._saver.catalog)
 
     def _check_may_save(self, step: int, parts: Mapping[str, Any], extra: Mapping[str, Any] | None) -> None:
         state, place = self.state, self.storage.location
-        if state.is_partly_filled:
-            raise CheckpointError(
-                f"A resume of {place} failed halfway and left the objects partly filled. Resume again."
-            )
+        require_not_partly_filled(state, place)
         is_first = not (state.has_resumed or state.has_saved)
         warnings = []
         if not state.is_attached:
@@ -577,86 +525,69 @@ class Engine:
                 opened = InRun(self.storage, latest)
                 self.journal = self.journal.after(opened)
                 warnings += changed_config_without_resume(opened, self.options.compared_config)
-        if state.parent and step < state.parent.step:
-            raise ConflictError(
-                f"Cannot save step {step}: {place} is at step {state.parent.step}. Call resume() to go on from there, "
-                "resume(at=STEP) to roll back, or choose another folder to start anew."
-            )
+        require_no_step_back(state, place, step)
         names = [*parts, *(extra if isinstance(extra, Mapping) else ())]
-        if state.resumed_parts or not state.has_saved:  # The ranks may track different parts.
-            names = agree(self.ranks.training, names, lambda lists: list(dict.fromkeys(itertools.chain(*lists))))
-        if not state.has_saved:
-            self._check_named_parts(names)
-        resumed, state.resumed_parts = state.resumed_parts, {}
-        if state.resumed_from:
-            source = state.resumed_from.source
-            warnings += dropped_parts([name for name in resumed if resumed[name]], names, source, is_break=True)
-            # A plain value may have been saved with `state=`, for that checkpoint alone.
-            _warn_all(dropped_parts([name for name in resumed if not resumed[name]], names, source, is_break=False))
+        warnings += review_parts(self.ranks.training, state, self.options, names)
         if parts and state.parent and is_first:
             warnings += missing_resume(place, state.parent.step)
         self.note_break(warnings)
 
-    def _check_named_parts(self, parts: Collection[str]) -> None:
-        for option, named in (("thin_to", self.state.policy.thin_to or ()), ("delta", self.options.delta)):
-            unknown = [name for name in named if name not in parts]
-            if unknown:
-                raise ValueError(f"{option} names {choices(unknown)}, but the parts are {choices(parts)}.")
-
-    def _must_hold(self, step: int) -> bool:
-        """Whether a periodic save is a milestone, follows a break, or stands in for one that was dropped."""
-        return self.is_milestone(step) or self.state.is_break or self.state.owes_save
-
-    def _agree_on_terms(self, encoder: Encoder, snapshot: Snapshot, must_hold: bool) -> _Terms:
-        own = _Terms(encoder.has_uneven, snapshot.is_partial, must_hold or not snapshot.may_leave_thread)
-        return agree(self.ranks.training, own, _Terms.of_any)
-
-    def _start(self, job: SaveJob, snapshot: Snapshot, terms: _Terms, lock: Hold) -> None:
-        """Returns once the state may change."""
-        if terms.must_hold or terms.is_partial:  # This rank may have deferred before it knew.
+    def _start(self, job: SaveJob, snapshot: Snapshot, terms: Terms, lock: Hold) -> None:
+        """Hand the job to the thread that saves, if the terms allow. Returns once the live objects may change."""
+        if terms.must_hold or terms.is_partial:  # This rank may have put its copy off before the ranks agreed.
             self._snapshots.settle()
         if terms.must_hold and terms.is_partial:  # A second attempt would need the live bytes again.
-            self._recover_from_failure(job, partial(self._run, job))
+            self._save_now(job)
             return
         if self.options.overlap:
             job.complete_snapshot = snapshot.complete
         if terms.is_partial:
             job.live_bytes = LiveBytes()
         self._job = job
-        self._background.submit(partial(self._run_and_unlock, job, lock.again()))
+        self._background.submit(partial(self._saver.run_and_unlock, job, self.ranks.saving, lock.again()))
         if job.live_bytes:
             job.live_bytes.wait()
 
-    def _recover_from_failure(self, job: SaveJob, finish: Callable[[], None]) -> None:
-        """`finish` ends the job's first attempt. A save fails on all ranks or on none."""
+    # Waiting for saves, and their failures
+
+    def _save_now(self, job: SaveJob) -> None:
+        """Save on this thread, with a second attempt if need be."""
+        self._finish_or_recover(job, partial(self._saver.run, job, self.ranks.saving))
+
+    def _finish_or_recover(self, job: SaveJob, finish: Callable[[], None]) -> None:
+        """Call `finish`, which ends the job's first attempt. If that fails, go on without the save, or try again.
+
+        A save fails on all ranks or on none, so they all take the same path here.
+        """
         try:
             with self._noting_failure():
                 finish()
             return
         except Exception as error:
-            if not may_pass(error):
+            if not may_be_temporary(error):
                 raise
             failure = error
         place, step = self.storage.location, job.summary.step
         seconds_left = from_leader(self.ranks.saving, lambda: self._outage.seconds_left if job.is_replaceable else 0)
         if seconds_left:
-            self._tolerated = failure
+            self._outage.tolerated = failure
             message = f"Training goes on, for at most {seconds_left:.0f} s more unless a save succeeds"
-        elif job.live_bytes and job.draft is not None:
+        elif job.live_bytes and job.draft is not None:  # It needs live bytes, which have changed since.
             if not from_leader(self.ranks.saving, lambda: job.is_replaceable):
                 raise failure
-            self._tolerated, self.state.dropped_step = failure, step
+            self._outage.tolerated, self.state.dropped_step = failure, step
             message = "The state has moved on, so the next step is saved instead"
         else:
             self._outage.pause()
             with self._lock(), self._noting_failure():
-                self._run(job)
+                self._saver.run(job, self.ranks.saving)
             self.state.saved_step = step
             message = "A second attempt succeeded"
         if self.leads:
             logger.warning("The save of step %d to %s failed. %s. The cause: %s", step, place, message, failure)
 
     def _finish_background(self) -> None:
+        """Wait without the other ranks, and so without a second attempt."""
         job, self._job = self._job, None
         with self._noting_failure():
             self._wait_for_background()
@@ -669,7 +600,7 @@ class Engine:
         try:
             self._background.wait()
         except SpoiledSaveError as error:
-            self._note_unsaved()
+            self.state.note_save_lost()
             self.state.dropped_step = step
             warn(
                 StateWarning(
@@ -686,51 +617,20 @@ class Engine:
                 "it. Call wait() before code that changes the weights between a save and the optimizer's next step."
             )
 
-    def _note_unsaved(self) -> None:
-        self.state.saved_step = self.state.parent.step if self.state.parent else -1
-
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
             if not self._background.busy:  # Otherwise only the waiting was interrupted.
-                self._note_unsaved()
-                self._tolerated = None
+                self.state.note_save_lost()
+                self._outage.tolerated = None
             raise
 
     def _wait_for_mirror(self) -> None:
         # An evaluator that only reads must not become the mirror's second writer.
         if self._saver.mirror and self.leads and (self.state.has_saved or self.state.has_trained):
             self._saver.mirror.catch_up()
-
-    # On the thread that saves
-
-    def _run_and_unlock(self, job: SaveJob, lock: Hold) -> None:
-        try:
-            with lock:
-                self._run(job)
-        finally:
-            if job.live_bytes:
-                job.live_bytes.release()
-
-    def _run(self, job: SaveJob) -> None:
-        if job.complete_snapshot:
-            job.complete_snapshot(self.ranks.saving)
-            job.complete_snapshot = None
-        try:
-            self._saver.run(job, self.ranks.saving)
-            job.run_sequels()
-        except Exception:
-            self._outage.note_failure()
-            raise
-        self._outage.note_success()
-        self._tolerated = None
-
-    def _try_late_metrics(self) -> None:
-        """If this fails, the next save or `wait` tries again. Only rank 0 would know of a failure here."""
-        with contextlib.suppress(CheckpointError):
-            self._saver.write_late_metrics()
 
 
 def _warn_all(warnings: Sequence[Warning]) -> None:

@@ -15,30 +15,20 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, bullet_lines, choices, warn
 from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry
+from tensorkeep.run.rank_view import open_for_rank
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import size_if_present
-from tensorkeep.writing.team import Team, agree, from_leader
+from tensorkeep.writing.team import Team, from_leader
 
 Result = TypeVar("Result")
 
 
-def on_all_ranks(team: Team, action: Callable[[], Result]) -> Result:
-    """If any rank meets damage, all raise it. Any other error goes before damage, since it ends the search."""
-    damage = None
-    with team.failing_together():
-        try:
-            result = action()
-        except DamagedError as error:
-            damage = error
-        damage = agree(team, damage, lambda reports: next(filter(None, reports), None))
-    if damage:
-        raise damage
-    return result
-
-
 class Fallback:
-    """One search. `at` is what follows the `@` of a source, and a checkpoint that it names has no substitute."""
+    """One search through the checkpoints for which `among` is true.
+
+    `at` is what follows the `@` of a source. If it names a checkpoint, no other is tried.
+    """
 
     def __init__(
         self,
@@ -55,6 +45,7 @@ class Fallback:
         self._among = among
         self._deadline = time.monotonic() + timeout
         self._damage: dict[int, str] = {}
+        """By number, why each failed attempt failed."""
         self._reported: set[int] = set()
         self._mended: set[int] = set()
         self._has_reconciled = False
@@ -71,7 +62,7 @@ class Fallback:
                 warn(FallbackWarning(f"{damage}\nResuming from {substitute}."))
             if entry is None:
                 return None
-            opened = InRun(self._storage, entry, rank=team.rank if entry.record.ranks == team.size else 0)
+            opened = open_for_rank(self._storage, entry, team)
             try:
                 return attempt(opened)
             except DamagedError as error:
@@ -85,7 +76,7 @@ class Fallback:
         return self._recovery.source_of(entry) if self._recovery else None
 
     def _choose(self) -> tuple[Entry | None, list[str]]:
-        """The checkpoint to try next, and the damage that it is the first to pass over."""
+        """The checkpoint to try next, and the damage in newer ones that has not been reported yet."""
         catalog = self._committer.take_over()
         if self._recovery:
             self._consult_mirror(self._recovery, catalog)
@@ -109,7 +100,7 @@ class Fallback:
                 f"{self._storage.location} holds only thinned checkpoints. Use load_into for their weights."
             )
         if self._must_exist:
-            select(catalog, "latest")
+            select(catalog, "latest")  # This raises the usual error for an empty run.
         return None, []
 
     def _consult_mirror(self, recovery: Recovery, catalog: Catalog) -> None:
@@ -151,7 +142,7 @@ class Fallback:
         return dict(sorted(damage.items(), reverse=True))
 
     def _warn_of_older_losses(self, lost: LostRecords, chosen: Entry) -> None:
-        """One of them may have been the best checkpoint, or a pinned one."""
+        """A lost record below the chosen one does not hinder the resume, but it may have been the best, or pinned."""
         for numbers in lost.gaps:
             if numbers[-1] < chosen.number and numbers[-1] not in self._reported:
                 self._reported.add(numbers[-1])

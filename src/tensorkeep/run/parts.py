@@ -1,5 +1,7 @@
 """The parts of one save: the user's, and the reserved ones."""
 
+import abc
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ import msgspec
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.boxes import volume
 from tensorkeep.format.model_folder import FILES, WEIGHTS
-from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Record, is_reserved
+from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Policy, Record, is_reserved
 from tensorkeep.format.tree import Node, State, arrays, dict_node, fields
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
@@ -17,7 +19,15 @@ from tensorkeep.state.trainable import Trainable, keep_storing
 from tensorkeep.tensors.shards import is_in_mesh
 from tensorkeep.tensors.uneven import local_size, uneven_boxes
 from tensorkeep.values.encode import Encoder
-from tensorkeep.writing.team import Team, from_leader
+from tensorkeep.writing.team import Team, agree
+
+
+class CostlyPart(abc.ABC):
+    """A part whose state takes work to make. Rehearsals and resumes call its `state_dict`, which may leave that out."""
+
+    @abc.abstractmethod
+    def for_save(self) -> dict[str, Any]:
+        """What to store, and later give to `load_state_dict`. It is called once for each save, on every rank."""
 
 
 class ModelFolder(NamedTuple):
@@ -34,7 +44,12 @@ def keep_named_weights(team: Team, tracked: Mapping[str, Any], folder: ModelFold
     for name, part in tracked.items():
         if isinstance(part, Trainable):
             keys = [path.rpartition("/")[2] for path in named if path.startswith(f"{name}/")]
-            keep_storing(part, from_leader(team, keys.copy))
+            keep_storing(part, agree(team, keys, operator.itemgetter(0)))  # Rank 0's folder is the one that is stored.
+
+
+def with_costly_states(tracked: Mapping[str, Any]) -> dict[str, Any]:
+    """The parts, with each `CostlyPart` replaced by its full state. Collective."""
+    return {name: part.for_save() if isinstance(part, CostlyPart) else part for name, part in tracked.items()}
 
 
 def capture(
@@ -82,6 +97,15 @@ def with_history(draft: Draft, history: object) -> Draft:
     part = Encoder().draft(history)
     stable = {array: msgspec.structs.replace(payload, stable=True) for array, payload in part.payloads.items()}
     return with_part(draft, HISTORY_PART, Draft(part.tree, stable))
+
+
+def thinned(team: Team, draft: Draft, policy: Policy) -> Draft | None:
+    """The draft with only the parts in `thin_to`, or None if that would leave nothing out. Collective."""
+    if not policy.thin_to:
+        return None
+    parts = fields(draft.tree)
+    kept = {name: node for name, node in parts.items() if name in policy.thin_to or is_reserved(name)}
+    return Draft(dict_node(kept), draft.payloads) if agree(team, len(kept) < len(parts), any) else None
 
 
 def about_part(

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -14,6 +15,8 @@ from tensorkeep.errors import CheckpointError, bullet_lines, format_size
 from tensorkeep.format.tree import arrays, path_text
 from tensorkeep.run.headroom import available_memory
 from tensorkeep.run.options import Options
+from tensorkeep.run.ranks import from_all_ranks
+from tensorkeep.run.shared_snapshot import SharedSnapshot
 from tensorkeep.tensors.overlap import Candidate, DeferredCopy, Overlap, tensors_of
 from tensorkeep.tensors.snapshot import SnapshotBuffer, copy_all, live_payloads, room_for
 from tensorkeep.values.encode import Encoder
@@ -60,7 +63,11 @@ class Snapshot:
     may_leave_thread: bool = True
     """False if those are on a device that only the training thread may call."""
     deferred: DeferredCopy | None = None
+    """The copy that `overlap` has put off."""
     _frozen: dict[Payload, Payload] = field(default_factory=dict)
+    """For each live payload, the one that takes its place in the draft."""
+    _overlap: Overlap | None = None
+    """Optimizers wait for the deferred copy only while this is alive, and the `Run` may be dropped before that."""
 
     def complete(self, team: Team) -> None:
         """Make the deferred copy, and raise on all ranks if any rank's is spoiled."""
@@ -71,9 +78,29 @@ class Snapshot:
                 changed = {self._frozen[candidate.payload] for candidate in self.deferred.changed}
             paths = arrays(self.draft.tree) if changed else {}
             names = [path_text(path) for array, path in paths.items() if self.draft.payloads[array] in changed]
-            names = agree(team, names, lambda lists: list(dict.fromkeys(name for own in lists for name in own)))
+            names = from_all_ranks(team, names)
         if names:
             raise SpoiledSaveError(f"these changed before the optimizer's next step:{bullet_lines(names, 4)}")
+
+
+class Terms(NamedTuple):
+    """What the ranks must agree on before a save leaves the training thread. Each is true if it is on any rank."""
+
+    has_uneven: bool
+    """Some `DTensor` is split unevenly."""
+    is_partial: bool
+    """Some bytes are not in the snapshot."""
+    must_hold: bool
+    """The save may be neither dropped nor left without a second attempt."""
+
+
+def agree_on_terms(team: Team, encoder: Encoder, snapshot: Snapshot, *, must_hold: bool) -> Terms:
+    own = Terms(encoder.has_uneven, snapshot.is_partial, must_hold or not snapshot.may_leave_thread)
+    return agree(team, own, _terms_of_any)
+
+
+def _terms_of_any(ranks: list[Terms]) -> Terms:
+    return Terms(*(any(answers) for answers in zip(*ranks, strict=True)))
 
 
 class Snapshots:
@@ -83,22 +110,28 @@ class Snapshots:
         self._buffer = SnapshotBuffer()
         self._overlap = Overlap() if options.overlap else None
         self._limit = options.max_memory
-        self._share: int | None = None
-        self._has_said_short = False
+        self._memory_share: int | None = None
+        """The bytes of its machine's memory that this rank may take, if there are several ranks."""
+        self._has_warned_of_shortage = False
+        self._shared: SharedSnapshot | None = None
 
-    def share_memory(self, team: Team) -> None:
+    def divide_memory(self, team: Team) -> None:
         """Divide each machine's memory among its ranks, before any of them takes some. Collective."""
-        if team.size > 1 and self._share is None:
+        if team.size > 1 and self._memory_share is None:
             available, machine = available_memory(), socket.gethostname()
-            self._share = available // agree(team, machine, list).count(machine)
+            machines = agree(team, machine, list)
+            self._memory_share = available // machines.count(machine)
 
     def take(
         self, draft: Draft, encoder: Encoder, optimizers: Iterable[torch.optim.Optimizer], *, may_defer: bool
     ) -> Snapshot:
+        """Copy as much of the draft as fits. With `may_defer`, the tensors of the `optimizers` may come later."""
         self._forget_snapshot()
         live = live_payloads(draft)
-        fitting, left = _split(live, self._reserve(room_for(live)))
-        layout, deferred = self._buffer.lay_out(fitting), None
+        room = self._reserve(room_for(live))
+        fitting, left = _split(live, room)
+        layout = self._buffer.lay_out(fitting)
+        deferred = None
         if self._overlap:
             deferred = self._overlap.begin(_candidates(encoder, optimizers), layout, may_defer=may_defer)
         else:
@@ -106,7 +139,17 @@ class Snapshots:
         awaited = {payload: msgspec.structs.replace(payload, is_awaited=True) for payload in left}
         may_leave_thread = all(payload.place != "one thread" for payload in left)
         frozen = draft.replacing(layout.frozen | awaited)
-        return Snapshot(frozen, bool(left), may_leave_thread, deferred, layout.frozen if deferred else {})
+        return Snapshot(
+            frozen, bool(left), may_leave_thread, deferred, layout.frozen if deferred else {}, self._overlap
+        )
+
+    def offer_for_sharing(self, snapshot: Snapshot) -> None:
+        """Let `share` use the snapshot that was just taken, unless some bytes are not in it."""
+        self._shared = None if snapshot.is_partial else SharedSnapshot(snapshot.draft)
+
+    def share(self, draft: Draft) -> Draft | None:
+        """Freeze a second draft of the same step, mostly with the last snapshot's bytes. None if that cannot be."""
+        return self._shared.extend(draft) if self._shared else None
 
     def settle(self) -> bool:
         """Complete a deferred copy, so that the state may change. Returns whether it is spoiled."""
@@ -117,6 +160,7 @@ class Snapshots:
         self._buffer.release()
 
     def _forget_snapshot(self) -> None:
+        self._shared = None  # It must not keep a buffer that is about to be outgrown or released.
         if self._overlap:
             self._overlap.forget_snapshot()
 
@@ -127,8 +171,8 @@ class Snapshots:
         if wanted <= held:
             return wanted
         available = available_memory() + held
-        if self._share is not None:
-            available = min(available, self._share)
+        if self._memory_share is not None:
+            available = min(available, self._memory_share)
         if wanted > _SAFE_SHARE * available:
             self._fall_short(needed, limit=available // 2)
             wanted = available // 2
@@ -143,8 +187,8 @@ class Snapshots:
 
     def _fall_short(self, needed: int, limit: int) -> None:
         self._limit = limit
-        if not self._has_said_short:
-            self._has_said_short = True
+        if not self._has_warned_of_shortage:
+            self._has_warned_of_shortage = True
             logger.warning(
                 "A copy of the state needs %s of memory, and %s can be spared. Training waits while the rest of each "
                 "save is written. Set max_memory= to choose the limit.",

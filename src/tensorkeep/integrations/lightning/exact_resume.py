@@ -24,10 +24,20 @@ if TYPE_CHECKING:
 
 
 class ExactResume(Callback):
-    """With a `ResumableLoader` for the training data, makes a resume bit-identical, also in the middle of an epoch.
+    """A callback that makes a resume bit-identical, even in the middle of an epoch.
+
+    It adds the random state and the position in the data to each checkpoint. Each training loader must be wrapped in
+    `tensorkeep.ResumableLoader`, over data that has a length, and on many ranks needs a `DistributedSampler`.
 
     After a validation, the end of an epoch or a save, the next batch begins with the random state from before. So it
     does not matter whether Lightning repeats those after the resume.
+
+    Example:
+        trainer = lightning.Trainer(
+            plugins=[TensorkeepCheckpointIO()],
+            callbacks=[ModelCheckpoint("runs/vit", every_n_train_steps=500, save_last=True), ExactResume()],
+        )
+        trainer.fit(module, tensorkeep.ResumableLoader(loader), ckpt_path="last")
     """
 
     def __init__(self) -> None:
@@ -39,7 +49,9 @@ class ExactResume(Callback):
         """What the next batch must begin with, if anything has come between the two."""
         self._is_in_batch = False
         self._seeds: list[int] = []
+        """The seed of each loader, which a loader that Lightning makes anew must take over."""
         self._saved: list[dict[str, Any]] = []
+        """Each rank's state from the checkpoint, until the training starts."""
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         warn_of_cudnn_dropout(pl_module)
@@ -115,6 +127,7 @@ class ExactResume(Callback):
         self._saved = checkpoint.get("exact_resume", [])
 
     def _hold(self) -> None:
+        """Have the next batch begin with the random state with which the last one ended."""
         if self._random and not (self._held or self._is_in_batch):
             self._random.catch_up()
             self._held = self._random.state()
