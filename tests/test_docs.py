@@ -1,4 +1,4 @@
-"""The examples in the manual run as they are printed."""
+"""The examples in the manual run as they are printed, and its links lead somewhere."""
 
 import os
 import re
@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-NOT_RUN = {"api.md", "format.md"}
-PAGES = [ROOT / "README.md", *sorted(page for page in (ROOT / "docs").glob("*.md") if page.name not in NOT_RUN)]
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # What the pages call the reader's own. Its imports stay inside the function, so that a page must show those it needs.
 PRELUDE = """
@@ -54,9 +53,11 @@ def _readers_own():
 model, optimizer, scheduler, loader, args, train_step, evaluate = _readers_own()
 """
 
+ROWS = 'rows = [dict.fromkeys(["input_ids", "labels"], list(range(start, start + 8))) for start in range(32)]'
+
 # By the page's file name: what runs after the common prelude.
 PAGE_PRELUDES = {
-    "guide.md": """
+    "save-an-agent.md": """
 def _agent():
     import collections
     import threading
@@ -81,7 +82,7 @@ def _agent():
 
 agent = _agent()
 """,
-    "migrating.md": """
+    "move-from-torch-save.md": """
 class _Arguments:
     pass
 
@@ -117,8 +118,8 @@ def _old_files():
 
 _old_files()
 """,
-    "distributed.md": "dataset = loader.dataset",
-    "deepspeed.md": f"""
+    "change-the-number-of-gpus.md": "dataset = loader.dataset",
+    "train-with-deepspeed.md": f"""
 def _one_rank():
     import sys
 
@@ -134,12 +135,7 @@ def _one_rank():
 _one_rank()
 batch = next(iter(loader))
 """,
-    "remote.md": "",
-    "gpus.md": "",
-    "samplers.md": "",
-    "other-tools.md": "",
-    "accelerate.md": "",
-    "lightning.md": """
+    "train-with-lightning.md": """
 def _module():
     import lightning
     import torch
@@ -160,8 +156,18 @@ def _module():
 
 Regression = _module()
 """,
-    "transformers.md": """
-rows = [dict.fromkeys(["input_ids", "labels"], list(range(start, start + 8))) for start in range(32)]
+    "train-with-transformers.md": ROWS,
+    "fine-tune-with-lora.md": f"""
+def _base():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=256, n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("base")
+    return "base"
+
+
+BASE = _base()
+{ROWS}
 """,
 }
 
@@ -196,4 +202,34 @@ def test_the_examples_run(page, tmp_path):
 
 def test_the_pages_that_teach_have_examples():
     with_blocks = {page.name for page in PAGES if blocks_of(page.read_text(encoding="utf-8"))}
-    assert with_blocks >= {"README.md", *PAGE_PRELUDES}
+    assert with_blocks >= {"README.md", "tutorial.md", *PAGE_PRELUDES}
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def links_of(page):
+    """The file and the anchor of each."""
+    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose_of(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)$", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        f"{page.name}: {target.name}#{anchor}"
+        for page in PAGES
+        for target, anchor in links_of(page)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *manual = PAGES
+    assert {target for target, _ in links_of(readme)} >= set(manual)

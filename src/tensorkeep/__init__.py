@@ -18,7 +18,7 @@ from tensorkeep.errors import (
     UsageWarning,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that the command line and other readers start without torch.
 _HOMES = {

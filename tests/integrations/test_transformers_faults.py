@@ -264,6 +264,6 @@ def test_a_repair_mends_the_folders_too(folder, tmp_path, by):
 
 def test_the_oldest_version_is_the_same_everywhere():
     oldest = re.search(r'"transformers>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
-    assert f"Transformers {oldest} or later" in (ROOT / "docs/transformers.md").read_text()
+    assert f"Transformers {oldest} or later" in (ROOT / "docs/reference/transformers.md").read_text()
     with pytest.raises(tensorkeep.CheckpointError, match=f"from {oldest} to"):
         type("Future", (TensorkeepMixin,), {})()
