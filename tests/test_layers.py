@@ -6,6 +6,7 @@ import tensorkeep
 
 LAYERS = [
     "errors",
+    "messages",
     "storage",
     "format",
     "blocks",

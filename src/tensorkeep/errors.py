@@ -1,9 +1,7 @@
-"""The errors and warnings of tensorkeep, and a few functions that word their messages."""
+"""The errors and warnings of tensorkeep."""
 
-import shlex
 import sys
 import warnings
-from collections.abc import Iterable
 
 
 class CheckpointError(Exception):
@@ -141,32 +139,3 @@ def warn(warning: Warning) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)
-
-
-def bullet_lines(lines: Iterable[str], most: int = 12) -> str:
-    """Indent lines for a message, leaving out what would scroll its first line away."""
-    lines = list(lines)
-    if len(lines) > most:
-        lines = [*lines[:most], f"... and {len(lines) - most} more"]
-    return "".join(f"\n  {line}" for line in lines)
-
-
-def choices(names: Iterable[object], most: int = 20) -> str:
-    """List what the user could have named instead."""
-    shown = [repr(name) for name in names]
-    if len(shown) > most:
-        shown = [*shown[: most // 2], "...", *shown[-most // 2 :]]
-    return ", ".join(shown) or "none"
-
-
-def command_line(*words: str) -> str:
-    """A `tensorkeep` command for a message. It can be pasted into a shell, whatever the paths in it hold."""
-    return shlex.join(["tensorkeep", *words])
-
-
-def format_size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:,.2f} TB"

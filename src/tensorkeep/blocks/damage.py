@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from tensorkeep.errors import DamagedError, bullet_lines
+from tensorkeep.errors import DamagedError
 from tensorkeep.format.index import Block
+from tensorkeep.messages import bullet_lines
 
 
 class Fault(enum.Enum):

@@ -8,12 +8,13 @@ from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.hashing import hash_draft
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.reader import BlockContents
-from tensorkeep.errors import DamagedError, UnsupportedValueError, format_size
+from tensorkeep.errors import DamagedError, UnsupportedValueError
 from tensorkeep.format.datafile import MAX_HEADER_BYTES, HeaderEntry, add_entry, alignment, frame_header, header_entry
 from tensorkeep.format.index import BLOCK_SIZE, RAW, ROW, DataFile, Root, Table, join_tables, pack_starts
 from tensorkeep.format.index_view import Index
 from tensorkeep.format.seal import FORMAT, is_intact, parse_json, parse_versioned, seal
 from tensorkeep.format.tree import Count, Node, arrays, path_text
+from tensorkeep.messages import format_size
 from tensorkeep.storage.interface import Chunk, Chunks, Storage, read_range
 
 _OPENING = b'{"__metadata__":{"tensorkeep.checksum":"'

@@ -9,11 +9,12 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import check_pin_name, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.sweep import sweep
-from tensorkeep.errors import ConflictError, NotFoundError, choices
+from tensorkeep.errors import ConflictError, NotFoundError
 from tensorkeep.format.names import FOLDERS, NOTES, RECORDS, random_id, record_path, removal_path, temporary_path
 from tensorkeep.format.notes import RECORD, Entry, Note, pins_by_holder, unpin_marker
 from tensorkeep.format.record import store_metrics
 from tensorkeep.format.seal import seal_json
+from tensorkeep.messages import choices
 from tensorkeep.storage.failures import is_full
 from tensorkeep.storage.interface import Storage
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from tensorkeep.catalog.by_name import has_record
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.errors import DamagedError, command_line
+from tensorkeep.errors import DamagedError
 from tensorkeep.format.names import DATA, DATA_NAME, number_of
+from tensorkeep.messages import command_line
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage
 

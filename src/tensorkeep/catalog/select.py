@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_lost, record_damage
-from tensorkeep.errors import DamagedError, NotFoundError, choices
+from tensorkeep.errors import DamagedError, NotFoundError
 from tensorkeep.format.notes import Entry
+from tensorkeep.messages import choices
 
 _STEP = re.compile(r"[0-9]{1,18}")
 _PIN = re.compile(r"(?![0-9.]*\Z)\w[\w.+=-]{0,99}")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli.output import DTYPE_HELP, AsJson, count, progress_bar, report
-from tensorkeep.errors import command_line
+from tensorkeep.messages import command_line
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.transfer.averaging.choosing import best_checkpoints, last_checkpoints
 

@@ -11,8 +11,8 @@ from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sort
 from tensorkeep.cli.output import count, format_age, print_json, print_table, say
 from tensorkeep.cli.run_settings import Settings, differing_names, flat_settings
 from tensorkeep.cli.sweeps import Problem, Sweep, read_runs, report_problems
-from tensorkeep.errors import format_size
 from tensorkeep.format.names import DATA
+from tensorkeep.messages import format_size
 from tensorkeep.sources.resolve import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.sources.text import abridged_path

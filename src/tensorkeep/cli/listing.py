@@ -12,8 +12,9 @@ from tensorkeep.catalog.select import marks_of
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
 from tensorkeep.cli.nearest import with_nearest_paths
 from tensorkeep.cli.output import count, format_age, print_json, print_table, say
-from tensorkeep.errors import DamagedError, NotFoundError, format_size
+from tensorkeep.errors import DamagedError, NotFoundError
 from tensorkeep.format.notes import Entry
+from tensorkeep.messages import format_size
 from tensorkeep.sources.resolve import resolve_all
 
 _MAX_METRICS = 6

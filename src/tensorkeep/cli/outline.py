@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tensorkeep.cli.output import count
-from tensorkeep.errors import format_size
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -17,6 +16,7 @@ from tensorkeep.format.tree import (
     loaded_size,
     unwrap,
 )
+from tensorkeep.messages import format_size
 from tensorkeep.sources.text import abridged
 from tensorkeep.values.compare import inline
 

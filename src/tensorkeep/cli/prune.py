@@ -9,7 +9,7 @@ import typer
 from tensorkeep.catalog import prune as pruning
 from tensorkeep.catalog.retention import Verdict, check_policy
 from tensorkeep.cli.output import AsJson, count, print_json, print_table, say
-from tensorkeep.errors import format_size
+from tensorkeep.messages import format_size
 from tensorkeep.sources.resolve import open_run
 
 

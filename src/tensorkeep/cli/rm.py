@@ -12,7 +12,7 @@ from tensorkeep.catalog.settle_lost import give_up
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, report
-from tensorkeep.errors import format_size
+from tensorkeep.messages import format_size
 from tensorkeep.sources.resolve import open_run, split_source
 
 

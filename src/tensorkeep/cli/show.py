@@ -10,7 +10,6 @@ import typer
 
 from tensorkeep.cli.outline import MAX_TEXT, outline_rows
 from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, print_json, print_table, say
-from tensorkeep.errors import format_size
 from tensorkeep.format.tree import (
     Array,
     Node,
@@ -19,6 +18,7 @@ from tensorkeep.format.tree import (
     unwrap,
     walk,
 )
+from tensorkeep.messages import format_size
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import Part, require_part
 from tensorkeep.sources.resolve import read_source

@@ -6,7 +6,8 @@ import typer
 
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, report
 from tensorkeep.cli.pin import pins_summary
-from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.errors import NotFoundError
+from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.resolve import split_source
 

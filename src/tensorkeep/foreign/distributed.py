@@ -48,7 +48,7 @@ def read_distributed(folder: Folder) -> FileValue:
             "Either the save did not finish, or a copy left out this hidden file."
         )
     with reading(folder.place(METADATA_FILE)):
-        metadata = read_file(memoryview(folder.text(METADATA_FILE)), folder.place(METADATA_FILE)).value
+        metadata = read_file(memoryview(folder.small_file(METADATA_FILE)), folder.place(METADATA_FILE)).value
         chunks = _find_chunks(folder, metadata)
         state: dict[Any, Any] = {}
         files: list[OpenFile] = []

@@ -74,21 +74,21 @@ class Folder:
             raise NotFoundError(f"{self.place(name)} does not exist.")
         return FileBytes(self.storage, self.path(name), self.place(name))
 
-    def text(self, name: str) -> bytes:
+    def small_file(self, name: str) -> bytes:
         """Return all the bytes of a file that will be parsed, and so must not be huge."""
         data = self.data(name)
         if len(data) > MAX_TEXT_BYTES:
             raise UnsupportedFileError(f"{self.place(name)} is past the limit of 256 MiB for a text file.")
         return bytes(data[:])
 
-    def decoded(self, name: str) -> str:
+    def text(self, name: str) -> str:
         try:
-            return self.text(name).decode("utf-8-sig")
+            return self.small_file(name).decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise CheckpointError(f"{self.place(name)} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
 
     def json(self, name: str) -> dict[str, Any]:
-        return read_json_object(self.text(name), self.place(name))
+        return read_json_object(self.small_file(name), self.place(name))
 
     def is_checkpoint(self, name: str) -> bool:
         return self.is_file(name) and has_checkpoint_format(self.data(name))

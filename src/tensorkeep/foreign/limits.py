@@ -1,7 +1,7 @@
 """The limits that keep a small file from taking much time or memory."""
 
-from tensorkeep.errors import format_size
 from tensorkeep.foreign.failures import Unsupported
+from tensorkeep.messages import format_size
 
 TENSOR_ALLOWANCE = 1 << 30
 STRUCTURE_ALLOWANCE = 1 << 22

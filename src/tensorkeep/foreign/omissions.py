@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.errors import StateWarning, choices, format_size, warn
+from tensorkeep.errors import StateWarning, warn
 from tensorkeep.foreign.lazy import ForeignEncoder
 from tensorkeep.foreign.open_file import FileValue, OpenFile
+from tensorkeep.messages import choices, format_size
 
 
 class Omission(NamedTuple):

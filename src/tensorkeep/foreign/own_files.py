@@ -6,7 +6,7 @@ from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.singlefile import open_single_file
 from tensorkeep.foreign.lazy import Lazy
 from tensorkeep.foreign.open_file import FileValue
-from tensorkeep.format.tree import Array
+from tensorkeep.format.tree import TENSOR_KINDS, Array
 from tensorkeep.storage.interface import Storage
 from tensorkeep.values.decode import Decoder
 
@@ -22,7 +22,7 @@ class _LazyDecoder(Decoder):
     _eager = False
 
     def value(self, node: Any) -> Any:
-        if isinstance(node, Array) and node.kind in ("tensor", "parameter") and not self._eager:
+        if isinstance(node, Array) and node.kind in TENSOR_KINDS and not self._eager:
             identity = (self, node.tie) if node.tie else None
             return Lazy(node.dtype, node.shape, StoredBytes(self.contents, node), node.kind, node.grad, identity)
         was_eager = self._eager

@@ -7,6 +7,9 @@ FILES, WEIGHTS = "files", "weights"
 MODEL_FILE = "model.safetensors"
 """The one file of weights that its readers also accept as shards with an index."""
 MODEL_INDEX = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 
 
 def entry_of(path: Path) -> tuple[str, str] | None:

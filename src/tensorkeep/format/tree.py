@@ -12,6 +12,8 @@ from tensorkeep.errors import DamagedError
 MAX_DEPTH = 100
 MAX_DIMENSIONS = 64
 SUBCLASS_CONTEXT = "__tensor_flatten__"
+TENSOR_KINDS = ("tensor", "parameter")
+"""The kinds of `Array` that load as torch's tensors."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]

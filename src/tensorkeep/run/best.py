@@ -11,9 +11,10 @@ from typing import Any
 
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import parse_best, ranked
-from tensorkeep.errors import CheckpointError, UsageWarning, choices, warn
+from tensorkeep.errors import CheckpointError, UsageWarning, warn
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Policy
+from tensorkeep.messages import choices
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorkeep.errors import MismatchError, StateWarning, choices
+from tensorkeep.errors import MismatchError, StateWarning
 from tensorkeep.format.tree import Node, Path, children, fields, path_text
+from tensorkeep.messages import choices
 from tensorkeep.run.parts import user_parts
 from tensorkeep.run.rank_view import open_for_rank
 from tensorkeep.run.ranks import on_all_ranks

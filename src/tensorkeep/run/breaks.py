@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import DamagedError, StateWarning, UsageWarning, choices
+from tensorkeep.errors import DamagedError, StateWarning, UsageWarning
 from tensorkeep.format.tree import Node
+from tensorkeep.messages import choices
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.attributes import Attributes
 from tensorkeep.state.trainable import Trainable

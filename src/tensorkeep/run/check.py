@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.blocks.hashing import hash_draft
-from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, bullet_lines, warn
+from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, warn
 from tensorkeep.format.record import RNG_PART
-from tensorkeep.format.tree import Array, Node, State, path_text, walk
+from tensorkeep.format.tree import TENSOR_KINDS, Array, Node, State, path_text, walk
+from tensorkeep.messages import bullet_lines
 from tensorkeep.run.parts import capture
 from tensorkeep.run.run import Run, step_observers
 from tensorkeep.values.compare import small_values
@@ -145,7 +146,7 @@ def _essential_names(tree: Node) -> Iterator[str]:
     """Every tensor, and the state of every generator. Without a module, NumPy's arrays may be the weights too."""
     nodes = list(walk(tree))
     has_module = any(isinstance(node, State) and node.kind == "module" for _, node in nodes)
-    weight_kinds = ("tensor", "parameter") if has_module else ("tensor", "parameter", "ndarray")
+    weight_kinds = TENSOR_KINDS if has_module else (*TENSOR_KINDS, "ndarray")
     for path, node in nodes:
         if path == (RNG_PART,) or (isinstance(node, State) and node.kind == "generator"):
             yield from (path_text(inner) for inner, _ in walk(node, path))

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep.errors import StateWarning, bullet_lines, warn
+from tensorkeep.errors import StateWarning, warn
 from tensorkeep.loader.resumable import ResumableLoader
+from tensorkeep.messages import bullet_lines
 from tensorkeep.state import generators
 from tensorkeep.state.buckets import bucket_orders, replay_bucket_orders
 from tensorkeep.state.recurrent import CUDNN_DROPOUT, layers_with_cudnn_dropout

@@ -12,9 +12,10 @@ from tensorkeep.catalog.commit import Committer
 from tensorkeep.catalog.lost import LostRecords, find_lost, record_damage
 from tensorkeep.catalog.select import fallback_order, select
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, bullet_lines, choices, warn
+from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, warn
 from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry
+from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.run.rank_view import open_for_rank
 from tensorkeep.run.recovery import Recovery
 from tensorkeep.sources.stored import InRun

@@ -5,9 +5,10 @@ import logging
 from tensorkeep.blocks.damage import Damage
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.errors import CheckpointError, bullet_lines, command_line
+from tensorkeep.errors import CheckpointError
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
+from tensorkeep.messages import bullet_lines, command_line
 from tensorkeep.storage.interface import Storage
 from tensorkeep.transfer.repair.files import mend_files
 

@@ -9,9 +9,10 @@ from collections.abc import Collection
 from tensorkeep.catalog.by_name import id_at
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
-from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, command_line
+from tensorkeep.errors import CheckpointError, ConflictError, DamagedError
 from tensorkeep.format.notes import Entry, combine
 from tensorkeep.format.record import Record
+from tensorkeep.messages import command_line
 from tensorkeep.run.background import settle_at_exit, settled
 from tensorkeep.run.pace import Pace
 from tensorkeep.sources.stored import InRun

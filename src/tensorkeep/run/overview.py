@@ -7,8 +7,8 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
 from tensorkeep.catalog.select import marks_of, parse_best
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.errors import format_size
 from tensorkeep.format.notes import Entry
+from tensorkeep.messages import format_size
 from tensorkeep.run.engine import Engine
 from tensorkeep.sources.display import Section, Table, format_time, impatient, read_in_time
 from tensorkeep.sources.overview import MAX_METRICS

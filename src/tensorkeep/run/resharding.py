@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from torch.optim.lr_scheduler import LRScheduler
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.errors import MismatchError, StateWarning, bullet_lines
+from tensorkeep.errors import MismatchError, StateWarning
 from tensorkeep.format.boxes import Box, whole
 from tensorkeep.format.tree import Array, Node, Path, State, arrays, children, fields, path_text
+from tensorkeep.messages import bullet_lines
 from tensorkeep.run.parts import place_uneven
 from tensorkeep.run.selection import ABSENT, Selection, Values, is_split_anew, is_within, lacking, on_every_list
 from tensorkeep.sources.conflicts import GLOBAL_NAMES

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorkeep.errors import CheckpointError, MismatchError, choices
+from tensorkeep.errors import CheckpointError, MismatchError
 from tensorkeep.format.record import RNG_PART
 from tensorkeep.format.tree import Node, fields
 from tensorkeep.loader.randomness import derive, seed_all
+from tensorkeep.messages import choices
 from tensorkeep.run.ranks import on_all_ranks
 from tensorkeep.run.resharding import portion_of
 from tensorkeep.sources.history import History, stored_history

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from tensorkeep.errors import CheckpointError, ConflictError, choices, warn
+from tensorkeep.errors import CheckpointError, ConflictError, warn
+from tensorkeep.messages import choices
 from tensorkeep.run.breaks import dropped_parts
 from tensorkeep.run.options import Options
 from tensorkeep.run.ranks import from_all_ranks

@@ -14,9 +14,10 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.retention import to_keep_across_break
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.errors import CheckpointError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART, Record
+from tensorkeep.messages import choices
 from tensorkeep.run.bases import base_for_branch, find_base
 from tensorkeep.run.best import Standings
 from tensorkeep.run.headroom import available_memory

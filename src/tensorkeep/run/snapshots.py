@@ -11,8 +11,9 @@ import msgspec
 import torch
 
 from tensorkeep.blocks.payload import Draft, Payload
-from tensorkeep.errors import CheckpointError, bullet_lines, format_size
+from tensorkeep.errors import CheckpointError
 from tensorkeep.format.tree import arrays, path_text
+from tensorkeep.messages import bullet_lines, format_size
 from tensorkeep.run.headroom import available_memory
 from tensorkeep.run.options import Options
 from tensorkeep.run.ranks import from_all_ranks

@@ -3,8 +3,9 @@
 import logging
 import re
 
-from tensorkeep.errors import UsageWarning, choices, command_line, warn
+from tensorkeep.errors import UsageWarning, warn
 from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
+from tensorkeep.messages import choices, command_line
 from tensorkeep.storage.interface import Storage
 
 logger = logging.getLogger("tensorkeep")

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Union
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.errors import CheckpointError, DamagedError, bullet_lines
+from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format.tree import narrowed
+from tensorkeep.messages import bullet_lines
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.overview import checkpoint_html, one_line
 from tensorkeep.sources.parts import find_part

@@ -1,8 +1,9 @@
 """Say that a checkpoint has several values under one name, of which a load gives only one."""
 
-from tensorkeep.errors import StateWarning, bullet_lines, warn
+from tensorkeep.errors import StateWarning, warn
 from tensorkeep.format.index import Root
 from tensorkeep.format.tree import Array, Node, Path, State, path_text, walk
+from tensorkeep.messages import bullet_lines
 
 GLOBAL_NAMES = (
     "Parameters that differ between ranks need names that differ: keep layers and experts in an nn.ModuleDict under "

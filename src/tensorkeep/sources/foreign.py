@@ -5,15 +5,7 @@ from functools import cached_property
 from tensorkeep.blocks.contents import DraftContents, Progress
 from tensorkeep.blocks.payload import Draft, windows
 from tensorkeep.catalog.select import number_in
-from tensorkeep.errors import (
-    DamagedError,
-    FallbackWarning,
-    NotFoundError,
-    UnsupportedFileError,
-    UsageWarning,
-    choices,
-    warn,
-)
+from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, UnsupportedFileError, UsageWarning, warn
 from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout
@@ -25,6 +17,7 @@ from tensorkeep.foreign.open_file import FileValue
 from tensorkeep.format.names import RECORDS
 from tensorkeep.format.pointer import RUN_NAME
 from tensorkeep.format.tree import Node, path_text
+from tensorkeep.messages import choices
 from tensorkeep.sources.opened import Opened
 from tensorkeep.storage.locations import open_parent, open_storage, stat_of
 from tensorkeep.values.settings import config_node

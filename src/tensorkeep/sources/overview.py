@@ -3,8 +3,8 @@
 import copy
 import datetime
 
-from tensorkeep.errors import format_size
 from tensorkeep.format.tree import arrays, fields, loaded_size
+from tensorkeep.messages import format_size
 from tensorkeep.sources.display import Section, Table, as_html, format_time, impatient, read_in_time
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_unless_gone

@@ -12,7 +12,7 @@ from tensorkeep.catalog.lost import find_lost, record_damage
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
-from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
+from tensorkeep.format.model_folder import ADAPTER_FILE, MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.names import NOTES
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.pointer import RUN_NAME, Pointer, read_pointer
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 SomeOpened = TypeVar("SomeOpened", bound=Opened)
 
 _ATTEMPTS = 10
-_MODEL_FILES = (MODEL_FILE, MODEL_INDEX, "adapter_model.safetensors", "pytorch_model.bin")
+_MODEL_FILES = (MODEL_FILE, MODEL_INDEX, ADAPTER_FILE, "pytorch_model.bin")
 
 
 class GoneError(NotFoundError):

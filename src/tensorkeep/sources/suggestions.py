@@ -7,8 +7,8 @@ import difflib
 import re
 from collections.abc import Sequence
 
-from tensorkeep.errors import choices
 from tensorkeep.format.tree import Node, walk
+from tensorkeep.messages import choices
 
 _MAX_SUGGESTIONS = 3
 _MAX_COMPARED = 2000

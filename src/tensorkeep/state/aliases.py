@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.contents import StoredBytes
-from tensorkeep.errors import UsageWarning, choices
+from tensorkeep.errors import UsageWarning
 from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, fields, path_text, unwrap
+from tensorkeep.messages import choices
 from tensorkeep.state.live_tensors import is_dense
 from tensorkeep.state.nodes import is_reference
 from tensorkeep.state.plan import Plan

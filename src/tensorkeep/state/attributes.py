@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import choices
+from tensorkeep.messages import choices
 from tensorkeep.tensors import private_torch
 from tensorkeep.values.classes import attributes_of
 from tensorkeep.values.keys import listed

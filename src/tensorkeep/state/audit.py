@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import StateWarning, bullet_lines
+from tensorkeep.errors import StateWarning
 from tensorkeep.format.tree import Path, State, path_text
+from tensorkeep.messages import bullet_lines
 from tensorkeep.state import graph
 from tensorkeep.state.capture import Capture, Rehearsal
 from tensorkeep.state.held import held_by, is_network

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorkeep.errors import CheckpointError, NotFoundError, StateWarning, choices, warn
+from tensorkeep.errors import CheckpointError, NotFoundError, StateWarning, warn
 from tensorkeep.format.tree import Node, Path, State, fields, narrowed, walk
+from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import read_source

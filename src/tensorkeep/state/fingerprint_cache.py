@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from tensorkeep.tensors import private_torch, shards
 from tensorkeep.tensors.fingerprints import fingerprints, local_sum, plain_parts, quick_hash
 
@@ -51,7 +49,9 @@ class FingerprintCache:
         return now
 
     def _due_in_rotation(self, values: Mapping[str, Any]) -> set[str]:
-        sizes = {name: sum(_local(part).nbytes for part in plain_parts(value)) for name, value in values.items()}
+        sizes = {
+            name: sum(shards.held_here(part).nbytes for part in plain_parts(value)) for name, value in values.items()
+        }
         budget = max(_MIN_BYTES_PER_SAVE, sum(sizes.values()) / _SAVES_PER_ROTATION)
         due = set()
         for name in self._readings:
@@ -72,13 +72,8 @@ def _stamp(value: Any) -> object:
     """The value's addresses, shapes and version counters. They show most changes, but not those through `.data`."""
     stamps: list[object] = [tuple(value.shape), getattr(value, "start", None)]
     for part in plain_parts(value):
-        local = _local(part)
+        local = shards.held_here(part)
         stamps += [local.data_ptr(), local.shape, local.stride(), local.dtype, private_torch.version_of(local)]
         if shards.is_dtensor(part):  # It has a counter of its own, beside that of its local tensor.
             stamps.append(private_torch.version_of(part))
     return tuple(stamps)
-
-
-def _local(part: Any) -> torch.Tensor:
-    local: torch.Tensor = shards.local_data(part) if shards.is_sharded(part) else part
-    return local

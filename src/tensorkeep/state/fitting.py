@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import MismatchError, choices
+from tensorkeep.errors import MismatchError
 from tensorkeep.format.optimizer_state import group_sizes, is_standard_state
 from tensorkeep.format.tree import Node, Path, State, fields, is_state_dict, stored_shape, walk
+from tensorkeep.messages import choices
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.keys import Matching, pair_keys
 from tensorkeep.state.trainable import Trainable

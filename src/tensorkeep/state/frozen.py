@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorkeep.errors import StateWarning, bullet_lines
+from tensorkeep.errors import StateWarning
 from tensorkeep.format.tree import Path, path_text
+from tensorkeep.messages import bullet_lines
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.trainable import Trainable, current_fingerprints
 from tensorkeep.tensors.fingerprints import plain_parts

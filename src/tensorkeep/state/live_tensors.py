@@ -21,7 +21,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def is_meta(live: Any) -> bool:
-    return (shards.local_data(live) if shards.is_sharded(live) else live).is_meta
+    return shards.held_here(live).is_meta
 
 
 def suits_saved_layout(array: Array, live: torch.Tensor) -> bool:

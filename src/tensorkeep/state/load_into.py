@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from tensorkeep.blocks.contents import DraftContents
-from tensorkeep.errors import NotFoundError, UnsupportedValueError, bullet_lines, choices
+from tensorkeep.errors import NotFoundError, UnsupportedValueError
 from tensorkeep.format.tree import Node, Path, fields
+from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import require_part

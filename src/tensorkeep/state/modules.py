@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import MismatchError, StateWarning, UsageWarning, bullet_lines, choices
+from tensorkeep.errors import MismatchError, StateWarning, UsageWarning
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -25,6 +25,7 @@ from tensorkeep.format.tree import (
     stored_shape,
     unwrap,
 )
+from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.state.buckets import replay_bucket_orders
 from tensorkeep.state.filling import copy_overlap, decode_on_host, fill_live, meta_device_error
 from tensorkeep.state.frozen import check_base

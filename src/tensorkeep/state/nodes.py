@@ -1,10 +1,10 @@
 """What a restore asks about a single stored node."""
 
-from tensorkeep.format.tree import Array, Entries, Node, State
+from tensorkeep.format.tree import TENSOR_KINDS, Array, Entries, Node, State
 
 
 def is_tensor_node(node: Node) -> bool:
-    return isinstance(node, Array) and node.kind in ("tensor", "parameter")
+    return isinstance(node, Array) and node.kind in TENSOR_KINDS
 
 
 def is_custom(node: Node) -> bool:

@@ -15,9 +15,10 @@ import torch
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.update import Update
-from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, bullet_lines, warn
+from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, warn
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, Node, Path, path_text
+from tensorkeep.messages import bullet_lines
 from tensorkeep.state.live_decoder import LiveDecoder
 from tensorkeep.state.live_tensors import is_dense, live_identity, suits_saved_layout
 from tensorkeep.state.parameter_names import ParameterNames

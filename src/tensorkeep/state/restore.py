@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep.errors import StateWarning, bullet_lines, choices
+from tensorkeep.errors import StateWarning
 from tensorkeep.format.optimizer_state import is_standard_state
 from tensorkeep.format.tree import (
     Array,
@@ -23,6 +23,7 @@ from tensorkeep.format.tree import (
     stored_shape,
     unwrap,
 )
+from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.state.aliases import AliasCheck
 from tensorkeep.state.attribute_restore import AttributeRestore
 from tensorkeep.state.attributes import Attributes, BundleBase

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import StateWarning, bullet_lines, warn
+from tensorkeep.errors import StateWarning, warn
+from tensorkeep.messages import bullet_lines
 from tensorkeep.state.deepspeed.internals import is_engine_class
 from tensorkeep.state.fingerprint_cache import FingerprintCache
 from tensorkeep.state.overrides import all_named_parameters

@@ -4,7 +4,8 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
-from tensorkeep.errors import CheckpointError, ConflictError, format_size
+from tensorkeep.errors import CheckpointError, ConflictError
+from tensorkeep.messages import format_size
 from tensorkeep.storage.interface import Chunks, Storage
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}

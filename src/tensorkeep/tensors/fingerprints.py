@@ -50,7 +50,7 @@ def quick_hash(value: Any) -> object:
 
     None unless that part is contiguous and on the host.
     """
-    tensors = [shards.local_data(part) if shards.is_sharded(part) else part for part in plain_parts(value)]
+    tensors = [shards.held_here(part) for part in plain_parts(value)]
     if not all(map(memory.is_flat, tensors)):
         return None
     return [digest(memory.memory_of(tensor)) for tensor in tensors if tensor.numel()]

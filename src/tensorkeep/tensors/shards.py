@@ -74,6 +74,12 @@ def local_pieces(value: Any, known_boxes: Mapping[object, Box] | None = None) ->
     return [piece for piece in pieces if volume(piece[1])]
 
 
+def held_here(value: Any) -> torch.Tensor:
+    """This rank's share of a sharded value, or all of a tensor that is not sharded."""
+    held: torch.Tensor = local_data(value) if is_sharded(value) else value
+    return held
+
+
 def local_data(value: Any) -> torch.Tensor:
     """A tensor whose row-major bytes are those of the pieces, one after the other."""
     if isinstance(value, FlatShard):

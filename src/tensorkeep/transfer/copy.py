@@ -9,11 +9,12 @@ from tensorkeep.blocks.contents import Progress, StoredBytes, no_progress
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import continuing, discard
-from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.format.notes import Entry, combine
 from tensorkeep.format.record import Origin, Record, is_reserved, store_metrics
 from tensorkeep.format.seal import COMPRESSION
 from tensorkeep.format.tree import arrays, dict_node, fields
+from tensorkeep.messages import choices
 from tensorkeep.sources.resolve import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage

@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.layouts.found import Found, Layout, as_step, entries_of
+from tensorkeep.messages import choices
 
 StepChoice = int | Literal["auto"] | None
 

@@ -11,8 +11,8 @@ from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.select import is_pin_name
 from tensorkeep.errors import CheckpointError, warn
 from tensorkeep.foreign.failures import reading
-from tensorkeep.foreign.layouts.components import is_old_config
 from tensorkeep.foreign.layouts.found import Found, Layout, is_state_dict
+from tensorkeep.foreign.layouts.pickled_configs import is_old_config
 from tensorkeep.foreign.lazy import foreign_draft
 from tensorkeep.foreign.omissions import draft_with_omissions, warn_of_left_out
 from tensorkeep.foreign.open_file import FileValue

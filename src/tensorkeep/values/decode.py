@@ -9,8 +9,21 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Request
-from tensorkeep.errors import CheckpointError, UnsupportedValueError, format_size
-from tensorkeep.format.tree import Array, Entries, Items, Node, State, Text, arrays, is_subclass_node, path_text, walk
+from tensorkeep.errors import CheckpointError, UnsupportedValueError
+from tensorkeep.format.tree import (
+    TENSOR_KINDS,
+    Array,
+    Entries,
+    Items,
+    Node,
+    State,
+    Text,
+    arrays,
+    is_subclass_node,
+    path_text,
+    walk,
+)
+from tensorkeep.messages import format_size
 from tensorkeep.values import atoms, classes, ndarrays, rows
 from tensorkeep.values.containers import MAPPINGS, SEQUENCES
 
@@ -132,7 +145,7 @@ class Decoder:
             )
 
     def _array(self, array: Array) -> Any:
-        if array.kind in ("tensor", "parameter"):
+        if array.kind in TENSOR_KINDS:
             tensor = self.tensor(array)
             if array.kind == "tensor" and not array.grad:
                 return tensor

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep.errors import ConfigChanged, UnsupportedValueError, bullet_lines
+from tensorkeep.errors import ConfigChanged, UnsupportedValueError
 from tensorkeep.format.tree import Entries, Node
+from tensorkeep.messages import bullet_lines
 from tensorkeep.values.classes import class_name, describe_class, reference_node
 from tensorkeep.values.compare import changed_values
 from tensorkeep.values.config import Config

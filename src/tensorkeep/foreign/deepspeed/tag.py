@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkeep.errors import choices
 from tensorkeep.foreign.deepspeed import files, universal
 from tensorkeep.foreign.deepspeed.flat import Shapes, as_float32, split_striped
 from tensorkeep.foreign.deepspeed.partitioned import read_partitioned
@@ -13,6 +12,7 @@ from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.lazy import Lazy, checked_shape
 from tensorkeep.foreign.open_file import FileValue
+from tensorkeep.messages import choices
 
 _BOOKKEEPING = ("param_shapes", "frozen_param_shapes", "frozen_param_fragments", "shared_params", "buffer_names")
 """These entries of the model file only say how to put the module together."""

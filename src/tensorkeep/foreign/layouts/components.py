@@ -6,9 +6,8 @@ from typing import Any
 from tensorkeep.foreign.array_files import as_tensors
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece
-from tensorkeep.foreign.lazy import loaded
+from tensorkeep.foreign.layouts.pickled_configs import settings_in
 from tensorkeep.foreign.open_file import FileValue
-from tensorkeep.values.classes import ENTRIES, Opaque
 
 
 def read_components(folder: Folder) -> Layout | None:
@@ -36,17 +35,3 @@ def _read_config(folder: Folder) -> Any:
     if folder.is_checkpoint("config"):
         return settings_in(folder.read("config").value, folder.place("config"))
     return folder.json("config")
-
-
-def is_old_config(value: Any) -> bool:
-    """This saver used to pickle its config as an object, whose `memo` lists the names of the settings."""
-    return isinstance(value, Opaque) and isinstance(value.fields.get("memo"), list)
-
-
-def settings_in(value: Any, place: str) -> Any:
-    """Return the settings that a pickled config holds."""
-    if is_old_config(value):
-        value = {name: value.fields[name] for name in value.memo if isinstance(name, str) and name in value.fields}
-    elif isinstance(value, Opaque):
-        value = value.fields.get(ENTRIES, value.fields)
-    return loaded(value, place)

@@ -3,13 +3,14 @@
 import functools
 import re
 
-from tensorkeep.errors import CheckpointError, NotFoundError, choices
+from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.foreign.deepspeed.files import first_model_file, is_tag
 from tensorkeep.foreign.deepspeed.tag import read_tag
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found, Layout, Piece, entries_of
 from tensorkeep.foreign.layouts.lightning import describe_lightning
 from tensorkeep.foreign.lazy import loaded
+from tensorkeep.messages import choices
 
 _LATEST_FILES = ("latest", "latest_universal")
 _DEFAULT_TAG = re.compile(r"global_step([0-9]{1,15})")
@@ -71,7 +72,7 @@ def latest_tag(folder: Folder, tags: list[str]) -> str | None:
     """Return the tag that DeepSpeed would load, if the folder says."""
     for name in _LATEST_FILES:
         if folder.is_file(name):
-            tag = folder.decoded(name).strip()
+            tag = folder.text(name).strip()
             if tag not in tags:
                 raise NotFoundError(
                     f"{folder.place(name)} names {tag[:60]!r}, which is no checkpoint in {folder.label}. "

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError, bullet_lines
+from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.lazy import Composite, Lazy, loaded
 from tensorkeep.foreign.open_file import FileValue, OpenFile
+from tensorkeep.messages import bullet_lines
 from tensorkeep.values.classes import ENTRIES, Opaque
 
 _T = TypeVar("_T")

@@ -1,7 +1,8 @@
 """A model's folder in Hugging Face's cache: `snapshots/` has a folder for each revision, and `refs/` names them."""
 
-from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.errors import NotFoundError
 from tensorkeep.foreign.folder import Folder
+from tensorkeep.messages import choices
 
 _MAIN = "refs/main"
 
@@ -16,7 +17,7 @@ def cached_snapshot(folder: Folder) -> Folder | None:
     revisions = [name for name in snapshots.names() if snapshots.is_folder(name)]
     advice = f"Name one of the folders in {snapshots.label}: {choices(revisions)}."
     if folder.is_file(_MAIN):
-        revision = folder.decoded(_MAIN).strip()
+        revision = folder.text(_MAIN).strip()
         if revision not in revisions:
             raise NotFoundError(f"{folder.place(_MAIN)} names {revision[:60]!r}, which is not in the cache. {advice}")
         return snapshots.inside(revision)

@@ -67,7 +67,7 @@ def _read_checkpoint(folder: Folder, name: str) -> Found:
 
 
 def _read_scores(folder: Folder, name: str, layout: Layout) -> dict[str, float]:
-    lines = folder.decoded(name).splitlines()
+    lines = folder.text(name).splitlines()
     scores = {}
     open_brackets = 0
     for number, line in enumerate(map(str.strip, lines), 1):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tensorkeep.foreign.layouts.components import settings_in
 from tensorkeep.foreign.layouts.found import Found
+from tensorkeep.foreign.layouts.pickled_configs import settings_in
 from tensorkeep.values.config import as_mapping
 
 

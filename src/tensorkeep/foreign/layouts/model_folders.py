@@ -14,16 +14,17 @@ from tensorkeep.foreign.layouts.found import Found, Piece, array_names_in, descr
 from tensorkeep.foreign.layouts.unread import note_unread
 from tensorkeep.foreign.lazy import Lazy
 from tensorkeep.foreign.open_file import FileValue
+from tensorkeep.format.model_folder import ADAPTER_CONFIG, ADAPTER_FILE, DIFFUSERS_FILE, MODEL_FILE
 
 _WEIGHT_FILES = (
-    "model.safetensors",
-    "diffusion_pytorch_model.safetensors",
-    "adapter_model.safetensors",
+    MODEL_FILE,
+    DIFFUSERS_FILE,
+    ADAPTER_FILE,
     "pytorch_model.bin",
     "adapter_model.bin",
 )
 """These are in the order in which Hugging Face's libraries look for them."""
-_CONFIG_FILES = ("config.json", "adapter_config.json")
+_CONFIG_FILES = ("config.json", ADAPTER_CONFIG)
 _TRAINER_STATE = "trainer_state.json"
 _TRAINER_PARTS = {
     "optimizer": "optimizer.pt",

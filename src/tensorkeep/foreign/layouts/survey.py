@@ -1,9 +1,9 @@
 """Find out what another tool's file or folder holds."""
 
-from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.errors import NotFoundError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.agent import read_agent, read_agent_folder
-from tensorkeep.foreign.layouts.components import is_old_config, read_components, settings_in
+from tensorkeep.foreign.layouts.components import read_components
 from tensorkeep.foreign.layouts.deepspeed_tags import read_tag_folder, read_tags
 from tensorkeep.foreign.layouts.distributed_folders import read_distributed_folder
 from tensorkeep.foreign.layouts.epoch_triples import read_epoch_triples
@@ -13,8 +13,10 @@ from tensorkeep.foreign.layouts.latest_and_best import read_latest_and_best
 from tensorkeep.foreign.layouts.lightning import describe_lightning
 from tensorkeep.foreign.layouts.model_folders import read_model_folder
 from tensorkeep.foreign.layouts.numbered import read_numbered
+from tensorkeep.foreign.layouts.pickled_configs import is_old_config, settings_in
 from tensorkeep.foreign.layouts.step_pairs import read_step_pairs
 from tensorkeep.foreign.layouts.unread import note_unread
+from tensorkeep.messages import choices
 from tensorkeep.values.config import as_mapping
 
 _FOLDER_READERS = (

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection
 
-from tensorkeep.errors import choices
 from tensorkeep.foreign.deepspeed.files import is_tag
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.found import Found
+from tensorkeep.messages import choices
 
 _FURTHER_MODEL = re.compile(r"(pytorch_)?model_\d\.(safetensors|bin)")
 """Accelerate's names for the models after the first."""

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorkeep.errors import CheckpointError, StateWarning, choices, warn
+from tensorkeep.errors import CheckpointError, StateWarning, warn
+from tensorkeep.messages import choices
 
 Files = dict[str, bytes | None]
 """By path within the folder. A subfolder is None."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorkeep.errors import StateWarning, choices, warn
+from tensorkeep.errors import StateWarning, warn
 from tensorkeep.integrations.accelerate.hook_folder import (
     Files,
     broadcast,
@@ -11,6 +11,7 @@ from tensorkeep.integrations.accelerate.hook_folder import (
     on_any_rank,
     spread_files,
 )
+from tensorkeep.messages import choices
 from tensorkeep.run.engine import CostlyPart, Engine
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorkeep import ResumableLoader, Run
-from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.accelerate.own_state import OwnState
+from tensorkeep.messages import choices
 
 _SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
 _INSIDE_ENGINE = ("DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper")

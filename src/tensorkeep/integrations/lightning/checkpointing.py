@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from tensorkeep import Checkpoint
-from tensorkeep.errors import CheckpointError, UsageWarning, choices, warn
+from tensorkeep.errors import CheckpointError, UsageWarning, warn
 from tensorkeep.integrations.lightning import policy
 from tensorkeep.integrations.lightning.files import CheckpointFiles
 from tensorkeep.integrations.lightning.loading import from_stored, to_stored
 from tensorkeep.integrations.lightning.preemption import Preemption
 from tensorkeep.integrations.lightning.progress import Progress
 from tensorkeep.integrations.lightning.reading import Reader, read_sound
+from tensorkeep.messages import choices
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
 from tensorkeep.run.pointers import PointerFolder, pointer_at

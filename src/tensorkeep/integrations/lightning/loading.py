@@ -5,8 +5,9 @@ import sys
 from typing import Any, TypeVar, cast
 
 from tensorkeep import Checkpoint, Opaque, load
-from tensorkeep.errors import StateWarning, choices, warn
+from tensorkeep.errors import StateWarning, warn
 from tensorkeep.integrations.lightning.packages import find_all, package_of
+from tensorkeep.messages import choices
 
 Module = TypeVar("Module")
 

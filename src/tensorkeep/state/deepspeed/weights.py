@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import UnsupportedValueError, choices
+from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.messages import choices
 from tensorkeep.state.deepspeed import internals
 from tensorkeep.state.overrides import all_named_parameters, takes_keyword
 from tensorkeep.state.own_loading import load_leniently, overrides_loading

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 
 from tensorkeep.blocks.contents import Progress, no_progress
-from tensorkeep.errors import CheckpointError, ConflictError, StateWarning, choices, warn
+from tensorkeep.errors import CheckpointError, ConflictError, StateWarning, warn
 from tensorkeep.format.pointer import read_pointer
 from tensorkeep.format.tree import Array, fields, is_state_dict, path_text, walk
+from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.foreign import InForeign
 from tensorkeep.sources.opened import Opened

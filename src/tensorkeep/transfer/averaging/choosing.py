@@ -4,7 +4,8 @@ import math
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import current_line, parse_best, select
-from tensorkeep.errors import NotFoundError, choices
+from tensorkeep.errors import NotFoundError
+from tensorkeep.messages import choices
 from tensorkeep.sources.history import run_curves
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import find_run, read_unless_gone, resolve_all, split_source

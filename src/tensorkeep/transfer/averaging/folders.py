@@ -1,7 +1,7 @@
 """Read the model folder of a source: a checkpoint of the Transformers integration, or a stock Hugging Face folder."""
 
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.format.model_folder import MODEL_FILE
+from tensorkeep.format.model_folder import ADAPTER_CONFIG, ADAPTER_FILE, DIFFUSERS_FILE, MODEL_FILE
 from tensorkeep.format.tree import Node, dict_node
 from tensorkeep.sources.foreign import InForeign
 from tensorkeep.sources.opened import Opened
@@ -11,8 +11,6 @@ from tensorkeep.transfer.exporting.flat import find_weights
 from tensorkeep.transfer.model_folder import folder_tensors, has_model_folder, small_file, small_files
 from tensorkeep.values.config import read_json_object
 
-ADAPTER_FILE = "adapter_model.safetensors"
-_ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_SUFFIXES = (".json", ".txt", ".model", ".tiktoken", ".spm", ".codes", ".jinja", ".md", ".py")
 """The suffixes of configs, tokenizers, model cards and a model's own code."""
 _NOT_THE_MODELS = (".index.json", "trainer_state.json", "zero_to_fp32.py")
@@ -33,18 +31,18 @@ def folder_files(opened: Opened) -> dict[str, bytes]:
     folder = _stock_folder(opened)
     assert folder
     names = [name for name in folder.names() if name.endswith(_MODEL_SUFFIXES) and not name.endswith(_NOT_THE_MODELS)]
-    return {name: folder.text(name) for name in names if folder.is_file(name)}
+    return {name: folder.small_file(name) for name in names if folder.is_file(name)}
 
 
 def adapter_base(opened: Opened) -> str | None:
     """The name of the model that the source is an adapter for, if it is one and says so."""
     folder = _stock_folder(opened)
     text = None
-    if folder and folder.is_file(_ADAPTER_CONFIG):
-        text = folder.text(_ADAPTER_CONFIG)
+    if folder and folder.is_file(ADAPTER_CONFIG):
+        text = folder.small_file(ADAPTER_CONFIG)
     elif isinstance(opened, InRun):
-        text = small_file(opened, _ADAPTER_CONFIG)
-    config = read_json_object(text, f"{_ADAPTER_CONFIG} of {opened.source}") if text else {}
+        text = small_file(opened, ADAPTER_CONFIG)
+    config = read_json_object(text, f"{ADAPTER_CONFIG} of {opened.source}") if text else {}
     return config.get("base_model_name_or_path") or None
 
 
@@ -56,13 +54,13 @@ def _stock_folder(opened: Opened) -> Folder | None:
     if not (stat and stat.is_folder):
         return None
     folder = Folder(open_storage(opened.found.place))
-    return folder if folder.is_file("config.json") or folder.is_file(_ADAPTER_CONFIG) else None
+    return folder if folder.is_file("config.json") or folder.is_file(ADAPTER_CONFIG) else None
 
 
 def _weights_file(folder: Folder) -> str:
     """The name under which the folder's library looks for safetensors."""
-    if folder.is_file(_ADAPTER_CONFIG):
+    if folder.is_file(ADAPTER_CONFIG):
         return ADAPTER_FILE
     if any(name.startswith("diffusion_pytorch_model") for name in folder.names()):
-        return "diffusion_pytorch_model.safetensors"
+        return DIFFUSERS_FILE
     return MODEL_FILE

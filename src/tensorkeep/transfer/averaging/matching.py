@@ -1,7 +1,8 @@
 """Refuse sources that are not of one model."""
 
-from tensorkeep.errors import MismatchError, bullet_lines
+from tensorkeep.errors import MismatchError
 from tensorkeep.format.tree import Array, Node, path_text, stored_shape
+from tensorkeep.messages import bullet_lines
 from tensorkeep.transfer.averaging.summing import is_summable
 from tensorkeep.transfer.averaging.weights import Weights
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tensorkeep.errors import CheckpointError, choices
+from tensorkeep.errors import CheckpointError
+from tensorkeep.format.model_folder import ADAPTER_FILE
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -16,8 +17,9 @@ from tensorkeep.format.tree import (
     unwrap,
     walk,
 )
+from tensorkeep.messages import choices
 from tensorkeep.sources.opened import Opened
-from tensorkeep.transfer.averaging.folders import ADAPTER_FILE, adapter_base, folder_weights
+from tensorkeep.transfer.averaging.folders import adapter_base, folder_weights
 from tensorkeep.transfer.exporting.flat import find_weights
 
 

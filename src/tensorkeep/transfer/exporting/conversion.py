@@ -13,9 +13,21 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorkeep.blocks.contents import Contents
-from tensorkeep.errors import MismatchError, choices
+from tensorkeep.errors import MismatchError
 from tensorkeep.format.datafile import SAFETENSORS_DTYPES
-from tensorkeep.format.tree import Array, Entries, Items, Node, Path, arrays, key_text, unwrap, with_module_metadata
+from tensorkeep.format.tree import (
+    TENSOR_KINDS,
+    Array,
+    Entries,
+    Items,
+    Node,
+    Path,
+    arrays,
+    key_text,
+    unwrap,
+    with_module_metadata,
+)
+from tensorkeep.messages import choices
 from tensorkeep.tensors.memory import dtype_name
 from tensorkeep.transfer.exporting.converted import ConvertedContents, element_size
 from tensorkeep.values.keys import has_prefix, renamed
@@ -149,7 +161,7 @@ class _Converter:
         return converted
 
     def _array(self, old: Array, name: _Name | None) -> Array:
-        if old.kind not in ("tensor", "parameter") and not self._all_arrays:
+        if old.kind not in TENSOR_KINDS and not self._all_arrays:
             return old
         if name is None:
             dtype, shape = self._conversion.new_dtype("", old.dtype), old.shape

@@ -1,6 +1,6 @@
 """Choose the tensors of a safetensors export, and give them the flat names that the format needs."""
 
-from tensorkeep.errors import CheckpointError, StateWarning, UnsupportedValueError, choices, warn
+from tensorkeep.errors import CheckpointError, StateWarning, UnsupportedValueError, warn
 from tensorkeep.format.datafile import NEWER_DTYPES, SAFETENSORS_DTYPES
 from tensorkeep.format.tree import (
     Array,
@@ -14,6 +14,7 @@ from tensorkeep.format.tree import (
     unwrap,
     walk,
 )
+from tensorkeep.messages import choices
 from tensorkeep.sources.opened import Opened
 from tensorkeep.transfer.exporting.conversion import bare_name
 

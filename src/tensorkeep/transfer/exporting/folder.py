@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tensorkeep.blocks.contents import Contents, Progress
-from tensorkeep.errors import StateWarning, choices, warn
+from tensorkeep.errors import StateWarning, warn
 from tensorkeep.format.model_folder import MODEL_FILE
+from tensorkeep.messages import choices
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import open_parent, open_storage, stat_of, write_small_file

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorkeep.errors import ConflictError
+from tensorkeep.format.model_folder import ADAPTER_CONFIG, DIFFUSERS_FILE
 from tensorkeep.format.suffixes import SAFETENSORS, WRITTEN_TORCH_SUFFIXES
 from tensorkeep.sources.opened import Opened
 from tensorkeep.storage.locations import open_storage, stat_of
 from tensorkeep.transfer.exporting.safetensors import replaced_files
 
-_OTHER_WEIGHTS = ("adapter_config.json", "diffusion_pytorch_model.safetensors")
+_OTHER_WEIGHTS = (ADAPTER_CONFIG, DIFFUSERS_FILE)
 
 
 @dataclass(frozen=True)

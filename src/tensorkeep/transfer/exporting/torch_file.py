@@ -11,7 +11,7 @@ import torch
 
 from tensorkeep.blocks.contents import Contents, Progress, StoredBytes
 from tensorkeep.blocks.payload import WINDOW, windows
-from tensorkeep.format.tree import Array, Node
+from tensorkeep.format.tree import TENSOR_KINDS, Array, Node
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import open_parent
 from tensorkeep.transfer.scratch import put_scratch, scratch_file
@@ -63,7 +63,7 @@ def _copy_tensors(contents: Contents, file: io.BufferedRandom, progress: Progres
     offsets: dict[object, int] = {}
     for array in contents.paths:
         key = array.tie or array
-        if array.kind in ("tensor", "parameter") and array.nbytes and key not in offsets:
+        if array.kind in TENSOR_KINDS and array.nbytes and key not in offsets:
             padding = -file.tell() % _ALIGNMENT
             file.write(bytes(padding))
             offsets[key] = file.tell()

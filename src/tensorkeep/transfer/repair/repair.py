@@ -9,8 +9,9 @@ from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_lost, record_damage
 from tensorkeep.catalog.stored import run_fetcher, source_name
-from tensorkeep.errors import DamagedError, FallbackWarning, bullet_lines, command_line, warn
+from tensorkeep.errors import DamagedError, FallbackWarning, warn
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTES, RECORDS, record_path
+from tensorkeep.messages import bullet_lines, command_line
 from tensorkeep.sources.resolve import open_run, read_catalog
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
