@@ -6,7 +6,7 @@ from unittest import mock
 import hypothesis
 import pytest
 import torch
-from servers import Minio, Proxy, client_settings, minio_program
+from servers import Azurite, Minio, Proxy, azure_settings, azurite_program, client_settings, minio_program, use_settings
 from support import copy_as_late_as_allowed
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -45,14 +45,26 @@ def minio(tmp_path_factory):
     server.stop()
 
 
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    if azurite_program() is None:
+        pytest.skip("Azurite is not installed; `make test-azure` gets it with npm")
+    server = Azurite(tmp_path_factory.mktemp("azurite"))
+    yield server
+    server.stop()
+
+
 @pytest.fixture
 def url(minio, monkeypatch):
     """Where a run goes in a real object store."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in client_settings(minio.port).items():
-        monkeypatch.setenv(name, value)
+    use_settings(monkeypatch, client_settings(minio.port))
     return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def azure_url(azurite, monkeypatch):
+    use_settings(monkeypatch, azure_settings(azurite.port))
+    return f"az://container/{uuid.uuid4().hex}"
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
-"""A real S3 server on loopback, and a proxy that makes it misbehave."""
+"""Real S3 and Azure servers on loopback, and a proxy that makes one misbehave."""
 
+import base64
 import contextlib
+import email.utils
+import hmac
 import http.client
 import http.server
 import io
@@ -13,6 +16,8 @@ import time
 from pathlib import Path
 
 KEY, SECRET = "test-access-key", "test-secret-key"
+AZURE_ACCOUNT, AZURE_KEY = "account", base64.b64encode(SECRET.encode()).decode()
+_TOOLS = Path(__file__).parent.parent / ".tools"
 _PIECE = 1 << 20
 _ANSWERS = {
     "503": (503, "SlowDown"),
@@ -23,7 +28,15 @@ _ANSWERS = {
 
 
 def minio_program():
-    return shutil.which("minio", path=f"{Path(__file__).parent.parent / '.tools/minio/bin'}:{os.environ['PATH']}")
+    return _find_program("minio", _TOOLS / "minio/bin")
+
+
+def azurite_program():
+    return _find_program("azurite-blob", _TOOLS / "azurite/node_modules/.bin")
+
+
+def _find_program(name, folder):
+    return shutil.which(name, path=folder) or shutil.which(name)
 
 
 def free_port():
@@ -44,11 +57,54 @@ def client_settings(port):
     }
 
 
-class Minio:
+def azure_settings(port):
+    return {
+        "AZURE_STORAGE_ACCOUNT_NAME": AZURE_ACCOUNT,
+        "AZURE_STORAGE_ACCOUNT_KEY": AZURE_KEY,
+        "AZURE_STORAGE_ENDPOINT": f"http://127.0.0.1:{port}/{AZURE_ACCOUNT}",
+        "AZURE_ALLOW_HTTP": "true",
+    }
+
+
+def use_settings(monkeypatch, settings):
+    """Put these in place of the developer's own, which may lead to a real store."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        monkeypatch.delenv(name)
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+
+class _Server:
+    def __init__(self, folder):
+        self.folder, self.port = Path(folder), free_port()
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _launch(self, command, settings, is_ready):
+        self.process = subprocess.Popen(
+            command, env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        for _ in range(1200):
+            with contextlib.suppress(OSError):
+                if is_ready():
+                    return
+            time.sleep(0.05)
+        self.stop()
+        raise TimeoutError(f"{command[0]} did not start")
+
+    def _status(self, method, path, headers=None):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request(method, path, headers=headers or {})
+            return connection.getresponse().status
+
+
+class Minio(_Server):
     """It has one bucket, called `bucket`."""
 
     def __init__(self, folder):
-        self.folder, self.port = Path(folder), free_port()
+        super().__init__(folder)
         (self.folder / "data/bucket").mkdir(parents=True)
         self.start()
 
@@ -56,24 +112,34 @@ class Minio:
         settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(self.folder)}
         settings |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
         command = [minio_program(), "server", "--quiet", "--address", f"127.0.0.1:{self.port}", self.folder / "data"]
-        self.process = subprocess.Popen(
-            command, env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        for _ in range(600):
-            with (
-                contextlib.suppress(OSError),
-                contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection,
-            ):
-                connection.request("GET", "/minio/health/cluster")
-                if connection.getresponse().status == 200:
-                    return
-            time.sleep(0.05)
-        self.stop()
-        raise TimeoutError("MinIO did not start")
+        self._launch(command, settings, lambda: self._status("GET", "/minio/health/cluster") == 200)
 
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
+
+class Azurite(_Server):
+    """Microsoft's emulator of Azure's store. It has one container, called `container`."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        command = [azurite_program(), "--blobHost", "127.0.0.1", "--blobPort", str(self.port), "--location", folder]
+        command += ["--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+        settings = {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}
+        self._launch(command, settings, lambda: self._create("container?restype=container", {}) == 201)
+
+    def mark_folder(self, url):
+        """Make the empty blob by which Azure's tools show a folder."""
+        headers = {"x-ms-blob-type": "BlockBlob", "x-ms-meta-hdi_isfolder": "true"}
+        assert self._create(url.removeprefix("az://"), headers) == 201
+
+    def _create(self, name, headers):
+        """Send an empty PUT, signed with the account's key. obstore can make neither a container nor every marker."""
+        path = f"/{AZURE_ACCOUNT}/{name}"
+        headers = headers | {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
+        unused_standard_headers = [""] * 11
+        own_headers = [f"{key}:{value}" for key, value in sorted(headers.items())]
+        resource = f"/{AZURE_ACCOUNT}{path}".replace("?", "\n").replace("=", ":")
+        signed = "\n".join(["PUT", *unused_standard_headers, *own_headers, resource])
+        signature = base64.b64encode(hmac.digest(base64.b64decode(AZURE_KEY), signed.encode(), "sha256")).decode()
+        return self._status("PUT", path, headers | {"Authorization": f"SharedKey {AZURE_ACCOUNT}:{signature}"})
 
 
 class Proxy(http.server.ThreadingHTTPServer):

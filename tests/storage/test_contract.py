@@ -4,10 +4,15 @@ import os
 
 import pytest
 import torch
-from support import MIB, assert_same, cli, noise, steps_of
+from support import MIB, assert_same, cli, noise, slow, steps_of
 
 import tensorkeep
 from tensorkeep.storage.locations import open_storage
+
+
+@pytest.fixture(params=["folder", "url", slow("azure_url")])
+def place(request):
+    return str(request.getfixturevalue(request.param))
 
 
 def test_the_storage_interface(place):
