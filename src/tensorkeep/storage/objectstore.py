@@ -62,15 +62,13 @@ class ObjectFolder:
         return list(dict.fromkeys(posixpath.basename(key) for key in (*files, *listing["common_prefixes"])))
 
     def stat(self, name: str) -> Stat | None:
-        if self._key(name):
-            try:
-                found = self._request(lambda store: store.head(self._key(name)))
-                is_folder_marker = not found["size"] and bool(self.names(name))  # Azure's tools make those.
-                return Stat(found["size"], found["last_modified"].timestamp(), is_folder_marker)
-            except FileNotFoundError:
-                pass
+        if key := self._key(name):
+            with contextlib.suppress(FileNotFoundError):
+                found = self._request(lambda store: store.head(key))
+                is_folder = found["size"] == 0 and self._marks_folder(name)
+                return Stat(found["size"], found["last_modified"].timestamp(), is_folder)
         # The answer to HEAD has no body, so only a listing tells a missing file from a missing bucket.
-        return Stat(0, 0, True) if self.names(name) else None
+        return Stat(0, 0, is_folder=True) if self.names(name) else None
 
     def size(self, name: str) -> int:
         return int(self._request(lambda store: store.head(self._key(name)))["size"])
@@ -154,6 +152,15 @@ class ObjectFolder:
 
     def _key(self, name: str) -> str:
         return posixpath.join(self._prefix, name).strip("/")
+
+    def _marks_folder(self, name: str) -> bool:
+        """Whether an empty object stands for a folder. Azure makes such objects, and labels them."""
+        if self.names(name):
+            return True
+        if self._scheme != "az":
+            return False
+        labels = self._request(lambda store: store.get(self._key(name), options={"head": True}).attributes)
+        return bool(labels.get("hdi_isfolder") == "true")
 
     def _upload(self, name: str, chunks: Chunks) -> None:
         upload = Upload(self._key(name), chunks)
