@@ -34,6 +34,7 @@ class TransientError(StoreError):
 _REQUEST = re.compile(r"Error performing (?P<method>[A-Z]+) https?://\S+ in .*? - (?P<outcome>(?s:.*))")
 _STATUS = re.compile(r"Server returned non-2xx status code: (\d{3})")
 _REDIRECT = re.compile(r"Received redirect|HTTP error: error following redirect")
+_NOT_SENT = "HTTP error: builder error"
 _CODE = re.compile(r"<Code>(\w+)</Code>")
 _DEBUG_DUMP = "\n\nDebug source:"
 
@@ -49,6 +50,8 @@ class _Response(NamedTuple):
     code: str = ""
     """The provider's name for the error, such as `NoSuchKey`."""
     is_bad_redirect: bool = False
+    was_sent: bool = True
+    """False if the client itself refused the request, as it does with plain HTTP."""
 
 
 def typed_error(error: Exception, bucket: str) -> OSError | EOFError:
@@ -63,6 +66,11 @@ def typed_error(error: Exception, bucket: str) -> OSError | EOFError:
     cause = safe_cause(error)
     if response.code in _MISSING_BUCKET_CODES:
         return MissingBucketError(f"the bucket {bucket} does not exist. Create it, or check its name and the endpoint")
+    if not response.was_sent:
+        return RefusedError(
+            f"{cause}. Check the endpoint. One that begins with http:// needs AZURE_ALLOW_HTTP=true or "
+            "GOOGLE_ALLOW_HTTP=true"
+        )
     if isinstance(error, (FileNotFoundError, exceptions.NotFoundError)):
         if response.code == "NoSuchUpload":  # The store has dropped a multipart upload, which can start over.
             return TransientError(cause)
@@ -99,6 +107,7 @@ def _parse_response(message: str) -> _Response:
         status=int(status[1]) if status else 0,
         code=code[1] if code else "",
         is_bad_redirect=bool(_REDIRECT.match(outcome)),
+        was_sent=not outcome.startswith(_NOT_SENT),
     )
 
 
