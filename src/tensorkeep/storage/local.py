@@ -9,7 +9,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorkeep.storage.direct import write_all, write_chunks
@@ -102,26 +102,18 @@ class LocalFolder:
     def free_bytes(self) -> int | None:
         return shutil.disk_usage(self.identity).free
 
-    @contextlib.contextmanager
-    def replacing(self, name: str, *, overwrite: bool) -> Iterator[str]:
-        """Yield a temporary name to write, which then takes the place of `name` in one step."""
+    def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
         self.prepare(())
-        temporary = f"{_temporary_prefix(name)}{os.urandom(4).hex()}.tmp"
+        temporary = _temporary_name(name)
         try:
-            yield temporary
-            if overwrite and os.path.lexists(self.path(name)):
-                with contextlib.suppress(OSError):  # Many mounts have no modes.
-                    shutil.copymode(self.path(name), self.path(temporary))
-                replace(self.path(temporary), self.path(name))
+            self.write(temporary, chunks)
+            if overwrite:
+                self._move_over(temporary, name)
             else:
-                self._give_new_name(temporary, name, overwrite=overwrite)
+                self._move_if_absent(temporary, name)
         finally:
             delete_if_possible(self, temporary)
         self.sync(os.path.dirname(name))
-
-    def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
-        with self.replacing(name, overwrite=overwrite) as temporary:
-            self.write(temporary, chunks)
 
     def discard_unfinished(self, name: str) -> None:
         for path in glob.glob(f"{glob.escape(self.path(_temporary_prefix(name)))}*.tmp"):
@@ -132,21 +124,31 @@ class LocalFolder:
             with contextlib.suppress(OSError), io.FileIO(self.path(name)) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def _give_new_name(self, temporary: str, name: str, *, overwrite: bool) -> None:
-        if overwrite:
-            try:
-                replace(self.path(temporary), self.path(name))
-            except MissingCallError:
-                if not _link(self.path(temporary), self.path(name)):
-                    raise
-        elif not _link(self.path(temporary), self.path(name)):
-            # Without hard links, an empty file claims the name, and fails if the name is taken.
-            self._create(name, b"")
-            try:
-                replace(self.path(temporary), self.path(name))
-            except OSError:
-                delete_if_possible(self, name)
+    def _move_over(self, temporary: str, name: str) -> None:
+        source, target = self.path(temporary), self.path(name)
+        if os.path.lexists(target):
+            with contextlib.suppress(OSError):  # Many mounts have no modes.
+                shutil.copymode(target, source)
+            replace(source, target)
+            return
+        try:
+            replace(source, target)
+        except MissingCallError:
+            # There is nothing to replace, so a hard link does as well as a rename.
+            if not _link(source, target):
                 raise
+
+    def _move_if_absent(self, temporary: str, name: str) -> None:
+        source, target = self.path(temporary), self.path(name)
+        if _link(source, target):
+            return
+        # Without hard links, an empty file claims the name. Creating it fails if the name is taken.
+        self._create(name, b"")
+        try:
+            replace(source, target)
+        except OSError:
+            delete_if_possible(self, name)
+            raise
 
     def _create_by_link(self, name: str, data: bytes, temporary: str) -> None:
         """A hard link gives the finished file its name in one step. Without hard links, it is written in place."""
@@ -168,6 +170,10 @@ def _temporary_prefix(name: str) -> str:
     return os.path.join(folder, f".{file[:64]}.")
 
 
+def _temporary_name(name: str) -> str:
+    return f"{_temporary_prefix(name)}{os.urandom(4).hex()}.tmp"
+
+
 def _link(existing: str, new: str) -> bool:
     """Returns False if the file system cannot make this hard link."""
     try:
@@ -180,8 +186,8 @@ def _link(existing: str, new: str) -> bool:
 
 
 def _has_links(existing: str) -> bool:
-    """Some mounts refuse every link with an error that elsewhere means a fault."""
-    probe = f"{os.path.join(os.path.dirname(existing), _temporary_prefix('link'))}{os.urandom(4).hex()}.tmp"
+    """Try another link. Some mounts refuse every link, with an error that elsewhere means a fault."""
+    probe = _temporary_name(os.path.join(os.path.dirname(existing), "link"))
     try:
         os.link(existing, probe)
     except OSError:
@@ -192,7 +198,7 @@ def _has_links(existing: str) -> bool:
 
 
 def replace(source: str | Path, target: str | Path) -> None:
-    """Windows and SMB refuse this while a reader has the target open, so it is tried for two seconds."""
+    """Rename over `target`. Windows and SMB refuse that while a reader has it open, so it is tried for two seconds."""
     for pause in (*_REPLACE_PAUSES, None):
         try:
             os.replace(source, target)
@@ -224,7 +230,7 @@ def _sync_file(descriptor: int) -> None:
 
 
 def _sync_folder(path: str) -> None:
-    if sys.platform == "win32":
+    if sys.platform == "win32":  # Windows cannot open a folder this way.
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
