@@ -29,7 +29,7 @@ def is_full(error: OSError) -> bool:
 
 
 def delete_if_possible(storage: Storage, name: str) -> OSError | None:
-    """For a file that does no harm if it stays. Returns the refusal, if there was one."""
+    """Delete a file that does no harm if it stays. Returns the error if the system refused."""
     try:
         storage.delete(name)
     except OSError as error:

@@ -1,7 +1,6 @@
 """A prefix in an S3, Google Cloud or Azure bucket."""
 
 import contextlib
-import itertools
 import os
 import posixpath
 import tempfile
@@ -21,9 +20,13 @@ Result = TypeVar("Result")
 
 _SILENT_SHARE = 1 / 3
 """A request may be silent for this share of the patience, which leaves time to try it again."""
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 6.4
 
 _clients: dict[tuple[Any, ...], Any] = {}
-_connecting, _slow_line = threading.Lock(), threading.Lock()
+_connecting = threading.Lock()
+_slow_line = threading.Lock()
+"""Held during each upload over a slow line, so that one part at a time has the whole line."""
 _connected_in: int | None = None
 """The process that has started obstore's threads."""
 
@@ -35,15 +38,16 @@ class ObjectFolder:
         """`patience`: the seconds for which a request that makes no progress is tried again."""
         self._scheme, _, rest = url.partition("://")
         self._bucket, _, prefix = rest.partition("/")
-        self._prefix, self._patience = prefix.strip("/"), patience
+        self._prefix = prefix.strip("/")
+        self._patience = patience
         self.location = self.identity = url.rstrip("/")
-        self._checked = False
+        self._is_prepared = False
         self._is_line_slow = False
         """An upload has run out of time, so later ones send one small part at a time."""
 
     def prepare(self, folders: Sequence[str]) -> None:
         """A bucket has no folders to make. This checks, once, that the store can create a file only if absent."""
-        if self._checked:
+        if self._is_prepared:
             return
         probe = f".tensorkeep-probe-{os.urandom(8).hex()}"
         self.publish(probe, b"first", "")
@@ -54,12 +58,13 @@ class ObjectFolder:
                 f"{self.location} ignores conditional put, so two writers could overwrite each other. "
                 "Upgrade the server, or use another store. It can still be read."
             )
-        self._checked = True
+        self._is_prepared = True
 
     def names(self, folder: str) -> list[str]:
         listing = self._request(lambda store: store.list_with_delimiter(self._key(folder) or None))
         files = [found["path"] for found in listing["objects"]]
-        return list(dict.fromkeys(posixpath.basename(key) for key in (*files, *listing["common_prefixes"])))
+        names = [posixpath.basename(key) for key in (*files, *listing["common_prefixes"])]
+        return list(dict.fromkeys(names))  # A folder with a marker is listed twice.
 
     def stat(self, name: str) -> Stat | None:
         if key := self._key(name):
@@ -128,6 +133,7 @@ class ObjectFolder:
             return
         self.prepare(())
         data = b"".join(chunks())  # A multipart upload cannot be conditional.
+        # If the bytes there are ours, an earlier attempt succeeded and its answer was lost.
         if not self.publish(name, data, "") and self.read(name) != data:
             raise FileExistsError(name)
 
@@ -168,13 +174,14 @@ class ObjectFolder:
         def send(store: Any) -> None:
             if self._is_line_slow:
                 with _slow_line:
-                    upload.send_gently(self._client(silent_share=1))
+                    upload.send_in_small_parts(self._client(silent_share=1))
                 return
             started = time.monotonic()
             try:
                 upload.send(store)
             except Exception:
-                self._is_line_slow |= time.monotonic() - started >= _SILENT_SHARE * self._patience
+                if time.monotonic() - started >= _SILENT_SHARE * self._patience:
+                    self._is_line_slow = True
                 raise
 
         self._request(send, last_progress=lambda: upload.last_progress)
@@ -188,7 +195,8 @@ class ObjectFolder:
         """
         started = time.monotonic()
         renewed = False
-        for attempt in itertools.count():
+        pause = _FIRST_PAUSE
+        while True:
             try:
                 return self._attempt(send)
             except DeniedError as error:
@@ -204,8 +212,8 @@ class ObjectFolder:
                 left = since + self._patience - time.monotonic()
                 if left <= 0:
                     raise UnreachableError(f"no progress for {self._patience:g} s: {error}") from None
-                time.sleep(min(0.1 * 2 ** min(attempt, 6), left))
-        raise AssertionError
+                time.sleep(min(pause, left))
+                pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _attempt(self, send: Callable[[Any], Result]) -> Result:
         store = self._client()
@@ -225,12 +233,14 @@ class ObjectFolder:
                 'since obstore would hang. Start it with multiprocessing.get_context("spawn").'
             )
         settings = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
-        key = self._scheme, self._bucket, self._patience * silent_share, *settings
+        silent_seconds = self._patience * silent_share
+        key = (self._scheme, self._bucket, silent_seconds, *settings)
         with _connecting:
             if renew:
                 _clients.clear()
             if key not in _clients:
-                _clients[key], _connected_in = self._connect(self._patience * silent_share), os.getpid()
+                _clients[key] = self._connect(silent_seconds)
+                _connected_in = os.getpid()
             return _clients[key]
 
     def _connect(self, silent_seconds: float) -> Any:

@@ -14,24 +14,22 @@ _NO_LIMIT = datetime.timedelta(days=30)
 
 
 def connect(scheme: str, bucket: str, silent_seconds: float) -> Any:
-    """A request fails once nothing has been received for so long. While it is being sent, nothing is."""
+    """Make obstore's client. A request fails after `silent_seconds` without an answer, even if it is still sending."""
     packages = ["obstore", "botocore"] if scheme == "s3" else ["obstore"]
     if not all(importlib.util.find_spec(package) for package in packages):
-        raise CheckpointError(f"{scheme}:// needs obstore and botocore. Install tensorkeep's `remote` extra.")
+        raise CheckpointError(f"{scheme}:// needs {' and '.join(packages)}. Install tensorkeep's `remote` extra.")
     from obstore import store
 
     silence = datetime.timedelta(seconds=silent_seconds)
-    client: dict[str, Any] = {"timeout": _NO_LIMIT, "read_timeout": silence}
-    # Options that are given replace all those that obstore has read from the environment.
-    allow_http = os.environ.get("GOOGLE_ALLOW_HTTP" if scheme == "gs" else "AZURE_ALLOW_HTTP")
-    if scheme != "s3" and allow_http:
-        client["allow_http"] = allow_http
-    # These few retries save a multipart upload from starting over. The caller does the longer waiting.
-    options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": 3, "retry_timeout": silence}}
+    options: dict[str, Any] = {
+        "client_options": {"timeout": _NO_LIMIT, "read_timeout": silence},
+        # These few retries save a multipart upload from starting over. The caller does the longer waiting.
+        "retry_config": {"max_retries": 3, "retry_timeout": silence},
+    }
     if scheme == "gs":
-        return store.GCSStore(bucket, **options)
+        return store.GCSStore(bucket, **_with_allow_http(options, "GOOGLE_ALLOW_HTTP"))
     if scheme == "az":
-        return store.AzureStore(bucket, **options)
+        return store.AzureStore(bucket, **_with_allow_http(options, "AZURE_ALLOW_HTTP"))
     import botocore.exceptions
 
     try:
@@ -40,6 +38,13 @@ def connect(scheme: str, bucket: str, silent_seconds: float) -> Any:
         raise CheckpointError(
             f"Cannot use s3://{bucket}: {error}. Check AWS_PROFILE, or run `aws configure`."
         ) from None
+
+
+def _with_allow_http(options: dict[str, Any], variable: str) -> dict[str, Any]:
+    """Our client options replace all those that obstore reads from the environment, so this one is passed on."""
+    if not os.environ.get(variable):
+        return options
+    return options | {"client_options": options["client_options"] | {"allow_http": os.environ[variable]}}
 
 
 def _s3_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -65,12 +70,15 @@ def _s3_options(options: dict[str, Any]) -> dict[str, Any]:
         }
 
     provide()  # Credentials that cannot be fetched fail here, with botocore's own error.
-    options["client_options"]["allow_http"] = meta.endpoint_url.startswith("http://")
-    region = "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
+    client = options["client_options"] | {"allow_http": meta.endpoint_url.startswith("http://")}
     if bundle := session.get_config_variable("ca_bundle"):
-        options["client_options"]["root_certificate"] = Path(bundle).read_bytes()
-    # A denied bulk delete is answered with status 200.
-    s3_options = options | {"region": region, "credential_provider": provide, "disable_bulk_delete": True}
+        client["root_certificate"] = Path(bundle).read_bytes()
+    s3_options = options | {
+        "client_options": client,
+        "region": "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name,
+        "credential_provider": provide,
+        "disable_bulk_delete": True,  # A denied bulk delete is answered with status 200.
+    }
     # obstore works out Amazon's public endpoints from the region.
     is_public_aws = meta.endpoint_url.endswith(".amazonaws.com") and "vpce" not in meta.endpoint_url
     if not is_public_aws:

@@ -13,7 +13,7 @@ _SMALLEST_PART = 5 << 20
 
 
 class Upload:
-    """It may take several attempts."""
+    """The sending of one file, which keeps track of its progress over several attempts."""
 
     def __init__(self, key: str, chunks: Chunks) -> None:
         self.last_progress = time.monotonic()
@@ -31,8 +31,8 @@ class Upload:
             if self.source_error is None:
                 raise
 
-    def send_gently(self, store: Any) -> None:
-        """Progress shows only when a part is answered, so on a slow line that must come as soon as it can."""
+    def send_in_small_parts(self, store: Any) -> None:
+        """For a slow line. Progress shows only when the store answers a part, and a small part is answered sooner."""
         self.send(store, _SMALLEST_PART, in_flight=1)
 
     def _put(self, store: Any, part: int, in_flight: int) -> None:
@@ -51,7 +51,7 @@ class Upload:
                 if sent > self._furthest:
                     self._furthest = sent
                     self.last_progress = time.monotonic()
-                # It is sent later, and live memory is checked against its hash as soon as the next chunk is asked for.
+                # A copy, because obstore sends it later, when a live tensor may no longer match its hash.
                 yield bytes(chunk)
         except Exception as error:
             self.source_error = error
