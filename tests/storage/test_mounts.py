@@ -23,7 +23,8 @@ CALLS = {
 @contextlib.contextmanager
 def refusing(code, *calls):
     refuse = mock.Mock(side_effect=OSError(code, os.strerror(code)))
-    with mock.patch.multiple(os, **{name: refuse for call in calls for name in CALLS[call]}), mock.patch("time.sleep"):
+    names = [name for call in calls for name in CALLS[call] if hasattr(os, name)]
+    with mock.patch.multiple(os, **dict.fromkeys(names, refuse)), mock.patch("time.sleep"):
         yield
 
 
