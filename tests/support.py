@@ -112,7 +112,8 @@ def noise(mebibytes, seed):
 
 
 def files_in(folder):
-    return {str(path.relative_to(folder)): path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()}
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
 
 
 def bytes_in(folder):
