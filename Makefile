@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The development environment only: the package itself takes any torch from its lower bound on.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-all test-installed lint bench gpu soak
+.PHONY: demo test test-all test-azure test-windows test-installed lint bench gpu soak
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -11,8 +11,15 @@ demo: .venv/.package
 test: .venv/.test .tools/minio .tools/timm
 	$(BIN)/pytest -n auto --dist worksteal -m 'not slow'
 
-test-all: .venv/.test .tools/minio .tools/timm
+test-all: .venv/.test .tools/minio .tools/timm .tools/azurite
 	$(BIN)/pytest -n auto --dist worksteal
+
+test-azure: .venv/.test .tools/azurite
+	$(BIN)/pytest tests/storage -k azure
+
+# It needs wine and micromamba. TESTS replaces the usual selection.
+test-windows: .venv/.package
+	tests/windows/run.sh $(TESTS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -54,6 +61,10 @@ gpu: .venv-gpu/.ready
 # A real S3 server for the tests. Without micromamba they use a `minio` on PATH, or skip.
 .tools/minio:
 	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge minio-server; fi
+
+# Microsoft's emulator of Azure's store. Without npm the tests use an `azurite-blob` on PATH, or skip.
+.tools/azurite:
+	if command -v npm >/dev/null; then npm install --silent --no-audit --no-fund --prefix $@ azurite@3; fi
 
 # Apart from the environment, because the torchvision that timm needs does not load beside every build of torch, and
 # would then break Transformers.
