@@ -1,13 +1,16 @@
 """Windows neither deletes nor replaces a file that is open. Elsewhere these pass without trying anything again."""
 
 import contextlib
+import io
 import sys
 import threading
+from unittest import mock
 
 import pytest
 from support import assert_same, files_in, noise, steps_of
 
 import tensorkeep
+from tensorkeep.storage.locations import open_storage
 
 
 def test_a_prune_beside_a_reader_leaves_its_files_to_a_later_prune(folder):
@@ -40,6 +43,14 @@ def test_a_file_that_stays_open_is_left_as_it_was(file):
         tensorkeep.save({"n": 2}, file)
     assert tensorkeep.load(file) == {"n": 1}
     assert list(files_in(file.parent)) == [file.name]
+
+
+def test_windows_reads_a_file_that_was_being_replaced(tmp_path):
+    (tmp_path / "file").write_bytes(b"data")
+    storage = open_storage(tmp_path)
+    answers = [PermissionError(), io.FileIO(tmp_path / "file")]
+    with mock.patch("sys.platform", "win32"), mock.patch("io.FileIO", side_effect=answers):
+        assert storage.read("file") == b"data"
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".pt"])

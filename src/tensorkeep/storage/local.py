@@ -18,7 +18,8 @@ from tensorkeep.storage.interface import Chunks, Stat, Storage
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _CANNOT_LINK = _UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
-_REPLACE_PAUSES = (0.01, 0.05, 0.1, 0.3, 0.5, 1.0)
+_BUSY_PAUSES = (0.01,) * 200
+"""Many short ones, because a reader that keeps opening a file leaves it closed only for moments."""
 
 
 class LocalFolder:
@@ -61,13 +62,13 @@ class LocalFolder:
         return os.stat(self.path(name)).st_size
 
     def read(self, name: str) -> bytes:
-        with io.FileIO(self.path(name)) as file:
+        with _open_to_read(self.path(name)) as file:
             return file.readall()
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         # A large buffer gathers the reads of many tiny tensors into few system calls. Large reads go past it.
         buffer_size = 1 << 17 if len(buffers) > 8 else 1 << 12
-        with io.BufferedReader(io.FileIO(self.path(name)), buffer_size) as file:
+        with io.BufferedReader(_open_to_read(self.path(name)), buffer_size) as file:
             file.seek(offset)
             if sum(map(file.readinto, buffers)) != sum(map(len, buffers)):
                 raise EOFError(name)
@@ -165,6 +166,16 @@ class LocalFolder:
             _sync_file(file.fileno())
 
 
+def _open_to_read(path: str) -> io.FileIO:
+    """Windows denies access to a file while it is being replaced, so there it is tried for two seconds."""
+    if sys.platform == "win32":
+        for pause in _BUSY_PAUSES:
+            with contextlib.suppress(PermissionError):
+                return io.FileIO(path)
+            time.sleep(pause)
+    return io.FileIO(path)
+
+
 def _temporary_prefix(name: str) -> str:
     folder, file = os.path.split(name)
     return os.path.join(folder, f".{file[:64]}.")
@@ -199,7 +210,7 @@ def _has_links(existing: str) -> bool:
 
 def replace(source: str | Path, target: str | Path) -> None:
     """Rename over `target`. Windows and SMB refuse that while a reader has it open, so it is tried for two seconds."""
-    for pause in (*_REPLACE_PAUSES, None):
+    for pause in (*_BUSY_PAUSES, None):
         try:
             os.replace(source, target)
             return
