@@ -9,7 +9,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorkeep.storage.direct import write_all, write_chunks
@@ -18,7 +18,8 @@ from tensorkeep.storage.interface import Chunks, Stat, Storage
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _CANNOT_LINK = _UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
-_REPLACE_PAUSES = (0.01, 0.05, 0.1, 0.3, 0.5, 1.0)
+_BUSY_PAUSES = (0.01,) * 200
+"""Many short ones, because a reader that keeps opening a file leaves it closed only for moments."""
 
 
 class LocalFolder:
@@ -61,13 +62,13 @@ class LocalFolder:
         return os.stat(self.path(name)).st_size
 
     def read(self, name: str) -> bytes:
-        with io.FileIO(self.path(name)) as file:
+        with _open_to_read(self.path(name)) as file:
             return file.readall()
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         # A large buffer gathers the reads of many tiny tensors into few system calls. Large reads go past it.
         buffer_size = 1 << 17 if len(buffers) > 8 else 1 << 12
-        with io.BufferedReader(io.FileIO(self.path(name)), buffer_size) as file:
+        with io.BufferedReader(_open_to_read(self.path(name)), buffer_size) as file:
             file.seek(offset)
             if sum(map(file.readinto, buffers)) != sum(map(len, buffers)):
                 raise EOFError(name)
@@ -102,26 +103,18 @@ class LocalFolder:
     def free_bytes(self) -> int | None:
         return shutil.disk_usage(self.identity).free
 
-    @contextlib.contextmanager
-    def replacing(self, name: str, *, overwrite: bool) -> Iterator[str]:
-        """Yield a temporary name to write, which then takes the place of `name` in one step."""
+    def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
         self.prepare(())
-        temporary = f"{_temporary_prefix(name)}{os.urandom(4).hex()}.tmp"
+        temporary = _temporary_name(name)
         try:
-            yield temporary
-            if overwrite and os.path.lexists(self.path(name)):
-                with contextlib.suppress(OSError):  # Many mounts have no modes.
-                    shutil.copymode(self.path(name), self.path(temporary))
-                replace(self.path(temporary), self.path(name))
+            self.write(temporary, chunks)
+            if overwrite:
+                self._move_over(temporary, name)
             else:
-                self._give_new_name(temporary, name, overwrite=overwrite)
+                self._move_if_absent(temporary, name)
         finally:
             delete_if_possible(self, temporary)
         self.sync(os.path.dirname(name))
-
-    def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
-        with self.replacing(name, overwrite=overwrite) as temporary:
-            self.write(temporary, chunks)
 
     def discard_unfinished(self, name: str) -> None:
         for path in glob.glob(f"{glob.escape(self.path(_temporary_prefix(name)))}*.tmp"):
@@ -132,21 +125,31 @@ class LocalFolder:
             with contextlib.suppress(OSError), io.FileIO(self.path(name)) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def _give_new_name(self, temporary: str, name: str, *, overwrite: bool) -> None:
-        if overwrite:
-            try:
-                replace(self.path(temporary), self.path(name))
-            except MissingCallError:
-                if not _link(self.path(temporary), self.path(name)):
-                    raise
-        elif not _link(self.path(temporary), self.path(name)):
-            # Without hard links, an empty file claims the name, and fails if the name is taken.
-            self._create(name, b"")
-            try:
-                replace(self.path(temporary), self.path(name))
-            except OSError:
-                delete_if_possible(self, name)
+    def _move_over(self, temporary: str, name: str) -> None:
+        source, target = self.path(temporary), self.path(name)
+        if os.path.lexists(target):
+            with contextlib.suppress(OSError):  # Many mounts have no modes.
+                shutil.copymode(target, source)
+            replace(source, target)
+            return
+        try:
+            replace(source, target)
+        except MissingCallError:
+            # There is nothing to replace, so a hard link does as well as a rename.
+            if not _link(source, target):
                 raise
+
+    def _move_if_absent(self, temporary: str, name: str) -> None:
+        source, target = self.path(temporary), self.path(name)
+        if _link(source, target):
+            return
+        # Without hard links, an empty file claims the name. Creating it fails if the name is taken.
+        self._create(name, b"")
+        try:
+            replace(source, target)
+        except OSError:
+            delete_if_possible(self, name)
+            raise
 
     def _create_by_link(self, name: str, data: bytes, temporary: str) -> None:
         """A hard link gives the finished file its name in one step. Without hard links, it is written in place."""
@@ -163,9 +166,23 @@ class LocalFolder:
             _sync_file(file.fileno())
 
 
+def _open_to_read(path: str) -> io.FileIO:
+    """Windows denies access to a file while it is being replaced, so there it is tried for two seconds."""
+    if sys.platform == "win32":
+        for pause in _BUSY_PAUSES:
+            with contextlib.suppress(PermissionError):
+                return io.FileIO(path)
+            time.sleep(pause)
+    return io.FileIO(path)
+
+
 def _temporary_prefix(name: str) -> str:
     folder, file = os.path.split(name)
     return os.path.join(folder, f".{file[:64]}.")
+
+
+def _temporary_name(name: str) -> str:
+    return f"{_temporary_prefix(name)}{os.urandom(4).hex()}.tmp"
 
 
 def _link(existing: str, new: str) -> bool:
@@ -180,8 +197,8 @@ def _link(existing: str, new: str) -> bool:
 
 
 def _has_links(existing: str) -> bool:
-    """Some mounts refuse every link with an error that elsewhere means a fault."""
-    probe = f"{os.path.join(os.path.dirname(existing), _temporary_prefix('link'))}{os.urandom(4).hex()}.tmp"
+    """Try another link. Some mounts refuse every link, with an error that elsewhere means a fault."""
+    probe = _temporary_name(os.path.join(os.path.dirname(existing), "link"))
     try:
         os.link(existing, probe)
     except OSError:
@@ -192,8 +209,8 @@ def _has_links(existing: str) -> bool:
 
 
 def replace(source: str | Path, target: str | Path) -> None:
-    """Windows and SMB refuse this while a reader has the target open, so it is tried for two seconds."""
-    for pause in (*_REPLACE_PAUSES, None):
+    """Rename over `target`. Windows and SMB refuse that while a reader has it open, so it is tried for two seconds."""
+    for pause in (*_BUSY_PAUSES, None):
         try:
             os.replace(source, target)
             return
@@ -224,7 +241,7 @@ def _sync_file(descriptor: int) -> None:
 
 
 def _sync_folder(path: str) -> None:
-    if sys.platform == "win32":
+    if sys.platform == "win32":  # Windows cannot open a folder this way.
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
