@@ -1,5 +1,6 @@
 """The `tensorkeep` command."""
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -53,10 +54,19 @@ def _root(
 
     The exit status is 0 for success, 1 for a finding or a failure, and 2 for bad usage.
     """
+    if sys.platform == "win32":
+        _write_utf8()
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     say(f"tensorkeep: warning: {message}", error=True)
+
+
+def _write_utf8() -> None:
+    """On Windows, a pipe or a file gets a code page that lacks the characters of charts and of many names."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def main() -> None:
