@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The development environment only: the package itself takes any torch from its lower bound on.
 TORCH := torch==2.13.0
+# The tests start hundreds of Python processes, and each would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-azure test-windows test-installed lint bench gpu soak
 
