@@ -15,6 +15,8 @@ from torch.distributed.tensor.placement_types import Replicate
 import tensorkeep
 
 WIDTH, DEPTH = 6, 4
+# On gloo, the 1F1B of torch 2.7 waits for only one of the transfers that it starts together.
+SCHEDULE = pipelining.ScheduleGPipe if torch.__version__ < "2.8" else pipelining.Schedule1F1B
 
 
 class Stack(nn.Module):
@@ -66,9 +68,10 @@ class Layout:
         if "fsdp" in self.name:
             fully_shard(self.model, mesh=mesh["inner"])
         elif "tp" in self.name:
-            parallelize_module(self.model, mesh["inner"], {"layers.*": ColwiseParallel(output_layouts=Replicate())})
+            for layer in self.model.layers.values():
+                parallelize_module(layer, mesh["inner"], ColwiseParallel(output_layouts=Replicate()))
         runner = pipelining.PipelineStage(self.model, stage, 2, torch.device("cpu"), group=mesh.get_group("stage"))
-        self.schedule, self.stage = pipelining.Schedule1F1B(runner, 2, loss_fn=nn.functional.mse_loss), stage
+        self.schedule, self.stage = SCHEDULE(runner, 2, loss_fn=nn.functional.mse_loss), stage
 
     def step(self, number):
         inputs = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(number))

@@ -97,6 +97,8 @@ def test_a_loaders_position_is_stored_under_the_same_names(tmp_path):
 def go_on_from_stored_ranks(rank, folder):
     for fixture, names in LAYOUTS.items():
         for name in names:
+            if name == "fsdp" and torch.__version__ < "2.8":
+                continue  # On gloo, that torch sums the ranks' gradients. The fixture's torch averaged them.
             resumed = Layout(name, 1).train(f"{folder}/{fixture}/{name.replace(' ', '-')}", 4)
             unbroken = Layout(name, 0).train(f"{folder}/unbroken/{fixture}/{name}", 4)
             torch.testing.assert_close(resumed.state(), unbroken.state())  # Other processors round otherwise.

@@ -333,6 +333,7 @@ def default_is_meta():
     torch.set_default_device("meta")
     yield
     torch.set_default_device(None)
+    del torch._GLOBAL_DEVICE_CONTEXT.device_context  # Otherwise `get_default_device` now raises in torch 2.7.
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -98,7 +98,8 @@ class LocalFolder:
         _sync_folder(self.path(folder))
 
     def delete(self, name: str) -> None:
-        Path(self.path(name)).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path(name))
 
     def free_bytes(self) -> int | None:
         return shutil.disk_usage(self.identity).free
