@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 
+import numpy as np
 import torch
 from support import ROOT, assert_same
 from torch import nn
@@ -17,6 +18,7 @@ TIMM = ROOT / ".tools/timm"
 
 def trace(build, folder, total, seed):
     torch.manual_seed(seed)
+    np.random.seed(seed)  # Kron draws from NumPy's.
     parts, step = build()
     with tensorkeep.Run(folder) as run:
         run.track(**parts)

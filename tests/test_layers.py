@@ -44,7 +44,7 @@ def test_each_folder_imports_only_from_those_above_it():
 
 
 def test_integrations_are_clients_of_the_engine_and_of_nothing_below_it():
-    allowed = {"tensorkeep", "tensorkeep.errors"}
+    allowed = {"tensorkeep", "tensorkeep.errors", "tensorkeep.messages"}
     allowed |= {f"tensorkeep.run.{name}" for name in ("engine", "options", "pointers", "exactness")}
     for path in (ROOT / "src" / "tensorkeep" / "integrations").rglob("*.py"):
         ours = {module for module in imported_modules(path) if module.partition(".")[0] == "tensorkeep"}

@@ -192,10 +192,11 @@ def test_a_resume_and_a_finished_run_each_print_one_line(folder):
 
 def test_programs_started_in_a_step_get_the_signal_state_that_they_would_have_had(folder):
     code = """
-        import os, signal, subprocess, sys, tensorkeep
+        import os, signal, subprocess, sys, tensorkeep, threading
         from torch.utils.data import DataLoader
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job begins by ignoring it.
+        threading.Thread().start()  # After posix_spawn, glibc ignores a signal of its own until the first thread.
 
         def state(_=None, **options):
             return subprocess.check_output(["grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"], **options)
