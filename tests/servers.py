@@ -143,7 +143,9 @@ class Azurite(_Server):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` may answer "reset", "stall", "lose reply", "empty", or a key of `_ANSWERS`."""
+    """`fault(method, path)` may answer "reset", "stall", "lose reply", "cut long reply", "empty",
+    or a key of `_ANSWERS`.
+    """
 
     request_queue_size = 64
 
@@ -151,14 +153,17 @@ class Proxy(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.upstream, self.fault, self.uploaded = upstream, lambda method, path: None, 0
         self.downloaded, self.bytes_per_second, self._line = 0, None, threading.Lock()
+        self._free_at = 0.0
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def take_the_line(self, nbytes):
         """All requests share one line, if its speed is set."""
         if self.bytes_per_second:
-            with self._line:
-                time.sleep(nbytes / self.bytes_per_second)
+            with self._line:  # Each piece books the next free time, so that no request is starved.
+                now = time.monotonic()
+                self._free_at = sent_at = max(now, self._free_at) + nbytes / self.bytes_per_second
+            time.sleep(sent_at - now)
 
     def stop(self):
         self.closing.set()
@@ -179,14 +184,16 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             self.answer(status, [("Content-Length", len(text)), ("ETag", "1")], text)
         elif fault == "empty":
             self.answer(200, [("Content-Length", 0), ("ETag", "1"), ("Last-Modified", self.date_time_string())], b"")
-        elif fault in (None, "lose reply"):
+        elif fault in (None, "lose reply", "cut long reply"):
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as connection:
                 connection.request(self.command, self.path, body, dict(self.headers))
                 response = connection.getresponse()
                 content = response.read()
             self.server.downloaded += len(content)
-            if fault is None:
-                self.answer(response.status, [h for h in response.getheaders() if h[0] != "Transfer-Encoding"], content)
+            if fault != "lose reply":
+                headers = [header for header in response.getheaders() if header[0] != "Transfer-Encoding"]
+                is_cut = fault == "cut long reply" and len(content) > _PIECE
+                self.answer(response.status, headers, content[:-1] if is_cut else content)
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
@@ -199,7 +206,9 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             self.wfile.writelines(self.paced(io.BytesIO(body).read, len(body)))
 
     def paced(self, read, nbytes):
-        for start in range(0, nbytes, _PIECE):
-            piece = read(min(_PIECE, nbytes - start))
+        speed = self.server.bytes_per_second
+        size = min(_PIECE, speed // 64) if speed else _PIECE
+        for start in range(0, nbytes, size):
+            piece = read(min(size, nbytes - start))
             self.server.take_the_line(len(piece))
             yield piece

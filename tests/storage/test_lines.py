@@ -20,6 +20,24 @@ def test_only_a_lack_of_progress_times_out(url, proxy):
     assert_same(state["weight"], noise(36, 0))
 
 
+def test_a_download_that_breaks_after_outlasting_the_timeout_is_tried_again(url, proxy):
+    state = {"weight": noise(2, 0)}
+
+    def slow_and_cut_once(method, path):
+        is_before_the_weights = proxy.downloaded < MIB
+        proxy.bytes_per_second = MIB // 2 if is_before_the_weights else None
+        return "cut long reply" if is_before_the_weights else None
+
+    with tensorkeep.Run(url, timeout="3s") as run:
+        run.track(state=state)
+        run.save(1, block=True)
+        state["weight"].zero_()
+        proxy.fault = slow_and_cut_once
+        run.resume()
+    assert proxy.downloaded > 4 * MIB
+    assert_same(state["weight"], noise(2, 0))
+
+
 def test_a_policy_that_denies_deletes_stops_no_training(url, proxy, caplog):
     proxy.fault = lambda method, path: "denied" if method == "DELETE" else None
     with tensorkeep.Run(url, keep_last=1, timeout="20s") as run:

@@ -196,6 +196,8 @@ class ObjectFolder:
         started = time.monotonic()
         renewed = False
         pause = _FIRST_PAUSE
+        # A download does not report its progress, so a slow one may outlast the patience before it first fails.
+        is_owed_a_retry = last_progress is None
         while True:
             try:
                 return self._attempt(send)
@@ -210,9 +212,10 @@ class ObjectFolder:
             except TransientError as error:
                 since = last_progress() if last_progress else started
                 left = since + self._patience - time.monotonic()
-                if left <= 0:
+                if left <= 0 and not is_owed_a_retry:
                     raise UnreachableError(f"no progress for {self._patience:g} s: {error}") from None
-                time.sleep(min(pause, left))
+                is_owed_a_retry = False
+                time.sleep(min(pause, max(left, 0)))
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _attempt(self, send: Callable[[Any], Result]) -> Result:
