@@ -64,8 +64,7 @@ def allow_fsdp_on_cpu() -> None:
 
 def slowest(action: Callable[[], object]) -> float:
     """The seconds that the slowest rank takes."""
-    dist.barrier()
-    taken = torch.tensor(seconds(action))
+    taken = torch.tensor(seconds(action, dist.barrier))
     dist.all_reduce(taken, dist.ReduceOp.MAX)
     return taken.item()
 

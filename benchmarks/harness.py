@@ -30,8 +30,10 @@ def scratch() -> Iterator[Path]:
         yield Path(folder).resolve()
 
 
-def seconds(action: Callable[[], object]) -> float:
+def seconds(action: Callable[[], object], barrier: Callable[[], object] = lambda: None) -> float:
+    """Ranks start together after their `barrier`, so that none of them times its wait for another's collection."""
     gc.collect()
+    barrier()
     start = time.perf_counter()
     action()
     return time.perf_counter() - start

@@ -86,8 +86,7 @@ def _waited(trainer: lightning.Trainer, paths: list[Path]) -> float:
     tensors = [tensor for weight in state for tensor in (weight, state[weight]["exp_avg"], state[weight]["exp_avg_sq"])]
     local = [tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
     workloads.Workload({}, lambda: local).change()
-    trainer.strategy.barrier()
-    taken = torch.tensor(seconds(lambda: [trainer.save_checkpoint(path) for path in paths]))
+    taken = torch.tensor(seconds(lambda: [trainer.save_checkpoint(path) for path in paths], trainer.strategy.barrier))
     run = paths[0].parent / "tensorkeep"
     if run.exists():
         tensorkeep.Run(run).checkpoints()  # waits for the background

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pickle
 from pathlib import Path
 
 import msgspec
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from benchmarks.cpu_ranks import on_ranks, slowest
 from benchmarks.harness import interleaved, remove, scratch, seconds, size_of
 from benchmarks.peers import Distributed, Limit, Saver, Tensorkeep
 from benchmarks.report import Report, Samples
@@ -36,9 +36,8 @@ def _state(sharded: bool) -> Workload:
     )
 
 
-def _rank(rank: int, count: int, folder: Path) -> None:
-    torch.set_num_threads(1)  # as under torchrun
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
+def _measure(folder: Path) -> dict[str, Samples]:
+    rank = dist.get_rank()
 
     def timed(saver: Saver, action: str) -> float:
         if action == "read":
@@ -50,12 +49,10 @@ def _rank(rank: int, count: int, folder: Path) -> None:
             elif rank == 0 or isinstance(saver, Limit):
                 remove(saver.path)
                 os.sync()
-        dist.barrier()
-        taken = torch.tensor(seconds(getattr(saver, action)))
+        taken = slowest(getattr(saver, action))
         if action == "start":
             saver.finish()
-        dist.all_reduce(taken, dist.ReduceOp.MAX)
-        return taken.item()
+        return taken
 
     results: dict[str, Samples] = {}
     workload = _state(sharded=True)
@@ -66,17 +63,13 @@ def _rank(rank: int, count: int, folder: Path) -> None:
     for title, action in (("stall", "start"), ("durable save", "write"), ("restore", "read")):
         results[title] = interleaved({saver.name: functools.partial(timed, saver, action) for saver in savers})
     Tensorkeep(_state(sharded=False), folder / "replicated").write()
-    if rank == 0:
-        (folder / "results").write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
+    return results
 
 
 def ranks(report: Report) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     for count in (2, 4):
         with scratch() as folder:
-            torch.multiprocessing.spawn(_rank, (count, folder), count)
-            for title, samples in pickle.loads((folder / "results").read_bytes()).items():
+            for title, samples in on_ranks(count, _measure, folder).items():
                 times = report.table(f"403 MB sharded over {count} ranks: {title}", samples)
                 report.at_most(
                     f"{count} ranks, {title} / dcp's",
