@@ -271,6 +271,9 @@ def test_a_trainers_step_may_have_a_decimal_point_and_any_other_form_is_named(ol
     (old / "trainer_state.json").write_text('{"global_step": "20"}')
     with pytest.warns(tensorkeep.StateWarning, match="global_step in .*trainer_state.json is '20', and not a whole"):
         assert_same(tensorkeep.load(old)["model"], {"w": torch.ones(1)})
+    (old / "trainer_state.json").write_text('{"global_step": 20, "log_history": [{"step": "20", "loss": 0.25}]}')
+    with pytest.warns(tensorkeep.StateWarning, match="rows of log_history in .*trainer_state.json that have no whole"):
+        assert_same(tensorkeep.load(old)["model"], {"w": torch.ones(1)})
 
 
 def test_a_model_in_the_hugging_face_cache(tmp_path):

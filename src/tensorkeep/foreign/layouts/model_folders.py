@@ -1,6 +1,7 @@
 """Folders that are one checkpoint: torch's distributed checkpoint, and Hugging Face's, sharded or not."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from tensorkeep.errors import CheckpointError
@@ -118,24 +119,30 @@ def _weights_file(names: list[str]) -> str | None:
 def _add_trainer_state(found: Found, folder: Folder) -> None:
     state = folder.json(_TRAINER_STATE)
     found.pieces.insert(1, Piece.of_value("trainer_state", FileValue(state)))
-    saved_step = state.get("global_step")
+    saved_step, place = state.get("global_step"), folder.place(_TRAINER_STATE)
     found.step = _whole_number(saved_step)
     if found.step is None and saved_step is not None:
-        place = folder.place(_TRAINER_STATE)
         found.left_out.append(f"the step, since global_step in {place} is {saved_step!r:.60}, and not a whole number")
-    found.log = _logged_numbers(state)
-    found.array_scores = {name for row in state.get("log_history") or () for name in array_names_in(row)}
+    rows = state.get("log_history") or ()
+    found.log = _logged_numbers(rows)
+    if any(_step_of(row) is None for row in rows):
+        found.left_out.append(f"the rows of log_history in {place} that have no whole number as their step")
+    found.array_scores = {name for row in rows for name in array_names_in(row)}
     found.metrics = dict(found.log.get(found.step or 0, {}))
 
 
-def _logged_numbers(state: dict[str, Any]) -> dict[int, dict[str, float]]:
+def _logged_numbers(rows: Iterable[Any]) -> dict[int, dict[str, float]]:
     by_step: dict[int, dict[str, float]] = {}
-    for row in state.get("log_history") or ():
-        step = _whole_number(entries_of(row).get("step"))
+    for row in rows:
+        step = _step_of(row)
         if step is not None:
             numbers = {name: value for name, value in row.items() if type(value) in (int, float) and name != "step"}
             by_step.setdefault(step, {}).update(numbers)
     return by_step
+
+
+def _step_of(row: Any) -> int | None:
+    return _whole_number(entries_of(row).get("step"))
 
 
 def _whole_number(value: Any) -> int | None:
