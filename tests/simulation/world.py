@@ -20,7 +20,7 @@ from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format import names
 from tensorkeep.format.record import Policy, Record
 from tensorkeep.format.tree import Array, dict_node, fields
-from tensorkeep.sources.resolve import read_unless_gone
+from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.transfer.copy import Copier
 from tensorkeep.transfer.mirroring import Comparison

@@ -13,7 +13,7 @@ from tensorkeep.cli.run_settings import Settings, differing_names, flat_settings
 from tensorkeep.cli.sweeps import Problem, Sweep, read_runs, report_problems
 from tensorkeep.format.names import DATA
 from tensorkeep.messages import format_size
-from tensorkeep.sources.resolve import GoneError, read_unless_gone
+from tensorkeep.sources.removal import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.sources.text import abridged_path
 

@@ -9,7 +9,8 @@ from tensorkeep.catalog.lost import record_damage
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
-from tensorkeep.sources.resolve import find_run, open_run, resolve
+from tensorkeep.sources.resolve import resolve
+from tensorkeep.sources.runs import find_run, open_run
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.transfer.copy import copy_into

@@ -8,7 +8,7 @@ import typer
 
 from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, count, print_json, print_table, progress_bar, say
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.text import abridged, printable
 from tensorkeep.transfer.difference import Difference, compare
 

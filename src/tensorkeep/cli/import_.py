@@ -6,7 +6,7 @@ import typer
 
 from tensorkeep.cli.output import AsJson, count, print_json, progress_bar, say
 from tensorkeep.errors import CheckpointError
-from tensorkeep.sources.resolve import find_run
+from tensorkeep.sources.runs import find_run
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
 

@@ -10,7 +10,8 @@ from tensorkeep.cli.output import AsJson, say
 from tensorkeep.cli.sweeps import Sweep, find_runs, gather_runs
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
-from tensorkeep.sources.resolve import find_run, resolve_all
+from tensorkeep.sources.resolve import resolve_all
+from tensorkeep.sources.runs import find_run
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
 

@@ -10,7 +10,7 @@ from tensorkeep.catalog import prune as pruning
 from tensorkeep.catalog.retention import Verdict, check_policy
 from tensorkeep.cli.output import AsJson, count, print_json, print_table, say
 from tensorkeep.messages import format_size
-from tensorkeep.sources.resolve import open_run
+from tensorkeep.sources.runs import open_run
 
 
 @dataclass(frozen=True)

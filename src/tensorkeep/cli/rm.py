@@ -13,7 +13,7 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, report
 from tensorkeep.messages import format_size
-from tensorkeep.sources.resolve import open_run, split_source
+from tensorkeep.sources.runs import open_run, split_source
 
 
 def rm(

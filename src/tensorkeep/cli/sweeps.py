@@ -15,7 +15,7 @@ from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
 from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
-from tensorkeep.sources.resolve import open_run, read_catalog, run_locations
+from tensorkeep.sources.runs import open_run, read_catalog, run_locations
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage, stat_of

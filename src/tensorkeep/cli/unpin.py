@@ -9,7 +9,7 @@ from tensorkeep.cli.pin import pins_summary
 from tensorkeep.errors import NotFoundError
 from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Checkpoint
-from tensorkeep.sources.resolve import split_source
+from tensorkeep.sources.runs import split_source
 
 
 def unpin(

@@ -6,7 +6,7 @@ from functools import partial
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.record import Record
 from tensorkeep.sources.checkpoint import Checkpoint, Source, target_of
-from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage

@@ -14,7 +14,7 @@ from tensorkeep.run.restoring import Restoration, Restored
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.history import History
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import read_source, read_unless_gone
+from tensorkeep.sources.removal import read_source, read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.fitting import fitting_paths
 from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates

@@ -7,7 +7,7 @@ from tensorkeep.run.journal import Journal
 from tensorkeep.run.state import EngineState
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
-from tensorkeep.sources.resolve import read_catalog
+from tensorkeep.sources.runs import read_catalog
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 

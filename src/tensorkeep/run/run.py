@@ -28,7 +28,7 @@ from tensorkeep.run.usage import (
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves
-from tensorkeep.sources.resolve import read_catalog
+from tensorkeep.sources.runs import read_catalog
 from tensorkeep.state.tracking import check_trackable
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.durations import Duration

@@ -15,7 +15,8 @@ from tensorkeep.messages import bullet_lines
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.overview import checkpoint_html, one_line
 from tensorkeep.sources.parts import find_part
-from tensorkeep.sources.resolve import read_source, read_unless_gone, resolve
+from tensorkeep.sources.removal import read_source, read_unless_gone
+from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location

@@ -14,7 +14,7 @@ from tensorkeep.errors import CheckpointError, FallbackWarning, warn
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Record
 from tensorkeep.sources.checkpoint import Checkpoint
-from tensorkeep.sources.resolve import run_locations, split_source
+from tensorkeep.sources.runs import run_locations, split_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import UnreachableError, attempting
 from tensorkeep.storage.locations import Location, open_storage, stat_of

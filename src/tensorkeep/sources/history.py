@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.format.record import HISTORY_PART, Record
-from tensorkeep.sources.resolve import GoneError, read_unless_gone
+from tensorkeep.sources.removal import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
 
 Curves = dict[str, tuple[list[int], list[float]]]

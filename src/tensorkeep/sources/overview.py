@@ -7,7 +7,7 @@ from tensorkeep.format.tree import arrays, fields, loaded_size
 from tensorkeep.messages import format_size
 from tensorkeep.sources.display import Section, Table, as_html, format_time, impatient, read_in_time
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import read_unless_gone
+from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.values.compare import small_values
 

@@ -2,91 +2,24 @@
 
 import itertools
 import os
-from collections.abc import Callable
-from typing import TypeVar
 
 from tensorkeep.blocks.singlefile import is_single_file
-from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.in_flight import wait_for_saves
-from tensorkeep.catalog.lost import find_lost, record_damage
+from tensorkeep.catalog.lost import record_damage
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.model_folder import ADAPTER_FILE, MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.names import NOTES
 from tensorkeep.format.notes import Entry
-from tensorkeep.format.pointer import RUN_NAME, Pointer, read_pointer
+from tensorkeep.format.pointer import Pointer, read_pointer
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.runs import find_run, open_run, run_at, split_source
 from tensorkeep.sources.stored import InFile, InRun, first_bytes
 from tensorkeep.storage.failures import attempting
-from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_parent, open_storage, stat_of
 
-Result = TypeVar("Result")
-SomeOpened = TypeVar("SomeOpened", bound=Opened)
-
-_ATTEMPTS = 10
 _MODEL_FILES = (MODEL_FILE, MODEL_INDEX, ADAPTER_FILE, "pytorch_model.bin")
-
-
-class GoneError(NotFoundError):
-    """A checkpoint was removed after it was found."""
-
-
-def read_catalog(storage: Storage) -> Catalog:
-    wait_for_saves(storage)
-    catalog = Catalog(storage).refresh()
-    # A listing can miss a save and then see the removal that followed it.
-    for _ in range(_ATTEMPTS):
-        highest = catalog.highest
-        if catalog.entries() or catalog.refresh().highest == highest:
-            break
-    return catalog
-
-
-def split_source(source: Location) -> tuple[str, str | None]:
-    """The location, and what follows the `@`. A path that exists is not split, even if it has an `@`."""
-    text = os.fspath(source)
-    location, mark, at = text.rpartition("@")
-    if not (location and mark) or "/" in at:
-        return text, None
-    is_bucket = "://" in location and "/" not in location.partition("://")[2]
-    return (location, at) if is_bucket or not stat_of(text) else (text, None)
-
-
-def run_locations(location: str) -> list[str]:
-    """Where the run may be. A framework's output folder stands for the run in it."""
-    return [location] if "://" in location else [location, os.path.join(location, RUN_NAME)]
-
-
-def find_run(location: str) -> Catalog | None:
-    for place in run_locations(location):
-        catalog = _run_at(place)
-        if catalog:
-            return catalog
-    return None
-
-
-def _run_at(location: str) -> Catalog | None:
-    storage = open_storage(location)
-    wait_for_saves(storage)
-    stat = stat_of(location)
-    if stat is None or not stat.is_folder:
-        return None
-    catalog = read_catalog(storage)
-    return catalog if catalog.highest or find_lost(catalog) else None
-
-
-def open_run(location: str) -> Catalog:
-    """For commands that take a run, which must exist."""
-    if catalog := find_run(location):
-        return catalog
-    run, at = split_source(location)
-    if at is not None:
-        raise NotFoundError(f"{location} names one checkpoint, and this takes a whole run: {run}")
-    if not stat_of(location):
-        raise NotFoundError(f"{location} does not exist.")
-    raise NotFoundError(f"{location} is not a run. `tensorkeep import` makes one from another tool's checkpoints.")
 
 
 def resolve(source: Location) -> Opened:
@@ -94,7 +27,7 @@ def resolve(source: Location) -> Opened:
     with attempting(f"read {os.fspath(source)}"):
         location, at = split_source(source)
         # An output folder with weights of its own means those, and not the run inside it, unless `@` follows.
-        catalog = _run_at(location) if at is None and _has_weights(location) else find_run(location)
+        catalog = run_at(location) if at is None and _has_weights(location) else find_run(location)
         if catalog:
             return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
         pointer = read_pointer(location) if at is None else None
@@ -120,7 +53,7 @@ def is_stray(pointer: Pointer) -> bool:
     """Whether the pointer's run has never held its checkpoint, as when the pointer was copied without the run."""
     if pointer.id is None and pointer.training is None:
         return False
-    catalog = _run_at(pointer.run)
+    catalog = run_at(pointer.run)
     if catalog is None:
         return True
     # Each removed record costs a read, and the one that is meant is most often recent.
@@ -207,35 +140,3 @@ def _open_own_file(location: str) -> Opened | None:
         except (DamagedError, EOFError):
             if first_bytes(storage, name) == first:  # Otherwise it was replaced while it was being read.
                 raise
-
-
-def read_unless_gone(opened: SomeOpened, read: Callable[[SomeOpened], Result]) -> Result:
-    """Call `read`. A checkpoint that is removed meanwhile looks damaged, so this raises `GoneError` for it instead."""
-    try:
-        return read(opened)
-    except CheckpointError as error:
-        # The readers of other tools' files pass the system's error on.
-        is_missing = type(error.__cause__) is FileNotFoundError
-        if (is_missing or isinstance(error, DamagedError)) and opened.is_gone():
-            raise GoneError(f"{opened.source} has been removed or replaced since it was opened.") from error
-        raise
-
-
-def read_source(source: "Location | Opened", read: Callable[[Opened], Result]) -> Result:
-    """Call `read`, and again if the checkpoint is removed meanwhile and a name such as `@latest` now means another."""
-    if isinstance(source, Opened):
-        return read_unless_gone(source, read)
-    opened = resolve(source)
-    for _ in range(_ATTEMPTS):
-        try:
-            return read_unless_gone(opened, read)
-        except GoneError as gone:
-            opened = _resolve_again(source, gone)
-    return read_unless_gone(opened, read)
-
-
-def _resolve_again(source: Location, gone: GoneError) -> Opened:
-    try:
-        return resolve(source)
-    except NotFoundError as error:
-        raise NotFoundError(f"{gone} {error}") from gone

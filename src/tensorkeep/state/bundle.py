@@ -12,7 +12,7 @@ from tensorkeep.format.tree import Node, Path, State, fields, narrowed, walk
 from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.removal import read_source
 from tensorkeep.state import graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.files import save

@@ -12,7 +12,7 @@ from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import require_part
-from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.removal import read_source
 from tensorkeep.state.deepspeed.pieces import target_of_load
 from tensorkeep.state.fitting import best_fit, scorer_for
 from tensorkeep.state.keys import Matching

@@ -15,7 +15,7 @@ from tensorkeep.format.record import Origin, Record, is_reserved, store_metrics
 from tensorkeep.format.seal import COMPRESSION
 from tensorkeep.format.tree import arrays, dict_node, fields
 from tensorkeep.messages import choices
-from tensorkeep.sources.resolve import read_unless_gone
+from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.transfer import mirroring

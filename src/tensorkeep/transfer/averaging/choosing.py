@@ -8,7 +8,9 @@ from tensorkeep.errors import NotFoundError
 from tensorkeep.messages import choices
 from tensorkeep.sources.history import run_curves
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import find_run, read_unless_gone, resolve_all, split_source
+from tensorkeep.sources.removal import read_unless_gone
+from tensorkeep.sources.resolve import resolve_all
+from tensorkeep.sources.runs import find_run, split_source
 from tensorkeep.sources.stored import InRun
 
 _TRAINERS_BEST = "best_step:max"

@@ -10,7 +10,7 @@ from tensorkeep.errors import StateWarning, warn
 from tensorkeep.format.tree import Node, Path, State, fields, path_text, walk
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import read_source
+from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location
 from tensorkeep.transfer.exporting.conversion import Conversion, convert

@@ -12,7 +12,7 @@ from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import DamagedError, FallbackWarning, warn
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTES, RECORDS, record_path
 from tensorkeep.messages import bullet_lines, command_line
-from tensorkeep.sources.resolve import open_run, read_catalog
+from tensorkeep.sources.runs import open_run, read_catalog
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location, open_storage, stat_of
