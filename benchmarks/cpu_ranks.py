@@ -62,9 +62,10 @@ def allow_fsdp_on_cpu() -> None:
     AcceleratorState.__init__ = as_fsdp
 
 
-def slowest(action: Callable[[], object]) -> float:
-    """The seconds that the slowest rank takes."""
+def slowest(action: Callable[[], object], finish: Callable[[], object] = lambda: None) -> float:
+    """The seconds that the slowest rank takes. `finish` ends background work, whose collectives must not meet ours."""
     taken = torch.tensor(seconds(action, dist.barrier))
+    finish()
     dist.all_reduce(taken, dist.ReduceOp.MAX)
     return taken.item()
 

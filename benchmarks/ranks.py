@@ -49,10 +49,9 @@ def _measure(folder: Path) -> dict[str, Samples]:
             elif rank == 0 or isinstance(saver, Limit):
                 remove(saver.path)
                 os.sync()
-        taken = slowest(getattr(saver, action))
         if action == "start":
-            saver.finish()
-        return taken
+            return slowest(saver.start, saver.finish)
+        return slowest(getattr(saver, action))
 
     results: dict[str, Samples] = {}
     workload = _state(sharded=True)
