@@ -79,6 +79,7 @@ def _train(ours: bool, lora: bool, folder: Path) -> _Costs:
         callbacks=[meter],
     ).train()
     assert isinstance(next(model.parameters()), DTensor) == is_sharded
+    dist.barrier()  # Rank 0 may still be deleting its lock file.
     return _Costs(meter.waits[1:], size_of(folder), max(meter.memory), trained_bytes)
 
 
