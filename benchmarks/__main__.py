@@ -38,7 +38,7 @@ CHAPTERS = {
         saving.training,
     ],
     "A loop that leaves a core free": [overlap.overlap, overlap.tiny_operations],
-    "Memory, and ten times the size": [memory.memory, memory.bounded, memory.scale],
+    "Memory use, at 1 GB and 10 GB": [memory.memory, memory.bounded, memory.scale],
     "Long runs": [long_runs.long_runs, long_runs.save_rate],
     "Sweeps": [sweeps.sweeps],
     "Several ranks": [ranks.ranks, ranks.large_index, zero.zero],

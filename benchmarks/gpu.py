@@ -108,7 +108,7 @@ def measure(report: Report) -> None:
         report.at_most("stall / pinned copy", stall[ours] / stall[plain], 1.1)
 
         overlapped = _measure([Overlapped(workload, folder)], functools.partial(_waiting, 3 * stall[plain]))
-        waiting = report.table(f"{title}: all waiting, with other work between", overlapped)
+        waiting = report.table(f"{title}: total wait, with other work before the next step", overlapped)
         report.at_most("waiting with overlap / pinned copy", waiting[Overlapped.name] / stall[plain], 0.15)
 
         savers = [run, pinned, dcp, safetensors]

@@ -52,10 +52,11 @@ def long_runs(report: Report) -> None:
 
         labels = {"after 5,000 saves": runs["old"], "in a new run": runs["new"]}
         report.table(
-            "A tiny agent's stall", interleaved({n: functools.partial(save, run, 0) for n, run in labels.items()}, 21)
+            "A tiny agent: the loop waits",
+            interleaved({n: functools.partial(save, run, 0) for n, run in labels.items()}, 21),
         )
         work = {name: functools.partial(save, run, 1) for name, run in labels.items()}
-        times = report.table("A tiny agent's background work", interleaved(work | {"a bare listing": listing}, 21))
+        times = report.table("A tiny agent: background work", interleaved(work | {"a bare listing": listing}, 21))
         extra = times["after 5,000 saves"] - times["in a new run"]
         report.at_most("added background work after 5,000 saves / a bare listing", extra / times["a bare listing"], 2)
 

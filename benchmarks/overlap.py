@@ -35,7 +35,7 @@ def overlap(report: Report) -> None:
     with scratch() as folder:
         savers = [cls(workload, folder) for cls in (Overlapped, Tensorkeep, Limit, TorchCheckpointing)]
         samples = interleaved({saver.name: functools.partial(waiting, saver) for saver in savers})
-        times = report.table("distilgpt2 with AdamW: all waiting, with a forward and backward pass between", samples)
+        times = report.table("distilgpt2 with AdamW: total wait, in the save and the next optimizer step", samples)
         report.at_most("waiting with overlap / plain copy", times[Overlapped.name] / times[Limit.name], 0.15)
 
 

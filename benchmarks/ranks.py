@@ -59,7 +59,7 @@ def _measure(folder: Path) -> dict[str, Samples]:
     own = Workload({"model": dict(enumerate(workload.changing()))}, workload.changing)
     (folder / str(rank)).mkdir()
     savers.append(Limit(own, folder / str(rank)))
-    for title, action in (("stall", "start"), ("durable save", "write"), ("restore", "read")):
+    for title, action in (("the loop waits", "start"), ("durable save", "write"), ("restore", "read")):
         results[title] = interleaved({saver.name: functools.partial(timed, saver, action) for saver in savers})
     Tensorkeep(_state(sharded=False), folder / "replicated").write()
     return results
@@ -73,7 +73,7 @@ def ranks(report: Report) -> None:
                 report.at_most(
                     f"{count} ranks, {title} / dcp's",
                     times["tensorkeep"] / times["dcp"],
-                    0.3 if title == "stall" else 0.7,
+                    0.3 if title == "the loop waits" else 0.7,
                 )
             Tensorkeep(_state(sharded=False), folder / "alone").write()
             report.at_most(

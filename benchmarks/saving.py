@@ -133,7 +133,7 @@ def training(report: Report) -> None:
 
     with scratch() as folder:
         samples = interleaved({cls.name: functools.partial(first_stall, cls) for cls in (Tensorkeep, Distributed)})
-        times = report.table("distilgpt2 with AdamW: the first background save's stall", samples)
+        times = report.table("distilgpt2 with AdamW: the loop waits for the first save", samples)
         report.at_most("first stall / dcp.async_save's", times[OURS] / times["dcp"], 1.0)
         savers = [cls(workload, folder) for cls in (Tensorkeep, DistributedWithStager, TorchSave, Safetensors)]
         samples = interleaved(
