@@ -121,6 +121,28 @@ def test_a_checkpoint_is_the_folder_that_the_trainer_writes(folder, tmp_path, mo
     assert tensorkeep.Checkpoint(tmp_path / "alone").tensors()
 
 
+@pytest.mark.parametrize(
+    ("added_words", "answers", "have_embeddings"),
+    [
+        (0, [True], [False] * 4),
+        (0, [OSError("down"), True], [False] * 4),
+        (2, [True] * 4, [True] * 4),
+        (2, [OSError("down"), True, True, True], [False, True, True, True]),
+    ],
+)
+def test_the_hub_is_asked_until_the_vocabulary_is_known_to_be_unchanged(folder, added_words, answers, have_embeddings):
+    model = base_model(vocab_size=len(trainers.WORDS) + added_words)
+    model.name_or_path = "models/base"
+    with (
+        mock.patch("peft.utils.other.file_exists", side_effect=answers) as hub,
+        mock.patch.object(type(model.config), "from_pretrained", return_value=base_model().config),
+    ):
+        trained(plain(Trainer, folder, peft.get_peft_model(model, trainers.lora())))
+    assert hub.call_count == len(answers)
+    keys = [" ".join(tensors_in(folder / f"checkpoint-{step}")) for step in (2, 4, 6, 8)]
+    assert ["embed_tokens" in text for text in keys] == have_embeddings
+
+
 class Reader(transformers.TrainerCallback):
     seen = ()
 

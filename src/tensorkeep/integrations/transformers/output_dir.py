@@ -18,9 +18,10 @@ import transformers
 from tensorkeep import Checkpoint, Trainable, load_into
 from tensorkeep.errors import CheckpointError, MismatchError
 from tensorkeep.integrations.accelerate.prepared import require_supported
+from tensorkeep.integrations.transformers.caches import TokenizerCache, VocabularyCache
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, STATE_FILE, Folders, fill
 from tensorkeep.integrations.transformers.resuming import choose_start
-from tensorkeep.integrations.transformers.staging import Staging, TokenizerCache, has_adapters
+from tensorkeep.integrations.transformers.staging import Staging, has_adapters
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.exactness import RandomState
 from tensorkeep.run.options import Options
@@ -140,7 +141,7 @@ class OutputDir:
         if self._writes:
             self._folders.pin_copies()
             self._folders.begin(step, str(step))
-        self.staging = staging = Staging(trainer, self._folders.of(step), self._tokenizer)
+        self.staging = staging = Staging(trainer, self._folders.of(step), self._tokenizer, self._vocabulary)
         try:
             folder, state = staging.run(lambda: own_save(trainer, model, trial))
         finally:
@@ -234,7 +235,8 @@ class OutputDir:
         )
         self._folders = Folders(Path(os.path.abspath(arguments.output_dir)))
         self.engine = Engine(self._folders.pointers.run, options)
-        self._tokenizer, self._trainable, self.random = TokenizerCache(), None, None
+        self._tokenizer, self._vocabulary = TokenizerCache(), VocabularyCache()
+        self._trainable = self.random = None
         self._logged_rows = self._last_step = 0
         self._begun_step = self._lost_step = None
 

@@ -7,11 +7,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tensorkeep.integrations.transformers.caches import TokenizerCache, VocabularyCache, read_files
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, is_pointer_file
 from tensorkeep.run.pointers import MODEL_FILE, MODEL_INDEX, ModelFolder
 
@@ -24,26 +26,12 @@ _WRITERS = {
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
-class TokenizerCache:
-    """Writing a tokenizer takes longer than the rest of an adapter's save, and it seldom changes."""
-
-    def __init__(self) -> None:
-        self.files: dict[str, bytes] = {}
-        self._settings: object = None
-
-    def save(self, tokenizer: Any, write: Callable[[str], object], folder: Path) -> None:
-        settings = [len(tokenizer), tokenizer.chat_template, str(tokenizer.special_tokens_map), tokenizer.padding_side]
-        if settings != self._settings:
-            before = set(folder.rglob("*"))
-            write(str(folder))
-            self.files, self._settings = _read(folder, set(folder.rglob("*")) - before), settings
-
-
 class Staging:
     """One save into one folder."""
 
-    def __init__(self, trainer: Any, folder: Path, tokenizer_cache: TokenizerCache) -> None:
-        self._trainer, self._folder, self._cache = trainer, folder, tokenizer_cache
+    def __init__(self, trainer: Any, folder: Path, tokenizer: TokenizerCache, vocabulary: VocabularyCache) -> None:
+        self._trainer, self._folder = trainer, folder
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._weights: dict[str, dict[str, Any]] = {}
         self._has_tokenizer = False
 
@@ -59,12 +47,13 @@ class Staging:
             stack.enter_context(_replaced(trainer.state, "save_to_json", _nothing))
             if hasattr(trainer.processing_class, "special_tokens_map"):
                 stack.enter_context(self._caching(trainer.processing_class))
+            stack.enter_context(self._sparing_the_hub())
             save()
         if self._weights.get(MODEL_FILE):  # The weights are cut into other shards.
             (self._folder / MODEL_INDEX).unlink(missing_ok=True)
-        files = self._cache.files.copy() if self._has_tokenizer else {}
+        files = self._tokenizer.files.copy() if self._has_tokenizer else {}
         unread = {path for path in self._folder.rglob("*") if not is_pointer_file(path) and path.name != ARGUMENTS_FILE}
-        files |= _read(self._folder, unread)
+        files |= read_files(self._folder, unread)
         state = json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
         return ModelFolder(files, self._weights), state.encode()
 
@@ -104,10 +93,18 @@ class Staging:
             if Path(os.path.abspath(folder)) != self._folder or arguments or options:
                 write(folder, *arguments, **options)
                 return
-            self._cache.save(tokenizer, write, self._folder)
+            self._tokenizer.save(tokenizer, write, self._folder)
             self._has_tokenizer = True
 
         return _replaced(tokenizer, "save_pretrained", save_pretrained)
+
+    def _sparing_the_hub(self) -> contextlib.AbstractContextManager[None]:
+        module = sys.modules.get("peft.utils.save_and_load")
+        ask_hub = getattr(module, "check_file_exists_on_hf_hub", None)
+        if ask_hub is None:
+            return contextlib.nullcontext()
+        config = getattr(self._trainer.model, "config", None)
+        return _replaced(module, "check_file_exists_on_hf_hub", partial(self._vocabulary.must_compare, config, ask_hub))
 
 
 def has_adapters(model: Any) -> bool:
@@ -128,10 +125,6 @@ def _stand_ins(model: torch.nn.Module) -> dict[str, torch.Tensor]:
         shape = getattr(tensor, "ds_shape", tensor.shape)
         by_tensor.setdefault(id(tensor), torch.empty(shape, dtype=tensor.dtype, device=device))
     return {name: by_tensor[id(value)] for name, value in state.items() if id(value) in by_tensor}
-
-
-def _read(folder: Path, paths: set[Path]) -> dict[str, bytes]:
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths) if path.is_file()}
 
 
 def _nothing(*arguments: Any, **options: Any) -> None:
