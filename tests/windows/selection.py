@@ -29,6 +29,7 @@ SKIPPED = {
     "it needs fork, a POSIX signal or a limit on file size": [
         "test_a_disk_too_small_for_all_*",
         "test_a_failed_background_write_*",
+        "test_a_full_disk_is_named_*",
         "test_a_killed_repair_*",
         "test_each_save_reads_a_fiftieth_*",
         "test_sigkill_*",
