@@ -86,6 +86,28 @@ def test_other_trainers_resume_exactly_from_their_mirror(folder, tmp_path, build
     assert getattr(resumed, "entropy_coef", None) == getattr(unbroken, "entropy_coef", None) != 0.01
 
 
+@pytest.mark.parametrize(("limit", "brought_back"), [(3, [4, 6, 8]), (None, [8])])
+def test_a_mirror_brings_back_as_many_folders_as_the_limit_allows(folder, tmp_path, limit, brought_back):
+    ours = with_tensorkeep(transformers.Trainer, mirror=tmp_path / "mirror")
+    trained(plain(ours, folder, callbacks=[AwaitMirror(tmp_path / "mirror")], save_total_limit=limit))
+    lost = folder.rename(tmp_path / "lost")
+    trained(plain(ours, folder, max_steps=9, save_strategy="no", save_total_limit=limit), True)
+    assert sorted(path.name for path in folder.glob("checkpoint-*")) == [f"checkpoint-{n}" for n in brought_back]
+    for path in folder.glob("checkpoint-*"):
+        assert_same(tensors_in(path), tensors_in(lost / path.name))
+        assert (path / "trainer_state.json").read_text() == (lost / path.name / "trainer_state.json").read_text()
+
+
+class AwaitMirror(transformers.TrainerCallback):
+    """A mirror that falls behind skips checkpoints."""
+
+    def __init__(self, mirror):
+        self.mirror = mirror
+
+    def on_save(self, args, state, control, **_):
+        next(saved for saved in tensorkeep.follow(self.mirror) if saved.step == state.global_step)
+
+
 def half_frozen():
     model = base_model(tie_word_embeddings=True)
     model.model.layers[0].requires_grad_(False)

@@ -24,8 +24,8 @@ _BRIEF_TIMEOUT = 5.0
 class Recovery:
     """Each resume makes a new one, which tries to copy each of the mirror's checkpoints at most once."""
 
-    def __init__(self, mirror: Storage, writer: Writer) -> None:
-        self._mirror, self._writer = mirror, writer
+    def __init__(self, mirror: Storage, writer: Writer, at_most: int | None) -> None:
+        self._mirror, self._writer, self._at_most = mirror, writer, at_most
         self._run = writer.committer.catalog
         self._catalog: Catalog | None = None
         """The mirror's, if it has answered."""
@@ -62,7 +62,7 @@ class Recovery:
             self._writer.committer.take_over()  # A rebuilt record is no other writer's.
             self._notices += pin_left_behind(Comparison(self._run, mirror))
             pair = reconcile_notes(Comparison(self._run, mirror))
-            for entry in pair.to_fetch():
+            for entry in pair.to_fetch(self._at_most):
                 self._copy(entry)
             pair = pair.afresh()
             if not pair.to_send():

@@ -98,7 +98,7 @@ class Saver:
         return self.writer.committer.catalog
 
     def new_recovery(self) -> Recovery | None:
-        self._recovery = Recovery(self.mirror.storage, self.writer) if self.mirror else None
+        self._recovery = Recovery(self.mirror.storage, self.writer, self._options.at_most) if self.mirror else None
         return self._recovery
 
     def take_over(self) -> Entry | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.retention import from_before_break, milestones, to_keep_across_break
+from tensorkeep.catalog.retention import from_before_break, judge, milestones, to_keep_across_break
 from tensorkeep.catalog.select import ranked
 from tensorkeep.errors import ConflictError
 from tensorkeep.format.notes import Entry, Subject
@@ -71,9 +71,15 @@ class Comparison:
     def to_send(self) -> list[Entry]:
         return [entry for entry in _worth_mirroring(self.saves) if identity(entry.record) not in self.theirs]
 
-    def to_fetch(self) -> list[Entry]:
-        """Oldest first, so that each can borrow from the one before, and the next save from the last."""
-        lacking = [entry for entry in _worth_mirroring(self.saves) if identity(entry.record) not in self.ours]
+    def to_fetch(self, at_most: int | None = None) -> list[Entry]:
+        """Oldest first, so that each can borrow from the one before, and the next save from the last.
+
+        A framework that keeps `at_most` checkpoints counts on having them all, and that number bounds the download.
+        """
+        wanted = set(_worth_mirroring(self.saves))
+        if at_most is not None and self.saves:
+            wanted.update(judge(self.saves, self.saves[-1].record.policy, at_most).kept)
+        lacking = [entry for entry in wanted if identity(entry.record) not in self.ours]
         return sorted(lacking, key=lambda entry: entry.order)
 
     def removed_here(self, copy: Entry) -> Entry | None:
