@@ -237,6 +237,19 @@ def test_a_fetched_checkpoint_stays_deleted(machines):
     assert train(a, mirror, 4)[0].resumed_from.step == 3 and 5 not in steps_of(a)
 
 
+def test_a_checkpoint_that_was_pruned_and_fetched_again_stays_deleted(machines):
+    a, _, mirror = machines
+    for total in range(1, 5):
+        train(a, mirror, total, keep_last=None)
+    cli("prune", a, "--keep-last", 1)
+    tensorkeep.Checkpoint(f"{a}@2").delete()
+    run, _ = train(a, mirror, 4, keep_last=None)
+    assert steps_of(a) == [1, 4]  # The mirror still had the second best.
+    run.best.delete()
+    train(a, mirror, 5, keep_last=None)
+    assert 1 not in steps_of(a) + steps_of(mirror)
+
+
 def test_pruning_the_mirror_by_hand_takes_nothing_from_the_run(folder, tmp_path):
     for total in range(1, 5):
         train(folder, mirror := tmp_path / "mirror", total, keep_last=None)

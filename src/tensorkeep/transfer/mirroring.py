@@ -87,6 +87,9 @@ class Comparison:
         key = identity(copy.record)
         if key in self.ours:
             return None
+        # A save can be removed, fetched again and removed again. The notes on the last of these count.
+        if key in self._removed_here_with_notes:
+            return self._removed_here_with_notes[key]
         # Most saves were made in this folder, which spares reading the record of every removed one.
         first = self.run.removed_entry(copy.record.origin.number) if copy.record.origin else None
         return first if first and identity(first.record) == key else self._removed_here.get(key)
@@ -174,6 +177,10 @@ class Comparison:
     @cached_property
     def _removed_here(self) -> dict[Identity, Entry]:
         return by_identity(self.run.removed_entries())
+
+    @cached_property
+    def _removed_here_with_notes(self) -> dict[Identity, Entry]:
+        return by_identity(self.run.removed_entries(only_annotated=True))
 
     @cached_property
     def _removed_there(self) -> dict[Identity, Entry]:
