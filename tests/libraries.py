@@ -59,7 +59,7 @@ def descent(model, optimizer, width=8):
             return loss
 
         closure()
-        optimizer.step(torch.enable_grad()(closure) if name in ("SAM", "BSAM", "AliG", "LBFGS") else None)
+        optimizer.step(torch.enable_grad()(closure))
         with torch.no_grad():
             return model(inputs)
 
