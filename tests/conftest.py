@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import uuid
 from unittest import mock
@@ -85,6 +86,14 @@ def own_environment():
     """Frameworks leave their ranks and seeds in it."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_start_method():
+    """Importing TorchRL chooses `spawn`, whose workers cannot import the test modules."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 @pytest.fixture
