@@ -89,6 +89,9 @@ def json_keys():
             "cp": cli("cp", run, f"{scratch}/copy", "--json"),
             "import": cli("import", old, f"{scratch}/imported", "--json"),
             "export": cli("export", new, f"{scratch}/out.pt", "--json"),
+            "average": cli("average", new, new, "--out", f"{scratch}/mean.safetensors", "--json"),
+            "repair": cli("repair", damaged, "--json", status=1),
+            "ls of runs": cli("ls", run, damaged, "--json", status=1),
             "rm": cli("rm", f"{run}@2", "--json"),
         }
         return {
