@@ -30,7 +30,9 @@ def test_all_there_and_back(source, place, tmp_path, options):
 def test_one_part_by_hard_link(source, folder):
     cli("cp", f"{source}@2", folder, "--part", "head")
     assert_same(tensorkeep.load(folder), {"head": noise(1.5, 2)})
-    assert bytes_in(folder) < 1.6 * MIB and all(path.stat().st_nlink == 2 for path in folder.glob("data/*"))
+    assert bytes_in(folder) < 1.6 * MIB and all(
+        path.stat().st_nlink == 2 for path in folder.glob("data/*") if path.suffix != ".spare"
+    )
     assert "0 damaged" in cli("verify", folder) and "'frozen', 'head'" in cli(
         "cp", source, folder, "--part", "x", status=1
     )
@@ -43,9 +45,9 @@ def test_a_copy_within_a_run_is_a_rollback(source, options):
     assert (run.resume(), steps_of(source), run.best.step) == (2, [1, 2, 3, 2], 2)
 
 
-def test_damage_is_not_copied(source, place):
+def test_all_but_the_damage_is_copied(source, place):
     flip_tensor(source, 2, "head")
-    assert "head" in cli("cp", source, place, "--all", status=1) and steps_of(place) == [1]
+    assert "head" in cli("cp", source, place, "--all", status=1) and steps_of(place) == [1, 3]
 
 
 @pytest.mark.parametrize("options", [[], ["--compress"]])

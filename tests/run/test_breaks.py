@@ -61,10 +61,10 @@ def test_the_latest_and_the_best_outlive_a_break(trained, begin, data):
 
 
 @pytest.mark.filterwarnings("ignore::tensorkeep.ConfigChanged")
-def test_they_last_through_restarts_and_prunes_until_the_next_break(trained):
+def test_they_last_through_restarts_and_prunes_until_the_config_changes_again(trained):
     go_on(trained, resume, "second", [5, 6])
     go_on(trained, resume, "second", [7, 8])
-    assert "from before a break" in cli("prune", trained)
+    assert "last before the config changed" in cli("prune", trained)
     assert steps_of(trained) == [2, 4, 8]
     go_on(trained, resume, "third", [9, 10])
     assert steps_of(trained) == [8, 10]

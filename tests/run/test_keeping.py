@@ -96,7 +96,7 @@ def test_a_rollback_abandons_scores_and_history(folder):
     with tensorkeep.Run(folder, keep_last=1, best="score:max") as run:
         assert run.resume(at=2) == 2
         run.save(3, state={"w": 1}, metrics={"score": 4})
-    assert (steps_of(folder), run.best.step, run.latest.provenance.continues.step) == ([2, 3], 2, 2)
+    assert (steps_of(folder), run.best.step, run.latest.provenance.continues.step) == ([2, 3, 4, 3], 2, 2)
     assert run.history() == tensorkeep.Run(folder).history() == {"score": ([1, 2, 3], [5, 6, 4])}
 
 
@@ -179,7 +179,8 @@ def test_pins_and_late_metrics(folder):
 
 def test_what_cannot_be_read_protects(folder):
     scored(folder, [1, 2, 3]).checkpoints()[1].pin("kept")
-    flip_bit(next(folder.glob("notes/*.note")))
+    for copy in folder.glob("*/*.note*"):
+        flip_bit(copy)
     flip_bit(folder / "checkpoints/00000001.json")
     scored(folder, [4], 4, keep_last=1)
     assert {name[:8] for name in os.listdir(folder / "data")} == {"00000001", "00000002", "00000004"}
@@ -271,13 +272,13 @@ def test_training_beside_a_pruner_an_evaluator_and_a_reader(folder, tmp_path):
         assert (tensorkeep.load(checkpoint)["changing"] == checkpoint.step).all()
 
 
-@pytest.mark.parametrize(("best", "kept"), [("val_los:min", [1, 5]), ("accuracy:max", [5])])
-def test_the_old_best_stays_until_the_new_metric_has_a_score(folder, best, kept):
+@pytest.mark.parametrize("best", ["val_los:min", "val_loss:max", "accuracy:max"])
+def test_the_old_best_stays_when_the_metric_changes(folder, best):
     for choice, steps in (("val_loss:min", (1, 2, 3)), (best, (4, 5))):
         run = tensorkeep.Run(folder, keep_last=1, best=choice)
         for step in steps:
             run.save(step, state={"x": 1}, metrics={"val_loss": step, "accuracy": step}, block=True)
-    assert steps_of(folder) == kept
+    assert steps_of(folder) == [1, 5]
 
 
 def test_milestones_when_steps_come_in_strides(folder):

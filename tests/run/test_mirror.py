@@ -201,7 +201,7 @@ def test_saves_that_never_reached_the_mirror_give_way_to_the_job_that_took_over(
     train_and_send_nothing(a, mirror, 5, best_at=5)
     train(b, mirror, 6)
     run, _ = train(a, mirror, 7)
-    assert (run.resumed_from.step, run.best.step, steps_of(a)) == (6, 2, [2, 7])
+    assert (run.resumed_from.step, run.best.step, steps_of(a)) == (6, 2, [2, 5, 7])
 
 
 def test_work_that_got_further_than_the_job_that_took_over_is_pinned(machines):

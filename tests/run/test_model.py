@@ -1,6 +1,6 @@
 """Drives the public API at random, beside a plain model of what must exist.
 
-A long run: MODEL_EXAMPLES=1000 pytest tests/run/test_model.py
+A long run: MODEL_EXAMPLES=1000 pytest tests/run/test_model*.py
 """
 
 import dataclasses
@@ -188,7 +188,7 @@ class Training(RuleBasedStateMachine):
     def save(self, scores):
         for score in scores:
             if self.is_break:
-                self.before_break, self.is_break = [self.living[-1], self.best()], False
+                self.before_break, self.is_break = [self.head], False
             save = Save(len(self.saves), self.head.step + 1 if self.head else 1, self.head, score)
             self.model["serial"].fill_(save.serial)
             self.model["drifting"].copy_(drifted(save.serial))
@@ -216,6 +216,7 @@ class Training(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
         self.open(chosen.step if in_empty_folder else chosen.source.rpartition("@")[2])
         assert self.head.serial == chosen.metrics["serial"]
+        self.before_break = []
         self.observe()
         self.save([score])
 

@@ -14,6 +14,7 @@ from support import (
     MIB,
     assert_same,
     bytes_in,
+    cli,
     files_in,
     flip_bit,
     flip_tensor,
@@ -156,7 +157,7 @@ def test_sigkill_at_any_moment_loses_nothing_that_was_reported(folder, file):
         run.save(run.resume(), state={"x": 1})
     records = [json.loads(path.read_text()) for path in folder.glob("checkpoints/*")]
     named = {file["name"] for record in records for file in (record["index"], *record["files"])}
-    assert {name for name in os.listdir(folder / "data") if not name.endswith(".tmp")} == named
+    assert {name for name in os.listdir(folder / "data") if not name.endswith((".tmp", ".spare"))} == named
 
 
 LIMITED_WRITER = """
@@ -264,8 +265,11 @@ def test_verify_leaves_no_stored_byte_unchecked(folder):
     for name, size in files_in(folder).items():
         for offset in {0, size - 1, *places.sample(range(size), 150)}:
             flip_bit(folder / name, offset, bit := places.randrange(8))
-            with pytest.raises(tensorkeep.DamagedError):
-                tensorkeep.Checkpoint(folder).verify()
+            if name.endswith(".spare"):  # It is the run's, and no part of the checkpoint.
+                cli("verify", folder, status=1)
+            else:
+                with pytest.raises(tensorkeep.DamagedError):
+                    tensorkeep.Checkpoint(folder).verify()
             flip_bit(folder / name, offset, bit)
 
 

@@ -5,8 +5,10 @@ import contextlib
 from simulation.disk import Inode
 from simulation.world import World, content, read_parts
 
+from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
+from tensorkeep.catalog.retention import Rules
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format.record import Policy
 from tensorkeep.sources.stored import InRun
@@ -18,9 +20,10 @@ from tensorkeep.writing.writer import Writer
 class Accident(World):
     def play(self):
         self.policy = self.chance.choice([Policy(), Policy(keep_last=3)])
+        self.policies = [self.policy]
         self.fill_run_and_mirror()
         self.disk.cut_power()
-        self.chance.choice([self.damage_files, self.damage_a_record, self.lose_records])()
+        self.chance.choice([self.damage_files, self.damage_a_record, self.lose_records, self.lose_a_pin])()
         self.disk.durable = dict(self.disk.live)
         before = self.sound_checkpoints()
         for _ in range(2):
@@ -39,7 +42,7 @@ class Accident(World):
             self.save(writer)
             catalog = writer.committer.catalog
             copier.copy(InRun(self.run, catalog.refresh().latest()), in_order=True)
-            prune(catalog, self.policy)
+            prune(catalog, Rules(self.policy))
 
     def files(self, folder):
         return sorted(key for key in self.disk.live if key[:2] == ("run", folder))
@@ -58,10 +61,16 @@ class Accident(World):
         self.spoil(self.chance.choice(self.files("checkpoints")[-3:]))
 
     def lose_records(self):
-        """The newest alone would look like a dead writer's save, so it goes with the one before."""
         records = self.files("checkpoints")
-        for key in self.chance.choice([records[-2:], records[-3:], records[-2:-1], records[-3:-2]]):
+        for key in self.chance.choice([records[-1:], records[-2:], records[-3:], records[-2:-1], records[-3:-2]]):
             del self.disk.live[key]
+
+    def lose_a_pin(self):
+        catalog = Catalog(self.run).refresh()
+        record = catalog.entries()[0].record
+        annotate.pin(catalog, record.number, f"pin-{record.id}")
+        self.pinned.append(record)
+        self.chance.choice([self.spoil, self.disk.live.pop])(next(k for k in self.files("notes") if "-" in k[2]))
 
     def repair(self):
         return repair_run(Catalog(self.run).refresh(), [Catalog(self.mirror).refresh()])

@@ -14,7 +14,7 @@ from simulation import accidents
 from simulation.disk import SimulatedFolder
 from simulation.wire import SimulatedChannel
 
-from tensorkeep.catalog import commit, lost, retention, sweep
+from tensorkeep.catalog import commit, lost, notes, retention, sweep
 from tensorkeep.format.record import Part
 from tensorkeep.writing import phases
 from tensorkeep.writing.phases import Contribution
@@ -151,6 +151,13 @@ WEAKENINGS = {
     "4: a part does not name its chain's files": around(phases, "finish", naming_only_own_files),
     "5: the newest whole one may go": mock.patch.object(retention, "newest_resumable", lambda entries: None),
     "5: pins do not bind": mock.patch.object(retention, "is_held", lambda entry: False),
+    "5: a prune does not take its turn": mock.patch.object(notes, "_claim_removal", lambda *_: True),
+    "5: a line that was left may go": mock.patch.object(retention, "lines_left_behind", lambda *_: []),
+    "5: earlier rules do not bind": mock.patch.object(retention.Rules, "saved_under", lambda rules, _: rules.today),
+    "a note has no spare to repair it from": mock.patch.object(notes, "_write_spare", lambda *_: None),
+    "a record has no spare to show its loss before a repair": mock.patch.object(
+        commit.Committer, "_write_spare", lambda *_: None
+    ),
     "6: the highest record's files may go": mock.patch.object(sweep, "files_on_loan", lambda catalog: set()),
     "6: a missing record protects nothing": mock.patch.object(sweep, "protected_up_to", lambda catalog: 0),
     "6: files past the highest record may go": around(

@@ -13,8 +13,10 @@ from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import find_lost
+from tensorkeep.catalog.lost import damaged_spares, find_lost
+from tensorkeep.catalog.notes import remove
 from tensorkeep.catalog.prune import prune
+from tensorkeep.catalog.retention import Rules
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format import names
@@ -25,7 +27,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.transfer.copy import Copier
 from tensorkeep.transfer.mirroring import Comparison
 from tensorkeep.transfer.reconciling import reconcile_notes
-from tensorkeep.writing.team import Solo
+from tensorkeep.writing.team import Solo, from_leader
 from tensorkeep.writing.writer import Writer
 
 ALONE = Solo()
@@ -79,10 +81,14 @@ class World:
         self.disk = Disk(self.chance)
         self.run, self.mirror = (SimulatedFolder(self.disk, name) for name in ("run", "mirror"))
         self.policy = self.chance.choice(POLICIES)
+        self.policies = [self.policy, Policy(keep_last=1, keep_every=3)] if seed % 7 == 3 else [self.policy]
+        """What the saves are made under. The prunes all follow the first."""
         self.delta = ["weights"] if seed % 3 == 1 else []
-        self.operations = self.step = self.pruning = self.prunes_begun = 0
+        self.operations = self.step = 0
         self.saved, self.removed, self.pinned = [], [], []
         self.may_be_gone = set()
+        self.forgetful = seed % 5 == 2
+        """Whether a writer sometimes saves without the trained state, and so leaves a line behind."""
 
     def play(self):
         for _ in range(1 if self.fault else 3):
@@ -94,9 +100,10 @@ class World:
             self.check()
         self.save(writer := Writer(self.run, delta=self.delta))
         self.sweep_while_a_record_is_away()
-        prune(catalog := writer.committer.catalog, self.policy)
+        prune(catalog := writer.committer.catalog, Rules(self.policy))
         self.check()
         needed = {name for entry in catalog.entries() for name in entry.sizes()} | set(catalog.head.sizes())
+        needed |= {record.spare_name for record in (catalog.head, *(entry.record for entry in catalog.entries()))}
         assert set(self.run.names("data")) <= needed, "garbage stays"
         return self.operations
 
@@ -165,15 +172,13 @@ class World:
         draft = Draft(
             dict_node(arrays), {arrays[part]: Payload(memoryview(data), "uint8") for part, data in parts.items()}
         )
-        summary = Record(step=step, time=0, thinned=thinned)
-        self.saved.append((self.run, writer.write(draft, summary, None, team, room_for_bases=1000 * (step % 3))))
+        parent = from_leader(team, lambda: Catalog(self.run).refresh().head)
+        since = parent.sequence + 1 if parent and self.forgetful and step % 4 == 0 else 0
+        summary = Record(step=step, time=0, thinned=thinned, since=since, policy=self.chance.choice(self.policies))
+        self.saved.append((self.run, writer.write(draft, summary, parent, team, room_for_bases=1000 * (step % 3))))
 
     def prune(self, catalog):
-        self.pruning, self.prunes_begun = self.pruning + 1, self.prunes_begun + 1
-        try:
-            prune(catalog, self.policy)
-        finally:
-            self.pruning -= 1
+        prune(catalog, Rules(self.policy))
 
     def newest(self, catalog):
         entries = catalog.refresh().entries()[-2:]
@@ -211,25 +216,24 @@ class World:
             with attempt:
                 for entry in self.newest(catalog := Catalog(self.run)):
                     self.may_be_gone.add(entry.record.id)
-                    annotate.remove(catalog, entry.number)
+                    remove(catalog, entry.number)
                     self.removed.append(entry.record)
 
     def pinner(self):
         for attempt in self.attempts(3):
             with attempt:
                 for entry in self.newest(catalog := Catalog(self.run)):
-                    quiet, begun = not self.pruning, self.prunes_begun
                     annotate.pin(catalog, entry.number, f"pin-{entry.record.id}")
-                    self.pinned.append((entry.record, quiet and begun == self.prunes_begun))
+                    self.pinned.append(entry.record)
 
     def copier(self):
-        copier = Copier(Writer(self.mirror), link=True)
+        copier = Copier(Writer(self.mirror), link=True, backup=True)
         for attempt in self.attempts(3):
             with attempt:
                 for entry in self.newest(catalog := Catalog(self.run)):
                     self.saved.append((self.mirror, copier.copy(InRun(self.run, entry), in_order=True)))
                     reconcile_notes(Comparison(catalog, copier.catalog.refresh()))
-                    prune(copier.catalog, catalog.policy())
+                    prune(copier.catalog, Rules(catalog.policy()))
 
     def reader(self):
         for attempt in self.attempts(4):
@@ -249,8 +253,9 @@ class World:
         for storage, catalog in catalogs.items():
             assert not find_lost(catalog), "a record seems to be lost"
             assert not catalog.unreadable, f"a torn record: {catalog.unreadable}"
+            assert not damaged_spares(catalog), "a torn spare"
             for entry in catalog.entries():
-                assert not entry.protected, "a torn note"
+                assert not (entry.protected or entry.spared), "a torn or lost note"
                 try:
                     for rank in range(entry.record.ranks):
                         found = read_parts(InRun(storage, entry, rank=rank))
@@ -268,8 +273,22 @@ class World:
         assert all(pin == f"pin-{entry.record.id}" for entry in catalog.entries() for pin in entry.pins), (
             "a stranger is pinned"
         )
-        for record, binding in self.pinned:
+        for record in self.pinned:
             entry = catalog.entry(record.number)
-            assert entry.pins if entry else not binding or record.id in self.may_be_gone, "a reported pin is lost"
+            assert entry.pins if entry else record.id in self.may_be_gone, "a reported pin is lost"
+        if not self.may_be_gone:
+            self.check_that_only_the_outgrown_are_gone(catalog)
         if not self.may_be_gone and any(storage is self.run and not record.thinned for storage, record in self.saved):
             assert any(not entry.thinned for entry in catalog.entries()), "nothing can be resumed"
+
+    def check_that_only_the_outgrown_are_gone(self, catalog):
+        present = [entry.record for entry in catalog.entries()]
+        for gone in (entry.record for entry in catalog.removed_entries() if not entry.record.thinned):
+            heirs = [record for record in present if record.descends_from(gone)]
+            rivals = [record for record in present if record.step >= gone.step and not record.descends_from(gone)]
+            is_on_the_line = catalog.head.descends_from(gone)
+            is_outdone = not is_on_the_line and any(not catalog.head.descends_from(record) for record in rivals)
+            assert heirs or is_outdone, "a checkpoint is gone that nothing has outgrown"
+            every = gone.policy.keep_every
+            if every and gone.step % every == 0 and catalog.head.since == 0 and not catalog.head.abandoned:
+                raise AssertionError("a milestone is gone")

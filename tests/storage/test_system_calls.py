@@ -16,7 +16,7 @@ CALLS = {
 
 
 def shortened(path):
-    return re.sub(r"-[0-9a-f]{8}", "", path).replace("0000000", "")
+    return re.sub(r"-[0-9a-f]{8,16}", "", path).replace("0000000", "")
 
 
 @pytest.mark.skipif(shutil.which("strace") is None, reason="strace is not installed")
@@ -49,6 +49,9 @@ def test_a_save_makes_the_calls_that_the_simulation_assumes(folder, tmp_path):
             "sync data",
         ),
         *("create data/2.tmp", "sync data/2.tmp", "link checkpoints/2.json", "delete data/2.tmp", "sync checkpoints"),
-        *("sync checkpoints", "sync notes", "create notes/1.removed", "sync notes/1.removed", "sync notes"),
-        *("delete data/1-000.safetensors", "delete data/1.index"),
+        *("create data/2.tmp", "sync data/2.tmp", "link data/2.spare", "delete data/2.tmp"),
+        *("sync checkpoints", "sync notes"),
+        *("create data/1.tmp", "sync data/1.tmp", "link notes/1.note", "delete data/1.tmp"),
+        *("create notes/1.removed", "sync notes/1.removed", "sync notes", "delete notes/1.note"),
+        *("delete data/1-000.safetensors", "delete data/1.index", "delete data/1.spare"),
     ]

@@ -1,62 +1,22 @@
-"""Write notes: pins, late metrics and removals. Any process may do so, even while another is saving."""
+"""Pin, score and delete checkpoints. Any process may do so, even while another is saving."""
 
 import contextlib
 from collections.abc import Mapping
 
 import msgspec
 
+from tensorkeep.catalog.by_name import is_removed
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.notes import remove, write_marker, write_note
 from tensorkeep.catalog.select import check_pin_name, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import ConflictError, NotFoundError
-from tensorkeep.format.names import FOLDERS, NOTES, RECORDS, random_id, record_path, removal_path, temporary_path
+from tensorkeep.format.names import NOTES, RECORDS
 from tensorkeep.format.notes import RECORD, Entry, Note, pins_by_holder, unpin_marker
 from tensorkeep.format.record import store_metrics
-from tensorkeep.format.seal import seal_json
 from tensorkeep.messages import choices
 from tensorkeep.storage.failures import is_full
-from tensorkeep.storage.interface import Storage
-
-_ATTEMPTS = 10
-
-
-def write_note(storage: Storage, number: int, note: Note) -> None:
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        note_id = random_id()
-        try:
-            storage.publish(
-                f"{NOTES}/{number:08d}-{note_id[:16]}.note", seal_json(note), temporary_path(number, note_id)
-            )
-            break
-        except FileNotFoundError:  # A sweep took the temporary file, or a copy of the run lacks the empty folder.
-            if not attempts_left:
-                raise
-            storage.prepare(FOLDERS)
-    storage.sync(NOTES)
-
-
-def write_removal(storage: Storage, number: int) -> None:
-    """The caller syncs the folder, as the sweep does before it acts on this."""
-    _write_marker(storage, number, removal_path(number))
-
-
-def _write_marker(storage: Storage, number: int, name: str) -> None:
-    """Make a file whose name says everything. It takes no space, so that a full disk can be freed."""
-    try:
-        storage.publish(name, b"", "")
-    except OSError as error:
-        # Even an empty file needs an inode, and a second name for the record does not.
-        if not (is_full(error) and storage.link(name, storage, record_path(number))):
-            raise
-
-
-def remove(catalog: Catalog, number: int) -> None:
-    catalog.storage.prepare(FOLDERS)
-    # If a power cut took the record and its number were used again, the note would remove another checkpoint.
-    catalog.storage.sync(RECORDS)
-    write_removal(catalog.storage, number)
-    catalog.storage.sync(NOTES)
 
 
 def remove_by_hand(catalog: Catalog, number: int) -> None:
@@ -68,7 +28,7 @@ def remove_by_hand(catalog: Catalog, number: int) -> None:
     entry = catalog.entry(number)
     if entry and (entry.record.mirrored or entry.record.origin):
         with contextlib.suppress(OSError):
-            write_note(catalog.storage, number, Note(deleted=True))
+            write_note(catalog.storage, entry, Note(deleted=True))
     remove(catalog, number)
 
 
@@ -91,12 +51,21 @@ def _current(catalog: Catalog, number: int) -> Entry:
     return entry
 
 
+def _annotate(catalog: Catalog, number: int, note: Note) -> None:
+    """If this returns, every prune that goes on to remove the checkpoint has seen the note."""
+    entry = _current(catalog, number)
+    write_note(catalog.storage, entry, superseding(entry, note))
+    catalog.refresh()
+    # A listing can miss both the note of a removal, which is deleted, and the file that takes its place.
+    if is_removed(catalog.storage, number):
+        catalog.learn_removal(number)
+    select(catalog, f"#{number}")
+
+
 def pin(catalog: Catalog, number: int, name: str) -> None:
     check_pin_name(name)
     # The note is written even if the checkpoint has this pin, since that pin's note may not be durable yet.
-    write_note(catalog.storage, number, superseding(_current(catalog, number), Note(pin=name)))
-    # A prune that began before the note is not bound by it, and may have removed the checkpoint.
-    select(catalog.refresh(), f"#{number}")
+    _annotate(catalog, number, Note(pin=name))
 
 
 def unpin(catalog: Catalog, number: int, name: str) -> None:
@@ -104,18 +73,18 @@ def unpin(catalog: Catalog, number: int, name: str) -> None:
     if name not in entry.pins:
         raise NotFoundError(f"{source_name(storage, number)} has no pin {name!r}. Its pins: {choices(entry.pins)}.")
     try:
-        write_note(storage, number, superseding(entry, Note(unpin=name)))
+        write_note(storage, entry, superseding(entry, Note(unpin=name)))
     except OSError as error:
         if not is_full(error):
             raise
         for holder, held in pins_by_holder(entry.record, entry.notes).items():
             if held == name:
-                _write_marker(storage, number, f"{NOTES}/{unpin_marker(number, holder)}")
+                write_marker(storage, number, f"{NOTES}/{unpin_marker(number, holder)}")
         storage.sync(NOTES)
 
 
 def add_metrics(catalog: Catalog, number: int, metrics: Mapping[str, float]) -> None:
-    write_note(catalog.storage, number, superseding(_current(catalog, number), Note(metrics=store_metrics(metrics))))
+    _annotate(catalog, number, Note(metrics=store_metrics(metrics)))
 
 
 def superseding(entry: Entry, note: Note) -> Note:

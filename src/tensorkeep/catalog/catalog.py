@@ -6,7 +6,17 @@ from typing import TypeVar
 
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.names import NOTE_NAME, NOTES, RECORD_NAME, RECORDS, number_of
+from tensorkeep.format.names import (
+    NOTE_NAME,
+    NOTES,
+    RECORD_NAME,
+    RECORDS,
+    SPARE,
+    SPARE_NOTE_NAME,
+    number_of,
+    removal_path,
+    spare_note_path,
+)
 from tensorkeep.format.notes import UNPINNED, Entry, Note, combine, with_unpin_markers
 from tensorkeep.format.record import Policy, Record, read_record
 from tensorkeep.format.seal import unseal_json
@@ -35,10 +45,12 @@ class Catalog:
         self.numbers: set[int] = set()
         """Those of all records, including the void, removed and unreadable ones."""
         self.removed: set[int] = set()
+        self.half_removed: dict[int, str] = {}
+        """The checkpoints that only a note has removed so far, with the name of that note."""
         self.unreadable: dict[int, DamagedError] = {}
         self._record_names: set[str] = set()
         self._note_names: set[str] = set()
-        self._notes: dict[int, list[str]] = defaultdict(list)
+        self._notes: dict[int, set[str]] = defaultdict(set)
         self._entries: dict[int, Entry] = {}
         self._removed_entries: dict[int, Entry | DamagedError] = {}
         self._stale: set[int] = set()
@@ -49,6 +61,7 @@ class Catalog:
             # Records first: a removal that is seen then never outruns the record that made it safe.
             records = set(self.storage.names(RECORDS))
             notes = set(self.storage.names(NOTES))
+            self._forget_removal_notes(notes)
             if not (self._record_names <= records and self._note_names <= notes):
                 self._forget()
             self._learn(records - self._record_names, notes - self._note_names)
@@ -85,10 +98,14 @@ class Catalog:
     def has_notes(self, number: int) -> bool:
         return number in self._notes
 
+    def has_spare(self, note: str) -> bool:
+        return note + SPARE in self._record_names
+
     def learn_removal(self, number: int) -> None:
         """For a removal that the caller has just written, to spare a listing."""
         self.removed.add(number)
         self._entries.pop(number, None)
+        self.half_removed.pop(number, None)
 
     def policy(self) -> Policy:
         """The retention policy that the newest save stored."""
@@ -104,6 +121,16 @@ class Catalog:
         found = [self._removed_entries[number] for number in sorted(numbers)]
         return [entry for entry in found if isinstance(entry, Entry) and not entry.record.void]
 
+    def _forget_removal_notes(self, listed: set[str]) -> None:
+        """These are the only notes that are ever deleted, which is no reason to read the whole run again."""
+        for name in self._note_names - listed:
+            number = number_of(name, NOTE_NAME) or 0
+            if removal_path(number).partition("/")[2] in listed and not self.has_spare(name):
+                self._note_names.discard(name)
+                self._notes[number].discard(name)
+                if not self._notes[number]:
+                    del self._notes[number]
+
     def _learn(self, record_names: set[str], note_names: set[str]) -> None:
         for name in record_names:
             number = number_of(name, RECORD_NAME)
@@ -111,6 +138,8 @@ class Catalog:
                 self.numbers.add(number)
                 self._stale.add(number)
                 self.highest = max(self.highest, number)
+            elif SPARE_NOTE_NAME.fullmatch(name):
+                note_names.add(name.removesuffix(SPARE))
         for name in note_names:
             number = number_of(name, NOTE_NAME)
             if number:
@@ -118,9 +147,9 @@ class Catalog:
                 self._removed_entries.pop(number, None)
                 self.highest_noted = max(self.highest_noted, number)
                 if name.endswith(".removed"):
-                    self.removed.add(number)
+                    self.learn_removal(number)
                 else:
-                    self._notes[number].append(name)
+                    self._notes[number].add(name)
 
     def _read_stale(self) -> None:
         for number in self._stale & self.removed:
@@ -136,7 +165,7 @@ class Catalog:
         if number == self.highest:
             self.head = entry.record if isinstance(entry, Entry) else None
         # Without hard links a file can be seen half written, so what was unreadable is read again next time.
-        if isinstance(entry, DamagedError) or entry.protected:
+        if isinstance(entry, DamagedError) or entry.protected or entry.spared:
             self._stale.add(number)
         if isinstance(entry, DamagedError):
             self._entries.pop(number, None)
@@ -145,7 +174,13 @@ class Catalog:
             return
         self.unreadable.pop(number, None)
         self.last_sequence = max(self.last_sequence, entry.record.sequence)
-        if not entry.record.void and number not in self.removed:
+        if entry.record.void or number in self.removed:
+            return
+        removal = next((name for name, note in entry.notes.items() if note and note.removal), None)
+        if removal:
+            self.learn_removal(number)
+            self.half_removed[number] = removal
+        else:
             self._entries[number] = entry
 
     def _read(self, number: int) -> Entry | DamagedError:
@@ -154,14 +189,17 @@ class Catalog:
             record = known.record if known else read_record(self.storage, number)
         except DamagedError as error:
             return error.with_traceback(None)
-        names = self._notes.get(number, [])
-        notes = {name: self._read_note(name) for name in names if not name.endswith(UNPINNED)}
-        return combine(record, with_unpin_markers(record, notes, names))
+        names = sorted(self._notes.get(number, ()))
+        notes = {name: self._read_note(f"{NOTES}/{name}") for name in names if not name.endswith(UNPINNED)}
+        spares = {name: self._read_note(spare_note_path(name)) for name, note in notes.items() if note is None}
+        entry = combine(record, with_unpin_markers(record, notes | spares, names))
+        entry.spared = [name for name, note in spares.items() if note]
+        return entry
 
-    def _read_note(self, name: str) -> Note | None:
+    def _read_note(self, path: str) -> Note | None:
         try:
-            return unseal_json(self.storage.read(f"{NOTES}/{name}"), Note, f"{self.storage.location}/{NOTES}/{name}")
-        except DamagedError:
+            return unseal_json(self.storage.read(path), Note, f"{self.storage.location}/{path}")
+        except (DamagedError, FileNotFoundError):
             return None
 
     def _map(self, read: Callable[[int], Result], numbers: Sequence[int]) -> list[Result]:

@@ -22,7 +22,7 @@ from tensorkeep.format.names import (
     temporary_path,
 )
 from tensorkeep.format.record import Record, read_record
-from tensorkeep.format.seal import seal_json
+from tensorkeep.format.seal import LINES, seal_json
 from tensorkeep.storage.interface import Storage
 
 _UNREADABLE = "unreadable"
@@ -98,6 +98,8 @@ class Committer:
         self._unconfirmed.clear()
         self._highest, self._head, self._is_up_to_date = record.number, record, True
         self._sequence = max(self._sequence, record.sequence)
+        if not record.void:
+            self._write_spare(record)
         return record
 
     def raise_if_overtaken(self, pending: PendingSave) -> None:
@@ -118,6 +120,13 @@ class Committer:
             created = False
         if not created and self._id_of(number) != record.id:
             raise self._conflict(number)
+
+    def _write_spare(self, record: Record) -> None:
+        """It tells a lost record from a save that was killed, and can take that record's place."""
+        with contextlib.suppress(OSError):  # The checkpoint is whole without it.
+            self.storage.publish(
+                f"{DATA}/{record.spare_name}", seal_json(record), temporary_path(record.number, random_id())
+            )
 
     def _next_save(self) -> PendingSave:
         number = (self._highest or 0) + 1
@@ -209,4 +218,13 @@ def continuing(record: Record, parent: Record | None, sequence: int) -> Record:
         abandoned.append((first_skipped, sequence - 1))
     if parent is None:
         return msgspec.structs.replace(record, continues=None, training=None, abandoned=abandoned)
-    return msgspec.structs.replace(record, continues=parent.save_id, training=parent.training_id, abandoned=abandoned)
+    since = max(record.since, parent.since)
+    return msgspec.structs.replace(
+        record,
+        continues=parent.save_id,
+        training=parent.training_id,
+        abandoned=abandoned,
+        since=since,
+        before_new_config=record.before_new_config or parent.before_new_config,
+        requires=sorted({*record.requires, LINES}) if since else record.requires,
+    )

@@ -1,17 +1,22 @@
-"""Find records that have been lost.
+"""Find what a run has lost: records, notes and data files.
 
-A writer commits only at the highest record plus one. So a gap among the records, a note above the highest, or data
-above the highest plus one means that a record once existed and is gone.
+A writer commits only at the highest record plus one. So a gap among the records, a note or a spare record above the
+highest, or data above the highest plus one means that a record once existed and is gone.
 """
 
+import contextlib
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tensorkeep.catalog.by_name import has_record
+from tensorkeep.catalog.by_name import has_data, has_record
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.names import DATA, DATA_NAME, number_of
-from tensorkeep.messages import command_line
+from tensorkeep.format.names import DATA, DATA_NAME, NOTES, SPARE, number_of, record_path, spare_note_path
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.seal import is_intact
+from tensorkeep.messages import choices, command_line
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage
 
@@ -43,8 +48,8 @@ class LostRecords:
     def advice(self) -> str:
         run = self.storage.identity
         return (
-            f"Copy the missing files back, or rebuild them from a mirror with `{command_line('repair', run, '--from')} "
-            f"MIRROR`, or give those checkpoints up with `{command_line('rm', '--lost', run)}`."
+            f"`{command_line('repair', run)}` puts back what it can, and more with `--from MIRROR`. Or copy the "
+            f"missing files back, or give those checkpoints up with `{command_line('rm', '--lost', run)}`."
         )
 
     def require_none_above(self) -> None:
@@ -65,7 +70,8 @@ def find_lost(catalog: Catalog, data_names: list[str] | None = None) -> LostReco
         if data_names is None:
             data_names = storage.names(DATA)
         highest_data = max((number_of(name, DATA_NAME) or 0 for name in data_names), default=0)
-        highest_noted = catalog.highest_noted
+        spares = (number_of(name, DATA_NAME) or 0 for name in data_names if name.endswith(SPARE))
+        highest_noted = max(catalog.highest_noted, max(spares, default=0))
         lost = _suspects(catalog, highest_noted, highest_data)
         if not lost:
             return lost
@@ -86,6 +92,66 @@ def record_damage(catalog: Catalog, lost: LostRecords | None = None) -> dict[int
     damage = {number: str(error) for number, error in catalog.unreadable.items()}
     damage |= {numbers[-1]: lost.describe(numbers) for numbers in lost.ranges}
     return dict(sorted(damage.items()))
+
+
+def note_damage(entry: Entry) -> list[str]:
+    """The cause for each of a checkpoint's notes that is unreadable or lost."""
+    causes = [f"{NOTES}/{name} is missing or damaged, and its spare copy stands in" for name in entry.spared]
+    return causes + [
+        f"{NOTES}/{name} does not match its checksum, and may be a pin or a score. Delete it, and give those again"
+        for name, note in entry.notes.items()
+        if note is None
+    ]
+
+
+def damaged_spares(catalog: Catalog) -> list[tuple[Entry, str, str]]:
+    """Read every spare copy. Returns the paths of those that are damaged, each with its checkpoint and its original."""
+    damaged = []
+    for entry in catalog.entries():
+        originals = {spare_note_path(name): f"{NOTES}/{name}" for name, note in entry.notes.items() if note}
+        originals[f"{DATA}/{entry.record.spare_name}"] = record_path(entry.number)
+        for spare, original in originals.items():
+            with contextlib.suppress(FileNotFoundError):  # A kill may come between the two copies.
+                if not is_intact(catalog.storage.read(spare)):
+                    damaged.append((entry, spare, original))
+    return damaged
+
+
+def missing_files(catalog: Catalog, data_names: Iterable[str]) -> dict[Entry, set[str]]:
+    """The checkpoints that lack data files, with those files. A prune that has run since may be the cause."""
+    listed, needed = set(data_names), {entry: entry.sizes().keys() for entry in catalog.entries()}
+    unlisted = {name for names in needed.values() for name in names - listed}
+    # A network file system may serve a stale listing, and still find a file by its name.
+    if not catalog.storage.remote:
+        unlisted = {name for name in unlisted if not has_data(catalog.storage, name)}
+    return {entry: names & unlisted for entry, names in needed.items() if not unlisted.isdisjoint(names)}
+
+
+class Losses(NamedTuple):
+    records: dict[int, str]
+    """As `record_damage` gives them."""
+    files: dict[Entry, set[str]]
+    """As `missing_files` gives them."""
+
+    def causes(self) -> dict[int, str]:
+        """By the number of the checkpoint."""
+        files = {
+            entry.number: f"its files are missing: {choices(sorted(f'{DATA}/{name}' for name in names), 3)}"
+            for entry, names in self.files.items()
+        }
+        return dict(sorted((self.records | files).items()))
+
+
+def find_losses(catalog: Catalog) -> Losses:
+    """What one listing of the data folder shows. It may refresh the catalog, so ask for the entries afterwards."""
+    with attempting(f"read the run {catalog.storage.location}"):
+        known = catalog.highest
+        data_names = catalog.storage.names(DATA)
+        records = record_damage(catalog, find_lost(catalog, data_names))
+        if not missing_files(catalog, data_names):
+            return Losses(records, {})
+        files = missing_files(catalog.refresh(), data_names)  # What a prune took meanwhile is no longer listed.
+        return Losses(records, {entry: names for entry, names in files.items() if entry.number <= known})
 
 
 def _suspects(catalog: Catalog, highest_noted: int, highest_data: int) -> LostRecords:

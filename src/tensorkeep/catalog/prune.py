@@ -1,52 +1,68 @@
-"""Act on a retention policy."""
+"""Act on the rules of retention."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
 import msgspec
 
-from tensorkeep.catalog.annotate import write_note, write_removal
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.retention import Verdict, judge
+from tensorkeep.catalog.lost import missing_files
+from tensorkeep.catalog.notes import remove_unless_changed, write_missing_spares, write_note_unless_changed
+from tensorkeep.catalog.retention import Rules, Verdict, judge
 from tensorkeep.catalog.sweep import delete_garbage, garbage, settle, total_size
-from tensorkeep.format.names import FOLDERS, NOTES
-from tensorkeep.format.notes import Note
-from tensorkeep.format.record import Policy
+from tensorkeep.format.names import DATA
+from tensorkeep.format.notes import Entry, Note
 
 
 def prune(
-    catalog: Catalog, policy: Policy, spare: Collection[str] = (), at_most: int | None = None
+    catalog: Catalog,
+    rules: Rules,
+    *,
+    in_use: Collection[str] = (),
+    damaged: Collection[int] = (),
+    may_remove: Callable[[Entry], bool] = lambda _: True,
+    may_thin: Callable[[Entry], bool] = lambda _: True,
 ) -> tuple[Verdict, int]:
-    """Returns what was decided, and the bytes freed. Files in `spare` are left to a later sweep."""
+    """Returns what was done, and the bytes freed.
+
+    Files that are `in_use` are left to a later sweep. `damaged` has the numbers of the checkpoints that are known to
+    be, beside those whose files are missing.
+    """
     settle(catalog)
-    verdict = judge(catalog.entries(), policy, at_most)
-    try:
-        _write_removals(catalog, verdict)
-    except FileNotFoundError:  # A copy of the run may lack the empty folder.
-        catalog.storage.prepare(FOLDERS)
-        _write_removals(catalog, verdict)
-    freed = delete_garbage(catalog, spare)
-    # Thinning comes second, since its notes need room that a full disk may not have had until now.
-    if verdict.thinned:
-        for entry, parts in verdict.thinned.items():
-            write_note(catalog.storage, entry.number, Note(drop=parts))
+    storage = catalog.storage
+    data_names = storage.names(DATA)
+    verdict = _judge(catalog, rules, data_names, damaged)
+    remove_unless_changed(catalog, list(filter(may_remove, verdict.removed)))
+    unused = set(data_names).difference(in_use)
+    freed = delete_garbage(catalog, unused)
+    # Notes come second, since they need room that a full disk may not have had until now.
+    write_missing_spares(catalog)
+    thinned = {
+        entry: parts
+        for entry, parts in verdict.thinned.items()
+        if may_thin(entry) and write_note_unless_changed(storage, entry, Note(drop=parts))
+    }
+    if thinned:
         settle(catalog)
-        freed += delete_garbage(catalog, spare)
-    return verdict, freed
+        freed += delete_garbage(catalog, set(storage.names(DATA)).difference(in_use))
+    removed = [entry for entry in verdict.removed if entry.number in catalog.removed]
+    reprieved = {
+        entry: ["pinned or scored just now"] for entry in verdict.removed if entry.number not in catalog.removed
+    }
+    return Verdict(verdict.kept | reprieved, removed, thinned), freed
 
 
-def rehearse_prune(catalog: Catalog, policy: Policy) -> tuple[Verdict, int]:
+def rehearse_prune(catalog: Catalog, rules: Rules, damaged: Collection[int] = ()) -> tuple[Verdict, int]:
     """What `prune` would return. Nothing is changed."""
-    verdict = judge(catalog.entries(), policy)
+    data_names = catalog.storage.names(DATA)
+    verdict = _judge(catalog, rules, data_names, damaged)
     left = []
     for entry in verdict.kept:
         dropped = verdict.thinned.get(entry, ())
         left.append(msgspec.structs.replace(entry, parts=[part for part in entry.parts if part not in dropped]))
-    return verdict, total_size(catalog, garbage(catalog, left))
+    return verdict, total_size(catalog, garbage(catalog, left, data_names))
 
 
-def _write_removals(catalog: Catalog, verdict: Verdict) -> None:
-    for entry in verdict.removed:
-        write_removal(catalog.storage, entry.number)
-        catalog.learn_removal(entry.number)
-    if verdict.removed:
-        catalog.storage.sync(NOTES)
+def _judge(catalog: Catalog, rules: Rules, data_names: Iterable[str], damaged: Collection[int]) -> Verdict:
+    entries = catalog.entries()
+    unsound = {*missing_files(catalog, data_names), *(entry for entry in entries if entry.number in damaged)}
+    return judge(entries, rules, unsound)

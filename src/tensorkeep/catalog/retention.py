@@ -1,12 +1,36 @@
-"""Decide what to keep: the union of simple rules."""
+"""Decide what to keep: a training loses only the checkpoints that it has outgrown.
+
+A *line* is a checkpoint with all its ancestors. The current one stays, and so do some that were left behind. Of each
+line that stays, the last checkpoint is kept, and what today's rules keep, and what each one's own rules keep.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from tensorkeep.catalog.select import current_line, fallback_order, parse_best, ranked
+import msgspec
+
+from tensorkeep.catalog.select import by_score, parse_best
 from tensorkeep.format.notes import Entry
-from tensorkeep.format.record import Policy
+from tensorkeep.format.record import Policy, Record
+
+Key = TypeVar("Key", bound=Hashable)
+Line = Sequence[Entry]
+Reasons = Iterator[tuple[Entry, str]]
+
+
+class Rules(NamedTuple):
+    today: Policy
+    at_most: int | None = None
+    """If more would be kept, the oldest of those that only `keep_last` keeps are removed too."""
+    overriding: Collection[str] = ()
+    """The fields of today's policy that also replace those which the checkpoints were saved under."""
+    strict: bool = False
+    """Only today's policy counts, and only the current line."""
+
+    def saved_under(self, entry: Entry) -> Policy:
+        changes = {name: getattr(self.today, name) for name in self.overriding}
+        return msgspec.structs.replace(entry.record.policy, **changes) if changes else entry.record.policy
 
 
 class Verdict(NamedTuple):
@@ -37,29 +61,45 @@ def check_policy(policy: Policy) -> Policy:
     return policy
 
 
-def judge(entries: Sequence[Entry], policy: Policy, at_most: int | None = None) -> Verdict:
+def judge(entries: Sequence[Entry], rules: Rules, damaged: Collection[Entry] = ()) -> Verdict:
     """Decide which checkpoints are kept, removed and thinned. `entries` are oldest first.
 
-    If more than `at_most` would be kept, the oldest of those that only `keep_last` keeps are removed too.
+    Those that are `damaged` or not finite take the place of no other: the rules also run as if they were not there.
     """
-    reasons = _kept_whatever_the_policy(entries)
-    resumable = [entry for entry in entries if not entry.thinned]
-    never_thinned = {*reasons, *resumable[-policy.keep_full :]}
-    for reason, chosen in _by_policy(entries, policy).items():
-        for entry in chosen:
-            reasons[entry].append(reason)
+    if not entries:
+        return Verdict({}, [], {})
+    policy, head = rules.today, entries[-1].record
+    sound = [entry for entry in entries if entry.record.finite and entry not in damaged]
+    pools = [entries] if len(sound) == len(entries) else [entries, sound]
+    reasons: dict[Entry, list[str]] = {}
+    whole, recent = set(), set()
+    for pool in pools:
+        lasting = _lasting(pool, head, rules)
+        whole |= lasting.whole | {*[entry for entry in pool if not entry.thinned][-policy.keep_full :]}
+        recent |= _recent(pool, head, policy.keep_last)
+        for entry, found in lasting.reasons.items():
+            reasons.setdefault(entry, found if pool is entries else [f"{reason}, of the sound" for reason in found])
+    merely_recent = [entry for entry in entries if entry in recent and entry not in reasons]
+    if rules.at_most is not None:
+        recent.difference_update(merely_recent[: max(0, len(reasons) + len(merely_recent) - rules.at_most)])
+    for entry in recent:
+        reasons.setdefault(entry, []).append("no keep_last" if policy.keep_last is None else f"last {policy.keep_last}")
     kept = {entry: reasons[entry] for entry in entries if entry in reasons}
-    if at_most is not None:
-        merely_recent = [entry for entry in kept if kept[entry] == [_keep_last_reason(policy)]]
-        for entry in merely_recent[: max(0, len(kept) - at_most)]:
-            del kept[entry]
-    removed = [entry for entry in entries if entry not in kept]
-    thinned = {}
-    for entry in kept:
-        dropped = _parts_to_drop(entry, policy)
-        if dropped and entry not in never_thinned:
-            thinned[entry] = dropped
-    return Verdict(kept, removed, thinned)
+    thinned = {entry: parts for entry in kept if entry not in whole and (parts := _parts_to_drop(entry, policy))}
+    return Verdict(kept, [entry for entry in entries if entry not in kept], thinned)
+
+
+def worth_a_copy(entries: Sequence[Entry]) -> list[Entry]:
+    """What is kept for more than being recent or unscored, by the newest one's rules. The most urgent come first."""
+    if not entries:
+        return []
+    head = entries[-1].record
+    finite = [entry for entry in entries if entry.record.finite]
+    urgent = [newest_resumable(entries), entries[-1]]
+    for pool in [entries] if len(finite) == len(entries) else [entries, finite]:
+        reasons = _lasting(pool, head, Rules(head.policy), for_a_copy=True).reasons
+        urgent += reasons
+    return list(dict.fromkeys(filter(None, urgent)))
 
 
 def is_held(entry: Entry) -> bool:
@@ -71,42 +111,86 @@ def newest_resumable(entries: Sequence[Entry]) -> Entry | None:
     return next((entry for entry in reversed(entries) if not entry.thinned), None)
 
 
-def to_keep_across_break(entries: Sequence[Entry]) -> list[str]:
-    """The ids of the latest and the best checkpoint, for the saves that come after a break in the training."""
-    if not entries:
-        return []
-    latest = fallback_order(entries)[:1] or entries[-1:]
-    best = ranked(entries, entries[-1].record.policy.best)[:1]
-    return sorted({entry.record.save_id for entry in [*latest, *best]})
+def lines_left_behind(entries: Sequence[Entry], head: Record) -> list[Line]:
+    """The first line that was left, and each later one that got further or scored better than all before it."""
+    ends: list[Entry] = []
+    unclaimed = [entry for entry in entries if not head.descends_from(entry.record)]
+    while unclaimed:
+        ends.append(end := unclaimed[-1])
+        unclaimed = [entry for entry in unclaimed if not end.record.descends_from(entry.record)]
+    staying: list[Line] = []
+    for end in reversed(ends):
+        line = _line_of(end.record, entries)
+        if _excels(line, staying):
+            staying.append(line)
+    return staying
 
 
-def from_before_break(entries: Sequence[Entry]) -> list[Entry]:
-    by_id = {entry.record.save_id: entry for entry in entries}
-    kept_ids = entries[-1].record.before_break if entries else []
-    return [by_id[save_id] for save_id in kept_ids if save_id in by_id]
+class _Lasting(NamedTuple):
+    reasons: dict[Entry, list[str]]
+    whole: set[Entry]
+    """Those that are never thinned."""
 
 
-def _kept_whatever_the_policy(entries: Sequence[Entry]) -> dict[Entry, list[str]]:
+def _lasting(entries: Sequence[Entry], head: Record, rules: Rules, *, for_a_copy: bool = False) -> _Lasting:
+    """What is kept whatever the number in `keep_last`."""
     reasons: dict[Entry, list[str]] = defaultdict(list)
-    for entry in filter(is_held, entries):
-        reasons[entry].append(f"pinned {' '.join(entry.pins)}" if entry.pins else "has an unreadable note")
-    newest = newest_resumable(entries)
+    current = [entry for entry in entries if not head.abandons(entry.record)]
+    own_line = _line_of(head, current)
+
+    def keep(found: Iterable[tuple[Entry, str]], *, as_well: bool = True, where: str = "") -> None:
+        for entry, reason in found:
+            if as_well or entry not in reasons:
+                reasons[entry].append(reason + where)
+
+    keep(_to_resume_from(entries, own_line, current, with_chain=not for_a_copy))
+    whole = set(reasons)
+    keep(_by_rules(current, lambda _: rules.today, with_unscored=not for_a_copy))
+    held = [entry for entry in reversed(entries) if is_held(entry)]
+    keep((entry, f"pinned {' '.join(entry.pins)}" if entry.pins else "has an unreadable note") for entry in held)
+    whole.update(held)
+    if rules.strict:
+        return _Lasting(reasons, whole)
+
+    keep(_by_rules(current, rules.saved_under, with_unscored=not for_a_copy), as_well=False, where=", as it was saved")
+    finite = [entry for entry in entries if entry.record.finite]
+    old_configs = [entry.record for entry in entries if entry.record.save_id in head.before_new_config]
+    others = [(line, " of a line that was left behind") for line in lines_left_behind(finite, head)]
+    others += [(_line_of(end, entries), " before the config changed") for end in old_configs]
+    for line, where in others:
+        last = newest_resumable(line) or line[-1]
+        whole.add(last)
+        keep([(last, "last")], where=where)
+        for policy_of in (lambda _: rules.today, rules.saved_under):
+            keep(_by_rules(line, policy_of, with_unscored=False), as_well=False, where=where)
+    if len(own_line) < len(current):  # It may be left behind in its turn.
+        keep(_by_rules(own_line, rules.saved_under, with_unscored=False), as_well=False, where=" of this line")
+    return _Lasting(reasons, whole)
+
+
+def _line_of(end: Record, entries: Sequence[Entry]) -> Line:
+    return [entry for entry in entries if end.descends_from(entry.record)]
+
+
+def _excels(line: Line, earlier: Sequence[Line]) -> bool:
+    if all(line[-1].record.step > other[-1].record.step for other in earlier):
+        return True
+    best = line[-1].record.policy.best
+    rivals = [entry for other in earlier for entry in other]
+    return any(winner not in rivals for winner in by_score([*rivals, *line], best)[:1]) if best else False
+
+
+def _to_resume_from(entries: Sequence[Entry], own_line: Line, current: Line, *, with_chain: bool) -> Reasons:
+    newest = newest_resumable(own_line) or newest_resumable(current) or newest_resumable(entries)
     if newest:
-        reasons[newest].append("newest that can be resumed")
-    newest_finite = newest_resumable([entry for entry in entries if entry.record.finite])
-    if newest_finite and newest_finite is not newest:
-        reasons[newest_finite].append("last with finite parameters")
-    if newest and newest.record.chain:
-        for entry, reason in _beyond_the_chain(entries, newest).items():
-            reasons[entry].append(reason)
-    for entry in from_before_break(entries):
-        reasons[entry].append("from before a break")
-    return reasons
+        yield newest, "newest that can be resumed"
+        if with_chain and newest.record.chain:
+            yield from _beyond_the_chain(current, newest).items()
 
 
-def _beyond_the_chain(entries: Sequence[Entry], newest: Entry) -> dict[Entry, str]:
+def _beyond_the_chain(line: Line, newest: Entry) -> dict[Entry, str]:
     """A damaged delta spoils all that follows it in its chain, so one checkpoint is kept that needs none of them."""
-    usable = [entry for entry in current_line(entries) if not entry.thinned and entry is not newest]
+    usable = [entry for entry in line if not entry.thinned and entry is not newest]
     before = [entry for entry in usable if entry.record.chain_start != newest.record.chain_start]
     if before:
         return {before[-1]: "newest of the chain before"}
@@ -121,52 +205,57 @@ def _parts_to_drop(entry: Entry, policy: Policy) -> list[str]:
     return [part for part in entry.user_parts if part not in policy.thin_to]
 
 
-def _by_policy(entries: Sequence[Entry], policy: Policy) -> dict[str, Sequence[Entry]]:
-    if policy.keep_last is None:
-        return {"no keep_last": entries}
-    # What a rollback left behind ages out, but must not displace the checkpoints to fall back on.
-    newest = {*_newest(entries, policy.keep_last), *_newest(current_line(entries), policy.keep_last)}
-    chosen: dict[str, Sequence[Entry]] = {_keep_last_reason(policy): list(newest)}
-    if policy.best:
-        metric = parse_best(policy.best)[0]
-        ranking = ranked(entries, policy.best)
-        chosen[f"best {metric}"] = ranking[: policy.keep_best]
-        if not ranking:
-            chosen |= _best_by_earlier_metrics(entries, policy.best)
-        unscored = [entry for entry in current_line(entries) if metric not in entry.metrics]
-        chosen["not yet scored"] = _newest(unscored, policy.keep_unscored)
-    if policy.keep_every:
-        chosen[f"every {policy.keep_every}"] = milestones(entries, policy.keep_every)
+def _recent(entries: Sequence[Entry], head: Record, steps: int | None) -> set[Entry]:
+    """What a rollback left behind ages out, but must not displace the checkpoints to fall back on."""
+    if steps is None:
+        return set(entries)
+    recent = set()
+    for pool in (entries, [entry for entry in entries if not head.abandons(entry.record)]):
+        places = _grouped(reversed(pool), lambda entry: entry.record.step)
+        for saves in list(places.values())[:steps]:
+            recent.update(_for_their_step(saves))
+    return recent
+
+
+def _by_rules(line: Line, policy_of: Callable[[Entry], Policy], *, with_unscored: bool) -> Reasons:
+    """Each checkpoint competes with those that are under the same rule."""
+    for best, rivals in _grouped(line, lambda entry: policy_of(entry).best).items():
+        if best:
+            metric, _ = parse_best(best)
+            for entry in _first(by_score(rivals, best), lambda entry: policy_of(entry).keep_best):
+                yield entry, f"best {metric}"
+            unscored = [entry for entry in reversed(rivals) if with_unscored and metric not in entry.metrics]
+            for entry in _first(unscored, lambda entry: policy_of(entry).keep_unscored):
+                yield entry, "not yet scored"
+    for every, rivals in _grouped(reversed(line), lambda entry: policy_of(entry).keep_every).items():
+        if every:
+            steps = _milestones((entry.record.step for entry in line), every)
+            for step, saves in _grouped(rivals, lambda entry: entry.record.step).items():
+                if step in steps:
+                    yield from ((entry, f"every {every}") for entry in _for_their_step(saves))
+
+
+def _milestones(steps: Iterable[int], every: int) -> set[int]:
+    """For each multiple of `every`, that step, or else the first one past it."""
+    return set({step // every: step for step in sorted(steps, reverse=True) if step == 0 or step >= every}.values())
+
+
+def _for_their_step(saves: Sequence[Entry]) -> set[Entry]:
+    """Saves of one step, newest first, share a place. A job that only saved it again displaces no trained state."""
+    trained = [entry for entry in saves if not entry.record.again]
+    return {saves[0], trained[0] if trained else saves[-1]}
+
+
+def _first(ranking: Iterable[Entry], places: Callable[[Entry], int]) -> list[Entry]:
+    chosen: list[Entry] = []
+    for entry in ranking:
+        if len(chosen) < places(entry):
+            chosen.append(entry)
     return chosen
 
 
-def _keep_last_reason(policy: Policy) -> str:
-    return f"last {policy.keep_last}"
-
-
-def _best_by_earlier_metrics(entries: Sequence[Entry], best: str) -> dict[str, list[Entry]]:
-    """The best by the metrics that the run used before. Until something has a score for `best`, it may be misspelt."""
-    earlier_policies = {entry.record.policy.best: entry.record.policy for entry in entries}
-    chosen = {}
-    for earlier, policy in earlier_policies.items():
-        if earlier and earlier != best:
-            reason = f"best {parse_best(earlier)[0]} until there is a {parse_best(best)[0]}"
-            chosen[reason] = ranked(entries, earlier)[: policy.keep_best]
-    return chosen
-
-
-def milestones(entries: Sequence[Entry], every: int) -> list[Entry]:
-    """For each multiple of `every`, the newest checkpoint of that step, or else of the first step past it."""
-    found: list[Entry] = []
-    for pool in (entries, current_line(entries)):
-        newest_of_step = {entry.record.step: entry for entry in pool}
-        by_multiple = {}
-        for step in sorted(newest_of_step, reverse=True):
-            if step == 0 or step >= every:
-                by_multiple[step // every] = newest_of_step[step]
-        found += by_multiple.values()
-    return list(dict.fromkeys(found))
-
-
-def _newest(entries: Sequence[Entry], count: int) -> Sequence[Entry]:
-    return entries[-count:] if count else []
+def _grouped(entries: Iterable[Entry], key: Callable[[Entry], Key]) -> dict[Key, list[Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return groups

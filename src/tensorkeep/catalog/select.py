@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NoReturn
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import find_lost, record_damage
+from tensorkeep.catalog.lost import find_lost, note_damage, record_damage
 from tensorkeep.errors import DamagedError, NotFoundError
 from tensorkeep.format.notes import Entry
-from tensorkeep.messages import choices
+from tensorkeep.messages import choices, command_line
 
 _STEP = re.compile(r"[0-9]{1,18}")
 _PIN = re.compile(r"(?![0-9.]*\Z)\w[\w.+=-]{0,99}")
@@ -39,15 +40,21 @@ def fallback_order(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def ranked(entries: Sequence[Entry], best: str | None) -> list[Entry]:
-    """The scored checkpoints, best first. The earlier wins a tie."""
-    if best is None:
-        return []
+    """The scored checkpoints that no rollback has abandoned, best first."""
+    return by_score(current_line(entries), best) if best else []
+
+
+def by_score(entries: Sequence[Entry], best: str) -> list[Entry]:
+    """The best save of each step that has a score, best first. The earlier wins a tie."""
     metric, sign = parse_best(best)
-    scored = [entry for entry in current_line(entries) if not math.isnan(entry.metrics.get(metric, math.nan))]
-    return sorted(scored, key=lambda entry: sign * entry.metrics[metric])
+    scored = [entry for entry in entries if not math.isnan(entry.metrics.get(metric, math.nan))]
+    by_step: dict[int, Entry] = {}
+    for entry in sorted(scored, key=lambda entry: sign * entry.metrics[metric]):
+        by_step.setdefault(entry.record.step, entry)
+    return list(by_step.values())
 
 
-def marks_of(entries: Sequence[Entry], best: str | None) -> dict[Entry, list[str]]:
+def marks_of(entries: Sequence[Entry], best: str | None, incomplete: Collection[Entry]) -> dict[Entry, list[str]]:
     """What a listing says of each checkpoint."""
     winners, current = ranked(entries, best)[:1], set(current_line(entries))
     marked = {}
@@ -59,6 +66,7 @@ def marks_of(entries: Sequence[Entry], best: str | None) -> dict[Entry, list[str
             "thinned": entry.thinned,
             "non-finite": not entry.record.finite,
             "abandoned": entry not in current,
+            "missing files": entry in incomplete,
         }
         marked[entry] = [mark for mark in applies if applies[mark]]
     return marked
@@ -74,9 +82,9 @@ def select(catalog: Catalog, at: str) -> Entry:
     if number is not None:
         return _by_number(catalog, number)
     if at == "latest":
-        return _latest(catalog)
+        return find_latest(catalog) or _no_latest(catalog)
     if at == "best":
-        return _best(catalog)
+        return find_best(catalog) or _no_best(catalog)
     if _STEP.fullmatch(at):
         return _by_step(catalog, int(at))
     return _by_pin(catalog, at)
@@ -96,26 +104,46 @@ def _by_number(catalog: Catalog, number: int) -> Entry:
     return entry
 
 
-def _latest(catalog: Catalog) -> Entry:
+def find_latest(catalog: Catalog) -> Entry | None:
+    """Raises if a record that cannot be read may be that of the latest checkpoint."""
     damage = record_damage(catalog)
     place, latest = catalog.storage.location, catalog.latest()
     newer = [number for number in damage if latest is None or number > latest.number]
     if newer:
         older = f" The newest that can be read is {place}@#{latest.number}." if latest else ""
         raise DamagedError(f"The latest checkpoint is damaged: {damage[max(newer)]}.{older}")
-    if latest is None:
-        raise NotFoundError(f"{place} holds no checkpoint.")
     return latest
 
 
-def _best(catalog: Catalog) -> Entry:
-    entries, best = catalog.entries(), catalog.policy().best
-    ranking = ranked(entries, best)
-    if not ranking:
-        metrics = choices(dict.fromkeys(name for entry in entries for name in entry.metrics))
-        cause = f"none has a score for {best!r}" if best else "it was not saved with Run(best=...)"
-        raise NotFoundError(f"{catalog.storage.location} has no best checkpoint: {cause}. Its metrics: {metrics}.")
-    return ranking[0]
+def _no_latest(catalog: Catalog) -> NoReturn:
+    raise NotFoundError(f"{catalog.storage.location} holds no checkpoint.")
+
+
+def find_best(catalog: Catalog, best: str | None = None) -> Entry | None:
+    """The best by `best`, or else by the run's own metric."""
+    best = best or catalog.policy().best
+    if best or catalog.unreadable:
+        require_all_scores(catalog)
+    return next(iter(ranked(catalog.entries(), best)), None)
+
+
+def require_all_scores(catalog: Catalog) -> None:
+    """Raise if a record or note that cannot be read may hold the best score."""
+    causes = list(record_damage(catalog).values())
+    causes += [note_damage(entry)[-1] for entry in current_line(catalog.entries()) if entry.protected]
+    if causes:
+        raise DamagedError(
+            f"The best checkpoint of {catalog.storage.location} is unknown: {causes[0]}. Name one by its step, or run "
+            f"`{command_line('repair', catalog.storage.identity)}`."
+        )
+
+
+def _no_best(catalog: Catalog) -> NoReturn:
+    require_all_scores(catalog)
+    best = catalog.policy().best
+    metrics = choices(dict.fromkeys(name for entry in catalog.entries() for name in entry.metrics))
+    cause = f"none has a score for {best!r}" if best else "it was not saved with Run(best=...)"
+    raise NotFoundError(f"{catalog.storage.location} has no best checkpoint: {cause}. Its metrics: {metrics}.")
 
 
 def _by_step(catalog: Catalog, step: int) -> Entry:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from tensorkeep.catalog.annotate import write_removal
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import Committer
 from tensorkeep.catalog.lost import find_lost
+from tensorkeep.catalog.notes import write_removal
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.names import FOLDERS, NOTES
 

@@ -1,7 +1,7 @@
 """The sweep: the only code that deletes committed data."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.format.names import DATA, DATA_NAME, NOTES, RECORDS, number_of
@@ -42,16 +42,16 @@ def sweepable_numbers(catalog: Catalog) -> range:
 
 def files_on_loan(catalog: Catalog) -> set[str]:
     """The next save may be borrowing from the highest record, whatever the notes say of that checkpoint."""
-    return set(catalog.head.sizes()) if catalog.head else set()
+    return {*catalog.head.sizes(), catalog.head.spare_name} if catalog.head else set()
 
 
-def garbage(catalog: Catalog, entries: Iterable[Entry]) -> list[str]:
-    """The data files that nothing would need if these were the checkpoints."""
+def garbage(catalog: Catalog, entries: Iterable[Entry], data_names: Iterable[str]) -> list[str]:
+    """Those of the data files that nothing would need if these were the checkpoints."""
     needed = files_on_loan(catalog)
     for entry in entries:
-        needed.update(entry.sizes())
+        needed.update(entry.sizes(), [entry.record.spare_name])
     sweepable = sweepable_numbers(catalog)
-    unneeded = sorted(set(catalog.storage.names(DATA)) - needed)
+    unneeded = sorted(set(data_names) - needed)
     return [name for name in unneeded if (number_of(name, DATA_NAME) or 0) in sweepable]
 
 
@@ -62,14 +62,13 @@ def total_size(catalog: Catalog, names: Iterable[str]) -> int:
 def sweep(catalog: Catalog) -> int:
     """Delete what no checkpoint needs. Returns the bytes freed."""
     settle(catalog)
-    return delete_garbage(catalog)
+    return delete_garbage(catalog, catalog.storage.names(DATA))
 
 
-def delete_garbage(catalog: Catalog, spare: Collection[str] = ()) -> int:
+def delete_garbage(catalog: Catalog, data_names: Iterable[str]) -> int:
     """Returns the bytes freed. Every record and note that the catalog knows must be durable, as after `settle`."""
-    doomed = [name for name in garbage(catalog, catalog.entries()) if name not in spare]
     freed = 0
-    for name in doomed:
+    for name in garbage(catalog, catalog.entries(), data_names):
         size = total_size(catalog, [name])
         refusal = delete_if_possible(catalog.storage, f"{DATA}/{name}")
         if refusal is None:

@@ -6,14 +6,20 @@ import typer
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
-from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report
+from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report, say
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
+from tensorkeep.messages import bullet_lines
+from tensorkeep.run.mirror import Mirror
 from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.runs import find_run, open_run
 from tensorkeep.sources.stored import InRun
+from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.transfer.copy import copy_into
+from tensorkeep.transfer.mirroring import mirror_of
+
+_MIRROR_TIMEOUT = 600.0
 
 
 def cp(
@@ -29,7 +35,7 @@ def cp(
     """Copy checkpoints, verified, and by hard link where that is possible.
 
     Run it again after an interruption, and it copies the checkpoints that are missing. A single one becomes the
-    target's latest, so a copy within one run is a rollback.
+    target's latest, so a copy within one run is a rollback. It also reaches the target's mirror.
 
     \b
     tensorkeep cp runs/gpt2 s3://bucket/gpt2 --all
@@ -42,13 +48,18 @@ def cp(
     checkpoints = _all_of(catalog) if catalog else [_one_of_a_run(source)]
     with progress_bar("copying", sum(sum(opened.entry.sizes().values()) for opened in checkpoints)) as progress:
         storage = target.storage if target else open_storage(run)
-        records, skipped = copy_into(storage, checkpoints, catalog, part, compress, progress)
+        records, skipped, failures = copy_into(storage, checkpoints, catalog, part, compress, progress)
     summary = {"copied": [record.step for record in records], "already_there": [opened.step for opened in skipped]}
     there = f"; {len(skipped)} there already" if skipped else ""
     report(summary, f"Copied {count(len(records), 'checkpoint')} to {run}{there}.", as_json)
-    damage = record_damage(catalog) if catalog else {}
+    mirror = mirror_of(storage)
+    if mirror and records:
+        Mirror(storage, mirror, _MIRROR_TIMEOUT).catch_up()
+    elif target and records and any(entry.record.mirrored for entry in target.entries()[-1:]):
+        say(f"The mirror of {printable(run)} is not known here, and gets this when a job next resumes it.", error=True)
+    damage = [*map(str, failures), *(record_damage(catalog).values() if catalog else ())]
     if damage:
-        raise CheckpointError(f"Not copied: {'; '.join(damage.values())}")
+        raise CheckpointError(f"Not copied:{bullet_lines(' '.join(cause.split()) for cause in damage)}")
 
 
 def _all_of(catalog: Catalog) -> list[InRun]:

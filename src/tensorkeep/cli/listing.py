@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import typer
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import record_damage
+from tensorkeep.catalog.lost import find_losses
 from tensorkeep.catalog.select import marks_of
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
 from tensorkeep.cli.nearest import with_nearest_paths
@@ -69,11 +69,14 @@ def print_listing(listing: Listing, best: str | None, sort: str | None, as_json:
 
 
 def list_run(catalog: Catalog, include_removed: bool) -> Listing:
-    damage = record_damage(catalog)
+    losses = find_losses(catalog)
     entries = catalog.entries()
-    file_sizes = {entry: entry.sizes() for entry in entries}
+    file_sizes = {
+        entry: {name: size for name, size in entry.sizes().items() if name not in losses.files.get(entry, ())}
+        for entry in entries
+    }
     references = Counter(name for sizes in file_sizes.values() for name in sizes)
-    marks = marks_of(entries, catalog.policy().best)
+    marks = marks_of(entries, catalog.policy().best, losses.files)
 
     def kept_row(entry: Entry) -> Row:
         return Row(
@@ -99,7 +102,7 @@ def list_run(catalog: Catalog, include_removed: bool) -> Listing:
         checkpoints=[kept_row(entry) if entry in file_sizes else _removed_row(entry) for entry in shown],
         on_disk=on_disk,
         saved_by_sharing=without_sharing - on_disk,
-        unreadable=[Unreadable(number, cause) for number, cause in damage.items()],
+        unreadable=[Unreadable(number, cause) for number, cause in losses.causes().items()],
     )
 
 

@@ -1,5 +1,6 @@
 """`tensorkeep prune`."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -7,10 +8,15 @@ import msgspec
 import typer
 
 from tensorkeep.catalog import prune as pruning
-from tensorkeep.catalog.retention import Verdict, check_policy
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.retention import Rules, Verdict, check_policy, judge
+from tensorkeep.catalog.select import fallback_order
+from tensorkeep.catalog.stored import run_fetcher
 from tensorkeep.cli.output import AsJson, count, print_json, print_table, say
+from tensorkeep.errors import DamagedError
 from tensorkeep.messages import format_size
 from tensorkeep.sources.runs import open_run
+from tensorkeep.sources.stored import InRun
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,9 @@ def prune(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     as_json: AsJson = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also remove what was left behind, or is kept only by earlier rules.")
+    ] = False,
 ) -> None:
     """Remove the checkpoints that the run's retention policy does not keep.
 
@@ -48,11 +57,12 @@ def prune(
         raise ValueError(
             f"--keep-best needs a metric, and {run} was not saved with Run(best=...). Pin what should stay."
         )
-    policy = check_policy(policy)
+    rules = Rules(check_policy(policy), overriding=changes, strict=strict)
+    damaged = _damaged_newest(catalog) if policy.keep_last is not None or policy.thin_to else []
     if dry_run:
-        verdict, freed = pruning.rehearse_prune(catalog, policy)
+        verdict, freed = pruning.rehearse_prune(catalog, rules, damaged)
     else:
-        verdict, freed = pruning.prune(catalog, policy)
+        verdict, freed = pruning.prune(catalog, rules, damaged=damaged)
     rows = _rows(verdict)
     if as_json:
         print_json({"dry_run": dry_run, "checkpoints": rows, "freed": freed})
@@ -63,6 +73,19 @@ def prune(
     say(f"Would remove {removed} and free {size}." if dry_run else f"Removed {removed} and freed {size}.")
     if policy.keep_last is None:
         say("Nothing is removed without --keep-last.")
+    elif not (strict or damaged) and (more := judge(list(verdict.kept), rules._replace(strict=True)).removed):
+        say(f"--strict would remove {len(more)} more.")
+
+
+def _damaged_newest(catalog: Catalog) -> list[int]:
+    """Read the checkpoints that a resume would try, up to the first sound one. In a bucket that would cost too much."""
+    damaged, fetcher = [], run_fetcher(catalog.storage)
+    for entry in [] if catalog.storage.remote else fallback_order(catalog.entries()):
+        with contextlib.suppress(DamagedError):
+            if not InRun(catalog.storage, entry, fetcher).find_damage():
+                break
+        damaged.append(entry.number)
+    return damaged
 
 
 def _rows(verdict: Verdict) -> list[Row]:

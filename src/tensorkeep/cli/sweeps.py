@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import record_damage
+from tensorkeep.catalog.lost import find_losses
 from tensorkeep.cli.nearest import with_nearest_paths
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError, NotFoundError
@@ -91,7 +91,7 @@ def read_runs(sweep: Sweep, read: Callable[[str, Catalog], Result]) -> tuple[lis
     def attempt(name: str) -> tuple[list[Result], list[str]]:
         try:
             catalog = read_catalog(open_storage(sweep.runs[name]))
-            damage = list(record_damage(catalog).values())
+            damage = [f"#{number} is damaged: {cause}" for number, cause in find_losses(catalog).causes().items()]
             return [read(name, catalog)], damage
         except (CheckpointError, OSError) as error:
             return [], [str(error)]

@@ -8,7 +8,11 @@ RECORDS, DATA, NOTES = FOLDERS = ("checkpoints", "data", "notes")
 _NUMBER = r"([0-9]{8}|[1-9][0-9]{8,17})"
 RECORD_NAME = re.compile(_NUMBER + r"\.json")
 NOTE_NAME = re.compile(_NUMBER + r"(\.removed|-[0-9a-f]{16}\.note|-[0-9a-f]{16}\.unpinned|\.unpinned)")
-DATA_NAME = re.compile(_NUMBER + r"-[0-9a-f]{8}(-b?[0-9]{3,}\.safetensors|\.index|\.tmp)")
+SPARE_NOTE_NAME = re.compile(_NUMBER + r"-[0-9a-f]{16}\.note\.spare")
+DATA_NAME = re.compile(_NUMBER + r"-[0-9a-f]{8}(-b?[0-9]{3,}\.safetensors|\.index|\.tmp|\.spare)")
+
+SPARE = ".spare"
+"""Ends the name of the second copy of a record or note, which lies in another folder than the first."""
 
 
 def number_of(name: str, pattern: re.Pattern[str]) -> int | None:
@@ -27,6 +31,14 @@ def record_path(number: int) -> str:
 
 def removal_path(number: int) -> str:
     return f"{NOTES}/{number:08d}.removed"
+
+
+def note_name(number: int, turn: int) -> str:
+    return f"{number:08d}-{turn:016x}.note"
+
+
+def spare_note_path(name: str) -> str:
+    return f"{RECORDS}/{name}{SPARE}"
 
 
 def stem(number: int, save_id: str) -> str:

@@ -1,10 +1,12 @@
 """Notes: what is said of a checkpoint after its commit."""
 
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from tensorkeep.format.names import note_name
 from tensorkeep.format.record import Record, StoredMetric, is_reserved, store_metrics
 from tensorkeep.format.seal import FORMAT
 
@@ -24,6 +26,8 @@ class Note(msgspec.Struct, kw_only=True):
     """Parts that are removed, for good."""
     deleted: bool = False
     """The checkpoint was removed by hand, and not by retention."""
+    removal: bool = False
+    """Retention has removed the checkpoint. This note lasts until the `.removed` file says so."""
     revision: int | None = None
     """How often its pin or its metrics have changed, with this note. Between a run and its mirror, the higher wins."""
     repeated: bool = False
@@ -51,6 +55,8 @@ class Entry(msgspec.Struct, eq=False):
     metrics: dict[str, float]
     pins: list[str]
     parts: list[str]
+    spared: list[str] = []
+    """The notes that are lost or damaged, and were read from their spare copies."""
 
     @property
     def number(self) -> int:
@@ -68,6 +74,10 @@ class Entry(msgspec.Struct, eq=False):
     def protected(self) -> bool:
         """Whether it has a note that cannot be read, which may be a pin."""
         return None in self.notes.values()
+
+    def free_note_names(self) -> Iterator[str]:
+        """Notes take these names in turn, so whoever takes the first knows that no other note has come since."""
+        return (name for turn in itertools.count() if (name := note_name(self.number, turn)) not in self.notes)
 
     @property
     def user_parts(self) -> list[str]:

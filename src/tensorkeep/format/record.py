@@ -8,7 +8,7 @@ import msgspec
 
 from tensorkeep.errors import DamagedError
 from tensorkeep.format.index import DataFile
-from tensorkeep.format.names import DATA_NAME, record_path
+from tensorkeep.format.names import DATA_NAME, SPARE, record_path, stem
 from tensorkeep.format.seal import FORMAT, unseal_json
 from tensorkeep.format.tree import Count
 from tensorkeep.storage.interface import Storage
@@ -87,13 +87,19 @@ class Record(msgspec.Struct, kw_only=True):
     """Its place in the order of saves: its number, unless the run has a mirror or holds copies."""
     abandoned: list[tuple[int, int]] = []
     """Inclusive ranges of the sequences that rollbacks on the way here left behind."""
+    since: int = 0
+    """No save with a lower sequence is its ancestor, because a job went on without the trained state."""
     origin: Origin | None = None
     training: str | None = None
     """The id of the save that this training began with. Two runs that share it belong together."""
     mirrored: bool = False
     """Whether it was saved by a job that had a mirror."""
-    before_break: list[str] = []
-    """The ids of the latest and the best save from before the most recent break in the training."""
+    backup: bool | None = None
+    """Whether this copy was made for a run's mirror. See `is_backup`."""
+    before_new_config: list[str] = msgspec.field(default_factory=list, name="before_break")
+    """The id of the last save before the most recent change of the config."""
+    again: bool = False
+    """Whether the job that saved it found the run at this step, and so did not train it."""
     chain: Chain | None = None
     void: bool = False
     step: int
@@ -121,6 +127,16 @@ class Record(msgspec.Struct, kw_only=True):
     def chain_start(self) -> str:
         return self.chain.start if self.chain else self.save_id
 
+    @property
+    def is_backup(self) -> bool:
+        """Whether a run that has this one as its mirror may remove it. Records without `backup` can only suggest it."""
+        return bool(self.origin and self.mirrored) if self.backup is None else self.backup
+
+    @property
+    def spare_name(self) -> str:
+        """The name of its second copy among the data files."""
+        return stem(self.number, self.id) + SPARE
+
     def sizes(self, parts: Iterable[str] | None = None) -> dict[str, int]:
         """The files that these parts need, or all that the record names, with the index."""
         files = self.files if parts is None else [self.files[n] for part in parts for n in self.parts[part].files]
@@ -132,10 +148,16 @@ class Record(msgspec.Struct, kw_only=True):
     def abandons(self, other: "Record") -> bool:
         return any(first <= other.sequence <= last for first, last in self.abandoned)
 
+    def descends_from(self, other: "Record") -> bool:
+        """Whether training went on from `other` to this save. Every save descends from itself."""
+        return self.since <= other.sequence <= self.sequence and not self.abandons(other)
 
-def read_record(storage: Storage, number: int) -> Record:
-    place = f"{storage.location}/{record_path(number)}"
-    record = unseal_json(storage.read(record_path(number)), Record, place)
+
+def read_record(storage: Storage, number: int, path: str | None = None) -> Record:
+    """`path` names its spare copy, to read that instead."""
+    path = path or record_path(number)
+    place = f"{storage.location}/{path}"
+    record = unseal_json(storage.read(path), Record, place)
     if record.number != number:
         raise DamagedError(f"{place} holds record {record.number}: it has been renamed")
     listed = all(n < len(record.files) for part in record.parts.values() for n in part.files)

@@ -14,7 +14,8 @@ FORMAT = 1
 COMPRESSION = "planes"
 UNION = "union"
 DELTAS = "delta"
-FEATURES = frozenset({COMPRESSION, UNION, DELTAS})
+LINES = "lines"
+FEATURES = frozenset({COMPRESSION, UNION, DELTAS, LINES})
 MAX_JSON_BYTES = 1 << 30
 
 digest = xxhash.xxh3_128_digest

@@ -6,7 +6,7 @@ import contextlib
 import difflib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.catalog.metrics import checked_metrics
@@ -22,24 +22,26 @@ class Standings:
     """What the training thread knows of the run's checkpoints without listing them."""
 
     policy: Policy
-    scores: tuple[float, ...] = ()
-    """Those of the best checkpoints, with the sign that makes lower better."""
+    scores: Mapping[int, float] = field(default_factory=dict)
+    """By step, those of the best checkpoints, with the sign that makes lower better."""
     steps: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, policy: Policy, entries: Sequence[Entry]) -> Standings:
         best = ranked(entries, policy.best)[: policy.keep_best]
-        scores = tuple(_score(policy, entry.metrics) for entry in best)
+        scores = {entry.record.step: _score(policy, entry.metrics) for entry in best}
         return cls(policy, scores, frozenset(entry.record.step for entry in entries))
 
     def including(self, step: int, metrics: Mapping[str, float]) -> Standings:
         """Count a checkpoint that is still on its way, or a score that was given late."""
-        return Standings(self.policy, (*self.scores, _score(self.policy, metrics)), self.steps | {step})
+        score = _score(self.policy, metrics)
+        scores = {**self.scores, step: score} if score < self.scores.get(step, math.inf) else self.scores
+        return Standings(self.policy, scores, self.steps | {step})
 
     def would_rank(self, logged: Mapping[str, Any]) -> bool:
         """Whether a checkpoint with these metrics would be among the best that are kept."""
         score = _score(self.policy, logged)
-        return not math.isnan(score) and sum(kept <= score for kept in self.scores) < self.policy.keep_best
+        return not math.isnan(score) and sum(kept <= score for kept in self.scores.values()) < self.policy.keep_best
 
 
 def _score(policy: Policy, metrics: Mapping[str, Any]) -> float:

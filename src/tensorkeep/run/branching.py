@@ -1,10 +1,12 @@
 """Start an empty run from a checkpoint that lies elsewhere."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorkeep.errors import MismatchError, StateWarning
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.errors import CheckpointError, ConflictError, MismatchError, StateWarning
 from tensorkeep.format.tree import Node, Path, children, fields, path_text
 from tensorkeep.messages import choices
 from tensorkeep.run.parts import user_parts
@@ -18,6 +20,7 @@ from tensorkeep.sources.removal import read_source, read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.fitting import fitting_paths
 from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates
+from tensorkeep.storage.interface import Storage
 from tensorkeep.transfer.import_step import COUNTER_KEYS
 from tensorkeep.values.settings import config_node
 from tensorkeep.writing.team import Team, agree, from_leader
@@ -44,6 +47,23 @@ def checked_branch(source: Source | None, fresh: list[str], tracked: Collection[
             f"fresh names {choices(unknown)}, which is not tracked. Choose from {choices([*tracked, STEP])}."
         )
     return Branch(source, fresh)
+
+
+def require_own_mirror(branch: Branch, run: Storage, mirror: Storage) -> None:
+    """Raise if a new branch has kept another training's mirror. It would resume that one, and replace its backup."""
+    latest = None if Catalog(run).refresh().highest else Catalog(mirror).refresh().latest()
+    if latest is None:
+        return
+    is_another = False
+    with contextlib.suppress(CheckpointError):  # The resume deals with damage, and the source may be gone by now.
+        is_another = fields(InRun(mirror, latest).about_node("provenance")).get("started_from") is None
+        source = read_source(target_of(branch.source), lambda opened: opened)
+        is_another |= isinstance(source, InRun) and source.entry.record.training_id == latest.record.training_id
+    if is_another:
+        raise ConflictError(
+            f"The mirror {mirror.location} holds a training that did not begin with this start_from=. Give the branch "
+            "a mirror of its own. To go on with that training instead, leave start_from= out."
+        )
 
 
 class BranchRestoration(Restoration):

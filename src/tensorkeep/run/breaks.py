@@ -1,4 +1,4 @@
-"""Breaks in a training: the next save does not go on from the trained state, or belongs to another experiment.
+"""Breaks in a training: the next save does not go on from the trained state, and so begins a new line.
 
 Each function returns the warning for one kind of break, in a list that is empty if there is no such break.
 """
@@ -16,7 +16,7 @@ from tensorkeep.state.attributes import Attributes
 from tensorkeep.state.trainable import Trainable
 from tensorkeep.values.settings import config_change
 
-_KEPT = "The latest and the best checkpoint from before this are kept, until the next such break."
+_KEPT = "The latest and the best checkpoint from before this are kept."
 
 
 def missing_resume(place: str, step: int) -> list[Warning]:

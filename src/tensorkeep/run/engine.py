@@ -7,7 +7,6 @@ background save does on its own thread. A method that is "collective" must be ca
 import contextlib
 import logging
 import signal
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -16,11 +15,11 @@ from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, Preempted, StateWarning, warn
 from tensorkeep.format.notes import Entry
-from tensorkeep.format.record import Record, store_metrics
+from tensorkeep.format.record import Record
 from tensorkeep.run import listing
 from tensorkeep.run.background import Background
 from tensorkeep.run.best import Standings
-from tensorkeep.run.branching import Branch, BranchRestoration
+from tensorkeep.run.branching import Branch, BranchRestoration, require_own_mirror
 from tensorkeep.run.breaks import changed_config, changed_config_without_resume, missing_resume
 from tensorkeep.run.fallback import Fallback
 from tensorkeep.run.journal import Journal
@@ -123,6 +122,10 @@ class Engine:
         `last_step` is the one that the training ends with, if that is known. A new run starts from the `branch`.
         """
         state, fallback = self.state, self._fallback(at)
+        if branch and self._saver.mirror:
+            from_leader(
+                self.ranks.training, partial(require_own_mirror, branch, self.storage, self._saver.mirror.storage)
+            )
         restoration = Restoration(self.ranks.training, parts, missing_ok)
         with self._noting_partial_restore(restoration):
             restored = fallback.search(restoration.attempt)
@@ -146,7 +149,8 @@ class Engine:
             if self.leads:
                 announce_resume(opened.source, state.step, fallback.mirror_behind(opened.entry), last_step)
             changed = changed_config(restored.config, self.options.compared_config, opened.source)
-            state.is_break = bool(changed)
+            if changed:
+                state.note_new_config()
             warnings = [*changed, *warnings, *restored.plan.warnings]
         # These come last, since the user may have made warnings raise.
         _warn_all(warnings)
@@ -190,11 +194,13 @@ class Engine:
         full: bool = False,
         is_last: bool = False,
         is_urgent: bool = False,
+        own_scores: Collection[str] | None = None,
     ) -> None:
         """Save live objects and the `extra` values, with the global generators and the curves.
 
         `is_last` says that no later save can stand in for this one, so its failure is never passed over. `is_urgent`
-        says that the process is about to end after a signal, so the save blocks.
+        says that the process is about to end after a signal, so the save blocks. `own_scores` names the only values
+        logged at this step that belong to these weights.
         """
         state = self.state
         try:
@@ -212,7 +218,7 @@ class Engine:
             with team.failing_together():
                 draft = capture(with_costly_states(parts), extra, encoder, folder if self.leads else None)
                 warnings = self._audit.review(encoder, parts, thorough=not state.has_saved)
-                scores, history = self.journal.for_save(step, metrics or {})
+                scores, history = self.journal.for_save(step, metrics or {}, own_scores)
                 snapshot = Snapshot(with_history(draft, history if self.leads else None))
                 is_replaceable = not (pin or extra or is_last or is_urgent or state.standings.would_rank(scores))
                 must_hold = not is_replaceable or state.save_must_hold(step)
@@ -223,15 +229,14 @@ class Engine:
                 terms = agree_on_terms(team, encoder, snapshot, must_hold=must_hold)
             job = SaveJob(
                 place_uneven(team, encoder, snapshot.draft, terms.has_uneven),
-                Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin),
+                state.summary(step, scores, pin),
                 full=full,
                 is_urgent=is_urgent,
                 is_replaceable=is_replaceable,
-                is_break=state.is_break,
             )
             state.standings = state.standings.including(step, scores)
             state.note_save_begun(step)
-            state.is_break, state.has_rehearsed = False, True
+            state.has_rehearsed = True
             if is_urgent:
                 self._save_now(job)
             elif block:
@@ -301,7 +306,7 @@ class Engine:
                 scores, history = self.journal.for_save(step, metrics)
                 draft = with_label(with_history(snapshot.draft, history if self.leads else None), label)
                 terms = agree_on_terms(team, encoder, snapshot, must_hold=must_hold)
-            summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=pin)
+            summary = state.summary(step, scores, pin)
             job = SaveJob(place_uneven(team, encoder, draft, terms.has_uneven), summary, is_replaceable=is_replaceable)
             job.follow_ups.append(partial(from_leader, self.ranks.saving, then))
             state.step = step
@@ -340,7 +345,7 @@ class Engine:
             self._require_no_dropped_save()
 
     def note_break(self, warnings: Sequence[Warning]) -> None:
-        """Give warnings from `breaks.py`. If there are any, the next save protects the checkpoints from before it."""
+        """Give warnings from `breaks.py`. If there are any, the next save begins a new line."""
         self.state.is_break |= bool(warnings)
         _warn_all(warnings)
 
@@ -352,13 +357,17 @@ class Engine:
         self._background.submit(job)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        """Add to the curves. If the step has been saved already, its checkpoint gets the values in the background."""
+        """Add to the curves, and to the step's checkpoint if it has been saved already."""
+        self.score_saved_step(step, values)
+        self.journal.log(step, values)
+
+    def score_saved_step(self, step: int, values: Mapping[str, Any]) -> None:
+        """If the step has been saved, its checkpoint gets the values in the background."""
         if step <= self.state.saved_step and self.leads:
             self._saver.late_metrics.append((step, checked_metrics(values)))
             if self._job and self._job.summary.step == step and self.state.standings.would_rank(values):
                 self._job.is_replaceable = False
             self._background.submit(self._saver.try_late_metrics)
-        self.journal.log(step, values)
 
     def tidy(self) -> None:
         """Prune now, without a save."""
@@ -389,6 +398,7 @@ class Engine:
             if self._saver.fetch_from_mirror():
                 self._saver.tidy()
                 self._wait_for_mirror()
+            self._saver.sweep_spared_files()
         finally:
             self._snapshots.release()
             self._saver.writer.kept_bases.release()
@@ -442,6 +452,9 @@ class Engine:
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first, with all that this process has saved and scored."""
         return listing.checkpoints(self.storage)
+
+    def latest(self) -> Checkpoint | None:
+        return listing.latest_checkpoint(self.storage)
 
     def best(self) -> Checkpoint | None:
         return listing.best_checkpoint(self.storage, self.state.policy.best)
@@ -518,19 +531,25 @@ class Engine:
         state, place = self.state, self.storage.location
         require_not_partly_filled(state, place)
         is_first = not (state.has_resumed or state.has_saved)
-        warnings = []
+        changed, found = [], {}
         if not state.is_attached:
             latest = self._attach()
             if latest and is_first:
                 opened = InRun(self.storage, latest)
                 self.journal = self.journal.after(opened)
-                warnings += changed_config_without_resume(opened, self.options.compared_config)
+                changed = changed_config_without_resume(opened, self.options.compared_config)
+                found = dict.fromkeys(latest.user_parts)
         require_no_step_back(state, place, step)
         names = [*parts, *(extra if isinstance(extra, Mapping) else ())]
-        warnings += review_parts(self.ranks.training, state, self.options, names)
+        warnings = review_parts(self.ranks.training, state, self.options, names)
         if parts and state.parent and is_first:
             warnings += missing_resume(place, state.parent.step)
+        # A side script's save of some other values does not take the place of the training's.
+        state.is_break |= agree(self.ranks.training, not found.keys() <= set(names), any) if found else False
+        if changed:
+            state.note_new_config()
         self.note_break(warnings)
+        _warn_all(changed)
 
     def _start(self, job: SaveJob, snapshot: Snapshot, terms: Terms, lock: Hold) -> None:
         """Hand the job to the thread that saves, if the terms allow. Returns once the live objects may change."""

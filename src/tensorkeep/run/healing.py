@@ -1,6 +1,7 @@
 """Mend older checkpoints after a save has found damage in the blocks that it wanted to borrow."""
 
 import logging
+from collections.abc import Sequence
 
 from tensorkeep.blocks.damage import Damage
 from tensorkeep.catalog.catalog import Catalog
@@ -15,11 +16,11 @@ from tensorkeep.transfer.repair.files import mend_files
 logger = logging.getLogger("tensorkeep")
 
 
-def heal(storage: Storage, saved: Record, damage: list[Damage]) -> None:
+def heal(storage: Storage, saved: Record, damage: list[Damage], copies: Sequence[Catalog] = ()) -> None:
     """A save has written anew what it found damaged. From those bytes, mend the older checkpoints too."""
     names = {found.file.removeprefix(f"{DATA}/") for found in damage}
     try:
-        mended = mend_files(Catalog(storage), [], only=names)
+        mended = mend_files(Catalog(storage), copies, only=names)
     except (CheckpointError, OSError) as error:
         outcome = f"The older checkpoints could not be mended: {error}"
     else:

@@ -48,11 +48,15 @@ class Journal:
         if len(self._on_device) > _MOST_ON_DEVICE:
             self._read_from_device()
 
-    def for_save(self, step: int, given: Mapping[str, float]) -> tuple[dict[str, float], dict[str, object]]:
-        """The checkpoint's metrics, and its history part."""
+    def for_save(
+        self, step: int, given: Mapping[str, float], only: Collection[str] | None = None
+    ) -> tuple[dict[str, float], dict[str, object]]:
+        """The checkpoint's metrics, and its history part. `only` names the logged values that may be metrics."""
         self._read_from_device()
         self.history.add(step, given)
         self._ahead = [row for row in self._ahead if row[0] >= step] + self.history.rows_from(step, tail_only=True)
+        if only is not None:
+            self._ahead = [row for row in self._ahead if row[0] > step or row[1] in only or row[1] in given]
         return {name: value for at, name, value in self._ahead if at == step}, self.history.to_part()
 
     def curves(self) -> Curves:

@@ -1,7 +1,7 @@
 """Read what a run holds, for the engine's clients. Nothing here writes, or needs another rank."""
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.select import ranked
+from tensorkeep.catalog.select import find_best, find_latest
 from tensorkeep.format.notes import Entry
 from tensorkeep.run.journal import Journal
 from tensorkeep.run.state import EngineState
@@ -22,9 +22,13 @@ def checkpoints(storage: Storage) -> list[Checkpoint]:
 
 def best_checkpoint(storage: Storage, best: str | None) -> Checkpoint | None:
     """The best by `best`, or else by the metric that the run has stored."""
-    catalog = read_catalog(storage)
-    ranking = ranked(catalog.entries(), best or catalog.policy().best)
-    return checkpoint_of(storage, ranking[0]) if ranking else None
+    entry = find_best(read_catalog(storage), best)
+    return checkpoint_of(storage, entry) if entry else None
+
+
+def latest_checkpoint(storage: Storage) -> Checkpoint | None:
+    entry = find_latest(read_catalog(storage))
+    return checkpoint_of(storage, entry) if entry else None
 
 
 def latest_so_far(storage: Storage) -> Checkpoint | None:

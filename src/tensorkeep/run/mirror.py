@@ -9,17 +9,19 @@ from collections.abc import Collection
 from tensorkeep.catalog.by_name import id_at
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
+from tensorkeep.catalog.retention import Rules
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError
 from tensorkeep.format.notes import Entry, combine
 from tensorkeep.format.record import Record
 from tensorkeep.messages import command_line
 from tensorkeep.run.background import settle_at_exit, settled
+from tensorkeep.run.healing import heal
 from tensorkeep.run.pace import Pace
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.transfer.copy import Copier
-from tensorkeep.transfer.mirroring import Comparison
+from tensorkeep.transfer.mirroring import Comparison, identity, remember_mirror
 from tensorkeep.transfer.reconciling import has_pending_deletions, pin_left_behind, reconcile_notes, repeat_removals
 from tensorkeep.writing.writer import Writer
 
@@ -40,14 +42,14 @@ class Mirror:
         self.has_more = False
         """Whether it holds checkpoints that the run should have too. Only the run's writer can fetch them."""
         self._run, self._writer = Catalog(run), Writer(self.storage)
-        self._copier = Copier(self._writer, link=False)
+        self._copier = Copier(self._writer, link=False, backup=True)
         self._damaged: set[str] = set()
         self._sent: set[str] = set()
         """The ids sent since it last caught up, so that one which the mirror prunes at once is not sent again."""
         self._changed = threading.Condition()
         self._asked = self._done = self._given_up = 0
         """Counts of `notify`: all calls, those caught up with, and those whose failure has been raised."""
-        self._is_working = False
+        self._is_working = self._is_remembered = False
         self._problem: BaseException | None = None
         self._pace = Pace(self.storage)
         self._newest: Record | None = None
@@ -146,7 +148,10 @@ class Mirror:
 
     def _advance(self) -> bool:
         """Send the most urgent checkpoint that the mirror lacks. Returns True once it lacks none."""
-        pair = Comparison(self._run.refresh(), self._writer.committer.take_over())
+        if self._run.refresh().highest and not self._is_remembered:
+            remember_mirror(self._run.storage, self.storage)
+            self._is_remembered = True
+        pair = Comparison(self._run, self._writer.committer.take_over())
         pair.require_one_training()
         pair.require_leading()
         for notice in pin_left_behind(pair):
@@ -164,7 +169,13 @@ class Mirror:
             self.has_more = bool(pair.to_fetch())
         # Until a deleted checkpoint is gone there too, retention would keep it, and not the one that was sent for it.
         if pair.ours and not (unsent and has_pending_deletions(pair)):
-            prune(pair.mirror, pair.run.policy())
+            wanted = {identity(entry.record) for entry in pair.wanted}
+            prune(
+                pair.mirror,
+                Rules(pair.run.policy()),
+                may_remove=lambda copy: copy.record.is_backup and identity(copy.record) not in wanted,
+                may_thin=lambda copy: copy.record.is_backup,
+            )
         return not unsent
 
     def _send(self, entry: Entry, *, is_latest: bool) -> None:
@@ -178,6 +189,8 @@ class Mirror:
             self._damaged.add(entry.record.id)
         else:
             self._pace.note_save(copy)
+            if damage := self._copier.patrol.take_damage():
+                heal(self.storage, copy, damage, [self._run])
             if is_latest:
                 self._last_copy = copy
         self._sent.add(entry.record.id)

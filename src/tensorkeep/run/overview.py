@@ -4,7 +4,7 @@ import datetime
 from typing import Any
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import record_damage
+from tensorkeep.catalog.lost import Losses, find_losses
 from tensorkeep.catalog.select import marks_of, parse_best
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.format.notes import Entry
@@ -19,7 +19,7 @@ _MAX_DAMAGE = 3
 def table_rows(catalog: Catalog, best: str | None) -> list[dict[str, Any]]:
     """`best` is the run's argument, if it has one."""
     rows = []
-    for entry, marks in _marks(catalog, best).items():
+    for entry, marks in _marks(catalog, best, find_losses(catalog)).items():
         facts = {
             "time": _time_of(entry),
             "nbytes": entry.nbytes,
@@ -42,10 +42,11 @@ def overview(engine: Engine) -> list[Section]:
 
 
 def _sections(catalog: Catalog, best: str | None) -> list[Section]:
-    damage = [f"#{number} is damaged: {cause}" for number, cause in record_damage(catalog).items()]
+    losses = find_losses(catalog)
+    damage = [f"#{number} is damaged: {cause}" for number, cause in losses.causes().items()]
     if len(damage) > _MAX_DAMAGE:
         damage = [*damage[:_MAX_DAMAGE], "`tensorkeep verify` lists more damage."]
-    marked = _marks(catalog, best)
+    marked = _marks(catalog, best, losses)
     if not marked:
         return [*damage] if damage else ["It has no checkpoints."]
 
@@ -68,9 +69,9 @@ def _sections(catalog: Catalog, best: str | None) -> list[Section]:
     return sections
 
 
-def _marks(catalog: Catalog, best: str | None) -> dict[Entry, list[str]]:
+def _marks(catalog: Catalog, best: str | None, losses: Losses) -> dict[Entry, list[str]]:
     """Without the mark "pinned", since pins are shown by their names."""
-    marked = marks_of(catalog.entries(), best or catalog.policy().best)
+    marked = marks_of(catalog.entries(), best or catalog.policy().best, losses.files)
     return {entry: [mark for mark in marks if mark != "pinned"] for entry, marks in marked.items()}
 
 

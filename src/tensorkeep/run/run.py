@@ -9,10 +9,11 @@ from typing import Any
 
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import check_pin_name
-from tensorkeep.errors import CheckpointError
+from tensorkeep.errors import CheckpointError, UsageWarning, warn
 from tensorkeep.run.best import BestWatch
 from tensorkeep.run.branching import Branch, checked_branch
 from tensorkeep.run.breaks import late_parts, replaced_parts
+from tensorkeep.run.credit import Credit
 from tensorkeep.run.engine import Engine
 from tensorkeep.run.options import Options
 from tensorkeep.run.overview import overview, table_rows
@@ -134,6 +135,7 @@ class Run:
         self._engine = Engine(location, options)
         self._schedule = Schedule(save_every, keep_every)
         self._best = BestWatch()
+        self._credit = Credit()
         self._parts: dict[str, Any] = {}
         self._loaders = LoaderWatch()
         self._is_stopping = self._is_in_loop = self._has_logged = False
@@ -165,7 +167,9 @@ class Run:
         self._parts = before | parts
         self._loaders.forget_loaders()
         if (state.resumed_from or state.has_saved) and not self._is_in_loop:
-            self._engine.note_break(replaced_parts(before, parts))
+            replaced = replaced_parts(before, parts)
+            self._credit.is_replaced |= bool(replaced)
+            self._engine.note_break(replaced)
 
     def resume(
         self,
@@ -295,7 +299,9 @@ class Run:
         logged = {**values, **more} if values else more
         if engine.leads and engine.state.standings.would_rank(logged):
             self._best.due_step = step
-        engine.log(step, logged)
+        if step != engine.state.step or not self._credit.hold_if_swapped(step, logged):
+            engine.score_saved_step(step, logged)
+        engine.journal.log(step, logged)
         self._has_logged = True
 
     def history(self) -> Curves:
@@ -334,8 +340,7 @@ class Run:
     @property
     def latest(self) -> Checkpoint | None:
         """The run's newest checkpoint, or None. This does not look in the mirror, as `resume` does."""
-        checkpoints = self._engine.checkpoints()
-        return checkpoints[-1] if checkpoints else None
+        return self._engine.latest()
 
     @property
     def best(self) -> Checkpoint | None:
@@ -354,6 +359,7 @@ class Run:
 
     def wait(self) -> None:
         """Wait until every save is durable and the run is pruned. Raises the error of a save that has failed."""
+        self._release_scores(has_moved_on=False)
         self._engine.wait()
 
     def close(self) -> None:
@@ -361,6 +367,7 @@ class Run:
 
         The end of a `with` block calls this.
         """
+        self._release_scores(has_moved_on=False)
         self._engine.close()
         if self._engine.leads:
             self._warn_of_unused_logs()
@@ -396,17 +403,30 @@ class Run:
         self._begun_step = 0
         step = self._engine.restore(self._parts, at, missing_ok, last_step=last_step, branch=branch)
         self._schedule.restart_clock()
+        self._credit = self._credit_for(step) if self.resumed_from else Credit()
         if self.resumed_from is None and self._engine.leads:
             warn_of_foreign_checkpoints(self._engine.storage)
         return step
 
     def _save(self, step: int, **options: Any) -> None:
         engine = self._engine
-        engine.save(step, self._parts, **options)
+        is_swapped = step == self._credit.step and self._credit.is_swapped()
+        own_scores = self._credit.take() if is_swapped else None
+        self._release_scores(has_moved_on=True)
+        engine.save(step, self._parts, own_scores=own_scores, **options)
+        self._credit = self._credit_for(step, options.get("extra"))
         self._missed_save = False
         self._schedule.restart_clock()
         if engine.leads:
             self._best.warn_if_misspelt(engine.state.policy, engine.journal.names)
+
+    def _credit_for(self, step: int, extra: Mapping[str, Any] | None = None) -> Credit:
+        return Credit(step, [*self._parts.values(), extra]) if self._engine.leads else Credit()
+
+    def _release_scores(self, *, has_moved_on: bool) -> None:
+        """Give the saved step the scores that were held back, if the swap was only for an evaluation."""
+        if self._credit.held and (has_moved_on or not self._credit.is_swapped()):
+            self._engine.score_saved_step(self._credit.step, self._credit.take())
 
     def _steps(self, total: int | None) -> Iterator[int]:
         engine, state = self._engine, self._engine.state
@@ -440,6 +460,8 @@ class Run:
         observe = step_observers.get(engine.storage.identity)
         if observe:
             observe(self, self._parts, step)
+        if step > self._credit.step:
+            self._release_scores(has_moved_on=True)
         # The step has run, so it counts as ended whatever fails below.
         before, state.step = state.step, step
         is_due = self._missed_save or step == self._best.due_step or self._schedule.is_due(step, before)
@@ -474,6 +496,13 @@ class Run:
         engine, state = self._engine, self._engine.state
         has_logged, self._has_logged = self._has_logged, False
         self._best.warn_if_missed(state.standings, ended=state.step)
+        if state.standings.would_rank(self._credit.take()):
+            warn(
+                UsageWarning(
+                    f"A best score was logged for weights that have changed since step {self._credit.step} was saved, "
+                    f"so no checkpoint has it. Call save({self._credit.step}) after the score."
+                )
+            )
         if state.has_saved:
             self._best.warn_if_never_scored(state.policy, engine.journal.names, engine.best)
         elif has_logged and not state.has_trained:

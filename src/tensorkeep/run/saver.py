@@ -12,8 +12,9 @@ import msgspec
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
-from tensorkeep.catalog.retention import to_keep_across_break
+from tensorkeep.catalog.retention import Rules
 from tensorkeep.catalog.stored import source_name
+from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART, Record
@@ -59,8 +60,6 @@ class SaveJob:
     """The process is about to end, so the save does nothing that can wait."""
     is_replaceable: bool = False
     """A save of a later step would do as well."""
-    is_break: bool = False
-    """It does not go on from the trained state, so some checkpoints from before it are kept. See `breaks.py`."""
     may_thin: bool = True
     """Whether to save at least the parts in `thin_to` if the disk is full."""
     complete_snapshot: Callable[[Team], None] | None = None
@@ -92,6 +91,8 @@ class Saver:
         self._pace = Pace(storage)
         self._is_untidy = False
         """Whether the prune after the last save was put off."""
+        self._has_spared_files = False
+        """Whether the last prune left files because the mirror was still reading them."""
 
     @property
     def catalog(self) -> Catalog:
@@ -141,7 +142,9 @@ class Saver:
             with self._pace.working():
                 self._note_late_metrics()
                 if state.policy.keep_last is not None or state.policy.thin_to or catalog.refresh().removed:
-                    prune(catalog, state.policy, self.mirror.in_use if self.mirror else (), self._options.at_most)
+                    in_use = self.mirror.in_use if self.mirror else ()
+                    prune(catalog, Rules(state.policy, self._options.at_most), in_use=in_use)
+                    self._has_spared_files = bool(in_use)
         except OSError as error:
             raise CheckpointError(
                 f"The checkpoint is saved, but {self._storage.location} could not be pruned: {error}"
@@ -155,6 +158,13 @@ class Saver:
         if was_untidy:
             self.tidy()
         return was_untidy
+
+    def sweep_spared_files(self) -> None:
+        """Call this when the mirror has caught up."""
+        if self._has_spared_files:
+            with attempting(f"prune {self._storage.location}"):
+                sweep(self.catalog)
+            self._has_spared_files = False
 
     def write_late_metrics(self) -> None:
         if self.late_metrics:
@@ -212,11 +222,7 @@ class Saver:
                 options.config, self.provenance.node(team.size), state.parent, state.first_parent, state.started_from
             )
         draft = with_part(draft, ABOUT_PART, Draft(about, {}))
-        before_break = from_leader(team, self._ids_across_break) if job.is_break else state.before_break
-        summary = msgspec.structs.replace(
-            job.summary, policy=state.policy, before_break=before_break, mirrored=self.mirror is not None
-        )
-        state.before_break, job.is_break = before_break, False
+        summary = msgspec.structs.replace(job.summary, policy=state.policy, mirrored=self.mirror is not None)
         patrol = None if job.is_urgent else self._patrol
         write = partial(self.writer.write, parent=state.parent, team=team, base=base, patrol=patrol)
         room = self._room_for_bases(draft, team) if options.delta else 0
@@ -257,9 +263,6 @@ class Saver:
     def _log_notices(self, recovery: Recovery) -> None:
         for notice in recovery.take_notices():
             logger.warning("%s", notice)
-
-    def _ids_across_break(self) -> list[str]:
-        return to_keep_across_break(self.catalog.refresh().entries())
 
     def _after_commit(self, job: SaveJob) -> None:
         if not job.is_urgent:

@@ -1,11 +1,13 @@
 """What an engine knows of its run and of the training."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.format.record import Policy, Record
+from tensorkeep.format.record import Policy, Record, store_metrics
 from tensorkeep.format.tree import Node
 from tensorkeep.run.best import Standings
 from tensorkeep.run.schedule import passes_multiple
@@ -25,8 +27,9 @@ class EngineState:
     """The checkpoint that the next save continues."""
     first_parent: Record | None = None
     """The checkpoint from which this process went on, whether or not it restored it."""
-    before_break: list[str] = field(default_factory=list)
-    """What the next record says of the checkpoints from before the most recent break."""
+    since: int = 0
+    before_new_config: list[str] = field(default_factory=list)
+    """What the next record has in these fields, unless its parent has more to say."""
     resumed_from: Checkpoint | None = None
     started_from: Node = None
     """For the provenance: the source that the run was branched from."""
@@ -40,7 +43,7 @@ class EngineState:
     has_rehearsed: bool = False
     """A save of trained state, or its rehearsal, has given its warnings."""
     is_break: bool = False
-    """The next save does not go on from the trained state, or has another config. It belongs to the training thread."""
+    """The next save does not go on from the trained state, and so begins a line. It belongs to the training thread."""
     dropped_step: int | None = None
     """The step of the last save, if that was dropped. It belongs to the training thread."""
     step: int = 0
@@ -67,12 +70,30 @@ class EngineState:
         """Attach to the run, so that the next save continues `parent`."""
         self.is_attached = True
         self.parent = self.first_parent = parent
-        stored, latest = catalog.policy(), catalog.latest()
-        # A restart that forgets `best=` must not cost the best checkpoint.
+        self.since, self.before_new_config = 0, []
+        stored = catalog.policy()
+        # `@best` keeps its meaning through a job that names no metric.
         if self.policy.best is None and stored.best:
             self.policy = msgspec.structs.replace(self.policy, best=stored.best, keep_best=stored.keep_best)
-        self.before_break = latest.record.before_break if latest else []
         self.standings = Standings.of(self.policy, catalog.entries_up_to(parent))
+
+    def note_new_config(self) -> None:
+        self.before_new_config = [self.parent.save_id] if self.parent else []
+
+    def summary(self, step: int, metrics: Mapping[str, float], pin: str | None) -> Record:
+        """The record of the save that is about to begin, as far as the training thread knows it."""
+        if self.is_break and self.parent:
+            self.since = self.parent.sequence + 1
+        self.is_break = False
+        return Record(
+            step=step,
+            time=time.time(),
+            metrics=store_metrics(metrics),
+            pin=pin,
+            since=self.since,
+            before_new_config=self.before_new_config,
+            again=self.first_parent is not None and self.first_parent.step == step,
+        )
 
     def note_resume(self, started_from: Node) -> None:
         self.has_resumed = True

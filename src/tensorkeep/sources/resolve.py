@@ -5,12 +5,11 @@ import os
 
 from tensorkeep.blocks.singlefile import is_single_file
 from tensorkeep.catalog.in_flight import wait_for_saves
-from tensorkeep.catalog.lost import record_damage
+from tensorkeep.catalog.lost import damaged_spares, note_damage, record_damage
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.model_folder import ADAPTER_FILE, MODEL_FILE, MODEL_INDEX
-from tensorkeep.format.names import NOTES
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.pointer import Pointer, read_pointer
 from tensorkeep.sources.opened import Opened
@@ -101,11 +100,10 @@ def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, Checkpo
     storage, fetcher = catalog.storage, run_fetcher(catalog.storage)
     unreadable = [(source_name(storage, number), cause) for number, cause in record_damage(catalog).items()]
     unreadable += [
-        (source_name(storage, entry.number), f"{NOTES}/{name} does not match its checksum")
-        for entry in catalog.entries()
-        for name, note in entry.notes.items()
-        if note is None
+        (source_name(storage, entry.number), cause) for entry in catalog.entries() for cause in note_damage(entry)
     ]
+    for entry, spare, _ in damaged_spares(catalog):
+        unreadable.append((source_name(storage, entry.number), f"{spare} does not match its checksum"))
     damage: list[tuple[str, CheckpointError]] = [(name, DamagedError(cause)) for name, cause in unreadable]
     return [InRun(storage, entry, fetcher) for entry in catalog.entries()], damage
 

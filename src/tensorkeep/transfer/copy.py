@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,10 +10,10 @@ from tensorkeep.blocks.contents import Progress, StoredBytes, no_progress
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import continuing, discard
-from tensorkeep.errors import CheckpointError, NotFoundError
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.notes import Entry, combine
 from tensorkeep.format.record import Origin, Record, is_reserved, store_metrics
-from tensorkeep.format.seal import COMPRESSION
+from tensorkeep.format.seal import COMPRESSION, LINES
 from tensorkeep.format.tree import arrays, dict_node, fields
 from tensorkeep.messages import choices
 from tensorkeep.sources.removal import read_unless_gone
@@ -27,10 +28,14 @@ from tensorkeep.writing.writer import Writer
 class Copier:
     """The one way in which `cp`, a mirror and a recovery from a mirror copy a checkpoint."""
 
-    def __init__(self, writer: Writer, *, link: bool, compress: bool = False) -> None:
-        """With `link`, files are hard-linked where that is possible. With `compress`, the writer stores them anew."""
-        self._writer, self._compress = writer, compress
+    def __init__(self, writer: Writer, *, link: bool, compress: bool = False, backup: bool = False) -> None:
+        """With `link`, files are hard-linked where that is possible. With `compress`, the writer stores them anew.
+
+        `backup` says that the target is the source's mirror, from which the source may later remove the copies.
+        """
+        self._writer, self._compress, self._backup = writer, compress, backup
         self._files = FileCopier(writer.storage, link=link)
+        self.patrol = self._files.patrol
 
     @property
     def catalog(self) -> Catalog:
@@ -46,7 +51,7 @@ class Copier:
         """
         entry = source.entry
         copied_parts = [part for part in entry.parts if parts is None or part in parts or is_reserved(part)]
-        summary, parent = _summary(entry), None
+        summary, parent = msgspec.structs.replace(_summary(entry), backup=self._backup), None
         if not in_order:
             summary, parent = self._as_latest(source, summary)
         store = self._compress_blocks if self._compress else self._copy_files
@@ -59,13 +64,20 @@ class Copier:
     def _as_latest(self, source: InRun, summary: Record) -> tuple[Record, Record | None]:
         """The summary of a copy that becomes the latest, and the record that it continues."""
         there = self.catalog.refresh().entries()
-        summary = msgspec.structs.replace(summary, sequence=0)
-        if there:
-            latest = there[-1].record
-            summary = msgspec.structs.replace(summary, policy=latest.policy, before_break=latest.before_break)
+        summary = msgspec.structs.replace(
+            summary,
+            sequence=0,
+            since=0,
+            before_new_config=[],
+            again=False,
+            policy=there[-1].record.policy if there else summary.policy,
+            requires=[feature for feature in summary.requires if feature != LINES],
+        )
         if source.storage.identity == self._writer.storage.identity:  # This is a rollback, and so a save of its own.
             return msgspec.structs.replace(summary, origin=None, pin=None), source.entry.record
         earlier = [entry.record for entry in there if entry.record.step <= summary.step]
+        if earlier and not _goes_on_from(source, earlier[-1]):
+            summary = msgspec.structs.replace(summary, since=earlier[-1].sequence + 1)
         return summary, earlier[-1] if earlier else None
 
     def _copy_files(
@@ -103,6 +115,16 @@ class Copier:
         return record
 
 
+def _goes_on_from(source: InRun, other: Record) -> bool:
+    """Whether the source descends from a save of another run. It does only if its own run has had that save too."""
+    catalog = Catalog(source.storage).refresh()
+    # A copy knows the number that it was first saved under, which spares reading every removed record.
+    first = catalog.removed_entry(other.origin.number if other.origin else other.number)
+    same = [entry for entry in (*catalog.entries(), first) if entry and entry.record.save_id == other.save_id]
+    same = same or [entry for entry in catalog.removed_entries() if entry.record.save_id == other.save_id]
+    return any(source.entry.record.descends_from(entry.record) for entry in same)
+
+
 def _summary(entry: Entry) -> Record:
     """The checkpoint's record with its notes worked in. Its files are still the source's."""
     record = entry.record
@@ -115,6 +137,13 @@ def _summary(entry: Entry) -> Record:
     )
 
 
+class Copied(NamedTuple):
+    records: list[Record]
+    already_there: list[InRun]
+    damage: list[DamagedError]
+    """Why each of the others was not copied."""
+
+
 def copy_into(
     target: Storage,
     checkpoints: list[InRun],
@@ -122,8 +151,8 @@ def copy_into(
     parts: Collection[str] | None,
     compress: bool,
     progress: Progress,
-) -> tuple[list[Record], list[InRun]]:
-    """What `tensorkeep cp` does. Returns the new records, and the checkpoints that were there already."""
+) -> Copied:
+    """What `tensorkeep cp` does."""
     present = dict.fromkeys(part for opened in checkpoints for part in opened.parts)
     unknown = [part for part in parts or () if part not in present]
     if unknown:
@@ -137,17 +166,24 @@ def copy_into(
     else:
         in_order, there = False, catalog.entries()[-1:]
     by_save = {entry.record.save_id: entry for entry in there}
-    copy = partial(Copier(writer, link=True, compress=compress).copy, in_order=in_order, parts=parts, progress=progress)
-    records, skipped = [], []
+    is_backup = any(mirroring.mirror_of(opened.storage) == target.identity for opened in checkpoints[:1])
+    if mirroring.mirror_of(target) and not in_order:  # As a job does, it must sort after saves that were never sent.
+        writer.committer.continue_above(mirroring.sequence_to_take_over(catalog.last_sequence))
+    copier = Copier(writer, link=not is_backup, compress=compress, backup=is_backup)
+    copy = partial(copier.copy, in_order=in_order, parts=parts, progress=progress)
+    copied = Copied([], [], [])
     for opened in checkpoints:
         earlier_copy = by_save.get(opened.entry.record.save_id)
         wanted = {part for part in opened.parts if parts is None or part in parts}
         if earlier_copy and _suffices(earlier_copy, wanted, compress):
-            skipped.append(opened)
+            copied.already_there.append(opened)
             progress(sum(opened.entry.sizes().values()))
-        else:
-            records.append(read_unless_gone(opened, copy))
-    return records, skipped
+            continue
+        try:
+            copied.records.append(read_unless_gone(opened, copy))
+        except DamagedError as error:
+            copied.damage.append(error)
+    return copied
 
 
 def _suffices(earlier_copy: Entry, wanted: set[str], compress: bool) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from tensorkeep.blocks.contents import Progress
+from tensorkeep.blocks.damage import Damage, Fault
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.catalog.stored import open_record, run_fetcher
@@ -17,6 +18,7 @@ from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Chunk, Storage, read_range, size_if_present
+from tensorkeep.writing.patrol import Patrol
 
 _RANGE = 8 << 20
 _RANGES_IN_FLIGHT = 4
@@ -34,6 +36,8 @@ class FileCopier:
     def __init__(self, target: Storage, *, link: bool) -> None:
         self._target, self._link = target, link
         self._verified: set[Block] = set()
+        self.patrol = Patrol()
+        """It learns of the damage in the target that a copy came upon, and did not borrow."""
 
     def copy(
         self, source: InRun, summary: Record, parts: list[str], pending: PendingSave, progress: Progress
@@ -45,7 +49,7 @@ class FileCopier:
         for _, used in contents.used_blocks(parts):
             for block in used:
                 blocks[block.file].add(block)
-        borrowed = self._borrowable(blocks, pending.previous)
+        borrowed = self._borrowable(blocks, pending)
         # A file that none of the parts needs keeps its position, under a name that is never written.
         homes = {file: file.renamed(f"{pending.stem}-{n:03d}.safetensors") for n, file in enumerate(original.files)}
         homes |= borrowed
@@ -75,18 +79,26 @@ class FileCopier:
         self._target.sync(DATA)
         return record
 
-    def _borrowable(self, blocks: dict[DataFile, set[Block]], previous: Record | None) -> dict[DataFile, DataFile]:
+    def _borrowable(self, blocks: dict[DataFile, set[Block]], pending: PendingSave) -> dict[DataFile, DataFile]:
         """For each file that the target's previous checkpoint has too, undamaged, its home: the target's own file."""
-        if previous is None:
+        if pending.previous is None:
             return {}
-        there = {(file.hash, file.size): file for file in previous.files}
+        there = {(file.hash, file.size): file for file in pending.previous.files}
         homes = {}
         for file in blocks:
             home = there.get((file.hash, file.size))
             if home and size_if_present(self._target, f"{DATA}/{home.name}") == home.size:
                 homes[file] = home
+            elif home and home.name in pending.previous.sizes(pending.previous.parts):
+                path = f"{DATA}/{home.name}"
+                self.patrol.note([Damage(Fault.MISSING, path, f"{path} is missing or has the wrong size")])
         at_home = moved_blocks(itertools.chain(*blocks.values()), homes)
-        damaged = {block.file for block in run_fetcher(self._target).check(set(at_home.values()) - self._verified)}
+        reread = [] if self._target.remote else self.patrol.next_share(at_home.values(), pending.number)
+        for file in {block.file for block in reread}:
+            self._target.evict(f"{DATA}/{file.name}")
+        damage = run_fetcher(self._target).check(set(at_home.values()).difference(self._verified).union(reread))
+        self.patrol.note(damage.values())
+        damaged = {block.file for block in damage}
         # A delta whose base is not there cannot be checked.
         return {file: home for file, home in homes.items() if home not in damaged and blocks[file] <= at_home.keys()}
 

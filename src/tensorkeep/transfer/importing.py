@@ -102,7 +102,8 @@ def _summary(found: Found, content_id: str, policy: Policy, parent: Record | Non
         metrics=store_metrics(found.metrics),
         pin=found.pin if is_pin_name(found.pin) else None,
         policy=policy,
-        before_break=parent.before_break if parent else [],
+        # An import goes on only from earlier imports.
+        since=parent.sequence + 1 if parent and not (parent.origin and parent.origin.number == 0) else 0,
         origin=Origin(0, content_id, None),
     )
 

@@ -4,21 +4,42 @@ The two hold one training between them. A save has another number in each, so it
 that it was first saved under, and its sequence. "Ours" and "here" mean the run, "theirs" and "there" the mirror.
 """
 
+import contextlib
+import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.retention import from_before_break, judge, milestones, to_keep_across_break
-from tensorkeep.catalog.select import ranked
+from tensorkeep.catalog.retention import Rules, judge, worth_a_copy
+from tensorkeep.catalog.select import fallback_order, ranked
 from tensorkeep.errors import ConflictError
 from tensorkeep.format.notes import Entry, Subject
 from tensorkeep.format.record import Record
+from tensorkeep.storage.interface import Storage
 
 Identity = tuple[str, int]
 
 _UNSENT_SAVES = 10_000
 """The most saves that another machine is assumed to have made without sending them."""
+_ADDRESS = ".tensorkeep-mirror"
+
+
+def remember_mirror(run: Storage, mirror: Storage) -> None:
+    """Leave word of the mirror in the run's folder, for the commands. No checkpoint depends on it."""
+    if mirror_of(run) != mirror.identity:
+        address = json.dumps({"run": run.identity, "mirror": mirror.identity}).encode()
+        with contextlib.suppress(OSError):
+            run.put(_ADDRESS, lambda: [address], overwrite=True)
+
+
+def mirror_of(run: Storage) -> str | None:
+    """The mirror that the last job with one has named. A copy of the folder has none, or it would write into it too."""
+    try:
+        address = json.loads(run.read(_ADDRESS))
+        return str(address["mirror"]) if address["run"] == run.identity else None
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def identity(record: Record) -> Identity:
@@ -38,20 +59,6 @@ def sequence_to_take_over(highest_known: int) -> int:
     return max(highest_known + _UNSENT_SAVES, time.time_ns() // 1000)
 
 
-def _worth_mirroring(entries: Sequence[Entry]) -> list[Entry]:
-    """The checkpoints that both the run and its mirror must hold, most urgent first."""
-    if not entries:
-        return []
-    policy = entries[-1].record.policy
-    resumable = [entry for entry in entries if not entry.thinned]
-    finite = [entry for entry in resumable if entry.record.finite]
-    marked = set(milestones(entries, policy.keep_every)) if policy.keep_every else set()
-    lasting = [entry for entry in reversed(entries) if entry.pins or entry in marked]
-    best = ranked(entries, policy.best)[: policy.keep_best]
-    urgent = [*resumable[-1:], entries[-1], *best, *finite[-1:]]
-    return list(dict.fromkeys([*urgent, *from_before_break(entries), *lasting]))
-
-
 class Comparison:
     """A run and its mirror, as their catalogs were last refreshed."""
 
@@ -68,17 +75,22 @@ class Comparison:
         only_there = [copy for key, copy in self.theirs.items() if key not in self.ours and not self.is_given_up(copy)]
         return sorted([*only_there, *self.ours.values()], key=lambda entry: entry.record.sequence)
 
+    @cached_property
+    def wanted(self) -> list[Entry]:
+        """The checkpoints that both must hold, most urgent first."""
+        return worth_a_copy(self.saves)
+
     def to_send(self) -> list[Entry]:
-        return [entry for entry in _worth_mirroring(self.saves) if identity(entry.record) not in self.theirs]
+        return [entry for entry in self.wanted if identity(entry.record) not in self.theirs]
 
     def to_fetch(self, at_most: int | None = None) -> list[Entry]:
         """Oldest first, so that each can borrow from the one before, and the next save from the last.
 
         A framework that keeps `at_most` checkpoints counts on having them all, and that number bounds the download.
         """
-        wanted = set(_worth_mirroring(self.saves))
+        wanted = set(self.wanted)
         if at_most is not None and self.saves:
-            wanted.update(judge(self.saves, self.saves[-1].record.policy, at_most).kept)
+            wanted.update(judge(self.saves, Rules(self.saves[-1].record.policy, at_most)).kept)
         lacking = [entry for entry in wanted if identity(entry.record) not in self.ours]
         return sorted(lacking, key=lambda entry: entry.order)
 
@@ -98,6 +110,13 @@ class Comparison:
         """The mirror's copy of a checkpoint, if the mirror has removed it and has notes on it."""
         key = identity(entry.record)
         return None if key in self.theirs else self._removed_there.get(key)
+
+    def scored_there(self) -> list[Entry]:
+        """The mirror's checkpoints, removed or not, to which an evaluator has given scores on the mirror itself."""
+        copies = (self._removed_there | self.theirs).values()
+        return [
+            copy for copy in copies if any(note and note.metrics and not note.repeated for note in copy.notes.values())
+        ]
 
     def is_given_up(self, copy: Entry) -> bool:
         """Whether the run has removed this checkpoint, and no other folder has pinned it or made it the best since."""
@@ -148,8 +167,8 @@ class Comparison:
         tip = entries[-1].record
         if not newest.abandons(tip) or tip.step <= newest.step or has_held(winner, tip):
             return []
-        kept = to_keep_across_break(entries)
-        return [(loser, entry) for entry in entries if entry.record.save_id in kept and newest.abandons(entry.record)]
+        ends = [*(fallback_order(entries)[:1] or entries[-1:]), *ranked(entries, tip.policy.best)[:1]]
+        return [(loser, entry) for entry in entries if entry in ends and newest.abandons(entry.record)]
 
     def _has_gone_its_own_way(self) -> bool:
         """Whether the run was trained on without its mirror, while the mirror got other saves.
@@ -195,7 +214,7 @@ class Comparison:
 
 
 def is_repeated(copy: Entry, subject: Subject) -> bool:
-    """Whether the mirror's newest note on this pin or metric came from a run. One made by hand is not passed on."""
+    """Whether the mirror's newest note on this pin or metric came from a run. A pin made there is not passed on."""
     revision = copy.revision(subject)
     return any(note.repeated and note.revision == revision for note in copy.notes_on(subject).values())
 

@@ -4,11 +4,13 @@ from collections import defaultdict
 
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.notes import remove, remove_unless_changed, write_note
+from tensorkeep.catalog.retention import is_held
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.format.names import RECORDS
 from tensorkeep.format.notes import Entry, Note, Subject
 from tensorkeep.format.record import store_metrics
-from tensorkeep.transfer.mirroring import Comparison, is_repeated, was_deleted
+from tensorkeep.transfer.mirroring import Comparison, identity, is_repeated, was_deleted
 
 
 def reconcile_notes(pair: Comparison) -> Comparison:
@@ -23,6 +25,10 @@ def reconcile_notes(pair: Comparison) -> Comparison:
         if known:
             subjects = [subject for subject in _subjects(known) if _is_news(known, entry, subject)]
             has_written |= repeat_notes(pair.run, entry, known, subjects)
+    for copy in pair.scored_there():  # The curves take the scores of removed checkpoints too.
+        if identity(copy.record) not in pair.ours and (gone := pair.removed_here(copy)):
+            subjects = [subject for subject in _subjects(copy) if subject.kind == "metric"]
+            has_written |= repeat_notes(pair.run, gone, copy, [one for one in subjects if _is_news(copy, gone, one)])
     if has_written:
         pair = pair.afresh()
     deleted = [
@@ -31,7 +37,7 @@ def reconcile_notes(pair: Comparison) -> Comparison:
         if not entry.pins and was_deleted(pair.removed_there(entry), repeated=True)
     ]
     for entry in deleted:
-        annotate.remove(pair.run, entry.number)
+        remove(pair.run, entry.number)
     return pair.afresh() if deleted else pair
 
 
@@ -39,13 +45,19 @@ def repeat_removals(pair: Comparison) -> None:
     """Remove from the mirror what the run has removed. Call it once the mirror holds what takes their place."""
     if not pair.ours:
         return
+    pruned = []
     for copy in pair.theirs.values():
-        if not pair.is_given_up(copy) or copy.pins:
+        if not (copy.record.is_backup and pair.is_given_up(copy)) or is_held(copy):
             continue
-        # Other folders with this mirror might keep what a user has deleted here, so a note tells them.
         if was_deleted(pair.removed_here(copy)):
-            annotate.write_note(pair.mirror.storage, copy.number, Note(deleted=True, repeated=True))
-        annotate.remove(pair.mirror, copy.number)
+            # Other folders with this mirror might keep what a user has deleted here, so a note tells them.
+            write_note(pair.mirror.storage, copy, Note(deleted=True, repeated=True))
+            remove(pair.mirror, copy.number)
+        else:
+            pruned.append(copy)
+    if pruned:
+        pair.mirror.storage.sync(RECORDS)
+        remove_unless_changed(pair.mirror, pruned)
 
 
 def has_pending_deletions(pair: Comparison) -> bool:
@@ -96,7 +108,7 @@ def repeat_notes(catalog: Catalog, target: Entry, source: Entry, subjects: list[
     if notes:
         catalog.storage.sync(RECORDS)  # The record must be durable before a note on it is.
     for note in notes:
-        annotate.write_note(catalog.storage, target.number, annotate.superseding(target, note))
+        write_note(catalog.storage, target, annotate.superseding(target, note))
     return bool(notes)
 
 
@@ -106,4 +118,4 @@ def _subjects(entry: Entry) -> list[Subject]:
 
 
 def _is_news(copy: Entry, entry: Entry, subject: Subject) -> bool:
-    return copy.revision(subject) > entry.revision(subject) and is_repeated(copy, subject)
+    return copy.revision(subject) > entry.revision(subject) and (subject.kind == "metric" or is_repeated(copy, subject))

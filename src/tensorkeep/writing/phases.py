@@ -26,7 +26,7 @@ from tensorkeep.format.index import (
 )
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import IndexFile, Part, Record
-from tensorkeep.format.seal import UNION, hexdigest
+from tensorkeep.format.seal import LINES, UNION, hexdigest
 from tensorkeep.format.tree import Node, fields, loaded_size
 from tensorkeep.storage.interface import Storage
 from tensorkeep.writing.assign import Assignment
@@ -137,7 +137,7 @@ def finish(
         sizes = sizes | {part: loaded_size(node) for part, node in fields(root.union.tree).items()}
     return msgspec.structs.replace(
         summary,
-        requires=sorted(features),
+        requires=sorted(features | {LINES} if summary.since else features),
         ranks=len(contributions),
         finite=summary.finite and all(contribution.finite for contribution in contributions),
         index=index,

@@ -1,28 +1,34 @@
-"""Rebuild lost or unreadable records from their copies in a mirror."""
+"""Rebuild lost or unreadable records and notes, from their spare copies or from a mirror."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import find_lost
+from tensorkeep.catalog.lost import damaged_spares, find_lost
 from tensorkeep.catalog.settle_lost import skip_removed
 from tensorkeep.catalog.stored import run_fetcher
+from tensorkeep.errors import DamagedError
 from tensorkeep.format.index import DataFile, moved_blocks
 from tensorkeep.format.names import (
     DATA,
     DATA_NAME,
     FOLDERS,
+    NOTES,
     RECORDS,
+    SPARE,
     number_of,
     random_id,
     record_path,
+    spare_note_path,
     stem,
     temporary_path,
 )
 from tensorkeep.format.notes import Entry
-from tensorkeep.format.record import Origin, Record
+from tensorkeep.format.record import Origin, Record, read_record
 from tensorkeep.format.seal import hexdigest, seal_json
 from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.transfer.mirroring import Comparison, has_held
@@ -31,6 +37,31 @@ from tensorkeep.transfer.repair.donors import read_if_possible, used_blocks
 
 _REBUILT_FILES = 9_000_000
 """Files that a rebuilt record needs anew are numbered from here, above those of any rank."""
+
+
+def restore_from_spares(run: Catalog) -> list[str]:
+    """Returns the paths of the records, notes and spare copies that were put back."""
+    storage, restored = run.storage, []
+    data_names = storage.names(DATA)
+    lost = find_lost(run.refresh(), data_names)
+    for name in sorted(data_names, reverse=True):
+        number = number_of(name, DATA_NAME) or 0
+        if name.endswith(SPARE) and (number in lost or number in run.unreadable):
+            with contextlib.suppress(DamagedError, FileNotFoundError):
+                if _publish(run, read_record(storage, number, f"{DATA}/{name}")):
+                    restored.append(record_path(number))
+    sound_copies = {
+        f"{NOTES}/{name}": spare_note_path(name) for entry in run.refresh().entries() for name in entry.spared
+    }
+    sound_copies |= {spare: original for _, spare, original in damaged_spares(run)}
+    for path, sound in sound_copies.items():
+        storage.prepare(FOLDERS)
+        storage.put(path, partial(_whole_file, storage, sound), overwrite=True)
+    return [*restored, *sound_copies]
+
+
+def _whole_file(storage: Storage, path: str) -> list[bytes]:
+    return [storage.read(path)]
 
 
 def rebuild_records(run: Catalog, copies: Sequence[Catalog]) -> list[Record]:
@@ -96,12 +127,14 @@ def _as_it_was(run: Catalog, copy: Record, number: int, own_files: list[str]) ->
         # With nothing left under the number, nothing of another save can be taken for this one's.
         is_vacant = not own_files and not run.has_notes(number) and not has_held(run, copy)
         if is_vacant or _are_files_of(copy, own_files):
-            return msgspec.structs.replace(copy, number=number, id=copy.save_id, origin=None)
+            return msgspec.structs.replace(copy, number=number, id=copy.save_id, origin=None, backup=False)
     for name in own_files:
         if _is_index_of(run.storage, name, copy) and not has_held(run, copy):  # The run's record was a copy too.
             known_digits = name.removesuffix(".index").partition("-")[2]
             origin = copy.origin or Origin(copy.number, copy.id, copy.continues)
-            return msgspec.structs.replace(copy, number=number, id=known_digits + random_id()[8:], origin=origin)
+            return msgspec.structs.replace(
+                copy, number=number, id=known_digits + random_id()[8:], origin=origin, backup=False
+            )
     return None
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensorkeep.blocks.contents import Progress
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import find_lost, record_damage
+from tensorkeep.catalog.lost import find_lost, note_damage, record_damage
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import DamagedError, FallbackWarning, warn
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTES, RECORDS, record_path
@@ -17,7 +17,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location, open_storage, stat_of
 from tensorkeep.transfer.repair.files import mend_files
-from tensorkeep.transfer.repair.records import rebuild_records
+from tensorkeep.transfer.repair.records import rebuild_records, restore_from_spares
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ def repair_run(run: Catalog, copies: list[Catalog], progress: Progress | None = 
     copies = [copy for copy in copies if copy.storage.identity != storage.identity]
     fetcher = run_fetcher(storage, unreadable_is_damage=True)
     with attempting(f"repair {storage.location}"):
-        records = rebuild_records(run, copies)
+        restored = restore_from_spares(run)
+        restored += [record_path(record.number) for record in rebuild_records(run, copies)]
         files = mend_files(run, copies, fetcher=fetcher, progress=progress)
         # An earlier repair may have been killed before it synced, and what is reported as sound must stay so.
         storage.prepare(FOLDERS)
@@ -79,7 +80,7 @@ def repair_run(run: Catalog, copies: list[Catalog], progress: Progress | None = 
         second_look = run_fetcher(storage, unreadable_is_damage=True)
         second_look.verified = fetcher.verified
         unmended = _remaining_damage(run.refresh(), second_look)
-    mended = [f"{storage.location}/{record_path(record.number)}" for record in records]
+    mended = [f"{storage.location}/{path}" for path in restored]
     for file in files:
         mended += [file.path, *file.relinked]
     return RepairReport(
@@ -106,5 +107,5 @@ def _remaining_damage(run: Catalog, fetcher: Fetcher) -> list[str]:
             found = [str(error)]
         if found and not opened.is_gone():
             lines += found
-        lines += [f"{source}: {NOTES}/{name} cannot be read" for name, note in entry.notes.items() if note is None]
+        lines += [f"{source}: {cause}" for cause in note_damage(entry)]
     return lines
