@@ -57,7 +57,7 @@ class Storage(Protocol):
         """Create or replace a file, atomically and durably. May raise `FileExistsError`."""
 
     def discard_unfinished(self, name: str) -> None:
-        """Delete what a killed `put` of this file has left behind."""
+        """Delete what a killed `put` of this file has left behind. Each `put` does this itself."""
 
     def evict(self, name: str) -> None:
         """Have the next read of this file come from the disk, and not from the system's cache."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import glob
 import io
 import os
 import shutil
@@ -11,37 +10,40 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from tensorkeep.storage.direct import write_all, write_chunks
 from tensorkeep.storage.failures import REFUSALS, MissingCallError, delete_if_possible
 from tensorkeep.storage.interface import Chunks, Stat, Storage
+from tensorkeep.storage.temporaries import abandoned, in_use, temporary_name
+
+Result = TypeVar("Result")
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _CANNOT_LINK = _UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
 _BUSY_PAUSES = (0.01,) * 200
 """Many short ones, because a reader that keeps opening a file leaves it closed only for moments."""
+_FOLDER_ATTEMPTS = 1000
+_PUT_ATTEMPTS = 10
 
 
 class LocalFolder:
+    """A cleaner may remove an empty folder at any moment, so a folder is made whenever a new file lacks it."""
+
     remote = False
 
     def __init__(self, location: str) -> None:
         self.location = location
         # Resolved now, so that a later `os.chdir` does not move the run.
         self.identity = os.path.realpath(os.path.expanduser(location))
+        self._unsynced: dict[str, set[str]] = {}
+        """By folder, the files made since it was synced. A folder that goes with these was not empty."""
 
     def path(self, name: str) -> str:
         return os.path.join(self.identity, name)
 
     def prepare(self, folders: Sequence[str]) -> None:
-        root = Path(self.identity)
-        new = [folder for folder in (root, *root.parents) if not folder.exists()]
-        for folder in ("", *folders):
-            os.makedirs(self.path(folder), exist_ok=True)
-        # Even folders that exist may have been made by a process that died before it synced them.
-        for parent in {root, root.parent, *(folder.parent for folder in new)}:
-            if parent == root or os.access(parent, os.R_OK):
-                _sync_folder(str(parent))
+        self._with_folders(["", *folders], lambda: None)
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -74,7 +76,7 @@ class LocalFolder:
                 raise EOFError(name)
 
     def write(self, name: str, chunks: Chunks, head: Callable[[], bytes] | None = None) -> None:
-        with io.FileIO(self.path(name), "x") as file:
+        with self._new_file(name) as file:
             write_chunks(file, chunks())
             if head:
                 file.seek(0)
@@ -92,33 +94,50 @@ class LocalFolder:
         return True
 
     def link(self, name: str, source: Storage, source_name: str) -> bool:
-        return isinstance(source, LocalFolder) and _link(source.path(source_name), self.path(name))
+        return isinstance(source, LocalFolder) and self._link_from(source.path(source_name), name)
 
     def sync(self, folder: str) -> None:
-        _sync_folder(self.path(folder))
+        new_files = self._unsynced.pop(folder, None)
+        try:
+            _sync_folder(self.path(folder))
+        except FileNotFoundError:
+            if new_files:
+                raise
 
     def delete(self, name: str) -> None:
+        self._unsynced.get(os.path.dirname(name), set()).discard(name)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path(name))
 
     def free_bytes(self) -> int | None:
-        return shutil.disk_usage(self.identity).free
+        try:
+            return shutil.disk_usage(self.identity).free
+        except FileNotFoundError:
+            return None
 
     def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
         self.prepare(())
-        temporary = _temporary_name(name)
-        try:
-            self.write(temporary, chunks)
-            if overwrite:
-                self._move_over(temporary, name)
-            else:
-                self._move_if_absent(temporary, name)
-        finally:
-            delete_if_possible(self, temporary)
-        self.sync(os.path.dirname(name))
+        self.discard_unfinished(name)  # This comes first, since the new file may need their room.
+        for attempts_left in reversed(range(_PUT_ATTEMPTS)):
+            temporary = temporary_name(name)
+            file = self._new_file(temporary)
+            try:
+                with in_use(file):
+                    with file:
+                        write_chunks(file, chunks())
+                        _sync_file(file.fileno())
+                    (self._move_over if overwrite else self._move_if_absent)(temporary, name)
+                break
+            except OSError as error:
+                was_taken = error.errno in (errno.ENOENT, errno.ESTALE) and not os.path.exists(self.path(temporary))
+                if not (was_taken and attempts_left):
+                    raise
+            finally:
+                delete_if_possible(self, temporary)
+        _sync_folder(os.path.dirname(self.path(name)))
 
     def discard_unfinished(self, name: str) -> None:
-        for path in glob.glob(f"{glob.escape(self.path(_temporary_prefix(name)))}*.tmp"):
+        for path in abandoned(self.path(name)):
             delete_if_possible(self, os.path.relpath(path, self.identity))
 
     def evict(self, name: str) -> None:
@@ -156,15 +175,63 @@ class LocalFolder:
         """A hard link gives the finished file its name in one step. Without hard links, it is written in place."""
         try:
             self._create(temporary, data)
-            if not _link(self.path(temporary), self.path(name)):
+            if not self._link_from(self.path(temporary), name):
                 self._create(name, data)
         finally:
             delete_if_possible(self, temporary)
 
     def _create(self, name: str, data: bytes) -> None:
-        with io.FileIO(self.path(name), "x") as file:
+        with self._new_file(name) as file:
             write_all(file, data)
             _sync_file(file.fileno())
+
+    def _new_file(self, name: str) -> io.FileIO:
+        return self._add(name, lambda: io.FileIO(self.path(name), "x"))
+
+    def _link_from(self, existing: str, name: str) -> bool:
+        return self._add(name, lambda: _link(existing, self.path(name)), existing)
+
+    def _add(self, name: str, create: Callable[[], Result], needed: str | None = None) -> Result:
+        """Call `create`, which makes the file `name`, perhaps from the `needed` one. A missing folder is made."""
+        folder = os.path.dirname(name)
+        try:
+            result = create()
+        except FileNotFoundError:
+            if (needed and not os.path.exists(needed)) or self._unsynced.pop(folder, None):
+                raise
+            result = self._with_folders([folder], create)
+        if result:
+            self._unsynced.setdefault(folder, set()).add(name)
+        return result
+
+    def _with_folders(self, folders: Sequence[str], create: Callable[[], Result]) -> Result:
+        """Make the folders, and call `create` before they are synced, since a cleaner may be quicker than a sync."""
+        root = Path(self.identity)
+        new = [folder for folder in (root, *root.parents) if not folder.exists()]
+        for attempts_left in reversed(range(_FOLDER_ATTEMPTS)):
+            try:
+                for name in folders:
+                    _make_folder(self.path(name))
+                result = create()
+                break
+            except FileNotFoundError:
+                if not attempts_left:
+                    raise
+        # Even folders that exist may have been made by a process that died before it synced them.
+        for parent in {root, root.parent, *(folder.parent for folder in new)}:
+            if parent == root or os.access(parent, os.R_OK):
+                with contextlib.suppress(FileNotFoundError):
+                    _sync_folder(str(parent))
+        return result
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except FileExistsError:
+        # Either a file is in the way, or the folder was removed just after it was found.
+        if not stat.S_ISDIR(os.lstat(os.path.normpath(path)).st_mode):
+            raise
 
 
 def _open_to_read(path: str) -> io.FileIO:
@@ -175,15 +242,6 @@ def _open_to_read(path: str) -> io.FileIO:
                 return io.FileIO(path)
             time.sleep(pause)
     return io.FileIO(path)
-
-
-def _temporary_prefix(name: str) -> str:
-    folder, file = os.path.split(name)
-    return os.path.join(folder, f".{file[:64]}.")
-
-
-def _temporary_name(name: str) -> str:
-    return f"{_temporary_prefix(name)}{os.urandom(4).hex()}.tmp"
 
 
 def _link(existing: str, new: str) -> bool:
@@ -199,7 +257,7 @@ def _link(existing: str, new: str) -> bool:
 
 def _has_links(existing: str) -> bool:
     """Try another link. Some mounts refuse every link, with an error that elsewhere means a fault."""
-    probe = _temporary_name(os.path.join(os.path.dirname(existing), "link"))
+    probe = temporary_name(os.path.join(os.path.dirname(existing), "link"))
     try:
         os.link(existing, probe)
     except OSError:
