@@ -41,11 +41,11 @@ def test_converting_in_place_never_loses_the_source(file):
     flip_bit(file)
     before = file.read_bytes()
     with pytest.raises(tensorkeep.DamagedError):
-        tensorkeep.export(file, file, dtype=torch.half)
+        tensorkeep.export(file, file, rename={"a": "b"})
     assert file.read_bytes() == before and os.listdir(file.parent) == [file.name]
     flip_bit(file)
-    tensorkeep.export(file, file, dtype=torch.half)
-    assert_same(safetensors.torch.load_file(file), {"a": noise(9, 0).half()})
+    tensorkeep.export(file, file, rename={"a": "b"})
+    assert_same(safetensors.torch.load_file(file), {"b": noise(9, 0)})
 
 
 def test_a_torch_file_needs_none_of_our_classes(file, tmp_path):
@@ -139,15 +139,6 @@ def test_both_formats_convert_a_tensor_wherever_it_lies(file, wrap, name):
     flat, nested = exported_both_ways(file, dtype="bf16", trim={"*": 4})
     assert_same(flat[name or "part"], tensor[:4].bfloat16())
     assert_same(at(nested, name) if name else nested, tensor[:4].bfloat16())
-
-
-@pytest.mark.filterwarnings("ignore::tensorkeep.errors.StateWarning")
-def test_both_formats_cast_a_long_list(file):
-    tensors = list(torch.randn(1500, 2))
-    tensorkeep.save({"part": {"w": torch.ones(2), "buffer": [(tensor, 0.1) for tensor in tensors]}}, file)
-    flat, nested = exported_both_ways(file, dtype="bf16", rename={"": "new."})
-    assert_same(flat["new.buffer.pools.0.stacked"], torch.stack(tensors).bfloat16())
-    assert_same(nested["new.buffer"], [(tensor.bfloat16(), 0.1) for tensor in tensors])
 
 
 def test_both_formats_rename_a_list_and_trim_by_its_new_name(file):

@@ -9,7 +9,10 @@ from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import WINDOW, Draft, Payload, threads_for, windows
 from tensorkeep.errors import MismatchError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
-from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
+from tensorkeep.format.tree import Array, Node, Path, Row, arrays, path_text
+
+_ROW_WINDOW = 1 << 20
+_MAX_ROW_WINDOWS = 32
 
 Progress = Callable[[int], None]
 """Told the number of bytes that were just dealt with, from any thread."""
@@ -63,12 +66,44 @@ class StoredBytes:
         return target
 
 
+class RowCache:
+    """Reads the rows of packed lists. Thousands lie in one block, which would otherwise be read and hashed for each."""
+
+    def __init__(self) -> None:
+        self._windows: dict[tuple[Array, int], memoryview] = {}
+
+    def serve(self, contents: Contents, requests: Sequence[Request]) -> list[Request]:
+        """Fill the requests for rows. Returns what is left to read, which is all of stored arrays."""
+        left = []
+        for request in requests:
+            row, target = request.array, request.target
+            if not isinstance(row, Row):
+                left.append(request)
+            elif request.box is not None:
+                offsets, sizes = request.box
+                left.append(Request(row.stack, target, request.start, ((row.at, *offsets), (1, *sizes))))
+            elif target:
+                size = max(1, _ROW_WINDOW // row.nbytes) * row.nbytes
+                number, start = divmod(row.at * row.nbytes + request.start, size)
+                target[:] = self._window(contents, row.stack, number, size)[start : start + len(target)]
+        return left
+
+    def _window(self, contents: Contents, stack: Array, number: int, size: int) -> memoryview:
+        window = self._windows.get((stack, number))
+        if window is None:
+            if len(self._windows) >= _MAX_ROW_WINDOWS:
+                self._windows.clear()
+            window = self._windows[stack, number] = StoredBytes(contents, stack)[number * size : (number + 1) * size]
+        return window
+
+
 class DraftContents:
     """A value that is not in blocks: one in memory, or in another tool's file."""
 
     def __init__(self, draft: Draft, place: str) -> None:
         self.tree, self.place, self.paths = draft.tree, place, arrays(draft.tree)
         self.payloads = draft.payloads
+        self._rows = RowCache()
 
     def check_size(self, array: Array) -> None:
         """There is nothing to check: whoever made the draft has given each array its bytes."""
@@ -77,6 +112,9 @@ class DraftContents:
         return None
 
     def read(self, requests: Sequence[Request]) -> None:
+        requests = self._rows.serve(self, requests)
+        if not requests:
+            return
         threads = min(CORES, 4, 1 + sum(len(request.target) for request in requests) // WINDOW)
         in_parallel(self._read, requests, threads_for((self.payloads[request.array] for request in requests), threads))
 

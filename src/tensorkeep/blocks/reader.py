@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tensorkeep.blocks.contents import Progress, Request, in_bytes
+from tensorkeep.blocks.contents import Progress, Request, RowCache, in_bytes
 from tensorkeep.blocks.damage import Damage, damage_error
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.spans import Piece
@@ -12,7 +12,7 @@ from tensorkeep.errors import DamagedError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
 from tensorkeep.format.index import BLOCK_SIZE, Block, block_count, with_bases
 from tensorkeep.format.index_view import Index
-from tensorkeep.format.tree import Array, Path, arrays, path_text
+from tensorkeep.format.tree import Array, Path, Row, arrays, path_text, visible_paths
 
 _Pieces = Iterator[Piece]
 
@@ -24,21 +24,28 @@ class BlockContents:
         self.index, self.fetcher, self.has_deltas = index, fetcher, has_deltas
         self.tree, self.place = index.whole_tree, index.place
         self.paths = index.paths | arrays(self.tree) if index.root.union else index.paths
+        self._rows = RowCache()
 
     def check_size(self, array: Array) -> None:
+        if isinstance(array, Row):  # Its whole stack was checked when the list was unpacked.
+            return
         if array.shard is None:
             self.index.blocks(array)
         elif sum(volume(shard.box) for shard in self.index.shards(array)) != volume(whole(array.shape)):
             raise DamagedError(f"{self.place} is damaged: the shards of {path_text(self.paths[array])} leave gaps")
 
     def hashes(self, array: Array) -> list[bytes] | None:
+        if isinstance(array, Row):
+            return None
         if array.shard is None:
             return [block.hash for block in self.index.blocks(array)]
         shards = self.index.shards(array)
         return [block.hash for block in self.index.shard_blocks(array, shards[0])] if len(shards) == 1 else None
 
     def read(self, requests: Sequence[Request]) -> None:
-        self.require_sound(requests, self.fetcher.fetch(self.pieces(requests)))
+        requests = self._rows.serve(self, requests)
+        if requests:
+            self.require_sound(requests, self.fetcher.fetch(self.pieces(requests)))
 
     def pieces(self, requests: Sequence[Request]) -> _Pieces:
         """The blocks that the requests need, each with the target for its bytes."""
@@ -49,7 +56,7 @@ class BlockContents:
         """If any block is damaged, raise an error that names the tensors which need it."""
         if damaged:
             users = [(self.paths[request.array], [block for block, _ in self._pieces(request)]) for request in requests]
-            raise damage_error(self.place, _by_tensor(users, damaged))
+            raise damage_error(self.place, self._by_tensor(users, damaged))
 
     def used_blocks(self, parts: Collection[str] | None) -> list[tuple[Path, list[Block]]]:
         """Each tensor's blocks and their bases, for every rank."""
@@ -63,12 +70,18 @@ class BlockContents:
     def find_damage(self, parts: Collection[str] | None = None, progress: Progress | None = None) -> dict[str, Damage]:
         """By tensor. Blocks that the fetcher has verified already are not read again."""
         users = self.used_blocks(parts)
-        return _by_tensor(users, self.fetcher.check({block for _, blocks in users for block in blocks}, progress))
+        damaged = self.fetcher.check({block for _, blocks in users for block in blocks}, progress)
+        return self._by_tensor(users, damaged) if damaged else {}
 
     def verify(self, parts: Collection[str] | None = None) -> None:
         damage = self.find_damage(parts)
         if damage:
             raise damage_error(self.place, damage)
+
+    def _by_tensor(self, users: list[tuple[Path, list[Block]]], damaged: dict[Block, Damage]) -> dict[str, Damage]:
+        shown = visible_paths(self.tree)
+        found = [(path, damaged[block]) for path, blocks in users for block in blocks if block in damaged]
+        return {path_text(shown(path)): damage for path, damage in found}
 
     def _pieces(self, request: Request) -> _Pieces:
         array, target = request.array, request.target
@@ -100,10 +113,6 @@ class _StoredBox(NamedTuple):
     blocks: list[Block]
     start: int
     nbytes: int
-
-
-def _by_tensor(users: list[tuple[Path, list[Block]]], damaged: dict[Block, Damage]) -> dict[str, Damage]:
-    return {path_text(path): damaged[block] for path, blocks in users for block in blocks if block in damaged}
 
 
 def _range_pieces(blocks: list[Block], nbytes: int, start: int, target: memoryview) -> _Pieces:

@@ -24,7 +24,7 @@ def export(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write plain safetensors or a torch.save file. It is atomic, so OUT may be the source.
+    """Write plain safetensors or a torch.save file. It is written whole, or not at all.
 
     \b
     tensorkeep export runs/gpt2@best release/model.safetensors --part model --dtype bfloat16

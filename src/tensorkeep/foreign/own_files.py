@@ -5,7 +5,7 @@ from typing import Any
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.singlefile import open_single_file
 from tensorkeep.foreign.lazy import Lazy
-from tensorkeep.foreign.open_file import FileValue
+from tensorkeep.foreign.open_file import FileValue, OpenFile
 from tensorkeep.format.tree import TENSOR_KINDS, Array
 from tensorkeep.storage.interface import Storage
 from tensorkeep.values.decode import Decoder
@@ -13,7 +13,8 @@ from tensorkeep.values.decode import Decoder
 
 def read_own_file(storage: Storage, name: str, place: str) -> FileValue:
     contents = open_single_file(storage, name, place)[0]
-    return FileValue(_LazyDecoder(contents).load(contents.tree))
+    file = OpenFile(place, storage.size(name), lambda *_: None, f"{storage.identity}/{name}")
+    return FileValue(_LazyDecoder(contents).load(contents.tree), [file])
 
 
 class _LazyDecoder(Decoder):

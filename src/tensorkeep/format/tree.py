@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Annotated, Union
 
 import msgspec
@@ -40,6 +41,13 @@ class Array(_Branch, tag="array", gc=False):
     """Its number among the arrays that are split over ranks."""
     transposed: bool = False
     """The tensor lay in memory column by column. That decides the last bits of its products."""
+
+
+class Row(Array, kw_only=True, gc=False):
+    """An array of a packed list, which is stored as the row `at` of `stack`. No file has such a node."""
+
+    stack: Array
+    at: int
 
 
 class Text(_Branch, tag="text", gc=False):
@@ -83,6 +91,19 @@ class State(_Branch, tag="state"):
 
 Node = Union[None, bool, int, float, str, Array, Text, Items, Entries, State]  # noqa: UP007
 
+_unused_ties = itertools.count(1 << 40, 1 << 40)
+
+
+def new_ties() -> int:
+    """The first of very many numbers that tie no arrays yet, in any tree."""
+    return next(_unused_ties)
+
+
+def is_packed(node: Node) -> bool:
+    """Whether this is a long list that is stored as columns. No path leads into those: see `values/long_lists.py`."""
+    node = unwrap(node)
+    return isinstance(node, Entries) and node.kind == "rows"
+
 
 def unwrap(node: Node) -> Node:
     while isinstance(node, State):
@@ -118,7 +139,7 @@ def children(node: Node) -> Iterator[tuple[str, Node]]:
 def fields(node: Node) -> dict[str, Node]:
     """The children of a node that has string keys."""
     node = unwrap(node)
-    return dict(children(node)) if isinstance(node, Entries) else {}
+    return dict(children(node)) if isinstance(node, Entries) and node.kind != "rows" else {}
 
 
 def entries_by_name(node: Node) -> dict[str, tuple[Node, Node]] | None:
@@ -133,6 +154,21 @@ def entries_by_name(node: Node) -> dict[str, tuple[Node, Node]] | None:
 def rewrapped(node: Node, inner: Node) -> Node:
     """`inner`, marked as the state of a live object in the way that `node` is."""
     return msgspec.structs.replace(node, state=rewrapped(node.state, inner)) if isinstance(node, State) else inner
+
+
+def replaced(node: Node, new: Mapping[Node, Node]) -> Node:
+    """The tree with other nodes in place of some."""
+    if not new or not isinstance(node, _Branch):
+        return node
+    if node in new:
+        return new[node]
+    if isinstance(node, State):
+        return msgspec.structs.replace(node, state=replaced(node.state, new))
+    if isinstance(node, Items):
+        return Items(node.kind, [replaced(item, new) for item in node.items], node.extra)
+    if isinstance(node, Entries):
+        return Entries(node.kind, node.keys, [replaced(value, new) for value in node.values], node.extra)
+    return node
 
 
 def is_subclass_node(node: Node) -> bool:
@@ -222,14 +258,14 @@ def loaded_size(tree: Node) -> int:
 def walk(node: Node, path: Path = (), depth: int = 4 * MAX_DEPTH) -> Iterator[tuple[Path, Node]]:
     """Every node that a path reaches, parents first."""
     yield path, node
-    if depth > 0:
+    if depth > 0 and not is_packed(node):
         for name, child in children(node):
             yield from walk(child, (*path, name), depth - 1)
 
 
 def find(node: Node, path: str) -> tuple[Path, Node] | None:
     """Follow `a/b`. Keys may themselves hold slashes; the key that takes the whole rest wins."""
-    found = list(children(node))
+    found = [] if is_packed(node) else list(children(node))
     for name, child in found:
         if name == path:
             return (name,), child
@@ -241,13 +277,19 @@ def find(node: Node, path: str) -> tuple[Path, Node] | None:
     return None
 
 
+def visible_paths(tree: Node) -> Callable[[Path], Path]:
+    """A function that cuts a stored array's path short where it enters a packed list."""
+    lists = [path for path, node in walk(tree) if is_packed(node)]
+    return lambda path: next((start for start in lists if path[: len(start)] == start), path)
+
+
 def narrowed(node: Node, paths: Collection[Path]) -> Node:
     """The tree with only the entries that lead to these paths. Sequences stay whole, to keep their positions.
 
     If a path ends in a name that is not a key, it is taken as a submodule's, and all the keys below that are kept.
     """
     inner = unwrap(node)
-    if () in paths or not isinstance(inner, Entries):
+    if () in paths or not isinstance(inner, Entries) or is_packed(inner):
         return node
     names = set(map(key_text, inner.keys))
     submodules = tuple(f"{path[0]}." for path in paths if len(path) == 1 and path[0] not in names)

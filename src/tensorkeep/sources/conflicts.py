@@ -1,8 +1,8 @@
 """Say that a checkpoint has several values under one name, of which a load gives only one."""
 
-from tensorkeep.errors import StateWarning, warn
+from tensorkeep.errors import MismatchError, StateWarning, warn
 from tensorkeep.format.index import Root
-from tensorkeep.format.tree import Array, Node, Path, State, path_text, walk
+from tensorkeep.format.tree import Array, Node, Path, State, arrays, path_text, visible_paths, walk
 from tensorkeep.messages import bullet_lines
 
 GLOBAL_NAMES = (
@@ -11,23 +11,33 @@ GLOBAL_NAMES = (
 )
 
 
-def warn_of_conflicts(root: Root, source: str, where: Path, wanted: Node) -> None:
-    """Warn of the weights in `wanted`, which lies at `where`, for which the ranks saved different values."""
+def warn_of_conflicts(source: str, paths: list[Path]) -> None:
+    if paths:
+        names = bullet_lines(map(path_text, paths), 6)
+        message = f"These differ between the ranks of {source}, and only rank 0's are read:{names}\n{GLOBAL_NAMES}"
+        warn(StateWarning(message))
+
+
+def require_agreement(source: str, paths: list[Path]) -> None:
+    if paths:
+        raise MismatchError(
+            f"These differ between the ranks of {source}, and an output would hold only rank 0's, so nothing was "
+            f"written:{bullet_lines(map(path_text, paths), 6)}\n{GLOBAL_NAMES} Or name a part without them. If rank "
+            "0's are all that you want, save what tensorkeep.load gives."
+        )
+
+
+def conflicts_in(root: Root, where: Path, wanted: Node) -> list[Path]:
+    """The weights in `wanted`, which lies at `where`, for which the ranks saved different values."""
     if not root.varies:
-        return
-    nodes = dict(walk(wanted, where))
+        return []
+    nodes = dict(walk(wanted, where)) | {path: array for array, path in arrays(wanted, where).items()}
     # An index without a list of conflicts still shows which parameters were optimized.
     states = [node for _, node in walk(root.tree, depth=4) if isinstance(node, State)]
     optimized = [tuple(name.split("/")) for state in states for name, _, _ in state.parameters or () if name]
     parameters = {*root.conflicts, *optimized}
     lost = [path for path in root.varies if path in nodes and (path in parameters or _may_be_weights(path, nodes))]
-    if lost:
-        names = bullet_lines(map(path_text, lost), 6)
-        warn(
-            StateWarning(
-                f"These differ between the ranks of {source}, and only rank 0's are read:{names}\n{GLOBAL_NAMES}"
-            )
-        )
+    return list(dict.fromkeys(map(visible_paths(root.tree), lost)))
 
 
 def _may_be_weights(path: Path, nodes: dict[Path, Node]) -> bool:

@@ -54,10 +54,11 @@ class InForeign(Opened):
         warn_of_left_out(self._read)
         return DraftContents(draft, self.source)
 
-    def unread(self) -> dict[str, str]:
+    def files(self) -> dict[str, str]:
         _, omissions = self._encoded
         code = {file.location: f"the code in {file.place}" for file in self._read.files if file.needs_its_code}
-        return code | {omission.file.location: omission.describe() for omission in omissions}
+        whole = {file.location: "" for file in self._read.files}
+        return whole | code | {omission.file.location: omission.describe() for omission in omissions}
 
     def is_gone(self) -> bool:
         with reading(self.found.place):

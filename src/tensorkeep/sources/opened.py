@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Progress
 from tensorkeep.format.tree import Array, Node, Path, arrays, fields
-from tensorkeep.sources.parts import require_part
+from tensorkeep.sources.parts import reaching, require_part
+from tensorkeep.values.long_lists import unpacked
 
 if TYPE_CHECKING:
     from tensorkeep.values.decode import Decoder
@@ -39,12 +40,15 @@ class Opened(ABC):
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
         """Read everything. Returns the cause for each damaged tensor."""
 
-    def unread(self) -> dict[str, str]:
-        """What its files hold that `contents` leaves out: a description for each such file, by absolute path or URL."""
+    def files(self) -> dict[str, str]:
+        """The files that it has to itself, by absolute path or URL, each with what it holds beyond `tree`, or ""."""
         return {}
 
     def warn_of_conflicts(self, path: Path, node: Node) -> None:  # noqa: B027
         """Call this before reading `node`. Only a run can have several ranks' values under one name."""
+
+    def require_agreement(self, path: Path, node: Node) -> None:  # noqa: B027
+        """Like `warn_of_conflicts`, but it raises. An output would pass for the whole model."""
 
     def afresh(self) -> "Opened":
         """The same checkpoint, for a read that checks every block again instead of trusting an earlier check."""
@@ -78,5 +82,13 @@ class Opened(ABC):
 
     def part(self, name: str) -> tuple[Path, Node]:
         """A part, something inside one (`agent/policy_net`), or a submodule's own state (`model/encoder`)."""
-        part = require_part(self.tree, name, self.source)
+        part = require_part(self.tree_to(name), name, self.source)
         return part.path, part.node
+
+    def tree_to(self, name: str) -> Node:
+        """The tree in which to look for this name, which may lead into a packed list."""
+        return reaching(self.tree, name, self.contents)
+
+    def unpacked(self, node: Node) -> Node:
+        """`node` with each item of its packed lists as a node. That takes time and memory for each."""
+        return unpacked(node, self.contents)

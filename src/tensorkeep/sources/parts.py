@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tensorkeep.blocks.contents import Contents
 from tensorkeep.errors import NotFoundError
 from tensorkeep.format.tree import (
     Entries,
@@ -14,11 +15,14 @@ from tensorkeep.format.tree import (
     entries_by_name,
     fields,
     find,
+    is_packed,
     narrowed,
+    replaced,
     unwrap,
     with_module_metadata,
 )
 from tensorkeep.sources.suggestions import nearest_parts
+from tensorkeep.values.long_lists import length_of, unpack
 
 
 class Part(NamedTuple):
@@ -31,6 +35,18 @@ class Part(NamedTuple):
     """The checkpoint's tree with nothing else in it, so that every value has the path that it is stored under."""
     is_frozen: bool = False
     """It is a submodule of a `Trainable` of which only fingerprints are stored."""
+
+
+def reaching(tree: Node, name: str, contents: Contents) -> Node:
+    """The tree in which to look for a name. If that leads into a packed list, only the item it names is unpacked."""
+    for _, node, rest in _splits(tree, name) if isinstance(name, str) else ():
+        if is_packed(node):
+            position, count = rest.partition("/")[0], length_of(node)
+            exists = re.fullmatch(r"[0-9]{1,10}", position) and int(position) < count
+            wanted = [int(position)] if exists else [0, count - 1]  # The error then names these two.
+            items = unpack(unwrap(node), contents, wanted).items
+            return replaced(tree, {unwrap(node): dict_node(dict(zip(map(str, wanted), items, strict=True)))})
+    return tree
 
 
 def find_part(tree: Node, name: str) -> Part | None:

@@ -14,7 +14,7 @@ from tensorkeep.errors import NotFoundError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART
 from tensorkeep.format.tree import Node, Path, dict_node, fields, find, narrowed
-from tensorkeep.sources.conflicts import warn_of_conflicts
+from tensorkeep.sources.conflicts import conflicts_in, require_agreement, warn_of_conflicts
 from tensorkeep.sources.opened import Opened
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
@@ -56,9 +56,15 @@ class InRun(Opened):
         return _descriptions(self.contents.find_damage(self.entry.parts, progress))
 
     def warn_of_conflicts(self, path: Path, node: Node) -> None:
+        warn_of_conflicts(self.source, self._conflicts(path, node))
+
+    def require_agreement(self, path: Path, node: Node) -> None:
+        require_agreement(self.source, self._conflicts(path, node))
+
+    def _conflicts(self, path: Path, node: Node) -> list[Path]:
         if path and find(self.tree, "/".join(path)) is None:  # The index knows a submodule's keys with their prefix.
             path, node = (), narrowed(self.tree, [path])
-        warn_of_conflicts(self.contents.index.root, self.source, path, node)
+        return conflicts_in(self.contents.index.root, path, node)
 
     def afresh(self) -> "InRun":
         return InRun(self.storage, self.entry)
@@ -89,6 +95,10 @@ class InFile(Opened):
 
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
         return _descriptions(self._contents.find_damage(None, progress))
+
+    def files(self) -> dict[str, str]:
+        has_more = self._about.config is not None or self.metrics
+        return {f"{self._storage.identity}/{self._name}": "its config and metrics" if has_more else ""}
 
     def afresh(self) -> "InFile":
         if self.is_gone():

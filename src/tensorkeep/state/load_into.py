@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from tensorkeep.blocks.contents import DraftContents
+from tensorkeep.blocks.contents import Contents, DraftContents
 from tensorkeep.errors import NotFoundError, UnsupportedValueError
 from tensorkeep.format.tree import Node, Path, fields
 from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.parts import require_part
+from tensorkeep.sources.parts import reaching, require_part
 from tensorkeep.sources.removal import read_source
 from tensorkeep.state.deepspeed.pieces import target_of_load
 from tensorkeep.state.fitting import best_fit, scorer_for
@@ -71,7 +71,7 @@ def load_into(
     plans: list[Plan] = []  # `read_source` may make several attempts, and any of them may have changed the target.
 
     def load_from(opened: Opened) -> LoadReport:
-        path, node = _named_state(opened.tree, part, opened.source)
+        path, node = _named_state(opened.tree, opened.contents, part, opened.source)
         opened.warn_of_conflicts(path, node)
         plan = Plan(opened.contents, resuming=False)
         plans.append(plan)
@@ -90,14 +90,16 @@ def _load_from_mapping(target: Any, source: Mapping[str, Any], part: str | None,
     draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))
     # The mapping is copied, because its tensors may be the target's own, under other names.
     draft = SnapshotBuffer().freeze(draft)
-    path, node = _named_state(draft.tree, part, "The mapping")
-    return _load(target, Plan(DraftContents(draft, "The mapping"), resuming=False), path, node, matching)
+    contents = DraftContents(draft, "The mapping")
+    path, node = _named_state(draft.tree, contents, part, contents.place)
+    return _load(target, Plan(contents, resuming=False), path, node, matching)
 
 
-def _named_state(tree: Node, part: str | None, place: str) -> tuple[Path, Node]:
+def _named_state(tree: Node, contents: Contents, part: str | None, place: str) -> tuple[Path, Node]:
     if not part:
         return (), tree
-    found = require_part(tree, part, place, frozen_ok=True)  # The target's weights are checked against fingerprints.
+    # A frozen part will do, since the target's weights are checked against its fingerprints.
+    found = require_part(reaching(tree, part, contents), part, place, frozen_ok=True)
     return found.path, found.node
 
 

@@ -11,7 +11,7 @@ from tensorkeep.storage.failures import attempting, put_file
 from tensorkeep.storage.interface import Chunk, Storage
 
 
-def scratch_folder(out: str) -> Path | None:
+def _scratch_folder(out: str) -> Path | None:
     """The system's temporary folder may be small, so a local output is put together on its own disk."""
     if "://" in out:
         return None
@@ -21,7 +21,7 @@ def scratch_folder(out: str) -> Path | None:
 
 def scratch_file(out: str) -> io.BufferedRandom:
     with attempting(f"write {out}"):
-        return tempfile.TemporaryFile(dir=scratch_folder(out))
+        return tempfile.TemporaryFile(dir=_scratch_folder(out))
 
 
 def put_scratch(file: io.BufferedIOBase, storage: Storage, name: str) -> None:

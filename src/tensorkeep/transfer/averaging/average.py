@@ -1,18 +1,16 @@
 """`average`: write the mean of several checkpoints' weights."""
 
-import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from tensorkeep.blocks.contents import Progress, no_progress
 from tensorkeep.errors import CheckpointError, ConflictError, StateWarning, warn
 from tensorkeep.format.pointer import read_pointer
-from tensorkeep.format.tree import Array, fields, is_state_dict, path_text, walk
+from tensorkeep.format.tree import fields, is_state_dict, path_text, walk
 from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.foreign import InForeign
@@ -22,15 +20,14 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.transfer.averaging.averaged import Added, Averaged, AveragedContents, Mean
 from tensorkeep.transfer.averaging.folders import folder_files
-from tensorkeep.transfer.averaging.matching import check_base, check_tensors
+from tensorkeep.transfer.averaging.matching import check_base, check_quantized, check_tensors
 from tensorkeep.transfer.averaging.reading import read_or_report
 from tensorkeep.transfer.averaging.summing import Sum, is_summable
 from tensorkeep.transfer.averaging.weights import Weights, read_weights
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
 from tensorkeep.transfer.exporting.export import export_opened, warn_of_absent_base
 from tensorkeep.transfer.exporting.folder import write_folder
-from tensorkeep.transfer.exporting.output import Output, checked_output
-from tensorkeep.transfer.exporting.safetensors import replaced_files
+from tensorkeep.transfer.exporting.output import Output, check_folder_suits, check_source_survives, writing_output
 from tensorkeep.transfer.exporting.torch_file import stream_torch_file
 from tensorkeep.transfer.scratch import scratch_file
 
@@ -45,7 +42,8 @@ def average(
 ) -> None:
     """Write the mean of several checkpoints' weights, atomically, and without loading them into memory.
 
-    Floating-point tensors are averaged. All other values are those of the newest source.
+    Floating-point tensors are averaged. All other values are those of the newest source. Quantized or sparse
+    weights have no such mean, and are refused unless they are the same in all sources.
 
     Args:
         sources: Checkpoints or their names, of any kinds, with the same keys, shapes and frozen base.
@@ -76,15 +74,14 @@ def write_average(
 ) -> list[Added]:
     factors = _checked_coefficients(coefficients, len(sources))
     conversion = Conversion(dtype, {}, {})
-    output = checked_output(out, "write an average")
-    with scratch_file(out) as scratch, _leaving_no_empty_folder(out):
+    with writing_output(out, "write an average") as output, scratch_file(out) as scratch:
         mean = Mean(Sum(scratch))
         newest, with_folder = _add_sources(mean, sources, factors, output, part)
         _check_what_is_averaged(newest)
         if with_folder:
             _write_model_folder(newest, with_folder, mean, conversion, out, progress)
         elif output.is_torch_file:
-            _write_torch_file(newest, part, mean, conversion, out, progress)
+            _write_torch_file(newest, part, mean, conversion, output, progress)
         else:
             export_opened(Averaged(newest, mean, conversion), output, part, conversion, None, progress)
     if mean.sum.nans:
@@ -106,36 +103,24 @@ def _checked_coefficients(coefficients: Iterable[float] | None, count: int) -> l
     return factors
 
 
-@contextlib.contextmanager
-def _leaving_no_empty_folder(out: str) -> Iterator[None]:
-    path = Path(out).expanduser()
-    new = [] if "://" in out else [folder for folder in (path, *path.parents) if not folder.exists()]
-    try:
-        yield
-    except BaseException:
-        for folder in new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        raise
-
-
 def _add_sources(
     mean: Mean, sources: Sequence[Source], factors: list[float], output: Output, part: str | None
 ) -> tuple[Weights, Weights | None]:
     """Check and add each source. Returns the newest, and the newest that has a model folder for the output to copy."""
     out = output.location
-    replaced = {open_storage(out).identity, *replaced_files(out, is_folder=output.is_folder)}
     newest = with_folder = None
     # A source may identify its frozen base by fingerprints, by hashes or by name. Two can be compared only by what
     # both have, so one source is kept for each combination.
     by_base_evidence: dict[tuple[bool, ...], Weights] = {}
     for source, factor in zip(sources, factors, strict=True):
         opened = _open(source)
-        if _location_of(opened) in replaced or read_pointer(out):
+        if _location_of(opened) == open_storage(out).identity or read_pointer(out):
             raise ConflictError(f"{out} holds a checkpoint, which the average would replace. Choose another name.")
         weights = read_or_report(opened, partial(read_weights, part=part, as_folder=output.is_folder and not part))
+        check_source_survives(opened, out, output.replaced, "its own weights")
         if newest:
             check_tensors(newest, weights)
+            check_quantized(newest, weights)
         for earlier in by_base_evidence.values():
             check_base(earlier, weights)
         evidence = bool(weights.frozen), bool(weights.stored_base), bool(weights.base_name)
@@ -175,22 +160,10 @@ def _newer(earlier: Weights | None, later: Weights) -> Weights:
 
 
 def _check_what_is_averaged(newest: Weights) -> None:
-    source = newest.opened.source
     if not any(map(is_summable, newest.tensors.values())):
         raise CheckpointError(
-            f"{path_text(newest.path)} of {source} has no floating tensors to average. "
+            f"{path_text(newest.path)} of {newest.opened.source} has no floating tensors to average. "
             f"Name another part: {choices(newest.opened.parts)}."
-        )
-    copied = [
-        path_text(path)
-        for path, node in newest.tensors.items()
-        if not is_summable(node) and not (isinstance(node, Array) and node.dtype.startswith(("int", "uint", "bool")))
-    ]
-    if copied:
-        warn(
-            StateWarning(
-                f"Sparse, quantized and packed tensors are not averaged. {choices(copied, 6)} are those of {source}."
-            )
         )
 
 
@@ -205,14 +178,19 @@ def _write_model_folder(
 
 
 def _write_torch_file(
-    newest: Weights, part: str | None, mean: Mean, conversion: Conversion, out: str, progress: Progress
+    newest: Weights, part: str | None, mean: Mean, conversion: Conversion, output: Output, progress: Progress
 ) -> None:
     averaged = Averaged(newest, mean, conversion)
     path, tree = averaged.part(part) if part else ((), averaged.tree)
     warn_of_absent_base(averaged.source, path, tree)
     if not part:
+        newest.opened.require_agreement((), newest.opened.tree)
         _warn_of_other_models(newest)
-    stream_torch_file(convert(averaged.contents, path, tree, conversion), out, progress)
+    if conversion.changes_tensors:
+        tree = averaged.unpacked(tree)
+    converted = convert(averaged.contents, path, tree, conversion)
+    check_folder_suits(output, converted.tree)
+    stream_torch_file(converted, output.location, progress)
 
 
 def _warn_of_other_models(newest: Weights) -> None:

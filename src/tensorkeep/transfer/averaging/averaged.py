@@ -1,18 +1,19 @@
 """The average as a source, which the writers of an export read like any other."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from tensorkeep.blocks.contents import Progress, Request
-from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, arrays, rewrapped, unwrap
+from tensorkeep.format.tree import Array, Node, Path, arrays, new_ties, path_text, replaced
 from tensorkeep.sources.opened import Opened
 from tensorkeep.transfer.averaging.reading import read_or_report
 from tensorkeep.transfer.averaging.summing import Sum, is_summable, pieces
 from tensorkeep.transfer.averaging.weights import Weights
 from tensorkeep.transfer.exporting.conversion import Conversion, bare_name
+from tensorkeep.transfer.exporting.converted import cast_into
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class AveragedContents:
         self.place = self._newest.contents.place
         averages = _averages(newest, mean, conversion)
         self._averaged = {array: path for path, array in averages.items()}
-        self.tree = _replaced(tree, {newest.tensors[path]: array for path, array in averages.items()})
+        self.tree = replaced(tree, {newest.tensors[path]: array for path, array in averages.items()})
         self.paths = arrays(self.tree)
 
     def check_size(self, array: Array) -> None:
@@ -85,9 +86,10 @@ class AveragedContents:
         assert request.box is None, "an export reads ranges of bytes, never boxes"
         target = torch.frombuffer(request.target, dtype=getattr(torch, request.array.dtype))
         first = request.start // target.itemsize
+        path = self._averaged[request.array]
         for piece in pieces(first, first + len(target)):
-            total = self._sum.read(self._averaged[request.array], piece)
-            target[piece.start - first : piece.stop - first].copy_(total.div_(self._divisor))
+            mean = self._sum.read(path, piece).div_(self._divisor)
+            cast_into(target[piece.start - first : piece.stop - first], mean, f"The average of {path_text(path)}")
 
 
 class Averaged(Opened):
@@ -95,7 +97,7 @@ class Averaged(Opened):
 
     def __init__(self, newest: Weights, mean: Mean, conversion: Conversion) -> None:
         self.source = newest.opened.source
-        self._contents = AveragedContents(newest, newest.opened.tree, mean, conversion)
+        self._contents = AveragedContents(newest, newest.whole, mean, conversion)
 
     @property
     def contents(self) -> AveragedContents:
@@ -110,8 +112,7 @@ class Averaged(Opened):
 
 def _averages(newest: Weights, mean: Mean, conversion: Conversion) -> dict[Path, Array]:
     """An array for each averaged tensor. It has its final dtype already, so that the sum is rounded only once."""
-    first_free_tie = 1 + max((array.tie or 0 for array in newest.opened.contents.paths), default=0)
-    ties = {path: number for number, path in enumerate(mean.first_tied, first_free_tie)}
+    ties = {path: number for number, path in enumerate(mean.first_tied, new_ties())}
     averages = {}
     for path, dtype in mean.dtypes.items():
         old = newest.tensors[path]
@@ -121,15 +122,3 @@ def _averages(newest: Weights, mean: Mean, conversion: Conversion) -> dict[Path,
         nbytes = math.prod(old.shape) * getattr(torch, dtype).itemsize
         averages[path] = Array(dtype, old.shape, nbytes, old.kind, ties[mean.first_tied[path]], grad=old.grad)
     return averages
-
-
-def _replaced(node: Node, new: Mapping[Node, Array]) -> Node:
-    if isinstance(node, Array):
-        return new.get(node, node)
-    if isinstance(node, State):
-        return rewrapped(node, _replaced(unwrap(node), new))
-    if isinstance(node, Items):
-        return Items(node.kind, [_replaced(item, new) for item in node.items], node.extra)
-    if isinstance(node, Entries):
-        return Entries(node.kind, node.keys, [_replaced(value, new) for value in node.values], node.extra)
-    return node

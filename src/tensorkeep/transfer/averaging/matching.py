@@ -1,10 +1,17 @@
-"""Refuse sources that are not of one model."""
+"""Refuse sources that are not of one model, or whose weights have no mean."""
 
+import xxhash
+
+from tensorkeep.blocks.contents import StoredBytes
+from tensorkeep.blocks.payload import windows
 from tensorkeep.errors import MismatchError
-from tensorkeep.format.tree import Array, Node, path_text, stored_shape
+from tensorkeep.format.tree import Array, Node, Path, arrays, path_text, stored_shape
 from tensorkeep.messages import bullet_lines
+from tensorkeep.sources.opened import Opened
+from tensorkeep.transfer.averaging.reading import read_or_report
 from tensorkeep.transfer.averaging.summing import is_summable
 from tensorkeep.transfer.averaging.weights import Weights
+from tensorkeep.values.compare import changed_values
 
 
 def check_tensors(first: Weights, second: Weights) -> None:
@@ -19,6 +26,65 @@ def check_tensors(first: Weights, second: Weights) -> None:
             lines.append(f"{path_text(path)}   {_kind(one)} and {_kind(other)}")
     if lines:
         raise _refusal(first, second, "tensors", lines, "Name checkpoints of one model, or a part in which they agree.")
+
+
+def check_quantized(first: Weights, second: Weights) -> None:
+    """What cannot be averaged is copied. For weights, that is right only if they are the same in all sources."""
+
+    def differs(path: Path) -> bool:
+        return not _is_same(first, second, path)
+
+    lines = []
+    for path, node in first.tensors.items():
+        if not isinstance(node, Array):
+            is_unfit = differs(path)
+        elif not is_summable(node):
+            is_unfit = _is_quantized(first, path, node) and differs(path)
+        else:  # The mean of products is not the product of means.
+            is_unfit = node.dtype.startswith("float8") and any(map(differs, _scales(first, path))) and differs(path)
+        if is_unfit:
+            lines.append(f"{path_text(path)}   {_kind(node)}")
+    if lines:
+        remedy = "A mean of those would be wrong. Average the dense floating weights, and quantize the result."
+        raise _refusal(first, second, "quantized or sparse weights", lines, remedy)
+
+
+def _is_quantized(weights: Weights, path: Path, array: Array) -> bool:
+    """Tell weights from counters, masks and indices. Only names, dtypes and shapes show which is which."""
+    name = path[-1].rpartition(".")[2].lower() if path else ""
+    if array.dtype.startswith("float"):
+        return True
+    if not array.dtype.startswith(("int", "uint")) or not array.shape or name == "zero_point":
+        return False
+    if "weight" in name or (array.dtype == "int8" and len(array.shape) > 1):
+        return True
+    return array.dtype != "int64" and bool(_scales(weights, path))
+
+
+def _scales(weights: Weights, path: Path) -> list[Path]:
+    """The scales in the tensor's own module, or below its own name."""
+    if not path:
+        return []
+    module = path[-1].rpartition(".")[0]
+    return [scale for owner in (module, path[-1]) for scale in weights.scales.get((*path[:-1], owner), ())]
+
+
+def _is_same(first: Weights, second: Weights, path: Path) -> bool:
+    one, other = first.tensors[path], second.tensors[path]
+    ours, theirs = arrays(one), arrays(other)
+    if changed_values(one, other) or [(a.dtype, a.shape) for a in ours] != [(a.dtype, a.shape) for a in theirs]:
+        return False
+    return all(_digest(first.opened, a) == _digest(second.opened, b) for a, b in zip(ours, theirs, strict=True))
+
+
+def _digest(source: Opened, array: Array) -> bytes:
+    def read(opened: Opened) -> bytes:
+        digest = xxhash.xxh3_128()
+        for window in windows(StoredBytes(opened.contents, array)):
+            digest.update(window)
+        return digest.digest()
+
+    return read_or_report(source, read)
 
 
 def check_base(first: Weights, second: Weights) -> None:

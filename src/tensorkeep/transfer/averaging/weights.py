@@ -1,5 +1,6 @@
 """Find what is to be averaged in one source."""
 
+import re
 from dataclasses import dataclass
 
 from tensorkeep.errors import CheckpointError
@@ -13,14 +14,19 @@ from tensorkeep.format.tree import (
     children,
     dict_node,
     fields,
+    replaced,
     stored_shape,
     unwrap,
     walk,
 )
 from tensorkeep.messages import choices
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.parts import require_part
 from tensorkeep.transfer.averaging.folders import adapter_base, folder_weights
 from tensorkeep.transfer.exporting.flat import find_weights
+from tensorkeep.values.long_lists import unpacked_lists
+
+_SCALE = re.compile(r"scale|absmax|scb", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,15 @@ class Weights:
     """The tensors to average in one source, and what identifies the frozen base that they were trained on."""
 
     opened: Opened
+    whole: Node
+    """The source's tree, in which the long lists among the weights are unpacked."""
     path: Path
     """Where they lie in the source."""
     tree: Node
     tensors: dict[Path, Node]
     """By their paths in `tree`."""
+    scales: dict[Path, list[Path]]
+    """The tensors that are named like the scales of quantized weights, by the path of what they belong to."""
     files: list[str]
     """The files of weights in its model folder. With several, `tree` has a dict of tensors for each."""
     frozen: dict[str, str]
@@ -48,17 +58,30 @@ def read_weights(opened: Opened, part: str | None, *, as_folder: bool) -> Weight
     files = folder_weights(opened) if as_folder else {}
     path: Path
     tree: Node
+    whole = opened.tree_to(part) if part else opened.tree
     if files:
         # One file's tensors go by their keys alone, so that they match those of a source without a folder.
         path = ("model",)
         tree = dict_node(files) if len(files) > 1 else next(iter(files.values()))
-        opened.warn_of_conflicts((), opened.tree)
+        opened.require_agreement((), opened.tree)
     else:
-        path, tree = opened.part(part) if part else _model_of(opened)
-        opened.warn_of_conflicts(path, tree)
+        path, tree = require_part(whole, part, opened.source)[:2] if part else _model_of(opened)
+        opened.require_agreement(path, tree)
+        lists = unpacked_lists(tree, opened.contents)
+        whole, tree = replaced(whole, lists), replaced(tree, lists)
     tensors = _tensors(tree)
     stored_base = _stored_base(opened, tensors) if ADAPTER_FILE in files else {}
-    return Weights(opened, path, tree, tensors, list(files), _frozen(opened, path), stored_base, adapter_base(opened))
+    frozen, base_name = _frozen(opened, path), adapter_base(opened)
+    return Weights(opened, whole, path, tree, tensors, _scales(tensors), list(files), frozen, stored_base, base_name)
+
+
+def _scales(tensors: dict[Path, Node]) -> dict[Path, list[Path]]:
+    scales: dict[Path, list[Path]] = {}
+    for path in filter(None, tensors):
+        owner, _, name = path[-1].rpartition(".")
+        if _SCALE.search(name):
+            scales.setdefault((*path[:-1], owner), []).append(path)
+    return scales
 
 
 def _model_of(opened: Opened) -> tuple[Path, Node]:

@@ -24,6 +24,7 @@ from tensorkeep.format.tree import (
     Path,
     arrays,
     key_text,
+    new_ties,
     unwrap,
     with_module_metadata,
 )
@@ -44,6 +45,10 @@ class Conversion:
         self.dtype = None if dtype is None else _floating_dtype(dtype)
         self.rename = checked_rename(rename)
         self.trim = trim
+
+    @property
+    def changes_tensors(self) -> bool:
+        return bool(self.dtype or self.rename or self.trim)
 
     def new_dtype(self, name: str, dtype: str) -> str:
         is_castable = "float" in dtype and not dtype.startswith("float4")
@@ -68,7 +73,8 @@ def convert(
 ) -> ConvertedContents:
     """Rename, trim and cast the tensors of `tree`, which lies at `path` in `contents`. No bytes are read yet.
 
-    NumPy arrays and byte strings stay as they are, unless `all_arrays` says that the format makes tensors of them.
+    To be changed, long lists must have been unpacked. NumPy arrays and byte strings stay as they are, unless
+    `all_arrays` says that the format makes tensors of them.
     """
     name = _Name("", "")
     if isinstance(unwrap(tree), Array):
@@ -82,7 +88,7 @@ def convert(
     if callable(conversion.rename) and arrays(tree) and not arrays(converted):
         raise MismatchError(f"rename drops every tensor of {contents.place}. Have it return the keys to keep.")
     _check_all_patterns_match(conversion, converter.names)
-    return ConvertedContents(contents, converted, converter.originals)
+    return ConvertedContents(contents, path, converted, converter.originals)
 
 
 def bare_name(path: Path) -> str:
@@ -115,33 +121,20 @@ class _Converter:
         self._conversion = conversion
         self._all_arrays = all_arrays
         self._ties: dict[object, int] = {}
+        self._first_tie = new_ties()
 
-    def node(self, node: Node, name: _Name | None) -> Node:
-        """`name` is None where the keys are the format's and not the user's, so that only casting applies."""
+    def node(self, node: Node, name: _Name) -> Node:
         node = unwrap(node)
         if isinstance(node, Array):
             return self._array(node, name)
         if isinstance(node, Items):
-            return self._sequence(node, name)
+            return Items(node.kind, [self.node(item, name.at(at)) for at, item in enumerate(node.items)], node.extra)
         if not isinstance(node, Entries) or node.kind in ("sparse", "quantized"):
             return node
-        if name is None or node.kind == "rows":
-            # A long list keeps its tensors in a few stacks. Trimming a stack would drop items of the list.
-            return self._with_same_keys(node, None)
         if node.kind in ("custom", "enum"):
             # Such an instance is exported as the one value that it wraps.
-            return self._with_same_keys(node, name)
+            return Entries(node.kind, node.keys, [self.node(value, name) for value in node.values], node.extra)
         return self._mapping(node)
-
-    def _sequence(self, node: Items, name: _Name | None) -> Items:
-        items = []
-        for position, item in enumerate(node.items):
-            item_name = None if name is None else name.at(position)
-            items.append(self.node(item, item_name))
-        return Items(node.kind, items, node.extra)
-
-    def _with_same_keys(self, node: Entries, name: _Name | None) -> Entries:
-        return Entries(node.kind, node.keys, [self.node(value, name) for value in node.values], node.extra)
 
     def _mapping(self, node: Entries) -> Entries:
         new_keys: dict[str, str | None] = {}
@@ -160,20 +153,17 @@ class _Converter:
             converted.values.append(self.node(value, _Name(key_text(old), key_text(new))))
         return converted
 
-    def _array(self, old: Array, name: _Name | None) -> Array:
+    def _array(self, old: Array, name: _Name) -> Array:
         if old.kind not in TENSOR_KINDS and not self._all_arrays:
             return old
-        if name is None:
-            dtype, shape = self._conversion.new_dtype("", old.dtype), old.shape
-        else:
-            self.names.append(name)
-            dtype = self._conversion.new_dtype(name.new, old.dtype)
-            shape = self._new_shape(old, name.new)
+        self.names.append(name)
+        dtype = self._conversion.new_dtype(name.new, old.dtype)
+        shape = self._new_shape(old, name.new)
         if (dtype, shape) == (old.dtype, old.shape):
             return old
         width = element_size(old) if dtype == old.dtype else getattr(torch, dtype).itemsize
-        # Tied tensors stay tied if they are converted alike. Negative numbers cannot clash with those of stored ties.
-        tie = self._ties.setdefault((old.tie or old, dtype, shape), -1 - len(self._ties))
+        # Tied tensors stay tied if they are converted alike.
+        tie = self._ties.setdefault((old.tie or old, dtype, shape), self._first_tie + len(self._ties))
         new = Array(dtype, shape, math.prod(shape) * width, tie=tie)
         self.originals[new] = old
         return new

@@ -9,8 +9,9 @@ import torch
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.parallel import in_batches
 from tensorkeep.blocks.payload import WINDOW
-from tensorkeep.format.tree import Array, Node, arrays
-from tensorkeep.tensors.memory import memory_of
+from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
+from tensorkeep.tensors.memory import dtype_name, memory_of
 
 _BATCH_BYTES = 2 * WINDOW
 """The stored bytes that are read together and then cast. This bounds the memory that casting takes."""
@@ -19,6 +20,7 @@ _BATCH_BYTES = 2 * WINDOW
 class _Cast(NamedTuple):
     """Consecutive elements of a stored array, from the position `first` on, and the flat tensor that they fill."""
 
+    array: Array
     original: Array
     first: int
     target: torch.Tensor
@@ -27,11 +29,12 @@ class _Cast(NamedTuple):
 class ConvertedContents:
     """`originals` gives the stored array behind each changed array of `tree`. Any other array is a stored one."""
 
-    def __init__(self, stored: Contents, tree: Node, originals: Mapping[Array, Array]) -> None:
+    def __init__(self, stored: Contents, path: Path, tree: Node, originals: Mapping[Array, Array]) -> None:
         self.tree = tree
         self.paths = arrays(tree)
         self.place = stored.place
         self._stored = stored
+        self._path = path
         self._originals = originals
 
     def check_size(self, array: Array) -> None:
@@ -63,7 +66,30 @@ class ConvertedContents:
             sources.append(source)
         self._stored.read(requests)
         for cast, source in zip(batch, sources, strict=True):
-            cast.target.copy_(source)
+            cast_into(cast.target, source, f"{path_text((*self._path, *self.paths[cast.array]))} of {self.place}")
+
+
+def cast_into(target: torch.Tensor, source: torch.Tensor, place: str) -> None:
+    """Copy between flat tensors, with rounding only. For a value too large, torch gives infinity, NaN or the limit."""
+    target.copy_(source)
+    limits = torch.finfo(target.dtype)
+    if limits.max >= torch.finfo(source.dtype).max and target.itemsize > 1:
+        return
+    if source.is_complex():
+        source, target = torch.view_as_real(source), torch.view_as_real(target)
+    if source.itemsize == 1:  # Torch has hardly any arithmetic for these.
+        source = source.float()
+    low, high = map(float, source.aminmax())
+    if limits.min <= low and high <= limits.max:
+        return
+    source, result = source.double(), target.double()
+    is_rounded = (result - source).abs() <= limits.eps / 2 * result.abs()
+    is_lost = (source.abs() > limits.max) & (result != source) & ~(is_rounded & result.isfinite())
+    if is_lost.any():
+        raise UnsupportedValueError(
+            f"{place} has the value {source[is_lost][0].item():.6g}, and the largest {dtype_name(target.dtype)} is "
+            f"{limits.max:.6g}. Nothing was written. Choose a dtype with a wider range, such as bfloat16 or float32."
+        )
 
 
 def element_size(array: Array) -> int:
@@ -77,7 +103,7 @@ def _split_cast(request: Request, original: Array) -> Iterator[_Cast]:
     first = request.start // target.itemsize
     step = WINDOW // element_size(original)
     for at in range(0, len(target), step):
-        yield _Cast(original, first + at, target[at : at + step])
+        yield _Cast(request.array, original, first + at, target[at : at + step])
 
 
 def _stored_size(cast: _Cast) -> int:

@@ -7,16 +7,17 @@ import torch
 
 from tensorkeep.blocks.contents import Progress, no_progress
 from tensorkeep.errors import StateWarning, warn
-from tensorkeep.format.tree import Node, Path, State, fields, path_text, walk
+from tensorkeep.format.tree import Array, Node, Path, State, arrays, children, path_text, walk
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location
 from tensorkeep.transfer.exporting.conversion import Conversion, convert
+from tensorkeep.transfer.exporting.converted import ConvertedContents
 from tensorkeep.transfer.exporting.flat import find_weights, flatten
 from tensorkeep.transfer.exporting.folder import export_folder
-from tensorkeep.transfer.exporting.output import Output, check_folder_will_load, check_nothing_is_lost, checked_output
+from tensorkeep.transfer.exporting.output import Output, check_folder_suits, check_source_survives, writing_output
 from tensorkeep.transfer.exporting.safetensors import write_safetensors, write_shards
 from tensorkeep.transfer.exporting.torch_file import write_torch_file
 from tensorkeep.transfer.model_folder import has_model_folder
@@ -39,9 +40,10 @@ def export(
     Args:
         source: A run, a name such as "runs/gpt2@best", a `Checkpoint`, or a file or folder of any tool.
         out: A `.safetensors` file; a `.pt`, `.pth`, `.ckpt`, `.bin` or `.tar` file for `torch.load`; or a folder,
-            which gets `model.safetensors`. It is replaced atomically, so it may be the source.
+            which gets `model.safetensors`. It is replaced atomically, and may be the source only if nothing is lost.
         part: Only this part, or a path inside one. The default is the model, or all parts for a `torch.save` file.
         dtype: Cast the floating-point tensors to this `torch.dtype`, or to one named as in "bfloat16" or "bf16".
+            A value that is too large for it raises.
         rename: `{old prefix: new prefix}`, or a function from a key to its new name, where None drops the key.
         trim: `{glob: rows}`, to keep only the first rows of the tensors whose new names match, and of those tied to
             them.
@@ -63,8 +65,10 @@ def write_export(
     progress: Progress,
 ) -> None:
     shard_size = None if max_shard_size is None else byte_count(max_shard_size, "shard size")
-    output = checked_output(out, "export", sharded=bool(shard_size))
-    read_source(target_of(source), lambda opened: export_opened(opened, output, part, conversion, shard_size, progress))
+    with writing_output(out, "export", sharded=bool(shard_size)) as output:
+        read_source(
+            target_of(source), lambda opened: export_opened(opened, output, part, conversion, shard_size, progress)
+        )
 
 
 def export_opened(
@@ -73,29 +77,46 @@ def export_opened(
     out = output.location
     is_as_saved = part is None and not (conversion.rename or conversion.trim)
     if output.is_folder and is_as_saved and isinstance(opened, InRun) and has_model_folder(opened):
-        opened.warn_of_conflicts((), opened.tree)
+        opened.require_agreement((), opened.tree)
         export_folder(opened, out, conversion, shard_size, progress)
         return
-    check_nothing_is_lost(opened, output)
+    check_source_survives(opened, out, output.replaced, "")
     if part:
         path, tree = opened.part(part)
     elif output.is_torch_file:
         path, tree = (), opened.tree
     else:
         path, tree = find_weights(opened)
-    opened.warn_of_conflicts(path, tree)
+    opened.require_agreement(path, tree)
     warn_of_absent_base(opened.source, path, tree)
+    if conversion.changes_tensors or not output.is_torch_file:  # Otherwise the decoder unpacks, which is much quicker.
+        tree = opened.unpacked(tree)
+    chosen = tree if output.is_torch_file else flatten(opened.source, path, tree)
+    converted = convert(opened.contents, path, chosen, conversion, all_arrays=not output.is_torch_file)
+    if output.replaced:
+        check_source_survives(opened, out, output.replaced, _loss(path, tree, converted))
+    check_folder_suits(output, converted.tree)
     if output.is_torch_file:
-        write_torch_file(convert(opened.contents, path, tree, conversion), out)
-        return
-    flat = flatten(opened.source, path, tree)
-    converted = convert(opened.contents, path, flat, conversion, all_arrays=True)
-    if output.is_folder and output.exists:
-        check_folder_will_load(out, fields(converted.tree))
-    if shard_size:
+        write_torch_file(converted, out)
+    elif shard_size:
         write_shards(converted, out, shard_size, progress)
     else:
         write_safetensors(converted, out, is_folder=output.is_folder, progress=progress)
+
+
+def _loss(path: Path, tree: Node, converted: ConvertedContents) -> str:
+    """What the output lacks of its source, or "" if it has it all."""
+    if path:
+        return f"all but {path_text(path)}"
+    if not arrays(tree).keys() <= converted.paths.keys():
+        return "the tensors as they are before a cast, a trim or a rename that drops them"
+    if _small_values(converted.tree) < _small_values(tree):
+        return "the values that are no tensors"
+    return ""
+
+
+def _small_values(tree: Node) -> int:
+    return sum(not isinstance(node, Array) and next(children(node), None) is None for _, node in walk(tree))
 
 
 def warn_of_absent_base(source: str, path: Path, tree: Node) -> None:

@@ -2,21 +2,18 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
 from tensorkeep.blocks.contents import Contents, Progress
-from tensorkeep.errors import StateWarning, warn
 from tensorkeep.format.model_folder import MODEL_FILE
-from tensorkeep.messages import choices
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
-from tensorkeep.storage.locations import open_parent, open_storage, stat_of, write_small_file
+from tensorkeep.storage.locations import open_parent, write_small_file
 from tensorkeep.transfer.exporting.conversion import Conversion
-from tensorkeep.transfer.exporting.safetensors import write_safetensors, write_shards
+from tensorkeep.transfer.exporting.output import new_small_files
+from tensorkeep.transfer.exporting.safetensors import spool_safetensors, write_safetensors, write_shards
 from tensorkeep.transfer.model_folder import converted_tensors, folder_tensors, small_files
-from tensorkeep.transfer.scratch import put_scratch, scratch_folder
+from tensorkeep.transfer.scratch import put_scratch, scratch_file
 
 
 def export_folder(opened: InRun, out: str, conversion: Conversion, shard_size: int | None, progress: Progress) -> None:
@@ -37,23 +34,16 @@ def write_folder(
     # temporary files until the main one, which is sorted last, has been written.
     names = sorted(weights, key=lambda name: name == MODEL_FILE)
     with attempting(f"write {out}"), contextlib.ExitStack() as stack:
-        waiting = {}
-        for name in names[:-1]:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch_folder(out)))
-            waiting[name] = Path(scratch, "waiting.safetensors")
-            write_safetensors(weights[name], str(waiting[name]), is_folder=False, progress=progress)
+        lacking = new_small_files(out, weights, files, source)
+        waiting = {name: stack.enter_context(scratch_file(out)) for name in names[:-1]}
+        for name, file in waiting.items():
+            spool_safetensors(weights[name], file, progress)
         if names:
             _write_weights(weights[names[-1]], f"{out}/{names[-1]}", shard_size, progress)
-        for name, path in waiting.items():
-            put_scratch(stack.enter_context(path.open("rb")), *open_parent(f"{out}/{name}"))
-    differing = []
-    for name, data in files.items():
-        if not stat_of(f"{out}/{name}"):
-            write_small_file(f"{out}/{name}", data)
-        elif open_storage(out).read(name) != data:
-            differing.append(name)
-    if differing:
-        warn(StateWarning(f"{out} keeps its own {choices(differing)}, which differ from those of {source}."))
+        for name, file in waiting.items():
+            put_scratch(file, *open_parent(f"{out}/{name}"))
+    for name, data in lacking.items():
+        write_small_file(f"{out}/{name}", data)
 
 
 def _write_weights(converted: Contents, file: str, shard_size: int | None, progress: Progress) -> None:

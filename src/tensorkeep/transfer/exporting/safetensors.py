@@ -1,22 +1,27 @@
 """Write a flat dict of tensors as safetensors, in one file or in shards. Only a few windows are in memory at a time."""
 
 import contextlib
+import io
+import re
 from collections.abc import Iterator
 
 import msgspec
 
 from tensorkeep.blocks.contents import Contents, Progress, StoredBytes
 from tensorkeep.blocks.payload import windows
-from tensorkeep.format.datafile import alignment, exported_entry, frame_header
+from tensorkeep.errors import ConflictError, UnsupportedValueError
+from tensorkeep.format.datafile import MAX_HEADER_BYTES, alignment, exported_entry, frame_header
 from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.tree import Array, children
 from tensorkeep.storage.failures import put_file
-from tensorkeep.storage.interface import Chunk, Storage
+from tensorkeep.storage.interface import Chunk, Chunks, Storage
 from tensorkeep.storage.locations import open_parent, open_storage
+from tensorkeep.storage.temporaries import final_name
 from tensorkeep.transfer.exporting.read_ahead import read_ahead
 from tensorkeep.values.config import read_json_object
 
 _Tensors = dict[str, Array]
+_SHARD = re.compile(r"model[0-9]*-[0-9]{5}-of-[0-9]{5}\.safetensors")
 
 
 def replaced_files(out: str, *, is_folder: bool) -> list[str]:
@@ -30,9 +35,12 @@ def write_safetensors(contents: Contents, out: str, *, is_folder: bool, progress
     storage, file = _destination(out, is_folder)
     stale = _stale_files(storage, file)
     _write_file(storage, file, contents, _tensors_of(contents), progress)
-    for name in stale:
-        if name != file:
-            storage.delete(name)
+    _delete(storage, [name for name in stale if name != file])
+
+
+def spool_safetensors(contents: Contents, file: io.BufferedRandom, progress: Progress) -> None:
+    with _file_bytes(contents, _tensors_of(contents), progress) as (chunks, _):
+        file.writelines(chunks())
 
 
 def write_shards(contents: Contents, out: str, shard_size: int, progress: Progress) -> None:
@@ -41,13 +49,15 @@ def write_shards(contents: Contents, out: str, shard_size: int, progress: Progre
     tensors = _tensors_of(contents)
     shards = _split_into_shards(tensors, shard_size)
     present = set(storage.names(""))
-    stale = _indexed_files(storage, present)
+    stale = _old_shards(storage, present)
 
-    files = dict(zip(_unused_shard_names(len(shards), present), shards, strict=True))
+    files = dict(zip(_unused_shard_names(len(shards), present | stale), shards, strict=True))
     try:
         for file, shard in files.items():
             _write_file(storage, file, contents, shard, progress)
-    except BaseException:  # No index names these shards, so no later export would remove them.
+        if not all(map(storage.stat, files)):
+            raise ConflictError(f"Another export to {out} has removed this one's shards. Give each its own folder.")
+    except BaseException:
         with contextlib.suppress(OSError):
             for file in files:
                 storage.delete(file)
@@ -57,8 +67,13 @@ def write_shards(contents: Contents, out: str, shard_size: int, progress: Progre
     put_file(storage, MODEL_INDEX, lambda: [index], len(index))
 
     # Readers prefer a single file to an index, so the one that this export replaces must go too.
-    for file in (MODEL_FILE, *stale):
+    _delete(storage, [MODEL_FILE, *stale])
+
+
+def _delete(storage: Storage, files: list[str]) -> None:
+    for file in files:
         storage.delete(file)
+        storage.discard_unfinished(file)
 
 
 def shard_names(count: int, stem: str = "model") -> list[str]:
@@ -76,7 +91,7 @@ def _destination(out: str, is_folder: bool) -> tuple[Storage, str]:
 
 
 def _stale_files(storage: Storage, file: str) -> list[str]:
-    return [MODEL_INDEX, *_indexed_files(storage, set(storage.names("")))] if file == MODEL_FILE else []
+    return [MODEL_INDEX, *_old_shards(storage, set(storage.names("")))] if file == MODEL_FILE else []
 
 
 def _tensors_of(contents: Contents) -> _Tensors:
@@ -84,6 +99,12 @@ def _tensors_of(contents: Contents) -> _Tensors:
 
 
 def _write_file(storage: Storage, file: str, contents: Contents, tensors: _Tensors, progress: Progress) -> None:
+    with _file_bytes(contents, tensors, progress) as (chunks, size):
+        put_file(storage, file, chunks, size)
+
+
+@contextlib.contextmanager
+def _file_bytes(contents: Contents, tensors: _Tensors, progress: Progress) -> Iterator[tuple[Chunks, int]]:
     names = sorted(tensors, key=lambda name: -alignment(tensors[name]))
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -91,6 +112,11 @@ def _write_file(storage: Storage, file: str, contents: Contents, tensors: _Tenso
         entries[name] = exported_entry(tensors[name], offset)
         offset += tensors[name].nbytes
     header = frame_header(msgspec.json.encode(entries))
+    if len(header) > MAX_HEADER_BYTES:
+        raise UnsupportedValueError(
+            f"{contents.place} has {len(names):,} tensors for one file, which is more than a safetensors header can "
+            "name. Export to a .pt file, or in shards."
+        )
 
     def chunks() -> Iterator[Chunk]:
         yield header
@@ -101,7 +127,7 @@ def _write_file(storage: Storage, file: str, contents: Contents, tensors: _Tenso
 
     # A failed write abandons its chunks, and the thread that reads them must end then too.
     with contextlib.ExitStack() as readers:
-        put_file(storage, file, chunks, len(header) + offset)
+        yield chunks, len(header) + offset
 
 
 def _split_into_shards(tensors: _Tensors, shard_size: int) -> list[_Tensors]:
@@ -126,10 +152,12 @@ def _unused_shard_names(count: int, present: set[str]) -> list[str]:
     return files
 
 
-def _indexed_files(storage: Storage, present: set[str]) -> set[str]:
-    """The shards of an earlier export, which this one replaces."""
-    if MODEL_INDEX not in present:
-        return set()
-    weight_map = read_json_object(storage.read(MODEL_INDEX), MODEL_INDEX).get("weight_map", {})
-    indexed = present.intersection(map(str, weight_map.values()))
-    return {file for file in indexed if file.endswith(".safetensors")}
+def _old_shards(storage: Storage, present: set[str]) -> set[str]:
+    """The shards of earlier exports, which this one replaces. Those of a killed one are in no index."""
+    shards = set(filter(_SHARD.fullmatch, map(final_name, present)))
+    if MODEL_INDEX in present:
+        weight_map = read_json_object(storage.read(MODEL_INDEX), MODEL_INDEX).get("weight_map", {})
+        shards |= {
+            file for file in present.intersection(map(str, weight_map.values())) if file.endswith(".safetensors")
+        }
+    return shards
