@@ -57,19 +57,20 @@ def show(
     def read(opened: Opened) -> tuple[Opened, Summary, Part, Statistics | None]:
         if not part:
             return opened, _summary(opened), Part((), opened.tree, opened.tree), None
-        found = require_part(opened.tree, part, opened.source)
+        found = require_part(opened.tree_to(part), part, opened.source)
         return opened, _summary(opened), found, _statistics(opened, found)
 
     opened, summary, shown, statistics = read_source(source, read)
     if as_json:
-        _print_as_json(opened, summary, shown.tree, statistics)
+        _print_as_json(opened, summary, opened.unpacked(shown.tree), statistics)
         return
     say(printable(opened.source))
     print_table(["", ""], list(_summary_rows(summary)))
     if not part:
         _print_about(opened, everything)
     say()
-    print_table(["NAME", "SIZE", "CONTENT"], outline_rows(shown.path, shown.node, everything), right=[1])
+    rows = outline_rows(opened.contents, shown.path, shown.node, everything)
+    print_table(["NAME", "SIZE", "CONTENT"], rows, right=[1])
     if statistics:
         say()
         print_table(["", ""], list(_statistics_rows(statistics)))

@@ -11,7 +11,7 @@ from typing import Any
 from tensorkeep.blocks.hashing import hash_draft
 from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, warn
 from tensorkeep.format.record import RNG_PART
-from tensorkeep.format.tree import TENSOR_KINDS, Array, Node, State, path_text, walk
+from tensorkeep.format.tree import TENSOR_KINDS, Node, State, arrays, path_text, walk
 from tensorkeep.messages import bullet_lines
 from tensorkeep.run.parts import capture
 from tensorkeep.run.run import Run, step_observers
@@ -150,8 +150,7 @@ def _essential_names(tree: Node) -> Iterator[str]:
     for path, node in nodes:
         if path == (RNG_PART,) or (isinstance(node, State) and node.kind == "generator"):
             yield from (path_text(inner) for inner, _ in walk(node, path))
-        elif isinstance(node, Array) and node.kind in weight_kinds:
-            yield path_text(path)
+    yield from (path_text(path) for array, path in arrays(tree).items() if array.kind in weight_kinds)
 
 
 def _noise(first: _Trace, second: _Trace) -> set[str]:

@@ -10,7 +10,7 @@ from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, DamagedError
-from tensorkeep.format.tree import narrowed
+from tensorkeep.format.tree import arrays, narrowed
 from tensorkeep.messages import bullet_lines
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.overview import checkpoint_html, one_line
@@ -111,7 +111,7 @@ class Checkpoint:
             for path, info in checkpoint.tensors().items():
                 print(path, info.dtype, info.shape, info.nbytes)
         """
-        paths = read_unless_gone(self._opened, lambda opened: opened.paths)
+        paths = read_unless_gone(self._opened, lambda opened: arrays(opened.unpacked(opened.tree)))
         return {"/".join(path): TensorInfo(array.dtype, array.shape, array.nbytes) for array, path in paths.items()}
 
     def __getitem__(self, path: str) -> Any:
@@ -134,7 +134,7 @@ class Checkpoint:
 
     def __contains__(self, path: str) -> bool:
         """Whether `checkpoint[path]` would find something. No weights are read."""
-        part = read_unless_gone(self._opened, lambda opened: find_part(opened.tree, path))
+        part = read_unless_gone(self._opened, lambda opened: find_part(opened.tree_to(path), path))
         return part is not None and not part.is_frozen
 
     __iter__ = None  # Python would otherwise iterate by asking for the items 0, 1 and so on.

@@ -3,13 +3,14 @@
 import copy
 import datetime
 
-from tensorkeep.format.tree import arrays, fields, loaded_size
+from tensorkeep.format.tree import fields, loaded_size
 from tensorkeep.messages import format_size
 from tensorkeep.sources.display import Section, Table, as_html, format_time, impatient, read_in_time
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.values.compare import small_values
+from tensorkeep.values.long_lists import tensor_count
 
 MAX_METRICS = 6
 
@@ -51,7 +52,7 @@ def _own_copy(opened: Opened) -> Opened:
 
 def _contents(opened: Opened) -> list[Section]:
     parts = fields(opened.tree) or {"value": opened.tree}
-    rows = [[name, f"{len(arrays(node)):,}", format_size(loaded_size(node))] for name, node in parts.items()]
+    rows = [[name, f"{tensor_count(node):,}", format_size(loaded_size(node))] for name, node in parts.items()]
     sections: list[Section] = [Table(["part", "tensors", "size"], rows)]
     config = opened.about_node("config")
     if config is not None:

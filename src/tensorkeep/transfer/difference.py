@@ -42,6 +42,7 @@ class Difference:
 def compare(first: Opened, second: Opened, progress: Progress, part: str | None = None) -> Difference:
     """With `part`, nothing else is compared, not even the config. One of the two sources may lack it."""
     old_tree, new_tree = _narrowed_to(part, first, second) if part else (first.tree, second.tree)
+    old_tree, new_tree = first.unpacked(old_tree), second.unpacked(new_tree)
     difference = Difference(
         config={}, provenance={}, values=_changed_texts(old_tree, new_tree, "/"), added=[], removed=[]
     )
@@ -69,11 +70,11 @@ def compare(first: Opened, second: Opened, progress: Progress, part: str | None 
 
 
 def _narrowed_to(name: str, first: Opened, second: Opened) -> tuple[Node, Node]:
-    old, new = find_part(first.tree, name), find_part(second.tree, name)
+    old, new = find_part(first.tree_to(name), name), find_part(second.tree_to(name), name)
     old_tree = old.tree if old and not old.is_frozen else None
     new_tree = new.tree if new and not new.is_frozen else None
     if old_tree is None and new_tree is None:
-        require_part(first.tree, name, first.source)  # This raises, and names the nearest ones.
+        require_part(first.tree_to(name), name, first.source)  # This raises, and names the nearest ones.
     return old_tree, new_tree
 
 
