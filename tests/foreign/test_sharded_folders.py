@@ -292,7 +292,8 @@ def test_a_consolidated_model_is_read_and_the_masters_beside_it_are_named(writte
 
 def test_a_trainers_weights_file_stays_its_model(copied):
     root = copied("trainer-zero2/checkpoint-2")
-    tensorkeep.export(root, root, dtype="bfloat16")
+    tensorkeep.export(root, root / "short.safetensors", dtype="bfloat16")
+    (root / "short.safetensors").replace(root / "model.safetensors")
     with pytest.warns(tensorkeep.StateWarning, match="fp32 master weights.*name .*global_step2"):
         assert tensorkeep.load(root)["model"]["gain"].dtype == torch.bfloat16
     (root / "global_step2/zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()

@@ -201,14 +201,16 @@ def test_experts_are_merged_by_their_names_or_stay_on_their_ranks(folder):
     one_name = nn.ModuleDict({"router": Stack(5, [0]), "expert": Stack(5, [0])})
     with pytest.raises(tensorkeep.MismatchError, match="model/expert.layers.0.weight(.|\n)*nn.ModuleDict"):
         resumed_into(folder / "expert", {"model": one_name})
-    for read in (tensorkeep.load, lambda source: tensorkeep.export(source, folder / "out.safetensors")):
-        with pytest.warns(
-            tensorkeep.StateWarning, match="only rank 0's(.|\n)*expert.layers.0.bias(.|\n)*nn.ModuleDict"
-        ):
-            read(folder / "expert")
-    assert torch.equal(
-        tensorkeep.load(folder / "out.safetensors")["expert.layers.0.bias"], plain.first.layers["0"].bias
-    )
+    with pytest.warns(tensorkeep.StateWarning, match="only rank 0's(.|\n)*expert.layers.0.bias(.|\n)*nn.ModuleDict"):
+        assert torch.equal(
+            tensorkeep.load(folder / "expert")["model"]["expert.layers.0.bias"], plain.first.layers["0"].bias
+        )
+    for out in (folder / "out.safetensors", folder / "out.pt", folder / "out"):
+        for write, source in ((tensorkeep.export, folder / "expert"), (tensorkeep.average, [folder / "expert"])):
+            with pytest.raises(tensorkeep.MismatchError, match="expert.layers.0.bias(.|\n)*nn.ModuleDict"):
+                write(source, out)
+            assert not out.exists()
+    tensorkeep.export(folder / "expert", folder / "out.safetensors", part="model/router")
 
 
 GRID = noise(3, 0).view(48, 16, -1)

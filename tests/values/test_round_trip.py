@@ -11,6 +11,7 @@ import zoneinfo
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -197,7 +198,7 @@ def test_long_sequences_are_exact_and_keep_their_ties(round_trip):
 
 def test_a_long_list_is_a_few_tensors(file):
     tensorkeep.save([(np.full(4, n, "f4"), n) for n in range(100_000)], file)
-    assert len(tensorkeep.Checkpoint(file).tensors()) == 3 and file.stat().st_size < 3 * MIB
+    assert len(safetensors.torch.load_file(file)) == 3 and file.stat().st_size < 3 * MIB
 
 
 hashable = st.recursive(
