@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tensorkeep.format.tree import Entries, Items, Node, Text, children
 from tensorkeep.values.compare import inline, is_scalar
+from tensorkeep.values.secrets import redacted
 
 Settings = dict[str, object]
 """By dotted name, such as `optimizer.lr`."""
@@ -13,11 +14,15 @@ _AS_WRITTEN = ("Path", "str", "Decimal", "date", "time", "dtype", "device", "ver
 """A `Text` node whose kind ends in one of these is shown as it is stored."""
 
 
-def flat_settings(node: Node, prefix: str = "") -> Settings:
+def flat_settings(config: Node) -> Settings:
+    return _flattened(redacted(config), "")
+
+
+def _flattened(node: Node, prefix: str) -> Settings:
     settings: Settings = {}
     for name, child in children(node):
         if _is_group(child):
-            settings |= flat_settings(child, f"{prefix}{name}.")
+            settings |= _flattened(child, f"{prefix}{name}.")
         else:
             settings[prefix + name] = _value(child)
     return settings

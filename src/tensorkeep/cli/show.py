@@ -25,6 +25,7 @@ from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.text import abridged, printable
 from tensorkeep.transfer.statistics import Statistics, statistics_of
 from tensorkeep.values.compare import as_json_value, is_scalar, small_values
+from tensorkeep.values.secrets import redacted
 
 _ABOUT = ("config", "provenance")
 
@@ -56,8 +57,10 @@ def show(
 
     def read(opened: Opened) -> tuple[Opened, Summary, Part, Statistics | None]:
         if not part:
-            return opened, _summary(opened), Part((), opened.tree, opened.tree), None
-        found = require_part(opened.tree_to(part), part, opened.source)
+            tree = redacted(opened.tree)
+            return opened, _summary(opened), Part((), tree, tree), None
+        # The whole is redacted, since the names above a part may say that it is a secret.
+        found = require_part(redacted(opened.tree_to(part)), part, opened.source)
         return opened, _summary(opened), found, _statistics(opened, found)
 
     opened, summary, shown, statistics = read_source(source, read)
@@ -103,7 +106,7 @@ def _print_as_json(opened: Opened, summary: Summary, tree: Node, statistics: Sta
     ]
     nodes = {"/".join(at): node for at, node in walk(tree)}
     values = {at: as_json_value(node) for at, node in nodes.items() if is_scalar(node)}
-    about = {name: as_json_value(opened.about_node(name)) for name in _ABOUT}
+    about = {name: as_json_value(redacted(opened.about_node(name))) for name in _ABOUT}
     print_json(dataclasses.asdict(summary) | about | {"tensors": tensors, "values": values, "statistics": statistics})
 
 
@@ -138,7 +141,7 @@ def _number(value: complex | None) -> str:
 def _print_about(opened: Opened, everything: bool) -> None:
     max_text = None if everything else MAX_TEXT
     for name in _ABOUT:
-        node = opened.about_node(name)
+        node = redacted(opened.about_node(name))
         if node is not None:
             say()
             rows = [[".".join(at), abridged(text, max_text)] for at, text in small_values(node)]

@@ -11,6 +11,7 @@ from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.values.compare import small_values
 from tensorkeep.values.long_lists import tensor_count
+from tensorkeep.values.secrets import redacted
 
 MAX_METRICS = 6
 
@@ -54,7 +55,7 @@ def _contents(opened: Opened) -> list[Section]:
     parts = fields(opened.tree) or {"value": opened.tree}
     rows = [[name, f"{tensor_count(node):,}", format_size(loaded_size(node))] for name, node in parts.items()]
     sections: list[Section] = [Table(["part", "tensors", "size"], rows)]
-    config = opened.about_node("config")
+    config = redacted(opened.about_node("config"))
     if config is not None:
         sections.append(Table(["config", ""], [[".".join(path), text] for path, text in small_values(config)]))
     return sections

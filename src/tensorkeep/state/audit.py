@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import Path, State, path_text
+from tensorkeep.format.record import is_reserved
+from tensorkeep.format.tree import Path, State, dict_node, fields, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state import graph
 from tensorkeep.state.capture import Capture, Rehearsal
@@ -21,6 +22,7 @@ from tensorkeep.state.optimizer_capture import parameters_of
 from tensorkeep.state.recurrent import CUDNN_DROPOUT, layers_with_cudnn_dropout
 from tensorkeep.tensors import shards
 from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered
+from tensorkeep.values.secrets import paths_of_secrets, secrets_warning
 
 _TENSORS = graph.Search(lambda value: isinstance(value, (dict, list, tuple)), max_depth=5, max_items=100)
 _TENSORS_SAMPLED = 4
@@ -52,6 +54,7 @@ class Audit:
         self._fresh_parts: set[str] = set()
         """The parts that were seen before any training."""
         self._reported: set[str] = set()
+        self._parts_with_secrets: set[str] = set()
         self._sums: dict[int, list[float]] = {}
         """By the id of each network that is not saved, what some of its weights summed to when it was first seen."""
 
@@ -94,10 +97,19 @@ class Audit:
                 list(self._left_out(capture, met)),
             )
             warnings += self._once(CUDNN_DROPOUT, list(_cudnn_dropouts(met)))
-        return warnings
+        return warnings + self._new_secrets(capture)
 
     def review_values(self, capture: LenientCapture) -> list[Warning]:
-        return self._once("These will not come back from the checkpoint as they are:", capture.stand_ins)
+        stand_ins = self._once("These will not come back from the checkpoint as they are:", capture.stand_ins)
+        return stand_ins + self._new_secrets(capture)
+
+    def _new_secrets(self, capture: Capture) -> list[Warning]:
+        """A part is reported once, since the paths in a buffer change from save to save."""
+        parts = fields(capture.tree)
+        unreported = [name for name in parts if not is_reserved(name) and name not in self._parts_with_secrets]
+        paths = paths_of_secrets(dict_node({name: parts[name] for name in unreported}))
+        self._parts_with_secrets.update(path[0] for path in paths)
+        return secrets_warning(paths)
 
     def _may_have_been_fresh(self, path: Path, met: Mapping[Path, Any]) -> bool:
         """Whether an object that a part has at its first save or rehearsal may have been there from the start."""

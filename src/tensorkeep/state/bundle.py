@@ -135,8 +135,8 @@ class Bundle(BundleBase):
         Args:
             source: A file, or a checkpoint of a run, such as "runs/gan@best".
             part: Where the bundle is, if the checkpoint holds several.
-            config: Settings that override the stored ones. Nested groups are merged. Secrets are not stored, so give
-                here any that `build` needs.
+            config: Settings that override the stored ones. Nested groups are merged. Secrets, and what OmegaConf took
+                from the environment, are not stored, so give here any that `build` needs.
             only: The member or members to load. The others stay as `build` made them.
             device: Where the bundle is moved before it is loaded.
 

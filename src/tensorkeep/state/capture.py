@@ -69,9 +69,12 @@ class Capture(Encoder):
         self.excluded: list[Any] = []
         """Live objects that the user has chosen to leave out."""
         self._met_classes: set[type] = set()
+        self.tree: Node = None
+        """That of the draft, once it is made."""
 
     def draft(self, value: Any) -> Draft:
         draft = super().draft(value)
+        self.tree = draft.tree
         # An optimizer may come before its model, so its parameters' names are known only now.
         for node, optimizer in self._optimizers:
             node.parameters = describe_parameters(optimizer, self.names)
@@ -239,7 +242,7 @@ class Capture(Encoder):
                 inner_path = None if attribute_path is None else (*attribute_path, name)
                 self._excludable_path = inner_path or outer_path
                 self.path.append(name)
-                node.keys.append(name)
+                node.keys.append(self.encode(name))
                 node.values.append(self._attribute(selection, name, value, inner_path))
                 self.path.pop()
             self._add_held_objects(selection, node)
@@ -259,7 +262,7 @@ class Capture(Encoder):
             if attributes.excludes(selection, name):
                 self.excluded.append(held)
             elif id(held) not in self.active:
-                node.keys.append(name)
+                node.keys.append(self.encode(name))
                 node.values.append(self.child(name, held))
 
     def _attribute(self, selection: Attributes, name: str, value: Any, attribute_path: tuple[str, ...] | None) -> Node:

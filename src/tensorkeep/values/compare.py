@@ -1,8 +1,10 @@
 """Compare and print the small values of trees, without torch."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, Text, children, unwrap
+from tensorkeep.values.secrets import redacted
 
 
 def is_scalar(node: Node) -> bool:
@@ -33,11 +35,26 @@ def small_values(node: Node, path: Path = ()) -> Iterator[tuple[Path, str]]:
             yield from small_values(child, (*path, name))
 
 
+class Shown(NamedTuple):
+    exact: str
+    """For comparing."""
+    text: str
+    """For printing: it has no secrets."""
+
+
+def shown_values(node: Node) -> dict[Path, Shown]:
+    """The small values, by paths that are fit to print too."""
+    pairs = zip(small_values(node), small_values(redacted(node)), strict=True)
+    return {path: Shown(exact, text) for (_, exact), (path, text) in pairs}
+
+
 def changed_values(first: Node, second: Node) -> dict[Path, tuple[str | None, str | None]]:
-    """Each small value that differs, with None for the side that lacks it."""
-    before = {} if first is None else dict(small_values(first))
-    after = {} if second is None else dict(small_values(second))
-    return {path: (before.get(path), after.get(path)) for path in before | after if before.get(path) != after.get(path)}
+    """Each small value that differs, with None for the side that lacks it. A secret is compared, but not shown."""
+    before, after = ({} if node is None else shown_values(node) for node in (first, second))
+    sides = {path: (before.get(path), after.get(path)) for path in before | after}
+    return {
+        path: (old.text if old else None, new.text if new else None) for path, (old, new) in sides.items() if old != new
+    }
 
 
 def as_json_value(node: Node) -> object:

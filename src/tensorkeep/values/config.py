@@ -6,15 +6,19 @@ import argparse
 import dataclasses
 import json
 import os
-import sys
 import types
 from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import CheckpointError, NotFoundError, UnsupportedValueError
+from tensorkeep.format.tree import Entries, Items, Node, Text
 from tensorkeep.storage.locations import Location, open_parent, write_small_file
 from tensorkeep.values.config_models import model_fields
+from tensorkeep.values.interpolations import as_written, from_omegaconf
+from tensorkeep.values.secrets import redacted, redacted_text
+
+_MOST_PRINTED_LEVELS = 12
 
 
 class Config(MutableMapping[str, Any]):
@@ -69,12 +73,8 @@ class Config(MutableMapping[str, Any]):
         return isinstance(other, Mapping) and vars(self) == as_mapping(other)
 
     def __repr__(self) -> str:
-        settings = [f"{name}={value!r}" for name, value in vars(self).items()]
-        line = f"Config({', '.join(settings)})"
-        if len(line) <= 80:
-            return line
-        indented = ["    " + setting.replace("\n", "\n    ") + ",\n" for setting in settings]
-        return f"Config(\n{''.join(indented)})"
+        """Without secrets, since configs get printed into logs."""
+        return _repr_of(redacted(_printed_form(self)))
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain nested dicts.
@@ -130,7 +130,7 @@ def read_json_object(data: bytes, place: str) -> dict[str, Any]:
 
 def as_mapping(value: Any) -> dict[Any, Any] | None:
     """The settings in a mapping, a namespace, a dataclass or an OmegaConf container. None for any other value."""
-    value = from_omegaconf(value)
+    value = from_omegaconf(value, live=True)
     if isinstance(value, (Config, argparse.Namespace, types.SimpleNamespace)):
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -138,15 +138,47 @@ def as_mapping(value: Any) -> dict[Any, Any] | None:
     return dict(value) if isinstance(value, Mapping) else None
 
 
-def from_omegaconf(value: Any) -> Any:
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf is None or not omegaconf.OmegaConf.is_config(value):
-        return value
-    try:
-        return omegaconf.OmegaConf.to_container(value, resolve=True)
-    except omegaconf.errors.OmegaConfBaseException:
-        # An interpolation may need a resolver that only Hydra's process has. Then all are kept as they are written.
-        return omegaconf.OmegaConf.to_container(value)
+def config_to_store(values: Any) -> Config:
+    """Like `Config(values)`, but without what OmegaConf would take from the environment."""
+
+    def unresolved(value: Any) -> Any:
+        value = from_omegaconf(value)
+        settings = as_mapping(value)
+        if settings is None or not all(isinstance(name, str) for name in settings):
+            return value
+        return {name: unresolved(item) for name, item in settings.items()}
+
+    return Config(unresolved(_without_models(values)))
+
+
+def _printed_form(value: Any, depth: int = 0) -> Node:
+    """The value as a tree in which secrets can be found. What is no text, number or plain container is its `repr`."""
+    if depth < _MOST_PRINTED_LEVELS and (isinstance(value, Config) or type(value) is dict):
+        kind, entries = ("dict", value) if type(value) is dict else ("Config", vars(value))
+        keys = [_printed_form(key, depth + 1) for key in entries]
+        return Entries(kind, keys, [_printed_form(item, depth + 1) for item in entries.values()])
+    if depth < _MOST_PRINTED_LEVELS and type(value) in (list, tuple):
+        return Items(type(value).__name__, [_printed_form(item, depth + 1) for item in value])
+    if type(value) in (str, int):
+        return as_written(value)  # type: ignore[no-any-return]
+    return Text("str" if type(value) is bytes else "repr", redacted_text(repr(value)))
+
+
+def _repr_of(node: Node) -> str:
+    if isinstance(node, Items):
+        items = ", ".join(map(_repr_of, node.items))
+        return f"[{items}]" if node.kind == "list" else f"({items}{',' if len(node.items) == 1 else ''})"
+    if not isinstance(node, Entries):
+        return node.text if isinstance(node, Text) else repr(node)
+    pairs = zip(node.keys, map(_repr_of, node.values), strict=True)
+    if node.kind == "dict":
+        return "{" + ", ".join(f"{_repr_of(key)}: {item}" for key, item in pairs) + "}"
+    settings = [f"{name}={item}" for name, item in pairs]
+    line = f"Config({', '.join(settings)})"
+    if len(line) <= 80:
+        return line
+    indented = ["    " + setting.replace("\n", "\n    ") + ",\n" for setting in settings]
+    return f"Config(\n{''.join(indented)})"
 
 
 def _without_models(value: Any) -> Any:
@@ -158,7 +190,7 @@ def _without_models(value: Any) -> Any:
 def _nested(value: Any) -> Any:
     settings = as_mapping(value)
     if settings is None:
-        return from_omegaconf(value)
+        return from_omegaconf(value, live=True)
     return Config(settings) if all(isinstance(name, str) for name in settings) else settings
 
 
@@ -170,4 +202,4 @@ def _for_json(value: Any) -> Any:
         return str(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise TypeError(f"JSON cannot hold the setting {value!r}")
+    raise TypeError(f"JSON cannot hold the setting {redacted_text(repr(value))}")

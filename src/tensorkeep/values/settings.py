@@ -1,47 +1,47 @@
 """A config as it is stored: small, without secrets, and never a reason for a save to fail."""
 
+import re
 from typing import Any
 
 import numpy as np
 import torch
 
 from tensorkeep.errors import ConfigChanged, UnsupportedValueError
-from tensorkeep.format.tree import Entries, Node
+from tensorkeep.format.tree import Entries, Node, Path
 from tensorkeep.messages import bullet_lines
 from tensorkeep.values.classes import class_name, describe_class, reference_node
 from tensorkeep.values.compare import changed_values
-from tensorkeep.values.config import Config
+from tensorkeep.values.config import config_to_store
 from tensorkeep.values.config_models import is_secret_value, model_fields
 from tensorkeep.values.encode import Encoder
-from tensorkeep.values.secrets import REDACTED, is_secret_name, redact_arguments, redact_text
+from tensorkeep.values.interpolations import as_written, is_unresolved
+from tensorkeep.values.secrets import REDACTED, redacted, redacted_text
 
 _MOST_NUMBERS = 4096
 _ARRAY_PLACEHOLDER = "<array of shape"
 
 
 def config_node(config: Any) -> Node:
-    return None if config is None else _ConfigEncoder().encode(Config(config))
+    return None if config is None else redacted(_ConfigEncoder().encode(config_to_store(config)))
 
 
 def is_left_out(text: str) -> bool:
-    """Whether a stored setting is a placeholder for a large array, or has one in place of a secret."""
-    return REDACTED in text or text.startswith(_ARRAY_PLACEHOLDER)
+    """Whether a stored setting is a placeholder for a large array, a secret or an environment variable."""
+    return REDACTED in text or is_unresolved(text) or text.startswith(_ARRAY_PLACEHOLDER)
 
 
 class _ConfigEncoder(Encoder):
     """Makes no arrays, so a config needs no blocks. A value that cannot be stored is described instead."""
 
     def encode(self, value: Any) -> Node:
-        value = _without_arrays(_without_secrets(value, self.path))
-        if type(value) is tuple and all(type(item) is str for item in value):
-            value = tuple(redact_arguments(value))
+        value = REDACTED if is_secret_value(value) else _without_arrays(as_written(value))
         depth, active = len(self.path), set(self.active)
         try:
             return super().encode(value)
         except UnsupportedValueError:
             del self.path[depth:]
             self.active = active
-            return _described(value)
+            return self._described(value)
 
     def instance(self, value: Any) -> Node:
         fields = None if describe_class(type(value)) else model_fields(value)
@@ -50,25 +50,16 @@ class _ConfigEncoder(Encoder):
         return self.entries("Config" if all(type(name) is str for name in fields) else "dict", fields)
 
     def sequence(self, value: Any) -> Node:
-        if value and all(type(item) is str for item in value):
-            value = type(value)(redact_arguments(list(value)))
         return self.items(type(value).__name__, value)
 
-
-def _without_secrets(value: Any, path: list[object]) -> Any:
-    if is_secret_value(value):
-        return REDACTED
-    if isinstance(value, (str, bytes)):
-        is_key = "<key>" in path[-1:]
-        if value and not is_key and _is_secret_path(path):
-            return REDACTED
-        return redact_text(value) if type(value) is str else value
-    if type(value) is int:
-        # A number is taken for a secret only if it is a password. Under a name such as `token` it is an ID.
-        name = next((step for step in reversed(path) if isinstance(step, str)), "")
-        if "pass" in name.lower() and is_secret_name(name):
-            return REDACTED
-    return value
+    def _described(self, value: Any) -> Entries:
+        """What is stored of a setting that cannot be: its name if it is code, or else its class and its `repr`."""
+        if callable(value) and hasattr(value, "__qualname__"):
+            return reference_node(value)
+        text = redacted_text(repr(value))[:500]
+        if " at 0x" in text:  # An address would differ at every start.
+            return Entries("object", [], [], class_name(type(value)))
+        return Entries("object", ["repr"], [super().encode(text)], class_name(type(value)))
 
 
 def _without_arrays(value: Any) -> Any:
@@ -82,25 +73,9 @@ def _without_arrays(value: Any) -> Any:
     return value
 
 
-def _is_secret_path(path: list[object]) -> bool:
-    """A group such as `token` may hold a whole model's settings, but one called `secrets` holds nothing else."""
-    names = list(map(str, path))
-    return any(map(is_secret_name, names[-2:])) or any(name.lower() in ("secrets", "credentials") for name in names)
-
-
-def _described(value: Any) -> Entries:
-    """What is stored of a setting that cannot be: its name if it is code, and otherwise its class and its `repr`."""
-    if callable(value) and hasattr(value, "__qualname__"):
-        return reference_node(value)
-    text = redact_text(repr(value)[:500])
-    if " at 0x" in text:  # An address would differ at every start.
-        return Entries("object", [], [], class_name(type(value)))
-    return Entries("object", ["repr"], [text], class_name(type(value)))
-
-
 def config_change(saved: Node, live: Node, place: str, consequence: str = "") -> list[Warning]:
     """The warning to give if the live config differs from the saved one, in a list that is otherwise empty."""
-    changed = {} if saved is None or live is None else changed_values(saved, live)
+    changed = {} if saved is None or live is None else _known_changes(saved, live)
     if not changed:
         return []
     lines = [
@@ -112,3 +87,32 @@ def config_change(saved: Node, live: Node, place: str, consequence: str = "") ->
             f"setting, as an optimizer does its learning rate, the saved value is in force. {consequence}".rstrip()
         )
     ]
+
+
+def _known_changes(saved: Node, live: Node) -> dict[Path, tuple[str | None, str | None]]:
+    """What is left out of one config need not be left out of the other: that depends on the release and the machine."""
+    changed = changed_values(redacted(saved), live)
+    unresolved = {
+        path for path, (old, new) in changed.items() if is_unresolved(new or "") and not is_unresolved(old or "")
+    }
+    return {
+        path: (old, new)
+        for path, (old, new) in changed.items()
+        if not any(path[:length] in unresolved for length in range(len(path) + 1))
+        and not (old and new and (_may_stand_for(old, new) or _may_stand_for(new, old)))
+    }
+
+
+def _may_stand_for(hidden: str, other: str) -> bool:
+    """Whether the two are equal but for what is redacted in the first, and not in the second."""
+    if hidden.count(REDACTED) <= other.count(REDACTED) or other == "None":
+        return False
+    hidden, other = (re.sub(r"""["'\\]""", "", text) for text in (hidden, other))  # Quoting depends on the content.
+    first, *middle, last = hidden.split(REDACTED)
+    position = len(first)
+    for piece in middle:
+        position = other.find(piece, position)
+        if position < 0:
+            return False
+        position += len(piece)
+    return other.startswith(first) and other.endswith(last, position)
