@@ -1,7 +1,7 @@
 """Keep worker processes alive when a signal is sent to the whole job.
 
-A scheduler's SIGTERM or a terminal's Ctrl-C reaches every process of the job. The training only notes the signal, and
-saves when its step has ended. If the workers died at once, that step would fail for want of a batch.
+A scheduler's SIGTERM or a terminal's Ctrl-C or SIGHUP reaches every process of the job. The training only notes the
+signal, and saves when its step has ended. If the workers died at once, that step would fail for want of a batch.
 
 There are two shields, because there are two kinds of child:
 
@@ -28,10 +28,19 @@ from types import FrameType
 from tensorkeep.tensors import private_torch
 
 HAS_CHILD_SHIELD = hasattr(os, "memfd_create")
+ENDING_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP") if hasattr(signal, name)
+)
+HANGUP: int | None = getattr(signal, "SIGHUP", None)
 
 _NO_WAKEUP = -1
 _GRACE = 0.2
 """For how many seconds a child waits to see whether its parent receives the same signal."""
+
+
+def unless_under_nohup(signals: Collection[int]) -> list[int]:
+    """A job that ignores SIGHUP is meant to outlive its terminal, and so are the programs that it starts."""
+    return [number for number in signals if number != HANGUP or signal.getsignal(number) != signal.SIG_IGN]
 
 
 class WorkerShield:
@@ -46,9 +55,8 @@ class WorkerShield:
         multiprocessing.util.Finalize(self, setattr, (self._parent_is_exiting, "value", 1), exitpriority=100)
 
     def install(self) -> None:
-        for name in ("SIGTERM", "SIGINT", "SIGUSR1"):
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), self._handle)
+        for number in unless_under_nohup(ENDING_SIGNALS):
+            signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGTERM and self._parent_is_exiting.value:

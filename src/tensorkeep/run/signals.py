@@ -1,8 +1,13 @@
 """Turn signals into a flag while a loop runs, so that a step is never cut in half."""
 
 import contextlib
+import errno
+import functools
+import io
 import os
+import select
 import signal
+import sys
 import threading
 from collections.abc import Iterable
 from types import FrameType
@@ -10,7 +15,9 @@ from typing import Any
 
 from tensorkeep.loader import shield
 
-DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
+DEFAULT_SIGNALS = shield.ENDING_SIGNALS
+
+_READER_DIES_WITHIN_MS = 100
 
 _active_watches: list["SignalWatch"] = []
 _own_shield: shield.ChildShield | None = None
@@ -29,15 +36,19 @@ class SignalWatch:
         self._signals = [signal.Signals(number) for number in signals or ()]
         self._earlier_handlers: dict[int, Any] = {}
         self._had_ctrl_c = False
+        self._terminals: list[io.FileIO] = []
         self._arrivals: shield.Arrivals | None = None
 
     def start(self) -> None:
         if self in _active_watches or not _on_main_thread():
             return
-        for number in self._signals:
+        self._earlier_handlers = {}
+        for number in shield.unless_under_nohup(self._signals):
             # The earlier handler is None if it was not installed from Python.
             self._earlier_handlers[number] = signal.signal(number, self._handle) or signal.SIG_DFL
-        if self._signals and shield.HAS_CHILD_SHIELD:
+        if shield.HANGUP in self._signals:
+            self._terminals = _outlive_terminal()
+        if self._earlier_handlers and shield.HAS_CHILD_SHIELD:
             self._arrivals = shield.Arrivals()
         _active_watches.append(self)
 
@@ -53,6 +64,8 @@ class SignalWatch:
         for number, earlier in self._earlier_handlers.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, earlier)
+        while self._terminals:
+            vars(self._terminals.pop()).pop("write", None)
         pending = self.received
         self.received = 0
         self._had_ctrl_c = False
@@ -72,6 +85,8 @@ class SignalWatch:
             self.received = 0
             self._had_ctrl_c = False
             raise KeyboardInterrupt
+        if number == shield.HANGUP:
+            _drop_unread_output()
         if not self.received:
             _acknowledge(number)
             self.received = number
@@ -103,6 +118,47 @@ def _acknowledge(number: int) -> None:
         os.write(2, f"tensorkeep: {signal.Signals(number).name}; saving when this step ends.{again}\n".encode())
 
 
+def _outlive_terminal() -> list[io.FileIO]:
+    """Keep `print` from raising once the terminal is closed, which is a moment before the shell passes SIGHUP on.
+
+    Returns the files whose `write` it has replaced.
+    """
+    buffers = [getattr(stream, "buffer", None) for stream in (sys.__stdout__, sys.__stderr__)]
+    files = [getattr(buffer, "raw", buffer) for buffer in buffers]
+    terminals = [
+        file
+        for file in files
+        if isinstance(file, io.FileIO) and not file.closed and file.isatty() and "write" not in vars(file)
+    ]
+    for terminal in terminals:
+        vars(terminal)["write"] = functools.partial(_write_unless_closed, terminal)
+    return terminals
+
+
+def _write_unless_closed(terminal: io.FileIO, data: bytes) -> int:
+    try:
+        return io.FileIO.write(terminal, data)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        _send_nowhere(terminal.fileno())
+        return len(data)
+
+
+def _drop_unread_output() -> None:
+    """A hangup closes the terminal, and ends a reader such as `tee`. A write there would cut the step short."""
+    for descriptor in (1, 2):
+        poll = select.poll()
+        poll.register(descriptor, 0)  # A hangup or an error is reported without being asked for.
+        if any(event & (select.POLLHUP | select.POLLERR) for _, event in poll.poll(_READER_DIES_WITHIN_MS)):
+            _send_nowhere(descriptor)
+
+
+def _send_nowhere(descriptor: int) -> None:
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
 def _after_fork_in_child() -> None:
     """A child does not run its parent's loops, so it gets the earlier handlers back, and a shield instead."""
     global _own_shield
@@ -118,7 +174,9 @@ def _after_fork_in_child() -> None:
     _own_shield = None
     arrivals = [watch._arrivals for watch in watches if watch._arrivals]
     if arrivals:
-        _own_shield = shield.ChildShield({number for watch in watches for number in watch._signals}, arrivals[-1])
+        _own_shield = shield.ChildShield(
+            {number for watch in watches for number in watch._earlier_handlers}, arrivals[-1]
+        )
         _own_shield.install()
 
 
