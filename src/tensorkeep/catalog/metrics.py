@@ -6,6 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def storable_name(name: str) -> str:
+    """A record is UTF-8, which a name made from a file's may not be. What it cannot hold is spelled as an escape."""
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
+
+
 def _check_metric(name: object, value: Any) -> None:
     if not isinstance(name, str) or not name:
         raise TypeError(f"A metric's name is a string that is not empty, not {name!r}.")
@@ -21,4 +26,6 @@ def _check_metric(name: object, value: Any) -> None:
 def checked_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
     for name, value in metrics.items():
         _check_metric(name, value)
-    return {name: float(value.item() if hasattr(value, "item") else value) for name, value in metrics.items()}
+    return {
+        storable_name(name): float(value.item() if hasattr(value, "item") else value) for name, value in metrics.items()
+    }

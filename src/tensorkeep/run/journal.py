@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.catalog.metrics import checked_metrics
+from tensorkeep.catalog.metrics import checked_metrics, storable_name
 from tensorkeep.errors import DamagedError, FallbackWarning, warn
 from tensorkeep.sources.history import ROW, Curves, History, stored_history
 from tensorkeep.sources.stored import InRun
@@ -43,7 +43,7 @@ class Journal:
             number = history.numbers.get(name)
             if number is None or type(value) is not float:  # A float under a known name needs no check.
                 value = self._as_float(name, value)
-                number = history.numbers.setdefault(name, len(history.numbers))
+                number = history.numbers.setdefault(storable_name(name), len(history.numbers))
             history.tail += ROW.pack(number, step, value)
         if len(self._on_device) > _MOST_ON_DEVICE:
             self._read_from_device()
@@ -53,7 +53,7 @@ class Journal:
     ) -> tuple[dict[str, float], dict[str, object]]:
         """The checkpoint's metrics, and its history part. `only` names the logged values that may be metrics."""
         self._read_from_device()
-        self.history.add(step, given)
+        self.history.add(step, {storable_name(name): value for name, value in given.items()})
         self._ahead = [row for row in self._ahead if row[0] >= step] + self.history.rows_from(step, tail_only=True)
         if only is not None:
             self._ahead = [row for row in self._ahead if row[0] > step or row[1] in only or row[1] in given]
@@ -66,7 +66,7 @@ class Journal:
     def _as_float(self, name: str, value: Any) -> float:
         is_real_tensor = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex()
         if not is_real_tensor or name not in self.history.numbers:
-            return checked_metrics({name: value})[name]
+            return checked_metrics({name: value})[storable_name(name)]
         if value.is_cpu:
             return float(value.item())
         # Reading it now would make the training wait for the GPU.

@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkeep.catalog.metrics import storable_name
 from tensorkeep.catalog.retention import check_policy
 from tensorkeep.format.record import Policy
 from tensorkeep.format.tree import Node
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.sources.checkpoint import Source
+from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.durations import Duration, seconds_of
 from tensorkeep.values.keys import listed
@@ -72,7 +74,10 @@ class Options:
     ) -> Options:
         """The arguments are those of `Run`, except that no signal is handled by default."""
         thin_parts = None if thin_to is None else tuple(listed(thin_to))
+        best = best and storable_name(best)
         policy = check_policy(Policy(best, keep_last, keep_best, keep_every, keep_unscored, thin_parts, keep_full))
+        delta_parts = _delta_parts(delta)
+        check_part_names([*(thin_parts or ()), *delta_parts])
         if keep_best > 1 and best is None:
             raise ValueError(f"keep_best={keep_best} needs a metric. Add best=, as in best='val_loss:min'.")
         return cls(
@@ -87,7 +92,7 @@ class Options:
             retry_for=None if retry_for is None else seconds_of(retry_for, "retry_for"),
             overlap=overlap,
             max_memory=None if max_memory is None else byte_count(max_memory, "size for max_memory"),
-            delta=_delta_parts(delta),
+            delta=delta_parts,
         )
 
 
