@@ -1,10 +1,13 @@
 """Slips that would cost someone their training are refused or warned of, and their near neighbours are not."""
 
+import re
 import signal
+import warnings
 
 import pytest
 import torch
-from support import network, resumed, train_step
+import torch.distributed.checkpoint as dcp
+from support import network, resumed, run_python, train_step
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
@@ -57,13 +60,97 @@ def test_a_forgotten_resume(folder):
         run.save(3)
 
 
-def test_another_tools_checkpoints_in_the_folder(folder):
+def whole_state(parts):
+    return {name: part.state_dict() for name, part in parts.items()}
+
+
+OTHER_TOOLS = {
+    "numbered files": lambda parts, folder: torch.save(whole_state(parts), folder / "step_30.pt"),
+    "in checkpoints/": lambda parts, folder: torch.save(whole_state(parts), folder / "checkpoints" / "step=30.ckpt"),
+    "one file": lambda parts, folder: torch.save(whole_state(parts) | {"step": 30}, folder / "last.pt"),
+    "distributed": lambda parts, folder: dcp.save({"model": parts["model"].state_dict()}, checkpoint_id=folder / "30"),
+    "a door's run": lambda parts, folder: tensorkeep.Run(folder / "tensorkeep").save(
+        30, state={"model": parts["model"]}, block=True
+    ),
+}
+
+
+@pytest.mark.parametrize("write", OTHER_TOOLS.values(), ids=OTHER_TOOLS)
+def test_another_tools_checkpoints_in_the_folder(folder, write):
+    (folder / "checkpoints").mkdir(parents=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Torch remarks that there is only one process.
+        write(old := trainable(), folder)
+    with tensorkeep.Run(folder) as run:
+        run.track(model=(model := network(1)))
+        for _ in range(2):
+            with pytest.raises(tensorkeep.ConflictError, match="Cannot start at step 0") as caught:
+                run.steps(100)
+        source = re.search(r"start_from='(.*?)'", str(caught.value))[1]
+        assert run.resume(start_from=source) == 30
+    assert all(map(torch.equal, model.parameters(), old["model"].parameters()))
+    with tensorkeep.Run(folder) as run:
+        run.track(model=network(2))
+        assert run.resume() == 30
+
+
+def test_a_save_without_a_resume_may_continue_another_tools_checkpoints_but_not_hide_them(folder):
     folder.mkdir()
-    (folder / "notes.txt").touch()
+    torch.save(whole_state(trainable()), folder / "step_30.pt")
+    with tensorkeep.Run(folder) as run:
+        run.track(**trainable())
+        with pytest.raises(tensorkeep.ConflictError, match="Cannot save step 1"):
+            run.save(1)
+        run.save(31)
+
+
+def test_files_beside_a_new_training(folder):
+    folder.mkdir()
+    for name in ("notes.txt", "shard-001.bin", "shard-002.tar"):
+        (folder / name).write_text("not a checkpoint")
     assert tensorkeep.Run(folder).resume() == 0
-    torch.save({}, folder / "epoch_30.pt")
-    with pytest.warns(UserWarning, match="starts at step 0, although it holds 'epoch_30.pt'.*tensorkeep import"):
-        tensorkeep.Run(folder).resume()
+    torch.save(network(0).state_dict(), folder / "pretrained.pt")
+    with pytest.warns(tensorkeep.UsageWarning, match="starts at step 0, although it holds 'pretrained.pt'"):
+        assert tensorkeep.Run(folder).resume() == 0
+    (folder / "pretrained.pt").rename(weights := folder / "resnet50.pt")
+    with tensorkeep.Run(folder) as run:
+        run.track(**trainable(1))
+        with pytest.raises(tensorkeep.ConflictError, match="For pretrained weights"):
+            run.resume()
+        assert run.resume(start_from=weights, fresh=["step", "optimizer"]) == 0
+
+
+def test_a_training_in_an_empty_folder_loads_no_reader_of_other_tools(folder):
+    code = """
+        import sys, tensorkeep
+        with tensorkeep.Run(sys.argv[1]) as run:
+            run.track(progress={"seen": 0})
+            list(run.steps(1))
+        assert not [name for name in sys.modules if name.startswith("tensorkeep.foreign")]
+    """
+    run_python(code, folder)
+
+
+def test_names_that_are_not_utf_8(folder, file):
+    name, stored = "caf\udce9", "caf\\udce9"
+    with tensorkeep.Run(folder, best=f"{name}:max", config={name: name}) as run:
+        model = torch.nn.Linear(1, 1)
+        for heads in ({name: model}, torch.nn.ModuleDict({name: model})):
+            with pytest.raises(tensorkeep.UnsupportedValueError, match="needs a name that is UTF-8"):
+                run.track(heads=heads)
+        run.track(model=model, seen={"files": [name]})
+        for step in run.steps(3):
+            run.log(step, {name: torch.tensor(-step)})
+        run.log(3, {f"late/{name}": 1})
+        run.save(4, metrics={f"given/{name}": 1})
+        run.resume()
+    run.latest.add_metrics({f"added/{name}": 1})
+    assert run.best.step == 1 and run.history()[stored] == ([1, 2, 3], [-1, -2, -3])
+    assert list(run.latest.metrics) == [f"given/{stored}", f"added/{stored}"]
+    tensorkeep.save(1, file, metrics={name: 1})
+    for refused in [lambda: run.save(5, pin=name), lambda: tensorkeep.Run(folder, thin_to=name)]:
+        with pytest.raises(ValueError, match="cannot name"):
+            refused()
 
 
 def test_what_cannot_be_tracked(folder):
