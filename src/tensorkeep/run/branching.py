@@ -21,7 +21,6 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.state.fitting import fitting_paths
 from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates
 from tensorkeep.storage.interface import Storage
-from tensorkeep.transfer.import_step import COUNTER_KEYS
 from tensorkeep.values.settings import config_node
 from tensorkeep.writing.team import Team, agree, from_leader
 
@@ -165,5 +164,6 @@ def _node_at(node: Node, path: Path) -> Node:
 
 def _step_of(opened: Opened) -> int | None:
     """A file has no step of its own, but may have a counter such as `global_step` among its values."""
+
     counters = [opened.step, *map(fields(opened.tree).get, COUNTER_KEYS)]
     return next((counter for counter in counters if type(counter) is int and counter >= 0), None)

@@ -24,6 +24,7 @@ from tensorkeep.run.breaks import changed_config, changed_config_without_resume,
 from tensorkeep.run.fallback import Fallback
 from tensorkeep.run.journal import Journal
 from tensorkeep.run.lock import Hold, lock_for_saving, lock_run
+from tensorkeep.run.occupied import require_not_behind, require_vacant
 from tensorkeep.run.options import Options
 from tensorkeep.run.parts import (
     CostlyPart,
@@ -131,8 +132,10 @@ class Engine:
             restored = fallback.search(restoration.attempt)
         if restored is None and branch:
             return self._start_branch(parts, branch, missing_ok, fallback.warnings)
-        self._note_restore(parts, restored)
         warnings = fallback.warnings
+        if restored is None:
+            warnings += from_leader(self.ranks.training, partial(require_vacant, self.storage))
+        self._note_restore(parts, restored)
         if restored is None:
             self._continue_from(None)
             self._saver.writer.start_from_restore(())
@@ -539,6 +542,8 @@ class Engine:
                 self.journal = self.journal.after(opened)
                 changed = changed_config_without_resume(opened, self.options.compared_config)
                 found = dict.fromkeys(latest.user_parts)
+        if is_first and not state.parent:
+            from_leader(self.ranks.training, partial(require_not_behind, self.storage, step))
         require_no_step_back(state, place, step)
         names = [*parts, *(extra if isinstance(extra, Mapping) else ())]
         warnings = review_parts(self.ranks.training, state, self.options, names)

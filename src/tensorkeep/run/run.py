@@ -20,12 +20,7 @@ from tensorkeep.run.overview import overview, table_rows
 from tensorkeep.run.prefetching import LoaderWatch
 from tensorkeep.run.schedule import Schedule, checked_step
 from tensorkeep.run.signals import DEFAULT_SIGNALS
-from tensorkeep.run.usage import (
-    announce_finished,
-    warn_of_foreign_checkpoints,
-    warn_of_repeated_step,
-    warn_of_unsaved_logs,
-)
+from tensorkeep.run.usage import announce_finished, warn_of_repeated_step, warn_of_unsaved_logs
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves
@@ -404,8 +399,6 @@ class Run:
         step = self._engine.restore(self._parts, at, missing_ok, last_step=last_step, branch=branch)
         self._schedule.restart_clock()
         self._credit = self._credit_for(step) if self.resumed_from else Credit()
-        if self.resumed_from is None and self._engine.leads:
-            warn_of_foreign_checkpoints(self._engine.storage)
         return step
 
     def _save(self, step: int, **options: Any) -> None:

@@ -1,29 +1,10 @@
 """Tell the user where a run goes on, and warn of uses that are allowed but are more often mistakes."""
 
 import logging
-import re
 
 from tensorkeep.errors import UsageWarning, warn
-from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
-from tensorkeep.messages import choices, command_line
-from tensorkeep.storage.interface import Storage
 
 logger = logging.getLogger("tensorkeep")
-
-_TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
-
-
-def warn_of_foreign_checkpoints(storage: Storage) -> None:
-    """For a folder in which a resume has found no run."""
-    names = sorted(storage.names(""))
-    found = [name for name in names if name.endswith(CHECKPOINT_SUFFIXES) or _TRAINER_FOLDER.fullmatch(name)]
-    if found:
-        warn(
-            UsageWarning(
-                f"{storage.location} starts at step 0, although it holds {choices(found, 4)}. To go on from those, run "
-                f"`{command_line('import', storage.identity, 'NEW_FOLDER')}` now, and train there."
-            )
-        )
 
 
 def announce_resume(source: str, step: int, mirror: str | None, last_step: int | None) -> None:
