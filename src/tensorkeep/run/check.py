@@ -15,7 +15,7 @@ from tensorkeep.format.tree import TENSOR_KINDS, Node, State, arrays, path_text,
 from tensorkeep.messages import bullet_lines
 from tensorkeep.run.parts import capture
 from tensorkeep.run.run import Run, step_observers
-from tensorkeep.values.compare import small_values
+from tensorkeep.values.compare import Shown, shown_values
 from tensorkeep.values.keys import listed
 
 logger = logging.getLogger("tensorkeep")
@@ -115,7 +115,7 @@ def _trace(train: Callable[[str], object], location: str, stop: int, ignore: lis
             return
         draft = capture(parts, None)
         values: dict[str, object] = {path_text(item.path): item.hashes for item in hash_draft(draft).arrays}
-        values |= {path_text(path): text for path, text in small_values(draft.tree)}
+        values |= {path_text(path): value for path, value in shown_values(draft.tree).items()}
         values |= {
             _LOGGED + name: repr(curve[-1]) for name, (steps, curve) in run.history().items() if steps[-1] == step
         }
@@ -180,6 +180,7 @@ def _compare(first: _Values, second: _Values, noise: set[str], runs: str, remedy
         for name in _differing(first[step], second[step]):
             one, other = first[step].get(name), second[step].get(name)
             if name not in noise:
+                one, other = (value.text if isinstance(value, Shown) else value for value in (one, other))
                 lines.append(f"{name}: {one} and {other}" if isinstance(one, str) else name)
         if lines:
             raise MismatchError(f"{runs} first differ after step {step}, in:{bullet_lines(lines)}\n{remedy}")

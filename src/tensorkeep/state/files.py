@@ -15,6 +15,7 @@ from tensorkeep.state.capture import Capture
 from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.locations import Location, open_parent
 from tensorkeep.values.collector import collector_paused
+from tensorkeep.values.secrets import paths_of_secrets, secrets_warning
 from tensorkeep.values.settings import config_node
 
 
@@ -42,8 +43,11 @@ def save(
         config = state.config
     stored_metrics: dict[str, float | str] = dict(store_metrics(checked_metrics(metrics or {})))
     about = About(time.time(), config_node(config), stored_metrics)
-    size, chunks = file_chunks(Capture().draft(state), about)
+    draft = Capture().draft(state)
+    size, chunks = file_chunks(draft, about)
     put_file(*open_parent(path), chunks, size, overwrite=overwrite)
+    for warning in secrets_warning(paths_of_secrets(draft.tree)):
+        warn(warning)
     if os.fspath(path).endswith(TORCH_SUFFIXES):
         suffix = os.path.splitext(path)[1]
         warn(

@@ -12,8 +12,8 @@ from tensorkeep.state import graph
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.kinds import is_code, is_helper, is_plain_helper, kind_of
 from tensorkeep.values.classes import attributes_of, class_name, describe_class, reference_node
-from tensorkeep.values.config import from_omegaconf
 from tensorkeep.values.containers import DEFAULT_FACTORIES
+from tensorkeep.values.interpolations import from_omegaconf
 
 _BUILTINS: tuple[Any, ...] = (list, tuple, str, int, float)
 _CONTAINERS = (dict, *graph.COLLECTIONS)

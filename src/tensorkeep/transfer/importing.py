@@ -22,6 +22,7 @@ from tensorkeep.format.tree import dict_node, fields
 from tensorkeep.sources.history import History
 from tensorkeep.storage.interface import Storage
 from tensorkeep.transfer.import_step import StepChoice, choose_step
+from tensorkeep.values.secrets import paths_of_secrets, secrets_warning
 from tensorkeep.values.settings import config_node
 from tensorkeep.writing.writer import Writer
 
@@ -116,6 +117,8 @@ def _draft(
         read = found.read(problems)
         draft, omissions = draft_with_omissions(FileValue(_as_parts(read.value), read.files))
         warn_of_left_out(read)
+        for warning in secrets_warning(paths_of_secrets(draft.tree)):
+            warn(warning)
         not_carried += read.left_out
         for omission in omissions:
             warn(omission.warning())

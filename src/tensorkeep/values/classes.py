@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.format.tree import Entries, Node, State, walk
+from tensorkeep.values.secrets import redacted_text
 
 Class = TypeVar("Class", bound=type)
 
@@ -64,7 +65,7 @@ class Opaque:
         return hash((self.name, *sorted(self.fields)))
 
     def __repr__(self) -> str:
-        return f"Opaque({self.name!r}, {self.fields!r})"
+        return f"Opaque({self.name!r}, {redacted_text(repr(self.fields))})"
 
 
 class Registration(NamedTuple):
