@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkeep.catalog.metrics import checked_metrics
+from tensorkeep.catalog.metrics import checked_metrics, storable_name
 from tensorkeep.catalog.select import parse_best, ranked
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
 from tensorkeep.format.notes import Entry
@@ -49,9 +49,8 @@ def _score(policy: Policy, metrics: Mapping[str, Any]) -> float:
     if policy.best is None:
         return math.nan
     metric, sign = parse_best(policy.best)
-    if metric not in metrics:
-        return math.nan
-    return sign * checked_metrics({metric: metrics[metric]})[metric]
+    given = {name: value for name, value in metrics.items() if isinstance(name, str) and storable_name(name) == metric}
+    return sign * checked_metrics(given).get(metric, math.nan)
 
 
 class BestWatch:

@@ -2,6 +2,7 @@
 
 import torch
 
+from tensorkeep.catalog.metrics import storable_name
 from tensorkeep.state.overrides import all_named_parameters
 from tensorkeep.state.wrappers import unwrapper
 
@@ -21,6 +22,7 @@ class ParameterNames:
         self._unlisted_modules.append((path, module))
 
     def add_tensor(self, path: str, tensor: torch.Tensor) -> None:
+        path = storable_name(path)
         self._aliases[path] = self._names.setdefault(id(tensor), [])
         self._aliases[path].append(path)
         self._parameters[id(tensor)] = tensor

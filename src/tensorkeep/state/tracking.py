@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
+from tensorkeep.catalog.metrics import storable_name
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.record import is_part_name
 from tensorkeep.state import graph
 from tensorkeep.state.deepspeed.pieces import deepspeed_obstacle
-from tensorkeep.state.kinds import is_helper, is_trackable
+from tensorkeep.state.kinds import is_helper, is_trackable, kind_of
 
 
 def check_part_names(names: Iterable[object]) -> None:
@@ -22,12 +24,24 @@ def check_trackable(parts: Mapping[str, Any]) -> None:
     check_part_names(parts)
     for name, value in parts.items():
         _refuse_state_dicts(name, value)
+        _refuse_undecodable_names(name, value)
         _refuse_deepspeed_obstacles(name, value)
         if not is_trackable(value):
             raise UnsupportedValueError(
                 f"Cannot track {name}: a resume could not change a {type(value).__name__} in place. "
                 f"{_remedy(name, value)}."
             )
+
+
+def _refuse_undecodable_names(name: str, value: Any) -> None:
+    """Live objects are matched by the stored text of their keys, so a resume would not find these again."""
+    if isinstance(value, torch.nn.Module):
+        keys = [key for key, _ in (*value.named_modules(), *value.named_parameters(), *value.named_buffers())]
+    else:
+        keys = [key for key, item in value.items() if kind_of(item)] if type(value) is dict else []
+    for key in keys:
+        if isinstance(key, str) and storable_name(key) != key:
+            raise UnsupportedValueError(f"Cannot track {name}: {key!r} in it needs a name that is UTF-8.")
 
 
 def _remedy(name: str, value: Any) -> str:
