@@ -90,7 +90,7 @@ class TensorkeepTrainer(TensorkeepMixin, transformers.Trainer):
 def with_tensorkeep(trainer_class: TrainerClass, *, store_frozen: bool = False, **run_options: Any) -> TrainerClass:
     """Make a subclass of a trainer class that saves into the run `output_dir/tensorkeep`, in the background.
 
-    Each `checkpoint-N` is still a model or adapter folder. On SIGTERM, SIGUSR1 or SIGINT, the trainer saves and exits.
+    Each `checkpoint-N` is still a model or adapter folder. On SIGTERM, SIGUSR1, SIGINT or SIGHUP, it saves and exits.
 
     Args:
         trainer_class: `transformers.Trainer` or a subclass, such as TRL's `SFTTrainer`.
