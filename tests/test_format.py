@@ -8,9 +8,9 @@ import pytest
 import torch
 import xxhash
 import zstandard
-from fixtures import write_deltas
+from fixtures import write_deltas, write_lines
 from fixtures.write_format_1 import FOLDER, GRID, train_step, trainer, values
-from support import ROOT, assert_same, cli, noise
+from support import ROOT, assert_same, cli, noise, steps_of
 
 import tensorkeep
 
@@ -52,6 +52,16 @@ def test_stored_deltas_open_and_their_chain_goes_on(folder):
     for step in (3, 4, 5):
         assert_same(tensorkeep.load(f"{folder}@{step}")["model"], write_deltas.weights(step))
     assert json.loads((folder / "checkpoints/00000005.json").read_text())["chain"]["length"] == 4
+
+
+def test_stored_lines_and_spares_hold(folder):
+    shutil.copytree(write_lines.FOLDER, folder)
+    assert json.loads((newest := folder / "checkpoints/00000005.json").read_text())["requires"] == ["lines"]
+    for path in (newest, *folder.glob("notes/*.note")):
+        path.unlink()
+    assert len(tensorkeep.repair(folder)) == 2
+    cli("prune", folder)
+    assert steps_of(folder) == [1, 3, 5] and tensorkeep.load(f"{folder}@first") == {"state": {"step": 1}}
 
 
 def test_the_record_in_the_docs_is_the_real_one():

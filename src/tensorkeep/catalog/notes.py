@@ -4,7 +4,6 @@ import contextlib
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.format.names import (
-    FOLDERS,
     NOTES,
     RECORDS,
     random_id,
@@ -58,7 +57,6 @@ def remove_unless_changed(catalog: Catalog, entries: list[Entry]) -> None:
 
 
 def remove(catalog: Catalog, number: int) -> None:
-    catalog.storage.prepare(FOLDERS)
     # If a power cut took the record and its number were used again, the note would remove another checkpoint.
     catalog.storage.sync(RECORDS)
     write_removal(catalog.storage, number)
@@ -104,8 +102,6 @@ def _write_spare(storage: Storage, entry: Entry, name: str, note: Note) -> None:
 
 def _publish(storage: Storage, number: int, path: str, data: bytes) -> bool:
     for _ in range(_ATTEMPTS - 1):
-        try:
+        with contextlib.suppress(FileNotFoundError):  # A sweep took the temporary file.
             return storage.publish(path, data, temporary_path(number, random_id()))
-        except FileNotFoundError:  # A sweep took the temporary file, or a copy of the run lacks the empty folder.
-            storage.prepare(FOLDERS)
     return storage.publish(path, data, temporary_path(number, random_id()))

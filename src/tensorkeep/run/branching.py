@@ -164,6 +164,7 @@ def _node_at(node: Node, path: Path) -> Node:
 
 def _step_of(opened: Opened) -> int | None:
     """A file has no step of its own, but may have a counter such as `global_step` among its values."""
+    from tensorkeep.transfer.import_step import COUNTER_KEYS  # It brings the readers of other tools' files.
 
     counters = [opened.step, *map(fields(opened.tree).get, COUNTER_KEYS)]
     return next((counter for counter in counters if type(counter) is int and counter >= 0), None)

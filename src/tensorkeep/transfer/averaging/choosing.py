@@ -3,7 +3,7 @@
 import math
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.select import current_line, parse_best, select
+from tensorkeep.catalog.select import current_line, parse_best, require_all_scores, select
 from tensorkeep.errors import NotFoundError
 from tensorkeep.messages import choices
 from tensorkeep.sources.history import run_curves
@@ -27,6 +27,8 @@ def last_checkpoints(location: str, count: int) -> list[Opened]:
 def best_checkpoints(location: str, count: int, by: str | None) -> list[Opened]:
     """Best first. `by`, such as "val_loss:min", overrides the run's own `best`. The earlier wins a tie."""
     found, catalog = _checkpoints(location)
+    if catalog:
+        require_all_scores(catalog)
     if by is None and catalog:
         by = _stored_best(catalog, found[-1])
     scores = [dict(opened.metrics) for opened in found]
