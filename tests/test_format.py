@@ -56,7 +56,8 @@ def test_stored_deltas_open_and_their_chain_goes_on(folder):
 
 def test_stored_lines_and_spares_hold(folder):
     shutil.copytree(write_lines.FOLDER, folder)
-    assert json.loads((newest := folder / "checkpoints/00000005.json").read_text())["requires"] == ["lines"]
+    newest = folder / "checkpoints/00000005.json"
+    assert json.loads(newest.read_text())["requires"] == ["lines"]
     for path in (newest, *folder.glob("notes/*.note")):
         path.unlink()
     assert len(tensorkeep.repair(folder)) == 2
