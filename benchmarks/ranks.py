@@ -20,9 +20,9 @@ from tensorkeep.format.index import ROW, DataFile, Table, pack_starts
 from tensorkeep.format.record import Record
 from tensorkeep.format.tree import Array, dict_node
 from tensorkeep.storage.local import LocalFolder
+from tensorkeep.team.assign import assign
+from tensorkeep.team.holdings import Holdings
 from tensorkeep.writing import phases
-from tensorkeep.writing.assign import assign
-from tensorkeep.writing.holdings import Holdings
 
 
 def _state(sharded: bool) -> Workload:

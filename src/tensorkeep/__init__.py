@@ -31,14 +31,14 @@ _HOMES = {
     "ResumableLoader": "loader.resumable",
     "Run": "run.run",
     "Trainable": "state.trainable",
-    "average": "transfer.averaging.average",
+    "average": "tools.averaging.average",
     "check_resume": "run.check",
-    "export": "transfer.exporting.export",
+    "export": "tools.exporting.export",
     "follow": "sources.follow",
     "load": "sources.checkpoint",
     "load_into": "state.load_into",
     "register": "values.classes",
-    "repair": "transfer.repair.repair",
+    "repair": "copies.repair.repair",
     "save": "state.files",
 }
 
@@ -76,6 +76,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tensorkeep.copies.repair.repair import repair
     from tensorkeep.loader.resumable import ResumableLoader
     from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run
@@ -87,9 +88,8 @@ if TYPE_CHECKING:
     from tensorkeep.state.load_into import load_into
     from tensorkeep.state.report import LoadReport
     from tensorkeep.state.trainable import Trainable
-    from tensorkeep.transfer.averaging.average import average
-    from tensorkeep.transfer.exporting.export import export
-    from tensorkeep.transfer.repair.repair import repair
+    from tensorkeep.tools.averaging.average import average
+    from tensorkeep.tools.exporting.export import export
     from tensorkeep.values.classes import Opaque, register
     from tensorkeep.values.config import Config
 else:

@@ -49,7 +49,7 @@ def failing_saves(*steps, times=99):
                 raise OSError(errno.EIO, "Input/output error")
         link(source, target, **options)
 
-    with mock.patch("os.link", failing_link), mock.patch("tensorkeep.run.retrying._PAUSE", 0):
+    with mock.patch("os.link", failing_link), mock.patch("tensorkeep.saving.failure._PAUSE", 0):
         yield
 
 

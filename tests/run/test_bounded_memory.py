@@ -9,7 +9,7 @@ from ranks import on_ranks
 from support import MIB, assert_same, full_disk, noise, run_python, steps_of
 
 import tensorkeep
-from tensorkeep.run import headroom
+from tensorkeep.saving.snapshots import headroom
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 

@@ -13,7 +13,7 @@ import tensorkeep
 
 @pytest.fixture(autouse=True)
 def short_pause():
-    with mock.patch("tensorkeep.run.retrying._PAUSE", 0.3):
+    with mock.patch("tensorkeep.saving.failure._PAUSE", 0.3):
         yield
 
 

@@ -17,7 +17,7 @@ from tensorkeep.storage.objectstore import ObjectFolder
 @pytest.fixture
 def listings(monkeypatch):
     """The places whose records were listed. However slow this machine is, no listing counts as cheap."""
-    monkeypatch.setattr("tensorkeep.run.pace._CHEAP_SHARE", 1e-6)
+    monkeypatch.setattr("tensorkeep.catalog.pace._CHEAP_SHARE", 1e-6)
     listed = []
     for storage in (LocalFolder, ObjectFolder):
 
@@ -84,7 +84,7 @@ def test_saves_that_are_far_apart_are_each_pruned(folder):
 
 
 def test_many_bytes_are_pruned_at_once(folder, listings, monkeypatch):
-    monkeypatch.setattr("tensorkeep.run.pace._MOST_BYTES", 10**6)
+    monkeypatch.setattr("tensorkeep.catalog.pace._MOST_BYTES", 10**6)
     run = old_run(folder, 4000, keep_last=1)
     for step, kept in ((2, [1, 2]), (3, [3])):
         run.save(step, state={"w": noise(0.6, step)}, block=True)

@@ -137,7 +137,7 @@ def machines(tmp_path):
 
 def train_and_send_nothing(*arguments, **options):
     """As a job that is killed before its mirror has caught up."""
-    with mock.patch("tensorkeep.run.mirror.Mirror.notify"):
+    with mock.patch("tensorkeep.copies.mirror.Mirror.notify"):
         return train(*arguments, **options)
 
 
@@ -182,14 +182,14 @@ def test_the_best_the_pins_and_the_milestones_follow_a_job_there_and_back(machin
 def test_a_recovery_that_was_killed_is_finished_by_the_next_resume(machines):
     a, b, mirror = machines
     train(a, mirror, 5)
-    real, copies = tensorkeep.transfer.copy.Copier.copy, []
+    real, copies = tensorkeep.copies.copy.Copier.copy, []
 
     def copy_once(*arguments, **options):
         if copies:
             raise KeyboardInterrupt
         copies.append(real(*arguments, **options))
 
-    with mock.patch("tensorkeep.transfer.copy.Copier.copy", copy_once), pytest.raises(KeyboardInterrupt):
+    with mock.patch("tensorkeep.copies.copy.Copier.copy", copy_once), pytest.raises(KeyboardInterrupt):
         train(b, mirror, 6)
     run, _ = train(b, mirror, 6)
     assert (run.resumed_from.step, run.best.step) == (5, 2)
@@ -274,7 +274,7 @@ def test_the_printed_command_finishes_the_mirror(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train("first", "-it's $mirror", 3)
     with (
-        mock.patch("tensorkeep.run.mirror.Mirror._send", side_effect=OSError("away")),
+        mock.patch("tensorkeep.copies.mirror.Mirror._send", side_effect=OSError("away")),
         pytest.raises(tensorkeep.CheckpointError) as failure,
     ):
         train("my run", "-it's $mirror", 5, timeout="0.3s")

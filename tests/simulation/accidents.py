@@ -9,11 +9,11 @@ from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.retention import Rules
+from tensorkeep.copies.copy import Copier
+from tensorkeep.copies.repair.repair import repair_run
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format.record import Policy
 from tensorkeep.sources.stored import InRun
-from tensorkeep.transfer.copy import Copier
-from tensorkeep.transfer.repair.repair import repair_run
 from tensorkeep.writing.writer import Writer
 
 

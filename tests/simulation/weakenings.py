@@ -14,7 +14,7 @@ from simulation import accidents
 from simulation.disk import SimulatedFolder
 from simulation.wire import SimulatedChannel
 
-from tensorkeep.catalog import commit, lost, notes, retention, sweep
+from tensorkeep.catalog import commit, garbage, lost, notes, retention
 from tensorkeep.format.record import Part
 from tensorkeep.writing import phases
 from tensorkeep.writing.phases import Contribution
@@ -158,10 +158,10 @@ WEAKENINGS = {
     "a record has no spare to show its loss before a repair": mock.patch.object(
         commit.Committer, "_write_spare", lambda *_: None
     ),
-    "6: the highest record's files may go": mock.patch.object(sweep, "files_on_loan", lambda catalog: set()),
-    "6: a missing record protects nothing": mock.patch.object(sweep, "protected_up_to", lambda catalog: 0),
+    "6: the highest record's files may go": mock.patch.object(garbage, "files_on_loan", lambda catalog: set()),
+    "6: a missing record protects nothing": mock.patch.object(garbage, "protected_up_to", lambda catalog: 0),
     "6: files past the highest record may go": around(
-        sweep, "sweepable_numbers", lambda real, catalog: range(real(catalog).start, 10**9)
+        garbage, "collectable_numbers", lambda real, catalog: range(real(catalog).start, 10**9)
     ),
-    "6: nothing is swept": mock.patch.object(sweep, "sweepable_numbers", lambda catalog: range(0)),
+    "6: nothing is swept": mock.patch.object(garbage, "collectable_numbers", lambda catalog: range(0)),
 }

@@ -4,7 +4,7 @@ import pickle
 from collections import deque
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.run.ranks import Channel
+from tensorkeep.team.gloo import Channel
 
 
 class Wire:

@@ -13,21 +13,21 @@ from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.garbage import collect_garbage
 from tensorkeep.catalog.lost import damaged_spares, find_lost
 from tensorkeep.catalog.notes import remove
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.retention import Rules
-from tensorkeep.catalog.sweep import sweep
+from tensorkeep.copies.comparison import Comparison
+from tensorkeep.copies.copy import Copier
+from tensorkeep.copies.reconciling import reconcile_notes
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format import names
 from tensorkeep.format.record import Policy, Record
 from tensorkeep.format.tree import Array, dict_node, fields
 from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
-from tensorkeep.transfer.copy import Copier
-from tensorkeep.transfer.mirroring import Comparison
-from tensorkeep.transfer.reconciling import reconcile_notes
-from tensorkeep.writing.team import Solo, from_leader
+from tensorkeep.team.team import Solo, from_leader
 from tensorkeep.writing.writer import Writer
 
 ALONE = Solo()
@@ -51,7 +51,7 @@ def small_scale():
         mock.patch.multiple("tensorkeep.writing.placement", _SMALL_PART=0, _WORTH_A_FILE=0),
         mock.patch("tensorkeep.writing.data_files.FILES_AT_ONCE", 1),
         mock.patch("tensorkeep.writing.deltas.MAX_LINKS", 3),
-        mock.patch("tensorkeep.transfer.files.IO_THREADS", 2),
+        mock.patch("tensorkeep.copies.copy.IO_THREADS", 2),
         mock.patch("tensorkeep.blocks.fetch.Fetcher._threads", lambda *_: 1),
         mock.patch.object(names, "os"),
     ):
@@ -111,7 +111,7 @@ class World:
         """As while it is being restored from a backup."""
         key = ("run", "checkpoints", f"{self.chance.choice(Catalog(self.run).refresh().entries()).number:08d}.json")
         away = self.disk.live.pop(key)
-        sweep(Catalog(self.run))
+        collect_garbage(Catalog(self.run))
         self.disk.live[key] = away
 
     def interleave(self, actors):

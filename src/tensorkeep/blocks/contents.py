@@ -9,7 +9,7 @@ from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import WINDOW, Draft, Payload, threads_for, windows
 from tensorkeep.errors import MismatchError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
-from tensorkeep.format.tree import Array, Node, Path, Row, arrays, path_text
+from tensorkeep.format.tree import Array, KeyPath, Node, Row, arrays, path_text
 
 _ROW_WINDOW = 1 << 20
 _MAX_ROW_WINDOWS = 32
@@ -35,7 +35,7 @@ class Contents(Protocol):
     """A tree of values, and the means to read its arrays. `place` names the source in messages."""
 
     tree: Node
-    paths: dict[Array, Path]
+    paths: dict[Array, KeyPath]
     place: str
 
     def check_size(self, array: Array) -> None:

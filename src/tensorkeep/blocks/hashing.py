@@ -9,7 +9,7 @@ from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, blocks_in, 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import BLOCK_SIZE, block_count, table_order
 from tensorkeep.format.seal import digest
-from tensorkeep.format.tree import Array, Node, Path, arrays, path_text
+from tensorkeep.format.tree import Array, KeyPath, Node, arrays, path_text
 
 _SMALL = 1 << 16
 """A payload up to this size is hashed in the calling thread, since threads would only fight over the interpreter."""
@@ -24,7 +24,7 @@ FiniteBlock = tuple[bytes, str, Watch]
 
 class HashedArray(msgspec.Struct, frozen=True, eq=False, gc=False):
     array: Array
-    path: Path
+    path: KeyPath
     payload: Payload
     hashes: list[bytes]
 

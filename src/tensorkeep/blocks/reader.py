@@ -12,7 +12,7 @@ from tensorkeep.errors import DamagedError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
 from tensorkeep.format.index import BLOCK_SIZE, Block, block_count, with_bases
 from tensorkeep.format.index_view import Index
-from tensorkeep.format.tree import Array, Path, Row, arrays, path_text, visible_paths
+from tensorkeep.format.tree import Array, KeyPath, Row, arrays, path_text, visible_paths
 
 _Pieces = Iterator[Piece]
 
@@ -58,7 +58,7 @@ class BlockContents:
             users = [(self.paths[request.array], [block for block, _ in self._pieces(request)]) for request in requests]
             raise damage_error(self.place, self._by_tensor(users, damaged))
 
-    def used_blocks(self, parts: Collection[str] | None) -> list[tuple[Path, list[Block]]]:
+    def used_blocks(self, parts: Collection[str] | None) -> list[tuple[KeyPath, list[Block]]]:
         """Each tensor's blocks and their bases, for every rank."""
         used = []
         for rank in range(len(self.index.root.tables)):
@@ -78,7 +78,7 @@ class BlockContents:
         if damage:
             raise damage_error(self.place, damage)
 
-    def _by_tensor(self, users: list[tuple[Path, list[Block]]], damaged: dict[Block, Damage]) -> dict[str, Damage]:
+    def _by_tensor(self, users: list[tuple[KeyPath, list[Block]]], damaged: dict[Block, Damage]) -> dict[str, Damage]:
         shown = visible_paths(self.tree)
         found = [(path, damaged[block]) for path, blocks in users for block in blocks if block in damaged]
         return {path_text(shown(path)): damage for path, damage in found}

@@ -7,10 +7,10 @@ import msgspec
 
 from tensorkeep.catalog.by_name import is_removed
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.garbage import collect_garbage
 from tensorkeep.catalog.notes import remove, write_marker, write_note
 from tensorkeep.catalog.select import check_pin_name, select
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import ConflictError, NotFoundError
 from tensorkeep.format.names import NOTES, RECORDS
 from tensorkeep.format.notes import RECORD, Entry, Note, pins_by_holder, unpin_marker
@@ -42,7 +42,7 @@ def require_unpinned(catalog: Catalog, entry: Entry) -> Entry:
 def delete(catalog: Catalog, number: int) -> None:
     require_unpinned(catalog, select(catalog.refresh(), f"#{number}"))
     remove_by_hand(catalog, number)
-    sweep(catalog)
+    collect_garbage(catalog)
 
 
 def _current(catalog: Catalog, number: int) -> Entry:

@@ -7,8 +7,8 @@ import msgspec
 
 from tensorkeep.catalog.by_name import has_data, has_record
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.garbage import collect_garbage
 from tensorkeep.catalog.lost import find_lost
-from tensorkeep.catalog.sweep import sweep
 from tensorkeep.errors import ConflictError, DamagedError
 from tensorkeep.format.names import (
     DATA,
@@ -156,7 +156,7 @@ class Committer:
         if any(number_of(name, DATA_NAME) == pending.number for name in data_names):
             # Whoever left these files may be alive. Taking the number stops their commit, and frees the files.
             self.commit(pending, self._void_record())
-            sweep(catalog)
+            collect_garbage(catalog)
         self._is_up_to_date = True
 
     def _adopt(self, catalog: Catalog) -> None:

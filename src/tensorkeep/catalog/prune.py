@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterable
 import msgspec
 
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.garbage import delete_garbage, garbage, settle, total_size
 from tensorkeep.catalog.lost import missing_files
 from tensorkeep.catalog.notes import remove_unless_changed, write_missing_spares, write_note_unless_changed
 from tensorkeep.catalog.retention import Rules, Verdict, judge
-from tensorkeep.catalog.sweep import delete_garbage, garbage, settle, total_size
 from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry, Note
 

@@ -7,7 +7,7 @@ import typer
 from tensorkeep.cli.output import DTYPE_HELP, AsJson, count, progress_bar, report
 from tensorkeep.messages import command_line
 from tensorkeep.sources.checkpoint import Checkpoint, Source
-from tensorkeep.transfer.averaging.choosing import best_checkpoints, last_checkpoints
+from tensorkeep.tools.averaging.choosing import best_checkpoints, last_checkpoints
 
 
 def average(
@@ -57,7 +57,7 @@ def average(
         else:
             chosen.append(source)
 
-    from tensorkeep.transfer.averaging.average import write_average  # This imports torch.
+    from tensorkeep.tools.averaging.average import write_average  # This imports torch.
 
     with progress_bar("averaging", None) as progress:
         averaged = write_average(chosen, out, part, factors, dtype, progress)

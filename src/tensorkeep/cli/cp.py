@@ -7,17 +7,17 @@ import typer
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report, say
+from tensorkeep.copies.comparison import mirror_of
+from tensorkeep.copies.copy import copy_into
+from tensorkeep.copies.mirror import Mirror
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
 from tensorkeep.messages import bullet_lines
-from tensorkeep.run.mirror import Mirror
 from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.runs import find_run, open_run
 from tensorkeep.sources.stored import InRun
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
-from tensorkeep.transfer.copy import copy_into
-from tensorkeep.transfer.mirroring import mirror_of
 
 _MIRROR_TIMEOUT = 600.0
 

@@ -10,7 +10,7 @@ from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, count, print_j
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.text import abridged, printable
-from tensorkeep.transfer.difference import Difference, compare
+from tensorkeep.tools.difference import Difference, compare
 
 _MAX_ROWS = 20
 _MAX_TEXT = 50

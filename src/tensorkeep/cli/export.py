@@ -30,8 +30,8 @@ def export(
     tensorkeep export runs/gpt2@best release/model.safetensors --part model --dtype bfloat16
     tensorkeep export runs/gpt2 release/ --max-shard-size 5GB --trim '*wte.weight=50257'
     """
-    from tensorkeep.transfer.exporting.conversion import Conversion  # This imports torch.
-    from tensorkeep.transfer.exporting.export import write_export
+    from tensorkeep.tools.exporting.conversion import Conversion  # This imports torch.
+    from tensorkeep.tools.exporting.export import write_export
 
     rows = _pairs(trim, "--trim takes GLOB=ROWS")
     if not all(value.isdecimal() for value in rows.values()):

@@ -33,7 +33,7 @@ def import_(
     """
     # These import torch, which most commands can do without.
     from tensorkeep.sources.foreign import survey
-    from tensorkeep.transfer.importing import import_layout
+    from tensorkeep.tools.importing import import_layout
 
     choice = _step_choice(step)
     if open_storage(run).identity == open_storage(source).identity:

@@ -8,8 +8,8 @@ from tensorkeep.format.tree import (
     Array,
     Entries,
     Items,
+    KeyPath,
     Node,
-    Path,
     State,
     children,
     is_packed,
@@ -25,7 +25,7 @@ MAX_TEXT = 70
 _MAX_CHILDREN = 24
 
 
-def outline_rows(contents: Contents, path: Path, tree: Node, everything: bool) -> list[list[str]]:
+def outline_rows(contents: Contents, path: KeyPath, tree: Node, everything: bool) -> list[list[str]]:
     """The name, the size and a description of each value in `tree`, which lies at `path`."""
     if path:
         return list(_node_rows(contents, path[-1], tree, 0, everything))

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli.output import AsJson, count, print_json, progress_bar, say
+from tensorkeep.copies.repair.repair import advice_after_repair, open_damaged_run, repair_run
 from tensorkeep.sources.runs import open_run
 from tensorkeep.sources.text import printable
-from tensorkeep.transfer.repair.repair import advice_after_repair, open_damaged_run, repair_run
 
 
 def repair(

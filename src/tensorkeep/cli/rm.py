@@ -6,11 +6,11 @@ import typer
 
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.garbage import collect_garbage
 from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.select import number_in, select
 from tensorkeep.catalog.settle_lost import give_up
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.catalog.sweep import sweep
 from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, report
 from tensorkeep.messages import format_size
 from tensorkeep.sources.runs import open_run, split_source
@@ -33,7 +33,7 @@ def rm(
     tensorkeep rm --lost runs/gpt2
     """
     removed, catalogs = _remove_lost(sources) if lost else _remove(sources)
-    freed = sum(map(sweep, catalogs))
+    freed = sum(map(collect_garbage, catalogs))
     sentence = f"Removed {', '.join(removed) or 'no checkpoint'}; {format_size(freed)} freed."
     if not lost and any(source_name(catalog.storage, catalog.highest) in removed for catalog in catalogs):
         sentence += " The newest checkpoint's space returns after the next save."

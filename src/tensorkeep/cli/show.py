@@ -23,7 +23,7 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import Part, require_part
 from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.text import abridged, printable
-from tensorkeep.transfer.statistics import Statistics, statistics_of
+from tensorkeep.tools.statistics import Statistics, statistics_of
 from tensorkeep.values.compare import as_json_value, is_scalar, small_values
 from tensorkeep.values.secrets import redacted
 

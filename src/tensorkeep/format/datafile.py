@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from tensorkeep.format.tree import Array, Path
+from tensorkeep.format.tree import Array, KeyPath
 from tensorkeep.storage.direct import DIRECT_BUFFER, SECTOR
 
 MAX_HEADER_BYTES = 100_000_000
@@ -14,7 +14,7 @@ _TINY = 1 << 16
 _MAX_NAMED = 50_000
 _COMPRESSED_HEADER_BYTES = 248
 
-WholeTensor = tuple[int, Path, Array]
+WholeTensor = tuple[int, KeyPath, Array]
 """A tensor that lies in a file in one piece: its offset after the header, its path and its node."""
 
 SAFETENSORS_DTYPES = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from tensorkeep.format.seal import COMPRESSION, DELTAS, hexdigest
-from tensorkeep.format.tree import Array, Count, Node, Path, Shape
+from tensorkeep.format.tree import Array, Count, KeyPath, Node, Shape
 
 BLOCK_SIZE = 1 << 20
 RAW, PLANES, DELTA = 0, 1, 2
@@ -100,7 +100,7 @@ class Union(msgspec.Struct):
     """Where each array lies: in the ranks of each of these layouts, at this position of their tables."""
     trees: dict[str, list[int]]
     """For each part and rank: the rank whose tree of that part is the same and is stored, or -1 if it lacks it."""
-    uneven: list[Path]
+    uneven: list[KeyPath]
     """The dicts whose keys are not the same on all ranks that have them."""
 
 
@@ -111,9 +111,9 @@ class Root(msgspec.Struct, omit_defaults=True):
     """Each distinct way of splitting a tensor: a box per rank."""
     sharded: list[Count] = []
     """The layout of each sharded array."""
-    varies: list[Path] = []
+    varies: list[KeyPath] = []
     """Values that are not the same on every rank."""
-    conflicts: list[Path] = []
+    conflicts: list[KeyPath] = []
     """Those of them that are parameters."""
     union: Union | None = None
 

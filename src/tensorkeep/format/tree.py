@@ -18,7 +18,7 @@ TENSOR_KINDS = ("tensor", "parameter")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 class _Branch(msgspec.Struct, array_like=True, eq=False, omit_defaults=True):
@@ -123,7 +123,7 @@ def key_text(key: Node) -> str:
     return key.kind if isinstance(key, (Array, State)) else str(key)
 
 
-def path_text(path: Path) -> str:
+def path_text(path: KeyPath) -> str:
     return "/".join(path) or "the value"
 
 
@@ -223,11 +223,11 @@ def dict_node(entries: dict[str, Node]) -> Entries:
     return Entries("dict", list(entries), list(entries.values()))
 
 
-def arrays(tree: Node, path: Path = ()) -> dict[Array, Path]:
+def arrays(tree: Node, path: KeyPath = ()) -> dict[Array, KeyPath]:
     """Every array, in the order that block tables use: depth first; keys, then values, then the extra."""
-    found: dict[Array, Path] = {}
+    found: dict[Array, KeyPath] = {}
 
-    def visit(node: Node, path: Path, depth: int) -> None:
+    def visit(node: Node, path: KeyPath, depth: int) -> None:
         if depth > 2 * MAX_DEPTH:  # A value may take two levels: its state's mark, and the state.
             raise DamagedError(f"{path_text(path[:3])} nests deeper than the limit of {MAX_DEPTH} levels")
         if isinstance(node, Array):
@@ -255,7 +255,7 @@ def loaded_size(tree: Node) -> int:
     return sum({array.tie or array: array.nbytes for array in arrays(tree)}.values())
 
 
-def walk(node: Node, path: Path = (), depth: int = 4 * MAX_DEPTH) -> Iterator[tuple[Path, Node]]:
+def walk(node: Node, path: KeyPath = (), depth: int = 4 * MAX_DEPTH) -> Iterator[tuple[KeyPath, Node]]:
     """Every node that a path reaches, parents first."""
     yield path, node
     if depth > 0 and not is_packed(node):
@@ -263,7 +263,7 @@ def walk(node: Node, path: Path = (), depth: int = 4 * MAX_DEPTH) -> Iterator[tu
             yield from walk(child, (*path, name), depth - 1)
 
 
-def find(node: Node, path: str) -> tuple[Path, Node] | None:
+def find(node: Node, path: str) -> tuple[KeyPath, Node] | None:
     """Follow `a/b`. Keys may themselves hold slashes; the key that takes the whole rest wins."""
     found = [] if is_packed(node) else list(children(node))
     for name, child in found:
@@ -277,13 +277,13 @@ def find(node: Node, path: str) -> tuple[Path, Node] | None:
     return None
 
 
-def visible_paths(tree: Node) -> Callable[[Path], Path]:
+def visible_paths(tree: Node) -> Callable[[KeyPath], KeyPath]:
     """A function that cuts a stored array's path short where it enters a packed list."""
     lists = [path for path, node in walk(tree) if is_packed(node)]
     return lambda path: next((start for start in lists if path[: len(start)] == start), path)
 
 
-def narrowed(node: Node, paths: Collection[Path]) -> Node:
+def narrowed(node: Node, paths: Collection[KeyPath]) -> Node:
     """The tree with only the entries that lead to these paths. Sequences stay whole, to keep their positions.
 
     If a path ends in a name that is not a key, it is taken as a submodule's, and all the keys below that are kept.

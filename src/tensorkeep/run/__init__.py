@@ -1,1 +1,1 @@
-"""`Run` and what works behind it."""
+"""What users hold: `Run`, and the loop with its signals."""

@@ -10,8 +10,8 @@ from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
+from tensorkeep.team.team import Team, from_leader
 from tensorkeep.writing.borrow import Base
-from tensorkeep.writing.team import Team, from_leader
 
 logger = logging.getLogger("tensorkeep")
 

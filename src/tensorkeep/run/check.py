@@ -13,8 +13,8 @@ from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, warn
 from tensorkeep.format.record import RNG_PART
 from tensorkeep.format.tree import TENSOR_KINDS, Node, State, arrays, path_text, walk
 from tensorkeep.messages import bullet_lines
-from tensorkeep.run.parts import capture
 from tensorkeep.run.run import Run, step_observers
+from tensorkeep.saving.parts import capture
 from tensorkeep.values.compare import Shown, shown_values
 from tensorkeep.values.keys import listed
 

@@ -12,35 +12,19 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from tensorkeep.catalog.in_flight import wait_for_saves
+from tensorkeep.catalog.lock import Hold, lock_for_saving, lock_run
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, Preempted, StateWarning, warn
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Record
+from tensorkeep.integrations.kit import with_label
+from tensorkeep.job.options import Options
+from tensorkeep.resuming.branches import Branch, BranchRestoration, require_own_mirror
+from tensorkeep.resuming.choice import Fallback, as_saved_by_this_rank
+from tensorkeep.resuming.occupied import require_not_behind, require_vacant
+from tensorkeep.resuming.resume import Restoration, Restored
 from tensorkeep.run import listing
-from tensorkeep.run.background import Background
-from tensorkeep.run.best import Standings
-from tensorkeep.run.branching import Branch, BranchRestoration, require_own_mirror
 from tensorkeep.run.breaks import changed_config, changed_config_without_resume, missing_resume
-from tensorkeep.run.fallback import Fallback
-from tensorkeep.run.journal import Journal
-from tensorkeep.run.lock import Hold, lock_for_saving, lock_run
-from tensorkeep.run.occupied import require_not_behind, require_vacant
-from tensorkeep.run.options import Options
-from tensorkeep.run.parts import (
-    CostlyPart,
-    ModelFolder,
-    capture,
-    keep_named_weights,
-    place_uneven,
-    user_parts,
-    with_costly_states,
-    with_history,
-)
-from tensorkeep.run.pointers import with_label
-from tensorkeep.run.rank_view import as_saved_by_this_rank
-from tensorkeep.run.ranks import Ranks, connect, on_all_ranks
-from tensorkeep.run.restoring import Restoration, Restored
-from tensorkeep.run.retrying import Outage, may_be_temporary
 from tensorkeep.run.save_checks import (
     require_named_parts,
     require_no_step_back,
@@ -50,9 +34,23 @@ from tensorkeep.run.save_checks import (
 from tensorkeep.run.saver import SaveJob, Saver
 from tensorkeep.run.schedule import StepEnd, agree_on_step_end
 from tensorkeep.run.signals import SignalWatch
-from tensorkeep.run.snapshots import LiveBytes, Snapshot, Snapshots, SpoiledSaveError, Terms, agree_on_terms
 from tensorkeep.run.state import EngineState
 from tensorkeep.run.usage import announce_resume
+from tensorkeep.saving.background import Background
+from tensorkeep.saving.failure import Outage, may_be_temporary
+from tensorkeep.saving.journal import Journal
+from tensorkeep.saving.parts import (
+    CostlyPart,
+    ModelFolder,
+    capture,
+    keep_named_weights,
+    place_uneven,
+    user_parts,
+    with_costly_states,
+    with_history,
+)
+from tensorkeep.saving.snapshots.taking import LiveBytes, Snapshot, Snapshots, SpoiledSaveError, Terms, agree_on_terms
+from tensorkeep.saving.standings import Standings
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.history import Curves
 from tensorkeep.sources.stored import InRun
@@ -62,8 +60,9 @@ from tensorkeep.state.lenient import LenientCapture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.state.trainable import Trainable, notice_thawed
 from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.team.gloo import Ranks, connect, on_all_ranks
+from tensorkeep.team.team import agree, from_leader
 from tensorkeep.values.collector import collector_paused
-from tensorkeep.writing.team import agree, from_leader
 
 __all__ = ["CostlyPart", "Engine"]
 

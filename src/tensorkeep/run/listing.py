@@ -3,8 +3,8 @@
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import find_best, find_latest
 from tensorkeep.format.notes import Entry
-from tensorkeep.run.journal import Journal
 from tensorkeep.run.state import EngineState
+from tensorkeep.saving.journal import Journal
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
 from tensorkeep.sources.runs import read_catalog

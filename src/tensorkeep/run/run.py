@@ -10,17 +10,17 @@ from typing import Any
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import check_pin_name
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
-from tensorkeep.run.best import BestWatch
-from tensorkeep.run.branching import Branch, checked_branch
+from tensorkeep.job.options import Options
+from tensorkeep.resuming.branches import Branch, checked_branch
 from tensorkeep.run.breaks import late_parts, replaced_parts
 from tensorkeep.run.credit import Credit
 from tensorkeep.run.engine import Engine
-from tensorkeep.run.options import Options
 from tensorkeep.run.overview import overview, table_rows
 from tensorkeep.run.prefetching import LoaderWatch
 from tensorkeep.run.schedule import Schedule, checked_step
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.run.usage import announce_finished, warn_of_repeated_step, warn_of_unsaved_logs
+from tensorkeep.saving.standings import BestWatch
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves

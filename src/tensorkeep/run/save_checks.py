@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from tensorkeep.errors import CheckpointError, ConflictError, warn
+from tensorkeep.job.options import Options
 from tensorkeep.messages import choices
 from tensorkeep.run.breaks import dropped_parts
-from tensorkeep.run.options import Options
-from tensorkeep.run.ranks import from_all_ranks
 from tensorkeep.run.state import EngineState
-from tensorkeep.writing.team import Team
+from tensorkeep.team.gloo import from_all_ranks
+from tensorkeep.team.team import Team
 
 
 def require_not_partly_filled(state: EngineState, place: str) -> None:

@@ -11,36 +11,36 @@ import msgspec
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.garbage import collect_garbage
+from tensorkeep.catalog.lock import Hold
+from tensorkeep.catalog.pace import Pace
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.retention import Rules
 from tensorkeep.catalog.stored import source_name
-from tensorkeep.catalog.sweep import sweep
+from tensorkeep.copies.mirror import Mirror
+from tensorkeep.copies.recovery import Recovery
+from tensorkeep.copies.repair.files import heal
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART, Record
+from tensorkeep.job.options import Options
 from tensorkeep.messages import choices
 from tensorkeep.run.bases import base_for_branch, find_base
-from tensorkeep.run.best import Standings
-from tensorkeep.run.headroom import available_memory
-from tensorkeep.run.healing import heal
 from tensorkeep.run.late_metrics import LateMetrics, note_late_metrics
-from tensorkeep.run.lock import Hold
-from tensorkeep.run.mirror import Mirror
-from tensorkeep.run.options import Options
-from tensorkeep.run.pace import Pace
-from tensorkeep.run.parts import about_part, thinned, with_part
-from tensorkeep.run.provenance import Provenance
-from tensorkeep.run.recovery import Recovery
-from tensorkeep.run.retrying import Outage
-from tensorkeep.run.snapshots import LiveBytes
 from tensorkeep.run.state import EngineState
+from tensorkeep.saving.failure import Outage
+from tensorkeep.saving.parts import about_part, thinned, with_part
+from tensorkeep.saving.provenance import Provenance
+from tensorkeep.saving.snapshots.headroom import available_memory
+from tensorkeep.saving.snapshots.taking import LiveBytes
+from tensorkeep.saving.standings import Standings
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.storage.failures import DiskFullError, attempting
 from tensorkeep.storage.interface import Storage
+from tensorkeep.team.team import Team, from_leader
 from tensorkeep.tensors.snapshot import room_for
 from tensorkeep.writing.borrow import Base
 from tensorkeep.writing.patrol import Patrol
-from tensorkeep.writing.team import Team, from_leader
 from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
@@ -163,7 +163,7 @@ class Saver:
         """Call this when the mirror has caught up."""
         if self._has_spared_files:
             with attempting(f"prune {self._storage.location}"):
-                sweep(self.catalog)
+                collect_garbage(self.catalog)
             self._has_spared_files = False
 
     def write_late_metrics(self) -> None:

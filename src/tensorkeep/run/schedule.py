@@ -6,7 +6,7 @@ import time
 from typing import Any, NamedTuple
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.run.ranks import Ranks
+from tensorkeep.team.gloo import Ranks
 from tensorkeep.values.durations import Duration, seconds_of
 
 

@@ -9,8 +9,8 @@ import msgspec
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.format.record import Policy, Record, store_metrics
 from tensorkeep.format.tree import Node
-from tensorkeep.run.best import Standings
 from tensorkeep.run.schedule import passes_multiple
+from tensorkeep.saving.standings import Standings
 from tensorkeep.sources.checkpoint import Checkpoint
 
 

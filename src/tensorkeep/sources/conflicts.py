@@ -2,7 +2,7 @@
 
 from tensorkeep.errors import MismatchError, StateWarning, warn
 from tensorkeep.format.index import Root
-from tensorkeep.format.tree import Array, Node, Path, State, arrays, path_text, visible_paths, walk
+from tensorkeep.format.tree import Array, KeyPath, Node, State, arrays, path_text, visible_paths, walk
 from tensorkeep.messages import bullet_lines
 
 GLOBAL_NAMES = (
@@ -11,14 +11,14 @@ GLOBAL_NAMES = (
 )
 
 
-def warn_of_conflicts(source: str, paths: list[Path]) -> None:
+def warn_of_conflicts(source: str, paths: list[KeyPath]) -> None:
     if paths:
         names = bullet_lines(map(path_text, paths), 6)
         message = f"These differ between the ranks of {source}, and only rank 0's are read:{names}\n{GLOBAL_NAMES}"
         warn(StateWarning(message))
 
 
-def require_agreement(source: str, paths: list[Path]) -> None:
+def require_agreement(source: str, paths: list[KeyPath]) -> None:
     if paths:
         raise MismatchError(
             f"These differ between the ranks of {source}, and an output would hold only rank 0's, so nothing was "
@@ -27,7 +27,7 @@ def require_agreement(source: str, paths: list[Path]) -> None:
         )
 
 
-def conflicts_in(root: Root, where: Path, wanted: Node) -> list[Path]:
+def conflicts_in(root: Root, where: KeyPath, wanted: Node) -> list[KeyPath]:
     """The weights in `wanted`, which lies at `where`, for which the ranks saved different values."""
     if not root.varies:
         return []
@@ -40,7 +40,7 @@ def conflicts_in(root: Root, where: Path, wanted: Node) -> list[Path]:
     return list(dict.fromkeys(map(visible_paths(root.tree), lost)))
 
 
-def _may_be_weights(path: Path, nodes: dict[Path, Node]) -> bool:
+def _may_be_weights(path: KeyPath, nodes: dict[KeyPath, Node]) -> bool:
     """True of a module, and of a floating tensor of some other object, whose state dict does not say what it is."""
     node = nodes[path]
     if not isinstance(node, Array):

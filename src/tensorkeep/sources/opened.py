@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Progress
-from tensorkeep.format.tree import Array, Node, Path, arrays, fields
+from tensorkeep.format.tree import Array, KeyPath, Node, arrays, fields
 from tensorkeep.sources.parts import reaching, require_part
 from tensorkeep.values.long_lists import unpacked
 
@@ -44,10 +44,10 @@ class Opened(ABC):
         """The files that it has to itself, by absolute path or URL, each with what it holds beyond `tree`, or ""."""
         return {}
 
-    def warn_of_conflicts(self, path: Path, node: Node) -> None:  # noqa: B027
+    def warn_of_conflicts(self, path: KeyPath, node: Node) -> None:  # noqa: B027
         """Call this before reading `node`. Only a run can have several ranks' values under one name."""
 
-    def require_agreement(self, path: Path, node: Node) -> None:  # noqa: B027
+    def require_agreement(self, path: KeyPath, node: Node) -> None:  # noqa: B027
         """Like `warn_of_conflicts`, but it raises. An output would pass for the whole model."""
 
     def afresh(self) -> "Opened":
@@ -68,7 +68,7 @@ class Opened(ABC):
         return list(fields(self.tree))
 
     @cached_property
-    def paths(self) -> dict[Array, Path]:
+    def paths(self) -> dict[Array, KeyPath]:
         return arrays(self.tree)
 
     @property
@@ -80,7 +80,7 @@ class Opened(ABC):
 
         return Decoder(self.contents, device)
 
-    def part(self, name: str) -> tuple[Path, Node]:
+    def part(self, name: str) -> tuple[KeyPath, Node]:
         """A part, something inside one (`agent/policy_net`), or a submodule's own state (`model/encoder`)."""
         part = require_part(self.tree_to(name), name, self.source)
         return part.path, part.node

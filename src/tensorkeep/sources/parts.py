@@ -8,8 +8,8 @@ from tensorkeep.blocks.contents import Contents
 from tensorkeep.errors import NotFoundError
 from tensorkeep.format.tree import (
     Entries,
+    KeyPath,
     Node,
-    Path,
     State,
     dict_node,
     entries_by_name,
@@ -28,7 +28,7 @@ from tensorkeep.values.long_lists import length_of, unpack
 class Part(NamedTuple):
     """A part, something inside one, or the entries of a state dict that belong to one submodule."""
 
-    path: Path
+    path: KeyPath
     node: Node
     """A submodule's keys lack its prefix here, as they do in its own state dict."""
     tree: Node
@@ -77,13 +77,13 @@ def require_part(tree: Node, name: str, place: str, *, frozen_ok: bool = False) 
     raise NotFoundError(f"{place} has no part {name!r}.{nearest_parts(tree, name)}")
 
 
-def _nested(path: Path, node: Node) -> Node:
+def _nested(path: KeyPath, node: Node) -> Node:
     for name in reversed(path):
         node = dict_node({name: node})
     return node
 
 
-def _splits(tree: Node, name: str) -> Iterator[tuple[Path, Node, str]]:
+def _splits(tree: Node, name: str) -> Iterator[tuple[KeyPath, Node, str]]:
     """Each way to split the name into a path that exists, with its node, and the rest. Keys may hold slashes."""
     yield (), tree, name
     for slash in re.finditer("/", name):

@@ -13,7 +13,7 @@ from tensorkeep.catalog.stored import open_record, run_fetcher, source_name
 from tensorkeep.errors import NotFoundError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import ABOUT_PART
-from tensorkeep.format.tree import Node, Path, dict_node, fields, find, narrowed
+from tensorkeep.format.tree import KeyPath, Node, dict_node, fields, find, narrowed
 from tensorkeep.sources.conflicts import conflicts_in, require_agreement, warn_of_conflicts
 from tensorkeep.sources.opened import Opened
 from tensorkeep.storage.failures import attempting
@@ -55,13 +55,13 @@ class InRun(Opened):
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
         return _descriptions(self.contents.find_damage(self.entry.parts, progress))
 
-    def warn_of_conflicts(self, path: Path, node: Node) -> None:
+    def warn_of_conflicts(self, path: KeyPath, node: Node) -> None:
         warn_of_conflicts(self.source, self._conflicts(path, node))
 
-    def require_agreement(self, path: Path, node: Node) -> None:
+    def require_agreement(self, path: KeyPath, node: Node) -> None:
         require_agreement(self.source, self._conflicts(path, node))
 
-    def _conflicts(self, path: Path, node: Node) -> list[Path]:
+    def _conflicts(self, path: KeyPath, node: Node) -> list[KeyPath]:
         if path and find(self.tree, "/".join(path)) is None:  # The index knows a submodule's keys with their prefix.
             path, node = (), narrowed(self.tree, [path])
         return conflicts_in(self.contents.index.root, path, node)

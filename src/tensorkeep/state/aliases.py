@@ -13,7 +13,7 @@ import torch
 
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.errors import UsageWarning
-from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, fields, path_text, unwrap
+from tensorkeep.format.tree import Array, Entries, Items, KeyPath, Node, State, fields, path_text, unwrap
 from tensorkeep.messages import choices
 from tensorkeep.state.live_tensors import is_dense
 from tensorkeep.state.nodes import is_reference
@@ -31,8 +31,8 @@ class _Span(NamedTuple):
     strides: tuple[int, ...]
     itemsize: int
     array: Array
-    path: Path
-    owner: Path
+    path: KeyPath
+    owner: KeyPath
     """The path of the module that holds the tensor, or else the tensor's own path."""
 
 
@@ -49,30 +49,32 @@ class AliasCheck:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._objects: dict[tuple[int, str], tuple[Any, Node, Path]] = {}
+        self._objects: dict[tuple[int, str], tuple[Any, Node, KeyPath]] = {}
         self._spans: list[_Span] = []
         self._views: list[tuple[_Span, _Allocation]] = []
         """The spans that are views of a larger allocation, each with that allocation."""
 
-    def add_object(self, live: Any, restored_by: Literal["state", "attributes"], node: Node, path: Path) -> None:
+    def add_object(self, live: Any, restored_by: Literal["state", "attributes"], node: Node, path: KeyPath) -> None:
         """Raises at once if the object has already been given another state."""
         _, first_node, first_path = self._objects.setdefault((id(live), restored_by), (live, node, path))
         if first_node is not node and not self._agree(first_node, node, partial=restored_by == "attributes"):
             raise self._mismatch(first_path, path, "are one live object")
 
-    def add_module(self, module: torch.nn.Module, node: Node, path: Path) -> None:
+    def add_module(self, module: torch.nn.Module, node: Node, path: KeyPath) -> None:
         stored = fields(node)
         unwrap_key = unwrapper(module)
         for key, tensor in (*module.named_parameters(), *module.named_buffers()):
             name = unwrap_key(key)
             self.add_memory(tensor, stored.get(name), (*path, name), owner=path)
 
-    def add_memory(self, live: torch.Tensor | np.ndarray, node: Node, path: Path, owner: Path | None = None) -> None:
+    def add_memory(
+        self, live: torch.Tensor | np.ndarray, node: Node, path: KeyPath, owner: KeyPath | None = None
+    ) -> None:
         span = _span_of(live, node, path, owner or path)
         if span:
             self._spans.append(span)
 
-    def add_possible_view(self, live: torch.Tensor | np.ndarray, node: Array, path: Path) -> None:
+    def add_possible_view(self, live: torch.Tensor | np.ndarray, node: Array, path: KeyPath) -> None:
         """Like `add_memory`, for an attribute or an item, which may have begun as a slice of something untracked."""
         span = _span_of(live, node, path, path)
         if span is None:
@@ -162,7 +164,7 @@ class AliasCheck:
             return True
         return first_hashes == second_hashes
 
-    def _mismatch(self, first: Path, second: Path, how: str) -> Exception:
+    def _mismatch(self, first: KeyPath, second: KeyPath, how: str) -> Exception:
         lines = [f"{path_text(first)} and {path_text(second)} {how}, but were saved with different values"]
         remedy = "Give one of them a copy of its own before resuming, or leave it out with Attributes(exclude=...)."
         return self._plan.mismatch(second[:1], lines, remedy)
@@ -182,7 +184,7 @@ def _overlapping_groups(spans: list[_Span]) -> Iterator[list[_Span]]:
         yield group
 
 
-def _span_of(live: torch.Tensor | np.ndarray, node: Node, path: Path, owner: Path) -> _Span | None:
+def _span_of(live: torch.Tensor | np.ndarray, node: Node, path: KeyPath, owner: KeyPath) -> _Span | None:
     """None unless the stored bytes go into the live memory just as they are."""
     if not isinstance(node, Array) or not node.nbytes:
         return None

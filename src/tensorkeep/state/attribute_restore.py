@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import Entries, Node, Path, State, fields, path_text, unwrap
+from tensorkeep.format.tree import Entries, KeyPath, Node, State, fields, path_text, unwrap
 from tensorkeep.state import attributes
 from tensorkeep.state.aliases import AliasCheck
 from tensorkeep.state.attributes import Attributes, BundleBase
@@ -18,13 +18,13 @@ from tensorkeep.values.settings import config_change, config_node
 
 
 class AttributeRestore:
-    def __init__(self, plan: Plan, restore_value: Callable[[Any, Node, Path], Any], aliases: AliasCheck) -> None:
+    def __init__(self, plan: Plan, restore_value: Callable[[Any, Node, KeyPath], Any], aliases: AliasCheck) -> None:
         """`restore_value` is `Restore.value`, which is called for each attribute."""
         self._plan, self._restore_value, self._aliases = plan, restore_value, aliases
-        self.holders: list[tuple[Path, Any]] = []
+        self.holders: list[tuple[KeyPath, Any]] = []
         """The modules and optimizers met so far in the object that is being restored. `Restore` adds to it."""
 
-    def bundle(self, live: BundleBase, node: Node, path: Path, only: list[str] | None = None) -> None:
+    def bundle(self, live: BundleBase, node: Node, path: KeyPath, only: list[str] | None = None) -> None:
         """Every member, or every one in `only`, must have been saved. Attributes that were not saved are left alone."""
         stored = fields(node)
         wanted = only or list(live.members())
@@ -42,7 +42,7 @@ class AttributeRestore:
             for name in wanted:
                 self._attribute(live, name, vars(live), stored[name], path)
 
-    def restore(self, selection: Attributes, node: Node, path: Path) -> None:
+    def restore(self, selection: Attributes, node: Node, path: KeyPath) -> None:
         if not isinstance(unwrap(node), Entries):
             raise self._plan.mismatch(path, ["the saved value has no attributes"], CHECK_THE_NAME)
         self._aliases.add_object(selection.obj, "attributes", node, path)
@@ -64,7 +64,7 @@ class AttributeRestore:
                     self._attribute(selection.obj, name, current, child, path)
 
     @contextlib.contextmanager
-    def _with_held_objects(self, selection: Attributes, stored: dict[str, Node], path: Path) -> Iterator[None]:
+    def _with_held_objects(self, selection: Attributes, stored: dict[str, Node], path: KeyPath) -> Iterator[None]:
         """After the block, restore the live objects that its modules and optimizers hold. See `held.py`."""
         outer, self.holders = self.holders, []
         yield
@@ -85,7 +85,7 @@ class AttributeRestore:
                 self._plan.warnings.append(StateWarning(message))
         self.holders = outer
 
-    def _attribute(self, owner: Any, name: str, current: dict[str, Any], node: Node, path: Path) -> None:
+    def _attribute(self, owner: Any, name: str, current: dict[str, Any], node: Node, path: KeyPath) -> None:
         live = current.get(name)
         value = self._restore_value(live, node, (*path, name))
         if value is not live or name not in current:

@@ -9,7 +9,7 @@ import torch
 
 from tensorkeep.errors import StateWarning
 from tensorkeep.format.record import is_reserved
-from tensorkeep.format.tree import Path, State, dict_node, fields, path_text
+from tensorkeep.format.tree import KeyPath, State, dict_node, fields, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state import graph
 from tensorkeep.state.capture import Capture, Rehearsal
@@ -111,7 +111,7 @@ class Audit:
         self._parts_with_secrets.update(path[0] for path in paths)
         return secrets_warning(paths)
 
-    def _may_have_been_fresh(self, path: Path, met: Mapping[Path, Any]) -> bool:
+    def _may_have_been_fresh(self, path: KeyPath, met: Mapping[KeyPath, Any]) -> bool:
         """Whether an object that a part has at its first save or rehearsal may have been there from the start."""
         if self._has_resumed:
             return True
@@ -121,7 +121,7 @@ class Audit:
         # `begin` has not seen a part that was tracked later, nor what is inside an object or an engine.
         return path[0] not in self._fresh_parts or "object" in owners or "engine" in owners
 
-    def _left_out(self, capture: Capture, met: Mapping[Path, Any]) -> Iterator[str]:
+    def _left_out(self, capture: Capture, met: Mapping[KeyPath, Any]) -> Iterator[str]:
         """A line for each live object that a module or an optimizer holds, and whose state the save lacks."""
         seen = set(map(id, [*met.values(), *capture.excluded]))
         optimizers = [live for live in met.values() if isinstance(live, torch.optim.Optimizer)]
@@ -150,12 +150,12 @@ class Audit:
         return [StateWarning(heading + bullet_lines(lines))] if lines else []
 
 
-def _key_for(path: Path, value: Any) -> object:
+def _key_for(path: KeyPath, value: Any) -> object:
     """A live object must be at the same path in a fresh start. For any other, an instance of its class is enough."""
     return path if kind_of(value) else type(value)
 
 
-def _remedies(added: Mapping[Path, Any]) -> Iterator[str]:
+def _remedies(added: Mapping[KeyPath, Any]) -> Iterator[str]:
     """A line for each object that has appeared since the start, and that a resume could not make."""
     for path, value in added.items():
         kind, cls = kind_of(value), type(value)
@@ -168,7 +168,7 @@ def _remedies(added: Mapping[Path, Any]) -> Iterator[str]:
             yield f"{path_text(path)} is a {cls.__name__}: create it before resuming"
 
 
-def _cudnn_dropouts(met: Mapping[Path, Any]) -> Iterator[str]:
+def _cudnn_dropouts(met: Mapping[KeyPath, Any]) -> Iterator[str]:
     for path, value in met.items():
         if isinstance(value, torch.nn.Module):
             yield from layers_with_cudnn_dropout(value, path_text(path))

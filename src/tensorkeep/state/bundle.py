@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from tensorkeep.errors import CheckpointError, NotFoundError, StateWarning, warn
-from tensorkeep.format.tree import Node, Path, State, fields, narrowed, walk
+from tensorkeep.format.tree import KeyPath, Node, State, fields, narrowed, walk
 from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
@@ -165,7 +165,7 @@ class Bundle(BundleBase):
         return names
 
 
-def _find_bundle(opened: Opened) -> tuple[Path, Node]:
+def _find_bundle(opened: Opened) -> tuple[KeyPath, Node]:
     """The outermost bundle in a checkpoint. If it has none, the whole checkpoint is taken for the bundle's state."""
     found = [(path, node) for path, node in walk(opened.tree) if isinstance(node, State) and node.config is not None]
     if not found:

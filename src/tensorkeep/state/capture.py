@@ -12,7 +12,7 @@ import torch
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.format.tree import Array, Entries, Node, Path, State, arrays
+from tensorkeep.format.tree import Array, Entries, KeyPath, Node, State, arrays
 from tensorkeep.state import attributes, generators, graph
 from tensorkeep.state.attributes import Attributes, BundleBase
 from tensorkeep.state.buckets import bucket_orders
@@ -64,7 +64,7 @@ class Capture(Encoder):
         """The attribute names by which the user could exclude what is being encoded, for an error to suggest."""
         self._holders: list[Holder] = []
         """The modules and optimizers met so far in the innermost object that is stored by its attributes."""
-        self.met: dict[Path, Any] = {}
+        self.met: dict[KeyPath, Any] = {}
         """The live objects, and the first instance of each of the user's classes, by path."""
         self.excluded: list[Any] = []
         """Live objects that the user has chosen to leave out."""

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import torch
 
-from tensorkeep.format.tree import Entries, Items, Node, Path, arrays
+from tensorkeep.format.tree import Entries, Items, KeyPath, Node, arrays
 from tensorkeep.state.keys import live_spellings
 from tensorkeep.state.kinds import NAMESPACES, has_settable_fields, kind_of
 from tensorkeep.state.plan import Plan
@@ -31,7 +31,7 @@ class ContainerRestore:
         self._claimed: dict[int, tuple[Any, Node]] = {}
         """The live containers that will be changed in place, each with the node that it takes, by id."""
 
-    def restore(self, live: Any, node: Entries | Items, path: Path, in_place: bool) -> Any:
+    def restore(self, live: Any, node: Entries | Items, path: KeyPath, in_place: bool) -> Any:
         """Returns what should take the place of `live`, which is `live` itself if it can be changed in place."""
         if in_place and id(live) in self._claimed:
             _, earlier_node = self._claimed[id(live)]
@@ -48,7 +48,7 @@ class ContainerRestore:
             value = decoder.value(node)
         return self._refill_or_replace(live, value, node, path, in_place)
 
-    def _restore_entries(self, live: Any, node: Entries, path: Path, in_place: bool) -> Any:
+    def _restore_entries(self, live: Any, node: Entries, path: KeyPath, in_place: bool) -> Any:
         decoder = self._plan.decoder
         if node.kind in _DICTS and isinstance(live, dict):
             entries = self._entries(live, node, path, in_place)
@@ -63,7 +63,7 @@ class ContainerRestore:
             value = decoder.value(node)
         return self._refill_or_replace(live, value, node, path, in_place)
 
-    def _restore_fields(self, live: Any, node: Entries, path: Path, in_place: bool) -> Any:
+    def _restore_fields(self, live: Any, node: Entries, path: KeyPath, in_place: bool) -> Any:
         entries = self._entries(classes.attributes_of(live), node, path, in_place)
         if in_place and has_settable_fields(live):
             self._claimed[id(live)] = live, node
@@ -75,7 +75,7 @@ class ContainerRestore:
         build = self._plan.decoder.builder(node.kind, str(node.extra), node)
         return build(entries)
 
-    def _refill_or_replace(self, live: Any, value: Any, node: Node, path: Path, in_place: bool) -> Any:
+    def _refill_or_replace(self, live: Any, value: Any, node: Node, path: KeyPath, in_place: bool) -> Any:
         if not (in_place and _can_refill(live, value)):
             return value
         if isinstance(live, collections.deque) and live.maxlen is not None and len(value) > live.maxlen:
@@ -85,7 +85,7 @@ class ContainerRestore:
         self._plan.later(functools.partial(_refill, live, value))
         return live
 
-    def _entries(self, current: dict[Any, Any], node: Entries, path: Path, in_place: bool) -> dict[Any, Any]:
+    def _entries(self, current: dict[Any, Any], node: Entries, path: KeyPath, in_place: bool) -> dict[Any, Any]:
         keys = live_spellings(map(self._plan.decoder.value, node.keys), current)
         remedy = "Track it as a part of its own, and name that in missing_ok."
         require_saved(self._plan, current, set(keys), path, remedy)
@@ -94,7 +94,7 @@ class ContainerRestore:
             for key, child in zip(keys, node.values, strict=True)
         }
 
-    def _items(self, items: list[Any], node: Items, path: Path, in_place: bool) -> list[Any]:
+    def _items(self, items: list[Any], node: Items, path: KeyPath, in_place: bool) -> list[Any]:
         current = dict(enumerate(items))
         require_saved(self._plan, current, range(len(node.items)), path, "Make the list as long as it was.")
         return [
@@ -103,7 +103,7 @@ class ContainerRestore:
         ]
 
 
-def require_saved(plan: Plan, current: dict[Any, Any], stored: Container[Any], path: Path, remedy: str) -> None:
+def require_saved(plan: Plan, current: dict[Any, Any], stored: Container[Any], path: KeyPath, remedy: str) -> None:
     """Refuse a live object that the checkpoint lacks. A network would keep its random weights without being noticed."""
     lacking = [name for name, value in current.items() if name not in stored and kind_of(value)]
     if lacking:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tensorkeep.format.boxes import overlap, slices, whole
-from tensorkeep.format.tree import Array, Node, Path, is_subclass_node
+from tensorkeep.format.tree import Array, KeyPath, Node, is_subclass_node
 from tensorkeep.state.live_tensors import is_dense, is_meta, same_bytes
 from tensorkeep.state.plan import MODULES, Plan
 from tensorkeep.state.subclasses import bind_subclass, new_subclass
@@ -21,7 +21,7 @@ def decode_on_host(plan: Plan, node: Node) -> torch.Tensor:
     return value
 
 
-def fill_live(plan: Plan, node: Node, live: Any, path: Path) -> None:
+def fill_live(plan: Plan, node: Node, live: Any, path: KeyPath) -> None:
     """Plan to overwrite a live tensor. The caller has checked that the shapes agree."""
     if is_meta(live):
         raise meta_device_error(plan, path)
@@ -44,11 +44,11 @@ def fill_live(plan: Plan, node: Node, live: Any, path: Path) -> None:
         plan.later(functools.partial(_copy, live, value), MODULES)
 
 
-def meta_device_error(plan: Plan, path: Path) -> Exception:
+def meta_device_error(plan: Plan, path: KeyPath) -> Exception:
     return plan.mismatch(path, ["the live tensor is on the meta device"], "Give it memory first, as with to_empty().")
 
 
-def _fill_expanded(plan: Plan, value: torch.Tensor, live: torch.Tensor, path: Path) -> None:
+def _fill_expanded(plan: Plan, value: torch.Tensor, live: torch.Tensor, path: KeyPath) -> None:
     """An expanded tensor shows the same memory many times, so it can only take values that repeat in the same way."""
     plan.read_new()
     distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in live.stride())

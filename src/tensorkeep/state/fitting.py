@@ -7,7 +7,7 @@ import torch
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.format.optimizer_state import group_sizes, is_standard_state
-from tensorkeep.format.tree import Node, Path, State, fields, is_state_dict, stored_shape, walk
+from tensorkeep.format.tree import KeyPath, Node, State, fields, is_state_dict, stored_shape, walk
 from tensorkeep.messages import choices
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.keys import Matching, pair_keys
@@ -24,7 +24,7 @@ Scorer = Callable[[Node], int]
 """Says how well a stored node fits the target. 0 means that it is the right sort of state, but nothing in it fits."""
 
 
-def best_fit(place: str, path: Path, node: Node, score: Scorer) -> tuple[Path, Node]:
+def best_fit(place: str, path: KeyPath, node: Node, score: Scorer) -> tuple[KeyPath, Node]:
     """The node that fits best, among `node` and those inside it. If it fits badly, the restore will explain why."""
     candidates = dict(walk(node, path, _SEARCH_DEPTH))
     scores = {inner_path: score(inner) for inner_path, inner in candidates.items()}
@@ -98,7 +98,7 @@ def _object_scorer(target: Any) -> Scorer:
     return score
 
 
-def fitting_paths(node: Node, target: Any) -> list[Path]:
+def fitting_paths(node: Node, target: Any) -> list[KeyPath]:
     """The places in another tool's file that fit the target best. It is empty if none fits well enough."""
     if isinstance(target, Trainable):
         target = target.module

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import Path, path_text
+from tensorkeep.format.tree import KeyPath, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.trainable import Trainable, current_fingerprints
@@ -16,7 +16,7 @@ def check_base(
     trainable: Trainable | None,
     stored: Mapping[str, str],
     live: Mapping[str, Any],
-    path: Path,
+    path: KeyPath,
     *,
     strict: bool,
 ) -> None:

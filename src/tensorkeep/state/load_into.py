@@ -7,7 +7,7 @@ import torch
 
 from tensorkeep.blocks.contents import Contents, DraftContents
 from tensorkeep.errors import NotFoundError, UnsupportedValueError
-from tensorkeep.format.tree import Node, Path, fields
+from tensorkeep.format.tree import KeyPath, Node, fields
 from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
@@ -95,7 +95,7 @@ def _load_from_mapping(target: Any, source: Mapping[str, Any], part: str | None,
     return _load(target, Plan(contents, resuming=False), path, node, matching)
 
 
-def _named_state(tree: Node, contents: Contents, part: str | None, place: str) -> tuple[Path, Node]:
+def _named_state(tree: Node, contents: Contents, part: str | None, place: str) -> tuple[KeyPath, Node]:
     if not part:
         return (), tree
     # A frozen part will do, since the target's weights are checked against its fingerprints.
@@ -129,7 +129,7 @@ def _first_existing(sources: Sequence[Source]) -> Any:
     raise NotFoundError(f"None of the sources exists:{bullet_lines(causes)}")
 
 
-def _load(target: Any, plan: Plan, path: Path, node: Node, matching: Matching) -> LoadReport:
+def _load(target: Any, plan: Plan, path: KeyPath, node: Node, matching: Matching) -> LoadReport:
     path, node = best_fit(plan.contents.place, path, node, scorer_for(target, matching))
     restore = Restore(plan)
     if isinstance(target, torch.nn.Module):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import Entries, Node, Path, fields, path_text, rewrapped, unwrap
+from tensorkeep.format.tree import Entries, KeyPath, Node, fields, path_text, rewrapped, unwrap
 from tensorkeep.state.plan import Plan
 from tensorkeep.tensors import private_torch
 
@@ -51,7 +51,7 @@ def add_running_state(module: torch.nn.Module, state: dict[str, Any]) -> None:
         metadata[name] = metadata.get(name, {}) | {_OTHER_ATTRIBUTES: others}
 
 
-def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: Path) -> Node:
+def plan_running_state(plan: Plan, module: torch.nn.Module, node: Node, path: KeyPath) -> Node:
     """Plan the restore of what `add_running_state` has added. Returns the node without those keys."""
     entries, stored = unwrap(node), fields(node)
     if not (isinstance(entries, Entries) and is_group_of_metrics(module)):

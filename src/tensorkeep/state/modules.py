@@ -16,8 +16,8 @@ from tensorkeep.errors import MismatchError, StateWarning, UsageWarning
 from tensorkeep.format.tree import (
     Array,
     Entries,
+    KeyPath,
     Node,
-    Path,
     State,
     Text,
     fields,
@@ -48,7 +48,7 @@ from tensorkeep.values import atoms
 
 
 def plan_module(
-    plan: Plan, module: torch.nn.Module, node: Node, path: Path, matching: Matching, merge: Merge
+    plan: Plan, module: torch.nn.Module, node: Node, path: KeyPath, matching: Matching, merge: Merge
 ) -> LoadReport:
     """Check the stored keys and shapes against the module's, and add its reads and its load to the plan."""
     plan.names.add_module("/".join(path), module)
@@ -58,7 +58,7 @@ def plan_module(
 
 
 class _ModuleRestore:
-    def __init__(self, plan: Plan, module: torch.nn.Module, node: Node, path: Path, matching: Matching) -> None:
+    def __init__(self, plan: Plan, module: torch.nn.Module, node: Node, path: KeyPath, matching: Matching) -> None:
         self.plan = plan
         self.module = module
         self.node = node

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import Node, Path, fields, path_text, unwrap
+from tensorkeep.format.tree import KeyPath, Node, fields, path_text, unwrap
 from tensorkeep.state import generators, graph
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.kinds import Kind
@@ -21,7 +21,7 @@ from tensorkeep.tensors.memory import is_expanded
 _STATE_DICT = graph.Search(lambda value: isinstance(value, (dict, list, tuple)), max_depth=6, max_items=1000)
 
 
-def plan_generator(plan: Plan, live: Any, node: Node, path: Path) -> None:
+def plan_generator(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     state = plan.decoder.load(unwrap(node))
     try:
         generators.set_state(generators.blank_like(live), state)
@@ -31,7 +31,7 @@ def plan_generator(plan: Plan, live: Any, node: Node, path: Path) -> None:
     plan.later(functools.partial(generators.set_state, live, state))
 
 
-def plan_state_dict(plan: Plan, live: Any, kind: Kind, node: Node, path: Path, merge: Merge) -> None:
+def plan_state_dict(plan: Plan, live: Any, kind: Kind, node: Node, path: KeyPath, merge: Merge) -> None:
     current = live.state_dict()
     if kind == "optimizer" and not _may_be_state_of(live, current, node):
         raise plan.mismatch(path, ["the saved value is not this optimizer's state"], CHECK_THE_NAME)
@@ -81,7 +81,7 @@ def _is_writable(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and not (tensor.is_inference() or is_expanded(tensor))
 
 
-def _reset_scaler(plan: Plan, scaler: torch.amp.GradScaler, path: Path) -> None:
+def _reset_scaler(plan: Plan, scaler: torch.amp.GradScaler, path: KeyPath) -> None:
     """The live scaler may be between `unscale_` and `update`, which `load_state_dict` does not undo."""
     if not scaler.is_enabled():
         return

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorkeep.format.optimizer_state import Description
-from tensorkeep.format.tree import Array, Node, Path, fields
+from tensorkeep.format.tree import Array, KeyPath, Node, fields
 from tensorkeep.state.nodes import saved_settings
 from tensorkeep.state.optimizer_capture import local_optimizer, parameters_of, settings_of
 from tensorkeep.state.plan import Plan
@@ -19,7 +19,11 @@ HOW_TO_CHANGE_A_SETTING = "To change one, set it after resume(), in the schedule
 
 
 def stored_positions(
-    plan: Plan, optimizer: torch.optim.Optimizer, descriptions: list[Description] | None, groups: list[Any], path: Path
+    plan: Plan,
+    optimizer: torch.optim.Optimizer,
+    descriptions: list[Description] | None,
+    groups: list[Any],
+    path: KeyPath,
 ) -> list[int]:
     """For each live parameter, its position among the stored ones."""
     parameters = parameters_of(optimizer)
@@ -38,7 +42,7 @@ def stored_positions(
     return positions
 
 
-def _match_names(plan: Plan, saved_names: list[str | None], live_names: list[list[str]], path: Path) -> list[int]:
+def _match_names(plan: Plan, saved_names: list[str | None], live_names: list[list[str]], path: KeyPath) -> list[int]:
     """Live parameters whose names were not saved take, in order, the positions that were saved without a name."""
     named = {name: position for position, name in enumerate(saved_names) if name}
     unnamed = (position for position, name in enumerate(saved_names) if not name)
@@ -59,7 +63,7 @@ def _match_names(plan: Plan, saved_names: list[str | None], live_names: list[lis
 
 
 def _check_groups_are_kept(
-    plan: Plan, saved_names: list[str | None], positions: list[int], groups: list[Any], path: Path
+    plan: Plan, saved_names: list[str | None], positions: list[int], groups: list[Any], path: KeyPath
 ) -> None:
     # The live groups have the sizes of the saved ones, so this list serves for both.
     group_at = [number for number, group in enumerate(groups) for _ in group["params"]]
@@ -79,7 +83,7 @@ def check_shape(
     key: Any,
     entry: Node,
     description: Description | None,
-    path: Path,
+    path: KeyPath,
 ) -> None:
     """Refuse a parameter whose shape is not the one for which its state, `entry`, was saved."""
     if torch.nn.parameter.is_lazy(parameter):
@@ -109,7 +113,7 @@ def _moments_fit(shapes: list[tuple[int, ...]], live: tuple[int, ...]) -> bool:
 
 
 def check_settings(
-    plan: Plan, optimizer: torch.optim.Optimizer, node: Node, first_group: dict[str, Any], path: Path
+    plan: Plan, optimizer: torch.optim.Optimizer, node: Node, first_group: dict[str, Any], path: KeyPath
 ) -> None:
     """Refuse the state of another sort of optimizer, and warn if only the settings have changed."""
     saved = saved_settings(node)

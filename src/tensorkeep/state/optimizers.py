@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorkeep.format.optimizer_state import Description, group_sizes
-from tensorkeep.format.tree import Array, Entries, Node, Path, State, children, fields, is_subclass_node
+from tensorkeep.format.tree import Array, Entries, KeyPath, Node, State, children, fields, is_subclass_node
 from tensorkeep.state.in_place import keeping_identities
 from tensorkeep.state.live_tensors import suits_saved_layout, zero_gradient
 from tensorkeep.state.nodes import is_host_scalar, is_tensor_node
@@ -19,7 +19,7 @@ from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
 
 
-def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: Path, merge: Merge) -> None:
+def plan_optimizer(plan: Plan, tracked: Any, node: Node, path: KeyPath, merge: Merge) -> None:
     local = local_optimizer(tracked)
     # Of a `ZeroRedundancyOptimizer`, older checkpoints list only this rank's parameters, as the inner optimizer does.
     optimizer = tracked if sum(group_sizes(node)) == len(parameters_of(tracked)) else local
@@ -68,7 +68,7 @@ def _has_saved_dtype(parameter: torch.Tensor, description: Description | None) -
     return saved_dtype == dtype_name(parameter.dtype)
 
 
-def _read_groups(plan: Plan, optimizer: torch.optim.Optimizer, node: Node, path: Path, merge: Merge) -> list[Any]:
+def _read_groups(plan: Plan, optimizer: torch.optim.Optimizer, node: Node, path: KeyPath, merge: Merge) -> list[Any]:
     group_nodes = [group for _, group in children(node)]
     sizes = [len(plan.decoder.load(fields(group)["params"])) for group in group_nodes]
     live_sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -101,7 +101,7 @@ def _keep_local_keys(groups: list[Any], partitioned: Any) -> None:
 
 
 def _parameter_state(
-    plan: Plan, parameter: torch.Tensor, current: dict[Any, Any], entry: Node, path: Path, merge: Merge
+    plan: Plan, parameter: torch.Tensor, current: dict[Any, Any], entry: Node, path: KeyPath, merge: Merge
 ) -> Any:
     """The state of one parameter, such as its moments. They are read into the current tensors where those fit."""
     if not isinstance(entry, Entries):

@@ -17,7 +17,7 @@ from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.update import Update
 from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, warn
 from tensorkeep.format.boxes import Box
-from tensorkeep.format.tree import Array, Node, Path, path_text
+from tensorkeep.format.tree import Array, KeyPath, Node, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state.live_decoder import LiveDecoder
 from tensorkeep.state.live_tensors import is_dense, live_identity, suits_saved_layout
@@ -35,7 +35,7 @@ MODULES, OPTIMIZERS, THE_REST = range(3)
 
 CHECK_THE_NAME = "Check the part's name."
 
-Merge = Callable[[Any, Node, Path], Any]
+Merge = Callable[[Any, Node, KeyPath], Any]
 """Takes a value in a live state dict and its stored node, and gives the value to pass to `load_state_dict`."""
 
 PARTLY_FILLED = "The target is now partly filled. A load that succeeds mends it."
@@ -76,14 +76,14 @@ class Plan:
         """Add a change for `apply` to make."""
         self._changes.append((phase, change))
 
-    def mismatch(self, path: Path, lines: list[str], remedy: str, waiver: str = "") -> MismatchError:
+    def mismatch(self, path: KeyPath, lines: list[str], remedy: str, waiver: str = "") -> MismatchError:
         """The error for a state that does not fit. `waiver` tells the user how to go on regardless."""
         target = f'part "{path_text(path)}"' if path else "the target"
         return MismatchError.before_any_change(
             f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}", waiver
         )
 
-    def warn_of_changed_settings(self, path: Path, lines: list[str], remedy: str) -> None:
+    def warn_of_changed_settings(self, path: KeyPath, lines: list[str], remedy: str) -> None:
         """For an optimizer or a scheduler, whose saved settings replace those that the script has made it with."""
         self.warnings.append(
             ConfigChanged(

@@ -13,8 +13,8 @@ from tensorkeep.format.tree import (
     Array,
     Entries,
     Items,
+    KeyPath,
     Node,
-    Path,
     State,
     Text,
     fields,
@@ -55,12 +55,12 @@ class Restore:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._optimizers: list[tuple[Any, Node, Path]] = []
+        self._optimizers: list[tuple[Any, Node, KeyPath]] = []
         self._containers = ContainerRestore(plan, self.value)
         self._aliases = AliasCheck(plan)
         self.attributes = AttributeRestore(plan, self.value, self._aliases)
 
-    def into(self, live: Any, node: Node, path: Path) -> None:
+    def into(self, live: Any, node: Node, path: KeyPath) -> None:
         """Restore a tracked part or the target of a load. It cannot be replaced, so it must be changed in place."""
         self.plan.decoder.known_classes.update(classes_in(live))
         if isinstance(live, (torch.Tensor, np.ndarray)) and stored_shape(node) != tuple(live.shape):
@@ -79,7 +79,7 @@ class Restore:
         lines = [f"saved {_dtype_or_class(value)}, live {_dtype_or_class(live)}"]
         raise self.plan.mismatch(path, lines, "Make the live object as it was saved.")
 
-    def module(self, live: torch.nn.Module, node: Node, path: Path, matching: Matching) -> LoadReport:
+    def module(self, live: torch.nn.Module, node: Node, path: KeyPath, matching: Matching) -> LoadReport:
         with self.plan.decoder.placing_on(device_of(live)):
             node = plan_running_state(self.plan, live, node, path)
             return plan_module(self.plan, live, node, path, matching, self.merge)
@@ -94,12 +94,12 @@ class Restore:
         self.plan.read_new()
         return self.plan
 
-    def merge(self, live: Any, node: Node, path: Path) -> Any:
+    def merge(self, live: Any, node: Node, path: KeyPath) -> Any:
         """Restore a value in a state dict. Only `load_state_dict` may change it, so containers and tensors are new."""
         self.plan.decoder.known_classes.update(classes_in(live))
         return self.value(live, node, path, in_place=False)
 
-    def value(self, live: Any, node: Node, path: Path, *, in_place: bool = True) -> Any:
+    def value(self, live: Any, node: Node, path: KeyPath, *, in_place: bool = True) -> Any:
         """Returns what should take the place of `live`, which is `live` itself if it is restored in place."""
         if isinstance(live, Trainable):
             self.plan.trainable = live
@@ -133,7 +133,7 @@ class Restore:
             return self._containers.restore(live, node, path, in_place)
         return self.plan.decoder.value(node)
 
-    def _live_object(self, live: Any, kind: Kind | None, node: Node, path: Path) -> None:
+    def _live_object(self, live: Any, kind: Kind | None, node: Node, path: KeyPath) -> None:
         """`kind` is None for a helper object."""
         plan_piece(self.plan, live, path)
         if isinstance(node, State) and kind in ("module", "generator") and node.kind != kind:
@@ -159,7 +159,7 @@ class Restore:
         else:
             plan_state_dict(self.plan, live, kind, node, path, self.merge)
 
-    def _tracked_module(self, module: torch.nn.Module, node: Node, path: Path) -> None:
+    def _tracked_module(self, module: torch.nn.Module, node: Node, path: KeyPath) -> None:
         """Nobody sees this module's `LoadReport`, so what it says about dtypes becomes a warning."""
         report = self.module(module, node, path, Matching())
         self._aliases.add_module(module, node, path)
@@ -168,7 +168,7 @@ class Restore:
             message = f"{path_text(path)} was saved in other dtypes, and is cast:{bullet_lines(lines, 3)}"
             self.plan.warnings.append(StateWarning(message))
 
-    def _warn_of_dropped_keys(self, live: dict[Any, Any], stored: dict[str, Node], path: Path) -> None:
+    def _warn_of_dropped_keys(self, live: dict[Any, Any], stored: dict[str, Node], path: KeyPath) -> None:
         kept = live_spellings(stored, live)
         unsaved = [key for key in live if isinstance(key, str) and key not in kept]
         if unsaved:
@@ -179,7 +179,7 @@ class Restore:
                 )
             )
 
-    def _tensor(self, live: torch.Tensor, node: Node, path: Path, in_place: bool) -> Any:
+    def _tensor(self, live: torch.Tensor, node: Node, path: KeyPath, in_place: bool) -> Any:
         same_shape = not torch.nn.parameter.is_lazy(live) and stored_shape(node) == local_shape(live)
         if in_place and (isinstance(live, torch.nn.Parameter) or (live.requires_grad and live.is_leaf)):
             # An optimizer may hold this very tensor, so it must not be replaced.
@@ -199,14 +199,14 @@ class Restore:
             return live
         return self.plan.new_like(node, live)
 
-    def _fill(self, live: Any, node: Node, path: Path) -> None:
+    def _fill(self, live: Any, node: Node, path: KeyPath) -> None:
         self.plan.names.add_tensor("/".join(path), live)
         fill_live(self.plan, node, live, path)
         self._aliases.add_memory(live, node, path)
         if self.plan.resuming and getattr(live, "requires_grad", False):
             self.plan.later(functools.partial(zero_gradient, live))
 
-    def _read_in_place(self, array: Array, live: torch.Tensor | np.ndarray, path: Path) -> bool:
+    def _read_in_place(self, array: Array, live: torch.Tensor | np.ndarray, path: KeyPath) -> bool:
         """Try to have an array read into a tensor or NumPy array that could also be replaced."""
         ties = self.plan.decoder.ties
         if array.tie is not None and array.tie in ties and self.plan.bound_to(live) is None:
@@ -219,7 +219,7 @@ class Restore:
             ties.setdefault(array.tie, live)
         return True
 
-    def _shape_mismatch(self, live: Any, node: Node, path: Path) -> Exception:
+    def _shape_mismatch(self, live: Any, node: Node, path: KeyPath) -> Exception:
         shape = stored_shape(node)
         saved = "as no tensor" if shape is None else shape
         lines = [f"saved {saved}, live {tuple(live.shape)}"]
@@ -235,7 +235,7 @@ def _has_usual_state_dict(module: torch.nn.Module) -> bool:
     return type(module).state_dict is torch.nn.Module.state_dict or has_text_keys(module.state_dict())
 
 
-def _are_both_devices(live: Any, node: Node, path: Path) -> bool:
+def _are_both_devices(live: Any, node: Node, path: KeyPath) -> bool:
     """Whether the live and the saved value both name a device. The live one is then kept: each start chooses anew.
 
     A string counts as a device only if it is stored under a name with "device" in it.

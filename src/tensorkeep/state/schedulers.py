@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import StateWarning
-from tensorkeep.format.tree import Node, Path, path_text
+from tensorkeep.format.tree import KeyPath, Node, path_text
 from tensorkeep.state.nodes import saved_settings
 from tensorkeep.state.plan import CHECK_THE_NAME, Plan
 
@@ -38,7 +38,7 @@ def follow_groups(optimizer: Any, saved: dict[str, Any], live: Mapping[str, Any]
         follow_groups(optimizer, saved_child, live_child)
 
 
-def check_scheduler(plan: Plan, scheduler: Any, node: Node, saved: Any, path: Path) -> None:
+def check_scheduler(plan: Plan, scheduler: Any, node: Node, saved: Any, path: KeyPath) -> None:
     """`saved` is the decoded `node`."""
     if not isinstance(saved, Mapping):
         if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.boxes import Box
-from tensorkeep.format.tree import Path, path_text
+from tensorkeep.format.tree import KeyPath, path_text
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.shards import is_uneven
 
@@ -14,7 +14,7 @@ from tensorkeep.tensors.shards import is_uneven
 class LocalSize(NamedTuple):
     """What one rank tells the others of its part of a `DTensor`."""
 
-    path: Path
+    path: KeyPath
     mesh: tuple[int, ...]
     """The ranks in it."""
     coordinate: tuple[int, ...]
@@ -25,7 +25,7 @@ class LocalSize(NamedTuple):
     is_strided: bool
 
 
-def local_size(path: Path, tensor: Any) -> LocalSize:
+def local_size(path: KeyPath, tensor: Any) -> LocalSize:
     mesh, placements = tensor.device_mesh, tensor.placements
     return LocalSize(
         path,
@@ -38,13 +38,13 @@ def local_size(path: Path, tensor: Any) -> LocalSize:
     )
 
 
-def uneven_boxes(by_rank: Sequence[Sequence[LocalSize]]) -> list[dict[Path, Box]]:
+def uneven_boxes(by_rank: Sequence[Sequence[LocalSize]]) -> list[dict[KeyPath, Box]]:
     """For each rank, its box of every tensor that is uneven on some rank. Its own part may well have the usual size."""
     tensors: dict[object, list[tuple[int, LocalSize]]] = defaultdict(list)
     for rank, sizes in enumerate(by_rank):
         for size in sizes:
             tensors[size.path, size.mesh].append((rank, size))
-    boxes: list[dict[Path, Box]] = [{} for _ in by_rank]
+    boxes: list[dict[KeyPath, Box]] = [{} for _ in by_rank]
     for holders in tensors.values():
         sizes = [size for _, size in holders]
         if not any(size.is_uneven for size in sizes):

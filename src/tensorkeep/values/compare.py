@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorkeep.format.tree import Array, Entries, Items, Node, Path, State, Text, children, unwrap
+from tensorkeep.format.tree import Array, Entries, Items, KeyPath, Node, State, Text, children, unwrap
 from tensorkeep.values.secrets import redacted
 
 
@@ -26,7 +26,7 @@ def inline(node: Node) -> str | None:
     return repr(node) if is_scalar(node) else None
 
 
-def small_values(node: Node, path: Path = ()) -> Iterator[tuple[Path, str]]:
+def small_values(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
     text = inline(node)
     if text is not None:
         yield path, text
@@ -42,13 +42,13 @@ class Shown(NamedTuple):
     """For printing: it has no secrets."""
 
 
-def shown_values(node: Node) -> dict[Path, Shown]:
+def shown_values(node: Node) -> dict[KeyPath, Shown]:
     """The small values, by paths that are fit to print too."""
     pairs = zip(small_values(node), small_values(redacted(node)), strict=True)
     return {path: Shown(exact, text) for (_, exact), (path, text) in pairs}
 
 
-def changed_values(first: Node, second: Node) -> dict[Path, tuple[str | None, str | None]]:
+def changed_values(first: Node, second: Node) -> dict[KeyPath, tuple[str | None, str | None]]:
     """Each small value that differs, with None for the side that lacks it. A secret is compared, but not shown."""
     before, after = ({} if node is None else shown_values(node) for node in (first, second))
     sides = {path: (before.get(path), after.get(path)) for path in before | after}

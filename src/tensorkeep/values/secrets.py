@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import msgspec
 
 from tensorkeep.errors import UsageWarning
-from tensorkeep.format.tree import MAX_DEPTH, Array, Entries, Items, Node, Path, State, Text, key_text, path_text
+from tensorkeep.format.tree import MAX_DEPTH, Array, Entries, Items, KeyPath, Node, State, Text, key_text, path_text
 from tensorkeep.messages import bullet_lines
 
 REDACTED = "<redacted>"
@@ -36,14 +36,14 @@ def redacted_text(text: str) -> str:
     return _Redaction().text(text, "")
 
 
-def paths_of_secrets(node: Node) -> list[Path]:
+def paths_of_secrets(node: Node) -> list[KeyPath]:
     """Where the tree has secrets. Of large data only the start is looked at, since a training waits for this."""
     redaction = _Redaction(skims=True)
     redaction.node(node, (), ())
     return redaction.found
 
 
-def secrets_warning(paths: list[Path]) -> list[Warning]:
+def secrets_warning(paths: list[KeyPath]) -> list[Warning]:
     """The warning for saved values that are secrets, in a list that is empty if there are none."""
     if not paths:
         return []
@@ -128,7 +128,7 @@ def _secrecy(name: str, group: str = "") -> _Secrecy:
     return _Secrecy.IF_RANDOM if last in ("key", "keys", "tokens") and qualifier not in _PLAIN else _Secrecy.NEVER
 
 
-def _secrecy_under(names: Path) -> _Secrecy:
+def _secrecy_under(names: KeyPath) -> _Secrecy:
     """A group such as `token` may hold a whole model's settings, but one called `secrets` holds nothing else."""
     if any(name.lower() in ("secrets", "credentials") for name in names):
         return _Secrecy.ALWAYS
@@ -235,7 +235,7 @@ class _Redaction:
         self._skims = skims
         self._characters_left = _SKIMMED_CHARACTERS
         """How much more of long texts a skim reads."""
-        self.found: list[Path] = []
+        self.found: list[KeyPath] = []
 
     @functools.cached_property
     def _known(self) -> list[str]:
@@ -248,7 +248,7 @@ class _Redaction:
         text = _SHAPES.sub(REDACTED, _URL.sub(_url_without_secrets, text))
         return "".join(_without_named_values(text, group[-100:]))
 
-    def node(self, node: Node, names: Path, path: Path, least: _Secrecy = _Secrecy.NEVER) -> Node:
+    def node(self, node: Node, names: KeyPath, path: KeyPath, least: _Secrecy = _Secrecy.NEVER) -> Node:
         """`least` is what the node's neighbours say of it."""
         if len(path) > 4 * MAX_DEPTH:  # Only a damaged file is so deep, and reading it says so.
             return node
@@ -263,7 +263,7 @@ class _Redaction:
             self.found.append(path)
         return hidden
 
-    def _scalar(self, node: Node, names: Path, least: _Secrecy) -> Node:
+    def _scalar(self, node: Node, names: KeyPath, least: _Secrecy) -> Node:
         if type(node) is int:  # Under a name such as `token`, a number is an ID.
             is_password = names and "pass" in names[-1].lower() and _secrecy(names[-1][-100:]) == _Secrecy.ALWAYS
             return REDACTED if is_password else node
@@ -283,7 +283,7 @@ class _Redaction:
             return REDACTED if node.kind.startswith("byte") else Text(node.kind, hidden)
         return hidden
 
-    def _entries(self, node: Entries, names: Path, path: Path) -> Entries:
+    def _entries(self, node: Entries, names: KeyPath, path: KeyPath) -> Entries:
         is_data = len(node.keys) > _MOST_SETTINGS
         end = _SKIMMED_ITEMS if is_data and self._skims else None
         keys, values = node.keys[:end], node.values[:end]
@@ -299,14 +299,14 @@ class _Redaction:
             values[position] = self.node(value, names if is_data else (*names, meaning), (*path, name))
         return Entries(node.kind, keys, values, node.extra)
 
-    def _key(self, key: str, position: int, path: Path) -> str:
+    def _key(self, key: str, position: int, path: KeyPath) -> str:
         hidden = self.text(key, "")
         if hidden == key:
             return key
         self.found.append(path)
         return f"{hidden} ({position})"  # Two keys may differ only in their secrets.
 
-    def _items(self, node: Items, names: Path, path: Path) -> Items:
+    def _items(self, node: Items, names: KeyPath, path: KeyPath) -> Items:
         """A list may be a command line, or names and values in turn."""
         is_data = len(node.items) > _MOST_SETTINGS
         items = node.items[: _SKIMMED_ITEMS if is_data and self._skims else None]
@@ -331,7 +331,7 @@ class _Redaction:
             name = text if items[position] is item and not is_data and _ARGUMENT.fullmatch(text) else ""
         return Items(node.kind, items, node.extra)
 
-    def _packed(self, node: Node, names: Path, path: Path) -> Node:
+    def _packed(self, node: Node, names: KeyPath, path: KeyPath) -> Node:
         """A long sequence is stored as columns. Only their `texts` are the user's, and the rest must stay readable."""
         if isinstance(node, Items):
             return Items(node.kind, [self._packed(item, names, path) for item in node.items], node.extra)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tensorkeep.errors import ConfigChanged, UnsupportedValueError
-from tensorkeep.format.tree import Entries, Node, Path
+from tensorkeep.format.tree import Entries, KeyPath, Node
 from tensorkeep.messages import bullet_lines
 from tensorkeep.values.classes import class_name, describe_class, reference_node
 from tensorkeep.values.compare import changed_values
@@ -89,7 +89,7 @@ def config_change(saved: Node, live: Node, place: str, consequence: str = "") ->
     ]
 
 
-def _known_changes(saved: Node, live: Node) -> dict[Path, tuple[str | None, str | None]]:
+def _known_changes(saved: Node, live: Node) -> dict[KeyPath, tuple[str | None, str | None]]:
     """What is left out of one config need not be left out of the other: that depends on the release and the machine."""
     changed = changed_values(redacted(saved), live)
     unresolved = {

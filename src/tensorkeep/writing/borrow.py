@@ -17,7 +17,7 @@ from tensorkeep.errors import DamagedError
 from tensorkeep.format.index import Block, DataFile, with_bases
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
-from tensorkeep.format.tree import Path
+from tensorkeep.format.tree import KeyPath
 from tensorkeep.storage.interface import Storage, size_if_present
 
 logger = logging.getLogger("tensorkeep")
@@ -36,7 +36,7 @@ class StoredBlocks(msgspec.Struct, frozen=True):
     """Those that this process has neither written nor read. They are read before they are borrowed."""
     all_blocks: frozenset[Block] = frozenset()
     """This can be more than `by_hash` has, since a model's file may repeat a block that lies in another file too."""
-    by_path: dict[Path, list[Block]] = {}
+    by_path: dict[KeyPath, list[Block]] = {}
     """Each array's blocks in order, which are the bases for the next save's deltas."""
 
 

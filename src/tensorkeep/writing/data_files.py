@@ -12,8 +12,8 @@ from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.format.index import Block
 from tensorkeep.format.names import DATA
 from tensorkeep.storage.interface import Storage
+from tensorkeep.team.team import Team
 from tensorkeep.writing.failures import saving_to
-from tensorkeep.writing.team import Team
 
 FILES_AT_ONCE = IO_THREADS // 2
 _FILES_PER_BATCH = 100

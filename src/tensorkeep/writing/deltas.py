@@ -20,11 +20,11 @@ from tensorkeep.format.seal import DELTAS
 from tensorkeep.format.tree import arrays, fields
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
+from tensorkeep.team.team import Team
 from tensorkeep.writing.borrow import StoredBlocks
 from tensorkeep.writing.data_files import Batch, data_file_name, write_files, writing_files
 from tensorkeep.writing.kept_bases import KeptBases
 from tensorkeep.writing.placement import plan_files
-from tensorkeep.writing.team import Team
 
 _CHAIN_BYTES = 2
 """A chain ends once its deltas take so many times the block's own size."""

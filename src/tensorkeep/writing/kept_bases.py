@@ -8,7 +8,7 @@ from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import threads_for
 from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.format.seal import digest
-from tensorkeep.format.tree import Path
+from tensorkeep.format.tree import KeyPath
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,13 +22,13 @@ class _Kept(NamedTuple):
 
 class KeptBases:
     def __init__(self) -> None:
-        self._arrays: dict[Path, _Kept] = {}
+        self._arrays: dict[KeyPath, _Kept] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(len(kept.data) for kept in self._arrays.values())
 
-    def find(self, path: Path, number: int, block_hash: bytes) -> memoryview | None:
+    def find(self, path: KeyPath, number: int, block_hash: bytes) -> memoryview | None:
         """The bytes of that block of the array, if they are kept and have this hash."""
         kept = self._arrays.get(path)
         if kept is None or kept.hashes[number : number + 1] != [block_hash]:
@@ -39,7 +39,7 @@ class KeptBases:
         """Hold as many of these as fit, and nothing else. Only the blocks that have changed are copied."""
         import numpy as np
 
-        chosen: dict[Path, HashedArray] = {}
+        chosen: dict[KeyPath, HashedArray] = {}
         first_of_payload = {item.payload: item for item in reversed(items)}  # Tied arrays are kept once.
         for item in first_of_payload.values():
             if len(item.payload.data) <= room and not item.payload.is_awaited:

@@ -20,18 +20,18 @@ from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Block, block_count
 from tensorkeep.format.model_folder import entry_of
 from tensorkeep.format.names import DATA
-from tensorkeep.format.tree import Path, arrays
+from tensorkeep.format.tree import KeyPath, arrays
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
+from tensorkeep.team.team import Team
 from tensorkeep.writing.data_files import FILES_AT_ONCE, Batch, data_file_name, writing_files
 from tensorkeep.writing.placement import plan_unhashed_files
-from tensorkeep.writing.team import Team
 
 
 class _Guess(NamedTuple):
     """Arrays with the same path, boxes and size are likely to be the same."""
 
-    path: Path
+    path: KeyPath
     boxes: tuple[Box, ...] | None
     nbytes: int
 

@@ -29,9 +29,9 @@ from tensorkeep.format.record import IndexFile, Part, Record
 from tensorkeep.format.seal import LINES, UNION, hexdigest
 from tensorkeep.format.tree import Node, fields, loaded_size
 from tensorkeep.storage.interface import Storage
-from tensorkeep.writing.assign import Assignment
+from tensorkeep.team.assign import Assignment
+from tensorkeep.team.holdings import part_hashes
 from tensorkeep.writing.failures import saving_to
-from tensorkeep.writing.holdings import part_hashes
 
 
 class Start(msgspec.Struct, frozen=True):

@@ -16,8 +16,10 @@ from tensorkeep.format.index import Block, moved_blocks
 from tensorkeep.format.record import Record
 from tensorkeep.format.seal import DELTAS
 from tensorkeep.storage.interface import Storage
+from tensorkeep.team.assign import assign
+from tensorkeep.team.holdings import describe_holdings, in_leaders_order, number_sharded_arrays
+from tensorkeep.team.team import Solo, Team, agree, from_leader
 from tensorkeep.writing import deltas, phases
-from tensorkeep.writing.assign import assign
 from tensorkeep.writing.borrow import (
     Base,
     StoredBlocks,
@@ -29,14 +31,12 @@ from tensorkeep.writing.borrow import (
 )
 from tensorkeep.writing.data_files import write_files
 from tensorkeep.writing.failures import saving_to
-from tensorkeep.writing.holdings import describe_holdings, in_leaders_order, number_sharded_arrays
 from tensorkeep.writing.kept_bases import KeptBases
 from tensorkeep.writing.model_files import plan_model_files
 from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_device
 from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.phases import Start
 from tensorkeep.writing.placement import plan_files
-from tensorkeep.writing.team import Solo, Team, agree, from_leader
 
 _ALONE = Solo()
 

@@ -10,16 +10,16 @@ import torch
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
+from tensorkeep.integrations.kit import PointerFolder, pointer_at
 from tensorkeep.integrations.lightning import policy
 from tensorkeep.integrations.lightning.files import CheckpointFiles
 from tensorkeep.integrations.lightning.loading import from_stored, to_stored
 from tensorkeep.integrations.lightning.preemption import Preemption
 from tensorkeep.integrations.lightning.progress import Progress
 from tensorkeep.integrations.lightning.reading import Reader, read_sound
+from tensorkeep.job.options import Options
 from tensorkeep.messages import choices
 from tensorkeep.run.engine import Engine
-from tensorkeep.run.options import Options
-from tensorkeep.run.pointers import PointerFolder, pointer_at
 
 PathName = str | os.PathLike[str]
 

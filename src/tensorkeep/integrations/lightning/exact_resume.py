@@ -9,8 +9,7 @@ import torch
 
 from tensorkeep import ResumableLoader
 from tensorkeep.errors import CheckpointError, StateWarning, warn
-from tensorkeep.integrations.lightning.packages import Callback
-from tensorkeep.run.exactness import (
+from tensorkeep.integrations.exactness import (
     LoaderBookmark,
     RandomBookmark,
     RandomState,
@@ -18,6 +17,7 @@ from tensorkeep.run.exactness import (
     summation_order,
     warn_of_cudnn_dropout,
 )
+from tensorkeep.integrations.lightning.packages import Callback
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.integrations.kit import PointerFolder
 from tensorkeep.integrations.lightning.names import FileNames, new_pin
 from tensorkeep.integrations.lightning.reading import can_resume
+from tensorkeep.job.options import Options
 from tensorkeep.run.engine import Engine
-from tensorkeep.run.options import Options
-from tensorkeep.run.pointers import PointerFolder
 
 logger = logging.getLogger("tensorkeep")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
-from tensorkeep.run.pointers import PointerFolder, label_of, pin_for, pointer_at, pointer_inside, record_of
+from tensorkeep.integrations.kit import PointerFolder, label_of, pin_for, pointer_at, pointer_inside, record_of
 
 _OUR_PIN = re.compile(r"file-.*-[0-9a-f]{8}")
 _STOCK_SHARDED_FILES = ("*.distcp", ".metadata", "meta.pt")

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.lightning.packages import find_all
-from tensorkeep.run.options import Options
+from tensorkeep.job.options import Options
 
 _MODEL_CHECKPOINT = find_all("callbacks.ModelCheckpoint")
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.integrations.kit import PointerFolder
 from tensorkeep.integrations.lightning.packages import Callback, find_all
 from tensorkeep.integrations.lightning.policy import local_path, model_checkpoints
+from tensorkeep.job.options import Options
 from tensorkeep.run.engine import Engine
-from tensorkeep.run.options import Options
-from tensorkeep.run.pointers import PointerFolder
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, warn
+from tensorkeep.integrations.kit import Pointer, require_own_run
+from tensorkeep.job.options import Options
 from tensorkeep.run.engine import Engine
-from tensorkeep.run.options import Options
-from tensorkeep.run.pointers import Pointer, require_own_run
 
 Reader = Callable[[Checkpoint], dict[str, Any]]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tensorkeep import Checkpoint, load
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, UsageWarning, warn
-from tensorkeep.run.pointers import (
+from tensorkeep.integrations.kit import (
     PointerFolder,
     at_of,
     fill_model_folder,

@@ -18,14 +18,14 @@ import transformers
 from tensorkeep import Checkpoint, Trainable, load_into
 from tensorkeep.errors import CheckpointError, MismatchError
 from tensorkeep.integrations.accelerate.prepared import require_supported
+from tensorkeep.integrations.exactness import RandomState
+from tensorkeep.integrations.kit import at_of, pointer_at, run_of
 from tensorkeep.integrations.transformers.caches import TokenizerCache, VocabularyCache
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, STATE_FILE, Folders, fill
 from tensorkeep.integrations.transformers.resuming import choose_start
 from tensorkeep.integrations.transformers.staging import Staging, has_adapters
+from tensorkeep.job.options import Options
 from tensorkeep.run.engine import Engine
-from tensorkeep.run.exactness import RandomState
-from tensorkeep.run.options import Options
-from tensorkeep.run.pointers import at_of, pointer_at, run_of
 
 logger = logging.getLogger("tensorkeep")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, ConflictError, FallbackWarning, warn
+from tensorkeep.integrations.kit import pointer_at, run_of
 from tensorkeep.integrations.transformers.folders import STATE_FILE, Folders
 from tensorkeep.run.engine import Engine
-from tensorkeep.run.pointers import pointer_at, run_of
 
 logger = logging.getLogger("tensorkeep")
 

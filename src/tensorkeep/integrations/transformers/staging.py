@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from tensorkeep.integrations.kit import MODEL_FILE, MODEL_INDEX, ModelFolder
 from tensorkeep.integrations.transformers.caches import TokenizerCache, VocabularyCache, read_files
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, is_pointer_file
-from tensorkeep.run.pointers import MODEL_FILE, MODEL_INDEX, ModelFolder
 
 _WRITERS = {
     "transformers.modeling_utils": "safe_save_file",

@@ -11,7 +11,7 @@ import transformers
 from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.transformers.hooks import OVERRIDDEN, StorageHooks
 from tensorkeep.integrations.transformers.output_dir import OutputDir, checked_options
-from tensorkeep.run.options import DEFAULT_SIGNALS
+from tensorkeep.job.options import DEFAULT_SIGNALS
 
 TrainerClass = TypeVar("TrainerClass", bound=type)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkeep.errors import StateWarning, warn
-from tensorkeep.format.tree import Node, Path, State, fields, path_text
+from tensorkeep.format.tree import KeyPath, Node, State, fields, path_text
 from tensorkeep.state.deepspeed import internals
 from tensorkeep.state.deepspeed.optimizer import REMEDY, OptimizerRestore, named_state
 from tensorkeep.state.deepspeed.weights import EngineWeights
@@ -43,7 +43,7 @@ def warn_of_unsaved_gradients(engine: Any, place: str) -> None:
         )
 
 
-def plan_engine(plan: Plan, engine: Any, node: Node, path: Path, restore: Callable[..., Any], merge: Merge) -> None:
+def plan_engine(plan: Plan, engine: Any, node: Node, path: KeyPath, restore: Callable[..., Any], merge: Merge) -> None:
     """`restore` is `Restore.value`, which plans the live objects that the engine holds."""
     if internals.accumulated_batches(engine):
         lines = ["the live engine has accumulated gradients, which would be added to the restored weights"]
@@ -74,7 +74,7 @@ def plan_engine(plan: Plan, engine: Any, node: Node, path: Path, restore: Callab
     plan.later(functools.partial(_set_attributes, engine, _read_counters(plan, engine, stored)))
 
 
-def _both_have(plan: Plan, live: Any, stored: dict[str, Node], name: str, path: Path) -> bool:
+def _both_have(plan: Plan, live: Any, stored: dict[str, Node], name: str, path: KeyPath) -> bool:
     """Whether both the checkpoint and the live engine have this. It warns if only one of them does."""
     is_saved = stored.get(name) is not None
     if is_saved and live is None:
@@ -86,7 +86,7 @@ def _both_have(plan: Plan, live: Any, stored: dict[str, Node], name: str, path: 
     return is_saved and live is not None
 
 
-def _check_settings(plan: Plan, optimizer: Any, saved: dict[str, str], path: Path) -> None:
+def _check_settings(plan: Plan, optimizer: Any, saved: dict[str, str], path: KeyPath) -> None:
     live = settings_of(optimizer)
     saved_class, live_class = saved.pop("class"), live.pop("class")
     if saved_class != live_class and {saved_class, live_class} != internals.ADAM_CLASSES:

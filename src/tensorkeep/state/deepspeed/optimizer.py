@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import StateWarning, UnsupportedValueError
-from tensorkeep.format.tree import Array, Node, Path, arrays, children, fields, path_text, stored_shape
+from tensorkeep.format.tree import Array, KeyPath, Node, arrays, children, fields, path_text, stored_shape
 from tensorkeep.state.deepspeed import internals
 from tensorkeep.state.deepspeed.masters import Master, Slot
 from tensorkeep.state.deepspeed.weights import EngineWeights
@@ -84,7 +84,7 @@ def _value_for_slot(master: Master, slot: Slot, key: str, value: Any) -> Any:
 class OptimizerRestore:
     """A fresh optimizer has no moments yet. They are read into new tensors, which it gets when the plan is applied."""
 
-    def __init__(self, plan: Plan, merge: Merge, weights: EngineWeights, saved_weights: Node, path: Path) -> None:
+    def __init__(self, plan: Plan, merge: Merge, weights: EngineWeights, saved_weights: Node, path: KeyPath) -> None:
         optimizer = internals.inner_optimizer(weights.engine)
         assert optimizer is not None
         self.optimizer = optimizer

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.format.tree import Path, path_text
+from tensorkeep.format.tree import KeyPath, path_text
 from tensorkeep.state.deepspeed import internals
 from tensorkeep.state.deepspeed.weights import EngineWeights
 from tensorkeep.state.kinds import kind_of
@@ -76,7 +76,7 @@ def _engines_that_hold(module: torch.nn.Module) -> list[Any]:
     return [engine for engine in wrapping if not wanted.isdisjoint(map(id, engine.module.parameters()))]
 
 
-def plan_piece(plan: Plan, live: Any, path: Path) -> None:
+def plan_piece(plan: Plan, live: Any, path: KeyPath) -> None:
     """Refuse a live object whose true state is in an engine, and keep an engine's masters in step with its model.
 
     Call this for each live object of a restore, since any may belong to an engine.

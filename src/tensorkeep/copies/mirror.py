@@ -1,0 +1,196 @@
+"""A second place for a run, filled in the background and never waited for until the end."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Collection
+
+from tensorkeep.catalog.by_name import id_at
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.pace import Pace
+from tensorkeep.catalog.prune import prune
+from tensorkeep.catalog.retention import Rules
+from tensorkeep.copies.comparison import Comparison, identity, remember_mirror
+from tensorkeep.copies.copy import Copier
+from tensorkeep.copies.reconciling import has_pending_deletions, pin_left_behind, reconcile_notes, repeat_removals
+from tensorkeep.copies.repair.files import heal
+from tensorkeep.errors import CheckpointError, ConflictError, DamagedError
+from tensorkeep.format.notes import Entry, combine
+from tensorkeep.format.record import Record
+from tensorkeep.messages import command_line
+from tensorkeep.saving.background import settle_at_exit, settled
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.interface import Storage
+from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.writing.writer import Writer
+
+logger = logging.getLogger("tensorkeep")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+
+
+class Mirror:
+    """Copies the run's checkpoints on a thread of its own, which `notify` starts and which ends when it is done."""
+
+    def __init__(self, run: Storage, location: Location, timeout: float) -> None:
+        self.storage, self._timeout = open_storage(location, timeout), timeout
+        if self.storage.identity == run.identity:
+            raise ValueError(f"mirror={self.storage.location!r} is the run itself. Name another place.")
+        self.in_use: Collection[str] = ()
+        """The run's files that are being sent. The sweep spares them, or a slow mirror might never get a checkpoint."""
+        self.has_more = False
+        """Whether it holds checkpoints that the run should have too. Only the run's writer can fetch them."""
+        self._run, self._writer = Catalog(run), Writer(self.storage)
+        self._copier = Copier(self._writer, link=False, backup=True)
+        self._damaged: set[str] = set()
+        self._sent: set[str] = set()
+        """The ids sent since it last caught up, so that one which the mirror prunes at once is not sent again."""
+        self._changed = threading.Condition()
+        self._asked = self._done = self._given_up = 0
+        """Counts of `notify`: all calls, those caught up with, and those whose failure has been raised."""
+        self._is_working = self._is_remembered = False
+        self._problem: BaseException | None = None
+        self._pace = Pace(self.storage)
+        self._newest: Record | None = None
+        """The last save that it was told of."""
+        self._last_copy: Record | None = None
+        """The record of the last copy, if that left nothing else to send."""
+        self._is_awaited = False
+        """Whether a thread is blocked in `wait`."""
+
+    def notify(self, newest: Record | None = None) -> None:
+        """Say that the run has changed. `newest` is its last save, if that is known."""
+        with self._changed:
+            self._asked += 1
+            self._newest = newest or self._newest
+            self._changed.notify_all()
+            if not self._is_working:
+                settle_at_exit(self)
+                threading.Thread(target=self._work, name="tensorkeep-mirror", daemon=True).start()
+                self._is_working = True
+
+    def catch_up(self) -> None:
+        """Wait until the mirror has everything, even the pins and scores that other processes have added."""
+        has_just_failed = self._asked == self._given_up and self._asked != self._done
+        if not has_just_failed:
+            self.notify()
+        self.wait()
+
+    def wait(self) -> None:
+        with self._changed:
+            if self._given_up == self._asked:
+                return
+            self._is_awaited = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._is_working, self._timeout)
+            self._is_awaited = False
+            if self._done == self._asked:
+                return
+            self._given_up = self._asked
+        if isinstance(self._problem, ConflictError):
+            raise self._problem
+        run = self._run.storage
+        raise CheckpointError(
+            f"{run.location} is saved, but its mirror {self.storage.location} did not catch up within "
+            f"{self._timeout:g} s: {self._problem or 'it is still sending'}. "
+            f"Finish with: {command_line('cp', '--all', run.identity, self.storage.identity)}"
+        )
+
+    def _work(self) -> None:
+        pause, refused = _FIRST_PAUSE, None
+        while True:
+            with self._changed:
+                asked = self._asked
+                if asked in (self._done, self._given_up, refused):
+                    self._is_working = False
+                    if asked != refused:
+                        settled(self)
+                    self._changed.notify_all()
+                    return
+            try:
+                if self._may_put_off_comparing():
+                    self._send_newest(asked)
+                else:
+                    with self._pace.working():
+                        if self._advance():
+                            self._done = asked
+                self._problem, pause = None, _FIRST_PAUSE
+            except Exception as error:
+                if self._problem is None:
+                    logger.warning("The mirror %s is behind, and training goes on: %s", self.storage.location, error)
+                self._problem, self._last_copy = error, None
+                if isinstance(error, ConflictError):  # Waiting does not help, but the run's next change may.
+                    refused = asked
+                else:
+                    time.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+            finally:
+                self.in_use = ()
+
+    def _may_put_off_comparing(self) -> bool:
+        """Listing a long run in an object store takes seconds. A folder is listed quickly, and may fill up."""
+        return self.storage.remote and self._last_copy is not None and not (self._pace.is_due or self._is_awaited)
+
+    def _send_newest(self, asked: int) -> None:
+        """Send the run's last save without listing either run, or wait for one."""
+        newest, last_copy = self._newest, self._last_copy
+        assert last_copy is not None
+        if newest is None or newest.sequence <= max(last_copy.sequence, self._copier.catalog.last_sequence):
+            with self._changed:
+                self._changed.wait_for(lambda: self._asked != asked or self._is_awaited, self._pace.seconds_left)
+            return
+        # If the mirror is not as it was left, or the copy fails, the next comparison finds out why.
+        self._last_copy = None
+        with contextlib.suppress(CheckpointError, OSError):
+            if id_at(self.storage, last_copy.number) == last_copy.id:
+                self._send(combine(newest, {}), is_latest=True)
+
+    def _advance(self) -> bool:
+        """Send the most urgent checkpoint that the mirror lacks. Returns True once it lacks none."""
+        if self._run.refresh().highest and not self._is_remembered:
+            remember_mirror(self._run.storage, self.storage)
+            self._is_remembered = True
+        pair = Comparison(self._run, self._writer.committer.take_over())
+        pair.require_one_training()
+        pair.require_leading()
+        for notice in pin_left_behind(pair):
+            logger.warning("%s", notice)
+        pair = reconcile_notes(pair)
+        passed_over = self._sent | self._damaged
+        unsent = [entry for entry in pair.to_send() if entry.record.id not in passed_over]
+        if unsent:
+            self._send(unsent[0], is_latest=unsent[0] is pair.saves[-1])
+            if len(unsent) > 1:  # The next round must compare again, and so find the others.
+                self._last_copy = None
+        else:
+            self._sent.clear()
+            repeat_removals(pair)
+            self.has_more = bool(pair.to_fetch())
+        # Until a deleted checkpoint is gone there too, retention would keep it, and not the one that was sent for it.
+        if pair.ours and not (unsent and has_pending_deletions(pair)):
+            wanted = {identity(entry.record) for entry in pair.wanted}
+            prune(
+                pair.mirror,
+                Rules(pair.run.policy()),
+                may_remove=lambda copy: copy.record.is_backup and identity(copy.record) not in wanted,
+                may_thin=lambda copy: copy.record.is_backup,
+            )
+        return not unsent
+
+    def _send(self, entry: Entry, *, is_latest: bool) -> None:
+        self.in_use, self._last_copy = entry.sizes(), None
+        try:
+            copy = self._copier.copy(InRun(self._run.storage, entry), in_order=True)
+        except DamagedError as error:
+            if is_latest:
+                raise
+            logger.warning("Not mirrored: %s", error)
+            self._damaged.add(entry.record.id)
+        else:
+            self._pace.note_save(copy)
+            if damage := self._copier.patrol.take_damage():
+                heal(self.storage, copy, damage, [self._run])
+            if is_latest:
+                self._last_copy = copy
+        self._sent.add(entry.record.id)

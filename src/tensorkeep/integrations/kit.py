@@ -1,0 +1,112 @@
+"""A framework's folder: a run, and beside it the pointers into it that the framework knows by name.
+
+The integrations import no layer below this one, so this also passes on what they need from there.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorkeep.blocks.payload import Draft
+from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
+from tensorkeep.format.pointer import POINTER_IN_FOLDER, RUN_NAME, Pointer, read_pointer, write_pointer
+from tensorkeep.format.record import Record
+from tensorkeep.saving.parts import ModelFolder, with_part
+from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.resolve import is_stray, require_own_run
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.failures import attempting
+from tensorkeep.storage.locations import Location
+from tensorkeep.tools.model_folder import add_small_files, add_weights, has_model_folder
+from tensorkeep.values.encode import Encoder
+
+__all__ = [
+    "MODEL_FILE",
+    "MODEL_INDEX",
+    "ModelFolder",
+    "Pointer",
+    "PointerFolder",
+    "at_of",
+    "fill_model_folder",
+    "is_stray",
+    "label_of",
+    "pin_for",
+    "pointer_at",
+    "pointer_inside",
+    "record_of",
+    "require_own_run",
+    "run_of",
+    "with_label",
+]
+
+_LABEL_PART = ".label"
+
+
+class PointerFolder:
+    def __init__(self, folder: Location) -> None:
+        self.run = os.path.join(folder, RUN_NAME)
+
+    def point(self, file: Location, at: str, *, id: str | None = None, training: str | None = None) -> None:
+        """Make the file stand for `RUN@at`. The run is named by a relative path, so the folder can be moved."""
+        run = Path(os.path.relpath(self.run, os.path.dirname(file))).as_posix()
+        write_pointer(file, run, at, id=id, training=training)
+
+    def holds(self, pointer: Pointer) -> bool:
+        return os.path.realpath(pointer.run) == os.path.realpath(self.run)
+
+
+def pointer_inside(folder: Path) -> Path:
+    """The file that makes a whole folder stand for a checkpoint."""
+    return folder / POINTER_IN_FOLDER
+
+
+def pointer_at(path: Location) -> Pointer | None:
+    """Where a file or folder points, or None if it is no pointer."""
+    return read_pointer(path)
+
+
+def at_of(checkpoint: Checkpoint) -> str:
+    """What follows the `@` in the name of exactly this checkpoint."""
+    return checkpoint.source.rpartition("@")[2]
+
+
+def run_of(checkpoint: Checkpoint) -> str | None:
+    """The location of the checkpoint's run. None if it is in no run."""
+    opened = checkpoint._opened
+    return opened.storage.identity if isinstance(opened, InRun) else None
+
+
+def record_of(checkpoint: Checkpoint) -> Record:
+    """The record of a checkpoint that is in a run."""
+    opened = checkpoint._opened
+    assert isinstance(opened, InRun)
+    return opened.entry.record
+
+
+def fill_model_folder(checkpoint: Checkpoint, folder: Path, earlier: Path | None, *, with_weights: bool) -> None:
+    """Give the folder the files that were saved for it, if any were."""
+    opened = checkpoint._opened
+    if isinstance(opened, InRun) and has_model_folder(opened):
+        with attempting(f"fill {folder}"):
+            add_small_files(opened, folder, earlier)
+            if with_weights:
+                add_weights(opened, folder)
+
+
+def pin_for(kind: str, name: str) -> str:
+    """A valid pin for a file or folder of any name."""
+    return re.sub(r"[^\w.+=-]", "_", f"{kind}-{name}")[:100]
+
+
+def with_label(draft: Draft, label: Mapping[str, Any]) -> Draft:
+    """A label is what an integration must know of a checkpoint when only the run is left, such as its file's name."""
+    return with_part(draft, _LABEL_PART, Encoder().draft(dict(label)))
+
+
+def label_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Empty if it was saved without one."""
+    opened = checkpoint._opened
+    label = opened.decoder().load(opened.reserved(_LABEL_PART)) if isinstance(opened, InRun) else None
+    return label or {}

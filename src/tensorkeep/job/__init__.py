@@ -1,0 +1,1 @@
+"""What one start of a script shares between its resume and its saves."""

@@ -1,0 +1,1 @@
+"""One resume, from the choice of a checkpoint to the live objects."""

@@ -1,0 +1,202 @@
+"""Find the checkpoint to resume, passing over damage. Rank 0 chooses, and all ranks try what it chose."""
+
+import gc
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TypeVar
+
+from tensorkeep.blocks.damage import has_missing_file
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.commit import Committer
+from tensorkeep.catalog.lost import LostRecords, find_lost, record_damage
+from tensorkeep.catalog.select import fallback_order, select
+from tensorkeep.catalog.stored import source_name
+from tensorkeep.copies.recovery import Recovery
+from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, warn
+from tensorkeep.format.names import DATA
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.tree import KeyPath, Node, dict_node, fields
+from tensorkeep.messages import bullet_lines, choices
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.interface import Storage, size_if_present
+from tensorkeep.team.team import Team, from_leader
+
+Result = TypeVar("Result")
+
+
+class Fallback:
+    """One search through the checkpoints for which `among` is true.
+
+    `at` is what follows the `@` of a source. If it names a checkpoint, no other is tried.
+    """
+
+    def __init__(
+        self,
+        committer: Committer,
+        recovery: Recovery | None,
+        team: Team,
+        at: str | None,
+        among: Callable[[Entry], bool],
+        timeout: float,
+    ) -> None:
+        self._committer, self._storage, self._recovery, self._team = committer, committer.storage, recovery, team
+        self._must_exist = at is not None
+        self._named = None if at == "latest" else at
+        self._among = among
+        self._deadline = time.monotonic() + timeout
+        self._damage: dict[int, str] = {}
+        """By number, why each failed attempt failed."""
+        self._reported: set[int] = set()
+        self._mended: set[int] = set()
+        self._has_reconciled = False
+        self.warnings: list[Warning] = []
+        """What was mended, is lost or went wrong with the mirror. They are given once the resume is done."""
+
+    def search(self, attempt: Callable[[InRun], Result]) -> Result | None:
+        """Returns the first attempt's result that raises no `DamagedError`, or None for a run without checkpoints."""
+        team = self._team
+        substitute = "an earlier checkpoint, or the mirror's copy" if self._recovery else "an earlier checkpoint"
+        while True:
+            entry, passed_over = from_leader(team, self._choose)
+            for damage in passed_over:
+                warn(FallbackWarning(f"{damage}\nResuming from {substitute}."))
+            if entry is None:
+                return None
+            opened = open_for_rank(self._storage, entry, team)
+            try:
+                return attempt(opened)
+            except DamagedError as error:
+                if not from_leader(team, partial(self._is_worth_another_try, opened, error)):
+                    self._damage[entry.number] = str(error)
+            # The failed plan and its traceback are cycles. They hold new optimizer state, which may not fit twice.
+            gc.collect()
+
+    def mirror_behind(self, entry: Entry) -> str | None:
+        """The mirror's location, if this checkpoint came from there."""
+        return self._recovery.source_of(entry) if self._recovery else None
+
+    def _choose(self) -> tuple[Entry | None, list[str]]:
+        """The checkpoint to try next, and the damage in newer ones that has not been reported yet."""
+        catalog = self._committer.take_over()
+        if self._recovery:
+            self._consult_mirror(self._recovery, catalog)
+        if self._named is not None:
+            return self._require_named(catalog, self._named), []
+        candidate, lost = self._candidate(catalog), find_lost(catalog)
+        damage = self._damage_above(catalog, lost, candidate.number if candidate else 0)
+        if candidate:
+            self._warn_of_older_losses(lost, candidate)
+            unreported = [text for number, text in damage.items() if number not in self._reported]
+            self._reported.update(damage)
+            return candidate, unreported
+        if damage:
+            advice = lost.advice if lost else "Repair it from a copy, or train into another folder."
+            raise DamagedError(
+                f"Every checkpoint of {self._storage.location} that could be resumed is damaged:"
+                f"{bullet_lines(' '.join(text.split()) for text in damage.values())}\n{advice}"
+            )
+        if any(map(self._among, catalog.entries())):
+            raise NotFoundError(
+                f"{self._storage.location} holds only thinned checkpoints. Use load_into for their weights."
+            )
+        if self._must_exist:
+            select(catalog, "latest")  # This raises the usual error for an empty run.
+        return None, []
+
+    def _consult_mirror(self, recovery: Recovery, catalog: Catalog) -> None:
+        if not self._has_reconciled:
+            self._has_reconciled = True
+            recovery.take_over(needed=self._candidate(catalog) is None)
+        while recovery.fetch_better(self._candidate(self._committer.take_over()), self._named):
+            pass
+        self.warnings += map(FallbackWarning, recovery.take_notices())
+
+    def _candidate(self, catalog: Catalog) -> Entry | None:
+        """The run's first checkpoint that is not known to be damaged."""
+        entries = catalog.entries()
+        if self._named is not None:
+            try:
+                entries = [select(catalog, self._named)]
+            except (NotFoundError, DamagedError):
+                return None
+        for entry in fallback_order(entries):
+            if entry.number not in self._damage and self._among(entry):
+                return entry
+        return None
+
+    def _require_named(self, catalog: Catalog, at: str) -> Entry:
+        entry = select(catalog, at)
+        if entry.number in self._damage:
+            raise DamagedError(self._damage[entry.number])
+        if entry.thinned:
+            raise NotFoundError(
+                f"{source_name(self._storage, entry.number)} is thinned: it holds only {choices(entry.user_parts)}. "
+                "Use load_into for its weights, or resume from a whole checkpoint."
+            )
+        return entry
+
+    def _damage_above(self, catalog: Catalog, lost: LostRecords, chosen: int) -> dict[int, str]:
+        """By number, newest first: the failed attempts, and the records newer than the chosen one that are unusable."""
+        damage = {number: text for number, text in self._damage.items() if catalog.entry(number)}
+        damage |= {number: text for number, text in record_damage(catalog, lost).items() if number > chosen}
+        return dict(sorted(damage.items(), reverse=True))
+
+    def _warn_of_older_losses(self, lost: LostRecords, chosen: Entry) -> None:
+        """A lost record below the chosen one does not hinder the resume, but it may have been the best, or pinned."""
+        for numbers in lost.gaps:
+            if numbers[-1] < chosen.number and numbers[-1] not in self._reported:
+                self._reported.add(numbers[-1])
+                self.warnings.append(FallbackWarning(f"A checkpoint is lost: {lost.describe(numbers)}. {lost.advice}"))
+
+    def _is_worth_another_try(self, opened: InRun, error: DamagedError) -> bool:
+        if self._is_only_late(opened, error):
+            return True
+        if self._recovery is None or opened.entry.number in self._mended:
+            return False
+        self._mended.add(opened.entry.number)
+        if not self._recovery.mend(opened.entry):
+            return False
+        self.warnings.append(FallbackWarning(f"{error}\nIts files were mended from the mirror."))
+        return True
+
+    def _is_only_late(self, opened: InRun, error: DamagedError) -> bool:
+        """A network file system may show a new file to some ranks late. Then all ranks try again."""
+        if self._team.size == 1 or not has_missing_file(error):
+            return False
+        if any(size_if_present(self._storage, f"{DATA}/{name}") != size for name, size in opened.entry.sizes().items()):
+            return False
+        if time.monotonic() > self._deadline:
+            raise CheckpointError(
+                f"Rank 0 sees files of {opened.source} that another rank does not. Do they share a disk?"
+            )
+        time.sleep(0.5)
+        return True
+
+
+class _RankView(InRun):
+    @cached_property
+    def tree(self) -> Node:
+        own = fields(self.contents.index.tree)
+        return dict_node({part: own.get(part, node) for part, node in fields(super().tree).items()})
+
+    def warn_of_conflicts(self, path: KeyPath, node: Node) -> None:
+        """Nothing conflicts within one rank."""
+
+    def afresh(self) -> InRun:
+        return _RankView(self.storage, self.entry, rank=self._rank)
+
+
+def open_for_rank(storage: Storage, entry: Entry, team: Team) -> InRun:
+    """Open it with this rank's part of the index, or with rank 0's if it was saved by another number of ranks."""
+    return InRun(storage, entry, rank=team.rank if entry.record.ranks == team.size else 0)
+
+
+def as_saved_by_this_rank(opened: InRun, team: Team) -> InRun:
+    """A view in which `load` and `load_into` find this rank's own values, where they would otherwise find rank 0's.
+
+    On another number of ranks there is no such view, and all get the same values.
+    """
+    if team.size == 1 or team.size != opened.entry.record.ranks:
+        return opened
+    return _RankView(opened.storage, opened.entry, rank=team.rank)

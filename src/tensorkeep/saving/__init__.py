@@ -1,0 +1,1 @@
+"""One save, from the request to the upkeep that follows it."""

@@ -1,0 +1,1 @@
+"""The copy of the state that a background save writes from."""

@@ -1,0 +1,1 @@
+"""The ranks that save or resume together, and how they talk."""

@@ -1,0 +1,1 @@
+"""Work on finished checkpoints: export, average, import and compare."""

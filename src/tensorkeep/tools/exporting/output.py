@@ -1,0 +1,170 @@
+"""What the name of an output asks for, and which outputs are refused. Every check comes before the first write."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tensorkeep.errors import CheckpointError, ConflictError, StateWarning, warn
+from tensorkeep.foreign.folder import Folder
+from tensorkeep.format.model_folder import ADAPTER_CONFIG, DIFFUSERS_FILE, MODEL_FILE, MODEL_INDEX
+from tensorkeep.format.names import DATA, DATA_NAME
+from tensorkeep.format.pointer import POINTER_IN_FOLDER, read_pointer
+from tensorkeep.format.suffixes import SAFETENSORS, WRITTEN_TORCH_SUFFIXES
+from tensorkeep.format.tree import Node, fields, stored_shape
+from tensorkeep.messages import choices
+from tensorkeep.sources.opened import Opened
+from tensorkeep.storage.failures import attempting
+from tensorkeep.storage.locations import open_parent, open_storage, stat_of
+from tensorkeep.tools.exporting.safetensors import replaced_files
+from tensorkeep.values.config import read_json_object
+
+_CONFIG = "config.json"
+_TORCH_MODEL = "pytorch_model.bin"
+_MODEL_WEIGHTS = (MODEL_FILE, MODEL_INDEX, _TORCH_MODEL, f"{_TORCH_MODEL}.index.json")
+_OTHER_WEIGHTS = (ADAPTER_CONFIG, DIFFUSERS_FILE)
+_NOT_THE_MODELS = (".md", "generation_config.json", "training_args.bin", "trainer_state.json")
+"""Files that may differ without the weights meaning something else."""
+_INCIDENTAL_KEYS = ("_version", "dtype", "_name_or_path", "use_cache", "inference_mode", "padding", "truncation")
+"""The endings of the keys in a config or a tokenizer that change between two saves of one model."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """A folder, a `torch.save` file, or else a safetensors file."""
+
+    location: str
+    is_folder: bool
+
+    @property
+    def is_torch_file(self) -> bool:
+        return not self.is_folder and self.location.endswith(WRITTEN_TORCH_SUFFIXES)
+
+    @cached_property
+    def replaced(self) -> list[str]:
+        """The files that exist, and that it would write over or delete."""
+        return [file for file in replaced_files(self.location, is_folder=self.is_folder) if stat_of(file)]
+
+
+@contextlib.contextmanager
+def writing_output(out: str, action: str, *, sharded: bool = False) -> Iterator[Output]:
+    """Check the name, and leave no new folder if the block fails. `action`, such as "export", is for messages."""
+    stat = stat_of(out)
+    is_folder = bool(stat and stat.is_folder) or not os.path.splitext(out)[1]
+    suffixes = (SAFETENSORS, *WRITTEN_TORCH_SUFFIXES)
+    if not is_folder and (sharded or not out.endswith(suffixes)):
+        wanted = "for shards" if sharded else f"or a file ending in {', '.join(suffixes)}"
+        raise ValueError(f"Cannot {action} to {out}. Name a folder, as in {out}/, {wanted}.")
+    output = Output(out, is_folder)
+    with attempting(f"write {out}"):
+        _check_is_no_part_of_a_run(output.replaced)
+    path = Path(out).expanduser()
+    new = [] if "://" in out else [folder for folder in (path, *path.parents) if not folder.exists()]
+    try:
+        yield output
+    except BaseException:
+        for folder in new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def _check_is_no_part_of_a_run(files: Iterable[str]) -> None:
+    for file in files:
+        storage, name = open_parent(file)
+        is_data = os.path.basename(storage.identity) == DATA and DATA_NAME.fullmatch(name)
+        if is_data or read_pointer(file) or (name.endswith(SAFETENSORS) and storage.stat(POINTER_IN_FOLDER)):
+            raise ConflictError(f"{file} belongs to a checkpoint of a run, and would be replaced. Choose another name.")
+
+
+def check_source_survives(opened: Opened, out: str, replaced: Iterable[str], loss: str) -> None:
+    """An output may replace files of its source only if nothing is lost. `loss` is what it lacks of the tree, or ""."""
+    doomed = set(map(_identity, replaced))
+    for file, unread in opened.files().items() if doomed else ():
+        if file and (unread or loss) and _identity(file) in doomed:
+            raise ConflictError(
+                f"Writing {out} would replace its source, {opened.source}, and lose {unread or loss}. "
+                "Choose another name."
+            )
+
+
+def _identity(file: str) -> object:
+    """The inode also sees through links, and through a file system that ignores case."""
+    stat = None if "://" in file else stat_of(file)
+    return stat.inode if stat and stat.inode and stat.inode[1] else open_storage(file).identity
+
+
+def check_folder_suits(output: Output, tree: Node) -> None:
+    """Refuse weights that their folder's library would ignore, or that would take the place of another model's."""
+    storage, name = (open_storage(output.location), MODEL_FILE) if output.is_folder else open_parent(output.location)
+    if name not in _MODEL_WEIGHTS:
+        return
+    folder, tensors = Folder(storage), fields(tree)
+    if output.is_folder:
+        _check_will_be_read(folder, ())
+    if not folder.is_file(_CONFIG):
+        return
+    if any(key.startswith("base_model.model.") for key in tensors):
+        raise ConflictError(
+            f"These are the keys of a PEFT model, which from_pretrained would pass over in {folder.label}, and so give "
+            "random weights. Use load_into on the PEFT model, and then its save_pretrained or merge_and_unload."
+        )
+    unfit = [key for key, shape in _shapes_in(folder).items() if stored_shape(tensors.get(key)) != shape]
+    if unfit:
+        raise ConflictError(
+            f"{folder.label} holds another model, whose {_CONFIG} would not fit: these weights lack its "
+            f"{choices(unfit, 6)}, or have other shapes. Choose another folder, or delete the weights in this one."
+        )
+
+
+def _check_will_be_read(folder: Folder, written: Iterable[str]) -> None:
+    for name in set(_OTHER_WEIGHTS).difference(written):
+        if folder.is_file(name):
+            raise ConflictError(
+                f"{folder.label} has {name}, so its library would pass over the model.safetensors of an export. "
+                "Use load_into on the model, and then its save_pretrained."
+            )
+
+
+def _shapes_in(folder: Folder) -> dict[str, tuple[int, ...]]:
+    """Those of the folder's model. Weights that cannot be read, such as a pointer of Git LFS, are worth nothing."""
+    for name in filter(folder.is_file, _MODEL_WEIGHTS):
+        with contextlib.suppress(CheckpointError, AttributeError):
+            return {key: tuple(value.shape) for key, value in folder.read(name).value.items()}
+    return {}
+
+
+def new_small_files(out: str, weights: Iterable[str], files: Mapping[str, bytes], source: str) -> dict[str, bytes]:
+    """Those of a model folder's `files` that `out` lacks. Raises if it has another model's in their place."""
+    folder = Folder(open_storage(out))
+    _check_will_be_read(folder, [*weights, *files])
+    present = {name: folder.storage.read(name) for name in files if folder.is_file(name)}
+    differing = [name for name, data in present.items() if not _says_the_same(data, files[name])]
+    foreign = [name for name in differing if not name.endswith(_NOT_THE_MODELS)]
+    if foreign:
+        raise ConflictError(
+            f"{out} holds another model: its {choices(foreign)} differ from those of {source}, and would not fit the "
+            "new weights. Choose another folder, or delete those files."
+        )
+    if differing:
+        warn(StateWarning(f"{out} keeps its own {choices(differing)}, which differ from those of {source}."))
+    return {name: data for name, data in files.items() if name not in present}
+
+
+def _says_the_same(old: bytes, new: bytes) -> bool:
+    if old == new:
+        return True
+    try:
+        first, second = read_json_object(old, ""), read_json_object(new, "")
+    except CheckpointError:
+        return False
+    shared = [key for key in first.keys() & second.keys() if not key.endswith(_INCIDENTAL_KEYS)]
+    return bool(shared) and all(_settled(key, first[key]) == _settled(key, second[key]) for key in shared)
+
+
+def _settled(key: str, value: Any) -> Any:
+    """PEFT writes a set of modules in an order that changes with each process."""
+    return sorted(map(str, value)) if key.endswith("_modules") and isinstance(value, list) else value

@@ -1,0 +1,163 @@
+"""Write a flat dict of tensors as safetensors, in one file or in shards. Only a few windows are in memory at a time."""
+
+import contextlib
+import io
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from tensorkeep.blocks.contents import Contents, Progress, StoredBytes
+from tensorkeep.blocks.payload import windows
+from tensorkeep.errors import ConflictError, UnsupportedValueError
+from tensorkeep.format.datafile import MAX_HEADER_BYTES, alignment, exported_entry, frame_header
+from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
+from tensorkeep.format.tree import Array, children
+from tensorkeep.storage.failures import put_file
+from tensorkeep.storage.interface import Chunk, Chunks, Storage
+from tensorkeep.storage.locations import open_parent, open_storage
+from tensorkeep.storage.temporaries import final_name
+from tensorkeep.tools.exporting.read_ahead import read_ahead
+from tensorkeep.values.config import read_json_object
+
+_Tensors = dict[str, Array]
+_SHARD = re.compile(r"model[0-9]*-[0-9]{5}-of-[0-9]{5}\.safetensors")
+
+
+def replaced_files(out: str, *, is_folder: bool) -> list[str]:
+    """Return the paths or URLs that an export to `out` writes over or deletes, if they exist."""
+    storage, file = _destination(out, is_folder)
+    return [f"{storage.identity}/{name}" for name in (file, *_stale_files(storage, file))]
+
+
+def write_safetensors(contents: Contents, out: str, *, is_folder: bool, progress: Progress) -> None:
+    """Write one file. A `model.safetensors` also replaces the shards that an earlier export left in its folder."""
+    storage, file = _destination(out, is_folder)
+    stale = _stale_files(storage, file)
+    _write_file(storage, file, contents, _tensors_of(contents), progress)
+    _delete(storage, [name for name in stale if name != file])
+
+
+def spool_safetensors(contents: Contents, file: io.BufferedRandom, progress: Progress) -> None:
+    with _file_bytes(contents, _tensors_of(contents), progress) as (chunks, _):
+        file.writelines(chunks())
+
+
+def write_shards(contents: Contents, out: str, shard_size: int, progress: Progress) -> None:
+    """No shard takes the name of a file that exists, so writing the index switches from the old set to the new."""
+    storage = open_storage(out)
+    tensors = _tensors_of(contents)
+    shards = _split_into_shards(tensors, shard_size)
+    present = set(storage.names(""))
+    stale = _old_shards(storage, present)
+
+    files = dict(zip(_unused_shard_names(len(shards), present | stale), shards, strict=True))
+    try:
+        for file, shard in files.items():
+            _write_file(storage, file, contents, shard, progress)
+        if not all(map(storage.stat, files)):
+            raise ConflictError(f"Another export to {out} has removed this one's shards. Give each its own folder.")
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for file in files:
+                storage.delete(file)
+        raise
+    weight_map = {name: file for file, shard in files.items() for name in shard}
+    index = shard_index(tensors, weight_map)
+    put_file(storage, MODEL_INDEX, lambda: [index], len(index))
+
+    # Readers prefer a single file to an index, so the one that this export replaces must go too.
+    _delete(storage, [MODEL_FILE, *stale])
+
+
+def _delete(storage: Storage, files: list[str]) -> None:
+    for file in files:
+        storage.delete(file)
+        storage.discard_unfinished(file)
+
+
+def shard_names(count: int, stem: str = "model") -> list[str]:
+    return [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+
+
+def shard_index(tensors: _Tensors, weight_map: dict[str, str]) -> bytes:
+    """The JSON file that says which shard holds each tensor."""
+    metadata = {"total_size": sum(array.nbytes for array in tensors.values())}
+    return msgspec.json.format(msgspec.json.encode({"metadata": metadata, "weight_map": weight_map}))
+
+
+def _destination(out: str, is_folder: bool) -> tuple[Storage, str]:
+    return (open_storage(out), MODEL_FILE) if is_folder else open_parent(out)
+
+
+def _stale_files(storage: Storage, file: str) -> list[str]:
+    return [MODEL_INDEX, *_old_shards(storage, set(storage.names("")))] if file == MODEL_FILE else []
+
+
+def _tensors_of(contents: Contents) -> _Tensors:
+    return {name: node for name, node in children(contents.tree) if isinstance(node, Array)}
+
+
+def _write_file(storage: Storage, file: str, contents: Contents, tensors: _Tensors, progress: Progress) -> None:
+    with _file_bytes(contents, tensors, progress) as (chunks, size):
+        put_file(storage, file, chunks, size)
+
+
+@contextlib.contextmanager
+def _file_bytes(contents: Contents, tensors: _Tensors, progress: Progress) -> Iterator[tuple[Chunks, int]]:
+    names = sorted(tensors, key=lambda name: -alignment(tensors[name]))
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        entries[name] = exported_entry(tensors[name], offset)
+        offset += tensors[name].nbytes
+    header = frame_header(msgspec.json.encode(entries))
+    if len(header) > MAX_HEADER_BYTES:
+        raise UnsupportedValueError(
+            f"{contents.place} has {len(names):,} tensors for one file, which is more than a safetensors header can "
+            "name. Export to a .pt file, or in shards."
+        )
+
+    def chunks() -> Iterator[Chunk]:
+        yield header
+        stored = (window for name in names for window in windows(StoredBytes(contents, tensors[name])))
+        for window in readers.enter_context(contextlib.closing(read_ahead(stored))):
+            progress(len(window))
+            yield window
+
+    # A failed write abandons its chunks, and the thread that reads them must end then too.
+    with contextlib.ExitStack() as readers:
+        yield chunks, len(header) + offset
+
+
+def _split_into_shards(tensors: _Tensors, shard_size: int) -> list[_Tensors]:
+    """A tensor that is larger than `shard_size` gets a shard to itself."""
+    shards: list[_Tensors] = [{}]
+    filled = 0
+    for name, array in tensors.items():
+        if shards[-1] and filled + array.nbytes > shard_size:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = array
+        filled += array.nbytes
+    return shards
+
+
+def _unused_shard_names(count: int, present: set[str]) -> list[str]:
+    """The usual `model-00001-of-00003.safetensors`; if one of those exists, `model1-...`, and so on."""
+    files, attempt = shard_names(count), 0
+    while present.intersection(files):
+        attempt += 1
+        files = shard_names(count, f"model{attempt}")
+    return files
+
+
+def _old_shards(storage: Storage, present: set[str]) -> set[str]:
+    """The shards of earlier exports, which this one replaces. Those of a killed one are in no index."""
+    shards = set(filter(_SHARD.fullmatch, map(final_name, present)))
+    if MODEL_INDEX in present:
+        weight_map = read_json_object(storage.read(MODEL_INDEX), MODEL_INDEX).get("weight_map", {})
+        shards |= {
+            file for file in present.intersection(map(str, weight_map.values())) if file.endswith(".safetensors")
+        }
+    return shards

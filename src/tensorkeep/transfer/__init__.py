@@ -1,1 +1,0 @@
-"""From one place to another: copy, mirror, repair, import, export, average and compare."""
