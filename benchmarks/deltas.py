@@ -17,7 +17,7 @@ from benchmarks import workloads
 from benchmarks.harness import REPEATS, interleaved, scratch, seconds, size_of
 from benchmarks.object_store import minio_server, through_proxy
 from benchmarks.report import Report
-from tests.servers import Proxy, minio_program
+from tests.support.servers import Proxy, minio_program
 
 _GIGABIT = 125_000_000
 _LONGEST_CHAIN = 33

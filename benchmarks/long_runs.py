@@ -13,8 +13,8 @@ from benchmarks import workloads
 from benchmarks.harness import interleaved, python_seconds, scratch, seconds
 from benchmarks.object_store import minio_server
 from benchmarks.report import Report
-from tests.old_runs import age
-from tests.servers import minio_program
+from tests.support.old_runs import age
+from tests.support.servers import minio_program
 
 
 def long_runs(report: Report) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from tests.servers import Minio, Proxy, client_settings
+from tests.support.servers import Minio, Proxy, client_settings
 
 
 @contextlib.contextmanager

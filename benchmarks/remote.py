@@ -16,7 +16,7 @@ from benchmarks.report import Report
 from tensorkeep.format import planes
 from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.tensors.memory import memory_of
-from tests.servers import minio_program
+from tests.support.servers import minio_program
 
 
 def _seconds_to_compress(compress: Callable[[memoryview], object], blocks: list[memoryview]) -> float:

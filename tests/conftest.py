@@ -7,8 +7,17 @@ from unittest import mock
 import hypothesis
 import pytest
 import torch
-from servers import Azurite, Minio, Proxy, azure_settings, azurite_program, client_settings, minio_program, use_settings
 from support import copy_as_late_as_allowed
+from support.servers import (
+    Azurite,
+    Minio,
+    Proxy,
+    azure_settings,
+    azurite_program,
+    client_settings,
+    minio_program,
+    use_settings,
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")

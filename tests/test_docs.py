@@ -126,7 +126,7 @@ def _one_rank():
     import torch
 
     sys.path.append({str(ROOT / "tests")!r})
-    import zero
+    from support import zero
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     zero.start()

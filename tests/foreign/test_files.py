@@ -19,8 +19,8 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.utils.serialization
-from other_tools import exported, frozen, npy, quantized_network, saved, zipped
 from support import ROOT, assert_same, cli, flip_bit, needs_torchscript, network, noise, train_step
+from support.other_tools import exported, frozen, npy, quantized_network, saved, zipped
 
 import tensorkeep
 from tensorkeep.errors import UnsupportedFileError

@@ -8,8 +8,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from other_tools import saved
 from support import MIB, assert_same, bytes_in, cli, files_in, needs_torchscript, network, noise, steps_of, train_step
+from support.other_tools import saved
 
 import tensorkeep
 from tensorkeep.errors import FallbackWarning

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from other_tools import exported, frozen, npy, quantized_network, saved, scripted
 from support import assert_same, cli, needs_torchscript, network
+from support.other_tools import exported, frozen, npy, quantized_network, saved, scripted
 from torch import nn
 from torch.ao import quantization
 

@@ -10,12 +10,11 @@ import zlib
 from unittest import mock
 
 import pytest
-import sharding_tools
 import torch
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks
-from sharding_tools import MOMENTS, Net, adam
-from support import MIB, assert_same, cli, files_in, flip_bit, full_disk, noise, run_python
+from support import MIB, assert_same, cli, files_in, flip_bit, full_disk, noise, run_python, sharding_tools
+from support.ranks import on_ranks
+from support.sharding_tools import MOMENTS, Net, adam
 
 import tensorkeep
 from tensorkeep.blocks.contents import StoredBytes

@@ -11,10 +11,9 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
-import zero
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from ranks import on_ranks
-from support import assert_same, steps_of
+from support import assert_same, steps_of, zero
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, Dataset

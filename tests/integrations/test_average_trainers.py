@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support import cli
-from trainers import base_model, lora, plain
+from support.trainers import base_model, lora, plain
 
 import tensorkeep
 from tensorkeep.integrations.transformers import TensorkeepTrainer, with_tensorkeep

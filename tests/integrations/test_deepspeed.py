@@ -6,11 +6,10 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-import zero
-from ranks import on_ranks
 from safetensors.torch import load_file
-from support import run_python
-from zero import full_moments, full_weights, model_weights
+from support import run_python, zero
+from support.ranks import on_ranks
+from support.zero import full_moments, full_weights, model_weights
 
 import tensorkeep
 from tensorkeep import MismatchError, StateWarning, UnsupportedValueError

@@ -8,9 +8,9 @@ import accelerate
 import pytest
 import torch
 import transformers
-from ranks import on_ranks
-from servers import free_port
 from support import KILLED_IN_A_SAVE, ROOT, assert_same, cli, flip_bit, largest_file, run_python, steps_of
+from support.ranks import on_ranks
+from support.servers import free_port
 from transformers.trainer_utils import get_last_checkpoint
 
 import tensorkeep

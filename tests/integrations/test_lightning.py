@@ -14,13 +14,10 @@ import numpy as np
 import pytest
 import pytorch_lightning
 import torch
-from accelerators import StandInGpus
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
-from ranks import on_ranks
-from servers import free_port
 from support import (
     KILLED_IN_A_SAVE,
     ROOT,
@@ -33,6 +30,9 @@ from support import (
     run_python,
     steps_of,
 )
+from support.accelerators import StandInGpus
+from support.ranks import on_ranks
+from support.servers import free_port
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, DistributedSampler

@@ -8,16 +8,13 @@ from unittest import mock
 import peft
 import pytest
 import safetensors.torch
-import sharding_tools
 import torch
 import torch.distributed as dist
-import trainers
 import transformers
 import trl
-import zero
-from ranks import on_ranks
-from support import assert_same, cli, run_python, slow, steps_of
-from trainers import SignalAt, base_model, plain, trained, weights
+from support import assert_same, cli, run_python, sharding_tools, slow, steps_of, trainers, zero
+from support.ranks import on_ranks
+from support.trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
 from tensorkeep.integrations.transformers import TensorkeepTrainer, with_tensorkeep

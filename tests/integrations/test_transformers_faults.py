@@ -12,10 +12,9 @@ from unittest import mock
 import peft
 import pytest
 import torch
-import trainers
 import transformers
-from support import ROOT, assert_same, cli, flip_bit, full_disk, steps_of
-from trainers import SignalAt, base_model, plain, trained, weights
+from support import ROOT, assert_same, cli, flip_bit, full_disk, steps_of, trainers
+from support.trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
 from tensorkeep.integrations.transformers import TensorkeepMixin, with_tensorkeep

@@ -6,8 +6,8 @@ import lightning
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
-from libraries import TIMM
 from support import resumed, run_python
+from support.libraries import TIMM
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -212,7 +212,7 @@ def test_timms_prefetcher(tmp_path):
     """In a process of its own, since Transformers would pick up this timm and its torchvision."""
     code = """
         import sys, warnings, torch, tensorkeep
-        from libraries import import_timm
+        from support.libraries import import_timm
         import_timm()
         from timm.data.loader import PrefetchLoader
 

@@ -1,4 +1,4 @@
-"""State on accelerators, tested with stand-ins. `tests/tensors/test_cuda_state.py` has the same on real ones."""
+"""State on accelerators, tested with stand-ins. `tests/cuda/test_state.py` has the same on real ones."""
 
 import gc
 import sys
@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerators import StandInGpus, saved_as_from_gpu
 from support import assert_same, flip_tensor, network, resumed, train_step
+from support.accelerators import StandInGpus, saved_as_from_gpu
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 

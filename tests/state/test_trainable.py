@@ -3,9 +3,9 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from layouts import Stack
-from ranks import on_ranks
 from support import MIB, assert_same, bytes_in, resumed
+from support.layouts import Stack
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard

@@ -4,9 +4,9 @@ import re
 
 import pytest
 import torch
-from ranks import on_ranks
-from stand_in_device import LateDevice
 from support import assert_same, flip_bit
+from support.ranks import on_ranks
+from support.stand_in_device import LateDevice
 from torch import nn
 
 import tensorkeep

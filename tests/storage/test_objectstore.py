@@ -3,8 +3,8 @@ import sys
 import traceback
 
 import pytest
-from servers import KEY, SECRET, client_settings
 from support import assert_same, cli, noise, steps_of
+from support.servers import KEY, SECRET, client_settings
 
 import tensorkeep
 

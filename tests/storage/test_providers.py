@@ -5,7 +5,7 @@ import json
 import threading
 
 import pytest
-from servers import azure_settings, use_settings
+from support.servers import azure_settings, use_settings
 
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.storage.store_errors import RefusedError

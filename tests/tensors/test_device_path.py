@@ -1,4 +1,4 @@
-"""The order of copies to and from a device, shown on a stand-in. `test_cuda.py` needs a real one."""
+"""The order of copies to and from a device, shown on a stand-in. `tests/cuda` needs a real one."""
 
 import logging
 import threading
@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import on_ranks
-from stand_in_device import LateDevice
 from support import MIB, assert_same, bytes_in, cli, flip_bit, largest_file, noise
+from support.ranks import on_ranks
+from support.stand_in_device import LateDevice
 
 import tensorkeep
 from tensorkeep.tensors import devices

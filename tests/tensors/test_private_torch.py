@@ -6,8 +6,8 @@ import warnings
 
 import pytest
 import torch
-from ranks import on_ranks
 from support import assert_same, network, resumed, run_python
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor

@@ -7,22 +7,24 @@ import types
 import pytest
 
 PATHS = [
-    "tests/catalog",
+    "tests/catalog/test_keeping.py",
+    "tests/catalog/test_lost_records.py",
     "tests/cli",
-    "tests/run/test_keeping.py",
-    "tests/run/test_mirror.py",
-    "tests/run/test_saving.py",
+    "tests/copies/test_mirror.py",
+    "tests/copies/test_repair.py",
+    "tests/format/test_format.py",
+    "tests/format/test_released_folders.py",
+    "tests/saving/test_saving.py",
     "tests/sources/test_single_file.py",
     "tests/state/test_load_into.py",
     "tests/storage/test_contract.py",
     "tests/storage/test_open_files.py",
-    "tests/test_format.py",
-    "tests/test_released_folders.py",
-    "tests/transfer/test_export.py",
-    "tests/transfer/test_repair.py",
+    "tests/tools/test_export.py",
     "tests/values/test_classes.py",
     "tests/values/test_round_trip.py",
     "tests/windows",
+    "tests/writing/test_base_and_compression.py",
+    "tests/writing/test_borrowing.py",
 ]
 
 SKIPPED = {

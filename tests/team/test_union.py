@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import zero
-from layouts import Layout, Stack, Stateful, groups_of
-from ranks import on_ranks
-from support import assert_same, cli, noise
+from support import assert_same, cli, noise, zero
+from support.layouts import Layout, Stack, Stateful, groups_of
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard

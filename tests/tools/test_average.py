@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from ranks import on_ranks
 from support import (
     assert_same,
     cli,
@@ -20,6 +19,7 @@ from support import (
     run_python,
     train_step,
 )
+from support.ranks import on_ranks
 from torch import nn
 
 import tensorkeep

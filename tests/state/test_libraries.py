@@ -2,10 +2,9 @@
 
 import functools
 
-import libraries
 import pytest
 import pytorch_optimizer
-from support import run_python
+from support import libraries, run_python
 
 NEED_MORE_THAN_A_STEP = {"demo", "distributedmuon", "lomo", "adalomo"}
 """They need a process group, or replace the backward pass."""

@@ -6,8 +6,8 @@ import warnings
 
 import pytest
 import torch
-from ranks import on_ranks
 from support import assert_same, copy_as_late_as_allowed, network, run_python, steps_of, train_step
+from support.ranks import on_ranks
 from torch import nn
 
 import tensorkeep

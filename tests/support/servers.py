@@ -17,7 +17,7 @@ from pathlib import Path
 
 KEY, SECRET = "test-access-key", "test-secret-key"
 AZURE_ACCOUNT, AZURE_KEY = "account", base64.b64encode(SECRET.encode()).decode()
-_TOOLS = Path(__file__).parent.parent / ".tools"
+_TOOLS = Path(__file__).parents[2] / ".tools"
 _PIECE = 1 << 20
 _ANSWERS = {
     "503": (503, "SlowDown"),

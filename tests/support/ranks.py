@@ -9,6 +9,7 @@ import tempfile
 import traceback
 
 import torch.distributed as dist
+
 from support import run_python
 
 
@@ -16,7 +17,7 @@ def on_ranks(count, function, *arguments, statuses=None):
     """`function(rank, *arguments)` must be at the top of its file, and its arguments are passed as text."""
     home = function.__code__.co_filename
     launching = f"ranks.launch({home!r}, {function.__name__!r}, {count}, sys.argv[1:])"
-    code = f"import gc; gc.disable(); import ranks, sys; {launching}"
+    code = f"import gc; gc.disable(); import sys; from support import ranks; {launching}"
     output = run_python(code, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert f"statuses {statuses or [0] * count}" in output, output
     return output

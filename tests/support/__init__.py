@@ -24,7 +24,7 @@ from torch import nn
 import tensorkeep
 from tensorkeep.cli.main import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
 KILLED_IN_A_SAVE = """
     import os, runpy, signal, sys

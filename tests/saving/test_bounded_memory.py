@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import torch
-from ranks import on_ranks
 from support import MIB, assert_same, full_disk, noise, run_python, steps_of
+from support.ranks import on_ranks
 
 import tensorkeep
 from tensorkeep.saving.snapshots import headroom

@@ -9,9 +9,9 @@ import torch
 from fixtures import trainings
 from fixtures.write_format_1 import FOLDER, values
 from fixtures.write_ranks import FIXTURES, LAYOUTS
-from layouts import Layout
-from ranks import on_ranks
 from support import assert_same, cli, steps_of
+from support.layouts import Layout
+from support.ranks import on_ranks
 
 import tensorkeep
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ranks import on_ranks
-from stand_in_device import LateDevice
 from support import MIB, assert_same, bytes_in, cli, files_in, flip_bit, noise, run_python, steps_of
+from support.ranks import on_ranks
+from support.stand_in_device import LateDevice
 
 import tensorkeep
 

@@ -6,8 +6,8 @@ import warnings
 
 import pytest
 import torch
-from ranks import on_ranks
 from support import assert_same, cli, flip_bit, largest_file, network, steps_of, train_step
+from support.ranks import on_ranks
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 import torch
-from old_runs import age
 from support import noise, steps_of
+from support.old_runs import age
 
 import tensorkeep
 from tensorkeep.storage.local import LocalFolder

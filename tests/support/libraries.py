@@ -8,10 +8,10 @@ import warnings
 
 import numpy as np
 import torch
-from support import ROOT, assert_same
 from torch import nn
 
 import tensorkeep
+from support import ROOT, assert_same
 
 TIMM = ROOT / ".tools/timm"
 

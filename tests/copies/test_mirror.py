@@ -4,8 +4,8 @@ import sys
 from unittest import mock
 
 import pytest
-from servers import Minio, client_settings
 from support import ROOT, assert_same, cli, flip_tensor, largest_file, noise, printed_command, run_python, steps_of
+from support.servers import Minio, client_settings
 
 import tensorkeep
 
