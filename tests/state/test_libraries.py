@@ -24,4 +24,7 @@ def test_an_optimizer_resumes_exactly(name, tmp_path):
 @pytest.mark.skipif(not libraries.TIMM.exists(), reason="`make test` installs timm")
 def test_timm_resumes_exactly(tmp_path):
     """In a process of its own, since Transformers would find its torchvision."""
-    run_python("import sys, libraries; libraries.assert_resumes(libraries.timm_training, sys.argv[1])", tmp_path)
+    run_python(
+        "import sys; from support import libraries; libraries.assert_resumes(libraries.timm_training, sys.argv[1])",
+        tmp_path,
+    )
