@@ -5,8 +5,8 @@ import pytest
 from support import cli
 
 import tensorkeep
-from tensorkeep.cli.chart_layout import lay_out
-from tensorkeep.cli.curves import Curve
+from tensorkeep.cli.charts import lay_out
+from tensorkeep.cli.plot import Curve
 
 
 def chart_of(values, *, log=False, smooth=False):

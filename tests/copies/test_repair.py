@@ -127,7 +127,7 @@ def test_a_bad_sector_is_damage_to_mend(tmp_path, folder):
     bad, read_into = frozen_file(folder).stat().st_ino, LocalFolder.read_into
 
     def failing(storage, name, offset, buffers):
-        if os.stat(storage.path(name)).st_ino == bad and offset <= 9999 < offset + sum(map(len, buffers)):
+        if os.stat(storage.local_path(name)).st_ino == bad and offset <= 9999 < offset + sum(map(len, buffers)):
             raise OSError(errno.EIO, "Input/output error")
         read_into(storage, name, offset, buffers)
 

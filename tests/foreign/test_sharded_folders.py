@@ -19,7 +19,7 @@ from support.sharding_tools import MOMENTS, Net, adam
 import tensorkeep
 from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.errors import UnsupportedFileError
-from tensorkeep.foreign.ranged_crc import RangedCrc
+from tensorkeep.foreign.archive import RangedCrc
 from tensorkeep.sources.resolve import resolve
 from tensorkeep.storage.local import LocalFolder
 

@@ -303,7 +303,7 @@ def wait_for_mirror(run, step):
 
 
 def test_damage_in_a_mirror_heals(folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("tensorkeep.writing.patrol.ROUND", 3)
+    monkeypatch.setattr("tensorkeep.writing.borrow.ROUND", 3)
     with tensorkeep.Run(folder, mirror=(mirror := tmp_path / "mirror")) as run:
         for step in range(1, 7):
             run.save(step, state={"frozen": noise(2, 0), "step": step}, block=True)

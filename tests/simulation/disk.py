@@ -2,7 +2,7 @@
 
 import errno
 
-from tensorkeep.storage.interface import Stat
+from tensorkeep.storage.interface import Stat, Traits
 
 
 class Inode:
@@ -32,10 +32,13 @@ class Disk:
 class SimulatedFolder:
     """Makes the calls that tests/storage/test_system_calls.py finds in the real local folder."""
 
-    remote = False
+    traits = Traits()
 
     def __init__(self, disk, location, machine=0):
         self.disk, self.location, self.identity, self.machine = disk, location, location, machine
+
+    def local_path(self, name):
+        return None
 
     def prepare(self, folders):
         self.disk.pause()

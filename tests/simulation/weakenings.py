@@ -163,5 +163,5 @@ WEAKENINGS = {
     "6: files past the highest record may go": around(
         garbage, "collectable_numbers", lambda real, catalog: range(real(catalog).start, 10**9)
     ),
-    "6: nothing is swept": mock.patch.object(garbage, "collectable_numbers", lambda catalog: range(0)),
+    "6: no garbage is collected": mock.patch.object(garbage, "collectable_numbers", lambda catalog: range(0)),
 }

@@ -48,7 +48,7 @@ class Killed(BaseException):
 def small_scale():
     """A file for each part however small, and no threads but the simulated ones."""
     with (
-        mock.patch.multiple("tensorkeep.writing.placement", _SMALL_PART=0, _WORTH_A_FILE=0),
+        mock.patch.multiple("tensorkeep.writing.data_files", _SMALL_PART=0, _WORTH_A_FILE=0),
         mock.patch("tensorkeep.writing.data_files.FILES_AT_ONCE", 1),
         mock.patch("tensorkeep.writing.deltas.MAX_LINKS", 3),
         mock.patch("tensorkeep.copies.copy.IO_THREADS", 2),
@@ -99,7 +99,7 @@ class World:
             self.interleave([actor for actors in chosen for actor in actors])
             self.check()
         self.save(writer := Writer(self.run, delta=self.delta))
-        self.sweep_while_a_record_is_away()
+        self.collect_while_a_record_is_away()
         prune(catalog := writer.committer.catalog, Rules(self.policy))
         self.check()
         needed = {name for entry in catalog.entries() for name in entry.sizes()} | set(catalog.head.sizes())
@@ -107,7 +107,7 @@ class World:
         assert set(self.run.names("data")) <= needed, "garbage stays"
         return self.operations
 
-    def sweep_while_a_record_is_away(self):
+    def collect_while_a_record_is_away(self):
         """As while it is being restored from a backup."""
         key = ("run", "checkpoints", f"{self.chance.choice(Catalog(self.run).refresh().entries()).number:08d}.json")
         away = self.disk.live.pop(key)

@@ -8,7 +8,7 @@ import pytest
 from support.servers import azure_settings, use_settings
 
 from tensorkeep.storage.locations import open_storage
-from tensorkeep.storage.store_errors import RefusedError
+from tensorkeep.storage.providers import RefusedError
 
 ALLOW_HTTP = {"gs": "GOOGLE_ALLOW_HTTP", "az": "AZURE_ALLOW_HTTP"}
 

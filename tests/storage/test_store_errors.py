@@ -4,7 +4,7 @@ import pytest
 from obstore.exceptions import GenericError
 
 from tensorkeep.storage.locations import open_storage
-from tensorkeep.storage.store_errors import DeniedError, MissingBucketError, RefusedError, TransientError, typed_error
+from tensorkeep.storage.providers import DeniedError, MissingBucketError, RefusedError, TransientError, typed_error
 
 MISLEADING_NAMES = [
     "redirect-ablation",

@@ -15,10 +15,10 @@ def age(location, saves):
     head = Catalog(storage).refresh().head
 
     def put(name, data):
-        if storage.remote:
+        if storage.local_path(name) is None:
             storage.publish(name, data, "")
         else:  # without the syncs
-            with open(storage.path(name), "wb") as file:
+            with open(storage.local_path(name), "wb") as file:
                 file.write(data)
 
     def add(number):
@@ -27,4 +27,4 @@ def age(location, saves):
         put(record_path(number), seal_json(record))
         put(removal_path(number - 1), b"")
 
-    in_parallel(add, range(head.number + 1, saves + 1), 8 if storage.remote else 1)
+    in_parallel(add, range(head.number + 1, saves + 1), storage.traits.parallel_requests)

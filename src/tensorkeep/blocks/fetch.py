@@ -1,21 +1,31 @@
-"""Fetch blocks in parallel and check each against its hash."""
+"""Fetch blocks in parallel, decode them, and check each against its hash.
 
+A block is decoded from its links: a block that is stored in full, and then any deltas that lead from there to it.
+The codecs are imported late, since they bring in NumPy and zstd.
+"""
+
+import bisect
 import errno
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
+
 from tensorkeep.blocks.contents import Progress, no_progress
 from tensorkeep.blocks.damage import Damage, Fault
-from tensorkeep.blocks.decode import Stored, deliver, first_damaged
 from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_batches, in_parallel
-from tensorkeep.blocks.spans import Piece, Span, Target, buffers_for, join_into_spans
-from tensorkeep.format.index import BLOCK_SIZE, Block, DataFile
-from tensorkeep.format.seal import MAX_JSON_BYTES, hexdigest
+from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
+from tensorkeep.format.seal import MAX_JSON_BYTES, digest, hexdigest
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
+Target = memoryview | Callable[[memoryview], None] | None
+"""Memory of the block's size, a function that takes its bytes, or None if it is only to be checked."""
+Piece = tuple[Block, Target]
+
+_GAP = 1 << 14  # Reading so many bytes that nobody wants is cheaper than another request.
 _SPAN = 16 * BLOCK_SIZE  # This is long enough for the kernel to read ahead, and for a request to be worth making.
 _PORTION = 4 * BLOCK_SIZE
 _CHAINS_AT_ONCE = 32 * BLOCK_SIZE
@@ -24,6 +34,52 @@ _TINY_LINKS_PER_CHAIN = 4
 
 _Take = Callable[[Block, memoryview, Target], bool]
 """Deals with a block's stored bytes. Returns False if they are damaged."""
+Stored = Mapping[Block, memoryview]
+"""The bytes of some blocks as they lie in their files."""
+
+
+class Span(msgspec.Struct):
+    """Blocks that one read fetches."""
+
+    file: DataFile
+    start: int
+    stop: int
+    pieces: list[Piece]
+
+
+def join_into_spans(pieces: list[Piece], longest: int) -> list[Span]:
+    """Join the blocks of one file that lie close together. They are given in order."""
+    spans: list[Span] = []
+    span = None
+    for piece in pieces:
+        block = piece[0]
+        stop = block.offset + block.length
+        # A block that ends where the span does is its last block, wanted a second time.
+        if span and (stop == span.stop or (0 <= block.offset - span.stop <= _GAP and stop - span.start <= longest)):
+            span.pieces.append(piece)
+            span.stop = stop
+        else:
+            span = Span(block.file, block.offset, stop, [piece])
+            spans.append(span)
+    return spans
+
+
+def buffers_for(span: Span) -> tuple[list[memoryview], list[memoryview]]:
+    """The buffers that take the span's bytes in order, and for each piece the buffer that takes its block."""
+    buffers: list[memoryview] = []
+    by_piece: list[memoryview] = []
+    end = span.start
+    for block, target in span.pieces:
+        if block.offset > end:
+            buffers.append(memoryview(bytearray(block.offset - end)))
+        if block.offset >= end:  # Otherwise this is the block before, wanted a second time.
+            if isinstance(target, memoryview) and len(target) == block.length and block.codec == RAW:
+                buffers.append(target)
+            else:
+                buffers.append(memoryview(bytearray(block.length)))
+            end = block.offset + block.length
+        by_piece.append(buffers[-1])
+    return buffers, by_piece
 
 
 class Replay(NamedTuple):
@@ -131,7 +187,7 @@ class Fetcher:
         damaged: dict[Block, Damage] = {}
         spans = []
         with attempting(f"read {self.storage.location}"):
-            findings = in_parallel(self.file_damage, list(by_file), IO_THREADS if self.storage.remote else 1)
+            findings = in_parallel(self.file_damage, list(by_file), self.storage.traits.parallel_requests)
             for file, damage in zip(by_file, findings, strict=True):
                 if damage:
                     damaged.update((block, damage) for block, _ in by_file[file])
@@ -142,8 +198,8 @@ class Fetcher:
         return damaged
 
     def _threads(self, spans: list[Span]) -> int:
-        if self.storage.remote:
-            return IO_THREADS
+        if self.storage.traits.slow_requests:
+            return self.storage.traits.parallel_requests
         # The time for tiny blocks goes to the interpreter, and more threads would only fight for it.
         if sum(span.stop - span.start for span in spans) < sum(len(span.pieces) for span in spans) * _TINY:
             return 1
@@ -168,7 +224,7 @@ class Fetcher:
     def _read(self, take: _Take, progress: Progress, span: Span) -> dict[Block, Damage]:
         """A disk is read in portions, so that each is hashed while it is still in the processor's cache."""
         damaged: dict[Block, Damage] = {}
-        for portion in [span] if self.storage.remote else join_into_spans(span.pieces, _PORTION):
+        for portion in [span] if self.storage.traits.slow_requests else join_into_spans(span.pieces, _PORTION):
             damaged |= self._read_at_once(take, portion)
         progress(sum(block.length for block, _ in span.pieces))
         return damaged
@@ -202,3 +258,58 @@ class Fetcher:
 
 def _stored_size(replay: Replay) -> int:
     return sum(link.length for link in replay.links)
+
+
+def deliver(links: Sequence[Block], stored: Stored, target: Target) -> bool:
+    """Give the last link's bytes to the target. Returns False if they are damaged.
+
+    If the first link is a delta, the target is memory that holds its base.
+    """
+    data = decoded(links, stored, target if isinstance(target, memoryview) else None)
+    if data is not None and callable(target):
+        target(data)
+    return data is not None
+
+
+def decoded(links: Sequence[Block], stored: Stored, memory: memoryview | None = None) -> memoryview | None:
+    """The last link's bytes, in `memory` if that is given, or None if they do not match its hash.
+
+    Damage in any link would carry over into the last, so that one hash vouches for them all.
+    """
+    if links[0].base is None:
+        memory = _decoded_in_full(links[0], stored[links[0]], memory, will_change=len(links) > 1)
+    if memory is None:
+        return None
+    if links[-1].base:
+        from tensorkeep.format import delta
+
+        if not all(delta.apply(stored[link], memory) for link in links if link.base):
+            return None
+    return memory if digest(memory) == links[-1].hash else None
+
+
+def first_damaged(chain: Sequence[Block], stored: Stored) -> int:
+    """The position of the first link that spoils a chain which is known to be damaged."""
+
+    def is_spoiled_at(position: int) -> bool:
+        return decoded(chain[: position + 1], stored) is None
+
+    return bisect.bisect_left(range(len(chain) - 1), True, key=is_spoiled_at)
+
+
+def _decoded_in_full(
+    block: Block, stored: memoryview, memory: memoryview | None, *, will_change: bool
+) -> memoryview | None:
+    if block.codec == PLANES:
+        from tensorkeep.format.planes import decompress
+
+        return decompress(stored, memory)
+    if block.codec != RAW:
+        return None
+    if memory is None:
+        return memoryview(bytearray(stored)) if will_change else stored
+    if len(memory) != len(stored):
+        return None
+    if memory is not stored:
+        memory[:] = stored
+    return memory

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from tensorkeep.blocks.contents import Progress, Request, RowCache, in_bytes
 from tensorkeep.blocks.damage import Damage, damage_error
-from tensorkeep.blocks.fetch import Fetcher
-from tensorkeep.blocks.spans import Piece
+from tensorkeep.blocks.fetch import Fetcher, Piece
 from tensorkeep.errors import DamagedError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
 from tensorkeep.format.index import BLOCK_SIZE, Block, block_count, with_bases

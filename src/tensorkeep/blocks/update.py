@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from tensorkeep.blocks.contents import Request
 from tensorkeep.blocks.damage import damage_error
-from tensorkeep.blocks.decode import Stored
-from tensorkeep.blocks.fetch import Replay
+from tensorkeep.blocks.fetch import Piece, Replay, Stored
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.reader import BlockContents
-from tensorkeep.blocks.spans import Piece
 from tensorkeep.format.index import Block
 from tensorkeep.format.seal import digest
 

@@ -203,4 +203,4 @@ class Catalog:
             return None
 
     def _map(self, read: Callable[[int], Result], numbers: Sequence[int]) -> list[Result]:
-        return in_parallel(read, numbers, 2 * IO_THREADS if self.storage.remote else 1)
+        return in_parallel(read, numbers, 2 * IO_THREADS if self.storage.traits.slow_requests else 1)

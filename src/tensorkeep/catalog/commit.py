@@ -115,7 +115,7 @@ class Committer:
         except OSError:
             # A remote store may have done it and lost the reply. A local error may be a failed sync, which is final.
             found = self._id_of(number)
-            if found is None or (found in (record.id, _UNREADABLE) and not self.storage.remote):
+            if found is None or (found in (record.id, _UNREADABLE) and not self.storage.traits.replies_may_be_lost):
                 raise
             created = False
         if not created and self._id_of(number) != record.id:

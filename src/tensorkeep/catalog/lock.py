@@ -58,13 +58,13 @@ def lock_run(storage: Storage, *, create: bool = True) -> Hold:
 
     Where there are no locks, as in an object store, on Windows and on some network file systems, it does nothing.
     """
-    if storage.remote or sys.platform == "win32":
+    path = storage.local_path(_LOCK_NAME)
+    if path is None or sys.platform == "win32":
         return Hold()
-    path = os.path.join(storage.identity, _LOCK_NAME)
     with _guard:
         if path not in _locks:
             try:
-                if create and not os.path.isdir(storage.identity):
+                if create and not os.path.isdir(os.path.dirname(path)):
                     storage.prepare(())
                 _locks[path] = _Lock(_acquire(path, storage.location, create=create))
             except OSError:

@@ -122,7 +122,7 @@ def missing_files(catalog: Catalog, data_names: Iterable[str]) -> dict[Entry, se
     listed, needed = set(data_names), {entry: entry.sizes().keys() for entry in catalog.entries()}
     unlisted = {name for names in needed.values() for name in names - listed}
     # A network file system may serve a stale listing, and still find a file by its name.
-    if not catalog.storage.remote:
+    if catalog.storage.traits.listings_may_lag:
         unlisted = {name for name in unlisted if not has_data(catalog.storage, name)}
     return {entry: names & unlisted for entry, names in needed.items() if not unlisted.isdisjoint(names)}
 

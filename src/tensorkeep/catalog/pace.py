@@ -25,7 +25,7 @@ class Pace:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._most_bytes = _MOST_REMOTE_BYTES if storage.remote else _MOST_BYTES
+        self._most_bytes = _MOST_REMOTE_BYTES if storage.traits.slow_requests else _MOST_BYTES
         self._saves = self._bytes = self._highest = 0
         self._cheap_from = 0.0
         """The time from which doing the work again keeps it below `_CHEAP_SHARE`."""

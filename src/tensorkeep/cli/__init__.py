@@ -1,1 +1,1 @@
-"""The command line, one file per command."""
+"""The command line, with its commands grouped by what they do."""

@@ -8,7 +8,7 @@ from typing import TypeVar
 from tensorkeep.catalog.select import parse_best
 from tensorkeep.cli.nearest import nearest_names
 
-Row = TypeVar("Row")
+AnyRow = TypeVar("AnyRow")
 
 _HOUSEKEEPING = re.compile(
     r"best_step|epoch|grad_norm|learning_rate|total_flos|.*(runtime|per_second|tokens|tokens_seen)"
@@ -48,7 +48,7 @@ def parse_sort(sort: str, bests: Iterable[str | None], names: Collection[str], r
     raise ValueError(f"{refusal} {unknown!r}.{nearest_names(unknown, names)}")
 
 
-def sorted_by(rows: Sequence[Row], value_of: Callable[[Row], object], sign: int) -> list[Row]:
+def sorted_by(rows: Sequence[AnyRow], value_of: Callable[[AnyRow], object], sign: int) -> list[AnyRow]:
     """Numbers come before text, and rows without a value go last, in either direction."""
     numbers, texts, missing = [], [], []
     for row in rows:

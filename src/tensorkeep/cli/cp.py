@@ -11,7 +11,7 @@ from tensorkeep.copies.comparison import mirror_of
 from tensorkeep.copies.copy import copy_into
 from tensorkeep.copies.mirror import Mirror
 from tensorkeep.errors import CheckpointError
-from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES
+from tensorkeep.format.names import CHECKPOINT_SUFFIXES
 from tensorkeep.messages import bullet_lines
 from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.runs import find_run, open_run

@@ -1,19 +1,30 @@
-"""`tensorkeep ls`."""
+"""`tensorkeep ls`: a row for each checkpoint of one run, folder or file."""
 
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.comparison import compare_runs
-from tensorkeep.cli.listing import list_other_source, list_run, print_listing
-from tensorkeep.cli.output import AsJson, say
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import find_losses
+from tensorkeep.catalog.select import marks_of
+from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
+from tensorkeep.cli.ls_sweep import compare_runs
+from tensorkeep.cli.nearest import with_nearest_paths
+from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, say
 from tensorkeep.cli.sweeps import Sweep, find_runs, gather_runs
-from tensorkeep.errors import CheckpointError
-from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
+from tensorkeep.format.names import POSSIBLE_SUFFIXES
+from tensorkeep.format.notes import Entry
+from tensorkeep.messages import format_size
 from tensorkeep.sources.resolve import resolve_all
 from tensorkeep.sources.runs import find_run
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
+
+_MAX_METRICS = 6
 
 
 def ls(
@@ -47,13 +58,13 @@ def ls(
     location = run[0]
     catalog = find_run(location)
     if catalog:
-        print_listing(list_run(catalog, everything), catalog.policy().best, sort, as_json)
+        _print_listing(_list_run(catalog, everything), catalog.policy().best, sort, as_json)
         return
     sweep = find_runs(location)
     if sweep.runs and not _was_imported_in_place(location, sweep):
         compare_runs(sweep, sort, everything, as_json)
         return
-    print_listing(list_other_source(location), None, sort, as_json)
+    _print_listing(_list_other_source(location), None, sort, as_json)
     for name in sweep.runs:
         say(printable(f"{location} also holds the run {name}."), error=True)
 
@@ -68,3 +79,170 @@ def _was_imported_in_place(folder: str, sweep: Sweep) -> bool:
         return len(resolve_all(folder)[0]) > 1
     except CheckpointError:
         return False
+
+
+@dataclass(frozen=True)
+class CheckpointRow:
+    number: int | None
+    step: int | None
+    time: float | None
+    metrics: dict[str, float]
+    parts: list[str]
+    size: int | None
+    alone: int | None
+    """The bytes on disk that no other checkpoint needs."""
+    marks: list[str]
+    pins: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    number: int | None
+    cause: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What `--json` prints. The totals are None for anything but a run."""
+
+    run: str
+    checkpoints: list[CheckpointRow]
+    on_disk: int | None
+    saved_by_sharing: int | None
+    unreadable: list[Unreadable]
+
+
+def _print_listing(listing: Listing, best: str | None, sort: str | None, as_json: bool) -> None:
+    metrics = by_importance(name for row in listing.checkpoints for name in row.metrics)
+    first_columns = []
+    if sort:
+        metric, sign = parse_sort(sort, [best], metrics, "No checkpoint has the metric")
+        rows = sorted_by(listing.checkpoints, lambda row: row.metrics.get(metric), sign)
+        listing = replace(listing, checkpoints=rows)
+        first_columns.append(metric)
+    first_columns += best_metrics([best])
+    if as_json:
+        print_json(listing)
+    else:
+        _print(listing, [name for name in dict.fromkeys(first_columns + metrics) if name in metrics])
+    if listing.unreadable:
+        raise typer.Exit(1)
+
+
+def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
+    losses = find_losses(catalog)
+    entries = catalog.entries()
+    file_sizes = {
+        entry: {name: size for name, size in entry.sizes().items() if name not in losses.files.get(entry, ())}
+        for entry in entries
+    }
+    references = Counter(name for sizes in file_sizes.values() for name in sizes)
+    marks = marks_of(entries, catalog.policy().best, losses.files)
+
+    def kept_row(entry: Entry) -> CheckpointRow:
+        return CheckpointRow(
+            number=entry.number,
+            step=entry.record.step,
+            time=entry.record.time,
+            metrics=entry.metrics,
+            parts=entry.user_parts,
+            size=entry.nbytes,
+            alone=sum(size for name, size in file_sizes[entry].items() if references[name] == 1),
+            marks=marks[entry],
+            pins=entry.pins,
+        )
+
+    shown = entries
+    if include_removed:
+        shown = sorted(entries + catalog.removed_entries(), key=lambda entry: entry.order)
+    distinct_files = {name: size for sizes in file_sizes.values() for name, size in sizes.items()}
+    on_disk = sum(distinct_files.values())
+    without_sharing = sum(sum(sizes.values()) for sizes in file_sizes.values())
+    return Listing(
+        run=catalog.storage.location,
+        checkpoints=[kept_row(entry) if entry in file_sizes else _removed_row(entry) for entry in shown],
+        on_disk=on_disk,
+        saved_by_sharing=without_sharing - on_disk,
+        unreadable=[Unreadable(number, cause) for number, cause in losses.causes().items()],
+    )
+
+
+def _removed_row(entry: Entry) -> CheckpointRow:
+    return CheckpointRow(
+        number=entry.number,
+        step=entry.record.step,
+        time=entry.record.time,
+        metrics=entry.metrics,
+        parts=[],
+        size=None,
+        alone=None,
+        marks=["removed"] if entry.record.finite else ["non-finite", "removed"],
+        pins=[],
+    )
+
+
+def _list_other_source(source: str) -> Listing:
+    """List another tool's folder, or a single checkpoint."""
+    try:
+        checkpoints, problems = resolve_all(source)
+    except NotFoundError as error:
+        raise with_nearest_paths(error, source) from None
+    unreadable = [Unreadable(None, str(error)) for _, error in problems]
+    several = len(checkpoints) > 1
+    latest = next((opened for opened in checkpoints if opened.is_named_latest), checkpoints[-1])
+    rows = []
+    for number, opened in enumerate(checkpoints, 1):
+        try:
+            parts, size = opened.parts, opened.nbytes
+        except DamagedError as error:
+            parts, size = [], None
+            unreadable.append(Unreadable(None, str(error)))
+        marks = []
+        if several and opened is latest:
+            marks.append("latest")
+        if opened.pins:
+            marks.append("pinned")
+        row = CheckpointRow(
+            number=number if several else None,
+            step=opened.step,
+            time=opened.time,
+            metrics=dict(opened.metrics),
+            parts=parts,
+            size=size,
+            alone=None,
+            marks=marks,
+            pins=opened.pins,
+        )
+        rows.append(row)
+    return Listing(source, rows, on_disk=None, saved_by_sharing=None, unreadable=unreadable)
+
+
+def _print(listing: Listing, metrics: list[str]) -> None:
+    shown, hidden = metrics[:_MAX_METRICS], metrics[_MAX_METRICS:]
+    header = ["#", "STEP", "AGE", *shown, "SIZE", "ALONE", ""]
+    print_table(header, [_cells(row, shown) for row in listing.checkpoints], right=range(len(header) - 1))
+    if listing.on_disk is not None and listing.saved_by_sharing is not None:
+        kept = sum("removed" not in row.marks for row in listing.checkpoints)
+        on_disk, saved = format_size(listing.on_disk), format_size(listing.saved_by_sharing)
+        say(f"{count(kept, 'checkpoint')} in {on_disk}; sharing saves {saved}.")
+    if hidden:
+        say(f"--json and `show` have {count(len(hidden), 'more metric')}.")
+    for damaged in listing.unreadable:
+        if damaged.number:
+            say(f"#{damaged.number} is damaged: {damaged.cause}", error=True)
+        else:
+            say(damaged.cause, error=True)
+
+
+def _cells(row: CheckpointRow, metrics: list[str]) -> list[str]:
+    scores = [f"{row.metrics[name]:.5g}" if name in row.metrics else "" for name in metrics]
+    marks = [f"pinned {' '.join(row.pins)}" if mark == "pinned" else mark for mark in row.marks]
+    return [
+        "" if row.number is None else f"#{row.number}",
+        "" if row.step is None else str(row.step),
+        "" if row.time is None else format_age(row.time),
+        *scores,
+        "" if row.size is None else format_size(row.size),
+        "" if row.alone is None else format_size(row.alone),
+        ", ".join(marks),
+    ]

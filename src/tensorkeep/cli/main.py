@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli import average, cp, diff, export, import_, ls, pin, plot, prune, repair, rm, show, unpin, verify
+from tensorkeep.cli import checking, converting, cp, diff, keeping, ls, plot, show
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -22,18 +22,18 @@ app = typer.Typer(
 _COMMANDS = (
     ls.ls,
     show.show,
-    verify.verify,
-    repair.repair,
+    checking.verify,
+    checking.repair,
     diff.diff,
     plot.plot,
-    pin.pin,
-    unpin.unpin,
-    rm.rm,
-    prune.prune,
+    keeping.pin,
+    keeping.unpin,
+    keeping.rm,
+    keeping.prune,
     cp.cp,
-    import_.import_,
-    export.export,
-    average.average,
+    converting.import_,
+    converting.export,
+    converting.average,
 )
 for command in _COMMANDS:
     name = command.__name__.removesuffix("_")  # `import` is a keyword, so its function is `import_`.

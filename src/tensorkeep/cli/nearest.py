@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.messages import choices
+from tensorkeep.sources.parts import did_you_mean
 from tensorkeep.sources.runs import split_source
-from tensorkeep.sources.suggestions import did_you_mean
 from tensorkeep.storage.locations import open_storage, stat_of
 
 

@@ -2,20 +2,62 @@
 
 import csv
 import io
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.curves import Curve, read_curves
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.select import current_line, parse_best, ranked
 from tensorkeep.cli.nearest import nearest_names
 from tensorkeep.cli.output import AsJson, print_json, say
 from tensorkeep.cli.sweeps import gather_runs, read_runs, report_problems
 from tensorkeep.errors import CheckpointError, NotFoundError
+from tensorkeep.sources.history import run_curves
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import write_small_file
 
 _MAX_CHARTS = 12
+
+
+@dataclass(frozen=True)
+class Best:
+    """The checkpoint that `RUN@best` means."""
+
+    step: int
+    metric: str
+    score: float
+    higher_is_better: bool
+
+
+@dataclass(frozen=True)
+class Curve:
+    """What `--json` prints."""
+
+    run: str
+    metric: str
+    steps: list[int]
+    values: list[float]
+    checkpoints: list[int]
+    """The steps at which the run has a checkpoint."""
+    best: Best | None
+
+
+def _read_curves(run: str, catalog: Catalog) -> list[Curve]:
+    logged = run_curves(catalog)
+    saved = sorted({entry.record.step for entry in current_line(catalog.entries())})
+    best = _best(catalog)
+    return [Curve(run, metric, steps, values, saved, best) for metric, (steps, values) in logged.items()]
+
+
+def _best(catalog: Catalog) -> Best | None:
+    rule = catalog.policy().best
+    ranking = ranked(catalog.entries(), rule)
+    if not rule or not ranking:
+        return None
+    metric, sign = parse_best(rule)
+    return Best(ranking[0].record.step, metric, ranking[0].metrics[metric], sign < 0)
 
 
 def plot(
@@ -40,7 +82,7 @@ def plot(
     will_draw = suffix != ".csv" if output else not as_json
     if (log or smooth) and not will_draw:
         raise ValueError("CSV and JSON hold the values as they were logged. Leave out --log and --smooth.")
-    by_run, problems = read_runs(gather_runs(runs), read_curves)
+    by_run, problems = read_runs(gather_runs(runs), _read_curves)
     report_problems(problems)
     logged = [curve for curves in by_run for curve in curves]
     if not logged and problems:
@@ -74,8 +116,7 @@ def _by_metric(curves: list[Curve], wanted: list[str] | None) -> dict[str, list[
 def _draw(groups: list[list[Curve]], output: str | None, *, log: bool, smooth: bool) -> None:
     """Draw a chart of each group of curves."""
     # These import NumPy, which other commands do without.
-    from tensorkeep.cli.chart_layout import lay_out
-    from tensorkeep.cli.charts import draw_in_terminal, draw_picture
+    from tensorkeep.cli.charts import draw_in_terminal, draw_picture, lay_out
 
     if len(groups) > _MAX_CHARTS:
         say(f"Drawing {_MAX_CHARTS} of {len(groups)} metrics; choose with --metric.", error=True)

@@ -12,9 +12,8 @@ from tensorkeep.catalog.lost import find_losses
 from tensorkeep.cli.nearest import with_nearest_paths
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError, NotFoundError
-from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, RECORD_NAME, RECORDS
+from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, POSSIBLE_SUFFIXES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
-from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
 from tensorkeep.sources.runs import open_run, read_catalog, run_locations
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.interface import Storage
@@ -118,11 +117,11 @@ def _natural_order(name: str) -> list[str | int]:
 def _visit(folder: str) -> _Visit:
     storage = open_storage(folder)
     try:
-        if storage.remote:
+        if (path := storage.local_path("")) is None:
             # A listing does not tell files from folders, and each name that is tried costs a request.
             names = [name for name in storage.names("") if not name.endswith(_FILE_SUFFIXES)]
         else:
-            with os.scandir(storage.identity) as entries:
+            with os.scandir(path) as entries:
                 names = [entry.name for entry in entries if _is_worth_entering(entry)]
         is_run = _is_run(storage, names)
     except FileNotFoundError:  # It has been deleted meanwhile.

@@ -28,7 +28,7 @@ from tensorkeep.messages import choices
 from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Chunk, Storage, read_range, size_if_present
-from tensorkeep.writing.patrol import Patrol
+from tensorkeep.writing.borrow import Patrol
 from tensorkeep.writing.writer import Writer
 
 _RANGE = 8 << 20
@@ -73,7 +73,7 @@ class FileCopier:
         progress(sum(file.size for file in borrowed))
 
         # The bytes are verified on the side where reading them again is cheap.
-        verify_the_copy = source.storage.remote and not self._target.remote
+        verify_the_copy = source.storage.traits.slow_requests and not self._target.traits.slow_requests
         if not verify_the_copy:
             contents.fetcher.verified.update(*(blocks[file] for file in borrowed))
             contents.verify(parts)
@@ -104,7 +104,7 @@ class FileCopier:
                 path = f"{DATA}/{home.name}"
                 self.patrol.note([Damage(Fault.MISSING, path, f"{path} is missing or has the wrong size")])
         at_home = moved_blocks(itertools.chain(*blocks.values()), homes)
-        reread = [] if self._target.remote else self.patrol.next_share(at_home.values(), pending.number)
+        reread = [] if self._target.traits.slow_requests else self.patrol.next_share(at_home.values(), pending.number)
         for file in {block.file for block in reread}:
             self._target.evict(f"{DATA}/{file.name}")
         damage = run_fetcher(self._target).check(set(at_home.values()).difference(self._verified).union(reread))
@@ -126,7 +126,7 @@ def _read_in_ranges(storage: Storage, name: str, size: int, progress: Progress) 
         return read_range(storage, name, start, min(_RANGE, size - start))
 
     starts = range(0, size, _RANGE)
-    at_once = _RANGES_IN_FLIGHT if storage.remote else 1
+    at_once = _RANGES_IN_FLIGHT if storage.traits.slow_requests else 1
     for first in range(0, len(starts), at_once):
         for chunk in in_parallel(read, starts[first : first + at_once], at_once):
             yield memoryview(chunk)

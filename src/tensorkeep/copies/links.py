@@ -33,8 +33,8 @@ def link_read_only(source: Path, target: Path) -> bool:
 
 def relink_folders(run: Storage, name: str, replaced: tuple[int, int] | None) -> list[str]:
     """Point the folders' links to the `replaced` inode at the run's new file `name`. Returns those links."""
-    place = Path(run.identity)
-    if run.remote or place.name != RUN_NAME:
+    place = Path(run.local_path("") or "")
+    if place.name != RUN_NAME:
         return []
     relinked = []
     for pointer in sorted(place.parent.glob(f"*/{POINTER_IN_FOLDER}")):

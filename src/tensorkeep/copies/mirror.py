@@ -130,7 +130,11 @@ class Mirror:
 
     def _may_put_off_comparing(self) -> bool:
         """Listing a long run in an object store takes seconds. A folder is listed quickly, and may fill up."""
-        return self.storage.remote and self._last_copy is not None and not (self._pace.is_due or self._is_awaited)
+        return (
+            self.storage.traits.slow_requests
+            and self._last_copy is not None
+            and not (self._pace.is_due or self._is_awaited)
+        )
 
     def _send_newest(self, asked: int) -> None:
         """Send the run's last save without listing either run, or wait for one."""

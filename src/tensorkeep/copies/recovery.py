@@ -128,7 +128,7 @@ class Recovery:
 
     def _list_mirror(self, *, needed: bool) -> Catalog | None:
         place = self._mirror.location
-        if self._mirror.remote and not needed:
+        if self._mirror.traits.slow_requests and not needed:
             with attempting(f"read the run {place}"):
                 try:
                     open_storage(place, _BRIEF_TIMEOUT).names("")

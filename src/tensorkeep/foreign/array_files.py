@@ -11,12 +11,11 @@ import torch
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.errors import DamagedError
 from tensorkeep.foreign.archive import Archive
-from tensorkeep.foreign.failures import Malformed, Unsupported
+from tensorkeep.foreign.failures import STRUCTURE_ALLOWANCE, Malformed, Unsupported, check_inflation
 from tensorkeep.foreign.lazy import Lazy, Materialized, TorchStorage, checked_shape, strided
-from tensorkeep.foreign.limits import STRUCTURE_ALLOWANCE, check_inflation
 from tensorkeep.foreign.open_file import OpenFile
+from tensorkeep.foreign.pickling.unpickle import unpickle
 from tensorkeep.foreign.regions import Stream, Window
-from tensorkeep.foreign.unpickle import unpickle
 from tensorkeep.format.datafile import MAX_HEADER_BYTES, NEWER_DTYPES, SAFETENSORS_DTYPES, HeaderEntry
 from tensorkeep.format.seal import parse_json
 from tensorkeep.values import atoms, ndarrays

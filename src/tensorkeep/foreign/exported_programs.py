@@ -10,7 +10,7 @@ from tensorkeep.foreign.archive import Archive
 from tensorkeep.foreign.failures import Unsupported
 from tensorkeep.foreign.lazy import Lazy, TorchStorage, detached
 from tensorkeep.foreign.open_file import OpenFile
-from tensorkeep.foreign.torch_builders import build_tensor
+from tensorkeep.foreign.pickling.torch_builders import build_tensor
 from tensorkeep.foreign.torch_files import check_byte_order
 from tensorkeep.values.config import read_json_object
 

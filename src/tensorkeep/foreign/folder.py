@@ -4,16 +4,19 @@ import posixpath
 import re
 from typing import Any
 
+from tensorkeep.blocks.contents import StoredBytes
 from tensorkeep.blocks.payload import Bytes
-from tensorkeep.blocks.singlefile import PROBE_BYTES, is_single_file
+from tensorkeep.blocks.singlefile import PROBE_BYTES, is_single_file, open_single_file
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, UnsupportedFileError
 from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.formats import has_checkpoint_format, is_gzipped_checkpoint, is_recognised, read_file
-from tensorkeep.foreign.open_file import FileValue
-from tensorkeep.foreign.own_files import read_own_file
+from tensorkeep.foreign.lazy import Lazy
+from tensorkeep.foreign.open_file import FileValue, OpenFile
 from tensorkeep.foreign.regions import FileBytes
+from tensorkeep.format.tree import TENSOR_KINDS, Array
 from tensorkeep.storage.interface import Storage
 from tensorkeep.values.config import read_json_object
+from tensorkeep.values.decode import Decoder
 
 MAX_TEXT_BYTES = 1 << 28
 _SHARD_INDEX = re.compile(rb'(\xef\xbb\xbf)?\s*\{.*"weight_map"', re.DOTALL)
@@ -127,3 +130,27 @@ def _is_shard_index(name: str, data: Bytes) -> bool:
     return (
         not has_checkpoint_format(data) and len(data) < MAX_TEXT_BYTES and _SHARD_INDEX.match(data[:4096]) is not None
     )
+
+
+def read_own_file(storage: Storage, name: str, place: str) -> FileValue:
+    contents = open_single_file(storage, name, place)[0]
+    file = OpenFile(place, storage.size(name), lambda *_: None, f"{storage.identity}/{name}")
+    return FileValue(_LazyDecoder(contents).load(contents.tree), [file])
+
+
+class _LazyDecoder(Decoder):
+    """Tensors stay lazy, except inside values that are built from their tensors' contents, such as sparse ones."""
+
+    _eager = False
+
+    def value(self, node: Any) -> Any:
+        if isinstance(node, Array) and node.kind in TENSOR_KINDS and not self._eager:
+            identity = (self, node.tie) if node.tie else None
+            return Lazy(node.dtype, node.shape, StoredBytes(self.contents, node), node.kind, node.grad, identity)
+        was_eager = self._eager
+        if getattr(node, "kind", None) in ("sparse", "quantized", "rows", "custom"):
+            self._eager = True
+        try:
+            return super().value(node)
+        finally:
+            self._eager = was_eager

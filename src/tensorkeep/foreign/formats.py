@@ -1,16 +1,20 @@
 """Tell a file's format by its content, and read it to a value with lazy tensors."""
 
+import gzip
+import mmap
 import re
+import tempfile
 from typing import Any
 
-from tensorkeep.blocks.payload import Bytes
+from tensorkeep.blocks.payload import WINDOW, Bytes
 from tensorkeep.blocks.singlefile import is_single_file
 from tensorkeep.errors import DamagedError
-from tensorkeep.foreign import array_files, exported_programs, gzipped, stable_baselines, torch_files
+from tensorkeep.foreign import array_files, exported_programs, torch_files
 from tensorkeep.foreign.archive import Archive
-from tensorkeep.foreign.failures import Unsupported, reading
-from tensorkeep.foreign.limits import STRUCTURE_ALLOWANCE, TENSOR_ALLOWANCE, check_inflation
+from tensorkeep.foreign.failures import STRUCTURE_ALLOWANCE, TENSOR_ALLOWANCE, Unsupported, check_inflation, reading
 from tensorkeep.foreign.open_file import FileValue, OpenFile
+from tensorkeep.foreign.regions import Stream
+from tensorkeep.values.config import read_json_object
 
 _NEVER_WRITTEN = {
     rb"\0+\Z": "begins with zeros, as a file does after a crash or an unfinished download",
@@ -27,6 +31,8 @@ _OTHER_FILES = {
 _OLD_PICKLE = re.compile(rb"\(*([dl]p[01]\n|[}\]]q[\0\1]|c[\w.]+\n\w+\n[pq])")
 """Before protocol 2, a pickle has no signature. This is how one begins that holds a dict, a list or an instance."""
 _FORMAT_PROBE_BYTES = 512
+_MAX_ALLOWANCE = 1 << 28
+"""Only inflating shows how large the content is, and a larger allowance would make a refusal slow."""
 
 
 def has_checkpoint_format(data: Bytes) -> bool:
@@ -41,11 +47,11 @@ def is_recognised(data: Bytes) -> bool:
 
 
 def is_gzipped_checkpoint(data: Bytes, place: str) -> bool:
-    if not gzipped.is_gzipped(data):
+    if not is_gzipped(data):
         return False
     try:
         with reading(place):
-            return has_checkpoint_format(memoryview(gzipped.inflate_start(data, _FORMAT_PROBE_BYTES)))
+            return has_checkpoint_format(memoryview(inflate_start(data, _FORMAT_PROBE_BYTES)))
     except DamagedError:
         return True  # So it is reported when it is read.
 
@@ -69,16 +75,16 @@ def read_file(data: Bytes, place: str, location: str = "", *, in_ranges: bool = 
     """Read a file of any known format."""
     file = OpenFile(place, len(data), _read_any_format, location, in_ranges)
     with reading(place):
-        if gzipped.is_gzipped(data):
+        if is_gzipped(data):
             data = _unpacked(data, place)
     return FileValue(_read_any_format(data, place, file), [file])
 
 
 def _unpacked(data: Bytes, place: str) -> Bytes:
-    start = gzipped.inflate_start(data, _FORMAT_PROBE_BYTES)
+    start = inflate_start(data, _FORMAT_PROBE_BYTES)
     if is_single_file(start):
         raise Unsupported("is a file of tensorkeep's that gzip has packed. Unpack it first")
-    return gzipped.inflate(data, _allowance(_known_format(start, f"{place}, once unpacked,")))
+    return inflate(data, _allowance(_known_format(start, f"{place}, once unpacked,")))
 
 
 def _allowance(format_name: str) -> int:
@@ -125,6 +131,44 @@ def _read_archive(archive: Archive, file: OpenFile) -> Any:
         return exported_programs.read_exported_program(archive, file)
     if all(name.endswith(".npy") for name in archive.names):
         return array_files.read_npz(archive, file)
-    if not file.depth and stable_baselines.is_saved_agent(archive):
-        return stable_baselines.read_saved_agent(archive, file)
+    if not file.depth and is_saved_agent(archive):
+        return read_saved_agent(archive, file)
     raise Unsupported("is a zip archive, but not torch's, NumPy's or stable-baselines'. Unpack it first")
+
+
+def is_gzipped(data: Bytes) -> bool:
+    return bytes(data[:2]) == b"\x1f\x8b"
+
+
+def inflate_start(data: Bytes, size: int) -> bytes:
+    with gzip.GzipFile(fileobj=Stream(data)) as packed:
+        return packed.read(size)
+
+
+def inflate(data: Bytes, allowance: int) -> memoryview:
+    """Inflate into a temporary file, because readers jump about and gzip can only be read from its start.
+
+    The limit applies to every beginning of the file, so the rest of a large bomb does not put off its refusal.
+    """
+    stream = Stream(data)
+    with gzip.GzipFile(fileobj=stream) as packed, tempfile.TemporaryFile() as spool:
+        while chunk := packed.read(WINDOW):
+            check_inflation(spool.tell() + len(chunk), stream.tell(), min(allowance, _MAX_ALLOWANCE))
+            spool.write(chunk)
+        spool.flush()
+        return memoryview(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def is_saved_agent(archive: Archive) -> bool:
+    return "data" in archive and bool(_weight_files(archive))
+
+
+def read_saved_agent(archive: Archive, file: OpenFile) -> dict[str, Any]:
+    parts = {"data": read_json_object(archive.read("data"), f"data in {archive.place}")}
+    for name in _weight_files(archive):
+        parts[name.removesuffix(".pth")] = file.read_inner(archive.inner_file(name), name)
+    return parts
+
+
+def _weight_files(archive: Archive) -> list[str]:
+    return [name for name in archive.names if name.endswith(".pth") or name == "parameters"]

@@ -13,7 +13,7 @@ import torch
 from tensorkeep.blocks.contents import DraftContents
 from tensorkeep.blocks.payload import Bytes, Draft
 from tensorkeep.foreign.failures import Malformed, Unsupported
-from tensorkeep.foreign.pickles import OldText
+from tensorkeep.foreign.pickling.parse import OldText
 from tensorkeep.foreign.regions import Window
 from tensorkeep.format.tree import MAX_DIMENSIONS, Array, Node
 from tensorkeep.tensors.memory import dtype_name

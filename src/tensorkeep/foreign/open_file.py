@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorkeep.blocks.payload import Bytes
-from tensorkeep.foreign.failures import Unsupported
+from tensorkeep.foreign.failures import RepetitionBudget, Unsupported
 from tensorkeep.foreign.lazy import TorchStorage
-from tensorkeep.foreign.limits import RepetitionBudget
 
 _MAX_INNER_FILES = 3
 

@@ -26,7 +26,7 @@ class FileBytes:
         with reading(self._place):
             data = read_range(self._storage, self._name, start, max(0, stop - start))
             # Most of these formats have no checksum that would show a mix of two files.
-            if not self._storage.remote and self._storage.stat(self._name) != self._stat:
+            if not self._storage.traits.slow_requests and self._storage.stat(self._name) != self._stat:
                 raise CheckpointError(f"{self._place} has changed since it was opened. Open it again.")
         return memoryview(data)
 

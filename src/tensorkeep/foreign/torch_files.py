@@ -2,25 +2,68 @@
 
 import io
 import itertools
+import re
 import struct
 import tarfile
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from tensorkeep.blocks.payload import Bytes
-from tensorkeep.foreign import quantized, torchscript
 from tensorkeep.foreign.archive import Archive
 from tensorkeep.foreign.failures import Malformed, Unsupported
-from tensorkeep.foreign.lazy import Lazy, TorchStorage
-from tensorkeep.foreign.modules import ScriptClasses
+from tensorkeep.foreign.lazy import Composite, Lazy, TorchStorage, detached
 from tensorkeep.foreign.open_file import OpenFile
+from tensorkeep.foreign.pickling.modules import ScriptClasses, is_quantized_class
+from tensorkeep.foreign.pickling.torch_builders import STORAGE_DTYPES, build_tensor
+from tensorkeep.foreign.pickling.unpickle import unpickle
 from tensorkeep.foreign.regions import Stream, Window
-from tensorkeep.foreign.torch_builders import STORAGE_DTYPES, build_tensor
-from tensorkeep.foreign.unpickle import unpickle
+from tensorkeep.values.classes import Opaque
 
+_MODULE_CLASS = re.compile(r"^class (\w+)\(Module\):\n((?:  __(?:parameters|buffers)__ = \[.*\]\n)+)", re.MULTILINE)
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C
 _BIG_ENDIAN = "was saved on a big-endian machine. Load it with torch and save it again"
+
+
+class Code(NamedTuple):
+    """What the source code in an archive says of its modules. It has no classes if the archive has no code."""
+
+    classes: ScriptClasses
+    is_frozen: bool
+
+
+def read_code(archive: Archive, folder: str) -> Code:
+    classes = {}
+    can_train = False
+    for name in archive.names:
+        if name.startswith(folder + "code/") and name.endswith(".py"):
+            module = name.removeprefix(folder + "code/").removesuffix(".py").replace("/", ".")
+            text = archive.read(name).decode()
+            for cls, listed in _MODULE_CLASS.findall(text):
+                classes[f"{module}.{cls}"] = re.findall(r'"([^"]*)"', listed)
+            can_train |= "\n  training : bool\n" in text  # Freezing removes this attribute from every module.
+    return Code(classes, is_frozen=not can_train)
+
+
+def named_constants(constants: tuple[Any, ...]) -> dict[str, Any]:
+    """Name the tensors as the code does. Those inside one constant, such as a packed layer, are numbered."""
+    named = {}
+    for position, constant in enumerate(constants):
+        for inner, tensor in enumerate(_tensors_in(constant)):
+            suffix = "" if tensor is constant else f".{inner}"
+            named[f"CONSTANTS.c{position}{suffix}"] = detached(tensor)
+    return named
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, (Lazy, Composite, torch.Tensor)):
+        yield value
+    elif isinstance(value, Opaque):
+        yield from _tensors_in(value.fields)
+    elif isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
 
 
 def check_byte_order(archive: Archive, folder: str) -> None:
@@ -30,12 +73,12 @@ def check_byte_order(archive: Archive, folder: str) -> None:
 
 def read_zip(archive: Archive, folder: str, file: OpenFile) -> Any:
     check_byte_order(archive, folder)
-    code = torchscript.read_code(archive, folder)
+    code = read_code(archive, folder)
     value = _read_zipped_pickle(archive, folder + "data", file, code.classes)
     if folder + "constants.pkl" not in archive:
         return value
-    constants = torchscript.named_constants(_read_zipped_pickle(archive, folder + "constants", file, code.classes))
-    file.needs_its_code = bool(constants) or any(map(quantized.is_quantized_class, code.classes))
+    constants = named_constants(_read_zipped_pickle(archive, folder + "constants", file, code.classes))
+    file.needs_its_code = bool(constants) or any(map(is_quantized_class, code.classes))
     # Freezing turns the weights into constants. Those of any other module would keep its state dict from fitting it.
     if isinstance(value, dict) and (code.is_frozen or not value):
         value.update(constants)

@@ -1,4 +1,7 @@
-"""The names of a run's files. Whatever does not match them is not ours, and is left alone."""
+"""The names of a run's files, and the endings by which people know checkpoint files.
+
+Whatever in a run does not match these names is not ours, and is left alone.
+"""
 
 import os
 import re
@@ -13,6 +16,17 @@ DATA_NAME = re.compile(_NUMBER + r"-[0-9a-f]{8}(-b?[0-9]{3,}\.safetensors|\.inde
 
 SPARE = ".spare"
 """Ends the name of the second copy of a record or note, which lies in another folder than the first."""
+SAFETENSORS = ".safetensors"
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar")
+"""Whoever sees one of these expects `torch.load` to read the file."""
+CHECKPOINT_SUFFIXES = (*TORCH_SUFFIXES, SAFETENSORS)
+"""A file with one of these is a checkpoint."""
+GENERIC_TORCH_SUFFIXES = (".bin", ".tar")
+"""Files from `torch.save` often have these, but so do many others."""
+WRITTEN_TORCH_SUFFIXES = (*TORCH_SUFFIXES, *GENERIC_TORCH_SUFFIXES)
+"""An output with one of these names is written as a `torch.save` file."""
+POSSIBLE_SUFFIXES = (*CHECKPOINT_SUFFIXES, *GENERIC_TORCH_SUFFIXES, ".npz")
+"""A file with one of these may be a checkpoint."""
 
 
 def number_of(name: str, pattern: re.Pattern[str]) -> int | None:

@@ -45,7 +45,7 @@ def write_pointer(path: Location, run: str, at: str, *, id: str | None = None, t
 def read_pointer(path: Location) -> Pointer | None:
     """Read a pointer file, or the one inside a folder. Returns None for anything else."""
     storage, name = open_parent(path)
-    stat = None if storage.remote else storage.stat(name)
+    stat = storage.stat(name) if storage.local_path(name) else None
     if stat and stat.is_folder and name != POINTER_IN_FOLDER:
         return read_pointer(os.path.join(path, POINTER_IN_FOLDER))
     if not stat or stat.is_folder or stat.size > _MOST_BYTES:

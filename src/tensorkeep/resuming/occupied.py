@@ -4,9 +4,8 @@ import posixpath
 from typing import NamedTuple
 
 from tensorkeep.errors import CheckpointError, ConflictError, UsageWarning
-from tensorkeep.format.names import FOLDERS, RECORD_NAME, RECORDS
+from tensorkeep.format.names import CHECKPOINT_SUFFIXES, FOLDERS, GENERIC_TORCH_SUFFIXES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
-from tensorkeep.format.suffixes import CHECKPOINT_SUFFIXES, GENERIC_TORCH_SUFFIXES
 from tensorkeep.format.tree import is_optimizer, walk
 from tensorkeep.messages import choices, command_line
 from tensorkeep.sources.runs import run_at

@@ -12,8 +12,7 @@ from tensorkeep.format.tree import Array, KeyPath, Node, State, arrays, children
 from tensorkeep.messages import bullet_lines
 from tensorkeep.resuming.selection import ABSENT, Selection, Values, is_split_anew, is_within, lacking, on_every_list
 from tensorkeep.saving.parts import place_uneven
-from tensorkeep.sources.conflicts import GLOBAL_NAMES
-from tensorkeep.sources.stored import InRun
+from tensorkeep.sources.stored import GLOBAL_NAMES, InRun
 from tensorkeep.state.capture import Rehearsal
 from tensorkeep.state.schedulers import PER_GROUP
 from tensorkeep.team.team import Team, agree

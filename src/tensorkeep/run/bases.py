@@ -28,7 +28,7 @@ def find_base(team: Team, source: Source, place: str) -> Base | None:
 def base_for_branch(source: Checkpoint, storage: Storage) -> Base | None:
     """A branch shares the files of its source if both runs are in folders."""
     opened = source._opened
-    if not isinstance(opened, InRun) or opened.storage.remote or storage.remote:
+    if not isinstance(opened, InRun) or not (opened.storage.traits.has_hard_links and storage.traits.has_hard_links):
         return None
     return Base(opened.storage, opened.entry.record, was_asked_for=False)
 

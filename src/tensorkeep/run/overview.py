@@ -10,8 +10,7 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.format.notes import Entry
 from tensorkeep.messages import format_size
 from tensorkeep.run.engine import Engine
-from tensorkeep.sources.display import Section, Table, format_time, impatient, read_in_time
-from tensorkeep.sources.overview import MAX_METRICS
+from tensorkeep.sources.display import MAX_METRICS, Section, TextTable, format_time, impatient, read_in_time
 
 _MAX_DAMAGE = 3
 
@@ -62,7 +61,7 @@ def _sections(catalog: Catalog, best: str | None) -> list[Section]:
         notes = ", ".join([*marks, *(f"pinned {pin}" for pin in entry.pins)])
         saved, size = format_time(_time_of(entry)), format_size(entry.nbytes)
         rows.append([f"#{entry.number}", str(entry.record.step), saved, *scores, size, notes])
-    sections: list[Section] = [Table(["#", "step", "saved", *metrics, "size", ""], rows), *damage]
+    sections: list[Section] = [TextTable(["#", "step", "saved", *metrics, "size", ""], rows), *damage]
     winners = [entry for entry, marks in marked.items() if "best" in marks]
     if winners:  # A long table may leave its row out.
         sections.append(f"The best by {best} is step {winners[0].record.step}.")

@@ -39,8 +39,7 @@ from tensorkeep.storage.failures import DiskFullError, attempting
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.team import Team, from_leader
 from tensorkeep.tensors.snapshot import room_for
-from tensorkeep.writing.borrow import Base
-from tensorkeep.writing.patrol import Patrol
+from tensorkeep.writing.borrow import Base, Patrol
 from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
@@ -87,7 +86,7 @@ class Saver:
         self.branch_source: Checkpoint | None = None
         """It takes the place of `base` in the first save."""
         self._recovery: Recovery | None = None
-        self._patrol = None if storage.remote else Patrol()
+        self._patrol = None if storage.traits.slow_requests else Patrol()
         self._pace = Pace(storage)
         self._is_untidy = False
         """Whether the prune after the last save was put off."""

@@ -12,8 +12,8 @@ from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format.tree import arrays, narrowed
 from tensorkeep.messages import bullet_lines
+from tensorkeep.sources.display import checkpoint_html, one_line
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.overview import checkpoint_html, one_line
 from tensorkeep.sources.parts import find_part
 from tensorkeep.sources.removal import read_source, read_unless_gone
 from tensorkeep.sources.resolve import resolve

@@ -1,5 +1,6 @@
 """Lay out a run or a checkpoint for a person, as text or as HTML. That must neither fail nor hang."""
 
+import copy
 import datetime
 import html
 import queue
@@ -7,22 +8,31 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tensorkeep.format.tree import fields, loaded_size
+from tensorkeep.messages import format_size
+from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.removal import read_unless_gone
+from tensorkeep.sources.stored import InRun
 from tensorkeep.sources.text import abridged, printable, table_lines
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
+from tensorkeep.values.compare import small_values
+from tensorkeep.values.long_lists import tensor_count
+from tensorkeep.values.secrets import redacted
 
 PATIENCE = 3.0
 """The seconds for which printing waits for a disk or a store."""
 _MAX_ROWS = 20
 _MAX_CELL = 100
+MAX_METRICS = 6
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
 
-Section = Table | str
+Section = TextTable | str
 
 
 def read_in_time(read: Callable[[], list[Section]]) -> list[Section]:
@@ -44,7 +54,7 @@ def read_in_time(read: Callable[[], list[Section]]) -> list[Section]:
 
 def impatient(storage: Storage) -> Storage:
     """The same storage with a short timeout, so that an abandoned read does not go on retrying for minutes."""
-    return open_storage(storage.location, PATIENCE) if storage.remote else storage
+    return open_storage(storage.location, PATIENCE) if storage.traits.slow_requests else storage
 
 
 def format_time(moment: datetime.datetime) -> str:
@@ -74,7 +84,7 @@ def as_html(title: str, sections: Sequence[Section]) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'
 
 
-def _cells(table: Table) -> list[list[str]]:
+def _cells(table: TextTable) -> list[list[str]]:
     """The header and the rows. A long table loses its middle, and a long text its end."""
     rows = list(table.rows)
     if len(rows) > _MAX_ROWS:
@@ -90,3 +100,48 @@ def _html_row(tag: str, cells: Sequence[str]) -> str:
 def _element(tag: str, text: str) -> str:
     """All text passes through here, since names, configs and messages come from users and their files."""
     return f"<{tag}>{html.escape(printable(text))}</{tag}>"
+
+
+def one_line(opened: Opened) -> str:
+    """This reads nothing, since logs and debuggers ask for it too."""
+    facts = [repr(opened.source), f"step={opened.step}"]
+    if opened.metrics:
+        scores = [f"{name!r}: {value:.5g}" for name, value in opened.metrics.items()]
+        if len(scores) > MAX_METRICS:
+            scores[MAX_METRICS:] = ["..."]
+        facts.append(f"metrics={{{', '.join(scores)}}}")
+    if opened.pins:
+        facts.append(f"pins={list(opened.pins)}")
+    if isinstance(opened, InRun):  # Only a record names the parts without a read.
+        facts += [f"parts={opened.parts}", f"size={format_size(opened.nbytes)!r}"]
+    return f"Checkpoint({', '.join(facts)})"
+
+
+def checkpoint_html(opened: Opened) -> str:
+    rows = []
+    if opened.step is not None:
+        rows.append(["step", str(opened.step)])
+    if opened.time is not None:
+        rows.append(["saved", format_time(datetime.datetime.fromtimestamp(opened.time))])
+    if opened.pins:
+        rows.append(["pins", ", ".join(opened.pins)])
+    rows += [[name, f"{value:.5g}"] for name, value in opened.metrics.items()]
+    contents = read_in_time(lambda: read_unless_gone(_own_copy(opened), _contents))
+    return as_html(f"Checkpoint {opened.source}", [TextTable(["", ""], rows), *contents])
+
+
+def _own_copy(opened: Opened) -> Opened:
+    """The reading thread may outlive the call, so it must not fill the caches that the user's reads go through."""
+    if isinstance(opened, InRun):
+        return InRun(impatient(opened.storage), opened.entry)
+    return copy.copy(opened)
+
+
+def _contents(opened: Opened) -> list[Section]:
+    parts = fields(opened.tree) or {"value": opened.tree}
+    rows = [[name, f"{tensor_count(node):,}", format_size(loaded_size(node))] for name, node in parts.items()]
+    sections: list[Section] = [TextTable(["part", "tensors", "size"], rows)]
+    config = redacted(opened.about_node("config"))
+    if config is not None:
+        sections.append(TextTable(["config", ""], [[".".join(path), text] for path, text in small_values(config)]))
+    return sections

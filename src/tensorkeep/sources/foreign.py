@@ -8,8 +8,8 @@ from tensorkeep.catalog.select import number_in
 from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, UnsupportedFileError, UsageWarning, warn
 from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout
 from tensorkeep.foreign.layouts.latest_and_best import BEST_PIN
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout
 from tensorkeep.foreign.layouts.survey import survey_file, survey_folder
 from tensorkeep.foreign.layouts.unread import holding_weights
 from tensorkeep.foreign.omissions import Omission, draft_with_omissions, warn_of_left_out
@@ -26,7 +26,7 @@ from tensorkeep.values.settings import config_node
 class InForeign(Opened):
     """A checkpoint in another tool's file or folder."""
 
-    def __init__(self, found: Found, source: str, *, is_named_latest: bool = False) -> None:
+    def __init__(self, found: ForeignCheckpoint, source: str, *, is_named_latest: bool = False) -> None:
         self.found, self.source, self.is_named_latest = found, source, is_named_latest
         self.step, self.time, self.metrics = found.step, found.time, found.metrics
         self.pins = [found.pin] if found.pin else []

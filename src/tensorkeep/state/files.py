@@ -8,8 +8,8 @@ from typing import Any
 from tensorkeep.blocks.singlefile import About, file_chunks
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import UsageWarning, warn
+from tensorkeep.format.names import TORCH_SUFFIXES
 from tensorkeep.format.record import store_metrics
-from tensorkeep.format.suffixes import TORCH_SUFFIXES
 from tensorkeep.state.attributes import BundleBase
 from tensorkeep.state.capture import Capture
 from tensorkeep.storage.failures import put_file

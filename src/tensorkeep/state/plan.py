@@ -201,7 +201,10 @@ class Plan:
     def _begin_update(self) -> Update | None:
         """For a remote store or a run with deltas: hash the live memory, and fetch only the blocks that it lacks."""
         contents = self.contents
-        if not (isinstance(contents, BlockContents) and (contents.fetcher.storage.remote or contents.has_deltas)):
+        if not (
+            isinstance(contents, BlockContents)
+            and (contents.fetcher.storage.traits.slow_requests or contents.has_deltas)
+        ):
             return None
         update = Update(contents)
         visit_tensors(self._fills, update.survey, write_back=False)

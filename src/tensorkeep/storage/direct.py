@@ -10,8 +10,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from tensorkeep.storage.chunks import joined_if_small
-from tensorkeep.storage.interface import Chunk
+from tensorkeep.storage.interface import Chunk, joined_if_small
 from tensorkeep.storage.pages import allocate_pages
 
 DIRECT_BUFFER = 4 << 20

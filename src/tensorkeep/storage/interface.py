@@ -1,6 +1,7 @@
 """What a place must offer to hold a run."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 Chunk = bytes | memoryview
@@ -18,6 +19,25 @@ class Stat(NamedTuple):
     """The same for all hard links to one file."""
 
 
+class Traits(NamedTuple):
+    """How one kind of place differs from another, for callers that must know. The defaults are a folder's."""
+
+    slow_requests: bool = False
+    """Callers then make larger requests, and leave out those that they can do without."""
+    parallel_requests: int = 1
+    """How many small requests are worth making at a time."""
+    has_folders: bool = True
+    """Folders exist even when they are empty, and have to be made."""
+    has_hard_links: bool = True
+    """Whether `link` is worth trying. It may still fail."""
+    can_rewrite_head: bool = True
+    """Whether `write` takes a `head` at no cost. Otherwise the file is first copied to the local disk."""
+    listings_may_lag: bool = True
+    """A listing may lack a file that can be found by its name, as on a network file system."""
+    replies_may_be_lost: bool = False
+    """A request that failed may still have been carried out in full."""
+
+
 class Storage(Protocol):
     """Files under names such as `data/x`. Failures are `OSError`s; a missing file is `FileNotFoundError`."""
 
@@ -25,8 +45,10 @@ class Storage(Protocol):
     """The path or URL as the user wrote it, for messages."""
     identity: str
     """A form of the location that is the same however the user spelled it."""
-    remote: bool
-    """Whether this is an object store. Its requests are slow, so callers make larger ones, and more at a time."""
+    traits: Traits
+
+    def local_path(self, name: str) -> str | None:
+        """The absolute path by which this machine's system knows the file or folder, if it does. "" is the top."""
 
     def prepare(self, folders: Sequence[str]) -> None:
         """Make the place ready for writing, with these folders, durably."""
@@ -85,3 +107,16 @@ def size_if_present(storage: Storage, name: str) -> int | None:
         return storage.size(name)
     except FileNotFoundError:
         return None
+
+
+def joined_if_small(chunks: Iterable[Chunk], limit: int) -> bytes | Iterator[Chunk]:
+    """All the bytes if there are at most `limit`. Otherwise all the chunks, of which only the first have been read."""
+    rest = iter(chunks)
+    first = []
+    size = 0
+    for chunk in rest:
+        first.append(chunk)
+        size += len(chunk)
+        if size > limit:
+            return itertools.chain(first, rest)
+    return b"".join(first)

@@ -1,21 +1,26 @@
-"""A folder on a local or network file system."""
+"""A folder on a local or network file system.
+
+A file is written under a temporary name. Its writer holds a lock on it, which tells it from one that a killed process
+has left. No file is harmed if that misleads, as where each machine has locks of its own: a writer whose temporary file
+is gone writes another.
+"""
 
 import contextlib
 import errno
 import io
 import os
+import re
 import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from tensorkeep.storage.direct import write_all, write_chunks
 from tensorkeep.storage.failures import REFUSALS, MissingCallError, delete_if_possible
-from tensorkeep.storage.interface import Chunks, Stat, Storage
-from tensorkeep.storage.temporaries import abandoned, in_use, temporary_name
+from tensorkeep.storage.interface import Chunks, Stat, Storage, Traits
 
 Result = TypeVar("Result")
 
@@ -25,12 +30,21 @@ _BUSY_PAUSES = (0.01,) * 200
 """Many short ones, because a reader that keeps opening a file leaves it closed only for moments."""
 _FOLDER_ATTEMPTS = 1000
 _PUT_ATTEMPTS = 10
+_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
+_KEPT_OF_NAME = 64
+_IDLE_SECONDS = 3600
+"""Without locks, a file counts as abandoned when nothing has been written to it for so long."""
+_MANY_FILES = 2000
+_LISTING_SECONDS = 60
+
+_listings: dict[str, tuple[float, list[str]]] = {}
+"""For each large folder, until when its last listing is used, and that. Filling one would otherwise be quadratic."""
 
 
 class LocalFolder:
     """A cleaner may remove an empty folder at any moment, so a folder is made whenever a new file lacks it."""
 
-    remote = False
+    traits = Traits()
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -39,7 +53,7 @@ class LocalFolder:
         self._unsynced: dict[str, set[str]] = {}
         """By folder, the files made since it was synced. A folder that goes with these was not empty."""
 
-    def path(self, name: str) -> str:
+    def local_path(self, name: str) -> str:
         return os.path.join(self.identity, name)
 
     def prepare(self, folders: Sequence[str]) -> None:
@@ -47,13 +61,13 @@ class LocalFolder:
 
     def names(self, folder: str) -> list[str]:
         try:
-            return os.listdir(self.path(folder))
+            return os.listdir(self.local_path(folder))
         except FileNotFoundError:
             return []
 
     def stat(self, name: str) -> Stat | None:
         try:
-            found = os.stat(self.path(name))
+            found = os.stat(self.local_path(name))
         except (FileNotFoundError, NotADirectoryError):
             return None
         return Stat(
@@ -61,16 +75,16 @@ class LocalFolder:
         )
 
     def size(self, name: str) -> int:
-        return os.stat(self.path(name)).st_size
+        return os.stat(self.local_path(name)).st_size
 
     def read(self, name: str) -> bytes:
-        with _open_to_read(self.path(name)) as file:
+        with _open_to_read(self.local_path(name)) as file:
             return file.readall()
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         # A large buffer gathers the reads of many tiny tensors into few system calls. Large reads go past it.
         buffer_size = 1 << 17 if len(buffers) > 8 else 1 << 12
-        with io.BufferedReader(_open_to_read(self.path(name)), buffer_size) as file:
+        with io.BufferedReader(_open_to_read(self.local_path(name)), buffer_size) as file:
             file.seek(offset)
             if sum(map(file.readinto, buffers)) != sum(map(len, buffers)):
                 raise EOFError(name)
@@ -94,12 +108,12 @@ class LocalFolder:
         return True
 
     def link(self, name: str, source: Storage, source_name: str) -> bool:
-        return isinstance(source, LocalFolder) and self._link_from(source.path(source_name), name)
+        return isinstance(source, LocalFolder) and self._link_from(source.local_path(source_name), name)
 
     def sync(self, folder: str) -> None:
         new_files = self._unsynced.pop(folder, None)
         try:
-            _sync_folder(self.path(folder))
+            _sync_folder(self.local_path(folder))
         except FileNotFoundError:
             if new_files:
                 raise
@@ -107,7 +121,7 @@ class LocalFolder:
     def delete(self, name: str) -> None:
         self._unsynced.get(os.path.dirname(name), set()).discard(name)
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.path(name))
+            os.unlink(self.local_path(name))
 
     def free_bytes(self) -> int | None:
         try:
@@ -129,24 +143,26 @@ class LocalFolder:
                     (self._move_over if overwrite else self._move_if_absent)(temporary, name)
                 break
             except OSError as error:
-                was_taken = error.errno in (errno.ENOENT, errno.ESTALE) and not os.path.exists(self.path(temporary))
+                was_taken = error.errno in (errno.ENOENT, errno.ESTALE) and not os.path.exists(
+                    self.local_path(temporary)
+                )
                 if not (was_taken and attempts_left):
                     raise
             finally:
                 delete_if_possible(self, temporary)
-        _sync_folder(os.path.dirname(self.path(name)))
+        _sync_folder(os.path.dirname(self.local_path(name)))
 
     def discard_unfinished(self, name: str) -> None:
-        for path in abandoned(self.path(name)):
+        for path in abandoned(self.local_path(name)):
             delete_if_possible(self, os.path.relpath(path, self.identity))
 
     def evict(self, name: str) -> None:
         if hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError), io.FileIO(self.path(name)) as file:
+            with contextlib.suppress(OSError), io.FileIO(self.local_path(name)) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _move_over(self, temporary: str, name: str) -> None:
-        source, target = self.path(temporary), self.path(name)
+        source, target = self.local_path(temporary), self.local_path(name)
         if os.path.lexists(target):
             with contextlib.suppress(OSError):  # Many mounts have no modes.
                 shutil.copymode(target, source)
@@ -160,7 +176,7 @@ class LocalFolder:
                 raise
 
     def _move_if_absent(self, temporary: str, name: str) -> None:
-        source, target = self.path(temporary), self.path(name)
+        source, target = self.local_path(temporary), self.local_path(name)
         if _link(source, target):
             return
         # Without hard links, an empty file claims the name. Creating it fails if the name is taken.
@@ -175,7 +191,7 @@ class LocalFolder:
         """A hard link gives the finished file its name in one step. Without hard links, it is written in place."""
         try:
             self._create(temporary, data)
-            if not self._link_from(self.path(temporary), name):
+            if not self._link_from(self.local_path(temporary), name):
                 self._create(name, data)
         finally:
             delete_if_possible(self, temporary)
@@ -186,10 +202,10 @@ class LocalFolder:
             _sync_file(file.fileno())
 
     def _new_file(self, name: str) -> io.FileIO:
-        return self._add(name, lambda: io.FileIO(self.path(name), "x"))
+        return self._add(name, lambda: io.FileIO(self.local_path(name), "x"))
 
     def _link_from(self, existing: str, name: str) -> bool:
-        return self._add(name, lambda: _link(existing, self.path(name)), existing)
+        return self._add(name, lambda: _link(existing, self.local_path(name)), existing)
 
     def _add(self, name: str, create: Callable[[], Result], needed: str | None = None) -> Result:
         """Call `create`, which makes the file `name`, perhaps from the `needed` one. A missing folder is made."""
@@ -211,7 +227,7 @@ class LocalFolder:
         for attempts_left in reversed(range(_FOLDER_ATTEMPTS)):
             try:
                 for name in folders:
-                    _make_folder(self.path(name))
+                    _make_folder(self.local_path(name))
                 result = create()
                 break
             except FileNotFoundError:
@@ -310,3 +326,65 @@ def _sync_folder(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def temporary_name(name: str) -> str:
+    folder, file = os.path.split(name)
+    return os.path.join(folder, f".{file[:_KEPT_OF_NAME]}.{os.urandom(4).hex()}.tmp")
+
+
+def final_name(file: str) -> str:
+    """The name that a temporary file was going to get. Any other file has its final name already."""
+    match = _NAME.fullmatch(file)
+    return match[1] if match else file
+
+
+@contextlib.contextmanager
+def in_use(file: io.FileIO) -> Iterator[None]:
+    """Keep `abandoned` from naming this file, even after it is closed. Windows deletes no open file anyway."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = os.dup(file.fileno())
+            stack.callback(os.close, descriptor)
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def abandoned(path: str) -> list[str]:
+    """The paths of the temporary files for `path` that nobody is writing."""
+    folder, file = os.path.split(path)
+    found = [os.path.join(folder, name) for name in _temporaries_in(folder) if final_name(name) == file[:_KEPT_OF_NAME]]
+    return list(filter(_is_abandoned, found))
+
+
+def _temporaries_in(folder: str) -> list[str]:
+    until, found = _listings.get(folder, (0.0, []))
+    if time.monotonic() < until:
+        return found
+    try:
+        names = os.listdir(folder)
+    except OSError:  # One may be allowed to write into a folder, and not to list it.
+        return []
+    found = list(filter(_NAME.fullmatch, names))
+    if len(names) > _MANY_FILES:
+        _listings[folder] = time.monotonic() + _LISTING_SECONDS, found
+    return found
+
+
+def _is_abandoned(path: str) -> bool:
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with contextlib.suppress(OSError), io.FileIO(path) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            return time.time() - os.stat(path).st_mtime > _IDLE_SECONDS
+        return True
+    return False

@@ -11,7 +11,7 @@ from tensorkeep.format.tree import Array, Node, arrays, is_optimizer, path_text,
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import find_part, require_part
 from tensorkeep.sources.stored import InRun
-from tensorkeep.tools.elements import elements, widened
+from tensorkeep.tools.statistics import elements, widened
 from tensorkeep.values.compare import changed_values
 
 _STEP = WINDOW // 4

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.failures import reading
-from tensorkeep.foreign.layouts.found import Found, Layout, as_step, entries_of
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, as_step, entries_of
 from tensorkeep.messages import choices
 
 StepChoice = int | Literal["auto"] | None
@@ -50,13 +50,13 @@ def choose_step(layout: Layout, choice: StepChoice) -> list[str]:
     ]
 
 
-def _set_step(found: Found, step: int) -> None:
+def _set_step(found: ForeignCheckpoint, step: int) -> None:
     # The step goes into the id by which a second import recognises the checkpoint, so None must not become 0.
     if step != (found.step or 0):
         found.step = step
 
 
-def _find_counter(found: Found) -> _Counter | None:
+def _find_counter(found: ForeignCheckpoint) -> _Counter | None:
     with reading(found.place):
         entries = entries_of(found.read(problems=[]).value)
         for key in COUNTER_KEYS:

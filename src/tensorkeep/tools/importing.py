@@ -11,8 +11,8 @@ from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.select import is_pin_name
 from tensorkeep.errors import CheckpointError, warn
 from tensorkeep.foreign.failures import reading
-from tensorkeep.foreign.layouts.found import Found, Layout, is_state_dict
-from tensorkeep.foreign.layouts.pickled_configs import is_old_config
+from tensorkeep.foreign.layouts.configs import is_old_config
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, is_state_dict
 from tensorkeep.foreign.lazy import foreign_draft
 from tensorkeep.foreign.omissions import draft_with_omissions, warn_of_left_out
 from tensorkeep.foreign.open_file import FileValue
@@ -96,7 +96,7 @@ def _add_curves(history: History, layout: Layout, *, after: int, up_to: int) -> 
                 history.add(step, {name: values[step]})
 
 
-def _summary(found: Found, content_id: str, policy: Policy, parent: Record | None) -> Record:
+def _summary(found: ForeignCheckpoint, content_id: str, policy: Policy, parent: Record | None) -> Record:
     return Record(
         step=found.step or 0,
         time=found.time,
@@ -110,7 +110,7 @@ def _summary(found: Found, content_id: str, policy: Policy, parent: Record | Non
 
 
 def _draft(
-    found: Found, history: History, problems: list[CheckpointError], not_carried: list[str]
+    found: ForeignCheckpoint, history: History, problems: list[CheckpointError], not_carried: list[str]
 ) -> tuple[Draft, str]:
     """The draft, and an id that depends on its content, so that a second import knows it again."""
     with reading(found.place):

@@ -103,14 +103,15 @@ def _array_for(opened: InRun, node: Node) -> Array:
 
 def _link_weights(opened: InRun, tensors: _Tensors, target: Path) -> bool:
     """Link the data files that hold the tensors, as `target` or as its shards. Returns whether that was possible."""
-    files = _files_with_exactly(opened, tensors)
-    if not files or (len(files) > 1 and target.name != MODEL_FILE):
+    data = opened.storage.local_path(DATA)
+    files = _files_with_exactly(opened, tensors) if data else None
+    if not data or not files or (len(files) > 1 and target.name != MODEL_FILE):
         return False
     target.parent.mkdir(parents=True, exist_ok=True)
     names = [target.name] if len(files) == 1 else shard_names(len(files))
     links = dict(zip(files, names, strict=True))
     for file, name in links.items():
-        if not link_read_only(Path(opened.storage.identity, DATA, file.name), target.with_name(name)):
+        if not link_read_only(Path(data, file.name), target.with_name(name)):
             return False
     if len(files) > 1:
         weight_map = {key: links[file] for file, keys in files.items() for key in keys}
@@ -121,7 +122,7 @@ def _link_weights(opened: InRun, tensors: _Tensors, target: Path) -> bool:
 def _files_with_exactly(opened: InRun, tensors: _Tensors) -> dict[DataFile, list[str]] | None:
     """The data files that hold these tensors under their keys, and nothing else. None if there are no such files."""
     blocks = {key: opened.contents.index.blocks(array) for key, array in tensors.items()}
-    if opened.storage.remote or any(block.codec != RAW for found in blocks.values() for block in found):
+    if any(block.codec != RAW for found in blocks.values() for block in found):
         return None
     files = {}
     for file in dict.fromkeys(found[0].file for found in blocks.values() if found):

@@ -10,7 +10,7 @@ import msgspec
 
 from tensorkeep.blocks.damage import Damage, Fault
 from tensorkeep.blocks.hashing import HashedArray
-from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
+from tensorkeep.blocks.parallel import in_parallel
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import DamagedError
@@ -24,6 +24,8 @@ logger = logging.getLogger("tensorkeep")
 
 MAX_BORROWED_FILES = 128
 """For each rank."""
+ROUND = 50
+"""The number of saves within which every borrowed block is read once."""
 
 
 class StoredBlocks(msgspec.Struct, frozen=True):
@@ -103,7 +105,7 @@ def find_damage(stored: StoredBlocks, wanted: Sequence[Block], reread: Sequence[
     storage = stored.storage
     damage = {}
     files = {f"{DATA}/{block.file.name}": block.file for block in with_bases(wanted)}
-    sizes = in_parallel(partial(size_if_present, storage), list(files), IO_THREADS if storage.remote else 1)
+    sizes = in_parallel(partial(size_if_present, storage), list(files), storage.traits.parallel_requests)
     for (name, file), size in zip(files.items(), sizes, strict=True):
         if size != file.size:
             damage[file] = Damage(Fault.MISSING, name, f"{name} is missing or has the wrong size")
@@ -125,3 +127,25 @@ def _link_from(base: Base, files: list[DataFile], target: Storage, pending: Pend
         cause = "its files cannot be hard-linked from there" if files else "none of its files is mostly ours"
         logger.warning("%s does not share the base %s: %s.", target.location, base.storage.location, cause)
     return linked
+
+
+class Patrol:
+    """Keeps the turn from one save to the next, and collects the damage that those saves find."""
+
+    def __init__(self) -> None:
+        self._turn: int | None = None
+        self._found: dict[str, Damage] = {}
+
+    def next_share(self, blocks: Iterable[Block], save_number: int) -> list[Block]:
+        """The blocks to read again at this save. A block's turn depends only on its hash, not on the other blocks."""
+        # Starting from the save's number keeps the rotation going through frequent restarts.
+        self._turn = (save_number if self._turn is None else self._turn + 1) % ROUND
+        return [block for block in blocks if int.from_bytes(block.hash[:4], "little") % ROUND == self._turn]
+
+    def note(self, damage: Iterable[Damage]) -> None:
+        self._found.update((found.file, found) for found in damage)
+
+    def take_damage(self) -> list[Damage]:
+        """One finding for each damaged file, since this was last asked."""
+        found, self._found = self._found, {}
+        return list(found.values())

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -16,16 +16,16 @@ from tensorkeep.catalog.stored import run_fetcher
 from tensorkeep.format.index import BLOCK_SIZE, DELTA, MAX_LINKS, Block
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Chain, Record
-from tensorkeep.format.seal import DELTAS
-from tensorkeep.format.tree import arrays, fields
+from tensorkeep.format.seal import DELTAS, digest
+from tensorkeep.format.tree import KeyPath, arrays, fields
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.team import Team
 from tensorkeep.writing.borrow import StoredBlocks
-from tensorkeep.writing.data_files import Batch, data_file_name, write_files, writing_files
-from tensorkeep.writing.kept_bases import KeptBases
-from tensorkeep.writing.placement import plan_files
+from tensorkeep.writing.data_files import Batch, data_file_name, plan_files, write_files, writing_files
 
+if TYPE_CHECKING:
+    import numpy as np
 _CHAIN_BYTES = 2
 """A chain ends once its deltas take so many times the block's own size."""
 _CLEARLY_SMALLER = 0.75
@@ -35,7 +35,60 @@ _SURELY_SMALLER = 0.25
 _AT_ONCE = 16
 
 
-class Candidate(NamedTuple):
+class _Kept(NamedTuple):
+    data: "np.ndarray"
+    hashes: list[bytes]
+    """Of the blocks as they are in `data`."""
+
+
+class KeptBases:
+    def __init__(self) -> None:
+        self._arrays: dict[KeyPath, _Kept] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(kept.data) for kept in self._arrays.values())
+
+    def find(self, path: KeyPath, number: int, block_hash: bytes) -> memoryview | None:
+        """The bytes of that block of the array, if they are kept and have this hash."""
+        kept = self._arrays.get(path)
+        if kept is None or kept.hashes[number : number + 1] != [block_hash]:
+            return None
+        return kept.data.data[number * BLOCK_SIZE : (number + 1) * BLOCK_SIZE]
+
+    def keep(self, items: Sequence[HashedArray], room: int) -> None:
+        """Hold as many of these as fit, and nothing else. Only the blocks that have changed are copied."""
+        import numpy as np
+
+        chosen: dict[KeyPath, HashedArray] = {}
+        first_of_payload = {item.payload: item for item in reversed(items)}  # Tied arrays are kept once.
+        for item in first_of_payload.values():
+            if len(item.payload.data) <= room and not item.payload.is_awaited:
+                chosen[item.path] = item
+                room -= len(item.payload.data)
+        sizes = {path: len(item.payload.data) for path, item in chosen.items()}
+        self._arrays = {path: kept for path, kept in self._arrays.items() if len(kept.data) == sizes.get(path)}
+        for path in chosen.keys() - self._arrays.keys():
+            self._arrays[path] = _Kept(np.empty(sizes[path], np.uint8), [b""] * len(chosen[path].hashes))
+        threads = threads_for((item.payload for item in items), min(CORES, 4))
+        in_parallel(self._copy_changes, list(chosen.values()), threads)
+
+    def release(self) -> None:
+        self._arrays = {}
+
+    def _copy_changes(self, item: HashedArray) -> None:
+        kept = self._arrays[item.path]
+        for number, block_hash in enumerate(item.hashes):
+            if kept.hashes[number] != block_hash:
+                start = number * BLOCK_SIZE
+                span = slice(start, start + item.block_size(number))
+                kept.hashes[number] = b""  # If the copy fails halfway, no hash may vouch for it.
+                kept.data[span] = item.payload.data[span]
+                # Live memory may have changed since it was hashed.
+                kept.hashes[number] = block_hash if item.payload.private else digest(kept.data[span].data)
+
+
+class ChangedBlock(NamedTuple):
     """A changed block, and the block that was in its place."""
 
     item: HashedArray
@@ -55,7 +108,7 @@ class BaseReader:
         self.borrowed = borrowed
         """What each base is called in this run."""
 
-    def read(self, candidates: Sequence[Candidate]) -> dict[Block, memoryview]:
+    def read(self, candidates: Sequence[ChangedBlock]) -> dict[Block, memoryview]:
         """A base that is damaged is left out, so that its candidate is written in full."""
         found: dict[Block, memoryview] = {}
         for item, number, base in candidates:
@@ -95,14 +148,14 @@ def chain_of(record: Record, earlier: Record | None, pending: PendingSave) -> Ch
     return Chain(earlier.chain_start, earlier.chain.length + 1 if earlier.chain else 1)
 
 
-def find_candidates(items: Sequence[HashedArray], stored: StoredBlocks) -> list[Candidate]:
+def find_candidates(items: Sequence[HashedArray], stored: StoredBlocks) -> list[ChangedBlock]:
     """The blocks that are not stored yet, and whose predecessor's chain has room for another delta."""
-    candidates: dict[bytes, Candidate] = {}
+    candidates: dict[bytes, ChangedBlock] = {}
     for item in items:
         bases = stored.by_path.get(item.path, ())
         for number, (block_hash, base) in enumerate(zip(item.hashes, bases, strict=False)):
             if block_hash not in stored.by_hash and _has_room(base, item.block_size(number)):
-                candidates.setdefault(block_hash, Candidate(item, number, base))
+                candidates.setdefault(block_hash, ChangedBlock(item, number, base))
     return list(candidates.values())
 
 
@@ -116,12 +169,12 @@ def write_delta_parts(
     pending: PendingSave,
     team: Team,
     items: Sequence[HashedArray],
-    candidates: Sequence[Candidate],
+    candidates: Sequence[ChangedBlock],
     bases: BaseReader,
     placed: Collection[bytes],
 ) -> list[Block]:
     """Write the blocks of `items` that are not `placed`: a file of deltas for each part, and the rest compressed."""
-    by_part: dict[str, list[Candidate]] = defaultdict(list)
+    by_part: dict[str, list[ChangedBlock]] = defaultdict(list)
     for candidate in candidates:
         by_part[candidate.item.path[0]].append(candidate)
     blocks: list[Block] = []
@@ -138,7 +191,7 @@ def write_delta_parts(
     return blocks + [block for in_file in written for block in in_file]
 
 
-def _write_deltas(storage: Storage, name: str, candidates: Sequence[Candidate], bases: BaseReader) -> list[Block]:
+def _write_deltas(storage: Storage, name: str, candidates: Sequence[ChangedBlock], bases: BaseReader) -> list[Block]:
     threads = threads_for((candidate.item.payload for candidate in candidates), min(CORES, 8))
 
     def smaller_deltas() -> Iterator[Encoded]:
@@ -156,7 +209,7 @@ def _write_deltas(storage: Storage, name: str, candidates: Sequence[Candidate], 
     return [msgspec.structs.replace(block, base=base_of[block.hash]) for block in written]
 
 
-def _delta_if_smaller(bases: Mapping[Block, memoryview], candidate: Candidate) -> bytes | None:
+def _delta_if_smaller(bases: Mapping[Block, memoryview], candidate: ChangedBlock) -> bytes | None:
     from tensorkeep.format.delta import encode  # Imported late, since it brings in NumPy and zstd.
 
     item, number, base = candidate
@@ -172,7 +225,7 @@ def _delta_if_smaller(bases: Mapping[Block, memoryview], candidate: Candidate) -
     return found
 
 
-def _is_smaller(delta: bytes, candidate: Candidate, block: memoryview) -> bool:
+def _is_smaller(delta: bytes, candidate: ChangedBlock, block: memoryview) -> bool:
     if len(delta) <= _SURELY_SMALLER * candidate.base.chain()[0].length:
         return True
     _, compressed = compress_block(candidate.item.array, block)

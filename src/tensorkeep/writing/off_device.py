@@ -13,8 +13,7 @@ import msgspec
 from tensorkeep.blocks.hashing import HashedArray, Hasher
 from tensorkeep.blocks.parallel import in_parallel
 from tensorkeep.blocks.payload import Draft, Payload, threads_for
-from tensorkeep.blocks.single_pass import hash_and_write
-from tensorkeep.blocks.write import total_bytes
+from tensorkeep.blocks.write import hash_and_write, total_bytes
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Block, block_count
@@ -24,8 +23,7 @@ from tensorkeep.format.tree import KeyPath, arrays
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.team import Team
-from tensorkeep.writing.data_files import FILES_AT_ONCE, Batch, data_file_name, writing_files
-from tensorkeep.writing.placement import plan_unhashed_files
+from tensorkeep.writing.data_files import FILES_AT_ONCE, Batch, data_file_name, plan_unhashed_files, writing_files
 
 
 class _Guess(NamedTuple):

@@ -31,7 +31,7 @@ from tensorkeep.format.tree import Node, fields, loaded_size
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.assign import Assignment
 from tensorkeep.team.holdings import part_hashes
-from tensorkeep.writing.failures import saving_to
+from tensorkeep.writing.data_files import saving_to
 
 
 class Start(msgspec.Struct, frozen=True):

@@ -22,6 +22,7 @@ from tensorkeep.team.team import Solo, Team, agree, from_leader
 from tensorkeep.writing import deltas, phases
 from tensorkeep.writing.borrow import (
     Base,
+    Patrol,
     StoredBlocks,
     bytes_by_file,
     choose_files,
@@ -29,14 +30,11 @@ from tensorkeep.writing.borrow import (
     matching_blocks,
     stored_blocks,
 )
-from tensorkeep.writing.data_files import write_files
-from tensorkeep.writing.failures import saving_to
-from tensorkeep.writing.kept_bases import KeptBases
+from tensorkeep.writing.data_files import plan_files, saving_to, write_files
+from tensorkeep.writing.deltas import KeptBases
 from tensorkeep.writing.model_files import plan_model_files
 from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_device
-from tensorkeep.writing.patrol import Patrol
 from tensorkeep.writing.phases import Start
-from tensorkeep.writing.placement import plan_files
 
 _ALONE = Solo()
 
@@ -147,7 +145,7 @@ class Writer:
 
         hasher, early = Hasher(self._finite_blocks), EarlyFiles(draft)
         # An upload must know its header first, and a second reading costs less than a copy on the local disk.
-        if start.is_on_device and not storage.remote:
+        if start.is_on_device and storage.traits.can_rewrite_head:
             early = write_off_device(storage, pending, team, draft, hasher, reusable.by_hash, compress=self.compress)
         hashed = hash_draft(early.draft, hasher)
         self._finite_blocks = hashed.finite_blocks

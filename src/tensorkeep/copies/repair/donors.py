@@ -4,7 +4,7 @@ import errno
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from tensorkeep.blocks.decode import decoded
+from tensorkeep.blocks.fetch import decoded
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import DamagedError

@@ -151,7 +151,7 @@ class _Rewrite:
     def _chunks(self, header: bytes) -> Iterator[Chunk]:
         yield header
         offset = 0
-        threads = IO_THREADS if any(storage.remote for storage in self._storages()) else 1
+        threads = max((storage.traits.parallel_requests for storage in self._storages()), default=1)
         for first in range(0, len(self._blocks), _BLOCKS_AT_ONCE):
             batch = self._blocks[first : first + _BLOCKS_AT_ONCE]
             for block, stored in zip(batch, in_parallel(self._sound_bytes, batch, threads), strict=True):

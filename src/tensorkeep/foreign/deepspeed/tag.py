@@ -4,10 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkeep.foreign.deepspeed import files, universal
+from tensorkeep.foreign.deepspeed import rank_files
 from tensorkeep.foreign.deepspeed.flat import Shapes, as_float32, split_striped
-from tensorkeep.foreign.deepspeed.partitioned import read_partitioned
-from tensorkeep.foreign.deepspeed.zero_state import ZeroState
+from tensorkeep.foreign.deepspeed.zero_state import PARAMETERS_FOLDER, ZeroState, read_partitioned, read_universal
 from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.lazy import Lazy, checked_shape
@@ -20,21 +19,21 @@ _BOOKKEEPING = ("param_shapes", "frozen_param_shapes", "frozen_param_fragments",
 
 def read_tag(folder: Folder) -> FileValue:
     names = folder.names()
-    files.check_file_names(folder, names)
+    rank_files.check_file_names(folder, names)
     with reading(folder.label):
-        read = files.read_rank_file(folder, files.first_model_file(names))
+        read = rank_files.read_rank_file(folder, rank_files.first_model_file(names))
         saved = read.value
-        is_zero3 = files.is_zero3(names)
-        files.check_model_state(folder, saved)
+        is_zero3 = rank_files.is_zero3(names)
+        rank_files.check_model_state(folder, saved)
         flat_groups = [_checked_shapes(shapes) for shapes in saved.get("param_shapes") or ()]
-        if not flat_groups and files.optimizer_prefixes(names):
+        if not flat_groups and rank_files.optimizer_prefixes(names):
             raise Unsupported("does not name the parameters in its partitions. Use the zero_to_fp32.py beside it")
         if not flat_groups and not is_zero3:
             return read  # It was saved without ZeRO.
 
         stored_order = [list(group) for group in flat_groups]
         optimizer_order = [_in_optimizer_order(group, saved) for group in stored_order]
-        if universal.PARAMETERS_FOLDER in names and optimizer_order != stored_order:
+        if PARAMETERS_FOLDER in names and optimizer_order != stored_order:
             raise Unsupported(
                 "was converted from a checkpoint with round_robin_gradients, and DeepSpeed's conversion mixes up the "
                 "parameters of those. Read the original checkpoint"
@@ -60,8 +59,8 @@ def _checked_shapes(shapes: dict[str, Any]) -> Shapes:
 def _read_zero_state(folder: Folder, names: list[str], flat_groups: Sequence[Shapes]) -> ZeroState:
     if not flat_groups:
         return ZeroState()
-    if universal.PARAMETERS_FOLDER in names:
-        return universal.read_universal(folder, flat_groups)
+    if PARAMETERS_FOLDER in names:
+        return read_universal(folder, flat_groups)
     return read_partitioned(folder, names, flat_groups)
 
 
@@ -72,11 +71,11 @@ def _read_frozen(folder: Folder, saved: dict[str, Any]) -> dict[str, Lazy]:
         return {}
     fragments = [saved["frozen_param_fragments"]]
     for rank in range(1, saved["dp_world_size"]):
-        name = files.rank_model_file(rank)
-        other = files.read_rank_file(folder, name).value
+        name = rank_files.rank_model_file(rank)
+        other = rank_files.read_rank_file(folder, name).value
         if other["global_steps"] != saved["global_steps"]:
             difference = f"it is of step {other['global_steps']}, not {saved['global_steps']}"
-            raise files.different_saves(folder, files.rank_model_file(0), name, difference)
+            raise rank_files.different_saves(folder, rank_files.rank_model_file(0), name, difference)
         fragments.append(other["frozen_param_fragments"])
     frozen: dict[str, Lazy] = {}
     for name, shape in shapes.items():

@@ -4,12 +4,12 @@ import functools
 import re
 
 from tensorkeep.errors import UnsupportedFileError
-from tensorkeep.foreign.deepspeed.files import is_tag
+from tensorkeep.foreign.deepspeed.rank_files import is_tag
 from tensorkeep.foreign.deepspeed.tag import read_tag
 from tensorkeep.foreign.distributed import read_distributed
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.deepspeed_tags import latest_tag
-from tensorkeep.foreign.layouts.found import Piece
+from tensorkeep.foreign.layouts.layout import Piece
 from tensorkeep.foreign.open_file import FileValue
 
 _FSDP_MODEL = re.compile(r"pytorch_model_fsdp(_(?P<number>\d+))?(\.bin)?")

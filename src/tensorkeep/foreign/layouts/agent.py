@@ -7,7 +7,7 @@ import re
 
 from tensorkeep.blocks.payload import windows
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, Piece
 from tensorkeep.foreign.lazy import foreign_draft
 from tensorkeep.foreign.open_file import FileValue
 
@@ -46,8 +46,8 @@ def read_agent_folder(folder: Folder) -> Layout | None:
     return read_agent(folder, agents.pop()) if len(agents) == 1 else None
 
 
-def _checkpoint(folder: Folder, name: str, read: FileValue) -> Found:
-    return Found(folder.place(name), [Piece.of_value(None, read)], folder.modified(name))
+def _checkpoint(folder: Folder, name: str, read: FileValue) -> ForeignCheckpoint:
+    return ForeignCheckpoint(folder.place(name), [Piece.of_value(None, read)], folder.modified(name))
 
 
 def _read_copy(folder: Folder, name: str) -> FileValue:

@@ -5,8 +5,8 @@ from typing import Any
 
 from tensorkeep.foreign.array_files import as_tensors
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece
-from tensorkeep.foreign.layouts.pickled_configs import settings_in
+from tensorkeep.foreign.layouts.configs import settings_in
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, Piece
 from tensorkeep.foreign.open_file import FileValue
 
 
@@ -20,7 +20,7 @@ def read_components(folder: Folder) -> Layout | None:
     # A file too short to show its format counts as a member, so that it is reported as damaged. A README does not.
     members = [name for name in candidates if folder.is_checkpoint(name) or len(folder.data(name)) < 4]
     pieces = [Piece(name, functools.partial(_read_component, folder, name)) for name in members]
-    found = Found(folder.label, pieces, max(map(folder.modified, members)))
+    found = ForeignCheckpoint(folder.label, pieces, max(map(folder.modified, members)))
     if "config" in names:
         found.config = functools.partial(_read_config, folder)
     return Layout([found], ignored=[name for name in names if name not in (*members, "config")])

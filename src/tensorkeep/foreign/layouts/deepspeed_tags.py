@@ -4,11 +4,11 @@ import functools
 import re
 
 from tensorkeep.errors import CheckpointError, NotFoundError
-from tensorkeep.foreign.deepspeed.files import first_model_file, is_tag
+from tensorkeep.foreign.deepspeed.rank_files import first_model_file, is_tag
 from tensorkeep.foreign.deepspeed.tag import read_tag
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece, entries_of
-from tensorkeep.foreign.layouts.lightning import describe_lightning
+from tensorkeep.foreign.layouts.configs import describe_lightning
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, Piece, entries_of
 from tensorkeep.foreign.lazy import loaded
 from tensorkeep.messages import choices
 
@@ -16,12 +16,14 @@ _LATEST_FILES = ("latest", "latest_universal")
 _DEFAULT_TAG = re.compile(r"global_step([0-9]{1,15})")
 
 
-def read_tag_folder(folder: Folder) -> Found | None:
+def read_tag_folder(folder: Folder) -> ForeignCheckpoint | None:
     names = folder.names()
     if not is_tag(names):
         return None
     model_file = first_model_file(names)
-    found = Found(folder.label, [Piece(None, functools.partial(read_tag, folder))], folder.modified(model_file))
+    found = ForeignCheckpoint(
+        folder.label, [Piece(None, functools.partial(read_tag, folder))], folder.modified(model_file)
+    )
     try:
         saved = entries_of(folder.read(model_file).value)
     except CheckpointError:
@@ -46,7 +48,7 @@ def read_only_tag(folder: Folder) -> Layout | None:
     return Layout(list(tags.values())) if len(tags) == 1 else None
 
 
-def _find_tags(folder: Folder) -> dict[str, Found]:
+def _find_tags(folder: Folder) -> dict[str, ForeignCheckpoint]:
     tags = {}
     for name in folder.subfolders():
         found = read_tag_folder(folder.inside(name))
@@ -55,7 +57,7 @@ def _find_tags(folder: Folder) -> dict[str, Found]:
     return tags
 
 
-def _as_layout(folder: Folder, tags: dict[str, Found]) -> Layout:
+def _as_layout(folder: Folder, tags: dict[str, ForeignCheckpoint]) -> Layout:
     for name, found in tags.items():
         numbered = _DEFAULT_TAG.fullmatch(name)
         if numbered and found.step is None:

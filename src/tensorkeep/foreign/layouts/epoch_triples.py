@@ -6,8 +6,8 @@ import re
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.failures import Unsupported, reading
 from tensorkeep.foreign.folder import MAX_TEXT_BYTES, Folder
-from tensorkeep.foreign.gzipped import inflate_start
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece
+from tensorkeep.foreign.formats import inflate_start
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, Piece
 
 _MEMBER = re.compile(r"model_epoch_([0-9]{1,15})(\.pth|_opt\.pth|_stats\.jgz)")
 _EVALUATIONS = ("stats_test_2.jgz", "stats_test.jgz")
@@ -48,7 +48,7 @@ def _add_epoch(layout: Layout, folder: Folder, epoch: int, model: str | None, op
         pieces = [Piece.of_file("model", folder, model)]
         if optimizer:
             pieces.append(Piece.of_file("optimizer", folder, optimizer))
-        found = Found(folder.place(model), pieces, folder.modified(model), epoch, layout.metrics_at(epoch))
+        found = ForeignCheckpoint(folder.place(model), pieces, folder.modified(model), epoch, layout.metrics_at(epoch))
         layout.checkpoints.append(found)
     elif optimizer:
         layout.problems.append(CheckpointError(f"{folder.place(optimizer)} has no model beside it."))

@@ -5,7 +5,7 @@ import re
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.failures import reading
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece, array_names_in, as_number, numbers_in
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, Piece, array_names_in, as_number, numbers_in
 from tensorkeep.foreign.open_file import FileValue
 
 BEST_PIN = "imported-best"
@@ -35,7 +35,7 @@ def read_latest_and_best(folder: Folder) -> Layout | None:
         elif name not in (*weights, "model_best.txt"):
             layout.ignored.append(name)
     # If the latest epoch is also the best, the two files are one checkpoint, which keeps the pin.
-    by_epoch: dict[int | None, Found] = {}
+    by_epoch: dict[int | None, ForeignCheckpoint] = {}
     for name in weights:
         found = layout.attempt(_read_checkpoint, folder, name)
         if found is None:
@@ -50,17 +50,19 @@ def read_latest_and_best(folder: Folder) -> Layout | None:
     return layout
 
 
-def _read_checkpoint(folder: Folder, name: str) -> Found:
+def _read_checkpoint(folder: Folder, name: str) -> ForeignCheckpoint:
     read, place = folder.read(name), folder.place(name)
     value = read.value
     with reading(place):
         if not isinstance(value, dict) or "state_dict" not in value:
-            return Found(place, [Piece.of_value(None, read)], folder.modified(name))
+            return ForeignCheckpoint(place, [Piece.of_value(None, read)], folder.modified(name))
         new_keys = {} if "model" in value else {"state_dict": "model"}
         parts = {new_keys.get(key, key): item for key, item in value.items()}
         epoch = as_number("epoch", value.get("epoch"), place)
         step = None if epoch is None else max(0, int(epoch))
-        found = Found(place, [Piece.of_value(None, FileValue(parts, read.files))], folder.modified(name), step)
+        found = ForeignCheckpoint(
+            place, [Piece.of_value(None, FileValue(parts, read.files))], folder.modified(name), step
+        )
         found.metrics = numbers_in(value.get("scores"), place)
         found.array_scores = array_names_in(value.get("scores"))
         return found

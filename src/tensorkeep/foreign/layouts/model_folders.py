@@ -1,4 +1,7 @@
-"""Folders that are one checkpoint: torch's distributed checkpoint, and Hugging Face's, sharded or not."""
+"""Folders that are one checkpoint: torch's distributed checkpoint, and Hugging Face's, sharded or not.
+
+Lightning puts only the model and the optimizers into a distributed checkpoint, and the rest into a file beside it.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -6,12 +9,19 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.deepspeed.flat import HALF_DTYPES
-from tensorkeep.foreign.distributed import METADATA_FILE
+from tensorkeep.foreign.distributed import METADATA_FILE, read_distributed
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts import accelerate_state
+from tensorkeep.foreign.layouts.configs import describe_lightning
 from tensorkeep.foreign.layouts.deepspeed_tags import read_tag_folder
-from tensorkeep.foreign.layouts.distributed_folders import read_distributed_folder
-from tensorkeep.foreign.layouts.found import Found, Piece, array_names_in, describe_unreadable, entries_of
+from tensorkeep.foreign.layouts.layout import (
+    ForeignCheckpoint,
+    Piece,
+    array_names_in,
+    describe_unreadable,
+    entries_of,
+    is_state_dict,
+)
 from tensorkeep.foreign.layouts.unread import note_unread
 from tensorkeep.foreign.lazy import Lazy
 from tensorkeep.foreign.open_file import FileValue
@@ -33,9 +43,10 @@ _TRAINER_PARTS = {
     "scaler": "scaler.pt",
     "rng_state": "rng_state.pth",
 }
+_LIGHTNING_FILE = "meta.pt"
 
 
-def read_model_folder(folder: Folder) -> Found | None:
+def read_model_folder(folder: Folder) -> ForeignCheckpoint | None:
     if folder.is_file(METADATA_FILE):
         return read_distributed_folder(folder)
     names = folder.names()
@@ -50,7 +61,7 @@ def read_model_folder(folder: Folder) -> Found | None:
     if not pieces:
         return None
     first = next(iter(pieces))  # This file or subfolder holds the model.
-    found = Found(folder.label, list(pieces.values()), folder.modified(first))
+    found = ForeignCheckpoint(folder.label, list(pieces.values()), folder.modified(first))
     for name in _CONFIG_FILES:
         if folder.is_file(name):
             found.config = functools.partial(folder.json, name)
@@ -116,7 +127,7 @@ def _weights_file(names: list[str]) -> str | None:
     return None
 
 
-def _add_trainer_state(found: Found, folder: Folder) -> None:
+def _add_trainer_state(found: ForeignCheckpoint, folder: Folder) -> None:
     state = folder.json(_TRAINER_STATE)
     found.pieces.insert(1, Piece.of_value("trainer_state", FileValue(state)))
     saved_step, place = state.get("global_step"), folder.place(_TRAINER_STATE)
@@ -150,3 +161,26 @@ def _whole_number(value: Any) -> int | None:
     if type(value) is float and value.is_integer() and abs(value) < 1e15:
         return int(value)
     return value if type(value) is int else None
+
+
+def read_distributed_folder(folder: Folder) -> ForeignCheckpoint:
+    piece = Piece(None, functools.partial(read_distributed, folder))
+    found = ForeignCheckpoint(folder.label, [piece], folder.modified(METADATA_FILE))
+    if not folder.is_file(_LIGHTNING_FILE):
+        return found
+    try:
+        meta = folder.read(_LIGHTNING_FILE)
+    except CheckpointError as error:
+        found.left_out.append(describe_unreadable(error))
+        return found
+    found.pieces = [Piece(None, functools.partial(_read_with_meta, folder, meta))]
+    describe_lightning(found, entries_of(meta.value))
+    return found
+
+
+def _read_with_meta(folder: Folder, meta: FileValue) -> FileValue:
+    read = read_distributed(folder)
+    if is_state_dict(read.value):  # Lightning never saves a bare one, so the other file is not Lightning's.
+        return read
+    added = {key: value for key, value in entries_of(meta.value).items() if key not in read.value}
+    return FileValue(read.value | added, [*read.files, *meta.files])

@@ -3,16 +3,17 @@
 import functools
 import re
 from collections import defaultdict
+from typing import Any
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.components import read_components
 from tensorkeep.foreign.layouts.deepspeed_tags import read_only_tag
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece, as_step, is_state_dict
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, Piece, as_step, is_state_dict
 from tensorkeep.foreign.layouts.model_folders import read_model_folder
 from tensorkeep.foreign.open_file import FileValue
+from tensorkeep.format.names import POSSIBLE_SUFFIXES
 from tensorkeep.format.seal import is_sealed
-from tensorkeep.format.suffixes import POSSIBLE_SUFFIXES
 
 _INTEGER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]{1,15}(?![0-9]|\.[0-9])")
 """Neither half of a decimal fraction, such as a score in the name, counts as an integer."""
@@ -23,6 +24,8 @@ _TRAIN_STATE = "train_state_"
 """UNITER keeps the step and the optimizer in a file with this prefix, beside the model of the same step."""
 _GENERATORS = re.compile(r"(rng_state|random_states)_[0-9]+\.\w+")
 """The Trainer and Accelerate number these files by rank. Alone, they are no checkpoints."""
+_LOG_FILES = ("hps.json", "model.json", "git_info.json")
+_OUR_GIT_KEYS = {"sha": "commit", "is_dirty": "dirty"}
 
 
 def read_numbered(folder: Folder) -> Layout | None:
@@ -182,7 +185,9 @@ def _add_checkpoint(layout: Layout, folder: Folder, files: list[str], step: int,
     else:
         pieces = [Piece.of_file(part, folder, name) for part, name in zip(_part_names(weights), weights, strict=True)]
     pieces += [Piece(None, functools.partial(_read_train_state, folder, name)) for name in train_states]
-    layout.checkpoints.append(Found(folder.place(weights[0]), pieces, folder.modified(weights[0]), step, pin=pin))
+    layout.checkpoints.append(
+        ForeignCheckpoint(folder.place(weights[0]), pieces, folder.modified(weights[0]), step, pin=pin)
+    )
 
 
 def _part_names(files: list[str]) -> list[str]:
@@ -206,3 +211,30 @@ def _read_train_state(folder: Folder, name: str) -> FileValue:
     if not isinstance(read.value, dict):
         raise CheckpointError(f"{folder.place(name)} is no dict of a step and an optimizer.")
     return FileValue({part: value for part, value in read.value.items() if part != "step"}, read.files)
+
+
+def read_step_pairs(folder: Folder) -> Layout | None:
+    if not folder.is_folder("ckpt"):
+        return None
+    layout = read_numbered(folder.inside("ckpt"))
+    if layout is None:
+        return None
+    log = folder.inside("log")
+    arguments, model, git = (_read_if_present(layout, log, name) for name in _LOG_FILES)
+    config = dict(arguments or {})
+    if model is not None:
+        config["model"] = model
+    provenance = git
+    if git:
+        provenance = {"git": {_OUR_GIT_KEYS.get(key, key): value for key, value in git.items()}}
+    for found in layout.checkpoints:
+        found.config = lambda: config or None
+        found.provenance = provenance
+    layout.ignored = [f"ckpt/{name}" for name in layout.ignored]
+    layout.ignored += [name for name in folder.names() if name not in ("ckpt", "log")]
+    layout.ignored += [f"log/{name}" for name in log.names() if name not in _LOG_FILES]
+    return layout
+
+
+def _read_if_present(layout: Layout, log: Folder, name: str) -> dict[str, Any] | None:
+    return layout.attempt(log.json, name) if log.is_file(name) else None

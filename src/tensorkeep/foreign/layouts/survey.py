@@ -4,17 +4,13 @@ from tensorkeep.errors import NotFoundError
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.layouts.agent import read_agent, read_agent_folder
 from tensorkeep.foreign.layouts.components import read_components
+from tensorkeep.foreign.layouts.configs import describe_lightning, is_old_config, settings_in
 from tensorkeep.foreign.layouts.deepspeed_tags import read_tag_folder, read_tags
-from tensorkeep.foreign.layouts.distributed_folders import read_distributed_folder
 from tensorkeep.foreign.layouts.epoch_triples import read_epoch_triples
-from tensorkeep.foreign.layouts.found import Found, Layout, Piece
-from tensorkeep.foreign.layouts.hub_cache import cached_snapshot
 from tensorkeep.foreign.layouts.latest_and_best import read_latest_and_best
-from tensorkeep.foreign.layouts.lightning import describe_lightning
-from tensorkeep.foreign.layouts.model_folders import read_model_folder
-from tensorkeep.foreign.layouts.numbered import read_numbered
-from tensorkeep.foreign.layouts.pickled_configs import is_old_config, settings_in
-from tensorkeep.foreign.layouts.step_pairs import read_step_pairs
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint, Layout, Piece
+from tensorkeep.foreign.layouts.model_folders import read_distributed_folder, read_model_folder
+from tensorkeep.foreign.layouts.numbered import read_numbered, read_step_pairs
 from tensorkeep.foreign.layouts.unread import note_unread
 from tensorkeep.messages import choices
 from tensorkeep.values.config import as_mapping
@@ -29,6 +25,7 @@ _FOLDER_READERS = (
     read_tags,
 )
 """Each returns None for a folder that does not have its layout. The first that recognises a folder reads it."""
+_MAIN = "refs/main"
 
 
 def survey_file(folder: Folder, name: str) -> Layout | None:
@@ -39,7 +36,7 @@ def survey_file(folder: Folder, name: str) -> Layout | None:
         return None
     read, place = folder.read(name), folder.place(name)
     value = read.value
-    found = Found(place, [Piece.of_value(None, read)], folder.modified(name))
+    found = ForeignCheckpoint(place, [Piece.of_value(None, read)], folder.modified(name))
     if isinstance(value, dict):
         if is_old_config(value.get("config")):
             found.config = lambda: as_mapping(settings_in(value["config"], place))
@@ -78,3 +75,22 @@ def _survey_snapshot(snapshot: Folder) -> Layout:
             f"{snapshot.label} has no weights under a usual name. Download them, or name one of: {choices(names)}."
         )
     return layout
+
+
+def cached_snapshot(folder: Folder) -> Folder | None:
+    """Return the snapshot that `main` means, or else the only one. Any other sort of folder gives None."""
+    names = folder.names()
+    has_cache_name = folder.label.rstrip("/").rpartition("/")[2].startswith("models--")
+    if "snapshots" not in names or not (has_cache_name or "refs" in names or "blobs" in names):
+        return None
+    snapshots = folder.inside("snapshots")
+    revisions = [name for name in snapshots.names() if snapshots.is_folder(name)]
+    advice = f"Name one of the folders in {snapshots.label}: {choices(revisions)}."
+    if folder.is_file(_MAIN):
+        revision = folder.text(_MAIN).strip()
+        if revision not in revisions:
+            raise NotFoundError(f"{folder.place(_MAIN)} names {revision[:60]!r}, which is not in the cache. {advice}")
+        return snapshots.inside(revision)
+    if len(revisions) != 1:
+        raise NotFoundError(f"{folder.label} has no {_MAIN} to say which revision is meant. {advice}")
+    return snapshots.inside(revisions[0])

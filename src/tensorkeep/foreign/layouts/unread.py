@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
-from tensorkeep.foreign.deepspeed.files import is_tag
+from tensorkeep.foreign.deepspeed.rank_files import is_tag
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.layouts.found import Found
+from tensorkeep.foreign.layouts.layout import ForeignCheckpoint
 from tensorkeep.messages import choices
 
 _FURTHER_MODEL = re.compile(r"(pytorch_)?model_\d\.(safetensors|bin)")
@@ -20,7 +20,7 @@ def holding_weights(folder: Folder, names: Collection[str]) -> list[str]:
     return files + [name for name in subfolders if _has_weights(folder.inside(name).names())]
 
 
-def note_unread(found: Found, folder: Folder, names: Collection[str]) -> None:
+def note_unread(found: ForeignCheckpoint, folder: Folder, names: Collection[str]) -> None:
     """`names` are what the layout does not read. Add those that hold weights to the checkpoint's `left_out`."""
     unread = holding_weights(folder, names)
     if unread:

@@ -19,17 +19,19 @@ from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.tools.averaging.averaged import Added, Averaged, AveragedContents, Mean
-from tensorkeep.tools.averaging.folders import folder_files
-from tensorkeep.tools.averaging.matching import check_base, check_quantized, check_tensors
-from tensorkeep.tools.averaging.reading import read_or_report
+from tensorkeep.tools.averaging.matching import check_base_model, check_quantized, check_tensors
 from tensorkeep.tools.averaging.summing import Sum, is_summable
-from tensorkeep.tools.averaging.weights import Weights, read_weights
+from tensorkeep.tools.averaging.weights import Weights, folder_files, read_or_report, read_weights
 from tensorkeep.tools.exporting.conversion import Conversion, convert
-from tensorkeep.tools.exporting.export import export_opened, warn_of_absent_base
-from tensorkeep.tools.exporting.folder import write_folder
-from tensorkeep.tools.exporting.output import Output, check_folder_suits, check_source_survives, writing_output
+from tensorkeep.tools.exporting.export import export_opened, warn_of_absent_base_model, write_folder
+from tensorkeep.tools.exporting.output import (
+    Output,
+    check_folder_suits,
+    check_source_survives,
+    scratch_file,
+    writing_output,
+)
 from tensorkeep.tools.exporting.torch_file import stream_torch_file
-from tensorkeep.tools.scratch import scratch_file
 
 
 def average(
@@ -122,7 +124,7 @@ def _add_sources(
             check_tensors(newest, weights)
             check_quantized(newest, weights)
         for earlier in by_base_evidence.values():
-            check_base(earlier, weights)
+            check_base_model(earlier, weights)
         evidence = bool(weights.frozen), bool(weights.stored_base), bool(weights.base_name)
         by_base_evidence[evidence] = weights
         mean.add(weights, factor)
@@ -182,7 +184,7 @@ def _write_torch_file(
 ) -> None:
     averaged = Averaged(newest, mean, conversion)
     path, tree = averaged.part(part) if part else ((), averaged.tree)
-    warn_of_absent_base(averaged.source, path, tree)
+    warn_of_absent_base_model(averaged.source, path, tree)
     if not part:
         newest.opened.require_agreement((), newest.opened.tree)
         _warn_of_other_models(newest)

@@ -9,11 +9,9 @@ import torch
 from tensorkeep.blocks.contents import Progress, Request
 from tensorkeep.format.tree import Array, KeyPath, Node, arrays, new_ties, path_text, replaced
 from tensorkeep.sources.opened import Opened
-from tensorkeep.tools.averaging.reading import read_or_report
 from tensorkeep.tools.averaging.summing import Sum, is_summable, pieces
-from tensorkeep.tools.averaging.weights import Weights
-from tensorkeep.tools.exporting.conversion import Conversion, bare_name
-from tensorkeep.tools.exporting.converted import cast_into
+from tensorkeep.tools.averaging.weights import Weights, read_or_report
+from tensorkeep.tools.exporting.conversion import Conversion, bare_name, cast_into
 
 
 @dataclass(frozen=True)

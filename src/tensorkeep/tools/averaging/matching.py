@@ -8,9 +8,8 @@ from tensorkeep.errors import MismatchError
 from tensorkeep.format.tree import Array, KeyPath, Node, arrays, path_text, stored_shape
 from tensorkeep.messages import bullet_lines
 from tensorkeep.sources.opened import Opened
-from tensorkeep.tools.averaging.reading import read_or_report
 from tensorkeep.tools.averaging.summing import is_summable
-from tensorkeep.tools.averaging.weights import Weights
+from tensorkeep.tools.averaging.weights import Weights, read_or_report
 from tensorkeep.values.compare import changed_values
 
 
@@ -87,7 +86,7 @@ def _digest(source: Opened, array: Array) -> bytes:
     return read_or_report(source, read)
 
 
-def check_base(first: Weights, second: Weights) -> None:
+def check_base_model(first: Weights, second: Weights) -> None:
     """Compare the frozen bases by fingerprints or hashes, and only without those by name: one base may have several."""
     lines = []
     if first.frozen and second.frozen:

@@ -17,8 +17,7 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.tensors.memory import memory_of
-from tensorkeep.tools.averaging.reading import read_or_report
-from tensorkeep.tools.averaging.weights import Weights
+from tensorkeep.tools.averaging.weights import Weights, read_or_report
 
 _PIECE = 1 << 20
 """The number of elements that are added at a time. In any dtype they fill whole blocks, so that none is read twice."""

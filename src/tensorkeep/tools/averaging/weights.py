@@ -1,10 +1,13 @@
 """Find what is to be averaged in one source."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from tensorkeep.errors import CheckpointError
-from tensorkeep.format.model_folder import ADAPTER_FILE
+from tensorkeep.errors import CheckpointError, NotFoundError
+from tensorkeep.foreign.folder import Folder
+from tensorkeep.format.model_folder import ADAPTER_CONFIG, ADAPTER_FILE, DIFFUSERS_FILE, MODEL_FILE
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -20,13 +23,21 @@ from tensorkeep.format.tree import (
     walk,
 )
 from tensorkeep.messages import choices
+from tensorkeep.sources.foreign import InForeign
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import require_part
-from tensorkeep.tools.averaging.folders import adapter_base, folder_weights
+from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.locations import open_storage, stat_of
 from tensorkeep.tools.exporting.flat import find_weights
+from tensorkeep.tools.model_folder import folder_tensors, has_model_folder, small_file, small_files
+from tensorkeep.values.config import read_json_object
 from tensorkeep.values.long_lists import unpacked_lists
 
 _SCALE = re.compile(r"scale|absmax|scb", re.IGNORECASE)
+_MODEL_SUFFIXES = (".json", ".txt", ".model", ".tiktoken", ".spm", ".codes", ".jinja", ".md", ".py")
+"""The suffixes of configs, tokenizers, model cards and a model's own code."""
+_NOT_THE_MODELS = (".index.json", "trainer_state.json", "zero_to_fp32.py")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -70,8 +81,8 @@ def read_weights(opened: Opened, part: str | None, *, as_folder: bool) -> Weight
         lists = unpacked_lists(tree, opened.contents)
         whole, tree = replaced(whole, lists), replaced(tree, lists)
     tensors = _tensors(tree)
-    stored_base = _stored_base(opened, tensors) if ADAPTER_FILE in files else {}
-    frozen, base_name = _frozen(opened, path), adapter_base(opened)
+    stored_base = _stored_base_model(opened, tensors) if ADAPTER_FILE in files else {}
+    frozen, base_name = _frozen(opened, path), base_model_of(opened)
     return Weights(opened, whole, path, tree, tensors, _scales(tensors), list(files), frozen, stored_base, base_name)
 
 
@@ -113,7 +124,7 @@ def _frozen(opened: Opened, path: KeyPath) -> dict[str, str]:
     return frozen
 
 
-def _stored_base(opened: Opened, adapter: dict[KeyPath, Node]) -> dict[KeyPath, list[bytes]]:
+def _stored_base_model(opened: Opened, adapter: dict[KeyPath, Node]) -> dict[KeyPath, list[bytes]]:
     """PEFT renames the keys that it saves, so the adapter's own tensors are told by their contents."""
     own = list(_hashes(opened, adapter).values())
     model = _hashes(opened, _tensors(fields(opened.tree).get("model")))
@@ -124,3 +135,68 @@ def _hashes(opened: Opened, tensors: dict[KeyPath, Node]) -> dict[KeyPath, list[
     """The block hashes of each tensor. Sharded tensors and those in other tools' files have none."""
     found = {path: opened.contents.hashes(node) for path, node in tensors.items() if isinstance(node, Array)}
     return {path: hashes for path, hashes in found.items() if hashes}
+
+
+def folder_weights(opened: Opened) -> dict[str, Node]:
+    """A dict of tensors for each file of weights. Empty if the source has no model folder."""
+    if isinstance(opened, InRun) and has_model_folder(opened):
+        return {name: dict_node(dict(tensors)) for name, tensors in folder_tensors(opened).items()}
+    folder = _stock_folder(opened)
+    return {_weights_file(folder): find_weights(opened)[1]} if folder else {}
+
+
+def folder_files(opened: Opened) -> dict[str, bytes]:
+    """What `from_pretrained` needs beside the weights."""
+    if isinstance(opened, InRun):
+        return small_files(opened)
+    folder = _stock_folder(opened)
+    assert folder
+    names = [name for name in folder.names() if name.endswith(_MODEL_SUFFIXES) and not name.endswith(_NOT_THE_MODELS)]
+    return {name: folder.small_file(name) for name in names if folder.is_file(name)}
+
+
+def base_model_of(opened: Opened) -> str | None:
+    """The name of the model that the source is an adapter for, if it is one and says so."""
+    folder = _stock_folder(opened)
+    text = None
+    if folder and folder.is_file(ADAPTER_CONFIG):
+        text = folder.small_file(ADAPTER_CONFIG)
+    elif isinstance(opened, InRun):
+        text = small_file(opened, ADAPTER_CONFIG)
+    config = read_json_object(text, f"{ADAPTER_CONFIG} of {opened.source}") if text else {}
+    return config.get("base_model_name_or_path") or None
+
+
+def _stock_folder(opened: Opened) -> Folder | None:
+    """The source's folder, if it is one that `save_pretrained` wrote."""
+    if not isinstance(opened, InForeign):
+        return None
+    stat = stat_of(opened.found.place)
+    if not (stat and stat.is_folder):
+        return None
+    folder = Folder(open_storage(opened.found.place))
+    return folder if folder.is_file("config.json") or folder.is_file(ADAPTER_CONFIG) else None
+
+
+def _weights_file(folder: Folder) -> str:
+    """The name under which the folder's library looks for safetensors."""
+    if folder.is_file(ADAPTER_CONFIG):
+        return ADAPTER_FILE
+    if any(name.startswith("diffusion_pytorch_model") for name in folder.names()):
+        return DIFFUSERS_FILE
+    return MODEL_FILE
+
+
+def read_or_report(opened: Opened, read: Callable[[Opened], Result]) -> Result:
+    """Call `read`. Unlike `read_source`, this does not try again: earlier sources may have been added already."""
+    try:
+        return read(opened)
+    except CheckpointError as error:
+        # A folder that is being deleted loses one file after the other, so a missing file counts too.
+        is_file_missing = type(error.__cause__) is FileNotFoundError
+        if not (is_file_missing or opened.is_gone()):
+            raise
+        raise NotFoundError(
+            f"{opened.source} is gone: it was removed or replaced while it was being averaged, and nothing was "
+            "written. Pin or copy the sources first, if a training is still pruning them."
+        ) from error

@@ -1,26 +1,35 @@
 """`export`: write a checkpoint for other tools to read."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 
 import torch
 
-from tensorkeep.blocks.contents import Progress, no_progress
+from tensorkeep.blocks.contents import Contents, Progress, no_progress
 from tensorkeep.errors import StateWarning, warn
+from tensorkeep.format.model_folder import MODEL_FILE
 from tensorkeep.format.tree import Array, KeyPath, Node, State, arrays, children, path_text, walk
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.stored import InRun
-from tensorkeep.storage.locations import Location
-from tensorkeep.tools.exporting.conversion import Conversion, convert
-from tensorkeep.tools.exporting.converted import ConvertedContents
+from tensorkeep.storage.failures import attempting
+from tensorkeep.storage.locations import Location, open_parent, write_small_file
+from tensorkeep.tools.exporting.conversion import Conversion, ConvertedContents, convert
 from tensorkeep.tools.exporting.flat import find_weights, flatten
-from tensorkeep.tools.exporting.folder import export_folder
-from tensorkeep.tools.exporting.output import Output, check_folder_suits, check_source_survives, writing_output
-from tensorkeep.tools.exporting.safetensors import write_safetensors, write_shards
+from tensorkeep.tools.exporting.output import (
+    Output,
+    check_folder_suits,
+    check_source_survives,
+    new_small_files,
+    put_scratch,
+    scratch_file,
+    writing_output,
+)
+from tensorkeep.tools.exporting.safetensors import spool_safetensors, write_safetensors, write_shards
 from tensorkeep.tools.exporting.torch_file import write_torch_file
-from tensorkeep.tools.model_folder import has_model_folder
+from tensorkeep.tools.model_folder import converted_tensors, folder_tensors, has_model_folder, small_files
 from tensorkeep.values.renaming import Rename
 from tensorkeep.values.sizes import byte_count
 
@@ -88,7 +97,7 @@ def export_opened(
     else:
         path, tree = find_weights(opened)
     opened.require_agreement(path, tree)
-    warn_of_absent_base(opened.source, path, tree)
+    warn_of_absent_base_model(opened.source, path, tree)
     if conversion.changes_tensors or not output.is_torch_file:  # Otherwise the decoder unpacks, which is much quicker.
         tree = opened.unpacked(tree)
     chosen = tree if output.is_torch_file else flatten(opened.source, path, tree)
@@ -119,7 +128,7 @@ def _small_values(tree: Node) -> int:
     return sum(not isinstance(node, Array) and next(children(node), None) is None for _, node in walk(tree))
 
 
-def warn_of_absent_base(source: str, path: KeyPath, tree: Node) -> None:
+def warn_of_absent_base_model(source: str, path: KeyPath, tree: Node) -> None:
     """A `Trainable` does not store its frozen weights, so an export cannot have them."""
     for inner, node in walk(tree, path, depth=3):
         if isinstance(node, State) and node.frozen:
@@ -129,3 +138,41 @@ def warn_of_absent_base(source: str, path: KeyPath, tree: Node) -> None:
                     f"{len(node.frozen)} frozen tensors, such as {next(iter(node.frozen))}."
                 )
             )
+
+
+def export_folder(opened: InRun, out: str, conversion: Conversion, shard_size: int | None, progress: Progress) -> None:
+    weights = {name: converted_tensors(opened, tensors, conversion) for name, tensors in folder_tensors(opened).items()}
+    write_folder(out, weights, small_files(opened), opened.source, shard_size, progress)
+
+
+def write_folder(
+    out: str,
+    weights: Mapping[str, Contents],
+    files: Mapping[str, bytes],
+    source: str,
+    shard_size: int | None,
+    progress: Progress,
+) -> None:
+    """The keys of `weights` and `files` are names in the folder. One of `files` that `out` has already is kept."""
+    # The source may be pruned meanwhile, and `out` must then stay as it was. So the other files of weights wait in
+    # temporary files until the main one, which is sorted last, has been written.
+    names = sorted(weights, key=lambda name: name == MODEL_FILE)
+    with attempting(f"write {out}"), contextlib.ExitStack() as stack:
+        lacking = new_small_files(out, weights, files, source)
+        waiting = {name: stack.enter_context(scratch_file(out)) for name in names[:-1]}
+        for name, file in waiting.items():
+            spool_safetensors(weights[name], file, progress)
+        if names:
+            _write_weights(weights[names[-1]], f"{out}/{names[-1]}", shard_size, progress)
+        for name, file in waiting.items():
+            put_scratch(file, *open_parent(f"{out}/{name}"))
+    for name, data in lacking.items():
+        write_small_file(f"{out}/{name}", data)
+
+
+def _write_weights(converted: Contents, file: str, shard_size: int | None, progress: Progress) -> None:
+    folder, _, name = file.replace(os.sep, "/").rpartition("/")
+    if shard_size and name == MODEL_FILE:
+        write_shards(converted, folder, shard_size, progress)
+    else:
+        write_safetensors(converted, file, is_folder=False, progress=progress)

@@ -1,23 +1,26 @@
 """What the name of an output asks for, and which outputs are refused. Every check comes before the first write."""
 
 import contextlib
+import io
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tensorkeep.blocks.payload import WINDOW
 from tensorkeep.errors import CheckpointError, ConflictError, StateWarning, warn
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.format.model_folder import ADAPTER_CONFIG, DIFFUSERS_FILE, MODEL_FILE, MODEL_INDEX
-from tensorkeep.format.names import DATA, DATA_NAME
+from tensorkeep.format.names import DATA, DATA_NAME, SAFETENSORS, WRITTEN_TORCH_SUFFIXES
 from tensorkeep.format.pointer import POINTER_IN_FOLDER, read_pointer
-from tensorkeep.format.suffixes import SAFETENSORS, WRITTEN_TORCH_SUFFIXES
 from tensorkeep.format.tree import Node, fields, stored_shape
 from tensorkeep.messages import choices
 from tensorkeep.sources.opened import Opened
-from tensorkeep.storage.failures import attempting
+from tensorkeep.storage.failures import attempting, put_file
+from tensorkeep.storage.interface import Chunk, Storage
 from tensorkeep.storage.locations import open_parent, open_storage, stat_of
 from tensorkeep.tools.exporting.safetensors import replaced_files
 from tensorkeep.values.config import read_json_object
@@ -162,9 +165,33 @@ def _says_the_same(old: bytes, new: bytes) -> bool:
     except CheckpointError:
         return False
     shared = [key for key in first.keys() & second.keys() if not key.endswith(_INCIDENTAL_KEYS)]
-    return bool(shared) and all(_settled(key, first[key]) == _settled(key, second[key]) for key in shared)
+    return bool(shared) and all(_essential(key, first[key]) == _essential(key, second[key]) for key in shared)
 
 
-def _settled(key: str, value: Any) -> Any:
+def _essential(key: str, value: Any) -> Any:
     """PEFT writes a set of modules in an order that changes with each process."""
     return sorted(map(str, value)) if key.endswith("_modules") and isinstance(value, list) else value
+
+
+def _scratch_folder(out: str) -> Path | None:
+    """The system's temporary folder may be small, so a local output is put together on its own disk."""
+    if "://" in out:
+        return None
+    path = Path(os.path.realpath(os.path.expanduser(out)))
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def scratch_file(out: str) -> io.BufferedRandom:
+    with attempting(f"write {out}"):
+        return tempfile.TemporaryFile(dir=_scratch_folder(out))
+
+
+def put_scratch(file: io.BufferedIOBase, storage: Storage, name: str) -> None:
+    """Copy the file to its destination, atomically."""
+
+    def chunks() -> Iterator[Chunk]:
+        file.seek(0)
+        while chunk := file.read(WINDOW):
+            yield chunk
+
+    put_file(storage, name, chunks, file.seek(0, os.SEEK_END))

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import queue
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Generator, Iterator
 
 import msgspec
 
@@ -15,13 +17,13 @@ from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.tree import Array, children
 from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Chunk, Chunks, Storage
+from tensorkeep.storage.local import final_name
 from tensorkeep.storage.locations import open_parent, open_storage
-from tensorkeep.storage.temporaries import final_name
-from tensorkeep.tools.exporting.read_ahead import read_ahead
 from tensorkeep.values.config import read_json_object
 
 _Tensors = dict[str, Array]
 _SHARD = re.compile(r"model[0-9]*-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_WINDOWS_AHEAD = 4
 
 
 def replaced_files(out: str, *, is_folder: bool) -> list[str]:
@@ -161,3 +163,38 @@ def _old_shards(storage: Storage, present: set[str]) -> set[str]:
             file for file in present.intersection(map(str, weight_map.values())) if file.endswith(".safetensors")
         }
     return shards
+
+
+def read_ahead(windows: Iterator[memoryview]) -> Generator[memoryview, None, None]:
+    """Yield the same windows, and raise the same error. Closing the generator ends the thread."""
+    ready: queue.SimpleQueue[memoryview | BaseException | None] = queue.SimpleQueue()
+    room = threading.Semaphore(_WINDOWS_AHEAD)
+    abandoned = threading.Event()
+
+    def read() -> None:
+        try:
+            for window in windows:
+                ready.put(window)
+                room.acquire()
+                if abandoned.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    thread = threading.Thread(target=read, name="tensorkeep-read-ahead", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # At a thread limit or at shutdown, this thread does the reading.
+        yield from windows
+        return
+    try:
+        for item in iter(ready.get, None):
+            if isinstance(item, BaseException):
+                raise item
+            room.release()
+            yield item
+    finally:
+        abandoned.set()
+        room.release()
+        thread.join()

@@ -14,7 +14,7 @@ from tensorkeep.blocks.payload import WINDOW, windows
 from tensorkeep.format.tree import TENSOR_KINDS, Array, Node
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import open_parent
-from tensorkeep.tools.scratch import put_scratch, scratch_file
+from tensorkeep.tools.exporting.output import put_scratch, scratch_file
 from tensorkeep.values.config import Config
 from tensorkeep.values.decode import Decoder
 

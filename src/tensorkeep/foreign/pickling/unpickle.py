@@ -1,15 +1,20 @@
-"""Give a parsed pickle its meaning, by an allow-list of exact names. Everything else becomes an `Opaque`."""
+"""Give a parsed pickle its meaning, by an allow-list of exact names. Everything else becomes an `Opaque`.
+
+None of them is imported or called. Each has a builder instead: a function of ours that makes the same value.
+"""
 
 import functools
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
-from tensorkeep.foreign.allowed import CONSTANTS, build, is_allowed
+import torch
+
 from tensorkeep.foreign.failures import Unsupported
 from tensorkeep.foreign.lazy import Lazy, TorchStorage
-from tensorkeep.foreign.modules import ScriptClasses, module_state
 from tensorkeep.foreign.open_file import OpenFile
-from tensorkeep.foreign.pickles import (
+from tensorkeep.foreign.pickling import numpy_builders, python_builders, torch_builders
+from tensorkeep.foreign.pickling.modules import ScriptClasses, module_state
+from tensorkeep.foreign.pickling.parse import (
     STORAGE_FROM_BYTES,
     Call,
     EvaluatedCall,
@@ -20,7 +25,7 @@ from tensorkeep.foreign.pickles import (
     parse,
     paths_of,
 )
-from tensorkeep.foreign.torch_builders import VARIABLE_KINDS
+from tensorkeep.foreign.pickling.torch_builders import VARIABLE_KINDS
 from tensorkeep.format.tree import MAX_DEPTH
 from tensorkeep.values.classes import ARGUMENTS, ENTRIES, Opaque
 
@@ -29,6 +34,14 @@ _BYTES_PER_UNIT = 64
 _SKORCH_KEY = "__cuda_dependent_attributes__"
 _RLLIB_KEY = "worker"
 """Under these keys, skorch and RLlib keep their weights as the bytes of another pickle or of a torch.save file."""
+CONSTANTS: dict[str, Any] = {
+    f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
+}
+
+_FROM_ARGUMENTS = python_builders.FROM_ARGUMENTS | numpy_builders.FROM_ARGUMENTS | torch_builders.FROM_ARGUMENTS
+"""These builders take the call's arguments, as the function that they stand for does."""
+_FROM_CALL = python_builders.FROM_CALL | numpy_builders.FROM_CALL | torch_builders.FROM_CALL
+"""These take the whole call, because they also need the state or the items that the pickle adds afterwards."""
 
 
 def unpickle(
@@ -174,3 +187,14 @@ def _attributes(state: Any) -> dict[str, Any]:
     if isinstance(state, dict) and all(isinstance(key, str) for key in state):
         return state
     return {"__state__": state}
+
+
+def is_allowed(name: str) -> bool:
+    return name in _FROM_ARGUMENTS or name in _FROM_CALL
+
+
+def build(name: str, call: EvaluatedCall) -> Any:
+    """Make the value that calling an allowed name would have made."""
+    if name in _FROM_ARGUMENTS:
+        return _FROM_ARGUMENTS[name](*call.arguments)
+    return _FROM_CALL[name](call)

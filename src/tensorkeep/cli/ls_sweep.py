@@ -1,5 +1,7 @@
-"""`tensorkeep ls` of several runs: a row for each."""
+"""`tensorkeep ls` of several runs: a row for each, with the settings in which they differ."""
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,17 +11,24 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import current_line, ranked
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
 from tensorkeep.cli.output import count, format_age, print_json, print_table, say
-from tensorkeep.cli.run_settings import Settings, differing_names, flat_settings
 from tensorkeep.cli.sweeps import Problem, Sweep, read_runs, report_problems
 from tensorkeep.format.names import DATA
+from tensorkeep.format.tree import Entries, Items, Node, Text, children
 from tensorkeep.messages import format_size
 from tensorkeep.sources.removal import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.sources.text import abridged_path
+from tensorkeep.values.compare import inline, is_scalar
+from tensorkeep.values.secrets import redacted
 
 _MAX_METRICS = 2
 _MAX_SETTINGS = 6
 _MAX_WIDTH = 24
+Settings = dict[str, object]
+"""By dotted name, such as `optimizer.lr`."""
+
+_AS_WRITTEN = ("Path", "str", "Decimal", "date", "time", "dtype", "device", "version")
+"""A `Text` node whose kind ends in one of these is shown as it is stored."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class RunRow:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SweepListing:
     """What `--json` prints."""
 
     runs: list[RunRow]
@@ -56,7 +65,7 @@ class _Summary(NamedTuple):
 
 def compare_runs(sweep: Sweep, sort: str | None, everything: bool, as_json: bool) -> None:
     summaries, problems = read_runs(sweep, _summarize)
-    settings = differing_names([summary.row.settings for summary in summaries])
+    settings = _differing_names([summary.row.settings for summary in summaries])
     rows = [summary.row for summary in summaries]
     sorted_column = None
     if sort and rows:
@@ -65,11 +74,11 @@ def compare_runs(sweep: Sweep, sort: str | None, everything: bool, as_json: bool
         replace(row, settings={name: row.settings[name] for name in settings if name in row.settings}) for row in rows
     ]
     on_disk = sum({file: size for summary in summaries for file, size in summary.files.items()}.values())
-    comparison = Comparison(rows, on_disk, sum(row.on_disk for row in rows) - on_disk, problems)
+    listing = SweepListing(rows, on_disk, sum(row.on_disk for row in rows) - on_disk, problems)
     if as_json:
-        print_json(comparison)
+        print_json(listing)
     else:
-        _print(comparison, settings, sorted_column, everything)
+        _print(listing, settings, sorted_column, everything)
         report_problems(problems)
     if problems:
         raise typer.Exit(1)
@@ -102,13 +111,13 @@ def _latest_settings(catalog: Catalog) -> Settings:
         except GoneError:
             catalog.refresh()
         else:
-            return flat_settings(config)
+            return _flat_settings(config)
     return {}
 
 
 def _file_key(catalog: Catalog, file: str) -> object:
     storage = catalog.storage
-    stat = None if storage.remote else storage.stat(f"{DATA}/{file}")
+    stat = storage.stat(f"{DATA}/{file}") if storage.traits.has_hard_links else None
     return stat.inode if stat and stat.links > 1 else (storage.identity, file)
 
 
@@ -126,8 +135,8 @@ def _sortable_values(row: RunRow) -> dict[str, object]:
     return {**own, **row.settings, **row.metrics}
 
 
-def _print(comparison: Comparison, settings: list[str], sorted_column: str | None, everything: bool) -> None:
-    rows = comparison.runs
+def _print(listing: SweepListing, settings: list[str], sorted_column: str | None, everything: bool) -> None:
+    rows = listing.runs
     metrics = by_importance(name for row in rows for name in row.metrics)
     scores = [name for name in best_metrics(row.best for row in rows) if name in metrics]
     # A setting such as `output_dir` differs in every run, and says the least.
@@ -155,9 +164,9 @@ def _print(comparison: Comparison, settings: list[str], sorted_column: str | Non
     header, cells = zip(*columns, strict=True)
     print_table(header, list(zip(*cells, strict=True)), right=range(1, len(header)))
 
-    totals = f"{count(len(rows), 'run')} in {format_size(comparison.on_disk)}"
-    if comparison.saved_by_sharing:
-        totals += f"; hard links between them save {format_size(comparison.saved_by_sharing)}"
+    totals = f"{count(len(rows), 'run')} in {format_size(listing.on_disk)}"
+    if listing.saved_by_sharing:
+        totals += f"; hard links between them save {format_size(listing.saved_by_sharing)}"
     say(f"{totals}.")
     if len(settings) > len(shown_settings):
         say(f"--all and --json have {count(len(settings) - len(shown_settings), 'more setting')} in which they differ.")
@@ -165,3 +174,52 @@ def _print(comparison: Comparison, settings: list[str], sorted_column: str | Non
 
 def _cell(value: object, width: int | None) -> str:
     return f"{value:.5g}" if isinstance(value, float) and width else abridged_path(str(value), width)
+
+
+def _flat_settings(config: Node) -> Settings:
+    return _flattened(redacted(config), "")
+
+
+def _flattened(node: Node, prefix: str) -> Settings:
+    settings: Settings = {}
+    for name, child in children(node):
+        if _is_group(child):
+            settings |= _flattened(child, f"{prefix}{name}.")
+        else:
+            settings[prefix + name] = _value(child)
+    return settings
+
+
+def _differing_names(configs: Sequence[Settings]) -> list[str]:
+    """The settings that some of the configs lack, or have another value for. Empty configs are not compared."""
+    configs = [config for config in configs if config]
+    names = dict.fromkeys(name for config in configs for name in config)
+    # By their text, so that NaN equals NaN, and 1 differs from True.
+    return [name for name in names if len({repr(config.get(name, ...)) for config in configs}) > 1]
+
+
+def _is_group(node: Node) -> bool:
+    if isinstance(node, Items):
+        return not all(map(is_scalar, node.items))
+    return isinstance(node, Entries) and bool(node.keys) and node.kind != "enum" and node.keys != ["repr"]
+
+
+def _value(node: Node) -> object:
+    if isinstance(node, Items):
+        return [_value(item) for item in node.items]
+    if isinstance(node, Entries) and node.values:  # This is an enum's name, or an object's repr.
+        return _value(node.values[0])
+    if isinstance(node, Text):
+        return _text_value(node)
+    return node if is_scalar(node) else inline(node)
+
+
+def _text_value(node: Text) -> object:
+    if node.kind.endswith(_AS_WRITTEN):
+        return node.text
+    text = node.text if node.kind == "float" else str(inline(node))
+    if node.kind in ("float", "int", "numpy"):  # Rates from `np.logspace` must sort as numbers.
+        for number in (int, float):
+            with contextlib.suppress(ValueError):
+                return number(text)
+    return text

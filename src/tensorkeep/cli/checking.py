@@ -1,4 +1,4 @@
-"""`tensorkeep verify`."""
+"""`tensorkeep verify` and `repair`: find damage, and mend it."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, progress_bar, say
+from tensorkeep.copies.repair.repair import advice_after_repair, open_damaged_run, repair_run
 from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import resolve_all
+from tensorkeep.sources.runs import open_run
 from tensorkeep.sources.stored import InRun
 from tensorkeep.sources.text import printable
 
@@ -24,7 +26,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Result:
+class Verification:
     whole: list[str]
     damage: list[Finding]
     not_read: list[str]
@@ -49,7 +51,7 @@ def verify(source: Annotated[str, typer.Argument(help=SOURCE_HELP)], as_json: As
         raise typer.Exit(1)
 
 
-def _verify_all(source: str) -> Result:
+def _verify_all(source: str) -> Verification:
     """There is one finding for each damage, however many checkpoints share it."""
     affected: dict[tuple[str | None, str], list[str]] = defaultdict(list)
     undamaged = []
@@ -78,10 +80,12 @@ def _verify_all(source: str) -> Result:
             elif not opened.is_gone():  # A checkpoint that was removed meanwhile is not damaged.
                 for tensor, cause in damage:
                     affected[tensor, cause].append(opened.source)
-    return Result(undamaged, [Finding(tensor, cause, names) for (tensor, cause), names in affected.items()], not_read)
+    return Verification(
+        undamaged, [Finding(tensor, cause, names) for (tensor, cause), names in affected.items()], not_read
+    )
 
 
-def _print(result: Result) -> None:
+def _print(result: Verification) -> None:
     for finding in result.damage:
         say(printable(f"{finding.tensor}: {finding.cause}" if finding.tensor else finding.cause))
         say(printable(f"  affects {', '.join(finding.affects)}"))
@@ -106,3 +110,38 @@ def _total_bytes(checkpoints: list[Opened]) -> int | None:
     if total:
         return total
     return checkpoints[0].nbytes if len(checkpoints) == 1 else None
+
+
+def repair(
+    run: Annotated[str, typer.Argument(help="The run to mend: a folder or a URL.")],
+    copies: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar="RUN", help="A mirror, or any run with the same data. May be repeated."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Mend damaged or missing files, from the run itself and from others.
+
+    It changes no step, order, pin or score, and is safe while the run trains. Exits with 1 if some damage remains.
+
+    \b
+    tensorkeep repair runs/gpt2
+    tensorkeep repair runs/gpt2 --from s3://bucket/gpt2
+    """
+    catalog, others = open_damaged_run(run), [open_run(copy) for copy in copies or ()]
+    sizes = {name: size for entry in catalog.entries() for name, size in entry.sizes().items()}
+    with progress_bar("checking", sum(sizes.values())) as progress:
+        report = repair_run(catalog, others, progress)
+    if as_json:
+        print_json(report)
+    else:
+        for path in report.mended:
+            say(printable(f"Mended {path}"))
+        for line in report.other_links:
+            say(printable(line))
+        for line in report.unmended:
+            say(printable(f"Not mended: {line}"))
+        outcome = advice_after_repair(catalog) if report.unmended else "Nothing is damaged."
+        say(printable(f"Mended {count(len(report.mended), 'file')}. {outcome}"))
+    if report.unmended:
+        raise typer.Exit(1)

@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Found:
+class ForeignCheckpoint:
     """One checkpoint in another tool's file or folder."""
 
     place: str
@@ -86,7 +86,7 @@ class Found:
 class Layout:
     """Everything that was found in another tool's file or folder."""
 
-    checkpoints: list[Found] = field(default_factory=list)
+    checkpoints: list[ForeignCheckpoint] = field(default_factory=list)
     """The oldest comes first."""
     curves: dict[str, dict[int, float]] = field(default_factory=dict)
     """For each metric, its value at each step."""
@@ -96,7 +96,7 @@ class Layout:
     """Files that are no part of the layout."""
     array_scores: set[str] = field(default_factory=set)
     """The names of the scores that are arrays, and so have no curve."""
-    latest: Found | None = None
+    latest: ForeignCheckpoint | None = None
     """The checkpoint that the folder names as its latest, which need not be the last."""
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from tensorkeep.foreign.pickles import EvaluatedCall, OldText
+from tensorkeep.foreign.pickling.parse import EvaluatedCall, OldText
 from tensorkeep.values.classes import Opaque
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 

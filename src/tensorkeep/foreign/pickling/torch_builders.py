@@ -11,7 +11,7 @@ import torch
 
 from tensorkeep.blocks.payload import Bytes
 from tensorkeep.foreign.lazy import Composite, Lazy, Materialized, TorchStorage, checked_shape, loaded, strided
-from tensorkeep.foreign.pickles import EvaluatedCall
+from tensorkeep.foreign.pickling.parse import EvaluatedCall
 from tensorkeep.tensors.memory import bytes_of, dtype_name
 from tensorkeep.values.classes import Opaque
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.foreign.lazy import checked_shape
-from tensorkeep.foreign.pickles import EvaluatedCall
-from tensorkeep.foreign.python_builders import as_bytes
+from tensorkeep.foreign.pickling.parse import EvaluatedCall
+from tensorkeep.foreign.pickling.python_builders import as_bytes
 from tensorkeep.values.classes import Opaque
 
 
