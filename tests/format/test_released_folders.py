@@ -56,7 +56,9 @@ def test_a_frameworks_folder(stored, tmp_path, framework):
 
 def test_a_users_own_pickle_of_our_values():
     loaded = pickle.loads((FOLDER / "values.pickle").read_bytes())
-    assert_same(loaded, trainings.pickled_values())
+    expected = trainings.pickled_values()
+    assert loaded.pop("report").loaded == expected.pop("report").loaded  # It lacks the fields that were added since.
+    assert_same(loaded, expected)
 
 
 def test_our_own_classes_are_stored_under_the_same_names(file):

@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import enum
 import fractions
+import types
 
 import pytest
 import torch
@@ -69,3 +70,38 @@ def test_a_class_with_hidden_data_needs_encode():
 def test_loading_imports_nothing_that_the_file_names(file):
     tensorkeep.save(tensorkeep.Opaque("this.s", {"a": 1}, kind="dataclass"), file)
     run_python("import sys, tensorkeep; assert tensorkeep.load(sys.argv[1]).a == 1 and 'this' not in sys.modules", file)
+
+
+STORED_NAMES = [
+    "state.attributes.Attributes",
+    "state.bundle.Bundle",
+    "sources.checkpoint.Checkpoint",
+    "values.config.Config",
+    "state.report.LoadReport",
+    "values.classes.Opaque",
+    "state.loader.resumable.ResumableLoader",
+    "run.run.Run",
+    "state.trainable.Trainable",
+    "transfer.averaging.average.average",
+    "run.check.check_resume",
+    "transfer.exporting.export.export",
+    "sources.follow.follow",
+    "sources.checkpoint.load",
+    "state.load_into.load_into",
+    "values.classes.register",
+    "transfer.repair.repair.repair",
+    "state.files.save",
+]
+
+
+@pytest.mark.parametrize("stored", STORED_NAMES)
+def test_our_own_names_are_stored_as_released_wherever_their_code_is(file, monkeypatch, stored):
+    ours = getattr(tensorkeep, stored.rpartition(".")[2])
+    monkeypatch.setattr(ours, "__module__", "tensorkeep.elsewhere")
+    tensorkeep.save(tensorkeep.Attributes(types.SimpleNamespace(code=[ours])), file)
+    assert tensorkeep.load(file)["code"][0].name == f"tensorkeep.{stored}"
+
+
+def test_a_users_class_does_not_take_the_stored_name_of_ours(file):
+    tensorkeep.save(collections.namedtuple("Run", "a", module="train")(1), file)
+    assert tensorkeep.load(file).name == "train.Run"

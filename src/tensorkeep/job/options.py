@@ -15,10 +15,8 @@ from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.sources.checkpoint import Source
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.locations import Location
-from tensorkeep.values.durations import Duration, seconds_of
-from tensorkeep.values.keys import listed
+from tensorkeep.values.arguments import Duration, byte_count, listed, seconds_of
 from tensorkeep.values.settings import config_node
-from tensorkeep.values.sizes import byte_count
 
 __all__ = ["DEFAULT_SIGNALS", "Options"]
 

@@ -15,8 +15,8 @@ from tensorkeep.format.tree import TENSOR_KINDS, Node, State, arrays, path_text,
 from tensorkeep.messages import bullet_lines
 from tensorkeep.run.run import Run, step_observers
 from tensorkeep.saving.parts import capture
+from tensorkeep.values.arguments import listed
 from tensorkeep.values.compare import Shown, shown_values
-from tensorkeep.values.keys import listed
 
 logger = logging.getLogger("tensorkeep")
 

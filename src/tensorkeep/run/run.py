@@ -27,8 +27,7 @@ from tensorkeep.sources.history import Curves
 from tensorkeep.sources.runs import read_catalog
 from tensorkeep.state.tracking import check_trackable
 from tensorkeep.storage.locations import Location
-from tensorkeep.values.durations import Duration
-from tensorkeep.values.keys import listed
+from tensorkeep.values.arguments import Duration, listed
 
 step_observers: dict[str, Callable[[Run, Mapping[str, Any], int], None]] = {}
 """By location, a function to call at the end of each step. `check_resume` uses it to watch and interrupt a run."""

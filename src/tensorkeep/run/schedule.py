@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.team.gloo import Ranks
-from tensorkeep.values.durations import Duration, seconds_of
+from tensorkeep.values.arguments import Duration, seconds_of
 
 
 def checked_step(step: Any) -> int:

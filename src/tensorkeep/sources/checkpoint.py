@@ -20,9 +20,9 @@ from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location
+from tensorkeep.values.arguments import listed
 from tensorkeep.values.collector import collector_paused
 from tensorkeep.values.config import Config
-from tensorkeep.values.keys import listed
 
 Source = Union[str, "os.PathLike[str]", "Checkpoint"]
 

@@ -18,7 +18,7 @@ from tensorkeep.sources.runs import run_locations, split_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import UnreachableError, attempting
 from tensorkeep.storage.locations import Location, open_storage, stat_of
-from tensorkeep.values.durations import Duration, seconds_of
+from tensorkeep.values.arguments import Duration, seconds_of
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _SEARCH_AFTER = 0.5

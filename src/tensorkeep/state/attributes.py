@@ -9,8 +9,8 @@ import torch
 
 from tensorkeep.messages import choices
 from tensorkeep.tensors import private_torch
+from tensorkeep.values.arguments import listed
 from tensorkeep.values.classes import attributes_of
-from tensorkeep.values.keys import listed
 
 
 class Attributes:

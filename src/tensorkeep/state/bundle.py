@@ -22,8 +22,8 @@ from tensorkeep.state.placement import device_of
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.restore import Restore
 from tensorkeep.storage.locations import Location
+from tensorkeep.values.arguments import listed
 from tensorkeep.values.config import Config
-from tensorkeep.values.keys import listed
 from tensorkeep.values.settings import is_left_out
 
 Self = TypeVar("Self", bound="Bundle")

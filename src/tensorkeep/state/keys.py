@@ -8,8 +8,7 @@ from typing import Any
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.state.wrappers import strip_wrappers
-from tensorkeep.values.keys import has_prefix, renamed
-from tensorkeep.values.renaming import Rename, prefixes_of
+from tensorkeep.values.arguments import Rename, has_prefix, prefixes_of, renamed
 
 
 @dataclass(frozen=True)

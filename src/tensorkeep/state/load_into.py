@@ -23,8 +23,7 @@ from tensorkeep.state.report import LoadReport
 from tensorkeep.state.restore import Restore
 from tensorkeep.state.trainable import Trainable
 from tensorkeep.tensors.snapshot import SnapshotBuffer
-from tensorkeep.values.keys import listed
-from tensorkeep.values.renaming import Rename, checked_rename
+from tensorkeep.values.arguments import Rename, checked_rename, listed
 
 
 def load_into(

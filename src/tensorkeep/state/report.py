@@ -34,10 +34,6 @@ class LoadReport:
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)
     unmade: list[str] = field(default_factory=list)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A user's pickle of a report may lack the newer fields."""
-        vars(self).update(vars(LoadReport()) | state)
-
     def __repr__(self) -> str:
         lines = [f"loaded     {len(self.loaded):>5}"]
         for column in fields(self):

@@ -111,15 +111,44 @@ def register(
     return cls
 
 
-_STORED_MODULE_NAMES = {
-    "__mp_main__": "__main__",  # This is what a script is called in the processes that it spawns.
-    "tensorkeep.loader.resumable": "tensorkeep.state.loader.resumable",  # Stored names stay as they were released.
+_OUR_STORED_NAMES = {
+    "Attributes": "state.attributes.Attributes",
+    "Bundle": "state.bundle.Bundle",
+    "Checkpoint": "sources.checkpoint.Checkpoint",
+    "Config": "values.config.Config",
+    "LoadReport": "state.report.LoadReport",
+    "Opaque": "values.classes.Opaque",
+    "ResumableLoader": "state.loader.resumable.ResumableLoader",
+    "Run": "run.run.Run",
+    "Trainable": "state.trainable.Trainable",
+    "average": "transfer.averaging.average.average",
+    "check_resume": "run.check.check_resume",
+    "export": "transfer.exporting.export.export",
+    "follow": "sources.follow.follow",
+    "load": "sources.checkpoint.load",
+    "load_into": "state.load_into.load_into",
+    "register": "values.classes.register",
+    "repair": "transfer.repair.repair.repair",
+    "save": "state.files.save",
+    "OwnState": "integrations.accelerate.own_state.OwnState",
+    "ExactResume": "integrations.lightning.exact_resume.ExactResume",
+    "TensorkeepCheckpointIO": "integrations.lightning.plugin.TensorkeepCheckpointIO",
+    "TensorkeepMixin": "integrations.transformers.trainer.TensorkeepMixin",
+    "TensorkeepTrainer": "integrations.transformers.trainer.TensorkeepTrainer",
 }
+"""What files call our own classes and functions. These are part of the format, and do not follow a move."""
 
 
 def class_name(cls: Any) -> str:
-    module = str(cls.__module__)
-    return f"{_STORED_MODULE_NAMES.get(module, module)}.{cls.__qualname__}"
+    """The name under which a class or a function is stored."""
+    module, name = str(cls.__module__), cls.__qualname__
+    if module == "__mp_main__":  # This is what a script is called in the processes that it spawns.
+        return f"__main__.{name}"
+    if module.startswith("tensorkeep."):
+        owner = name.partition(".")[0]  # A method goes by its class.
+        if owner in _OUR_STORED_NAMES:
+            return f"tensorkeep.{_OUR_STORED_NAMES[owner]}{name.removeprefix(owner)}"
+    return f"{module}.{name}"
 
 
 def reference_node(named: Any) -> Entries:

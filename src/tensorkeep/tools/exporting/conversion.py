@@ -33,8 +33,7 @@ from tensorkeep.format.tree import (
 )
 from tensorkeep.messages import choices
 from tensorkeep.tensors.memory import dtype_name, memory_of
-from tensorkeep.values.keys import has_prefix, renamed
-from tensorkeep.values.renaming import Rename, checked_rename, new_key, prefixes_of
+from tensorkeep.values.arguments import Rename, checked_rename, has_prefix, new_key, prefixes_of, renamed
 
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _EXPORTED_AS_DICTS = ("dict", "OrderedDict", "Counter", "defaultdict", "dataclass", "namedtuple", "object")

@@ -30,8 +30,7 @@ from tensorkeep.tools.exporting.output import (
 from tensorkeep.tools.exporting.safetensors import spool_safetensors, write_safetensors, write_shards
 from tensorkeep.tools.exporting.torch_file import write_torch_file
 from tensorkeep.tools.model_folder import converted_tensors, folder_tensors, has_model_folder, small_files
-from tensorkeep.values.renaming import Rename
-from tensorkeep.values.sizes import byte_count
+from tensorkeep.values.arguments import Rename, byte_count
 
 
 def export(
