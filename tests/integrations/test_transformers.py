@@ -34,7 +34,8 @@ def tensors_in(folder):
 
 
 SFT = """
-    import sys, torch, trainers, trl
+    import sys, torch, trl
+    from support import trainers
     from tensorkeep.integrations.transformers import with_tensorkeep
     folder, mirror, signal_at = sys.argv[1:]
     trainer = trainers.sft(with_tensorkeep(trl.SFTTrainer, mirror=mirror), folder, [trainers.SignalAt(int(signal_at))])
