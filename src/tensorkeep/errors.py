@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Iterable
 
 
 class CheckpointError(Exception):
@@ -139,3 +140,8 @@ def warn(warning: Warning) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)
+
+
+def warn_all(warnings: Iterable[Warning]) -> None:
+    for warning in warnings:
+        warn(warning)

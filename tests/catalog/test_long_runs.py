@@ -78,7 +78,7 @@ def test_a_prune_that_was_put_off_spares_pins_and_the_best(folder, listings):
 
 def test_saves_that_are_far_apart_are_each_pruned(folder):
     run = old_run(folder, 1000, keep_last=1)
-    time.sleep(run._engine._saver._pace.seconds_left)
+    time.sleep(run._saver._upkeep._pace.seconds_left)
     save(run, [2])
     assert steps_of(folder) == [2]
 

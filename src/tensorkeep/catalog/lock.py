@@ -12,11 +12,8 @@ import threading
 import weakref
 from dataclasses import dataclass
 
-from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import find_lost
 from tensorkeep.errors import ConflictError
 from tensorkeep.storage.interface import Storage
-from tensorkeep.team.team import Team, from_leader
 
 _LOCK_NAME = ".tensorkeep-lock"
 
@@ -70,21 +67,6 @@ def lock_run(storage: Storage, *, create: bool = True) -> Hold:
             except OSError:
                 return Hold()
         return Hold(path)
-
-
-def lock_for_saving(team: Team, catalog: Catalog, *, check_for_lost_records: bool) -> Hold:
-    """Rank 0 locks the run, and all ranks raise if it cannot be saved into. The other ranks' hold is on nothing."""
-    hold = Hold()
-
-    def lock_and_check() -> None:
-        nonlocal hold
-        with lock_run(catalog.storage) as locked:
-            if check_for_lost_records:
-                find_lost(catalog.refresh()).require_none_above()
-            hold = locked.again()
-
-    from_leader(team, lock_and_check)
-    return hold
 
 
 def _acquire(path: str, place: str, *, create: bool) -> int:

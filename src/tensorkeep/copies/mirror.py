@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection
 
+from tensorkeep.at_exit import await_at_exit, forget_at_exit
 from tensorkeep.catalog.by_name import id_at
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.pace import Pace
@@ -19,7 +20,6 @@ from tensorkeep.errors import CheckpointError, ConflictError, DamagedError
 from tensorkeep.format.notes import Entry, combine
 from tensorkeep.format.record import Record
 from tensorkeep.messages import command_line
-from tensorkeep.saving.background import settle_at_exit, settled
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
@@ -66,7 +66,7 @@ class Mirror:
             self._newest = newest or self._newest
             self._changed.notify_all()
             if not self._is_working:
-                settle_at_exit(self)
+                await_at_exit(self.wait)
                 threading.Thread(target=self._work, name="tensorkeep-mirror", daemon=True).start()
                 self._is_working = True
 
@@ -105,7 +105,7 @@ class Mirror:
                 if asked in (self._done, self._given_up, refused):
                     self._is_working = False
                     if asked != refused:
-                        settled(self)
+                        forget_at_exit(self.wait)
                     self._changed.notify_all()
                     return
             try:

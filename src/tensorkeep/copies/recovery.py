@@ -1,5 +1,7 @@
 """Bring back from the mirror what the run lacks. Only the run's writer may, since each copy is a save of the run."""
 
+import logging
+
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lock import lock_run
 from tensorkeep.catalog.select import fallback_order, select
@@ -16,6 +18,8 @@ from tensorkeep.storage.failures import UnreachableError, attempting
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.writing.writer import Writer
+
+logger = logging.getLogger("tensorkeep")
 
 _BRIEF_TIMEOUT = 5.0
 """The seconds to wait for a mirror that the run can do without."""
@@ -37,6 +41,10 @@ class Recovery:
         """What the user should be told, since this was last asked."""
         notices, self._notices = self._notices, []
         return notices
+
+    def log_notices(self) -> None:
+        for notice in self.take_notices():
+            logger.warning("%s", notice)
 
     def take_over(self, *, needed: bool) -> None:
         """Reconcile the two runs, and order this job's saves after all others. `needed` says to wait for the mirror."""

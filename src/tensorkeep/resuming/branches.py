@@ -6,22 +6,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.errors import CheckpointError, ConflictError, MismatchError, StateWarning
-from tensorkeep.format.tree import KeyPath, Node, children, fields, path_text
+from tensorkeep.errors import CheckpointError, ConflictError, StateWarning
+from tensorkeep.format.tree import Node, fields
 from tensorkeep.messages import choices
 from tensorkeep.resuming.choice import open_for_rank
-from tensorkeep.resuming.resume import Restoration, Restored
-from tensorkeep.saving.parts import user_parts
+from tensorkeep.resuming.portion import Wanted, user_parts
 from tensorkeep.sources.checkpoint import Source, target_of
-from tensorkeep.sources.history import History
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.removal import read_source, read_unless_gone
+from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.stored import InRun
-from tensorkeep.state.fitting import fitting_paths
 from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates
 from tensorkeep.storage.interface import Storage
-from tensorkeep.team.gloo import on_all_ranks
-from tensorkeep.team.team import Team, agree, from_leader
+from tensorkeep.team.team import Team, from_all_ranks, from_leader, on_all_ranks
 from tensorkeep.values.settings import config_node
 
 STEP = "step"
@@ -65,101 +61,54 @@ def require_own_mirror(branch: Branch, run: Storage, mirror: Storage) -> None:
         )
 
 
-class BranchRestoration(Restoration):
-    """Restores the tracked objects that are not fresh, from a source of any kind."""
+class Branching:
+    """What a resume from a branch's source does differently. Make it before any live object changes."""
 
-    ADVICE = "To start these afresh, add {!r} to fresh=."
-
-    def __init__(self, team: Team, tracked: Mapping[str, Any], branch: Branch, missing_ok: Collection[str]) -> None:
-        super().__init__(team, {name: part for name, part in tracked.items() if name not in branch.fresh}, missing_ok)
-        self._tracked, self._branch = tracked, branch
-
-    def carry_out(self) -> Restored:
-        """Collective. The source has no substitute, so damage in it raises."""
+    def __init__(self, branch: Branch, team: Team, tracked: Mapping[str, Any], missing_ok: Collection[str]) -> None:
+        self._branch, self._team, self._tracked = branch, team, tracked
         # A scheduler that starts afresh needs the learning rates that the script gave its optimizer.
-        fresh_schedulers = schedulers_in(part for name, part in self._tracked.items() if name in self._branch.fresh)
-        rates = ScriptRates(fresh_schedulers)
-        self.keeping_rates = rates.groups.keys()
-        opened = self._open()
-        restored = on_all_ranks(self._team, partial(read_unless_gone, opened, self.attempt))
-        rates.put_back()
-        # An optimizer that starts afresh takes the rates of its restored scheduler.
-        fresh_parts = [part for name, part in self._tracked.items() if name not in restored.parts]
-        for scheduler in schedulers_in(self._tracked[name] for name in restored.parts):
-            if any(scheduler.optimizer is part for part in fresh_parts):
-                take_last_rates(scheduler)
-        restored.plan.warnings += self._left_behind(opened)
-        history = History() if STEP in self._branch.fresh else restored.history
-        return restored._replace(history=history, started_from=self._describe(opened))
+        self._rates = ScriptRates(schedulers_in(part for name, part in tracked.items() if name in branch.fresh))
+        taken = {name: part for name, part in tracked.items() if name not in branch.fresh}
+        self.wanted = Wanted(taken, missing_ok, self._rates.groups.keys(), "To start these afresh, add {!r} to fresh=.")
+        self.keeps_step = STEP not in branch.fresh
 
-    def first_step(self, restored: Restored) -> int:
-        if STEP in self._branch.fresh:
-            return 0
-        return _step_of(restored.opened) or 0
-
-    def _open(self) -> Opened:
-        """A name such as `RUN@best` may change its meaning, so all ranks take what it means to rank 0."""
+    def open(self) -> Opened:
+        """A name such as `RUN@best` may change its meaning, so all ranks take what it means to rank 0. Collective."""
         team = self._team
         opened = on_all_ranks(team, partial(read_source, target_of(self._branch.source), lambda opened: opened))
         if not isinstance(opened, InRun):
             return opened
-        entry = from_leader(team, lambda: opened.entry)
-        return open_for_rank(opened.storage, entry, team)
+        return open_for_rank(opened.storage, from_leader(team, lambda: opened.entry), team)
 
-    def _plan(self, opened: Opened) -> Restored:
-        if isinstance(opened, InRun):
-            return super()._plan(opened)
-        restore = self._new_restore(opened)
-        restore.plan.missing_ok = self._missing_ok
-        paths = self._find_parts(opened)
-        for name, path in paths.items():
-            restore.into(self._parts[name], _node_at(opened.tree, path), path or (name,))
-        plan = restore.finish()
-        if _step_of(opened) is None and STEP not in self._branch.fresh:
-            plan.warnings.append(StateWarning(f"{opened.source} names no step, so the run starts at step 0."))
-        return Restored(opened, plan, list(paths), None, History(), None)
+    def set_rates(self, restored: Collection[str]) -> None:
+        self._rates.put_back()
+        # An optimizer that starts afresh takes the rates of its restored scheduler.
+        fresh_parts = [part for name, part in self._tracked.items() if name not in restored]
+        for scheduler in schedulers_in(self._tracked[name] for name in restored):
+            if any(scheduler.optimizer is part for part in fresh_parts):
+                take_last_rates(scheduler)
 
-    def _find_parts(self, opened: Opened) -> dict[str, KeyPath]:
-        """Where each part lies in a file. One that the file has under another name is recognised by its contents."""
-        stored = fields(opened.tree)
-        paths: dict[str, KeyPath] = {name: (name,) for name in self._parts if name in stored}
-        for name in [name for name in self._parts if name not in stored]:
-            fitting = [path for path in fitting_paths(opened.tree, self._parts[name]) if path not in paths.values()]
-            if len(fitting) > 1:
-                raise MismatchError.before_any_change(
-                    f"Several parts of {opened.source} fit {name!r}: {choices(map(path_text, fitting))}",
-                    " Track it under one of those names, or fill it with load_into(part=...) and add it to fresh=.",
-                )
-            if fitting:
-                paths[name] = fitting[0]
-        lacking = [name for name in self._parts if name not in paths and name not in self._missing_ok]
-        if lacking:
-            raise MismatchError.before_any_change(
-                f"Nothing in {opened.source} fits {choices(lacking)}",
-                f" It has {choices(stored)}.",
-                f" {self.ADVICE.format(lacking)}",
-            )
-        return paths
+    def first_step(self, opened: Opened) -> int:
+        return (_step_of(opened) or 0) if self.keeps_step else 0
 
-    def _left_behind(self, opened: Opened) -> list[Warning]:
-        """Warn of the source's live objects that no rank tracks. Collective."""
-        tracked = agree(self._team, set(self._tracked), lambda names: set().union(*names))
+    def warnings(self, opened: Opened) -> list[Warning]:
+        """Collective."""
+        warnings: list[Warning] = []
+        if self.keeps_step and _step_of(opened) is None:
+            warnings.append(StateWarning(f"{opened.source} names no step, so the run starts at step 0."))
+        tracked = from_all_ranks(self._team, list(self._tracked))
         left = [name for name, is_live in user_parts(opened.tree).items() if is_live and name not in tracked]
-        if not left:
-            return []
-        return [StateWarning(f"{opened.source} has {choices(left)}, which is not tracked, so this run will lack it.")]
+        if left:
+            lack = f"{opened.source} has {choices(left)}, which is not tracked, so this run will lack it."
+            warnings.append(StateWarning(lack))
+        return warnings
 
-    def _describe(self, opened: Opened) -> Node:
+    def describe(self, opened: Opened) -> Node:
+        """For the provenance."""
         save_id = opened.entry.record.save_id if isinstance(opened, InRun) else None
         return config_node(
             {"source": opened.source, "step": _step_of(opened), "id": save_id, "fresh": self._branch.fresh}
         )
-
-
-def _node_at(node: Node, path: KeyPath) -> Node:
-    for name in path:
-        node = dict(children(node))[name]
-    return node
 
 
 def _step_of(opened: Opened) -> int | None:

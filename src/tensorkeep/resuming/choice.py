@@ -8,43 +8,39 @@ from typing import TypeVar
 
 from tensorkeep.blocks.damage import has_missing_file
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.commit import Committer
+from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.lost import LostRecords, find_lost, record_damage
 from tensorkeep.catalog.select import fallback_order, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.copies.recovery import Recovery
-from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, warn
+from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, warn, warn_all
 from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.tree import KeyPath, Node, dict_node, fields
+from tensorkeep.job.job import Job
 from tensorkeep.messages import bullet_lines, choices
+from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage, size_if_present
-from tensorkeep.team.team import Team, from_leader
+from tensorkeep.team.team import Team, from_leader, on_all_ranks
 
 Result = TypeVar("Result")
 
 
-class Fallback:
+class Choice:
     """One search through the checkpoints for which `among` is true.
 
     `at` is what follows the `@` of a source. If it names a checkpoint, no other is tried.
     """
 
-    def __init__(
-        self,
-        committer: Committer,
-        recovery: Recovery | None,
-        team: Team,
-        at: str | None,
-        among: Callable[[Entry], bool],
-        timeout: float,
-    ) -> None:
-        self._committer, self._storage, self._recovery, self._team = committer, committer.storage, recovery, team
+    def __init__(self, job: Job, at: str | None, among: Callable[[Entry], bool] = lambda _: True) -> None:
+        wait_for_saves(job.storage)
+        self._committer, self._storage, self._team = job.writer.committer, job.storage, job.team
+        self._recovery = job.begin_recovery()
         self._must_exist = at is not None
         self._named = None if at == "latest" else at
         self._among = among
-        self._deadline = time.monotonic() + timeout
+        self._deadline = time.monotonic() + job.options.timeout
         self._damage: dict[int, str] = {}
         """By number, why each failed attempt failed."""
         self._reported: set[int] = set()
@@ -174,6 +170,29 @@ class Fallback:
         return True
 
 
+def first_sound(
+    job: Job,
+    read: Callable[[Checkpoint], Result],
+    among: Callable[[Checkpoint], bool] = lambda _: True,
+    *,
+    at: str | None = None,
+    by_rank: bool = False,
+) -> Result | None:
+    """Call `read` on each checkpoint in the order of a resume, until one raises no `DamagedError`. Collective.
+
+    `at` names the only one to try. With `by_rank`, each rank is given its own values of what differs between them.
+    """
+
+    def attempt(opened: InRun) -> Result:
+        view = _as_saved_by_this_rank(opened, job.team) if by_rank else opened
+        return on_all_ranks(job.team, partial(read, Checkpoint._of(view)))
+
+    choice = Choice(job, at, lambda entry: among(job.checkpoint_of(entry)))
+    result = choice.search(attempt)
+    warn_all(choice.warnings)
+    return result
+
+
 class _RankView(InRun):
     @cached_property
     def tree(self) -> Node:
@@ -192,7 +211,7 @@ def open_for_rank(storage: Storage, entry: Entry, team: Team) -> InRun:
     return InRun(storage, entry, rank=team.rank if entry.record.ranks == team.size else 0)
 
 
-def as_saved_by_this_rank(opened: InRun, team: Team) -> InRun:
+def _as_saved_by_this_rank(opened: InRun, team: Team) -> InRun:
     """A view in which `load` and `load_into` find this rank's own values, where they would otherwise find rank 0's.
 
     On another number of ranks there is no such view, and all get the same values.

@@ -3,20 +3,36 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 from torch.optim.lr_scheduler import LRScheduler
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.errors import MismatchError, StateWarning
-from tensorkeep.format.boxes import Box, whole
+from tensorkeep.format.boxes import Box, volume, whole
+from tensorkeep.format.record import is_reserved
 from tensorkeep.format.tree import Array, KeyPath, Node, State, arrays, children, fields, path_text
-from tensorkeep.messages import bullet_lines
+from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.resuming.selection import ABSENT, Selection, Values, is_split_anew, is_within, lacking, on_every_list
-from tensorkeep.saving.parts import place_uneven
+from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import GLOBAL_NAMES, InRun
 from tensorkeep.state.capture import Rehearsal
+from tensorkeep.state.fitting import fitting_paths
 from tensorkeep.state.schedulers import PER_GROUP
 from tensorkeep.team.team import Team, agree
-from tensorkeep.tensors.shards import shard_identity
+from tensorkeep.tensors.shards import is_in_mesh, shard_identity
+from tensorkeep.tensors.uneven import local_size, uneven_boxes
+from tensorkeep.values.encode import Encoder
+
+
+class Wanted(NamedTuple):
+    """What a resume is to restore."""
+
+    parts: Mapping[str, Any]
+    missing_ok: Collection[str]
+    keeping_rates: Collection[int] = ()
+    """The ids of the parameter groups that keep their live learning rates."""
+    advice: str = "To start these afresh, call resume(missing_ok={!r})."
+    """What to do about parts that the checkpoint lacks."""
 
 
 class Portion(NamedTuple):
@@ -27,6 +43,8 @@ class Portion(NamedTuple):
     regrouped: list[Any]
     """The optimizers whose groups are not the ones that this rank saved."""
     warnings: list[Warning]
+    paths: Mapping[str, KeyPath] = {}
+    """Where the parts lie that a file has under other names."""
 
 
 class _Findings(NamedTuple):
@@ -38,7 +56,73 @@ class _Findings(NamedTuple):
     """The modules' buffers that differ between the saving ranks. All ranks take rank 0's."""
 
 
-def portion_of(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok: Collection[str]) -> Portion:
+def portion_of(opened: Opened, team: Team, wanted: Wanted) -> Portion:
+    """Collective."""
+    if not isinstance(opened, InRun):
+        paths = _find_in_file(opened, wanted)
+        return Portion({name: _node_at(opened.tree, path) for name, path in paths.items()}, {}, [], [], paths)
+    stored = fields(opened.tree)
+    lacking = [name for name in wanted.parts if name not in stored and name not in wanted.missing_ok]
+    if lacking:
+        raise MismatchError.before_any_change(
+            f"{opened.source} has no part {choices(lacking)}",
+            f" It has {choices(stored)}.",
+            f" {wanted.advice.format(lacking)}",
+        )
+    present = {name: live for name, live in wanted.parts.items() if name in stored}
+    return _portion_in_run(opened, team, present, wanted.missing_ok)
+
+
+def user_parts(tree: Node) -> dict[str, bool]:
+    """For each part, whether it was a live object, as against a plain value."""
+    return {name: isinstance(node, State) for name, node in fields(tree).items() if not is_reserved(name)}
+
+
+def place_uneven(team: Team, encoder: Encoder, draft: Draft, any_rank_has_some: bool) -> Draft:
+    """Give each `DTensor` that is split unevenly its box. Collective."""
+    if not any_rank_has_some:
+        return draft
+    paths = arrays(draft.tree)
+    held = {array: value for array, value in encoder.sharded_values.items() if is_in_mesh(value)}
+    boxes = team.exchange([local_size(paths[array], value) for array, value in held.items()], uneven_boxes)
+    placed = {}
+    for array in held:
+        if paths[array] in boxes:
+            box, payload = boxes[paths[array]], draft.payloads[array]
+            placed[payload] = msgspec.structs.replace(payload, boxes=(box,) if volume(box) else ())
+    return draft.replacing(placed)
+
+
+def _find_in_file(opened: Opened, wanted: Wanted) -> dict[str, KeyPath]:
+    """Where each part lies in a file. One that the file has under another name is recognised by its contents."""
+    stored = fields(opened.tree)
+    paths: dict[str, KeyPath] = {name: (name,) for name in wanted.parts if name in stored}
+    for name in [name for name in wanted.parts if name not in stored]:
+        fitting = [path for path in fitting_paths(opened.tree, wanted.parts[name]) if path not in paths.values()]
+        if len(fitting) > 1:
+            raise MismatchError.before_any_change(
+                f"Several parts of {opened.source} fit {name!r}: {choices(map(path_text, fitting))}",
+                " Track it under one of those names, or fill it with load_into(part=...) and add it to fresh=.",
+            )
+        if fitting:
+            paths[name] = fitting[0]
+    lacking = [name for name in wanted.parts if name not in paths and name not in wanted.missing_ok]
+    if lacking:
+        raise MismatchError.before_any_change(
+            f"Nothing in {opened.source} fits {choices(lacking)}",
+            f" It has {choices(stored)}.",
+            f" {wanted.advice.format(lacking)}",
+        )
+    return paths
+
+
+def _node_at(node: Node, path: KeyPath) -> Node:
+    for name in path:
+        node = dict(children(node))[name]
+    return node
+
+
+def _portion_in_run(opened: InRun, team: Team, tracked: Mapping[str, Any], missing_ok: Collection[str]) -> Portion:
     """Collective. The checkpoint has every tracked part."""
     index, saved_ranks = opened.contents.index, opened.entry.record.ranks
     stored = fields(opened.tree)

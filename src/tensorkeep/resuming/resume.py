@@ -1,4 +1,4 @@
-"""Restore the tracked objects from one checkpoint, on all ranks together."""
+"""Restore live objects from a run's checkpoint, or from a branch's source, on all ranks together."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
@@ -8,125 +8,187 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorkeep.errors import CheckpointError, MismatchError
-from tensorkeep.format.record import RNG_PART
+from tensorkeep.format.record import RNG_PART, Record
 from tensorkeep.format.tree import Node, fields
+from tensorkeep.job.job import Job
 from tensorkeep.loader.randomness import derive, seed_all
-from tensorkeep.messages import choices
-from tensorkeep.resuming.portion import portion_of
+from tensorkeep.resuming.branches import Branch, Branching, require_own_mirror
+from tensorkeep.resuming.choice import Choice
+from tensorkeep.resuming.occupied import require_vacant
+from tensorkeep.resuming.portion import Portion, Wanted, portion_of
 from tensorkeep.sources.history import History, stored_history
 from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import generators
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.restore import Restore
-from tensorkeep.team.gloo import on_all_ranks
-from tensorkeep.team.team import Team
+from tensorkeep.team.team import Team, from_leader, on_all_ranks
 
 
-class Restored(NamedTuple):
+class Resumed(NamedTuple):
+    """What the next save goes on from."""
+
+    warnings: list[Warning]
+    """They are not given yet, since the user may have made warnings raise."""
+    opened: Opened | None = None
+    """None in a new run."""
+    parent: Record | None = None
+    """Its record, unless it is a branch's source."""
+    step: int = 0
+    history: History | None = None
+    config: Node = None
+    started_from: Node = None
+    """What the provenance says of the source that the run began with."""
+    mirror: str | None = None
+    """The mirror's location, if the checkpoint came from there."""
+
+
+class _Planned(NamedTuple):
     """A checkpoint, and all that is read from it before any live object changes."""
 
     opened: Opened
     plan: Plan
     parts: list[str]
+    has_other_ranks: bool
     generator_state: dict[str, Any] | None
     history: History
-    config: Node
+    config: Node = None
     started_from: Node = None
-    """What its provenance says of the source that its run began with."""
 
 
-class Restoration:
-    """One resume, which may take several attempts. It knows which objects the failed ones have changed."""
+def resume(
+    job: Job,
+    parts: Mapping[str, Any],
+    partly_filled: set[str],
+    *,
+    at: str | None = None,
+    missing_ok: Collection[str] = (),
+    branch: Branch | None = None,
+) -> Resumed:
+    """Restore the first sound checkpoint, or `at`. A new run starts from the `branch`. Collective.
 
-    ADVICE = "To start these afresh, call resume(missing_ok={!r})."
+    If this raises, `partly_filled` has the parts that it had begun to change.
+    """
+    team = job.team
 
-    def __init__(self, team: Team, parts: Mapping[str, Any], missing_ok: Collection[str]) -> None:
-        self._team, self._parts, self._missing_ok = team, parts, missing_ok
-        self.partly_filled: set[str] = set()
-        """The parts that an attempt has begun to change, and that no attempt has completed."""
-        self.keeping_rates: Collection[int] = ()
-        """The ids of the parameter groups that keep their live learning rates."""
-
-    def attempt(self, opened: Opened) -> Restored:
-        # Planning has exchanges of its own, so damage to one rank's part of the index must be known before.
-        on_all_ranks(self._team, lambda: opened.tree)
-        restored = on_all_ranks(self._team, partial(self._plan, opened))
-        on_all_ranks(self._team, partial(self._read, restored))
-        on_all_ranks(self._team, partial(self._apply, restored))
-        return restored
-
-    @contextlib.contextmanager
-    def reporting_changes(self) -> Iterator[None]:
-        """If the objects have been partly filled, say so in any error that is raised."""
-        try:
-            yield
-        except CheckpointError as error:
-            if not self.partly_filled:
-                raise
-            message = error.without_assurance if isinstance(error, MismatchError) else None
-            raise type(error)(
-                f"{message or error}\nThe tracked objects are now partly filled, so the Run saves nothing "
-                "until a resume succeeds."
-            ) from error
-
-    def _plan(self, opened: Opened) -> Restored:
-        assert isinstance(opened, InRun)
-        stored = fields(opened.tree)
+    def restore(wanted: Wanted, opened: Opened) -> _Planned:
         # An object that an earlier attempt has half filled can no longer start afresh.
-        may_lack = set(self._missing_ok) - self.partly_filled
-        lacking = [name for name in self._parts if name not in stored and name not in may_lack]
-        if lacking:
-            raise MismatchError.before_any_change(
-                f"{opened.source} has no part {choices(lacking)}",
-                f" It has {choices(stored)}.",
-                f" {self.ADVICE.format(lacking)}",
-            )
-        present = {name: live for name, live in self._parts.items() if name in stored}
-        portion = portion_of(opened, self._team, present, may_lack)
-        restore = self._new_restore(opened)
-        restore.plan.warnings, restore.plan.uneven_boxes = portion.warnings, portion.uneven_boxes
-        restore.plan.missing_ok, restore.plan.regrouped = may_lack, portion.regrouped
-        restore.plan.same_ranks = self._team.size > 1 and not self._has_other_ranks(opened)
-        parts = list(portion.parts)
-        for name, node in portion.parts.items():
-            restore.into(self._parts[name], node, (name,))
-        plan = restore.finish()
-        generator_state = opened.decoder().load(opened.reserved(RNG_PART))
-        # Only rank 0 stores the curves and the config.
-        leader = InRun(opened.storage, opened.entry, opened.fetcher) if self._team.rank > 0 else opened
-        config = leader.about_node("config")
-        started_from = fields(leader.about_node("provenance")).get("started_from")
-        return Restored(opened, plan, parts, generator_state, stored_history(leader), config, started_from)
+        wanted = wanted._replace(missing_ok=set(wanted.missing_ok) - partly_filled)
+        # Portions are worked out together, so damage to one rank's part of the index must be known before.
+        on_all_ranks(team, lambda: opened.tree)
+        # 3. Portion: this rank's keys and boxes. 4. Plan: pair and check. Nothing has changed yet.
+        planned = on_all_ranks(team, lambda: _plan(opened, portion_of(opened, team, wanted), wanted, team))
+        # 5. Read: fill and verify. On damage, the next checkpoint is chosen.
+        on_all_ranks(team, partial(_read, planned, partly_filled))
+        # 6. Apply.
+        on_all_ranks(team, partial(_apply, planned, partly_filled, team))
+        return planned
 
-    def _new_restore(self, opened: Opened) -> Restore:
-        plan = Plan(opened.contents, resuming=True)
-        plan.keeping_rates = self.keeping_rates
-        return Restore(plan)
+    with _reporting_changes(partly_filled):
+        # 1. Survey: the run, and its mirror.
+        choice = Choice(job, at)
+        if branch and job.mirror:
+            from_leader(team, partial(require_own_mirror, branch, job.storage, job.mirror.storage))
+        # 2. Choose: the newest checkpoint that is whole, or else the branch's source.
+        planned = choice.search(partial(restore, Wanted(parts, missing_ok)))
+        if planned is None and branch:
+            branching = Branching(branch, team, parts, missing_ok)
+            attempt = partial(restore, branching.wanted)
+            planned = on_all_ranks(team, partial(read_unless_gone, branching.open(), attempt))
+            branching.set_rates(planned.parts)
+            return _continue_branch(planned, branching, choice.warnings)
+    # 7. Continue: say what the next save goes on from.
+    return _continue_run(job, planned, choice)
 
-    def _read(self, restored: Restored) -> None:
-        try:
-            restored.plan.read_live()
-        finally:
-            if restored.plan.touched:
-                self.partly_filled.update(restored.parts)
 
-    def _apply(self, restored: Restored) -> None:
-        self.partly_filled.update(restored.parts)
-        try:
-            restored.plan.apply()
-        except MismatchError:
+def _plan(opened: Opened, portion: Portion, wanted: Wanted, team: Team) -> _Planned:
+    has_other_ranks = isinstance(opened, InRun) and opened.entry.record.ranks != team.size
+    restore = Restore(Plan(opened.contents, resuming=True))
+    restore.plan.keeping_rates = wanted.keeping_rates
+    restore.plan.warnings, restore.plan.uneven_boxes = portion.warnings, portion.uneven_boxes
+    restore.plan.missing_ok, restore.plan.regrouped = wanted.missing_ok, portion.regrouped
+    restore.plan.same_ranks = team.size > 1 and isinstance(opened, InRun) and not has_other_ranks
+    for name, node in portion.parts.items():
+        restore.into(wanted.parts[name], node, portion.paths.get(name) or (name,))
+    planned = _Planned(opened, restore.finish(), list(portion.parts), has_other_ranks, None, History())
+    if not isinstance(opened, InRun):
+        return planned
+    # Only rank 0 stores the curves and the config.
+    leader = InRun(opened.storage, opened.entry, opened.fetcher) if team.rank > 0 else opened
+    return planned._replace(
+        generator_state=opened.decoder().load(opened.reserved(RNG_PART)),
+        history=stored_history(leader),
+        config=leader.about_node("config"),
+        started_from=fields(leader.about_node("provenance")).get("started_from"),
+    )
+
+
+def _read(planned: _Planned, partly_filled: set[str]) -> None:
+    try:
+        planned.plan.read_live()
+    finally:
+        if planned.plan.touched:
+            partly_filled.update(planned.parts)
+
+
+def _apply(planned: _Planned, partly_filled: set[str], team: Team) -> None:
+    partly_filled.update(planned.parts)
+    try:
+        planned.plan.apply()
+    except MismatchError:
+        raise
+    except Exception as error:
+        raise MismatchError(f"A tracked object refused its state from {planned.opened.source}: {error!r}") from error
+    if planned.generator_state:  # These come last, since `load_state_dict` may draw random numbers.
+        generators.set_global_state(planned.generator_state)
+        if planned.has_other_ranks:
+            seed = derive(int(torch.randint(2**62, (), device="cpu")), team.rank)
+            torch.manual_seed(seed)  # This also seeds the accelerators.
+            seed_all(seed)
+    partly_filled.clear()
+
+
+def _continue_run(job: Job, planned: _Planned | None, choice: Choice) -> Resumed:
+    if planned is None:
+        job.writer.start_from_restore(())
+        return Resumed([*choice.warnings, *from_leader(job.team, partial(require_vacant, job.storage))])
+    opened = planned.opened
+    assert isinstance(opened, InRun)
+    job.writer.start_from_restore(opened.fetcher.verified)
+    return Resumed(
+        [*choice.warnings, *planned.plan.warnings],
+        opened.afresh(),
+        parent=opened.entry.record,
+        step=opened.entry.record.step,
+        history=planned.history,
+        config=planned.config,
+        started_from=planned.started_from,
+        mirror=choice.mirror_behind(opened.entry),
+    )
+
+
+def _continue_branch(planned: _Planned, branching: Branching, warnings: list[Warning]) -> Resumed:
+    opened = planned.opened
+    return Resumed(
+        [*warnings, *planned.plan.warnings, *branching.warnings(opened)],
+        opened.afresh(),
+        step=branching.first_step(opened),
+        history=planned.history if branching.keeps_step else History(),
+        started_from=branching.describe(opened),
+    )
+
+
+@contextlib.contextmanager
+def _reporting_changes(partly_filled: Collection[str]) -> Iterator[None]:
+    """If the objects have been partly filled, say so in any error that is raised."""
+    try:
+        yield
+    except CheckpointError as error:
+        if not partly_filled:
             raise
-        except Exception as error:
-            source = restored.opened.source
-            raise MismatchError(f"A tracked object refused its state from {source}: {error!r}") from error
-        if restored.generator_state:  # These come last, since `load_state_dict` may draw random numbers.
-            generators.set_global_state(restored.generator_state)
-            if self._has_other_ranks(restored.opened):
-                seed = derive(int(torch.randint(2**62, (), device="cpu")), self._team.rank)
-                torch.manual_seed(seed)  # This also seeds the accelerators.
-                seed_all(seed)
-        self.partly_filled.clear()
-
-    def _has_other_ranks(self, opened: Opened) -> bool:
-        return isinstance(opened, InRun) and opened.entry.record.ranks != self._team.size
+        message = error.without_assurance if isinstance(error, MismatchError) else None
+        raise type(error)(
+            f"{message or error}\nThe tracked objects are now partly filled, so the Run saves nothing "
+            "until a resume succeeds."
+        ) from error

@@ -9,7 +9,7 @@ from tensorkeep.catalog.select import marks_of, parse_best
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.format.notes import Entry
 from tensorkeep.messages import format_size
-from tensorkeep.run.engine import Engine
+from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.display import MAX_METRICS, Section, TextTable, format_time, impatient, read_in_time
 
 _MAX_DAMAGE = 3
@@ -33,10 +33,10 @@ def table_rows(catalog: Catalog, best: str | None) -> list[dict[str, Any]]:
     return rows
 
 
-def overview(engine: Engine) -> list[Section]:
+def overview(saver: Saver) -> list[Section]:
     """It does not wait for a save in flight, which may take minutes."""
-    notes = ["A save is under way."] if engine.is_saving else []
-    storage, best = impatient(engine.storage), engine.state.policy.best
+    notes = ["A save is under way."] if saver.is_busy else []
+    storage, best = impatient(saver.job.storage), saver.policy.best
     return [*read_in_time(lambda: _sections(Catalog(storage).refresh(), best)), *notes]
 
 

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import check_pin_name
-from tensorkeep.errors import CheckpointError, UsageWarning, warn
+from tensorkeep.errors import UsageWarning, warn, warn_all
+from tensorkeep.job.job import Job
 from tensorkeep.job.options import Options
 from tensorkeep.resuming.branches import Branch, checked_branch
-from tensorkeep.run.breaks import late_parts, replaced_parts
-from tensorkeep.run.credit import Credit
-from tensorkeep.run.engine import Engine
+from tensorkeep.run.live_parts import LiveParts, nothing_left
+from tensorkeep.run.loop import Loop, Schedule, checked_step
 from tensorkeep.run.overview import overview, table_rows
 from tensorkeep.run.prefetching import LoaderWatch
-from tensorkeep.run.schedule import Schedule, checked_step
+from tensorkeep.run.scores import Scores
 from tensorkeep.run.signals import DEFAULT_SIGNALS
-from tensorkeep.run.usage import announce_finished, warn_of_repeated_step, warn_of_unsaved_logs
-from tensorkeep.saving.standings import BestWatch
+from tensorkeep.saving.failure import Clock, Need, Sequel
+from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves
@@ -28,6 +29,8 @@ from tensorkeep.sources.runs import read_catalog
 from tensorkeep.state.tracking import check_trackable
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.arguments import Duration, listed
+
+logger = logging.getLogger("tensorkeep")
 
 step_observers: dict[str, Callable[[Run, Mapping[str, Any], int], None]] = {}
 """By location, a function to call at the end of each step. `check_resume` uses it to watch and interrupt a run."""
@@ -82,6 +85,8 @@ class Run:
                 run.log(step, loss=train_step())
     """
 
+    _clock: Clock = time
+
     def __init__(
         self,
         location: Location,
@@ -106,41 +111,24 @@ class Run:
         max_memory: int | str | None = None,
         delta: str | Iterable[str] | None = (),
     ) -> None:
-        options = Options.checked(
-            config=config,
-            best=best,
-            keep_last=keep_last,
-            keep_best=keep_best,
-            keep_every=keep_every,
-            keep_unscored=keep_unscored,
-            thin_to=thin_to,
-            keep_full=keep_full,
-            compress=compress,
-            base=base,
-            mirror=mirror,
-            signals=signals,
-            group=group,
-            timeout=timeout,
-            retry_for=retry_for,
-            overlap=overlap,
-            max_memory=max_memory,
-            delta=delta,
-        )
-        self._engine = Engine(location, options)
-        self._schedule = Schedule(save_every, keep_every)
-        self._best = BestWatch()
-        self._credit = Credit()
+        given = {name: value for name, value in locals().items() if name not in ("self", "location", "save_every")}
+        self._job = Job(location, Options().given(**given))
+        self._saver = Saver(self._job, self._clock)
+        self._live = LiveParts(self._saver)
+        self._loop = Loop(self._job, self._saver)
+        self._schedule = Schedule(save_every, keep_every, self._clock)
+        self._scores = Scores(self._saver)
         self._parts: dict[str, Any] = {}
         self._loaders = LoaderWatch()
         self._is_stopping = self._is_in_loop = self._has_logged = False
         self._was_saved_mid_step = False
         """Whether the last save was made by hand, so that the step may have changed the state since."""
-        self._missed_save = False
-        """Whether the end of the last step raised, so that a save which was due may not have been made."""
+        self._step = 0
+        """The last step that was resumed, saved or ended."""
         self._begun_step = 0
         """The last step that `steps` has yielded."""
         # A Run that is dropped unclosed, as in a notebook, must not go on swallowing signals.
-        weakref.finalize(self, self._engine.signals.stop).atexit = False
+        weakref.finalize(self, self._loop.signals.stop).atexit = False
 
     def track(self, **parts: Any) -> None:
         """Name the live objects that a save stores and a resume restores. The global random generators are implied.
@@ -155,15 +143,14 @@ class Run:
             run.track(model=model, optimizer=optimizer, data=tensorkeep.ResumableLoader(loader))
         """
         check_trackable(parts)
-        state, before = self._engine.state, self._parts
-        if state.resumed_from:
-            self._engine.note_break(late_parts(before, parts, state.resumed_from.parts))
+        before = self._parts
+        self._live.note_late(before, parts)
         self._parts = before | parts
         self._loaders.forget_loaders()
-        if (state.resumed_from or state.has_saved) and not self._is_in_loop:
-            replaced = replaced_parts(before, parts)
-            self._credit.is_replaced |= bool(replaced)
-            self._engine.note_break(replaced)
+        replaced = [] if self._is_in_loop else self._live.replaced(before, parts)
+        if replaced:
+            self._scores.note_replaced_part()
+            self._live.note_replaced(replaced)
 
     def resume(
         self,
@@ -235,14 +222,13 @@ class Run:
                 run.log(step, loss=train_step())
         """
         total = None if total is None else checked_step(total)
-        engine, state = self._engine, self._engine.state
-        engine.require_no_other_job()
-        if not state.has_resumed:
+        self._job.require_no_other_job()
+        if not self._live.has_resumed:
             self._resume(None, (), last_step=total)
-        elif total is not None and state.step >= total and engine.leads:
-            announce_finished(engine.storage.location, state.step, total)
+        elif total is not None and self._step >= total and self._job.leads:
+            logger.warning("%s is at step %d. %s", self._job.storage.location, self._step, nothing_left(total))
         self._is_stopping = False
-        return Steps(self._steps(total), None if total is None else max(0, total - state.step))
+        return Steps(self._steps(total), None if total is None else max(0, total - self._step))
 
     def end_step(self, step: int) -> None:
         """Say that a step is complete, in a loop that does not use `steps`. This saves if a save is due.
@@ -274,7 +260,7 @@ class Run:
     @property
     def stop_requested(self) -> bool:
         """Whether `stop` has been called, or a signal is waiting for the end of the step."""
-        return self._is_stopping or bool(self._engine.signals.received)
+        return self._is_stopping or bool(self._loop.signals.received)
 
     def log(self, step: int, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Add values to the run's curves, and to the metrics of this step's checkpoint if it gets one.
@@ -289,13 +275,8 @@ class Run:
         Example:
             run.log(step, {"val/accuracy": accuracy}, loss=loss)
         """
-        engine, step = self._engine, checked_step(step)
-        logged = {**values, **more} if values else more
-        if engine.leads and engine.state.standings.would_rank(logged):
-            self._best.due_step = step
-        if step != engine.state.step or not self._credit.hold_if_swapped(step, logged):
-            engine.score_saved_step(step, logged)
-        engine.journal.log(step, logged)
+        step = checked_step(step)
+        self._scores.log(step, {**values, **more} if values else more, is_current=step == self._step)
         self._has_logged = True
 
     def history(self) -> Curves:
@@ -306,7 +287,7 @@ class Run:
         Example:
             steps, losses = run.history()["loss"]
         """
-        return self._engine.curves()
+        return self._saver.curves()
 
     def checkpoints(self) -> list[Checkpoint]:
         """Return the run's checkpoints, oldest first. No weights are read.
@@ -314,7 +295,7 @@ class Run:
         Example:
             scores = {checkpoint.step: checkpoint.metrics.get("val_loss") for checkpoint in run.checkpoints()}
         """
-        return self._engine.checkpoints()
+        return self._job.checkpoints()
 
     def table(self) -> list[dict[str, Any]]:
         """Return a dict for each checkpoint, oldest first.
@@ -324,47 +305,50 @@ class Run:
         Example:
             pandas.DataFrame(run.table()).sort_values("val_loss")
         """
-        return table_rows(read_catalog(self._engine.storage), self._engine.state.policy.best)
+        return table_rows(read_catalog(self._job.storage), self._saver.policy.best)
 
     @property
     def last_step(self) -> int:
         """The last step that this object has resumed, ended or saved, or 0. The step on disk is `latest.step`."""
-        return self._engine.state.step
+        return self._step
 
     @property
     def latest(self) -> Checkpoint | None:
         """The run's newest checkpoint, or None. This does not look in the mirror, as `resume` does."""
-        return self._engine.latest()
+        return self._job.latest()
 
     @property
     def best(self) -> Checkpoint | None:
         """The checkpoint with the best score by the run's `best`, or None if none has that metric."""
-        return self._engine.best()
+        return self._job.best()
 
     @property
     def resumed_from(self) -> Checkpoint | None:
         """The checkpoint that the last resume restored, or None if there was none."""
-        return self._engine.state.resumed_from
+        return self._live.resumed_from
 
     @property
     def mirrored(self) -> Checkpoint | None:
         """The newest checkpoint that the mirror holds by now. None if it has none, or there is no mirror."""
-        return self._engine.mirrored()
+        return self._job.mirrored()
 
     def wait(self) -> None:
         """Wait until every save is durable and the run is pruned. Raises the error of a save that has failed."""
-        self._release_scores(has_moved_on=False)
-        self._engine.wait()
+        self._scores.release(has_moved_on=False)
+        self._saver.wait()
 
     def close(self) -> None:
         """Wait for the saves and the mirror, and give back the snapshot's memory, the lock and the signal handlers.
 
         The end of a `with` block calls this.
         """
-        self._release_scores(has_moved_on=False)
-        self._engine.close()
-        if self._engine.leads:
-            self._warn_of_unused_logs()
+        self._scores.release(has_moved_on=False)
+        self._loop.close()
+        job, has_logged, self._has_logged = self._job, self._has_logged, False
+        if job.leads:
+            self._scores.warn_at_close(self._step)
+            if has_logged and not (job.has_saved or job.has_trained):
+                _warn_of_unsaved_logs(has_resumed=self._live.has_resumed, has_schedule=self._schedule.is_set)
 
     def __enter__(self) -> Run:
         return self
@@ -373,129 +357,115 @@ class Run:
         if failure is None:
             self.close()
         else:  # The warnings of `close` would mislead, since the run was cut short.
-            self._engine.close()
+            self._loop.close()
 
     def __fspath__(self) -> str:
         """This makes a run a source, which means its latest checkpoint."""
-        return self._engine.storage.identity
+        return self._job.storage.identity
 
     def __repr__(self) -> str:
         progress = f", last_step={self.last_step}" if self.last_step else ""
-        return f"Run({self._engine.storage.location!r}{progress})"
+        return f"Run({self._job.storage.location!r}{progress})"
 
     def __str__(self) -> str:
-        return as_text(repr(self), overview(self._engine))
+        return as_text(repr(self), overview(self._saver))
 
     def _repr_html_(self) -> str:
-        return as_html(repr(self), overview(self._engine))
+        return as_html(repr(self), overview(self._saver))
 
     def _resume(
         self, at: str | None, missing_ok: Collection[str], last_step: int | None = None, branch: Branch | None = None
     ) -> int:
-        self._best.due_step = None
-        self._was_saved_mid_step = self._missed_save = False
-        self._begun_step = 0
-        step = self._engine.restore(self._parts, at, missing_ok, last_step=last_step, branch=branch)
+        self._scores.note_resume()
+        self._was_saved_mid_step, self._begun_step = False, 0
+        resumed = self._live.resume(self._parts, at, missing_ok, last_step=last_step, branch=branch)
+        self._step = resumed.step
         self._schedule.restart_clock()
-        self._credit = self._credit_for(step) if self.resumed_from else Credit()
-        return step
+        if resumed.opened:
+            self._scores.note_saved(resumed.step, self._parts.values())
+        warn_all(resumed.warnings)
+        return resumed.step
 
-    def _save(self, step: int, **options: Any) -> None:
-        engine = self._engine
-        is_swapped = step == self._credit.step and self._credit.is_swapped()
-        own_scores = self._credit.take() if is_swapped else None
-        self._release_scores(has_moved_on=True)
-        engine.save(step, self._parts, own_scores=own_scores, **options)
-        self._credit = self._credit_for(step, options.get("extra"))
-        self._missed_save = False
+    def _save(self, step: int, *, extra: Mapping[str, Any] | None = None, **request: Any) -> None:
+        self._step = max(self._step, step)  # The caller has said that this step is done, whatever fails below.
+        self._live.save(step, self._parts, extra=extra, own_scores=self._scores.claim_for_save(step), **request)
+        self._scores.note_saved(step, [*self._parts.values(), extra])
         self._schedule.restart_clock()
-        if engine.leads:
-            self._best.warn_if_misspelt(engine.state.policy, engine.journal.names)
-
-    def _credit_for(self, step: int, extra: Mapping[str, Any] | None = None) -> Credit:
-        return Credit(step, [*self._parts.values(), extra]) if self._engine.leads else Credit()
-
-    def _release_scores(self, *, has_moved_on: bool) -> None:
-        """Give the saved step the scores that were held back, if the swap was only for an evaluation."""
-        if self._credit.held and (has_moved_on or not self._credit.is_swapped()):
-            self._engine.score_saved_step(self._credit.step, self._credit.take())
+        self._scores.warn_if_misspelt()
 
     def _steps(self, total: int | None) -> Iterator[int]:
-        engine, state = self._engine, self._engine.state
-        engine.start_training()
+        self._loop.start()
         self._is_in_loop = True
         try:
-            if self._begun_step > state.step:
-                warn_of_repeated_step(self._begun_step)
-            elif self._missed_save:
-                self._save(state.step, is_last=True)
-            while total is None or state.step < total:
-                self._begun_step = step = state.step + 1
+            if self._begun_step > self._step:
+                _warn_of_repeated_step(self._begun_step)
+            elif self._saver.sequel is Sequel.RAISE:
+                self._save(self._step, need=Need.REQUIRED)
+            while total is None or self._step < total:
+                self._begun_step = step = self._step + 1
                 yield step
                 self._end_step(step, is_last=step == total)
                 if self._is_stopping:
                     break
-            with self._noting_missed_save():
-                engine.finish_save()
-                engine.wait()
+            self._saver.finish()
+            self._saver.wait()
         finally:
             self._is_in_loop = False
-            engine.stop_training()
+            self._loop.stop()
 
     def _end_step(self, step: int, *, is_last: bool) -> None:
-        with self._loaders.ending_step(self._parts, step, previous=self._engine.state.step):
-            self._save_if_due(step, is_last=is_last)
+        with self._loaders.ending_step(self._parts, step, previous=self._step):
+            self._loop.start()
+            observe = step_observers.get(self._job.storage.identity)
+            if observe:
+                observe(self, self._parts, step)
+            signal = self._save_if_due(step, is_last=is_last)
+            if signal:
+                self._loop.exit(signal, step)
+            self._live.look_after_step(self._parts)
 
-    def _save_if_due(self, step: int, *, is_last: bool) -> None:
-        engine, state = self._engine, self._engine.state
-        engine.start_training()
-        observe = step_observers.get(engine.storage.identity)
-        if observe:
-            observe(self, self._parts, step)
-        if step > self._credit.step:
-            self._release_scores(has_moved_on=True)
-        # The step has run, so it counts as ended whatever fails below.
-        before, state.step = state.step, step
-        is_due = self._missed_save or step == self._best.due_step or self._schedule.is_due(step, before)
-        with self._noting_missed_save():
-            agreed = engine.agree_on_step(step, save_is_due=is_due or is_last, stopping=self._is_stopping)
-            self._is_stopping |= agreed.stopping
-            self._best.warn_if_missed(state.standings, ended=before, ending=step)
-            is_ending = is_last or self._is_stopping or bool(agreed.signal)
-            if is_ending:
-                engine.finish_save()
-            if step == state.saved_step:
-                # A save in the middle of the step stands for a periodic one, but not for the final state.
-                must_save = is_ending and self._was_saved_mid_step
-            else:
-                must_save = is_ending or agreed.save_is_due
-            if must_save:
-                self._save(step, is_last=is_ending, is_urgent=bool(agreed.signal))
+    def _save_if_due(self, step: int, *, is_last: bool) -> int:
+        """Returns the signal that any rank has received, or 0."""
+        saver, scores = self._saver, self._scores
+        before, self._step = self._step, step  # The step has run, so it counts as ended whatever fails below.
+        scores.release(has_moved_on=step > saver.saved_step)
+        is_due = saver.sequel is Sequel.RAISE or step == scores.due_step or self._schedule.is_due(step, before)
+        agreed = self._loop.end_step(step, save_is_due=is_due or is_last, stopping=self._is_stopping)
+        self._is_stopping |= agreed.stopping
+        scores.warn_if_missed(ended=before, ending=step)
+        is_ending = is_last or self._is_stopping or bool(agreed.signal)
+        if is_ending:
+            saver.finish()
+        if step == saver.saved_step:
+            # A save in the middle of the step stands for a periodic one, but not for the final state.
+            must_save = is_ending and self._was_saved_mid_step
+        else:
+            must_save = is_ending or agreed.save_is_due
+        if must_save:
+            self._save(step, need=Need.FINAL if agreed.signal else Need.REQUIRED if is_ending else Need.PERIODIC)
         self._was_saved_mid_step = False
-        if agreed.signal:
-            engine.exit_for(agreed.signal)
-        engine.look_after_step(self._parts)
+        return agreed.signal
 
-    @contextlib.contextmanager
-    def _noting_missed_save(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            self._missed_save = True
-            raise
 
-    def _warn_of_unused_logs(self) -> None:
-        engine, state = self._engine, self._engine.state
-        has_logged, self._has_logged = self._has_logged, False
-        self._best.warn_if_missed(state.standings, ended=state.step)
-        if state.standings.would_rank(self._credit.take()):
-            warn(
-                UsageWarning(
-                    f"A best score was logged for weights that have changed since step {self._credit.step} was saved, "
-                    f"so no checkpoint has it. Call save({self._credit.step}) after the score."
-                )
+def _warn_of_repeated_step(step: int) -> None:
+    warn(
+        UsageWarning(
+            f"Step {step} was begun and never ended, because of a break or an exception, so it comes again. If its "
+            f"update was made, call end_step({step}) before steps(), or resume() to go back to the last checkpoint."
+        )
+    )
+
+
+def _warn_of_unsaved_logs(*, has_resumed: bool, has_schedule: bool) -> None:
+    """For a run that was logged to, but neither saved nor ended a step."""
+    if not has_resumed:
+        warn(
+            UsageWarning(
+                "What was logged is not stored, since this Run neither resumed nor saved. To score a checkpoint "
+                "from outside its training, use Checkpoint.add_metrics."
             )
-        if state.has_saved:
-            self._best.warn_if_never_scored(state.policy, engine.journal.names, engine.best)
-        elif has_logged and not state.has_trained:
-            warn_of_unsaved_logs(has_resumed=state.has_resumed, has_schedule=self._schedule.is_set)
+        )
+    elif has_schedule:
+        warn(
+            UsageWarning("Nothing was saved: save_every takes effect in steps() or end_step(), and neither was called.")
+        )

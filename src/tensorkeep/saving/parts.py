@@ -2,23 +2,22 @@
 
 import abc
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from tensorkeep.blocks.payload import Draft
-from tensorkeep.format.boxes import volume
 from tensorkeep.format.model_folder import FILES, WEIGHTS
-from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Policy, Record, is_reserved
-from tensorkeep.format.tree import Node, State, arrays, dict_node, fields
+from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Policy, is_reserved
+from tensorkeep.format.tree import dict_node, fields
+from tensorkeep.job.options import Options
+from tensorkeep.messages import choices
 from tensorkeep.state import generators
 from tensorkeep.state.capture import Capture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.state.trainable import Trainable, keep_storing
 from tensorkeep.team.team import Team, agree
-from tensorkeep.tensors.shards import is_in_mesh
-from tensorkeep.tensors.uneven import local_size, uneven_boxes
 from tensorkeep.values.encode import Encoder
 
 
@@ -36,6 +35,16 @@ class ModelFolder(NamedTuple):
     files: dict[str, bytes]
     weights: dict[str, dict[str, Any]]
     """Tensors by key. One that is sharded over the ranks is given as its path in the checkpoint."""
+
+
+class Captured(NamedTuple):
+    """The parts of a save, whose bytes are still the live ones."""
+
+    draft: Draft
+    encoder: Encoder
+    optimizers: Sequence[Any]
+    """Those whose tensors change only at their next step, so that `overlap` may copy them later."""
+    warnings: Sequence[Warning]
 
 
 def keep_named_weights(team: Team, tracked: Mapping[str, Any], folder: ModelFolder) -> None:
@@ -74,21 +83,6 @@ def capture(
     return (encoder or Capture()).draft(parts)
 
 
-def place_uneven(team: Team, encoder: Encoder, draft: Draft, any_rank_has_some: bool) -> Draft:
-    """Give each `DTensor` that is split unevenly its box. Collective."""
-    if not any_rank_has_some:
-        return draft
-    paths = arrays(draft.tree)
-    held = {array: value for array, value in encoder.sharded_values.items() if is_in_mesh(value)}
-    boxes = team.exchange([local_size(paths[array], value) for array, value in held.items()], uneven_boxes)
-    placed = {}
-    for array in held:
-        if paths[array] in boxes:
-            box, payload = boxes[paths[array]], draft.payloads[array]
-            placed[payload] = msgspec.structs.replace(payload, boxes=(box,) if volume(box) else ())
-    return draft.replacing(placed)
-
-
 def with_part(draft: Draft, name: str, part: Draft) -> Draft:
     return Draft(dict_node(fields(draft.tree) | {name: part.tree}), draft.payloads | part.payloads)
 
@@ -108,19 +102,9 @@ def thinned(team: Team, draft: Draft, policy: Policy) -> Draft | None:
     return Draft(dict_node(kept), draft.payloads) if agree(team, len(kept) < len(parts), any) else None
 
 
-def about_part(
-    config: Node, provenance: Node, parent: Record | None, first_parent: Record | None, started_from: Node
-) -> Node:
-    lineage = {"continues": _reference_to(parent), "resumed_from": _reference_to(first_parent)}
-    if started_from:
-        lineage["started_from"] = started_from
-    return dict_node({"config": config, "provenance": dict_node(fields(provenance) | lineage)})
-
-
-def user_parts(tree: Node) -> dict[str, bool]:
-    """For each part, whether it was a live object, as against a plain value."""
-    return {name: isinstance(node, State) for name, node in fields(tree).items() if not is_reserved(name)}
-
-
-def _reference_to(record: Record | None) -> Node:
-    return dict_node({"number": record.number, "step": record.step, "id": record.save_id}) if record else None
+def require_named_parts(options: Options, parts: Collection[str]) -> None:
+    """The parts that `thin_to` and `delta` name must be among those that are saved."""
+    for option, named in (("thin_to", options.policy.thin_to or ()), ("delta", options.delta)):
+        unknown = [name for name in named if name not in parts]
+        if unknown:
+            raise ValueError(f"{option} names {choices(unknown)}, but the parts are {choices(parts)}.")

@@ -3,27 +3,22 @@
 import contextlib
 import copy
 import datetime
-import itertools
 import os
 import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore
 
-from tensorkeep.errors import CheckpointError, DamagedError
-from tensorkeep.team.team import Answer, Offer, Solo, Team, agree
+from tensorkeep.errors import CheckpointError
+from tensorkeep.team.team import Answer, Offer, SilentRankError, Solo, Team
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import memory_of
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
-
-
-class SilentRankError(CheckpointError):
-    """A rank has died, or is doing something else. No further exchange can succeed."""
 
 
 def silent_rank(who: str, timeout: float) -> SilentRankError:
@@ -65,18 +60,11 @@ class _Backoff:
         self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
 
 
-Result = TypeVar("Result")
-
-
 class Ranks(NamedTuple):
     training: Team
     """For the training thread."""
     saving: Team
     """For whichever thread is saving."""
-
-    def maximum(self, values: list[int]) -> list[int]:
-        """Over all ranks, in one round."""
-        return self.training.maximum(values) if isinstance(self.training, Channel) else values
 
 
 def connect(group: Any, timeout: float) -> Ranks:
@@ -99,28 +87,6 @@ def connect(group: Any, timeout: float) -> Ranks:
     training = Channel(PrefixStore(f"{meeting}/training", store), group, timeout)
     saving = Channel(PrefixStore(f"{meeting}/saving", store), group, timeout)
     return Ranks(training, saving)
-
-
-def on_all_ranks(team: Team, action: Callable[[], Result]) -> Result:
-    """Do the action on every rank. If it raises on any of them, it raises on all.
-
-    If some ranks meet damage and others another error, that error is raised, since no other checkpoint would cure it.
-    """
-    damage = None
-    with team.failing_together():
-        try:
-            result = action()
-        except DamagedError as error:
-            damage = error
-        damage = agree(team, damage, lambda reports: next(filter(None, reports), None))
-    if damage:
-        raise damage
-    return result
-
-
-def from_all_ranks(team: Team, names: list[str]) -> list[str]:
-    """The names that any rank has, each once and in the order of the ranks. Collective."""
-    return agree(team, names, lambda lists: list(dict.fromkeys(itertools.chain(*lists))))
 
 
 class _Failure(NamedTuple):

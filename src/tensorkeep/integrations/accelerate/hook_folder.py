@@ -12,9 +12,10 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorkeep.errors import CheckpointError, StateWarning, warn
+from tensorkeep.integrations.kit import Team, from_leader
 from tensorkeep.messages import choices
 
 Files = dict[str, bytes | None]
@@ -27,22 +28,13 @@ class HookFolder(NamedTuple):
     """Whether this rank made it, and so acts for all ranks that share it."""
 
 
-def broadcast(team: Any, value: Any) -> Any:
-    """Give every rank the value that rank 0 passes."""
-    return team.exchange(value if team.rank == 0 else None, lambda offers: [offers[0]] * team.size)
-
-
-def on_any_rank(team: Any, condition: bool) -> bool:
-    return bool(team.exchange(condition, lambda offers: [any(offers)] * team.size))
-
-
-def _wait_for_all(team: Any) -> None:
-    broadcast(team, None)
+def _wait_for_all(team: Team) -> None:
+    from_leader(team, lambda: None)
 
 
 @contextlib.contextmanager
-def hook_folder(team: Any) -> Iterator[HookFolder]:
-    name = broadcast(team, f"tensorkeep-hooks-{uuid.uuid4().hex}")
+def hook_folder(team: Team) -> Iterator[HookFolder]:
+    name = from_leader(team, lambda: f"tensorkeep-hooks-{uuid.uuid4().hex}")
     path = Path(tempfile.gettempdir(), name)
     try:
         path.mkdir(mode=0o700)
@@ -57,26 +49,24 @@ def hook_folder(team: Any) -> Iterator[HookFolder]:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def gather_files(team: Any, folder: HookFolder) -> Files:
+def gather_files(team: Team, folder: HookFolder) -> Files:
     """Rank 0 gets what all ranks have written. The others get nothing."""
     _wait_for_all(team)
     own = _read(folder.path) if folder.is_mine else {}
-    files: Files = team.exchange(own, _joined_for_rank_0)
-    return files
+    return team.exchange(own, _joined_for_rank_0)
 
 
-def spread_files(team: Any, folder: HookFolder, files: Files) -> None:
+def spread_files(team: Team, folder: HookFolder, files: Files) -> None:
     """Put rank 0's `files` into every rank's folder. They travel one by one, so that no other rank holds them all."""
-    for name in broadcast(team, list(files)):
+    for name in from_leader(team, lambda: list(files)):
         data = _sent_to_owners(team, folder, files.get(name))
         if folder.is_mine:
             _write(folder.path, name, data)
     _wait_for_all(team)
 
 
-def _sent_to_owners(team: Any, folder: HookFolder, data: bytes | None) -> bytes | None:
-    received: bytes | None = team.exchange(folder.is_mine, lambda owns: [data if mine else None for mine in owns])
-    return received
+def _sent_to_owners(team: Team, folder: HookFolder, data: bytes | None) -> bytes | None:
+    return team.exchange(folder.is_mine, lambda owns: [data if mine else None for mine in owns])
 
 
 def _read(folder: Path) -> Files:

@@ -5,47 +5,45 @@ from typing import Any
 from tensorkeep.errors import StateWarning, warn
 from tensorkeep.integrations.accelerate.hook_folder import (
     Files,
-    broadcast,
     gather_files,
     hook_folder,
-    on_any_rank,
     spread_files,
 )
+from tensorkeep.integrations.kit import CostlyPart, Job, agree, from_leader
 from tensorkeep.messages import choices
-from tensorkeep.run.engine import CostlyPart, Engine
 
 
 class OwnState(CostlyPart):
     """Hooks are looked up at each save and resume, so they may be registered after this is tracked."""
 
-    def __init__(self, accelerator: Any, engine: Engine) -> None:
-        self.accelerator, self._engine = accelerator, engine
+    def __init__(self, accelerator: Any, job: Job) -> None:
+        self.accelerator, self._job = accelerator, job
 
     def state_dict(self) -> dict[str, Any]:
         """Only rank 0 has the key for the files, so a resume gives them to it alone, on any number of ranks."""
         state = {"step": self.accelerator.step}
-        return state | {"hook_files": None} if self._engine.leads else state
+        return state | {"hook_files": None} if self._job.leads else state
 
     def for_save(self) -> dict[str, Any]:
-        accelerator, team = self.accelerator, self._engine.ranks.training
+        accelerator, team = self.accelerator, self._job.team
         state = {"step": accelerator.step}
         save_hooks = list(accelerator._save_model_state_pre_hook.values())
-        if on_any_rank(team, bool(save_hooks or accelerator._load_model_state_pre_hook)):
+        if agree(team, bool(save_hooks or accelerator._load_model_state_pre_hook), any):
             weights = [accelerator.get_state_dict(model, unwrap=False) for model in self._unsharded_models()]
             models = list(accelerator._models)
             with hook_folder(team) as folder:
                 for hook in save_hooks:
                     hook(models, weights, str(folder.path))
                 files = gather_files(team, folder)
-            if self._engine.leads:
+            if self._job.leads:
                 state["hook_files"] = files
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        team, files = self._engine.ranks.training, state.get("hook_files")
+        team, files = self._job.team, state.get("hook_files")
         self.accelerator.step = state["step"]
-        has_load_hooks = on_any_rank(team, bool(self.accelerator._load_model_state_pre_hook))
-        were_hooks_saved = broadcast(team, files is not None)
+        has_load_hooks = agree(team, bool(self.accelerator._load_model_state_pre_hook), any)
+        were_hooks_saved = from_leader(team, lambda: files is not None)
         if has_load_hooks and were_hooks_saved:
             self._call_load_hooks(files or {})
         elif has_load_hooks:
@@ -65,7 +63,7 @@ class OwnState(CostlyPart):
             )
 
     def _call_load_hooks(self, files: Files) -> None:
-        team, models = self._engine.ranks.training, self._unsharded_models()
+        team, models = self._job.team, self._unsharded_models()
         with hook_folder(team) as folder:
             spread_files(team, folder, files)
             for hook in list(self.accelerator._load_model_state_pre_hook.values()):

@@ -6,6 +6,7 @@ from typing import Any
 from tensorkeep import ResumableLoader, Run
 from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.accelerate.own_state import OwnState
+from tensorkeep.integrations.kit import job_of, tracked_by
 from tensorkeep.messages import choices
 
 _SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
@@ -70,10 +71,10 @@ def _outside_engine(wrappers: list[Any]) -> list[Any]:
 
 def _own_state(run: Run, accelerator: Any) -> OwnState:
     """A second call must track the same object, or the run would take the part to be replaced."""
-    tracked = run._parts.get("accelerator")
+    tracked = tracked_by(run, "accelerator")
     if isinstance(tracked, OwnState) and tracked.accelerator is accelerator:
         return tracked
-    return OwnState(accelerator, run._engine)
+    return OwnState(accelerator, job_of(run))
 
 
 def _part_name(kind: str, number: int) -> str:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +9,20 @@ import torch
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
-from tensorkeep.integrations.kit import PointerFolder, pointer_at
+from tensorkeep.integrations.kit import Options, PointerFolder, pointer_at
 from tensorkeep.integrations.lightning import policy
 from tensorkeep.integrations.lightning.files import CheckpointFiles
 from tensorkeep.integrations.lightning.loading import from_stored, to_stored
 from tensorkeep.integrations.lightning.preemption import Preemption
 from tensorkeep.integrations.lightning.progress import Progress
 from tensorkeep.integrations.lightning.reading import Reader, read_sound
-from tensorkeep.job.options import Options
 from tensorkeep.messages import choices
-from tensorkeep.run.engine import Engine
 
 PathName = str | os.PathLike[str]
 
 
 class Checkpointing:
-    """Saves, reads and removes `.ckpt` files. Each folder of them has its own run, and so its own engine."""
+    """Saves, reads and removes `.ckpt` files. Each folder of them has its own run, and so its own saver."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -35,12 +32,12 @@ class Checkpointing:
         self._preemption: Preemption | None = None
         self._folders: dict[Path, CheckpointFiles] = {}
         self._trained_in: list[Path] = []
-        """The callbacks' folders, whose engines hold the curves."""
+        """The callbacks' folders, whose savers hold the curves."""
         self._mirrored: Path | None = None
         """The folder that is mirrored. There is only one, since a mirror holds one run."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """`ddp_spawn` pickles the plugin. Each process then makes its own engines."""
+        """`ddp_spawn` pickles the plugin. Each process then makes its own savers."""
         return vars(self) | {"_folders": {}, "trainer": None, "_preemption": None}
 
     # A Trainer's life
@@ -114,12 +111,12 @@ class Checkpointing:
             optimizers=policy.optimizers_that_step_again(trainer) if trainer else (),
         )
         if path.name.startswith("hpc_ckpt_"):  # Lightning's next line has Slurm end the job.
-            files.engine.finish_save(is_last=True)
+            files.saver.finish(is_last=True)
 
     def prepare_to_read(self, name: PathName) -> None:
         """Wait for the saves so far. Fabric has no earlier moment at which to bring a file back from the mirror."""
         for files in self._folders.values():
-            files.engine.finish_save(is_last=True)
+            files.saver.finish(is_last=True)
         if self.trainer or self._options.mirror is None or "://" in os.fspath(name):
             return
         path = policy.local_path(name)
@@ -138,7 +135,7 @@ class Checkpointing:
         if is_fitting and found.checkpoint and self._saves_here():
             for folder in policy.callback_folders(self.trainer):
                 if PointerFolder(folder).holds(pointer):
-                    self._files(folder).engine.go_on_from(found.checkpoint)
+                    self._files(folder).values.go_on_from(found.checkpoint)
         return from_stored(found.values)
 
     def remove(self, name: PathName) -> None:
@@ -152,14 +149,14 @@ class Checkpointing:
     def _saves_here(self) -> bool:
         return self._is_sharded or self.trainer.is_global_zero
 
-    def _begin_training(self) -> list[Engine]:
-        """Say now what would go wrong at a save, and return the engines of the callbacks' folders."""
+    def _begin_training(self) -> list[CheckpointFiles]:
+        """Say now what would go wrong at a save, and return the callbacks' folders."""
         if any(getattr(logger, "_log_model", False) for logger in self.trainer.loggers):
             advice = "Use mirror=, or upload what tensorkeep.export makes of them."
             warn(UsageWarning(f"log_model uploads the .ckpt files, which are only pointers into a run. {advice}"))
         self._choose_mirrored(self.trainer)
         self._trained_in = policy.callback_folders(self.trainer)
-        return [self._files(folder).engine for folder in self._trained_in if self._saves_here()]
+        return [self._files(folder) for folder in self._trained_in if self._saves_here()]
 
     def _folder_for(self, path: Path) -> Path:
         # A metric such as `val/loss` in the file name makes a folder for each checkpoint, and they need one run.
@@ -176,9 +173,8 @@ class Checkpointing:
     def _files(self, folder: Path) -> CheckpointFiles:
         if folder not in self._folders:
             best = policy.ranking_in(folder, self.trainer) if self.trainer else None
-            retention = Options.checked(keep_last=self._options.policy.keep_last, best=best, keep_best=0).policy
             mirror = self._options.mirror if folder == self._mirrored else None
-            self._folders[folder] = CheckpointFiles(folder, replace(self._options, policy=retention, mirror=mirror))
+            self._folders[folder] = CheckpointFiles(folder, self._options.given(best=best, mirror=mirror))
         return self._folders[folder]
 
     # The mirror
@@ -200,7 +196,7 @@ class Checkpointing:
         is_leader = ranks == 1 or torch.distributed.get_rank() == 0
         if is_leader and not (only_if_missing and only_if_missing.exists()):
             try:
-                CheckpointFiles(folder, replace(self._options, group=False)).fetch_from_mirror(last)
+                CheckpointFiles(folder, self._options.given(group=False)).fetch_from_mirror(last)
             except CheckpointError as error:
                 failures = [error]
         if ranks > 1:

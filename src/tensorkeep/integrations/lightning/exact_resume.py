@@ -9,7 +9,7 @@ import torch
 
 from tensorkeep import ResumableLoader
 from tensorkeep.errors import CheckpointError, StateWarning, warn
-from tensorkeep.integrations.exactness import (
+from tensorkeep.integrations.kit import (
     LoaderBookmark,
     RandomBookmark,
     RandomState,

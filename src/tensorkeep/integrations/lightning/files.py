@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.integrations.kit import PointerFolder
+from tensorkeep.integrations.kit import FrameworkValues, Job, Loop, Need, Options, PointerFolder, Saver, first_sound
 from tensorkeep.integrations.lightning.names import FileNames, new_pin
 from tensorkeep.integrations.lightning.reading import can_resume
-from tensorkeep.job.options import Options
-from tensorkeep.run.engine import Engine
 
 logger = logging.getLogger("tensorkeep")
 
@@ -22,8 +20,11 @@ class CheckpointFiles:
 
     def __init__(self, folder: Path, options: Options) -> None:
         self._folder = folder
-        self.engine = Engine(PointerFolder(folder).run, options)
-        self._names = FileNames(folder, self.engine.checkpoints)
+        self._job = Job(PointerFolder(folder).run, options)
+        self.saver = Saver(self._job)
+        self.values = FrameworkValues(self.saver)
+        self._loop = Loop(self._job, self.saver)
+        self._names = FileNames(folder, self._job.checkpoints)
         self._to_remove: set[Path] = set()
 
     def save(
@@ -39,32 +40,37 @@ class CheckpointFiles:
     ) -> None:
         """With `reserve_name`, a new path exists on return, although its checkpoint does not yet."""
         pin = new_pin(path)
-        self.engine.save_values(
+        self.values.save(
             _step_of(parts),
             parts,
             pin=pin,
             label={"file": path.relative_to(self._folder).as_posix(), **label},
             metrics=metrics,
-            is_replaceable=is_replaceable,
+            need=Need.PERIODIC if is_replaceable else Need.REQUIRED,
             then=partial(self._names.assign, path, pin),
             optimizers=optimizers,
         )
-        if reserve_name and self.engine.leads and not os.path.lexists(path):
+        if reserve_name and self._job.leads and not os.path.lexists(path):
             self._names.point(path, pin)
         self._to_remove.discard(path)
         for overdue in list(self._to_remove):  # These waited for a save that `retry_for` has given up.
             self.remove(overdue)
 
+    def end_step(self, step: int) -> None:
+        """Make the second attempt at a save that has failed. Collective."""
+        if self._job.has_saved:
+            self._loop.end_step(step)
+
     def remove(self, path: Path) -> None:
         self._to_remove.add(path)
-        self.engine.after_saves(partial(self._remove, path))
+        self.saver.then(partial(self._remove, path))
 
     def fetch_from_mirror(self, last: Path | None = None) -> None:
         """Bring back checkpoints and their files. If no file is left, `last` is made to stand for the newest."""
         if last:
-            newest = self.engine.first_sound(lambda checkpoint: checkpoint, among=can_resume)
+            newest = first_sound(self._job, lambda checkpoint: checkpoint, among=can_resume)
         else:
-            newest = self.engine.first_sound(lambda checkpoint: checkpoint)
+            newest = first_sound(self._job, lambda checkpoint: checkpoint)
         if newest is None:
             return
         # The mirror has no `last.ckpt` if that was a link, or if the job ended while one was replacing another.
@@ -76,21 +82,21 @@ class CheckpointFiles:
 
     def close(self, *, may_retry: bool = True) -> None:
         """Wait for the saves. With `may_retry`, one that has failed is tried again, which is collective."""
-        engine = self.engine
+        saver = self.saver
         try:
             if may_retry:
-                engine.finish_save(is_last=True)
-            if engine.state.is_attached and engine.state.has_saved and engine.leads:
-                engine.close()  # The mirror may yet give back what the folder has lost.
+                saver.finish(is_last=True)
+            if saver.lineage and self._job.has_saved and self._job.leads:
+                saver.close()  # The mirror may yet give back what the folder has lost.
                 self._names.reconcile()
-                engine.tidy()  # This frees what the last removals have unpinned.
+                saver.prune()  # This frees what the last removals have unpinned.
         finally:
-            engine.detach()
-            engine.close()
+            saver.detach()
+            saver.close()
 
     def _has_saved_as(self, last: Path) -> bool:
         """Whether a pinned checkpoint has this name, or one of Lightning's versions of it."""
-        paths = [self._names.recorded_path(saved) for saved in self.engine.checkpoints() if saved.pins]
+        paths = [self._names.recorded_path(saved) for saved in self._job.checkpoints() if saved.pins]
         return any(path and path.parent == last.parent and path.name.startswith(last.stem) for path in paths)
 
     def _remove(self, path: Path) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.integrations.kit import Options
 from tensorkeep.integrations.lightning.packages import find_all
-from tensorkeep.job.options import Options
 
 _MODEL_CHECKPOINT = find_all("callbacks.ModelCheckpoint")
 
@@ -29,7 +29,7 @@ def checked_options(keep_last: int, run_options: dict[str, Any], *, is_sharded: 
         if name in run_options:
             raise TypeError(f"{name}= is for Lightning to decide, so tensorkeep does not take it here. {advice}.")
     # Only rank 0 calls a plugin to save. The best checkpoint is kept by its file, so that deleting the file frees it.
-    return Options.checked(keep_last=keep_last, keep_best=0, group=None if is_sharded else False, **run_options)
+    return Options().given(keep_last=keep_last, keep_best=0, group=None if is_sharded else False, **run_options)
 
 
 def model_checkpoints(trainer: Any) -> list[Any]:

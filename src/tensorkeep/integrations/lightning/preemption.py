@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import signal
 import threading
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.integrations.kit import PointerFolder
+from tensorkeep.integrations.kit import Job, Loop, Options, PointerFolder
 from tensorkeep.integrations.lightning.packages import Callback, find_all
 from tensorkeep.integrations.lightning.policy import local_path, model_checkpoints
-from tensorkeep.job.options import Options
-from tensorkeep.run.engine import Engine
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -34,8 +31,8 @@ class Preemption(Callback):
                 "signals= cannot work in processes that the Trainer spawns or forks, since Lightning does not let them "
                 "save as they stop. Use strategy='ddp', or leave signals= out."
             )
-        self._options = replace(options, group=None, mirror=None)  # All ranks take part, even where only one saves.
-        self._engine: Engine | None = None
+        self._options = options.given(group=None, mirror=None)  # All ranks take part, even where only one saves.
+        self._loop: Loop | None = None
         self._received = 0
         self.has_saved = False
 
@@ -73,34 +70,33 @@ class Preemption(Callback):
 
     def stop_watching(self) -> None:
         """A signal that came too late to be acted on now has its usual effect."""
-        if self._engine:
-            self._engine.stop_training()
+        if self._loop:
+            self._loop.stop()
 
     def exit(self, trainer: Trainer) -> None:
         """Raise `Preempted`, once the save is durable."""
-        assert self._engine
-        self._engine.state.step = trainer.global_step
+        assert self._loop
         try:
-            self._engine.exit_for(self._received)
+            self._loop.exit(self._received, trainer.global_step)
         finally:  # Raising cuts the Trainer's own teardown short.
             trainer.fit_loop.teardown()
             trainer._signal_connector.teardown()
 
     def _watch(self, trainer: Trainer) -> None:
-        if self._engine:
+        if self._loop:
             return
         # Lightning's handler must not get the signal afterwards: it broadcasts, whether or not other ranks listen.
         if threading.current_thread() is threading.main_thread():
             earlier: dict[Any, Any] = trainer._signal_connector._original_handlers
             for number in self._options.signals:
                 signal.signal(number, earlier.get(number) or signal.SIG_DFL)
-        self._engine = Engine(PointerFolder(local_path(_saver_of_last(trainer).dirpath)).run, self._options)
-        self._engine.start_training()
+        self._loop = Loop(Job(PointerFolder(local_path(_saver_of_last(trainer).dirpath)).run, self._options))
+        self._loop.start()
 
     def _agree(self, trainer: Trainer) -> None:
         # No checkpoint holds the gradients of a step that is half done.
-        if self._engine and not trainer.fit_loop._should_accumulate():
-            self._received = self._engine.agree_on_step(trainer.global_step, save_is_due=False, stopping=False).signal
+        if self._loop and not trainer.fit_loop._should_accumulate():
+            self._received = self._loop.end_step(trainer.global_step).signal
             if self._received:
                 trainer._signal_connector.received_sigterm = True
 

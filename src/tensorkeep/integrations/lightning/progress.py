@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tensorkeep.integrations.lightning.files import CheckpointFiles
 from tensorkeep.integrations.lightning.packages import Callback
 from tensorkeep.integrations.lightning.policy import model_checkpoints
-from tensorkeep.run.engine import Engine
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
 class Progress(Callback):
-    """Gives the engines the metrics that a logger gets, and has them look at their saves in flight after each step."""
+    """Gives the folders the metrics that a logger gets, and has them look at their saves in flight after each step."""
 
-    def __init__(self, engines: Callable[[], list[Engine]]) -> None:
-        """`engines` gives those that this rank saves through."""
+    def __init__(self, folders: Callable[[], list[CheckpointFiles]]) -> None:
+        """`folders` gives those that this rank saves through."""
         super().__init__()
-        self._find_engines = engines
-        self._engines: list[Engine] = []
+        self._find_folders = folders
+        self._folders: list[CheckpointFiles] = []
         self._intervals: list[int] = []
         self._recorded: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        self._engines = self._find_engines()
+        self._folders = self._find_folders()
         saving = [callback._every_n_train_steps for callback in model_checkpoints(trainer)]
         self._intervals = [interval for interval in (vars(trainer)["log_every_n_steps"], *saving) if interval]
 
@@ -35,9 +35,8 @@ class Progress(Callback):
         step = trainer.global_step
         if any(step % interval == 0 for interval in self._intervals):
             self._record(trainer)
-        for engine in self._engines:
-            if engine.state.has_saved:  # This makes the second attempt at a save that has failed.
-                engine.agree_on_step(step, save_is_due=False, stopping=False)
+        for folder in self._folders:
+            folder.end_step(step)
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
         self._record(trainer)
@@ -57,5 +56,5 @@ class Progress(Callback):
         fresh = {name: value for name, value in logged.items() if value is not self._recorded.get(name)}
         self._recorded = logged
         if fresh and trainer.is_global_zero:
-            for engine in self._engines:
-                engine.log(trainer.global_step, fresh)
+            for folder in self._folders:
+                folder.saver.log(trainer.global_step, fresh)

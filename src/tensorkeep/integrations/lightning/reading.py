@@ -2,14 +2,11 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, warn
-from tensorkeep.integrations.kit import Pointer, require_own_run
-from tensorkeep.job.options import Options
-from tensorkeep.run.engine import Engine
+from tensorkeep.integrations.kit import Job, Options, Pointer, first_sound, require_own_run
 
 Reader = Callable[[Checkpoint], dict[str, Any]]
 
@@ -26,25 +23,25 @@ def can_resume(checkpoint: Checkpoint) -> bool:
 
 def read_sound(path: str, pointer: Pointer, read: Reader, options: Options, *, may_fall_back: bool) -> Found:
     """The file's checkpoint may be damaged, or its save may have been killed. Collective if the options say so."""
-    without_mirror = replace(options, mirror=None)  # Under DDP every rank reads, and none may write.
+    without_mirror = options.given(mirror=None)  # Under DDP every rank reads, and none may write.
     errors: list[Exception] = []
 
     def attempt(checkpoint: Checkpoint) -> Found:
         return Found(read(checkpoint), checkpoint)
 
-    def search(engine: Engine, **where: Any) -> Found | None:
+    def search(job: Job, **where: Any) -> Found | None:
         try:
-            return engine.first_sound(attempt, by_rank=True, **where)
+            return first_sound(job, attempt, by_rank=True, **where)
         except (DamagedError, NotFoundError) as error:
             errors.append(error)
             return None
 
-    run = Engine(pointer.run, without_mirror)
+    run = Job(pointer.run, without_mirror)
     found = search(run, at=pointer.at)
     if found:
         return found
     if options.mirror is not None:
-        found = search(Engine(options.mirror, without_mirror), at=pointer.at)
+        found = search(Job(options.mirror, without_mirror), at=pointer.at)
     if found:
         warn(FallbackWarning(f"{errors[0]}\nUsing the copy of {path} in the mirror, {options.mirror}."))
         in_run = [checkpoint for checkpoint in run.checkpoints() if pointer.at in checkpoint.pins]

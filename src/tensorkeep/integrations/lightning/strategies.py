@@ -8,14 +8,13 @@ import torch
 
 from tensorkeep import Checkpoint, load
 from tensorkeep.errors import MismatchError
-from tensorkeep.integrations.kit import label_of, pointer_at
+from tensorkeep.integrations.kit import Options, label_of, pointer_at
 from tensorkeep.integrations.lightning.checkpointing import Checkpointing
 from tensorkeep.integrations.lightning.hooks import install_hooks
 from tensorkeep.integrations.lightning.packages import FABRICS, TRAINERS, find_all
 from tensorkeep.integrations.lightning.policy import checked_options
 from tensorkeep.integrations.lightning.reading import can_resume
 from tensorkeep.integrations.lightning.sharded import InPlace, Live, shards_of
-from tensorkeep.job.options import Options
 from tensorkeep.messages import choices
 
 Strategy = TypeVar("Strategy", bound=type)

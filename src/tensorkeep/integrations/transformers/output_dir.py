@@ -11,21 +11,29 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 import transformers
 
 from tensorkeep import Checkpoint, Trainable, load_into
-from tensorkeep.errors import CheckpointError, MismatchError
+from tensorkeep.errors import CheckpointError, MismatchError, warn_all
 from tensorkeep.integrations.accelerate.prepared import require_supported
-from tensorkeep.integrations.exactness import RandomState
-from tensorkeep.integrations.kit import at_of, pointer_at, run_of
+from tensorkeep.integrations.kit import (
+    Job,
+    LiveParts,
+    Loop,
+    Need,
+    Options,
+    Outcome,
+    RandomState,
+    Saver,
+    at_of,
+    pointer_at,
+    run_of,
+)
 from tensorkeep.integrations.transformers.caches import TokenizerCache, VocabularyCache
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, STATE_FILE, Folders, fill
 from tensorkeep.integrations.transformers.resuming import choose_start
 from tensorkeep.integrations.transformers.staging import Staging, has_adapters
-from tensorkeep.job.options import Options
-from tensorkeep.run.engine import Engine
 
 logger = logging.getLogger("tensorkeep")
 
@@ -44,20 +52,19 @@ def checked_options(run_options: Mapping[str, Any]) -> Options:
     for name, instead in _DECIDED_BY_TRAINER.items():
         if name in run_options:
             raise TypeError(f"{name}= is for the trainer to decide. Use its {instead}.")
-    return Options.checked(**run_options)
+    return Options().given(**run_options)
 
 
 class OutputDir:
     """Saves and restores for one trainer. The attributes that are declared here are set anew by each `training`."""
 
-    engine: Engine
+    _job: Job
+    _saver: Saver
+    _live: LiveParts
+    _loop: Loop
     _start: Path | None
     """The folder that the Trainer was told to resume from."""
     _trainable: Trainable | None
-    _begun_step: int | None
-    """The step of the last save, unless it is known to be lost."""
-    _lost_step: int | None
-    """The step of the last save that has failed, and was not tried again."""
 
     def __init__(self, trainer: Any, options: Options, *, store_frozen: bool) -> None:
         require_supported(trainer.accelerator)
@@ -79,8 +86,8 @@ class OutputDir:
         self._open()
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                self.engine.require_no_other_job()
-                start = choose_start(self.engine, self._folders, resume)
+                self._job.require_no_other_job()
+                start = choose_start(self._job, self._folders, resume)
                 self.source = start if isinstance(start, Checkpoint) else None
                 self._start = self._folder_for(start, Path(scratch))
                 yield str(self._start) if self._start else None
@@ -97,11 +104,11 @@ class OutputDir:
             self.restore(weights_only=True)
         if self._start:
             self._find_best_folder(self._start)
-        self._logged_rows = len(self._trainer.state.log_history) if self.engine.state.resumed_from else 0
+        self._logged_rows = len(self._trainer.state.log_history) if self._live.resumed_from else 0
         self._last_step = self._trainer.state.global_step
         if not self._trainer.state.is_hyper_param_search:
-            self.engine.look_after_step(self._parts())  # This also takes the fingerprints of the untouched base.
-            self.engine.start_training()
+            self._live.look_after_step(self._parts())  # This also takes the fingerprints of the untouched base.
+            self._loop.start()
 
     def restore(self, *, weights_only: bool = False) -> None:
         assert self.source
@@ -110,10 +117,10 @@ class OutputDir:
         if weights_only and self._trainer.is_deepspeed_enabled:
             load_into(parts["model"], self.source, part="model")
             parts = {}
-        engine = self.engine if run == self.engine.storage.identity else Engine(run, Options.checked())
+        live = self._live if run == self._job.storage.identity else LiveParts(Saver(Job(run, Options())))
         wanted = {name: part for name, part in parts.items() if name == "model" or not weights_only}
         try:
-            engine.restore(wanted, at_of(self.source), missing_ok=["optimizer", "scheduler", "scaler"])
+            resumed = live.resume(wanted, at_of(self.source), missing_ok=["optimizer", "scheduler", "scaler"])
         except MismatchError as error:
             if error.without_waiver is None:
                 raise
@@ -123,6 +130,7 @@ class OutputDir:
                 "output_dir without resume_from_checkpoint."
             ) from None
         self.random = RandomState.now()
+        warn_all(resumed.warnings)
 
     def save(self, model: Any, trial: Any) -> None:
         """Takes the place of `Trainer._save_checkpoint`. Collective."""
@@ -131,13 +139,12 @@ class OutputDir:
         if trial is not None or not trainer.is_in_train:  # A hyperparameter search moves its folders about.
             own_save(trainer, model, trial)
             return
-        self.engine.finish_save()
+        self._saver.finish()
         self._clear_lost_save()
         is_pushing = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
         is_read = is_pushing or any(map(_reads_folder, trainer.callback_handler.callbacks))
         must_hold = is_read or self._is_irreplaceable(step)
-        is_read, must_hold = map(bool, self.engine.ranks.maximum([int(is_read), int(must_hold)]))  # On any rank.
-        self._begun_step = step
+        is_read, must_hold = map(bool, self._job.team.maximum([int(is_read), int(must_hold)]))  # On any rank.
         if self._writes:
             self._folders.pin_copies()
             self._folders.begin(step, str(step))
@@ -147,15 +154,14 @@ class OutputDir:
         finally:
             self.staging = None
         self._log_history()
-        self.engine.save(
+        self._live.save(
             step,
             # As an `extra` value, the state would make every save irreplaceable.
             self._parts() | {"trainer_state": state if self._writes else None},
             folder=folder,
             metrics={"best_step": float(step)} if trainer.state.best_global_step == step else None,
-            is_last=must_hold,
-        )
-        self.engine.after_saves(self._try_to_update_folders)
+            need=Need.REQUIRED if must_hold else Need.PERIODIC,
+        ).then(self._try_to_update_folders)
         if is_read:
             self.settle()
         if is_pushing:
@@ -163,36 +169,36 @@ class OutputDir:
 
     def end_step(self) -> None:
         """The Trainer calls this after each step, and once more at the end of each epoch."""
-        trainer, engine, step = self._trainer, self.engine, self._trainer.state.global_step
+        trainer, saver, step = self._trainer, self._saver, self._trainer.state.global_step
         if trainer.state.is_hyper_param_search:
             return
         is_epochs_last = step != self._last_step and float(trainer.state.epoch).is_integer()
-        self._last_step = engine.state.step = step
-        engine.look_after_step(self._parts())
-        agreed = engine.agree_on_step(step, save_is_due=False, stopping=False)
+        self._last_step = step
+        self._live.look_after_step(self._parts())
+        agreed = self._loop.end_step(step)
         self._clear_lost_save()
         if agreed.signal and not is_epochs_last:  # A resume would skip what the Trainer does at the epoch's end.
-            engine.finish_save(is_last=engine.state.saved_step == step)
-            if engine.state.saved_step != step:
+            saver.finish(is_last=saver.saved_step == step)
+            if saver.saved_step != step:
                 self.save(trainer.model_wrapped, None)
             self.settle()
-            engine.exit_for(agreed.signal)
-        if agreed.save_is_due and engine.state.saved_step != step:
+            self._loop.exit(agreed.signal, step)
+        if agreed.save_is_due and saver.saved_step != step:
             self.save(trainer.model_wrapped, None)
 
     def end_training(self) -> None:
         """No save is due any more, so the final state stands in for one that was lost. Collective."""
-        self.engine.finish_save()
+        self._saver.finish()
         self._clear_lost_save()
-        if self._lost_step is not None and self._lost_step > self.engine.state.saved_step:
+        if self._saver.last and self._saver.last.wait() is not Outcome.DURABLE:
             self._trainer.control.should_training_stop = True
             self.save(self._trainer.model_wrapped, None)
         self.settle()
 
     def settle(self) -> None:
         """Wait until every folder is complete. Collective."""
-        self.engine.finish_save(is_last=True)
-        self.engine.wait()
+        self._saver.finish(is_last=True)
+        self._saver.wait()
         self._update_folders()
         self._trainer.accelerator.wait_for_everyone()
 
@@ -210,39 +216,37 @@ class OutputDir:
     @property
     def _writes(self) -> bool:
         """Whether this rank is the one that makes the folders."""
-        return bool(self._trainer.args.should_save) and self.engine.leads
+        return bool(self._trainer.args.should_save) and self._job.leads
 
     def _is_irreplaceable(self, step: int) -> bool:
         """Whether this is the best, the last or a milestone, so that no later save could stand in for it."""
         trainer = self._trainer
-        is_last = trainer.control.should_training_stop or bool(self.engine.signals.received)
-        return self.engine.state.is_milestone(step) or is_last or trainer.state.best_global_step == step
+        is_last = trainer.control.should_training_stop or bool(self._loop.signals.received)
+        return self._saver.is_milestone(step) or is_last or trainer.state.best_global_step == step
 
     def _clear_lost_save(self) -> None:
-        """If the engine has given up the last save, remove the folder that was begun for it."""
-        if self._begun_step is not None and self._begun_step != self.engine.state.saved_step:
-            self._lost_step, self._begun_step = self._begun_step, None
+        """If the last save has been given up, remove the folder that was begun for it."""
+        last = self._saver.last
+        if last and last.sequel and self._folders.of(last.step).exists():
             self._try_to_update_folders()
 
     def _open(self) -> None:
         arguments = self._trainer.args
         limit = arguments.save_total_limit if (arguments.save_total_limit or 0) > 0 else None
-        from_trainer = Options.checked(keep_last=limit, best="best_step:max", config=arguments.to_dict())
-        policy = msgspec.structs.replace(self._options.policy, keep_last=limit, best=from_trainer.policy.best)
+        options = self._options.given(keep_last=limit, best="best_step:max", config=arguments.to_dict())
         # The arguments name folders and the number of steps, which may well change between starts.
-        options = dataclasses.replace(
-            self._options, policy=policy, config=from_trainer.config, at_most=limit, config_may_change=True
-        )
+        options = dataclasses.replace(options, at_most=limit, config_may_change=True)
         self._folders = Folders(Path(os.path.abspath(arguments.output_dir)))
-        self.engine = Engine(self._folders.pointers.run, options)
+        self._job = Job(self._folders.pointers.run, options)
+        self._saver = Saver(self._job)
+        self._live, self._loop = LiveParts(self._saver), Loop(self._job, self._saver)
         self._tokenizer, self._vocabulary = TokenizerCache(), VocabularyCache()
         self._trainable = self.random = None
         self._logged_rows = self._last_step = 0
-        self._begun_step = self._lost_step = None
 
     def _close(self) -> None:
         try:
-            self.engine.close()
+            self._loop.close()
         finally:
             self._try_to_update_folders()
 
@@ -251,10 +255,10 @@ class OutputDir:
 
         This also brings back the folders of a run that has come from its mirror.
         """
-        is_own = isinstance(start, Checkpoint) and run_of(start) == self.engine.storage.identity
+        is_own = isinstance(start, Checkpoint) and run_of(start) == self._job.storage.identity
         if self._writes:
             self._folders.pin_copies()
-            self._folders.set_aside_copies(self.engine.checkpoints())
+            self._folders.set_aside_copies(self._job.checkpoints())
             if is_own and isinstance(start, Checkpoint):
                 self._folders.prepare_resume(start)
         self._try_to_update_folders()
@@ -269,7 +273,7 @@ class OutputDir:
     def _update_folders(self) -> None:
         if not self._writes:
             return
-        self._folders.follow(self.engine.checkpoints())
+        self._folders.follow(self._job.checkpoints())
         for folder in self._folders.output.glob("checkpoint-*"):
             if pointer_at(folder) and not (folder / ARGUMENTS_FILE).exists():  # It is a pickle, which no run holds.
                 torch.save(self._trainer.args, folder / ARGUMENTS_FILE)
@@ -296,14 +300,14 @@ class OutputDir:
         rows = self._trainer.state.log_history
         for row in rows[self._logged_rows :]:
             values = {name: value for name, value in row.items() if isinstance(value, numbers.Real) and name != "step"}
-            self.engine.log(row["step"], values)
+            self._saver.log(row["step"], values)
         self._logged_rows = len(rows)
 
     def _keep_only_the_best(self) -> None:
         """With a limit of one, the Trainer ends by removing the latest checkpoint, which a prune would never do."""
-        best = self.engine.best() if self._writes else None
+        best = self._job.best() if self._writes else None
         if best:
-            for checkpoint in self.engine.checkpoints():
+            for checkpoint in self._job.checkpoints():
                 if checkpoint != best and not checkpoint.pins:
                     checkpoint.delete()
             self._update_folders()

@@ -8,55 +8,54 @@ from typing import Any
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, ConflictError, FallbackWarning, warn
-from tensorkeep.integrations.kit import pointer_at, run_of
+from tensorkeep.integrations.kit import Job, first_sound, pointer_at, run_of
 from tensorkeep.integrations.transformers.folders import STATE_FILE, Folders
-from tensorkeep.run.engine import Engine
 
 logger = logging.getLogger("tensorkeep")
 
 
-def choose_start(engine: Engine, folders: Folders, resume: Any) -> Checkpoint | Path | None:
+def choose_start(job: Job, folders: Folders, resume: Any) -> Checkpoint | Path | None:
     """A checkpoint of a run, a folder that the Trainer reads by itself, or None to begin. Collective."""
     if not resume:
-        _require_no_checkpoints(engine, folders)
+        _require_no_checkpoints(job, folders)
         return None
     if isinstance(resume, (str, os.PathLike)) and folders.was_killed(Path(resume)):
         warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
         resume = True
     if resume is True:  # With nothing there it begins, so that one script serves a job and its requeue.
-        newest = _newest_sound(engine)
+        newest = _newest_sound(job)
         foreign = None if newest else folders.last_foreign()
         return _named(foreign) if foreign else newest
     named = _named(resume)
-    if isinstance(named, Checkpoint) and run_of(named) == engine.storage.identity:
+    if isinstance(named, Checkpoint) and run_of(named) == job.storage.identity:
         return named
-    latest = engine.first_sound(lambda checkpoint: checkpoint)
+    latest = first_sound(job, lambda checkpoint: checkpoint)
     if latest and (latest.step or 0) > _step_of(named):
         logger.warning("%s has gone on past %s, which is therefore not used.", folders.output, resume)
-        return _newest_sound(engine)
+        return _newest_sound(job)
     return named
 
 
-def _require_no_checkpoints(engine: Engine, folders: Folders) -> None:
+def _require_no_checkpoints(job: Job, folders: Folders) -> None:
     advice = "Pass resume_from_checkpoint=True, or use another one."
-    if engine.checkpoints() or folders.last_foreign():
+    if job.checkpoints() or folders.last_foreign():
         raise ConflictError(f"{folders.output} holds checkpoints. {advice}")
-    if engine.mirrored():
-        raise ConflictError(f"{engine.options.mirror} holds checkpoints. {advice}")
+    if job.mirrored():
+        raise ConflictError(f"{job.options.mirror} holds checkpoints. {advice}")
 
 
-def _newest_sound(engine: Engine) -> Checkpoint | None:
+def _newest_sound(job: Job) -> Checkpoint | None:
     """The newest checkpoint that passes `verify`.
 
     The Trainer reads its step before it makes the optimizer, so damage that only the restore found would come too late.
     """
 
     def verified(checkpoint: Checkpoint) -> Checkpoint:
-        if engine.leads:
+        if job.leads:
             checkpoint.verify()
         return checkpoint
 
-    return engine.first_sound(verified)
+    return first_sound(job, verified)
 
 
 def _named(resume: Any) -> Checkpoint | Path:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 import transformers
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.integrations.kit import DEFAULT_SIGNALS
 from tensorkeep.integrations.transformers.hooks import OVERRIDDEN, StorageHooks
 from tensorkeep.integrations.transformers.output_dir import OutputDir, checked_options
-from tensorkeep.job.options import DEFAULT_SIGNALS
 
 TrainerClass = TypeVar("TrainerClass", bound=type)
 

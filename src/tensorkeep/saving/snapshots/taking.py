@@ -17,9 +17,9 @@ from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.format.tree import KeyPath, arrays, path_text
 from tensorkeep.job.options import Options
 from tensorkeep.messages import bullet_lines, format_size
+from tensorkeep.saving.failure import SpoiledSaveError
 from tensorkeep.saving.snapshots.headroom import available_memory
-from tensorkeep.team.gloo import from_all_ranks
-from tensorkeep.team.team import Team, agree
+from tensorkeep.team.team import Team, agree, from_all_ranks
 from tensorkeep.tensors.overlap import Candidate, DeferredCopy, Overlap, tensors_of
 from tensorkeep.tensors.snapshot import SnapshotBuffer, copy_all, frozen_as, live_payloads, room_for
 from tensorkeep.values.encode import Encoder
@@ -70,10 +70,6 @@ logger = logging.getLogger("tensorkeep")
 
 _SAFE_SHARE = 0.9
 """A snapshot fits if it leaves the rest of the available memory to the training."""
-
-
-class SpoiledSaveError(CheckpointError):
-    """Tensors changed before an overlapped save had copied them."""
 
 
 class LiveBytes:

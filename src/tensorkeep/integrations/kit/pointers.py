@@ -1,47 +1,16 @@
-"""A framework's folder: a run, and beside it the pointers into it that the framework knows by name.
-
-The integrations import no layer below this one, so this also passes on what they need from there.
-"""
+"""A framework's folder: a run, and beside it the pointers into it that the framework knows by name."""
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from tensorkeep.blocks.payload import Draft
-from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.pointer import POINTER_IN_FOLDER, RUN_NAME, Pointer, read_pointer, write_pointer
 from tensorkeep.format.record import Record
-from tensorkeep.saving.parts import ModelFolder, with_part
 from tensorkeep.sources.checkpoint import Checkpoint
-from tensorkeep.sources.resolve import is_stray, require_own_run
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location
 from tensorkeep.tools.model_folder import add_small_files, add_weights, has_model_folder
-from tensorkeep.values.encode import Encoder
-
-__all__ = [
-    "MODEL_FILE",
-    "MODEL_INDEX",
-    "ModelFolder",
-    "Pointer",
-    "PointerFolder",
-    "at_of",
-    "fill_model_folder",
-    "is_stray",
-    "label_of",
-    "pin_for",
-    "pointer_at",
-    "pointer_inside",
-    "record_of",
-    "require_own_run",
-    "run_of",
-    "with_label",
-]
-
-_LABEL_PART = ".label"
 
 
 class PointerFolder:
@@ -98,15 +67,3 @@ def fill_model_folder(checkpoint: Checkpoint, folder: Path, earlier: Path | None
 def pin_for(kind: str, name: str) -> str:
     """A valid pin for a file or folder of any name."""
     return re.sub(r"[^\w.+=-]", "_", f"{kind}-{name}")[:100]
-
-
-def with_label(draft: Draft, label: Mapping[str, Any]) -> Draft:
-    """A label is what an integration must know of a checkpoint when only the run is left, such as its file's name."""
-    return with_part(draft, _LABEL_PART, Encoder().draft(dict(label)))
-
-
-def label_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Empty if it was saved without one."""
-    opened = checkpoint._opened
-    label = opened.decoder().load(opened.reserved(_LABEL_PART)) if isinstance(opened, InRun) else None
-    return label or {}

@@ -1,0 +1,91 @@
+"""All that a framework's door may use, beside the public names and the errors.
+
+A door makes a `Job`, and saves through a `Saver`: live objects with `LiveParts`, or a framework's own checkpoint with
+`FrameworkValues`. A `Loop` gives it signals. Pointers make the framework's files and folders stand for checkpoints.
+"""
+
+from typing import Any
+
+from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
+from tensorkeep.format.pointer import Pointer
+from tensorkeep.integrations.kit.exactness import (
+    LoaderBookmark,
+    RandomBookmark,
+    RandomState,
+    restore_summation_order,
+    summation_order,
+    warn_of_cudnn_dropout,
+)
+from tensorkeep.integrations.kit.pointers import (
+    PointerFolder,
+    at_of,
+    fill_model_folder,
+    pin_for,
+    pointer_at,
+    pointer_inside,
+    record_of,
+    run_of,
+)
+from tensorkeep.integrations.kit.values import FrameworkValues, label_of
+from tensorkeep.job.job import Job
+from tensorkeep.job.options import Options
+from tensorkeep.resuming.choice import first_sound
+from tensorkeep.run.live_parts import LiveParts
+from tensorkeep.run.loop import Loop
+from tensorkeep.run.run import Run
+from tensorkeep.run.signals import DEFAULT_SIGNALS
+from tensorkeep.saving.failure import Need
+from tensorkeep.saving.parts import CostlyPart, ModelFolder
+from tensorkeep.saving.save import Outcome
+from tensorkeep.saving.saver import Saver
+from tensorkeep.sources.resolve import is_stray, require_own_run
+from tensorkeep.team.team import Team, agree, from_leader
+
+__all__ = [
+    "DEFAULT_SIGNALS",
+    "MODEL_FILE",
+    "MODEL_INDEX",
+    "CostlyPart",
+    "FrameworkValues",
+    "Job",
+    "LiveParts",
+    "LoaderBookmark",
+    "Loop",
+    "ModelFolder",
+    "Need",
+    "Options",
+    "Outcome",
+    "Pointer",
+    "PointerFolder",
+    "RandomBookmark",
+    "RandomState",
+    "Saver",
+    "Team",
+    "agree",
+    "at_of",
+    "fill_model_folder",
+    "first_sound",
+    "from_leader",
+    "is_stray",
+    "job_of",
+    "label_of",
+    "pin_for",
+    "pointer_at",
+    "pointer_inside",
+    "record_of",
+    "require_own_run",
+    "restore_summation_order",
+    "run_of",
+    "summation_order",
+    "tracked_by",
+    "warn_of_cudnn_dropout",
+]
+
+
+def job_of(run: Run) -> Job:
+    return run._job
+
+
+def tracked_by(run: Run, name: str) -> Any:
+    """The part of that name, or None."""
+    return run._parts.get(name)

@@ -1,0 +1,69 @@
+"""Save a checkpoint that a framework has put together, and restores by itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensorkeep.saving.failure import Need
+from tensorkeep.saving.journal import Journal
+from tensorkeep.saving.lineage import Lineage
+from tensorkeep.saving.parts import Captured, require_named_parts, with_part
+from tensorkeep.saving.save import Request, Save
+from tensorkeep.saving.saver import Saver
+from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.stored import InRun
+from tensorkeep.state.audit import Audit
+from tensorkeep.state.lenient import LenientCapture
+from tensorkeep.state.tracking import check_part_names
+from tensorkeep.values.encode import Encoder
+
+_LABEL_PART = ".label"
+
+
+class FrameworkValues:
+    def __init__(self, saver: Saver) -> None:
+        self._saver, self._audit = saver, Audit()
+
+    def save(
+        self,
+        step: int,
+        parts: Mapping[str, Any],
+        *,
+        label: Mapping[str, Any],
+        optimizers: Sequence[Any],
+        pin: str,
+        metrics: Mapping[str, float],
+        need: Need,
+        then: Callable[[], None],
+    ) -> Save:
+        """The `label` is what a door must know of a checkpoint when only the run is left. `label_of` gives it back.
+
+        Under `overlap`, the tensors of the `optimizers` are copied later. The rest is as in a `Request`. Collective.
+        """
+        job = self._saver.job
+
+        def check() -> None:
+            check_part_names(parts)
+            if not job.has_saved:
+                require_named_parts(job.options, parts)
+
+        def capture() -> Captured:
+            encoder = LenientCapture()
+            draft = with_part(encoder.draft(dict(parts)), _LABEL_PART, Encoder().draft(dict(label)))
+            return Captured(draft, encoder, optimizers, self._audit.review_values(encoder))
+
+        return self._saver.save(Request(step, check, capture, need, metrics, pin=pin, may_join=True, then=then))
+
+    def go_on_from(self, checkpoint: Checkpoint) -> None:
+        """The framework has restored this checkpoint of the run, so the next save continues it. Collective."""
+        opened = checkpoint._opened
+        assert isinstance(opened, InRun)
+        self._saver.job.become_writer()
+        record = opened.entry.record
+        self._saver.go_on_from(Lineage(record), Journal().after(opened).history, record.step)
+
+
+def label_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Empty if it was saved without one."""
+    opened = checkpoint._opened
+    label = opened.decoder().load(opened.reserved(_LABEL_PART)) if isinstance(opened, InRun) else None
+    return label or {}

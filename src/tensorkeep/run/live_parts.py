@@ -1,0 +1,239 @@
+"""Resume and save live objects, and notice when a save would not go on from the trained state."""
+
+import logging
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, StateWarning, UsageWarning, warn_all
+from tensorkeep.format.tree import Node
+from tensorkeep.messages import choices
+from tensorkeep.resuming.branches import Branch
+from tensorkeep.resuming.occupied import require_not_behind
+from tensorkeep.resuming.portion import user_parts
+from tensorkeep.resuming.resume import Resumed, resume
+from tensorkeep.saving.failure import Need
+from tensorkeep.saving.lineage import Lineage
+from tensorkeep.saving.parts import (
+    Captured,
+    ModelFolder,
+    capture,
+    keep_named_weights,
+    require_named_parts,
+    with_costly_states,
+)
+from tensorkeep.saving.save import Request, Save
+from tensorkeep.saving.saver import Saver
+from tensorkeep.sources.checkpoint import Checkpoint
+from tensorkeep.sources.stored import InRun
+from tensorkeep.state.attributes import Attributes
+from tensorkeep.state.audit import Audit
+from tensorkeep.state.capture import Capture
+from tensorkeep.state.trainable import Trainable, notice_thawed
+from tensorkeep.team.team import from_all_ranks, from_leader
+from tensorkeep.values.settings import config_change
+
+logger = logging.getLogger("tensorkeep")
+
+_KEPT = "The latest and the best checkpoint from before this are kept."
+
+
+class LiveParts:
+    """For `Run` and the Trainer. The parts are given with each call, since a Trainer replaces its objects."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._saver, self._job = saver, saver.job
+        self.has_resumed = False
+        self.resumed_from: Checkpoint | None = None
+        self._resumed_parts: dict[str, bool] = {}
+        """The parts of the resumed checkpoint, and whether each was a live object, until the first save after it."""
+        self._is_partly_filled = False
+        self._audit = Audit()
+        self._has_rehearsed = False
+        """A save of trained state, or its rehearsal, has given its warnings."""
+
+    def resume(
+        self,
+        parts: Mapping[str, Any],
+        at: str | None = None,
+        missing_ok: Collection[str] = (),
+        *,
+        last_step: int | None = None,
+        branch: Branch | None = None,
+    ) -> Resumed:
+        """`last_step` is the one that the training ends with, if that is known. Collective.
+
+        The caller gives the result's warnings, once it has taken note of the step.
+        """
+        self._saver.wait()
+        partly_filled: set[str] = set()
+        try:
+            resumed = resume(self._job, parts, partly_filled, at=at, missing_ok=missing_ok, branch=branch)
+        except BaseException:
+            self._is_partly_filled |= bool(partly_filled)
+            self._saver.detach()
+            raise
+        opened, parent = resumed.opened, resumed.parent
+        changed = self._changed_config(resumed.config, opened.source) if opened else []
+        lineage = Lineage(parent, bool(changed), resumed.started_from, branch_source=None if parent else opened)
+        self._saver.go_on_from(lineage, resumed.history, resumed.step)
+        self.has_resumed, self._is_partly_filled = True, False
+        self.resumed_from = Checkpoint._of(opened) if opened else None
+        self._resumed_parts = user_parts(opened.tree) if opened and parent else {}
+        self._audit.begin(parts, has_resumed=opened is not None)
+        if opened and not parent:
+            self.save(resumed.step, parts, block=True)  # The source may be gone by the time that this job is requeued.
+            self._has_rehearsed = False
+        if self._job.leads:
+            _announce(resumed, self._job.storage.location, last_step)
+        return resumed._replace(warnings=[*changed, *resumed.warnings])
+
+    def save(
+        self,
+        step: int,
+        parts: Mapping[str, Any],
+        *,
+        extra: Mapping[str, Any] | None = None,
+        folder: ModelFolder | None = None,
+        need: Need = Need.PERIODIC,
+        **request: Any,
+    ) -> Save:
+        """Save the parts and the `extra` values, with the global generators. `request` has more of a `Request`."""
+        if extra or request.get("pin"):
+            need = max(need, Need.REQUIRED)
+        check, take = partial(self._check, step, parts, extra), partial(self._capture, parts, extra, folder)
+        return self._saver.save(Request(step, check, take, need, **request))
+
+    def look_after_step(self, parts: Mapping[str, Any]) -> None:
+        """Note the weights that are no longer frozen. The first call also gives the warnings that a save would give.
+
+        That call is collective, since `state_dict` may be.
+        """
+        for part in parts.values():
+            if isinstance(part, Trainable):
+                notice_thawed(part)
+        if not self._has_rehearsed:
+            self._has_rehearsed = True
+            warn_all(self._audit.rehearse(parts))
+
+    def note_late(self, tracked: Collection[str], added: Collection[str]) -> None:
+        """Warn of stored parts that are tracked only after the resume."""
+        stored = self.resumed_from.parts if self.resumed_from else []
+        late = [name for name in stored if name in added and name not in tracked]
+        if late:
+            problem = f"{choices(late)} is tracked after the resume, so it was not restored. Call track first."
+            self._break(UsageWarning, problem)
+
+    def replaced(self, tracked: Mapping[str, Any], added: Mapping[str, Any]) -> list[str]:
+        """The trained parts that are now other objects, as when a notebook's cell builds the model again."""
+        if not (self.resumed_from or self._job.has_saved):
+            return []
+        return [name for name, part in added.items() if name in tracked and not _share_state(tracked[name], part)]
+
+    def note_replaced(self, names: list[str]) -> None:
+        self._break(
+            UsageWarning,
+            f"{choices(names)} is now another object, which was not restored, and the next save takes it as it is. "
+            "Call resume() first to go on from the checkpoint.",
+        )
+
+    def _capture(
+        self, parts: Mapping[str, Any], extra: Mapping[str, Any] | None, folder: ModelFolder | None
+    ) -> Captured:
+        if folder:
+            keep_named_weights(self._job.team, parts, folder)
+        encoder = Capture(for_resume=True)
+        draft = capture(with_costly_states(parts), extra, encoder, folder if self._job.leads else None)
+        self._has_rehearsed = True
+        warnings = self._audit.review(encoder, parts, thorough=not self._job.has_saved)
+        return Captured(draft, encoder, encoder.optimizers, warnings)
+
+    def _check(self, step: int, parts: Mapping[str, Any], extra: Mapping[str, Any] | None) -> None:
+        job, saver, place = self._job, self._saver, self._job.storage.location
+        if self._is_partly_filled:
+            raise CheckpointError(
+                f"A resume of {place} failed halfway and left the objects partly filled. Resume again."
+            )
+        is_first = not (self.has_resumed or job.has_saved)
+        latest = saver.attach()
+        found = InRun(job.storage, latest) if latest and is_first else None
+        changed = self._go_on_without_resume(found) if found else []
+        if is_first and not saver.parent:
+            from_leader(job.team, partial(require_not_behind, job.storage, step))
+        if saver.parent and step < saver.parent.step:
+            raise ConflictError(
+                f"Cannot save step {step}: {place} is at step {saver.parent.step}. Call resume() to go on from there, "
+                "resume(at=STEP) to roll back, or choose another folder to start anew."
+            )
+        names = [*parts, *(extra if isinstance(extra, Mapping) else ())]
+        if self._resumed_parts or not job.has_saved:
+            names = from_all_ranks(job.team, names)  # The ranks may track different parts.
+        if not job.has_saved:
+            require_named_parts(job.options, names)
+        if found and not set(found.parts) <= set(names):  # A side script's values do not replace the training's.
+            saver.note_break()
+        self._note_dropped(names)
+        if parts and saver.parent and is_first:
+            self._break(
+                UsageWarning,
+                f"{place} is at step {saver.parent.step} and was not resumed, so this save continues it with whatever "
+                "the tracked objects hold. Call resume() first, or choose another folder.",
+            )
+        warn_all(changed)
+
+    def _go_on_without_resume(self, latest: InRun) -> list[Warning]:
+        """Take over its curves. Returns the warning if its config is another."""
+        self._saver.journal = self._saver.journal.after(latest)
+        try:
+            changed = self._changed_config(latest.about_node("config"), latest.source)
+        except DamagedError:  # There is no config to compare.
+            return []
+        if changed:
+            self._saver.note_new_config()
+        return changed
+
+    def _note_dropped(self, saved: Collection[str]) -> None:
+        resumed, self._resumed_parts = self._resumed_parts, {}
+        for was_live in (False, True):
+            dropped = [name for name in resumed if resumed[name] is was_live and name not in saved]
+            if dropped and self.resumed_from:
+                problem = (
+                    f"{self.resumed_from.source} has {choices(dropped)}, which is not tracked now. It was not "
+                    "restored, and later checkpoints will lack it."
+                )
+                if was_live:
+                    self._break(StateWarning, problem)
+                else:  # It may have been saved with `state=`, for that checkpoint alone.
+                    warn_all([StateWarning(problem)])
+
+    def _changed_config(self, saved: Node, source: str) -> list[Warning]:
+        return config_change(saved, self._job.options.compared_config, source, _KEPT)
+
+    def _break(self, kind: type[Warning], problem: str) -> None:
+        self._saver.note_break()
+        warn_all([kind(f"{problem} {_KEPT}")])
+
+
+def nothing_left(last_step: int) -> str:
+    return f"The run is finished: steps({last_step}) has no step left to train."
+
+
+def _announce(resumed: Resumed, place: str, last_step: int | None) -> None:
+    """This is logged as a warning, since Python shows nothing milder unless the program sets logging up."""
+    opened, step = resumed.opened, resumed.step
+    if opened and resumed.parent:
+        origin = f", which came from the mirror {resumed.mirror}" if resumed.mirror else ""
+        rest = f" {nothing_left(last_step)}" if last_step is not None and step >= last_step else ""
+        logger.warning("Resumed %s at step %d%s.%s", opened.source, step, origin, rest)
+    elif opened:
+        logger.warning("Started %s from %s, at step %d.", place, opened.source, step)
+
+
+def _share_state(old: Any, new: Any) -> bool:
+    old, new = (part.obj if isinstance(part, Attributes) else part for part in (old, new))
+    old, new = (part.module if isinstance(part, Trainable) else part for part in (old, new))
+    if isinstance(old, torch.nn.Module) and isinstance(new, torch.nn.Module):  # One may wrap the other.
+        return old is new or not set(old.parameters()).isdisjoint(new.parameters())
+    return old is new

@@ -1,0 +1,133 @@
+"""The training loop: when a save is due, what the ranks agree on at the end of a step, and the exit after a signal."""
+
+import datetime
+import logging
+import operator
+import signal
+from typing import Any, NamedTuple, NoReturn
+
+from tensorkeep.errors import CheckpointError, Preempted
+from tensorkeep.job.job import Job
+from tensorkeep.run.signals import SignalWatch
+from tensorkeep.saving.failure import Clock, Sequel
+from tensorkeep.saving.saver import Saver
+from tensorkeep.team.team import from_leader
+from tensorkeep.values.arguments import Duration, seconds_of
+
+logger = logging.getLogger("tensorkeep")
+
+
+class StepEnd(NamedTuple):
+    """What holds for any of the ranks at the end of a step."""
+
+    save_is_due: bool
+    stopping: bool
+    signal: int
+    """The number of the signal that was received, or 0."""
+
+
+class Loop:
+    """Between `start` and `stop`, no other job may save into the run, and a signal waits for the end of the step."""
+
+    def __init__(self, job: Job, saver: Saver | None = None) -> None:
+        self._job, self._saver = job, saver
+        self.signals = SignalWatch(job.options.signals)
+
+    def start(self) -> None:
+        """Collective."""
+        self._job.stay_locked()
+        self._job.has_trained = True
+        self.signals.start()
+
+    def stop(self, *, honoured: bool = False) -> None:
+        """`honoured` says that the training ends because of the signal that was received."""
+        self._job.unlock()
+        self.signals.stop(honoured=honoured)
+
+    def close(self) -> None:
+        """Close the saver first, since a signal that is passed on may end the process."""
+        try:
+            if self._saver:
+                self._saver.close()
+        finally:
+            self.stop()
+
+    def end_step(self, step: int, *, save_is_due: bool = False, stopping: bool = False) -> StepEnd:
+        """Tell all ranks what any of them wants, and deal with a failed save. It takes one round. Collective."""
+        saver = self._saver
+        own = [int(save_is_due), int(stopping), self.signals.received, int(bool(saver and saver.has_trouble()))]
+        # The maximum of the negated steps gives the lowest step in the same round.
+        due, stops, received, has_trouble, highest, negated_lowest = self._job.team.maximum([*own, step, -step])
+        if highest != -negated_lowest:
+            raise CheckpointError(
+                f"The ranks are ending different steps, {-negated_lowest} and {highest}. Every rank must end every "
+                "step."
+            )
+        if saver and has_trouble:
+            saver.finish()
+        is_owed = saver is not None and saver.sequel is Sequel.SAVE_NEXT_STEP
+        return StepEnd(bool(due) or is_owed, bool(stops), received)
+
+    def exit(self, received: int, step: int) -> NoReturn:
+        """End the training after a signal, once its last step is saved. Collective."""
+        if self._saver:
+            self._saver.wait()
+        logger.warning("%s: step %d is saved in %s.", signal.Signals(received).name, step, self._job.storage.location)
+        try:
+            # The other ranks wait too, since a launcher ends all ranks when one of them exits.
+            from_leader(self._job.team, self._job.wait_for_mirror)
+        finally:
+            self.stop(honoured=True)
+        if received == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise Preempted(received, step)
+
+
+def checked_step(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(f"A step is a whole number, and comes first. This is a {type(step).__name__}.") from None
+    if not 0 <= number < 10**18:
+        raise ValueError(f"A step counts the updates completed, so it cannot be {number}.")
+    return number
+
+
+class Schedule:
+    def __init__(self, save_every: int | Duration | None, keep_every: int | None, clock: Clock) -> None:
+        self._clock = clock
+        self._milestone_steps = keep_every
+        self._steps = self._seconds = None
+        if isinstance(save_every, (str, datetime.timedelta)):
+            self._seconds = seconds_of(save_every, "save_every")
+        elif save_every is not None:
+            if isinstance(save_every, bool) or not hasattr(save_every, "__index__") or save_every < 1:
+                raise ValueError(
+                    f"save_every={save_every!r} must be a whole number of steps, or a time such as '10min'."
+                )
+            self._steps = int(save_every)
+        self.restart_clock()
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self._steps or self._seconds)
+
+    def restart_clock(self) -> None:
+        self._since = self._clock.monotonic()
+
+    def is_due(self, step: int, before: int) -> bool:
+        """`before` is the step that ended last."""
+        if self._is_milestone(step, before):
+            return True
+        if self._steps:
+            return _passes_multiple(step, before, self._steps)
+        return self._seconds is not None and self._clock.monotonic() - self._since >= self._seconds
+
+    def _is_milestone(self, step: int, before: int) -> bool:
+        every = self._milestone_steps
+        return every is not None and (step % every == 0 or _passes_multiple(step, before, every))
+
+
+def _passes_multiple(step: int, before: int, every: int) -> bool:
+    """Steps may come in strides, as when they count frames, so passing a multiple counts as reaching it."""
+    return step // every > before // every

@@ -1,0 +1,398 @@
+"""`Saver`: makes a job's saves, for `Run` and for every framework. Read `Saver.save` first.
+
+This runs on the training thread. A method that is "collective" must be called by every rank.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lock import Hold
+from tensorkeep.catalog.metrics import checked_metrics
+from tensorkeep.errors import CheckpointError, StateWarning, warn, warn_all
+from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Policy, Record, store_metrics
+from tensorkeep.job.job import Job
+from tensorkeep.resuming.portion import place_uneven
+from tensorkeep.saving.background import Background
+from tensorkeep.saving.failure import Clock, Need, Outage, Sequel, SpoiledSaveError, after_failure, is_final
+from tensorkeep.saving.journal import Journal
+from tensorkeep.saving.lineage import Lineage
+from tensorkeep.saving.parts import Captured, with_history
+from tensorkeep.saving.save import Outcome, Request, Save
+from tensorkeep.saving.snapshots.taking import LiveBytes, Snapshot, Snapshots, agree_on_terms
+from tensorkeep.saving.storing import Frozen, Storer
+from tensorkeep.saving.upkeep import Upkeep
+from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
+from tensorkeep.sources.runs import read_catalog
+from tensorkeep.team.team import agree, from_leader
+from tensorkeep.values.collector import collector_paused
+
+logger = logging.getLogger("tensorkeep")
+
+
+class Saver:
+    def __init__(self, job: Job, clock: Clock = time) -> None:
+        self.job, self._clock = job, clock
+        self.lineage: Lineage | None = None
+        """None until it is known what the next save continues."""
+        self.last: Save | None = None
+        """The last save since the resume."""
+        self.journal = Journal()
+        self._upkeep = Upkeep(job)
+        self.standings = self._upkeep.standings
+        """As of the last save that was waited for, with the scores of those that have begun since."""
+        self._resumed_step = -1
+        self._storer = Storer(job, self._upkeep)
+        self._background = Background(job.storage)
+        self._snapshots = Snapshots(job.options)
+        self._outage = Outage(job.options.retry_for, clock)
+
+    @collector_paused()
+    def save(self, request: Request) -> Save:
+        """Returns once the live objects may change. Collective."""
+        job = self.job
+
+        # 1. Admit: take in the last save's outcome, lock the run, and check the step and the parts.
+        in_flight = self._admit(request)
+        with job.lock() as lock:
+            request.check()
+            self.attach()
+            with self._lost_if_raising(request), job.team.failing_together():
+                # 2. Capture: the live objects become a draft.
+                captured = request.capture()
+                # 3. Freeze: copy it, so that training can go on.
+                save, frozen = self._freeze(request, captured, in_flight)
+            # 4, 5 and 6. Place, write and commit, as `Writer.write` does.
+            save.add(partial(self._store, save, frozen))
+            # 7. Follow up: prune, and tell the mirror.
+            follow_up = partial(self._upkeep.follow_commit, is_final=frozen.is_final)
+            save.add(partial(from_leader, job.ranks.saving, follow_up))
+            if request.then:
+                save.add(partial(from_leader, job.ranks.saving, request.then))
+            self._carry_out(save, frozen, lock, block=request.block)
+        warn_all(captured.warnings)
+        return save
+
+    # What the saves go on from
+
+    def go_on_from(self, lineage: Lineage, history: History | None = None, step: int = 0) -> None:
+        """The live objects have been restored, or are those of a new run. No save may be in flight."""
+        self._begin(lineage)
+        self.last, self._resumed_step = None, step if lineage.start else -1
+        if history:
+            self.journal = Journal(history, step)
+        if self.job.leads:  # Git starts only now, so that it does not slow the reading down.
+            self._storer.provenance.start()
+
+    def attach(self) -> Entry | None:
+        """A save without a resume continues the latest checkpoint. Returns that, if it is news. Collective."""
+        if self.lineage:
+            return None
+        latest = self.job.become_writer()
+        self._begin(Lineage(latest.record if latest else None))
+        return latest
+
+    def detach(self) -> None:
+        """Let another writer have the run. The next save continues whatever is the latest checkpoint by then."""
+        self.lineage = None
+
+    def note_break(self) -> None:
+        """The next save does not go on from the trained state, and so leaves its line behind."""
+        self.lineage = self.lineage and replace(self.lineage, is_broken=True)
+
+    def note_new_config(self) -> None:
+        self.lineage = self.lineage and replace(self.lineage, has_new_config=True)
+
+    @property
+    def policy(self) -> Policy:
+        return self.standings.policy
+
+    @property
+    def parent(self) -> Record | None:
+        """The checkpoint that the next save continues, unless a save is in flight."""
+        return self._upkeep.newest
+
+    @property
+    def saved_step(self) -> int:
+        """The last step that was resumed, or whose save has begun and is not given up. Otherwise -1."""
+        if self.last is None:
+            return self._resumed_step
+        if self.last.sequel is None:
+            return self.last.step
+        return self.parent.step if self.parent else -1
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether `keep_every` would keep a save of this step."""
+        every = self.policy.keep_every
+        return every is not None and step // every > max(0, min(self.saved_step, step - 1)) // every
+
+    # Curves and scores
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        self.score_if_saved(step, values)
+        self.journal.log(step, values)
+
+    def score_if_saved(self, step: int, values: Mapping[str, Any]) -> None:
+        """If the step has been saved already, its checkpoint gets the values in the background."""
+        if step > self.saved_step or not self.job.leads:
+            return
+        scores = checked_metrics(values)
+        if self.last and self.last.step == step and self.standings.would_rank(scores):
+            self.last.raise_need(Need.REQUIRED)
+        if step in self.standings.steps:
+            self.standings = self.standings.including(step, scores)
+        self._upkeep.late_scores.append((step, scores))
+        self._background.submit(self._upkeep.try_late_scores)
+
+    def curves(self) -> Curves:
+        """The journal's curves, after whatever the run has stored that the journal lacks."""
+        history = History()
+        if self.lineage is None:
+            history.extend(run_curves(read_catalog(self.job.storage)))
+        elif self.parent:
+            add_late_metrics(history, Catalog(self.job.storage).refresh(), self.parent)
+        history.extend(self.journal.curves())
+        return history.curves()
+
+    # Waiting
+
+    @property
+    def is_busy(self) -> bool:
+        return self._background.busy
+
+    @property
+    def sequel(self) -> Sequel | None:
+        """What was made of the last save's failure."""
+        return self.last.sequel if self.last else None
+
+    def has_trouble(self) -> bool:
+        """Whether `finish` has a failure to deal with. It also completes an overlapped copy."""
+        is_spoiled = self._snapshots.settle()
+        return is_spoiled or (self.last is not None and self.last.error is not None and self.last.sequel is None)
+
+    def then(self, task: Callable[[], object]) -> None:
+        """Do this once the last save is durable, and not if that fails."""
+        if self.last and self.last.sequel is None:
+            self.last.then(task)
+        else:
+            task()
+
+    def finish(self, *, is_last: bool = False) -> None:
+        """Wait for the last save. If it has failed, try it once more, go on without it, or raise. Collective.
+
+        With `is_last`, no later save will follow that could stand in for it.
+        """
+        save = self._failed_save()
+        if save:
+            save.raise_need(Need.REQUIRED if is_last else Need.PERIODIC)
+            self._deal_with(save)
+        if is_last:
+            self._require_no_save_owed()
+
+    def wait(self) -> None:
+        """Wait until every save is durable, and raise the error of one that failed.
+
+        This is not collective, so there is no second attempt.
+        """
+        failed, last = self._failed_save(), self.last
+        if failed and isinstance(failed.error, SpoiledSaveError):
+            self._give_up(failed, after_failure(failed.need, failed.error, can_repeat=False, seconds_left=0))
+        elif last and last.error and last.sequel is not Sequel.RAISE and not isinstance(last.error, SpoiledSaveError):
+            self._raise(last)
+        self._upkeep.write_late_scores()
+        self._upkeep.prune_if_put_off()
+
+    def prune(self) -> None:
+        """Prune now, without a save."""
+        self.wait()
+        if self.job.catalog.refresh().entries():
+            self._upkeep.prune()
+
+    def close(self) -> None:
+        """Wait, for the mirror too, and give the memory back. It can be used again."""
+        try:
+            self.wait()
+            self.job.wait_for_mirror()
+            self._require_no_save_owed()
+            self._upkeep.finish()
+        finally:
+            self._snapshots.release()
+            self.job.writer.kept_bases.release()
+
+    # The steps of a save
+
+    def _admit(self, request: Request) -> Save | None:
+        """Returns the save in flight if the request may join it, and otherwise waits for that."""
+        if request.may_join and not self._snapshots.settle():
+            is_joinable = self.is_busy and request.step == self.saved_step
+            if agree(self.job.team, is_joinable, all):
+                return self.last
+        self.finish()
+        return None
+
+    @contextlib.contextmanager
+    def _lost_if_raising(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.last is None or self.last.outcome is not Outcome.WRITING:  # A save in flight stays the last.
+                self.last = Save(request.step, request.need, self._background, self._clock)
+                self.last.error = error
+                self.last.give_up(Sequel.RAISE)
+            raise
+
+    def _freeze(self, request: Request, captured: Captured, in_flight: Save | None) -> tuple[Save, Frozen]:
+        team, step, snapshots = self.job.team, request.step, self._snapshots
+        shared = snapshots.share(captured.draft) if in_flight else None
+        if in_flight and not agree(team, shared is not None, all):
+            in_flight = shared = None
+            self.finish()
+        scores, history = self.journal.for_save(step, request.metrics, request.own_scores)
+        draft = with_history(shared or captured.draft, history if self.job.leads else None)
+        need = self._need_of(request, scores)
+        snapshot = Snapshot(draft)
+        if not (shared or request.block or need is Need.FINAL):
+            snapshots.divide_memory(team)
+            snapshot = snapshots.take(draft, captured.encoder, captured.optimizers, may_defer=need is Need.PERIODIC)
+            if request.may_join:
+                snapshots.offer_for_sharing(snapshot)
+        terms = agree_on_terms(team, captured.encoder, snapshot, must_hold=need > Need.PERIODIC)
+        if terms.must_hold or terms.is_partial:  # This rank may have put its copy off before the ranks agreed.
+            snapshots.settle()
+
+        assert self.lineage
+        self.lineage = self.lineage.at_save(self.parent)
+        summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=request.pin)
+        summary = msgspec.structs.replace(summary, policy=self.policy, mirrored=self.job.mirror is not None)
+        frozen = Frozen(
+            place_uneven(team, captured.encoder, snapshot.draft, terms.has_uneven),
+            self.lineage.complete(summary),
+            self.lineage,
+            full=request.full,
+            is_final=need is Need.FINAL,
+            # A second attempt would need the live bytes again, so a save that must hold keeps the training waiting.
+            keeps_training_waiting=need is Need.FINAL or (terms.is_partial and terms.must_hold),
+            live_bytes=LiveBytes() if terms.is_partial and not terms.must_hold else None,
+        )
+        self.last = save = in_flight or Save(step, need, self._background, self._clock)
+        save.raise_need(need)
+        save.can_repeat = frozen.live_bytes is None
+        if self.job.options.overlap and not (shared or request.block or frozen.keeps_training_waiting):
+            save.add(partial(snapshot.complete, self.job.ranks.saving))
+        self.standings, self.job.has_saved = self.standings.including(step, scores), True
+        return save, frozen
+
+    def _need_of(self, request: Request, scores: Mapping[str, float]) -> Need:
+        if self.standings.would_rank(scores):
+            return max(request.need, Need.REQUIRED)
+        is_first_of_a_line = self.lineage is not None and self.lineage.is_broken
+        if self.is_milestone(request.step) or is_first_of_a_line or self.sequel is Sequel.SAVE_NEXT_STEP:
+            return max(request.need, Need.MILESTONE)
+        return request.need
+
+    def _store(self, save: Save, frozen: Frozen) -> None:
+        self._storer.store(frozen)
+        save.can_repeat = True  # What is left needs no bytes.
+
+    def _carry_out(self, save: Save, frozen: Frozen, lock: Hold, *, block: bool) -> None:
+        if block or frozen.keeps_training_waiting:
+            save.attempt()
+            if save.error and block:
+                self._raise(save)
+            self.finish()
+            return
+        hold, live_bytes = lock.again(), frozen.live_bytes
+
+        def let_go() -> None:
+            hold.release()
+            if live_bytes:
+                live_bytes.release()
+
+        save.start(let_go)
+        if live_bytes:
+            live_bytes.wait()
+
+    def _begin(self, lineage: Lineage) -> None:
+        self.lineage = lineage
+        self._upkeep.go_on_from(lineage.start)
+        self.standings = self._upkeep.standings
+
+    # Failures
+
+    def _failed_save(self) -> Save | None:
+        """Wait for the background. Returns the last save if it has failed, and that has not been dealt with."""
+        self._snapshots.settle()
+        self._background.wait()
+        self.standings = self._upkeep.standings
+        save = self.last
+        if save and save.outcome is Outcome.DURABLE:
+            self._outage.end()
+        return save if save and save.error and save.sequel is None else None
+
+    def _deal_with(self, save: Save) -> None:
+        """A save fails on all ranks or on none. But only rank 0 knows if a late score has made it the best."""
+        error, job = save.error, self.job
+        assert error
+        if is_final(error):  # The ranks may be past talking to each other.
+            self._raise(save)
+        seconds_left = 0 if isinstance(error, SpoiledSaveError) else self._outage.seconds_left(save.failed_at)
+        decide = partial(after_failure, save.need, error, can_repeat=save.can_repeat, seconds_left=seconds_left)
+        sequel = from_leader(job.ranks.saving, decide)
+        if sequel is not Sequel.RETRY:
+            self._give_up(save, sequel, seconds_left=seconds_left)
+            return
+        self._outage.pause_after(save.failed_at)
+        try:
+            with job.lock():
+                save.attempt()
+        except CheckpointError as refusal:
+            save.fail(refusal)
+        if self._failed_save():
+            self._raise(save)
+        self._log_failure(save, error, "A second attempt succeeded")
+
+    def _give_up(self, save: Save, sequel: Sequel, *, seconds_left: float = 0) -> None:
+        save.give_up(sequel)
+        if isinstance(save.error, SpoiledSaveError):
+            warn(
+                StateWarning(
+                    f"The overlapped save of step {save.step} to {self.job.storage.location} was dropped, because "
+                    f"{save.error}\nThe next save stands in for it, and these tensors are copied at once from now on."
+                )
+            )
+        elif sequel is Sequel.GO_ON:
+            self._log_failure(
+                save, save.error, f"Training goes on, for at most {seconds_left:.0f} s more unless a save succeeds"
+            )
+        elif sequel is Sequel.SAVE_NEXT_STEP:
+            self._log_failure(save, save.error, "The state has moved on, so the next step is saved instead")
+        if sequel is Sequel.RAISE:
+            self._raise(save)
+
+    def _require_no_save_owed(self) -> None:
+        if self.last and self.last.sequel is Sequel.SAVE_NEXT_STEP:
+            self._raise(self.last)
+
+    def _raise(self, save: Save) -> NoReturn:
+        save.give_up(Sequel.RAISE)
+        assert save.error
+        if isinstance(save.error, SpoiledSaveError):
+            raise CheckpointError(
+                f"The save of step {save.step} to {self.job.storage.location} was dropped, and no later one can stand "
+                "in for it. Call wait() before code that changes the weights between a save and the optimizer's next "
+                "step."
+            )
+        raise save.error
+
+    def _log_failure(self, save: Save, error: BaseException | None, sequel: str) -> None:
+        if self.job.leads:
+            place = self.job.storage.location
+            logger.warning("The save of step %d to %s failed. %s. The cause: %s", save.step, place, sequel, error)
