@@ -49,6 +49,16 @@ def test_earlier_rules_hold_until_prune_is_told_otherwise(folder):
     assert steps_of(folder) == [2, 17]
 
 
+def test_thinning_spares_what_was_saved_without_it(folder):
+    for steps, options in [((1, 2), {}), ((3, 4), {"thin_to": "model", "keep_full": 1})]:
+        with tensorkeep.Run(folder, **options) as run:
+            for step in steps:
+                run.save(step, state={"model": step, "optimizer": step})
+    assert [len(checkpoint.parts) for checkpoint in run.checkpoints()] == [2, 2, 1, 2]
+    cli("prune", folder, "--strict")
+    assert [len(checkpoint.parts) for checkpoint in run.checkpoints()] == [1, 1, 1, 2]
+
+
 def test_a_better_score_is_kept_by_a_job_that_names_no_metric(folder):
     train(folder, 3, best_at=5)
     assert train(folder, 8, best_at=5, best=None).best.step == 5 and steps_of(folder) == [5, 8]
@@ -63,7 +73,7 @@ def test_a_side_script_displaces_nothing(folder):
 
 def test_a_new_run_object_for_each_save_is_one_line(folder):
     for step in range(1, 6):
-        tensorkeep.Run(folder, keep_last=2).save(step, state={"x": step}, block=True)
+        tensorkeep.Run(folder, keep_last=2).save(step, state={"x": step, f"note {step}": 1}, block=True)
     assert steps_of(folder) == [4, 5]
 
 
@@ -168,6 +178,8 @@ def finish(folder, ending):
         for action in ending:
             if action == "swap":
                 model.weight.data.fill_(3 - model.weight.item())
+            elif action == "assign":
+                model.load_state_dict({"weight": torch.full((1, 1), 2.0), "bias": model.bias.data}, assign=True)
             elif action == "rebuild":
                 run.track(model=(model := torch.nn.Linear(1, 1)))
                 model.weight.data.fill_(2)
@@ -186,6 +198,7 @@ def finish(folder, ending):
         (["swap", "save", 0.5], [(1, 7), (2, 0.5)]),
         (["swap", "save"], [(1, 7), (2, None)]),
         ([6, "swap", 0.5, "save"], [(1, 6), (2, 0.5)]),
+        (["assign", 0.5, "save"], [(1, 7), (2, 0.5)]),
         (["rebuild", 0.5, "save"], [(1, 7), (2, 0.5)]),
         (["swap", 0.5, "swap"], [(1, 0.5)]),
         ([0.5, "save"], [(1, 0.5), (1, 0.5)]),
@@ -213,6 +226,14 @@ def test_a_name_never_moves_to_another_checkpoint_and_repair_brings_it_back(fold
             use()
     assert tensorkeep.repair(folder) == [f"{folder}/checkpoints/{number:08d}.json"]
     assert getattr(tensorkeep.Run(folder), name)["model/weight"] == number
+
+
+def test_a_lost_newest_record_is_noticed_without_its_spare(folder):
+    train(folder, 5, best=None)
+    for path in [folder / "checkpoints/00000005.json", *folder.glob("data/*.spare")]:
+        path.unlink()
+    with pytest.raises(tensorkeep.DamagedError, match="#5 is missing"):
+        train(folder, 6, best=None)
 
 
 def test_a_run_that_lost_its_only_record_does_not_begin_anew(folder):
@@ -278,6 +299,45 @@ def test_a_branch_may_not_take_its_parents_mirror(folder, tmp_path, source):
     with pytest.raises(tensorkeep.ConflictError, match="a mirror of its own"):
         train(folder, 6, start_from=tmp_path / source, mirror=mirror)
     assert (steps_of(folder), steps_of(mirror)) == ([], [2, 4])
+
+
+@pytest.mark.parametrize(("first", "second"), [("main@2", "main@4"), ("a.safetensors", "b.safetensors")])
+def test_a_branch_may_not_take_its_siblings_mirror(folder, tmp_path, first, second):
+    train(tmp_path / "main", 4)
+    for name in ("a", "b"):
+        tensorkeep.export(tmp_path / "main", tmp_path / f"{name}.safetensors")
+    train(tmp_path / "sibling", 5, start_from=tmp_path / first, mirror=(mirror := tmp_path / "mirror"))
+    with pytest.raises(tensorkeep.ConflictError, match="a mirror of its own"):
+        train(folder, 6, start_from=tmp_path / second, mirror=mirror)
+
+
+def test_a_copy_of_an_earlier_checkpoint_may_not_take_the_mirror(folder, tmp_path):
+    train(tmp_path / "main", 4, mirror=(mirror := tmp_path / "mirror"))
+    cli("cp", tmp_path / "main@2", folder)
+    with pytest.raises(tensorkeep.ConflictError, match="as a branch is"):
+        train(folder, 6, mirror=mirror)
+
+
+def test_cp_leaves_a_mirror_alone_that_the_run_has_stopped_using(folder, tmp_path):
+    train(folder, 3, mirror=(mirror := tmp_path / "mirror"))
+    train(folder, 5)
+    cli("cp", f"{folder}@2", folder)
+    assert steps_of(mirror) == [2, 3]
+
+
+@pytest.mark.parametrize("name", ["vgg16.pth", "embeddings_300.pt"])
+def test_one_file_with_a_number_in_its_name_is_no_training(folder, name):
+    folder.mkdir()
+    torch.save(torch.nn.Linear(1, 1).state_dict(), folder / name)
+    assert train(folder, 1).latest.step == 1
+
+
+def test_a_branch_does_not_hide_another_tools_checkpoints(folder, tmp_path):
+    folder.mkdir()
+    for path in (folder / "ckpt_500.pt", tmp_path / "pretrained.pt"):
+        torch.save({"model": torch.nn.Linear(1, 1).state_dict()}, path)
+    with pytest.raises(tensorkeep.ConflictError, match="ckpt_500"):
+        train(folder, 1, start_from=tmp_path / "pretrained.pt")
 
 
 def test_a_branch_comes_back_from_its_own_mirror(folder, tmp_path):

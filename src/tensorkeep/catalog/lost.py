@@ -71,7 +71,7 @@ def find_lost(catalog: Catalog, data_names: list[str] | None = None) -> LostReco
             data_names = storage.names(DATA)
         highest_data = max((number_of(name, DATA_NAME) or 0 for name in data_names), default=0)
         spares = (number_of(name, DATA_NAME) or 0 for name in data_names if name.endswith(SPARE))
-        highest_noted = max(catalog.highest_noted, max(spares, default=0))
+        highest_noted = max(catalog.highest_noted, max(spares, default=0), _successor_of_head(catalog, data_names))
         lost = _suspects(catalog, highest_noted, highest_data)
         if not lost:
             return lost
@@ -152,6 +152,14 @@ def find_losses(catalog: Catalog) -> Losses:
             return Losses(records, {})
         files = missing_files(catalog.refresh(), data_names)  # What a prune took meanwhile is no longer listed.
         return Losses(records, {entry: names for entry, names in files.items() if entry.number <= known})
+
+
+def _successor_of_head(catalog: Catalog, data_names: list[str]) -> int:
+    """The files of the highest record are never collected. If they were, a later record existed. Otherwise 0."""
+    head = catalog.head
+    if head is None or head.void or head.index is None or head.number not in catalog.removed:
+        return 0
+    return 0 if head.index.name in data_names else head.number + 1
 
 
 def _suspects(catalog: Catalog, highest_noted: int, highest_data: int) -> LostRecords:

@@ -29,6 +29,8 @@ class Rules(NamedTuple):
     """Only today's policy counts, and only the current line."""
 
     def saved_under(self, entry: Entry) -> Policy:
+        if self.strict:
+            return self.today
         changes = {name: getattr(self.today, name) for name in self.overriding}
         return msgspec.structs.replace(entry.record.policy, **changes) if changes else entry.record.policy
 
@@ -75,7 +77,9 @@ def judge(entries: Sequence[Entry], rules: Rules, damaged: Collection[Entry] = (
     whole, recent = set(), set()
     for pool in pools:
         lasting = _lasting(pool, head, rules)
-        whole |= lasting.whole | {*[entry for entry in pool if not entry.thinned][-policy.keep_full :]}
+        resumable = [entry for entry in reversed(pool) if not entry.thinned]
+        whole |= lasting.whole
+        whole.update(_first(resumable, lambda entry: max(policy.keep_full, rules.saved_under(entry).keep_full)))
         recent |= _recent(pool, head, policy.keep_last)
         for entry, found in lasting.reasons.items():
             reasons.setdefault(entry, found if pool is entries else [f"{reason}, of the sound" for reason in found])
@@ -85,7 +89,7 @@ def judge(entries: Sequence[Entry], rules: Rules, damaged: Collection[Entry] = (
     for entry in recent:
         reasons.setdefault(entry, []).append("no keep_last" if policy.keep_last is None else f"last {policy.keep_last}")
     kept = {entry: reasons[entry] for entry in entries if entry in reasons}
-    thinned = {entry: parts for entry in kept if entry not in whole and (parts := _parts_to_drop(entry, policy))}
+    thinned = {entry: parts for entry in kept if entry not in whole and (parts := _parts_to_drop(entry, rules))}
     return Verdict(kept, [entry for entry in entries if entry not in kept], thinned)
 
 
@@ -198,11 +202,12 @@ def _beyond_the_chain(line: Line, newest: Entry) -> dict[Entry, str]:
     return dict.fromkeys(without_deltas, "first of its chain")
 
 
-def _parts_to_drop(entry: Entry, policy: Policy) -> list[str]:
+def _parts_to_drop(entry: Entry, rules: Rules) -> list[str]:
     """A checkpoint that has none of the parts in `thin_to` is left as it is, since nothing of it would remain."""
-    if not policy.thin_to or set(policy.thin_to).isdisjoint(entry.user_parts):
+    today, own = rules.today.thin_to, rules.saved_under(entry).thin_to
+    if not (today and own) or set(today).isdisjoint(entry.user_parts):
         return []
-    return [part for part in entry.user_parts if part not in policy.thin_to]
+    return [part for part in entry.user_parts if part not in today and part not in own]
 
 
 def _recent(entries: Sequence[Entry], head: Record, steps: int | None) -> set[Entry]:

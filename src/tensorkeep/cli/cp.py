@@ -17,6 +17,7 @@ from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.runs import find_run, open_run
 from tensorkeep.sources.stored import InRun
 from tensorkeep.sources.text import printable
+from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage
 
 _MIRROR_TIMEOUT = 600.0
@@ -52,14 +53,19 @@ def cp(
     summary = {"copied": [record.step for record in records], "already_there": [opened.step for opened in skipped]}
     there = f"; {len(skipped)} there already" if skipped else ""
     report(summary, f"Copied {count(len(records), 'checkpoint')} to {run}{there}.", as_json)
-    mirror = mirror_of(storage)
-    if mirror and records:
-        Mirror(storage, mirror, _MIRROR_TIMEOUT).catch_up()
-    elif target and records and any(entry.record.mirrored for entry in target.entries()[-1:]):
-        say(f"The mirror of {printable(run)} is not known here, and gets this when a job next resumes it.", error=True)
+    if target and records and any(entry.record.mirrored for entry in target.entries()[-1:]):
+        _update_mirror(storage)
     damage = [*map(str, failures), *(record_damage(catalog).values() if catalog else ())]
     if damage:
         raise CheckpointError(f"Not copied:{bullet_lines(' '.join(cause.split()) for cause in damage)}")
+
+
+def _update_mirror(run: Storage) -> None:
+    mirror = mirror_of(run)
+    if mirror:
+        Mirror(run, mirror, _MIRROR_TIMEOUT).catch_up()
+    else:
+        say(f"The mirror of {printable(run.location)} is not known here, and gets this at the next resume.", error=True)
 
 
 def _all_of(catalog: Catalog) -> list[InRun]:

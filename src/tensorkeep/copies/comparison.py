@@ -118,6 +118,13 @@ class Comparison:
             copy for copy in copies if any(note and note.metrics and not note.repeated for note in copy.notes.values())
         ]
 
+    def is_backup(self, copy: Entry) -> bool:
+        """Whether the run may remove this from the mirror. A record that does not say so must be a copy of its own."""
+        if copy.record.backup is not None:
+            return copy.record.backup
+        original = self.ours.get(identity(copy.record)) or self.removed_here(copy)
+        return bool(copy.record.origin and copy.record.mirrored and original and original.record.origin is None)
+
     def is_given_up(self, copy: Entry) -> bool:
         """Whether the run has removed this checkpoint, and no other folder has pinned it or made it the best since."""
         removed = self.removed_here(copy)
@@ -136,6 +143,8 @@ class Comparison:
     def require_one_training(self) -> None:
         if not self.are_related():
             cause = "no save of one descends from a save of the other, so they seem to be different experiments"
+        elif self._is_copy_of_an_earlier_step():
+            cause = "the folder is a copy of one earlier checkpoint, as a branch is"
         elif self._has_gone_its_own_way():
             cause = "the folder was trained on without the mirror, and the mirror has had other saves since"
         else:
@@ -169,6 +178,12 @@ class Comparison:
             return []
         ends = [*(fallback_order(entries)[:1] or entries[-1:]), *ranked(entries, tip.policy.best)[:1]]
         return [(loser, entry) for entry in entries if entry in ends and newest.abandons(entry.record)]
+
+    def _is_copy_of_an_earlier_step(self) -> bool:
+        ours, theirs = self.run.latest(), self.mirror.latest()
+        if not (ours and theirs and self.run.highest == 1 and ours.record.origin):
+            return False
+        return ours.record.step < theirs.record.step and not has_held(self.mirror, ours.record)
 
     def _has_gone_its_own_way(self) -> bool:
         """Whether the run was trained on without its mirror, while the mirror got other saves.

@@ -15,7 +15,7 @@ from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import PendingSave, continuing, discard
 from tensorkeep.catalog.stored import open_record, run_fetcher
-from tensorkeep.copies import comparison as mirroring
+from tensorkeep.copies.comparison import fits_in_order, mirror_of, sequence_to_take_over
 from tensorkeep.copies.reconciling import newer_in, repeat_notes
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.index import Block, DataFile, moved_blocks
@@ -179,6 +179,7 @@ class Copier:
             before_new_config=[],
             again=False,
             policy=there[-1].record.policy if there else summary.policy,
+            mirrored=there[-1].record.mirrored if there else summary.mirrored,
             requires=[feature for feature in summary.requires if feature != LINES],
         )
         if source.storage.identity == self._writer.storage.identity:  # This is a rollback, and so a save of its own.
@@ -269,14 +270,14 @@ def copy_into(
     catalog = writer.committer.take_over()
     if whole_run:
         # A whole run keeps its order and its rollbacks, unless the target has a history of its own.
-        in_order = mirroring.fits_in_order(whole_run, catalog)
+        in_order = fits_in_order(whole_run, catalog)
         there = catalog.removed_entries() + catalog.entries()
     else:
         in_order, there = False, catalog.entries()[-1:]
     by_save = {entry.record.save_id: entry for entry in there}
-    is_backup = any(mirroring.mirror_of(opened.storage) == target.identity for opened in checkpoints[:1])
-    if mirroring.mirror_of(target) and not in_order:  # As a job does, it must sort after saves that were never sent.
-        writer.committer.continue_above(mirroring.sequence_to_take_over(catalog.last_sequence))
+    is_backup = any(mirror_of(opened.storage) == target.identity for opened in checkpoints[:1])
+    if mirror_of(target) and not in_order:  # As a job does, it must sort after saves that were never sent.
+        writer.committer.continue_above(sequence_to_take_over(catalog.last_sequence))
     copier = Copier(writer, link=not is_backup, compress=compress, backup=is_backup)
     copy = partial(copier.copy, in_order=in_order, parts=parts, progress=progress)
     copied = Copied([], [], [])

@@ -177,8 +177,8 @@ class Mirror:
             prune(
                 pair.mirror,
                 Rules(pair.run.policy()),
-                may_remove=lambda copy: copy.record.is_backup and identity(copy.record) not in wanted,
-                may_thin=lambda copy: copy.record.is_backup,
+                may_remove=lambda copy: pair.is_backup(copy) and identity(copy.record) not in wanted,
+                may_thin=pair.is_backup,
             )
         return not unsent
 

@@ -47,7 +47,7 @@ def repeat_removals(pair: Comparison) -> None:
         return
     pruned = []
     for copy in pair.theirs.values():
-        if not (copy.record.is_backup and pair.is_given_up(copy)) or is_held(copy):
+        if not (pair.is_given_up(copy) and pair.is_backup(copy)) or is_held(copy):
             continue
         if was_deleted(pair.removed_here(copy)):
             # Other folders with this mirror might keep what a user has deleted here, so a note tells them.

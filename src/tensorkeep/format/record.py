@@ -95,7 +95,7 @@ class Record(msgspec.Struct, kw_only=True):
     mirrored: bool = False
     """Whether it was saved by a job that had a mirror."""
     backup: bool | None = None
-    """Whether this copy was made for a run's mirror. See `is_backup`."""
+    """Whether this copy was made for a run's mirror. None if an earlier version made it."""
     before_new_config: list[str] = msgspec.field(default_factory=list, name="before_break")
     """The id of the last save before the most recent change of the config."""
     again: bool = False
@@ -126,11 +126,6 @@ class Record(msgspec.Struct, kw_only=True):
     @property
     def chain_start(self) -> str:
         return self.chain.start if self.chain else self.save_id
-
-    @property
-    def is_backup(self) -> bool:
-        """Whether a run that has this one as its mirror may remove it. Records without `backup` can only suggest it."""
-        return bool(self.origin and self.mirrored) if self.backup is None else self.backup
 
     @property
     def spare_name(self) -> str:

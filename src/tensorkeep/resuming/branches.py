@@ -1,12 +1,14 @@
 """Start an empty run from a checkpoint that lies elsewhere."""
 
 import contextlib
+import os
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.errors import CheckpointError, ConflictError, StateWarning
+from tensorkeep.format.record import Record
 from tensorkeep.format.tree import Node, fields
 from tensorkeep.messages import choices
 from tensorkeep.resuming.choice import open_for_rank
@@ -14,6 +16,7 @@ from tensorkeep.resuming.portion import Wanted, user_parts
 from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_source
+from tensorkeep.sources.runs import split_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates
 from tensorkeep.storage.interface import Storage
@@ -51,14 +54,25 @@ def require_own_mirror(branch: Branch, run: Storage, mirror: Storage) -> None:
         return
     is_another = False
     with contextlib.suppress(CheckpointError):  # The resume deals with damage, and the source may be gone by now.
-        is_another = fields(InRun(mirror, latest).about_node("provenance")).get("started_from") is None
-        source = read_source(target_of(branch.source), lambda opened: opened)
-        is_another |= isinstance(source, InRun) and source.entry.record.training_id == latest.record.training_id
+        began_with = fields(fields(InRun(mirror, latest).about_node("provenance")).get("started_from"))
+        is_another = not began_with
+        is_another |= _is_another_source(branch, began_with, latest.record)
     if is_another:
         raise ConflictError(
             f"The mirror {mirror.location} holds a training that did not begin with this start_from=. Give the branch "
             "a mirror of its own. To go on with that training instead, leave start_from= out."
         )
+
+
+def _is_another_source(branch: Branch, began_with: Mapping[str, Node], mirrored: Record) -> bool:
+    """A file may lie elsewhere on another machine, and a name such as `RUN@best` may have moved on since."""
+    named = target_of(branch.source)
+    source = read_source(named, lambda opened: opened)
+    if not isinstance(source, InRun):
+        return os.path.basename(source.source) != os.path.basename(str(began_with.get("source")))
+    has_one_meaning = isinstance(named, (str, os.PathLike)) and (split_source(named)[1] or "").isdigit()
+    record = source.entry.record
+    return record.training_id == mirrored.training_id or (has_one_meaning and record.step != began_with.get("step"))
 
 
 class Branching:

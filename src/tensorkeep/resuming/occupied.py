@@ -1,6 +1,9 @@
 """Keep a new run from starting over in a folder that holds another tool's checkpoints, which it would then hide."""
 
+import os
 import posixpath
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 from tensorkeep.errors import CheckpointError, ConflictError, UsageWarning
@@ -10,6 +13,8 @@ from tensorkeep.format.tree import is_optimizer, walk
 from tensorkeep.messages import choices, command_line
 from tensorkeep.sources.runs import run_at
 from tensorkeep.storage.interface import Storage
+
+_STEP_IN_NAME = re.compile(r"(step|epoch|iter|ckpt|checkpoint|model)[a-z]*[-_=.]?[0-9]", re.IGNORECASE)
 
 
 class _Occupant(NamedTuple):
@@ -35,6 +40,15 @@ def require_vacant(storage: Storage) -> list[Warning]:
             "name it in resume(start_from=...)."
         )
     ]
+
+
+def require_nothing_hidden(storage: Storage, source: str) -> None:
+    """For a run that starts from a branch's source. That may be one of the checkpoints in its folder."""
+    folder = storage.local_path("")
+    is_inside = Path(os.path.realpath(source)).is_relative_to(folder) if folder else source.startswith(storage.location)
+    occupant = None if is_inside else _occupant(storage)
+    if occupant:
+        raise _refusal(storage, occupant, f"start from {source}")
 
 
 def require_not_behind(storage: Storage, step: int) -> None:
@@ -92,7 +106,9 @@ def _foreign(storage: Storage, prefix: str, names: list[str]) -> _Occupant | Non
     for found in reversed(layout.checkpoints if layout else []):
         name = posixpath.basename(found.place)
         is_data = name.endswith(GENERIC_TORCH_SUFFIXES) and folder.is_file(name) and not folder.is_checkpoint(name)
-        if not is_data:  # The shards of a data set are numbered too.
+        is_alone = layout is not None and len(layout.checkpoints) == 1 and folder.is_file(name)
+        # The shards of a data set are numbered too, and so is `resnet50.pt`.
+        if not is_data and not (is_alone and not _STEP_IN_NAME.search(name)):
             return _Occupant(folder.label, found.step, f"checkpoints that are not a run's, up to {found.place}")
     for name in sorted((name for name in names if name.endswith(CHECKPOINT_SUFFIXES)), key=folder.modified)[::-1]:
         try:

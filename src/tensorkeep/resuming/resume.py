@@ -14,11 +14,12 @@ from tensorkeep.job.job import Job
 from tensorkeep.loader.randomness import derive, seed_all
 from tensorkeep.resuming.branches import Branch, Branching, require_own_mirror
 from tensorkeep.resuming.choice import Choice
-from tensorkeep.resuming.occupied import require_vacant
+from tensorkeep.resuming.occupied import require_nothing_hidden, require_vacant
 from tensorkeep.resuming.portion import Portion, Wanted, portion_of
 from tensorkeep.sources.history import History, stored_history
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_unless_gone
+from tensorkeep.sources.runs import split_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import generators
 from tensorkeep.state.plan import Plan
@@ -94,8 +95,9 @@ def resume(
         planned = choice.search(partial(restore, Wanted(parts, missing_ok)))
         if planned is None and branch:
             branching = Branching(branch, team, parts, missing_ok)
-            attempt = partial(restore, branching.wanted)
-            planned = on_all_ranks(team, partial(read_unless_gone, branching.open(), attempt))
+            source = branching.open()
+            from_leader(team, partial(require_nothing_hidden, job.storage, split_source(source.source)[0]))
+            planned = on_all_ranks(team, partial(read_unless_gone, source, partial(restore, branching.wanted)))
             branching.set_rates(planned.parts)
             return _continue_branch(planned, branching, choice.warnings)
     # 7. Continue: say what the next save goes on from.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, StateWarning, UsageWarning, warn_all
+from tensorkeep.format.notes import Entry
 from tensorkeep.format.tree import Node
 from tensorkeep.messages import choices
 from tensorkeep.resuming.branches import Branch
@@ -172,7 +173,7 @@ class LiveParts:
             names = from_all_ranks(job.team, names)  # The ranks may track different parts.
         if not job.has_saved:
             require_named_parts(job.options, names)
-        if found and not set(found.parts) <= set(names):  # A side script's values do not replace the training's.
+        if found and _is_side_save(found.entry, names):
             saver.note_break()
         self._note_dropped(names)
         if parts and saver.parent and is_first:
@@ -229,6 +230,12 @@ def _announce(resumed: Resumed, place: str, last_step: int | None) -> None:
         logger.warning("Resumed %s at step %d%s.%s", opened.source, step, origin, rest)
     elif opened:
         logger.warning("Started %s from %s, at step %d.", place, opened.source, step)
+
+
+def _is_side_save(latest: Entry, names: Collection[str]) -> bool:
+    """Whether a save without a resume lacks the tensors or all the parts of the checkpoint that it continues."""
+    lacking = [part for part in latest.user_parts if part not in names]
+    return lacking == latest.user_parts or any(latest.record.parts[part].nbytes for part in lacking)
 
 
 def _share_state(old: Any, new: Any) -> bool:

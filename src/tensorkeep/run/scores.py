@@ -127,7 +127,8 @@ class _SavedWeights:
         """What was logged at that step while the weights were not those."""
         self.is_replaced = False
         """Whether another object is tracked in place of one of the parts."""
-        self._samples = {weight: _sample(weight) for weight in _some_weights(parts)}
+        self._holders = _holders_in(parts)
+        self._samples = self._sample_now()
 
     def hold_if_swapped(self, step: int, values: Mapping[str, Any]) -> bool:
         """Returns whether the values are held back from the step's checkpoint."""
@@ -140,21 +141,29 @@ class _SavedWeights:
         return False
 
     def is_swapped(self) -> bool:
-        return self.is_replaced or not all(_is_same(_sample(weight), then) for weight, then in self._samples.items())
+        return self.is_replaced or not all(map(_is_same, self._sample_now(), self._samples))
+
+    def _sample_now(self) -> list[torch.Tensor]:
+        """A module is asked anew, since a swap may give it other tensors."""
+        return [_sample(weight) for holder in self._holders for weight in _some_weights(holder)]
 
     def take(self) -> dict[str, float]:
         held, self.held = self.held, {}
         return held
 
 
-def _some_weights(parts: Iterable[Any]) -> list[torch.Tensor]:
-    """Without a module, the smallest tensors stand in, since they are kept alive until the next save."""
+def _holders_in(parts: Iterable[Any]) -> list[Any]:
+    """The modules. Without one, the smallest tensors stand in, since they are kept alive until the next save."""
     found = [visit.value for visit in graph.walk(parts, _SEARCH)]
-    weights: list[torch.Tensor] = []
-    for module in (value for value in found if isinstance(value, torch.nn.Module)):
-        weights += itertools.islice((weight for weight in module.parameters() if weight.requires_grad), _TENSORS)
+    modules = [value for value in found if isinstance(value, torch.nn.Module)]
     tensors = (value for value in found if isinstance(value, torch.Tensor) and value.is_floating_point())
-    return weights or sorted(tensors, key=torch.Tensor.numel)[:_TENSORS]
+    return modules or sorted(tensors, key=torch.Tensor.numel)[:_TENSORS]
+
+
+def _some_weights(holder: torch.nn.Module | torch.Tensor) -> Iterable[torch.Tensor]:
+    if isinstance(holder, torch.Tensor):
+        return [holder]
+    return itertools.islice((weight for weight in holder.parameters() if weight.requires_grad), _TENSORS)
 
 
 def _sample(weight: torch.Tensor) -> torch.Tensor:
