@@ -75,15 +75,16 @@ class Save:
         self.add(task)
         self.start()
 
-    def start(self, finally_: Callable[[], object] = lambda: None) -> None:
+    def start(self, afterwards: Callable[[], object] = lambda: None) -> None:
         """Make an attempt in the background, unless one has failed by then."""
 
         def attempt() -> None:
             if not self.error:
                 self.attempt()
-            finally_()
+            if self.error and self.sequel is None:
+                await_at_exit(self._raise_error)
+            afterwards()
 
-        await_at_exit(self._raise_if_failed)
         self._background.submit(attempt)
 
     def attempt(self) -> None:
@@ -96,7 +97,7 @@ class Save:
             self.fail(error)
         else:
             self.error = None
-            forget_at_exit(self._raise_if_failed)
+            forget_at_exit(self._raise_error)
 
     def fail(self, error: BaseException) -> None:
         traceback.clear_frames(error.__traceback__)  # They hold the state's memory.
@@ -105,9 +106,8 @@ class Save:
     def give_up(self, sequel: Sequel) -> None:
         self.sequel = sequel
         self._tasks.clear()
-        forget_at_exit(self._raise_if_failed)
+        forget_at_exit(self._raise_error)
 
-    def _raise_if_failed(self) -> None:
-        self.wait()
+    def _raise_error(self) -> None:
         if self.error:
             raise self.error

@@ -231,8 +231,9 @@ class Saver:
 
     def _admit(self, request: Request) -> Save | None:
         """Returns the save in flight if the request may join it, and otherwise waits for that."""
-        if request.may_join and not self._snapshots.settle():
-            is_joinable = self.is_busy and request.step == self.saved_step
+        if request.may_join:
+            is_spoiled = self._snapshots.settle()
+            is_joinable = self.is_busy and request.step == self.saved_step and not is_spoiled
             if agree(self.job.team, is_joinable, all):
                 return self.last
         self.finish()
