@@ -1,15 +1,11 @@
 """The examples in the manual run as they are printed, and its links lead somewhere."""
 
-import os
 import re
-import subprocess
-import sys
 import textwrap
-from pathlib import Path
 
 import pytest
+from support import ROOT, start_python
 
-ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # What the pages call the reader's own. Its imports stay inside the function, so that a page must show those it needs.
@@ -119,13 +115,9 @@ def _old_files():
 _old_files()
 """,
     "change-the-number-of-gpus.md": "dataset = loader.dataset",
-    "train-with-deepspeed.md": f"""
+    "train-with-deepspeed.md": """
 def _one_rank():
-    import sys
-
     import torch
-
-    sys.path.append({str(ROOT / "tests")!r})
     from support import zero
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -191,13 +183,14 @@ def test_the_examples_run(page, tmp_path):
     marked = [f"{code}\nprint('\\nran the block at line {line}')\n" for line, code in blocks.items()]
     script.write_text("\n".join([PRELUDE, PAGE_PRELUDES.get(page.name, ""), *marked]), encoding="utf-8")
 
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, env=offline, capture_output=True, text=True)
+    frameworks = any("tensorkeep.integrations" in code or "deepspeed" in code for code in blocks.values())
+    process = start_python(script, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"}, frameworks=frameworks)
+    out, errors = process.communicate()
 
-    ran = [int(line) for line in re.findall(r"^ran the block at line (\d+)$", result.stdout, re.MULTILINE)]
+    ran = [int(line) for line in re.findall(r"^ran the block at line (\d+)$", out, re.MULTILINE)]
     left = [line for line in blocks if line not in ran]
-    assert not left, f"{page.name}:{left[0]} did not run to its end.\n{result.stderr}"
-    assert result.returncode == 0, result.stderr
+    assert not left, f"{page.name}:{left[0]} did not run to its end.\n{errors}"
+    assert process.returncode == 0, errors
 
 
 def test_the_pages_that_teach_have_examples():

@@ -72,7 +72,7 @@ def private_names(cls):
 
 
 def test_importing_the_package_is_lazy():
-    run_python("import sys, tensorkeep; assert not {'torch', 'numpy'} & set(sys.modules)")
+    run_python("import sys, tensorkeep; assert not {'torch', 'numpy'} & set(sys.modules)", fresh=True)
 
 
 def test_every_public_name_exists():

@@ -58,7 +58,7 @@ def test_reading_commands_do_not_import_torch(trained, file):
             app([command, sys.argv[source]], standalone_mode=False)
         assert "torch" not in sys.modules
     """
-    run_python(code, trained, file)
+    run_python(code, trained, file, fresh=True)
 
 
 def test_names_stay_text(folder):

@@ -163,4 +163,4 @@ def test_neither_torch_nor_numpy_is_imported(sweep):
         app(["plot", "sweep"], standalone_mode=False)
         assert "torch" not in sys.modules
     """
-    run_python(code)
+    run_python(code, fresh=True)

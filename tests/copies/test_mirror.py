@@ -1,10 +1,19 @@
 import shutil
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
-from support import ROOT, assert_same, cli, flip_tensor, largest_file, noise, printed_command, run_python, steps_of
+from support import (
+    ROOT,
+    assert_same,
+    cli,
+    flip_tensor,
+    largest_file,
+    noise,
+    printed_command,
+    run_python,
+    start_python,
+    steps_of,
+)
 from support.servers import Minio, client_settings
 
 import tensorkeep
@@ -101,15 +110,8 @@ def test_a_script_that_just_ends_still_fills_its_mirror(tmp_path, folder):
 @pytest.mark.slow
 def test_the_example_through_an_outage_and_a_lost_disk(tmp_path, url, monkeypatch):
     def start(name, *options):
-        command = [
-            sys.executable,
-            ROOT / "examples/language_model.py",
-            tmp_path / name,
-            "--steps=60",
-            "--save-every=4",
-            *options,
-        ]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        example = ROOT / "examples/language_model.py"
+        return start_python(example, tmp_path / name, "--steps=60", "--save-every=4", *options, stderr=2)
 
     server = Minio(tmp_path / "server")
     try:

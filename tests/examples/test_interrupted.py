@@ -1,20 +1,16 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
-from support import ROOT, assert_same, slow
+from support import ROOT, assert_same, run_python, slow, start_python
 
 import tensorkeep
 
 
 def start(example, run):
-    command = [sys.executable, ROOT / "examples" / example, run]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-    )
+    return start_python(ROOT / "examples" / example, run, stderr=subprocess.STDOUT, start_new_session=True)
 
 
 def finish(process, status):
@@ -44,6 +40,4 @@ def test_an_interrupted_example_ends_bit_identical(tmp_path, example):
 
 
 def test_the_demo(tmp_path):
-    demo = [sys.executable, ROOT / "examples/demo.py", "--steps", "30", "--save-every", "5"]
-    result = subprocess.run(demo, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0 and "bit for bit" in result.stdout, result.stdout + result.stderr
+    assert "bit for bit" in run_python(ROOT / "examples/demo.py", "--steps", "30", "--save-every", "5", cwd=tmp_path)

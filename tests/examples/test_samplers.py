@@ -1,15 +1,13 @@
 import runpy
-import subprocess
-import sys
 
-from support import ROOT, steps_of
+from support import ROOT, start_python, steps_of
 
 EXAMPLE = ROOT / "examples/with_samplers.py"
 
 
 class Sampler:
     def __init__(self, url):
-        self.process = subprocess.Popen([sys.executable, EXAMPLE, "sample", url], stdout=subprocess.PIPE, text=True)
+        self.process = start_python(EXAMPLE, "sample", url, stderr=2)
         self.lines = []
 
     def wait_for(self, step):

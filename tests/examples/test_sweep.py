@@ -13,11 +13,7 @@ KILLED_IN_THE_DECAY = KILLED_IN_A_SAVE.replace('f"/data/', 'f"/decay/data/')
 def test_a_sweep_a_decay_phase_that_is_killed_and_an_average(tmp_path):
     run_python(KILLED_IN_THE_DECAY, 4, EXAMPLE, tmp_path, status=-9)
     assert steps_of(tmp_path / "decay")[-1] == 140
-    output = run_python(
-        "import runpy, sys; sys.argv = sys.argv[1:]; runpy.run_path(sys.argv[0], run_name='__main__')",
-        EXAMPLE,
-        tmp_path,
-    )
+    output = run_python(EXAMPLE, tmp_path)
 
     best = tmp_path / "rates/lr-0.01"
     assert tensorkeep.Checkpoint(tmp_path / "decay").provenance.started_from.source.startswith(f"{best}@")

@@ -54,8 +54,8 @@ SOURCES = {
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     root = tmp_path_factory.mktemp("written")
-    on_ranks(2, sharding_tools.write_deepspeed, root)
-    on_ranks(2, sharding_tools.write_fsdp, root)
+    on_ranks(2, sharding_tools.write_deepspeed, root, frameworks=True)
+    on_ranks(2, sharding_tools.write_fsdp, root, frameworks=True)
     return root
 
 

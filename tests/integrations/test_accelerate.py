@@ -380,7 +380,7 @@ def on_three_ranks(rank, root):
 @pytest.fixture(scope="module")
 def saved_by_two(tmp_path_factory):
     root = tmp_path_factory.mktemp("two")
-    on_ranks(2, on_two_ranks, root)
+    on_ranks(2, on_two_ranks, root, frameworks=True)
     return root
 
 
@@ -409,7 +409,7 @@ def test_one_process_goes_on_in_the_order_of_two_ranks(saved_by_two, folder):
 
 @pytest.mark.slow
 def test_three_ranks_resume_with_equal_values(saved_by_two):
-    on_ranks(3, on_three_ranks, saved_by_two)
+    on_ranks(3, on_three_ranks, saved_by_two, frameworks=True)
     assert all(steps_of(saved_by_two / layout) == [2, 5, 6] for layout in LAYOUTS)
     seen = [index for path in saved_by_two.glob("read-*") for index in path.read_text().split()]
     # Eight samples do not divide among three ranks, so two of them come again.

@@ -157,7 +157,7 @@ def resume_every_case(rank, folder):
 def saved(tmp_path_factory):
     """A folder with a run of two ranks for each case, and beside it the `facts` at the save and after it."""
     folder = tmp_path_factory.mktemp("deepspeed")
-    on_ranks(2, resume_every_case, folder)
+    on_ranks(2, resume_every_case, folder, frameworks=True)
     return folder
 
 
@@ -229,7 +229,7 @@ def reshard(rank, folder):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_other_ranks_and_stages_get_equal_values(saved, count):
-    on_ranks(count, reshard, saved)
+    on_ranks(count, reshard, saved, frameworks=True)
 
 
 def load_weights(folder):
@@ -399,4 +399,4 @@ def use_in_other_ways(rank, folder):
 
 
 def test_loads_rollbacks_and_refusals(saved):
-    on_ranks(2, use_in_other_ways, saved)
+    on_ranks(2, use_in_other_ways, saved, frameworks=True)

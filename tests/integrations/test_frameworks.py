@@ -26,7 +26,9 @@ def example(name):
 
 
 def kill_and_damage(name, folder, run, doomed, damaged, *arguments):
-    run_python(KILLED_IN_A_SAVE, doomed, ROOT / f"examples/with_{name}.py", folder, *arguments, status=-9)
+    run_python(
+        KILLED_IN_A_SAVE, doomed, ROOT / f"examples/with_{name}.py", folder, *arguments, status=-9, frameworks=True
+    )
     assert tensorkeep.Checkpoint(run).source.endswith(f"#{doomed - 1}")
     flip_bit(largest_file(run, damaged))
 
@@ -50,7 +52,7 @@ def accelerate_ddp(rank, folder):
 def test_on_two_processes(folder, function, monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    on_ranks(2, function, folder)
+    on_ranks(2, function, folder, frameworks=True)
 
 
 @pytest.mark.parametrize("lora", [[], ["lora"]])
@@ -88,7 +90,7 @@ def test_transformers_over_a_stock_trainers_folder(folder, tmp_path):
 
 
 def test_transformers_after_a_killed_save_and_with_a_copied_folder(folder):
-    run_python(KILLED_IN_A_SAVE, 2, ROOT / "examples/with_transformers.py", folder, status=-9)
+    run_python(KILLED_IN_A_SAVE, 2, ROOT / "examples/with_transformers.py", folder, status=-9, frameworks=True)
     for name in ("checkpoint-4-kept", "checkpoint-8"):
         shutil.copytree(folder / "checkpoint-4", folder / name, dirs_exist_ok=True)
     write_pointer(folder / "checkpoint-8/checkpoint.tensorkeep", "../tensorkeep", "8")  # the kill may have come first

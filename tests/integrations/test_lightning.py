@@ -55,7 +55,7 @@ def example():
 
 
 def test_killed_and_damaged(tmp_path, folder):
-    run_python(KILLED_IN_A_SAVE, 9, ROOT / "examples/with_lightning.py", folder, status=-9)
+    run_python(KILLED_IN_A_SAVE, 9, ROOT / "examples/with_lightning.py", folder, status=-9, frameworks=True)
     assert tensorkeep.Checkpoint(folder / "tensorkeep").source.endswith("#8")
     flip_bit(largest_file(folder / "tensorkeep", 7))
     train = example()["train"]
@@ -691,6 +691,6 @@ def three_ranks(rank, root):
 def test_on_two_ranks_and_then_on_three_and_on_one(tmp_path, monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    on_ranks(2, two_ranks, tmp_path, statuses=[143, 143])
-    on_ranks(3, three_ranks, tmp_path)
+    on_ranks(2, two_ranks, tmp_path, statuses=[143, 143], frameworks=True)
+    on_ranks(3, three_ranks, tmp_path, frameworks=True)
     assert fit(tmp_path / "fsdp2", max_epochs=4).batches == 8

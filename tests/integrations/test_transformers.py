@@ -43,10 +43,10 @@ SFT = """
     torch.save(trainer.model.state_dict(), f"{folder}/final.pt")
 """
 WITHOUT_US = """
-    import sys
+    import runpy, sys
     sys.modules["tensorkeep"] = None
-    import peft, torch, trainers, transformers
-    model = peft.PeftModel.from_pretrained(trainers.base_model(), sys.argv[1])
+    import peft, torch, transformers
+    model = peft.PeftModel.from_pretrained(runpy.run_path(sys.argv[3])["base_model"](), sys.argv[1])
     assert transformers.AutoTokenizer.from_pretrained(sys.argv[1])("a b")["input_ids"] == [1, 2]
     torch.save(model.state_dict(), sys.argv[2])
 """
@@ -56,14 +56,14 @@ def test_lora_through_a_signal_and_the_loss_of_its_disk(folder, url, tmp_path):
     unbroken = trained(trainers.sft(trl.SFTTrainer, tmp_path / "unbroken"))
     best = Path(unbroken.state.best_model_checkpoint).name
     assert int(best.rpartition("-")[2]) < 5
-    assert "step 5 is saved" in run_python(SFT, folder, url, 5, status=143)
+    assert "step 5 is saved" in run_python(SFT, folder, url, 5, status=143, frameworks=True)
     shutil.rmtree(folder)
-    run_python(SFT, folder, url, 0)
+    run_python(SFT, folder, url, 0, frameworks=True)
     assert_same(dict(torch.load(folder / "final.pt")), weights(unbroken))
     for name in (best, "checkpoint-8"):
         assert_same(tensors_in(folder / name), tensors_in(tmp_path / "unbroken" / name))
     shutil.copytree(folder / best, tmp_path / "alone")
-    run_python(WITHOUT_US, tmp_path / "alone", tmp_path / "opened.pt")
+    run_python(WITHOUT_US, tmp_path / "alone", tmp_path / "opened.pt", trainers.__file__, frameworks=True)
     assert_same(dict(torch.load(tmp_path / "opened.pt")), weights(unbroken))
     assert all("lora_" in key for key in tensorkeep.load(f"{folder}@best")["model"])
     assert cli("ls", folder).split()[3:4] == ["eval_loss"]
@@ -316,7 +316,7 @@ def resume_on_other_ranks(rank, folder, layout):
 
 @pytest.mark.parametrize("layout", [slow(name) if name in ("ddp", "zero2") else name for name in LAYOUTS])
 def test_on_two_ranks_and_then_three(folder, layout):
-    on_ranks(2, stop_and_resume, folder, layout)
+    on_ranks(2, stop_and_resume, folder, layout, frameworks=True)
     for is_lora in (False, True):
         unbroken, resumed = (folder / f"{name}-{is_lora}/checkpoint-4" for name in ("unbroken", "resumed"))
         assert_same(tensorkeep.load(resumed, only="model"), tensorkeep.load(unbroken, only="model"))
@@ -328,5 +328,5 @@ def test_on_two_ranks_and_then_three(folder, layout):
         assert_same(dict(opened.state_dict()), dict(expected.state_dict()))
     assert not any("k_proj" in path for path in tensorkeep.Checkpoint(resumed).tensors())
     if layout in ("fsdp", "zero3"):
-        on_ranks(3, resume_on_other_ranks, folder, layout)
+        on_ranks(3, resume_on_other_ranks, folder, layout, frameworks=True)
         assert json.loads((folder / "other/checkpoint-4/trainer_state.json").read_text())["global_step"] == 4

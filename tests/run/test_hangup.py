@@ -2,11 +2,9 @@
 
 import os
 import signal
-import subprocess
-import sys
-import textwrap
 
 import pytest
+from support import start_python
 
 import tensorkeep
 
@@ -24,7 +22,7 @@ LOOP = """
             next(batches)
             if step == 3:
                 print("waiting", flush=True)
-                os.read(int(sys.argv[2]), 1)
+                os.read(0, 1)
                 print("still in the step", flush=True)
                 print("and here", file=sys.stderr)
                 os.killpg(0, signal.SIGHUP)
@@ -35,9 +33,8 @@ LOOP = """
 
 
 def job(folder, output, wait, *, handler="SIG_DFL", loader="loader", code=LOOP):
-    code = textwrap.dedent(code.format(handler=handler, loader=loader))
-    command = [sys.executable, "-c", code, folder, str(wait)]
-    return subprocess.Popen(command, stdout=output, stderr=output, pass_fds=[wait], start_new_session=True)
+    code = code.format(handler=handler, loader=loader)
+    return start_python(code, folder, stdin=wait, stdout=output, stderr=output, start_new_session=True)
 
 
 def status_after_closing(reader, writer, folder, **options):

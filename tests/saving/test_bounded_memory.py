@@ -62,7 +62,7 @@ def test_the_extra_memory_is_the_limit_and_little_more(folder):
                 torch._foreach_add_(list(state.values()), 1)
         assert status("VmHWM") - before <= 64 + 64, status("VmHWM") - before
     """
-    run_python(code, folder)
+    run_python(code, folder, fresh=True)
 
 
 @linux_only
@@ -78,7 +78,7 @@ def test_an_allocation_that_fails_is_said_once_and_the_save_is_made(folder):
             run.save(2)
             run.save(3)
     """
-    assert run_python(code, folder).count("max_memory") == 1
+    assert run_python(code, folder, fresh=True).count("max_memory") == 1
     assert steps_of(folder) == [1, 2, 3]
 
 

@@ -270,4 +270,4 @@ def test_following_needs_no_torch(folder):
         assert [checkpoint.step for checkpoint in tensorkeep.follow(sys.argv[1], timeout="50ms")] == [1]
         assert "torch" not in sys.modules
     """
-    run_python(code, folder)
+    run_python(code, folder, fresh=True)

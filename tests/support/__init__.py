@@ -10,9 +10,7 @@ import re
 import resource
 import shlex
 import struct
-import subprocess
 import sys
-import textwrap
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +21,9 @@ from torch import nn
 
 import tensorkeep
 from tensorkeep.cli.main import main
+
+from .processes import run_python as run_python
+from .processes import start_python as start_python
 
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
@@ -160,22 +161,6 @@ def printed_command(message, name):
 
 def steps_of(run):
     return [checkpoint.step for checkpoint in tensorkeep.Run(run).checkpoints()]
-
-
-def start_python(code, *arguments, **options):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths} | options.pop("env", {})
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", env=environment, **options
-    )
-
-
-def run_python(code, *arguments, status=0, **options):
-    process = start_python(code, *arguments, **options)
-    out, errors = process.communicate(timeout=200)
-    assert process.returncode == status, f"exit {process.returncode}\n{out}\n{errors}"
-    return out + errors
 
 
 def cli(*arguments, status=0):

@@ -1,9 +1,9 @@
-"""Run a function on several real processes. They are forked from one that has imported torch, to save time."""
+"""Run a function on several real processes. They are forked from one that has run the function's file."""
 
 import datetime
-import gc
 import multiprocessing
 import os
+import runpy
 import sys
 import tempfile
 import traceback
@@ -13,24 +13,18 @@ import torch.distributed as dist
 from support import run_python
 
 
-def on_ranks(count, function, *arguments, statuses=None):
+def on_ranks(count, function, *arguments, statuses=None, frameworks=False):
     """`function(rank, *arguments)` must be at the top of its file, and its arguments are passed as text."""
     home = function.__code__.co_filename
     launching = f"ranks.launch({home!r}, {function.__name__!r}, {count}, sys.argv[1:])"
-    code = f"import gc; gc.disable(); import sys; from support import ranks; {launching}"
-    output = run_python(code, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
+    code = f"import sys; from support import ranks; {launching}"
+    output = run_python(code, *arguments, frameworks=frameworks, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert f"statuses {statuses or [0] * count}" in output, output
     return output
 
 
 def launch(path, name, count, arguments):
-    import runpy
-
-    import torch._dynamo  # noqa: F401
-
     function = runpy.run_path(path)[name]
-    gc.freeze()  # The collector was off during the imports, which makes them quicker.
-    gc.enable()
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("fork")
         processes = [

@@ -85,7 +85,7 @@ tensorkeep.save(saved, sys.argv[1])
 tensorkeep.load_into(fresh, sys.argv[1])
 assert torch.equal(saved.weight, fresh.weight)
 """
-    run_python(code, file)
+    run_python(code, file, fresh=True)
 
 
 def train_ddp(folder, seed, total):

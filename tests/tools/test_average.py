@@ -317,7 +317,7 @@ def test_memory_does_not_grow_with_the_sources(tmp_path, file):
     """A transposed tensor is the worst case, since it is held whole while it is read."""
     states = [{"t": noise(12, seed).view(1024, -1).T, "small": noise(0.01, seed)} for seed in range(3)]
     files = saved(tmp_path, *states)
-    assert int(run_python(MEASURED, file, *files * 12)) <= 256 + 12
+    assert int(run_python(MEASURED, file, *files * 12, fresh=True)) <= 256 + 12
     torch.testing.assert_close(tensorkeep.load(file), plain_average(states), rtol=0, atol=0)
 
 
@@ -326,7 +326,7 @@ def test_memory_does_not_grow_with_a_torch_file(folder, tmp_path):
     with tensorkeep.Run(folder) as run:
         weights = noise(8, 0)
         run.save(1, state={"model": {str(number): weights.clone() for number in range(40)}})
-    assert int(run_python(MEASURED, tmp_path / "out.pt", *[folder] * 12)) <= 256 + 8
+    assert int(run_python(MEASURED, tmp_path / "out.pt", *[folder] * 12, fresh=True)) <= 256 + 8
     assert torch.equal(torch.load(tmp_path / "out.pt", mmap=True)["model"]["39"], weights)
 
 

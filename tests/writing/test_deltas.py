@@ -356,7 +356,7 @@ def test_the_copy_of_the_bases_counts_towards_max_memory(folder):
                     tensor[::1000] += 1
         assert status("VmHWM") - before <= 200 + 64, status("VmHWM") - before
     """
-    run_python(code, folder)
+    run_python(code, folder, fresh=True)
     assert has_deltas(folder, 3)
 
 
