@@ -22,15 +22,15 @@ __version__ = "0.2.0"
 
 # Imported on first use, so that the command line and other readers start without torch.
 _HOMES = {
-    "Attributes": "state.attributes",
-    "Bundle": "state.bundle",
+    "Attributes": "state.wrappers.attributes",
+    "Bundle": "state.wrappers.bundle",
     "Checkpoint": "sources.checkpoint",
     "Config": "values.config",
     "LoadReport": "state.report",
     "Opaque": "values.classes",
     "ResumableLoader": "loader.resumable",
     "Run": "run.run",
-    "Trainable": "state.trainable",
+    "Trainable": "state.wrappers.trainable",
     "average": "tools.averaging.average",
     "check_resume": "run.check",
     "export": "tools.exporting.export",
@@ -39,7 +39,7 @@ _HOMES = {
     "load_into": "state.load_into",
     "register": "values.classes",
     "repair": "copies.repair.repair",
-    "save": "state.files",
+    "save": "state.save",
 }
 
 __all__ = [
@@ -82,12 +82,12 @@ if TYPE_CHECKING:
     from tensorkeep.run.run import Run
     from tensorkeep.sources.checkpoint import Checkpoint, load
     from tensorkeep.sources.follow import follow
-    from tensorkeep.state.attributes import Attributes
-    from tensorkeep.state.bundle import Bundle
-    from tensorkeep.state.files import save
     from tensorkeep.state.load_into import load_into
     from tensorkeep.state.report import LoadReport
-    from tensorkeep.state.trainable import Trainable
+    from tensorkeep.state.save import save
+    from tensorkeep.state.wrappers.attributes import Attributes
+    from tensorkeep.state.wrappers.bundle import Bundle
+    from tensorkeep.state.wrappers.trainable import Trainable
     from tensorkeep.tools.averaging.average import average
     from tensorkeep.tools.exporting.export import export
     from tensorkeep.values.classes import Opaque, register

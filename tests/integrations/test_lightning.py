@@ -385,8 +385,11 @@ def test_two_names_for_a_step_share_a_snapshot_but_not_what_has_changed(folder):
             self.register_buffer("large", noise(16, 0))
 
     def save_twice(trainer):
-        allocate = tensorkeep.tensors.snapshot.allocate_pages
-        with held_saves(), mock.patch("tensorkeep.tensors.snapshot.allocate_pages", side_effect=allocate) as allocated:
+        allocate = tensorkeep.saving.snapshots.buffer.allocate_pages
+        with (
+            held_saves(),
+            mock.patch("tensorkeep.saving.snapshots.buffer.allocate_pages", side_effect=allocate) as allocated,
+        ):
             trainer.save_checkpoint(folder / "one.ckpt")
             trainer.lightning_module.net[0].bias.data.fill_(7)
             trainer.save_checkpoint(folder / "two.ckpt")
@@ -468,7 +471,7 @@ def test_exact_resume_leaves_loader_and_generators_alone_between_batches(folder)
         state_dict = tensorkeep.ResumableLoader.state_dict
         with (
             mock.patch.object(tensorkeep.ResumableLoader, "state_dict", autospec=True, side_effect=state_dict) as read,
-            mock.patch("tensorkeep.state.generators.set_global_state") as reset,
+            mock.patch("tensorkeep.state.kinds.generators.set_global_state") as reset,
         ):
             fit(folder / str(batches), max_epochs=1, limit_train_batches=batches)
         return read.call_count, reset.call_count

@@ -242,3 +242,36 @@ def test_timms_prefetcher(tmp_path):
         assert len(resumed) == 14 and resumed == train("unbroken", prefetched=0)
     """
     assert run_python(code, tmp_path).count("Pass prefetched=1") == 1
+
+
+# Private names that a release of another library may drop
+
+
+@pytest.mark.parametrize("name", ["BufferShuffledExamplesIterable", "RepeatExamplesIterable", "TakeExamplesIterable"])
+def test_a_stage_that_datasets_has_renamed_is_reported(monkeypatch, name):
+    data = loader(shuffled())
+    monkeypatch.delattr(datasets.iterable_dataset, name)
+    with pytest.raises(tensorkeep.UnsupportedValueError, match=f"datasets .* has no .*{name}"):
+        ResumableLoader(data)
+
+
+def test_a_stage_that_keeps_its_source_under_another_name_is_reported():
+    data = shuffled().take(8)
+    vars(data._ex_iterable)["source"] = vars(data._ex_iterable).pop("ex_iterable")
+    with pytest.raises(tensorkeep.UnsupportedValueError, match=r"datasets .* has no .*\.ex_iterable"):
+        ResumableLoader(loader(data))
+
+
+def test_a_private_name_that_torchdata_has_dropped_is_reported():
+    data = StatefulDataLoader(range(4))
+    del data._initial_iter_for_state_dict
+    with pytest.raises(tensorkeep.UnsupportedValueError, match=r"torchdata .* has no .*_initial_iter_for_state_dict"):
+        ResumableLoader(data)
+
+
+@pytest.mark.parametrize("name", ["_non_blocking", "iteration", "rng_types"])
+def test_a_name_that_accelerates_loader_has_dropped_is_reported(name):
+    prepared = accelerate.data_loader.DataLoaderShard(range(4))
+    delattr(prepared, name)
+    with pytest.raises(tensorkeep.UnsupportedValueError, match=f"accelerate .* has no DataLoaderShard.{name}"):
+        ResumableLoader(prepared)

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import tensorkeep
 from tensorkeep.errors import FallbackWarning, StateWarning
-from tensorkeep.state import placement, restore
-from tensorkeep.state.live_decoder import LiveDecoder
+from tensorkeep.state.restore import walk
+from tensorkeep.state.restore.decoder import LiveDecoder
 from tensorkeep.tensors import addresses, device_generators
 
 # Handles in place of addresses
@@ -208,15 +208,15 @@ def test_new_tensors_follow_their_module_to_the_host(folder, wanted_devices):
 
 
 def test_new_tensors_follow_their_module_to_another_gpu(folder, wanted_devices, monkeypatch):
-    monkeypatch.setattr(restore, "device_of", lambda live: torch.device("cuda:1"))
+    monkeypatch.setattr(walk, "device_of", lambda live: torch.device("cuda:1"))
     resume_agent(folder)
     assert wanted_devices(3, 4, 5, 6, 8) == ["cuda:1"] * 5
     assert wanted_devices(7) == ["cpu"]
 
 
 def test_new_tensors_follow_their_submodule_in_a_model_on_two_gpus(folder, wanted_devices, monkeypatch):
-    monkeypatch.setattr(restore, "device_of", lambda live: torch.device("cuda:0"))
-    monkeypatch.setattr(placement, "device_of", lambda live: torch.device("cuda:1"))
+    monkeypatch.setattr(walk, "device_of", lambda live: torch.device("cuda:0"))
+    monkeypatch.setattr("tensorkeep.state.restore.decoder.device_of", lambda live: torch.device("cuda:1"))
     with saved_as_from_gpu():
         resumed(folder, {"model": nn.Sequential(Cached(trained=True))}, {"model": nn.Sequential(Cached())})
     assert wanted_devices(3, 6) == ["cuda:1"] * 2

@@ -196,7 +196,7 @@ def copy_as_late_as_allowed(monkeypatch):
 
     def make(copy):
         deferred.append(copy)
-        copy._is_settled.wait(60)
+        copy._is_finished.wait(60)
 
-    monkeypatch.setattr("tensorkeep.tensors.overlap.DeferredCopy.make", make)
+    monkeypatch.setattr("tensorkeep.saving.snapshots.overlap.DeferredCopy.make", make)
     return deferred

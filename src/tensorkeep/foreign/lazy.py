@@ -19,7 +19,7 @@ from tensorkeep.format.tree import MAX_DIMENSIONS, Array, Node
 from tensorkeep.tensors.memory import dtype_name
 from tensorkeep.values.classes import Opaque
 from tensorkeep.values.decode import Decoder
-from tensorkeep.values.encode import Encoder
+from tensorkeep.values.encode import Context, Encoder
 
 _MAX_EXPANSION = 1 << 30
 
@@ -128,8 +128,7 @@ class ForeignEncoder(Encoder):
     """Also encodes the types that only the readers of other tools' files make."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.watch = "nan"
+        super().__init__(Context(watch="nan"))
         self.storages: set[TorchStorage | None] = set()
         """The storages of all the tensors that it has encoded."""
 

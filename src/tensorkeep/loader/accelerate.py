@@ -7,6 +7,7 @@ gradient accumulation and `gather_for_metrics` depend.
 
 import copy
 import importlib
+import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -16,15 +17,32 @@ from torch.utils.data import IterableDataset
 from tensorkeep.loader.indexed import IndexedPasses, batch_size_of, without_first_samples
 from tensorkeep.loader.position import Passes, Position
 from tensorkeep.loader.replayed import ReplayedPasses
+from tensorkeep.state.libraries.private import require_names
 
 _END = object()
+_HOME = "accelerate.data_loader"
+_USED_BY_ITER = (
+    "rng_types",
+    "synchronized_generator",
+    "begin",
+    "iteration",
+    "device",
+    "_non_blocking",
+    "end_of_dataloader",
+    "end",
+)
+"""What `DataLoaderShard.__iter__` reads and sets, and so what `_PreparedPasses` does."""
 
 
 def is_prepared_map_style(loader: Any) -> bool:
     """False for a loader that dispatches rank 0's batches, and for a subclass that iterates in its own way."""
     iterate = type(loader).__iter__
-    if (iterate.__module__, iterate.__qualname__) != ("accelerate.data_loader", "DataLoaderShard.__iter__"):
+    if iterate.__module__ != _HOME:
         return False
+    require_names("accelerate", sys.modules[_HOME], "DataLoaderShard", "BatchSamplerShard")
+    if iterate is not sys.modules[_HOME].DataLoaderShard.__iter__:
+        return False
+    require_names("accelerate", loader, "base_dataloader", "skip_batches", "get_sampler", *_USED_BY_ITER)
     return not isinstance(loader.dataset, IterableDataset) and not loader.skip_batches
 
 
@@ -35,11 +53,11 @@ def prepared_passes(prepared: Any, seed: int) -> dict[str, Passes]:
     lacks_generator = hasattr(sampler, "generator") and sampler.generator is None
     if lacks_generator:
         sampler.generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
-    replayed = _LegacyPasses(prepared, sampler) if lacks_generator else ReplayedPasses(prepared)
+    replayed = _PassesWithoutGenerator(prepared, sampler) if lacks_generator else ReplayedPasses(prepared)
     return {"indexed": _PreparedPasses(prepared, seed), "replayed": replayed}
 
 
-class _LegacyPasses(ReplayedPasses):
+class _PassesWithoutGenerator(ReplayedPasses):
     """Finishes an epoch that an earlier version began. Its order was drawn without the generator that we now add."""
 
     def __init__(self, prepared: Any, sampler: Any) -> None:

@@ -10,12 +10,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorkeep.state import graph
+from tensorkeep.state.libraries.private import require_names, unknown_release
 from tensorkeep.values.classes import is_plain_class
+
+# The classes of the stages that matter here.
+_SHUFFLE, _TAKE, _REPEAT = "BufferShuffledExamplesIterable", "TakeExamplesIterable", "RepeatExamplesIterable"
 
 
 def _is_stream(value: Any) -> bool:
     module = sys.modules.get("datasets.iterable_dataset")
-    return module is not None and isinstance(value, module.IterableDataset)
+    if module is None or not isinstance(value, module.IterableDataset):
+        return False
+    require_names("datasets", value, "_ex_iterable")
+    require_names("datasets", module, "_BaseExamplesIterable", _SHUFFLE, _TAKE)
+    if hasattr(value, "repeat"):  # Older releases cannot repeat a stream.
+        require_names("datasets", module, _REPEAT)
+    return True
 
 
 def _may_hold_streams(value: Any) -> bool:
@@ -33,8 +43,10 @@ def _streams_in(dataset: Any) -> list[Any]:
 def shuffle_fingerprints(dataset: Any) -> list[int]:
     """For each random stage, a number that tells its seed from another. Empty if there is no shuffle buffer."""
     stages = [stage for stream in _streams_in(dataset) for stage in _stages_below(stream)]
-    if not any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in stages):
+    shuffles = [stage for stage in stages if type(stage).__name__ == _SHUFFLE]
+    if not shuffles:
         return []
+    require_names("datasets", shuffles[0], "generator")
     return [int(copy.deepcopy(stage.generator).integers(2**62)) for stage in stages if hasattr(stage, "generator")]
 
 
@@ -74,7 +86,12 @@ def _sources(stage: Any) -> list[Any]:
     for name in ("_ex_iterable", "ex_iterable"):
         if hasattr(stage, name):
             return [getattr(stage, name)]
-    return list(getattr(stage, "ex_iterables", ()))
+    if hasattr(stage, "ex_iterables"):
+        return list(stage.ex_iterables)
+    stage_class = vars(sys.modules["datasets.iterable_dataset"])["_BaseExamplesIterable"]
+    if any(isinstance(value, stage_class) for value in vars(stage).values()):  # It is no leaf after all.
+        raise unknown_release("datasets", f"{type(stage).__name__}.ex_iterable")
+    return []
 
 
 def _stages_below(stage: Any) -> Iterator[Any]:
@@ -85,9 +102,9 @@ def _stages_below(stage: Any) -> Iterator[Any]:
 
 def _is_endless(stage: Any) -> bool:
     name = type(stage).__name__
-    if name == "TakeExamplesIterable":
+    if name == _TAKE:
         return False
-    if name == "RepeatExamplesIterable" and stage.num_times is None:
+    if name == _REPEAT and stage.num_times is None:
         return True
     if getattr(stage, "stopping_strategy", None) == "first_exhausted":
         return all(map(_is_endless, _sources(stage)))

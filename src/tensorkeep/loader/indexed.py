@@ -13,7 +13,7 @@ from tensorkeep.errors import StateWarning, warn
 from tensorkeep.loader.position import Position, is_stateful, rank
 from tensorkeep.loader.randomness import PrivateRandomness, derive, generators_in, seeded, states_of
 from tensorkeep.loader.workers import begin_pass, default_device, defaulting_to, inner_loader
-from tensorkeep.state.generators import set_state
+from tensorkeep.state.kinds.generators import set_state
 
 _END = object()
 _Key = tuple[int, int, Any]

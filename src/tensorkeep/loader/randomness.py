@@ -10,8 +10,7 @@ import torch
 import xxhash
 
 from tensorkeep.state import graph
-from tensorkeep.state.generators import HOST_GENERATORS, reseed, set_state, state_of
-from tensorkeep.state.kinds import GENERATORS
+from tensorkeep.state.kinds.generators import GENERATORS, HOST_GENERATORS, reseed, set_state, state_of
 from tensorkeep.values.classes import is_plain_class
 
 _LONGEST_CONTAINER = 64

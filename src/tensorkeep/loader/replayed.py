@@ -5,6 +5,7 @@ batches that the training has already had are thrown away.
 """
 
 import itertools
+import sys
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 from tensorkeep.errors import StateWarning, warn
 from tensorkeep.loader.position import Position
 from tensorkeep.loader.randomness import PrivateRandomness, derive, generators_in, set_states, states_of
+from tensorkeep.state.libraries.private import require_names
 from tensorkeep.tensors import private_torch
 
 _END = object()
@@ -24,6 +26,10 @@ class ReplayedPasses:
     def __init__(self, loader: Iterable[Any]) -> None:
         self._loader = loader
         self._warned_of_workers = False
+        stateful = getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", ())
+        for inner in self._loaders():
+            if isinstance(inner, stateful):
+                require_names("torchdata", inner, "_initial_iter_for_state_dict")
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         position.detail = self.detail(position)

@@ -18,7 +18,7 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.runs import split_source
 from tensorkeep.sources.stored import InRun
-from tensorkeep.state.rates import ScriptRates, schedulers_in, take_last_rates
+from tensorkeep.state.kinds.schedulers import ScriptRates, schedulers_in, take_last_rates
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.team import Team, from_all_ranks, from_leader, on_all_ranks
 from tensorkeep.values.settings import config_node

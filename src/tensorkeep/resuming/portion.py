@@ -15,13 +15,12 @@ from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.resuming.selection import ABSENT, Selection, Values, is_split_anew, is_within, lacking, on_every_list
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import GLOBAL_NAMES, InRun
-from tensorkeep.state.capture import Rehearsal
+from tensorkeep.state.capture import REHEARSAL, Captured, capture
 from tensorkeep.state.fitting import fitting_paths
-from tensorkeep.state.schedulers import PER_GROUP
+from tensorkeep.state.kinds.schedulers import PER_GROUP
 from tensorkeep.team.team import Team, agree
 from tensorkeep.tensors.shards import is_in_mesh, shard_identity
 from tensorkeep.tensors.uneven import local_size, uneven_boxes
-from tensorkeep.values.encode import Encoder
 
 
 class Wanted(NamedTuple):
@@ -78,12 +77,12 @@ def user_parts(tree: Node) -> dict[str, bool]:
     return {name: isinstance(node, State) for name, node in fields(tree).items() if not is_reserved(name)}
 
 
-def place_uneven(team: Team, encoder: Encoder, draft: Draft, any_rank_has_some: bool) -> Draft:
+def place_uneven(team: Team, captured: Captured, draft: Draft, any_rank_has_some: bool) -> Draft:
     """Give each `DTensor` that is split unevenly its box. Collective."""
     if not any_rank_has_some:
         return draft
     paths = arrays(draft.tree)
-    held = {array: value for array, value in encoder.sharded_values.items() if is_in_mesh(value)}
+    held = {array: value for array, value in captured.sharded.items() if is_in_mesh(value)}
     boxes = team.exchange([local_size(paths[array], value) for array, value in held.items()], uneven_boxes)
     placed = {}
     for array in held:
@@ -128,9 +127,8 @@ def _portion_in_run(opened: InRun, team: Team, tracked: Mapping[str, Any], missi
     stored = fields(opened.tree)
     if team.size == saved_ranks == 1:
         return Portion({name: stored[name] for name in tracked}, {}, [], [])
-    capture = Rehearsal()
-    draft = capture.draft(dict(tracked))
-    draft = place_uneven(team, capture, draft, agree(team, capture.has_uneven, any))
+    captured = capture(dict(tracked), REHEARSAL)
+    draft = place_uneven(team, captured, captured.draft, agree(team, captured.has_uneven, any))
     live = fields(draft.tree)
     own = fields(index.tree) if team.size == saved_ranks else {}
 
@@ -150,7 +148,7 @@ def _portion_in_run(opened: InRun, team: Team, tracked: Mapping[str, Any], missi
         ranks=team.size,
         is_as_saved=is_as_saved,
         unclaimed=unclaimed,
-        aliases=capture.names.aliases,
+        aliases=captured.names.aliases,
         has_moved=has_moved,
     )
     parts = {name: selection.choose(values[name], (name,)) for name in tracked}
@@ -161,7 +159,7 @@ def _portion_in_run(opened: InRun, team: Team, tracked: Mapping[str, Any], missi
         is_in_module = any(owner.kind == "module" for owner in _owners(opened.tree, path[:-1]))
         if is_in_module and not is_within(path, parameters):
             findings.buffers.append(path)
-        elif not _is_in_distributed_loader(opened.tree, path) and not _follows_groups(path, capture):
+        elif not _is_in_distributed_loader(opened.tree, path) and not _follows_groups(path, captured):
             findings.stuck.append(path)
     findings = agree(team, findings, _joined)
 
@@ -170,11 +168,11 @@ def _portion_in_run(opened: InRun, team: Team, tracked: Mapping[str, Any], missi
     fresh = {path[0] for path in findings.left + findings.stuck}
     boxes = {
         shard_identity(value): box
-        for array, value in capture.sharded_values.items()
+        for array, value in captured.sharded.items()
         for box in (draft.payloads[array].boxes or ())
     }
     parts = {name: node for name, node in parts.items() if name not in fresh}
-    regrouped = [capture.met[path] for path in selection.regrouped if path in capture.met]
+    regrouped = [captured.met[path] for path in selection.regrouped if path in captured.met]
     return Portion(parts, boxes, regrouped, _warnings(findings, change, has_same_ranks=team.size == saved_ranks))
 
 
@@ -223,9 +221,9 @@ def _warnings(findings: _Findings, change: str, *, has_same_ranks: bool) -> list
     return [StateWarning(f"{change}. {notice}") for notice in notices]
 
 
-def _follows_groups(path: KeyPath, capture: Rehearsal) -> bool:
+def _follows_groups(path: KeyPath, captured: Captured) -> bool:
     """Whether this is one of a scheduler's lists that have an item for each group of its optimizer."""
-    owners = (capture.met.get(path[:length]) for length in range(1, len(path)))
+    owners = (captured.met.get(path[:length]) for length in range(1, len(path)))
     return any(isinstance(owner, LRScheduler) for owner in owners) and not PER_GROUP.isdisjoint(path)
 
 

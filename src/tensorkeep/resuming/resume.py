@@ -21,9 +21,9 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.runs import split_source
 from tensorkeep.sources.stored import InRun
-from tensorkeep.state import generators
-from tensorkeep.state.plan import Plan
-from tensorkeep.state.restore import Restore
+from tensorkeep.state.kinds import generators
+from tensorkeep.state.restore.plan import Plan, RestorePolicy
+from tensorkeep.state.restore.walk import Target, plan_restore
 from tensorkeep.team.team import Team, from_leader, on_all_ranks
 
 
@@ -50,7 +50,7 @@ class _Planned(NamedTuple):
 
     opened: Opened
     plan: Plan
-    parts: list[str]
+    portion: Portion
     has_other_ranks: bool
     generator_state: dict[str, Any] | None
     history: History
@@ -98,7 +98,7 @@ def resume(
             source = branching.open()
             from_leader(team, partial(require_nothing_hidden, job.storage, split_source(source.source)[0]))
             planned = on_all_ranks(team, partial(read_unless_gone, source, partial(restore, branching.wanted)))
-            branching.set_rates(planned.parts)
+            branching.set_rates(planned.portion.parts)
             return _continue_branch(planned, branching, choice.warnings)
     # 7. Continue: say what the next save goes on from.
     return _continue_run(job, planned, choice)
@@ -106,14 +106,19 @@ def resume(
 
 def _plan(opened: Opened, portion: Portion, wanted: Wanted, team: Team) -> _Planned:
     has_other_ranks = isinstance(opened, InRun) and opened.entry.record.ranks != team.size
-    restore = Restore(Plan(opened.contents, resuming=True))
-    restore.plan.keeping_rates = wanted.keeping_rates
-    restore.plan.warnings, restore.plan.uneven_boxes = portion.warnings, portion.uneven_boxes
-    restore.plan.missing_ok, restore.plan.regrouped = wanted.missing_ok, portion.regrouped
-    restore.plan.same_ranks = team.size > 1 and isinstance(opened, InRun) and not has_other_ranks
-    for name, node in portion.parts.items():
-        restore.into(wanted.parts[name], node, portion.paths.get(name) or (name,))
-    planned = _Planned(opened, restore.finish(), list(portion.parts), has_other_ranks, None, History())
+    policy = RestorePolicy(
+        resuming=True,
+        same_ranks=team.size > 1 and isinstance(opened, InRun) and not has_other_ranks,
+        uneven_boxes=portion.uneven_boxes,
+        regrouped=portion.regrouped,
+        missing_ok=wanted.missing_ok,
+        keeping_rates=wanted.keeping_rates,
+    )
+    targets = [
+        Target(wanted.parts[name], node, portion.paths.get(name) or (name,)) for name, node in portion.parts.items()
+    ]
+    plan = plan_restore(opened.contents, targets, policy)
+    planned = _Planned(opened, plan, portion, has_other_ranks, None, History())
     if not isinstance(opened, InRun):
         return planned
     # Only rank 0 stores the curves and the config.
@@ -131,11 +136,11 @@ def _read(planned: _Planned, partly_filled: set[str]) -> None:
         planned.plan.read_live()
     finally:
         if planned.plan.touched:
-            partly_filled.update(planned.parts)
+            partly_filled.update(planned.portion.parts)
 
 
 def _apply(planned: _Planned, partly_filled: set[str], team: Team) -> None:
-    partly_filled.update(planned.parts)
+    partly_filled.update(planned.portion.parts)
     try:
         planned.plan.apply()
     except MismatchError:
@@ -159,7 +164,7 @@ def _continue_run(job: Job, planned: _Planned | None, choice: Choice) -> Resumed
     assert isinstance(opened, InRun)
     job.writer.start_from_restore(opened.fetcher.verified)
     return Resumed(
-        [*choice.warnings, *planned.plan.warnings],
+        [*choice.warnings, *planned.portion.warnings, *planned.plan.warnings],
         opened.afresh(),
         parent=opened.entry.record,
         step=opened.entry.record.step,
@@ -173,7 +178,7 @@ def _continue_run(job: Job, planned: _Planned | None, choice: Choice) -> Resumed
 def _continue_branch(planned: _Planned, branching: Branching, warnings: list[Warning]) -> Resumed:
     opened = planned.opened
     return Resumed(
-        [*warnings, *planned.plan.warnings, *branching.warnings(opened)],
+        [*warnings, *planned.portion.warnings, *planned.plan.warnings, *branching.warnings(opened)],
         opened.afresh(),
         step=branching.first_step(opened),
         history=planned.history if branching.keeps_step else History(),

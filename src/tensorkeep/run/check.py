@@ -14,7 +14,8 @@ from tensorkeep.format.record import RNG_PART
 from tensorkeep.format.tree import TENSOR_KINDS, Node, State, arrays, path_text, walk
 from tensorkeep.messages import bullet_lines
 from tensorkeep.run.run import Run, step_observers
-from tensorkeep.saving.parts import capture
+from tensorkeep.saving.parts import parts_to_save
+from tensorkeep.state.capture import capture
 from tensorkeep.values.arguments import listed
 from tensorkeep.values.compare import Shown, shown_values
 
@@ -113,7 +114,7 @@ def _trace(train: Callable[[str], object], location: str, stop: int, ignore: lis
     def observe(run: Run, parts: Mapping[str, Any], step: int) -> None:
         if step in trace.values or (run.resumed_from and step == run.resumed_from.step):
             return
-        draft = capture(parts, None)
+        draft = capture(parts_to_save(parts, None)).draft
         values: dict[str, object] = {path_text(item.path): item.hashes for item in hash_draft(draft).arrays}
         values |= {path_text(path): value for path, value in shown_values(draft.tree).items()}
         values |= {

@@ -18,10 +18,9 @@ from tensorkeep.resuming.resume import Resumed, resume
 from tensorkeep.saving.failure import Need
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import (
-    Captured,
     ModelFolder,
-    capture,
     keep_named_weights,
+    parts_to_save,
     require_named_parts,
     with_costly_states,
 )
@@ -29,10 +28,10 @@ from tensorkeep.saving.save import Request, Save
 from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.stored import InRun
-from tensorkeep.state.attributes import Attributes
 from tensorkeep.state.audit import Audit
-from tensorkeep.state.capture import Capture
-from tensorkeep.state.trainable import Trainable, notice_thawed
+from tensorkeep.state.capture import FOR_RUN, Captured, capture
+from tensorkeep.state.wrappers.attributes import Attributes
+from tensorkeep.state.wrappers.trainable import Trainable, notice_thawed
 from tensorkeep.team.team import from_all_ranks, from_leader
 from tensorkeep.values.settings import config_change
 
@@ -142,14 +141,14 @@ class LiveParts:
 
     def _capture(
         self, parts: Mapping[str, Any], extra: Mapping[str, Any] | None, folder: ModelFolder | None
-    ) -> Captured:
+    ) -> tuple[Captured, list[Warning]]:
         if folder:
             keep_named_weights(self._job.team, parts, folder)
-        encoder = Capture(for_resume=True)
-        draft = capture(with_costly_states(parts), extra, encoder, folder if self._job.leads else None)
+        captured = capture(
+            parts_to_save(with_costly_states(parts), extra, folder if self._job.leads else None), FOR_RUN
+        )
         self._has_rehearsed = True
-        warnings = self._audit.review(encoder, parts, thorough=not self._job.has_saved)
-        return Captured(draft, encoder, encoder.optimizers, warnings)
+        return captured, self._audit.review(captured, parts, thorough=not self._job.has_saved)
 
     def _check(self, step: int, parts: Mapping[str, Any], extra: Mapping[str, Any] | None) -> None:
         job, saver, place = self._job, self._saver, self._job.storage.location

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from tensorkeep.errors import UsageWarning, warn
 from tensorkeep.loader.backlog import Backlog
 from tensorkeep.state import graph
-from tensorkeep.state.attributes import Attributes, BundleBase
+from tensorkeep.state.wrappers.attributes import Attributes, BundleBase
 from tensorkeep.values.classes import is_plain_class
 
 _STEPS_COMPARED = 4

@@ -2,7 +2,7 @@
 
 import abc
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,10 +13,9 @@ from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Policy
 from tensorkeep.format.tree import dict_node, fields
 from tensorkeep.job.options import Options
 from tensorkeep.messages import choices
-from tensorkeep.state import generators
-from tensorkeep.state.capture import Capture
+from tensorkeep.state.kinds import generators
 from tensorkeep.state.tracking import check_part_names
-from tensorkeep.state.trainable import Trainable, keep_storing
+from tensorkeep.state.wrappers.trainable import Trainable, keep_storing
 from tensorkeep.team.team import Team, agree
 from tensorkeep.values.encode import Encoder
 
@@ -37,16 +36,6 @@ class ModelFolder(NamedTuple):
     """Tensors by key. One that is sharded over the ranks is given as its path in the checkpoint."""
 
 
-class Captured(NamedTuple):
-    """The parts of a save, whose bytes are still the live ones."""
-
-    draft: Draft
-    encoder: Encoder
-    optimizers: Sequence[Any]
-    """Those whose tensors change only at their next step, so that `overlap` may copy them later."""
-    warnings: Sequence[Warning]
-
-
 def keep_named_weights(team: Team, tracked: Mapping[str, Any], folder: ModelFolder) -> None:
     """A weight that rank 0's folder gives by its path must be stored, even if it is frozen. Collective."""
     named = [path for file in folder.weights.values() for path in file.values() if isinstance(path, str)]
@@ -61,12 +50,9 @@ def with_costly_states(tracked: Mapping[str, Any]) -> dict[str, Any]:
     return {name: part.for_save() if isinstance(part, CostlyPart) else part for name, part in tracked.items()}
 
 
-def capture(
-    tracked: Mapping[str, Any],
-    extra: Mapping[str, Any] | None,
-    encoder: Capture | None = None,
-    folder: ModelFolder | None = None,
-) -> Draft:
+def parts_to_save(
+    tracked: Mapping[str, Any], extra: Mapping[str, Any] | None, folder: ModelFolder | None = None
+) -> dict[str, Any]:
     """The tracked objects, the values of `state=`, and the global generators."""
     if extra is not None and not isinstance(extra, Mapping):
         raise TypeError(f"state= is a dict of parts, such as {{'model': ...}}, not a {type(extra).__name__}.")
@@ -80,7 +66,7 @@ def capture(
     parts = {**tracked, **extra, RNG_PART: generators.global_state()}
     if folder:
         parts[FOLDER_PART] = {FILES: folder.files, WEIGHTS: folder.weights}
-    return (encoder or Capture()).draft(parts)
+    return parts
 
 
 def with_part(draft: Draft, name: str, part: Draft) -> Draft:

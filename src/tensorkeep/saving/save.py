@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tensorkeep.at_exit import await_at_exit, forget_at_exit
 from tensorkeep.saving.background import Background
 from tensorkeep.saving.failure import Clock, Need, Sequel
-from tensorkeep.saving.parts import Captured
+from tensorkeep.state.capture import Captured
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Request:
     step: int
     check: Callable[[], None]
     """Raises if this may not be saved. It is called once the run is locked. Collective."""
-    capture: Callable[[], Captured]
+    capture: Callable[[], tuple[Captured, list[Warning]]]
     """Collective."""
     need: Need = Need.PERIODIC
     """The least. A best score or a milestone raises it."""

@@ -25,13 +25,14 @@ from tensorkeep.saving.background import Background
 from tensorkeep.saving.failure import Clock, Need, Outage, Sequel, SpoiledSaveError, after_failure, is_final
 from tensorkeep.saving.journal import Journal
 from tensorkeep.saving.lineage import Lineage
-from tensorkeep.saving.parts import Captured, with_history
+from tensorkeep.saving.parts import with_history
 from tensorkeep.saving.save import Outcome, Request, Save
 from tensorkeep.saving.snapshots.taking import LiveBytes, Snapshot, Snapshots, agree_on_terms
 from tensorkeep.saving.storing import Frozen, Storer
 from tensorkeep.saving.upkeep import Upkeep
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
 from tensorkeep.sources.runs import read_catalog
+from tensorkeep.state.capture import Captured
 from tensorkeep.team.team import agree, from_leader
 from tensorkeep.values.collector import collector_paused
 
@@ -67,7 +68,7 @@ class Saver:
             self.attach()
             with self._lost_if_raising(request), job.team.failing_together():
                 # 2. Capture: the live objects become a draft.
-                captured = request.capture()
+                captured, warnings = request.capture()
                 # 3. Freeze: copy it, so that training can go on.
                 save, frozen = self._freeze(request, captured, in_flight)
             # 4, 5 and 6. Place, write and commit, as `Writer.write` does.
@@ -78,7 +79,7 @@ class Saver:
             if request.then:
                 save.add(partial(from_leader, job.ranks.saving, request.then))
             self._carry_out(save, frozen, lock, block=request.block)
-        warn_all(captured.warnings)
+        warn_all(warnings)
         return save
 
     # What the saves go on from
@@ -175,7 +176,7 @@ class Saver:
 
     def has_trouble(self) -> bool:
         """Whether `finish` has a failure to deal with. It also completes an overlapped copy."""
-        is_spoiled = self._snapshots.settle()
+        is_spoiled = self._snapshots.finish_copy()
         return is_spoiled or (self.last is not None and self.last.error is not None and self.last.sequel is None)
 
     def then(self, task: Callable[[], object]) -> None:
@@ -232,7 +233,7 @@ class Saver:
     def _admit(self, request: Request) -> Save | None:
         """Returns the save in flight if the request may join it, and otherwise waits for that."""
         if request.may_join:
-            is_spoiled = self._snapshots.settle()
+            is_spoiled = self._snapshots.finish_copy()
             is_joinable = self.is_busy and request.step == self.saved_step and not is_spoiled
             if agree(self.job.team, is_joinable, all):
                 return self.last
@@ -262,19 +263,19 @@ class Saver:
         snapshot = Snapshot(draft)
         if not (shared or request.block or need is Need.FINAL):
             snapshots.divide_memory(team)
-            snapshot = snapshots.take(draft, captured.encoder, captured.optimizers, may_defer=need is Need.PERIODIC)
+            snapshot = snapshots.take(draft, captured, may_defer=need is Need.PERIODIC)
             if request.may_join:
                 snapshots.offer_for_sharing(snapshot)
-        terms = agree_on_terms(team, captured.encoder, snapshot, must_hold=need > Need.PERIODIC)
+        terms = agree_on_terms(team, captured, snapshot, must_hold=need > Need.PERIODIC)
         if terms.must_hold or terms.is_partial:  # This rank may have put its copy off before the ranks agreed.
-            snapshots.settle()
+            snapshots.finish_copy()
 
         assert self.lineage
         self.lineage = self.lineage.at_save(self.parent)
         summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=request.pin)
         summary = msgspec.structs.replace(summary, policy=self.policy, mirrored=self.job.mirror is not None)
         frozen = Frozen(
-            place_uneven(team, captured.encoder, snapshot.draft, terms.has_uneven),
+            place_uneven(team, captured, snapshot.draft, terms.has_uneven),
             self.lineage.complete(summary),
             self.lineage,
             full=request.full,
@@ -330,7 +331,7 @@ class Saver:
 
     def _failed_save(self) -> Save | None:
         """Wait for the background. Returns the last save if it has failed, and that has not been dealt with."""
-        self._snapshots.settle()
+        self._snapshots.finish_copy()
         self._background.wait()
         self.standings = self._upkeep.standings
         save = self.last

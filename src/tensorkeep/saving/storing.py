@@ -17,6 +17,7 @@ from tensorkeep.messages import choices
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import thinned, with_part
 from tensorkeep.saving.provenance import Provenance
+from tensorkeep.saving.snapshots.buffer import room_for
 from tensorkeep.saving.snapshots.headroom import available_memory
 from tensorkeep.saving.snapshots.taking import LiveBytes
 from tensorkeep.saving.upkeep import Upkeep
@@ -26,7 +27,6 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import DiskFullError
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.team.team import Team, from_leader
-from tensorkeep.tensors.snapshot import room_for
 from tensorkeep.writing.borrow import Base, Patrol
 
 logger = logging.getLogger("tensorkeep")

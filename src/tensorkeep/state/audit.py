@@ -9,17 +9,15 @@ import torch
 
 from tensorkeep.errors import StateWarning
 from tensorkeep.format.record import is_reserved
-from tensorkeep.format.tree import KeyPath, State, dict_node, fields, path_text
+from tensorkeep.format.tree import KeyPath, dict_node, fields, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state import graph
-from tensorkeep.state.capture import Capture, Rehearsal
-from tensorkeep.state.held import held_by, is_network
-from tensorkeep.state.kinds import Kind, is_code, kind_of
-from tensorkeep.state.lenient import LenientCapture
-from tensorkeep.state.live_tensors import is_dense
-from tensorkeep.state.metrics import is_group_of_metrics
-from tensorkeep.state.optimizer_capture import parameters_of
-from tensorkeep.state.recurrent import CUDNN_DROPOUT, layers_with_cudnn_dropout
+from tensorkeep.state.capture import Captured, CapturePolicy, capture, rehearse
+from tensorkeep.state.kinds.attributes import has_library_state, held_by, is_network
+from tensorkeep.state.kinds.generators import GeneratorKind
+from tensorkeep.state.kinds.kind import is_code, kind_of
+from tensorkeep.state.kinds.optimizers import OptimizerKind, parameters_of
+from tensorkeep.state.restore.live_tensors import is_dense
 from tensorkeep.tensors import shards
 from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered
 from tensorkeep.values.secrets import paths_of_secrets, secrets_warning
@@ -29,14 +27,12 @@ _TENSORS_SAMPLED = 4
 """How many of an object's tensors are looked at, to tell whether it is saved or has changed."""
 
 
-class _FreshCapture(Rehearsal):
-    """Finds the live objects before training, and asks only modules and optimizers for their state.
+_FRESH_START = CapturePolicy(lists_refusals=True, before_training=True)
 
-    Asking another object could change it: torch's `get_state_dict` takes a step with an optimizer that has taken none.
-    """
-
-    def _state_dict(self, live: Any, kind: Kind) -> State:
-        return super()._state_dict(live, kind) if kind in ("module", "optimizer") else State(kind, None)
+CUDNN_DROPOUT = (
+    "cuDNN keeps the dropout state of these layers to itself, so a resume is not bit-identical. For one that is, "
+    "give them dropout=0, and put nn.Dropout between single layers:"
+)
 
 
 class Audit:
@@ -67,24 +63,19 @@ class Audit:
         if has_resumed:
             return
         with contextlib.suppress(Exception):  # Some objects have no state before their first use.
-            capture = _FreshCapture()
-            capture.draft(dict(parts))
-            self._at_start = {_key_for(path, value) for path, value in capture.met.items()}
+            met = capture(dict(parts), _FRESH_START).met
+            self._at_start = {_key_for(path, value) for path, value in met.items()}
             self._fresh_parts = set(parts)
 
     def rehearse(self, parts: Mapping[str, Any]) -> list[Warning]:
         """Go through a save without copying or writing anything."""
-        capture = Rehearsal()
-        try:
-            capture.draft(dict(parts))
-        except Exception as error:
-            capture.refusals.append(f"{type(error).__name__}: {error}")
-        failing = self._once("As things stand, the first save will fail:", capture.refusals)
-        return failing + self.review(capture, parts, thorough=True)
+        captured = rehearse(dict(parts))
+        failing = self._once("As things stand, the first save will fail:", captured.refusals)
+        return failing + self.review(captured, parts, thorough=True)
 
-    def review(self, capture: Capture, parts: Mapping[str, Any], *, thorough: bool) -> list[Warning]:
-        """`capture` has made a draft of the tracked `parts`. With `thorough`, look for what is left out of it too."""
-        met = {path: value for path, value in capture.met.items() if path[0] in parts}
+    def review(self, captured: Captured, parts: Mapping[str, Any], *, thorough: bool) -> list[Warning]:
+        """Review a draft of the tracked `parts`. With `thorough`, look for what is left out of it too."""
+        met = {path: value for path, value in captured.met.items() if path[0] in parts}
         for path, value in met.items():
             if path[0] not in self._audited_parts and self._may_have_been_fresh(path, met):
                 self._at_start.add(_key_for(path, value))
@@ -94,18 +85,18 @@ class Audit:
         if thorough:
             warnings += self._once(
                 "These hold state that is not saved. Track each as a part, or track an Attributes of its owner:",
-                list(self._left_out(capture, met)),
+                list(self._left_out(captured, met)),
             )
             warnings += self._once(CUDNN_DROPOUT, list(_cudnn_dropouts(met)))
-        return warnings + self._new_secrets(capture)
+        return warnings + self._new_secrets(captured)
 
-    def review_values(self, capture: LenientCapture) -> list[Warning]:
-        stand_ins = self._once("These will not come back from the checkpoint as they are:", capture.stand_ins)
-        return stand_ins + self._new_secrets(capture)
+    def review_values(self, captured: Captured) -> list[Warning]:
+        stand_ins = self._once("These will not come back from the checkpoint as they are:", captured.stand_ins)
+        return stand_ins + self._new_secrets(captured)
 
-    def _new_secrets(self, capture: Capture) -> list[Warning]:
+    def _new_secrets(self, captured: Captured) -> list[Warning]:
         """A part is reported once, since the paths in a buffer change from save to save."""
-        parts = fields(capture.tree)
+        parts = fields(captured.draft.tree)
         unreported = [name for name in parts if not is_reserved(name) and name not in self._parts_with_secrets]
         paths = paths_of_secrets(dict_node({name: parts[name] for name in unreported}))
         self._parts_with_secrets.update(path[0] for path in paths)
@@ -116,21 +107,21 @@ class Audit:
         if self._has_resumed:
             return True
         owners = [kind_of(met.get(path[:length])) for length in range(1, len(path))]
-        if "optimizer" in owners:  # An optimizer begins without state.
+        if any(isinstance(kind, OptimizerKind) for kind in owners):  # An optimizer begins without state.
             return False
-        # `begin` has not seen a part that was tracked later, nor what is inside an object or an engine.
-        return path[0] not in self._fresh_parts or "object" in owners or "engine" in owners
+        # `begin` has not seen a part that was tracked later, nor inside an object that it could not ask.
+        return path[0] not in self._fresh_parts or any(kind and not kind.is_safe_to_ask for kind in owners)
 
-    def _left_out(self, capture: Capture, met: Mapping[KeyPath, Any]) -> Iterator[str]:
+    def _left_out(self, captured: Captured, met: Mapping[KeyPath, Any]) -> Iterator[str]:
         """A line for each live object that a module or an optimizer holds, and whose state the save lacks."""
-        seen = set(map(id, [*met.values(), *capture.excluded]))
+        seen = set(map(id, [*met.values(), *captured.excluded]))
         optimizers = [live for live in met.values() if isinstance(live, torch.optim.Optimizer)]
         optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
         for path, holder in met.items():
-            if kind_of(holder) not in ("module", "optimizer"):
+            if not _holds_others(holder):
                 continue
             for name, held in held_by(holder):
-                if id(held) in seen or _is_covered(held, holder, capture):
+                if id(held) in seen or _is_covered(held, holder, captured):
                     continue
                 seen.add(id(held))
                 if not is_network(held) or self._is_changing(held, optimized):
@@ -155,6 +146,11 @@ def _key_for(path: KeyPath, value: Any) -> object:
     return path if kind_of(value) else type(value)
 
 
+def _holds_others(value: Any) -> bool:
+    kind = kind_of(value)
+    return kind is not None and kind.holds_others
+
+
 def _remedies(added: Mapping[KeyPath, Any]) -> Iterator[str]:
     """A line for each object that has appeared since the start, and that a resume could not make."""
     for path, value in added.items():
@@ -164,7 +160,8 @@ def _remedies(added: Mapping[KeyPath, Any]) -> Iterator[str]:
                 yield f"{path_text(path)} is a {class_name(cls)} that holds code: register it with encode= and decode="
         elif kind is None and not is_registered(cls):
             yield f"{path_text(path)} is a {class_name(cls)}: call tensorkeep.register({cls.__name__})"
-        elif kind not in (None, "generator") and "." not in path[-1]:  # For a dotted name, a resume only warns.
+        # A resume can make a generator, and only warns of a dotted name.
+        elif kind and not isinstance(kind, GeneratorKind) and "." not in path[-1]:
             yield f"{path_text(path)} is a {cls.__name__}: create it before resuming"
 
 
@@ -174,17 +171,17 @@ def _cudnn_dropouts(met: Mapping[KeyPath, Any]) -> Iterator[str]:
             yield from layers_with_cudnn_dropout(value, path_text(path))
 
 
-def _is_covered(held: Any, holder: Any, capture: Capture) -> bool:
+def _is_covered(held: Any, holder: Any, captured: Captured) -> bool:
     """Whether the save has this object's state after all, as when a wrapper's `state_dict` includes it."""
-    if isinstance(held, torch.nn.Module) and is_group_of_metrics(held):
+    if isinstance(held, torch.nn.Module) and has_library_state(held):
         return False
     if isinstance(held, torch.optim.Optimizer) and not isinstance(holder, torch.optim.Optimizer):
         return False  # It may have no state yet.
-    if kind_of(held) == "generator":
+    if isinstance(kind_of(held), GeneratorKind):
         return False
     tensors = _sample_tensors(held)
-    if tensors or kind_of(held) in ("module", "optimizer"):
-        return all(_is_saved(tensor, capture) for tensor in tensors)
+    if tensors or _holds_others(held):
+        return all(_is_saved(tensor, captured) for tensor in tensors)
     # Plain values cannot be recognised in the draft. An override of `state_dict` is trusted to include them.
     return type(holder).state_dict not in (torch.nn.Module.state_dict, torch.optim.Optimizer.state_dict)
 
@@ -202,10 +199,26 @@ def _sample_tensors(held: Any) -> list[torch.Tensor]:
     return list(itertools.islice(plain, _TENSORS_SAMPLED))
 
 
-def _is_saved(tensor: torch.Tensor, capture: Capture) -> bool:
+def _is_saved(tensor: torch.Tensor, captured: Captured) -> bool:
     """Whether the draft has this tensor, or an equal one, since a `state_dict` may hand out copies."""
-    if capture.holds(tensor):
+    if captured.holds(tensor):
         return True
     form = tensor.shape, tensor.dtype, tensor.device
-    alike = (other for other in capture.tensors_so_far() if (other.shape, other.dtype, other.device) == form)
+    alike = (other for other in captured.tensors() if (other.shape, other.dtype, other.device) == form)
     return is_dense(tensor) and any(is_dense(other) and torch.equal(other, tensor) for other in alike)
+
+
+def layers_with_cudnn_dropout(module: torch.nn.Module, name: str) -> Iterator[str]:
+    """A line for each recurrent layer whose dropout no checkpoint can hold.
+
+    cuDNN draws it from a state of its own on each GPU, which torch offers no way to read. Torch seeds that state from
+    the GPU's generator at its first use, and again whenever the generator has been set, as a resume does.
+    """
+    for path, layer in module.named_modules(prefix=name):
+        if not (isinstance(layer, torch.nn.RNNBase) and layer.dropout):
+            continue
+        weight = next(layer.parameters(), None)
+        if weight is None or not torch.backends.cudnn.is_acceptable(weight):
+            continue
+        if layer.training or weight.requires_grad:  # One that learns may be in evaluation mode only for the moment.
+            yield f"{path}, a {type(layer).__name__} with dropout={layer.dropout}"

@@ -9,10 +9,10 @@ from tensorkeep.errors import MismatchError
 from tensorkeep.format.optimizer_state import group_sizes, is_standard_state
 from tensorkeep.format.tree import KeyPath, Node, State, fields, is_state_dict, stored_shape, walk
 from tensorkeep.messages import choices
-from tensorkeep.state.capture import Capture
-from tensorkeep.state.keys import Matching, pair_keys
-from tensorkeep.state.trainable import Trainable
-from tensorkeep.state.wrappers import unwrapper
+from tensorkeep.state.capture import capture
+from tensorkeep.state.kinds.module_keys import Matching, pair_keys
+from tensorkeep.state.names import unwrapper
+from tensorkeep.state.wrappers.trainable import Trainable
 
 _SEARCH_DEPTH = 3
 """How many levels deep to look for the state that fits the target."""
@@ -85,7 +85,7 @@ def _module_scorer(module: torch.nn.Module, matching: Matching) -> Scorer:
 
 def _object_scorer(target: Any) -> Scorer:
     """Gives a point for each field that the target has too, and one for the same kind of state."""
-    live = Capture().draft(target).tree
+    live = capture(target).draft.tree
     live_names = fields(live).keys()
     live_kind = getattr(live, "kind", None)
 
@@ -106,7 +106,7 @@ def fitting_paths(node: Node, target: Any) -> list[KeyPath]:
     scores = {path: score(inner) for path, inner in walk(node, (), _SEARCH_DEPTH)}
     least_score = 1
     if not isinstance(target, (torch.nn.Module, torch.optim.Optimizer)):  # Most of its fields must be there.
-        field_count = len(fields(Capture().draft(target).tree))
+        field_count = len(fields(capture(target).draft.tree))
         least_score = max(1, field_count * 3 // 4)
     top_score = max(least_score, *scores.values())
     return [path for path, points in scores.items() if points == top_score]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkeep.state.attributes import Attributes, BundleBase, selected, without_config
+from tensorkeep.state.wrappers.attributes import Attributes, BundleBase, selected, without_config
 from tensorkeep.values.classes import attributes_of
 
 LEAVES: frozenset[type] = frozenset({type(None), bool, int, float, str, bytes, np.ndarray})

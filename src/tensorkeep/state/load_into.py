@@ -13,16 +13,17 @@ from tensorkeep.sources.checkpoint import Source, target_of
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import reaching, require_part
 from tensorkeep.sources.removal import read_source
-from tensorkeep.state.deepspeed.pieces import target_of_load
+from tensorkeep.state.capture import FOR_FRAMEWORK, capture
 from tensorkeep.state.fitting import best_fit, scorer_for
-from tensorkeep.state.keys import Matching
-from tensorkeep.state.kinds import is_trackable
-from tensorkeep.state.lenient import LenientCapture
-from tensorkeep.state.plan import PARTLY_FILLED, Plan
+from tensorkeep.state.kinds.kind import is_trackable, libraries
+from tensorkeep.state.kinds.module_keys import Matching
+from tensorkeep.state.kinds.modules import plan_module
 from tensorkeep.state.report import LoadReport
-from tensorkeep.state.restore import Restore
-from tensorkeep.state.trainable import Trainable
-from tensorkeep.tensors.snapshot import SnapshotBuffer
+from tensorkeep.state.restore.decoder import device_of
+from tensorkeep.state.restore.plan import LOADING, PARTLY_FILLED, Plan
+from tensorkeep.state.restore.walk import Context, Restore
+from tensorkeep.state.wrappers.trainable import Trainable
+from tensorkeep.tensors.copying import private_copy
 from tensorkeep.values.arguments import Rename, checked_rename, listed
 
 
@@ -63,7 +64,8 @@ def load_into(
     by_glob = {"*": mismatch} if isinstance(mismatch, str) else dict(mismatch or {})
     matching = Matching(strict, checked_rename(rename), tuple(listed(skip)), by_glob, match)
     _check_arguments(target, matching)
-    target = target_of_load(target)
+    for library in libraries():
+        target = library.target_of_load(target)
     if isinstance(source, Mapping):
         return _load_from_mapping(target, source, part, matching)
 
@@ -72,9 +74,9 @@ def load_into(
     def load_from(opened: Opened) -> LoadReport:
         path, node = _named_state(opened.tree, opened.contents, part, opened.source)
         opened.warn_of_conflicts(path, node)
-        plan = Plan(opened.contents, resuming=False)
-        plans.append(plan)
-        return _load(target, plan, path, node, matching)
+        restore = Restore(opened.contents, LOADING)
+        plans.append(restore.plan)
+        return _load(target, restore, path, node, matching)
 
     chosen = _first_existing(source) if isinstance(source, (list, tuple)) else target_of(source)  # type: ignore[arg-type]
     try:
@@ -86,12 +88,12 @@ def load_into(
 
 
 def _load_from_mapping(target: Any, source: Mapping[str, Any], part: str | None, matching: Matching) -> LoadReport:
-    draft = LenientCapture().draft(source if isinstance(source, dict) else dict(source))
+    draft = capture(source if isinstance(source, dict) else dict(source), FOR_FRAMEWORK).draft
     # The mapping is copied, because its tensors may be the target's own, under other names.
-    draft = SnapshotBuffer().freeze(draft)
+    draft = private_copy(draft)
     contents = DraftContents(draft, "The mapping")
     path, node = _named_state(draft.tree, contents, part, contents.place)
-    return _load(target, Plan(contents, resuming=False), path, node, matching)
+    return _load(target, Restore(contents, LOADING), path, node, matching)
 
 
 def _named_state(tree: Node, contents: Contents, part: str | None, place: str) -> tuple[KeyPath, Node]:
@@ -128,11 +130,11 @@ def _first_existing(sources: Sequence[Source]) -> Any:
     raise NotFoundError(f"None of the sources exists:{bullet_lines(causes)}")
 
 
-def _load(target: Any, plan: Plan, path: KeyPath, node: Node, matching: Matching) -> LoadReport:
-    path, node = best_fit(plan.contents.place, path, node, scorer_for(target, matching))
-    restore = Restore(plan)
+def _load(target: Any, restore: Restore, path: KeyPath, node: Node, matching: Matching) -> LoadReport:
+    path, node = best_fit(restore.plan.contents.place, path, node, scorer_for(target, matching))
     if isinstance(target, torch.nn.Module):
-        report = restore.module(target, node, path, matching)
+        with restore.plan.decoder.placing_on(device_of(target)):
+            report = plan_module(restore, target, node, Context(path), matching)
     else:
         restore.into(target, node, path)
         report = LoadReport(loaded=list(fields(node)) or ["/".join(path)])

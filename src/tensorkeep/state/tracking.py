@@ -10,8 +10,7 @@ from tensorkeep.catalog.metrics import storable_name
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.record import is_part_name
 from tensorkeep.state import graph
-from tensorkeep.state.deepspeed.pieces import deepspeed_obstacle
-from tensorkeep.state.kinds import is_helper, is_trackable, kind_of
+from tensorkeep.state.kinds.kind import is_helper, is_trackable, kind_of, obstacle_to
 
 
 def check_part_names(names: Iterable[object]) -> None:
@@ -25,7 +24,7 @@ def check_trackable(parts: Mapping[str, Any]) -> None:
     for name, value in parts.items():
         _refuse_state_dicts(name, value)
         _refuse_undecodable_names(name, value)
-        _refuse_deepspeed_obstacles(name, value)
+        _refuse_obstacles(name, value)
         if not is_trackable(value):
             raise UnsupportedValueError(
                 f"Cannot track {name}: a resume could not change a {type(value).__name__} in place. "
@@ -64,11 +63,11 @@ def _refuse_state_dicts(name: str, part: Any) -> None:
             )
 
 
-def _refuse_deepspeed_obstacles(name: str, part: Any) -> None:
-    """What lies deeper, or is given to DeepSpeed later, is refused by the first resume or save."""
+def _refuse_obstacles(name: str, part: Any) -> None:
+    """What lies deeper, or is given to a library later, is refused by the first resume or save."""
     search = graph.Search(lambda value: isinstance(value, (dict, list)), max_depth=2, max_items=20, max_values=100)
     for value, path, _ in graph.walk([part], search):
-        obstacle = deepspeed_obstacle(value)
+        obstacle = obstacle_to(value)
         if obstacle:
             raise UnsupportedValueError(f"Cannot track {'/'.join(map(str, (name, *path)))}: {obstacle}.")
 

@@ -2,10 +2,11 @@
 
 import argparse
 import collections
+import itertools
 import math
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -32,33 +33,50 @@ from tensorkeep.values.containers import DEFAULT_FACTORIES
 _INLINE_BYTES = 4096
 _NO_DATA = "it is a meta tensor, which has no data. Give it some first, as with to_empty()"
 
+Self = TypeVar("Self", bound="Encoder")
+
+FirstMet = dict[object, tuple[Array | Entries, object]]
+"""By a key for its memory, the node and the live value of each tensor or array where it was first met."""
+
+
+class Context(msgspec.Struct, frozen=True):
+    """What holds for a value because of where it lies in the tree."""
+
+    watch: Watch = None
+    """What to look for in tensors that are not known to be parameters."""
+    private: bool = False
+    """Whether its arrays are our own copies, which a background save need not copy again."""
+    inside_subclass: bool = False
+    """Whether it is part of a tensor subclass. The objects that describe one need not be registered."""
+
 
 class Encoder:
     """Encodes one value. Subclasses extend `instance` to take objects that are not values."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context | None = None, *, notes_layouts: bool = False) -> None:
+        """`notes_layouts` records which tensors lie in memory column by column, as an exact resume needs."""
+        self.context = context or Context()
+        self._notes_layouts = notes_layouts
+        # The rest is shared with each encoder that `within` makes, so it is changed only in place.
         self._payloads: dict[Array, Payload] = {}
         self._tied_to: dict[Array, Array] = {}
         """For each further name of a tensor, the array of its first name, which has the payload."""
         self.path: list[object] = []
-        self.watch: Watch = None
-        """What to look for in tensors that are not known to be parameters."""
-        self.private = False
-        """Whether the arrays being encoded are our own copies, which a background save need not copy again."""
-        self.notes_layouts = False
-        """Whether to record which tensors lie in memory column by column, as an exact resume needs."""
-        self.inside_subclass = False
-        """Whether a tensor subclass is being encoded. The objects that describe one need not be registered."""
         self.active: set[int] = set()
         """The ids of the values that are being encoded, by which a cycle is found."""
-        self._first: dict[object, tuple[Array | Entries, object]] = {}
-        """By a key for its memory, the node and the live value of each tensor or array where it was first met."""
-        self._tie_count = 0
-        self.sharded_values: dict[Array, Any] = {}
+        self._first: FirstMet = {}
+        self._tie_numbers = itertools.count(1)
+        self._sharded: dict[Array, Any] = {}
         """The live value of each array that is split over ranks."""
-        self.has_uneven = False
-        """Whether any of those is split unevenly."""
+        self._uneven: list[Array] = []
+        """Those of them that are split unevenly."""
         self._devices: set[devices.Device] = set()
+
+    def within(self: Self, **changes: Any) -> Self:
+        """An encoder for the values further down, which adds to the same draft but has another context."""
+        inner = object.__new__(type(self))
+        inner.__dict__ = self.__dict__ | {"context": msgspec.structs.replace(self.context, **changes)}
+        return inner
 
     def draft(self, value: Any) -> Draft:
         tree = self.encode(value)
@@ -111,11 +129,7 @@ class Encoder:
         packed = rows.pack(value, self.is_stored_by_fields)
         if packed is None:
             return self.items(kind, value, limit)
-        outer = self.private, self.watch
-        self.private, self.watch = True, None
-        node = self.entries("rows", packed, (kind, limit))
-        self.private, self.watch = outer
-        return node
+        return self.within(private=True, watch=None).entries("rows", packed, (kind, limit))
 
     def default_dict(self, value: collections.defaultdict[Any, Any]) -> Node:
         names = [name for name, factory in DEFAULT_FACTORIES.items() if factory is value.default_factory]
@@ -138,9 +152,9 @@ class Encoder:
         if described:
             kind, name = described
             return self.entries(kind, fields_of(value, kind), name)
-        if self.inside_subclass and isinstance(value, type):
+        if self.context.inside_subclass and isinstance(value, type):
             return reference_node(value)
-        if self.inside_subclass and is_plain_class(type(value)):
+        if self.context.inside_subclass and is_plain_class(type(value)):
             return self.entries("object", attributes_of(value), class_name(type(value)))
         if isinstance(value, np.void) and value.dtype.names:
             return self.entries("record", {"array": np.array(value)})
@@ -153,10 +167,8 @@ class Encoder:
         raise self.refusal(f"it is a {class_name(type(value))}. {self.remedy_for(value)}")
 
     def subclass(self, tensor: torch.Tensor) -> Entries:
-        outer, self.inside_subclass = self.inside_subclass, True
-        node = self.entries("object", subclasses.subclass_fields(tensor), class_name(type(tensor)))
-        self.inside_subclass = outer
-        return node
+        fields = subclasses.subclass_fields(tensor)
+        return self.within(inside_subclass=True).entries("object", fields, class_name(type(tensor)))
 
     def cycle(self, value: Any) -> Node:
         raise self.refusal("it contains itself. Leave out the reference that closes the cycle")
@@ -176,20 +188,21 @@ class Encoder:
             return self._composite(tensor)
         key = memory.identity(tensor) if tensor.numel() else id(tensor)
         array = self._array(tensor, tensor, key, None)
-        array.transposed = self.notes_layouts and memory.is_transposed(tensor)
+        array.transposed = self._notes_layouts and memory.is_transposed(tensor)
         return array
 
     def sharded(self, value: Any) -> Array:
         try:
-            # Where an uneven part lies is settled later, among the ranks.
+            # Where an uneven part lies is decided later, among the ranks.
             is_uneven = shards.is_uneven(value)
             boxes = () if is_uneven else tuple(box for _, box in shards.local_pieces(value))
         except UnsupportedValueError as error:
             raise self.refusal(str(error)) from None
         array = self._array(value, shards.local_data(value), shards.shard_identity(value), boxes)
-        array.shard = len(self.sharded_values)
-        self.sharded_values[array] = value
-        self.has_uneven |= is_uneven
+        array.shard = len(self._sharded)
+        self._sharded[array] = value
+        if is_uneven:
+            self._uneven.append(array)
         return array
 
     def _array(self, value: Any, local: torch.Tensor, key: object, boxes: tuple[Box, ...] | None) -> Array:
@@ -227,28 +240,16 @@ class Encoder:
         first, _ = self._first.setdefault(key, (array, owner))
         assert isinstance(first, Array)
         if first is array:
-            watch = None if isinstance(owner, np.ndarray) else self.watch
-            payload = Payload(data, array.dtype, watch=watch, boxes=boxes, private=self.private)
+            watch = None if isinstance(owner, np.ndarray) else self.context.watch
+            payload = Payload(data, array.dtype, watch=watch, boxes=boxes, private=self.context.private)
             if type(data) is memory.GatheredBytes:
                 self._devices.add(data.device)
                 payload = msgspec.structs.replace(payload, place=data.device.place)
             self._payloads[array] = payload
             return
         if first.tie is None:
-            first.tie = self._next_tie()
+            first.tie = next(self._tie_numbers)
         array.tie, self._tied_to[array] = first.tie, first
-
-    def holds(self, tensor: torch.Tensor) -> bool:
-        """Whether the draft has this very memory."""
-        return _key_of(tensor) in self._first
-
-    def payload_of(self, tensor: torch.Tensor) -> Payload | None:
-        """The payload that is a view of this very memory, if the draft has one."""
-        first, _ = self._first.get(_key_of(tensor), (None, None))
-        return self._payloads[first] if isinstance(first, Array) else None
-
-    def tensors_so_far(self) -> list[torch.Tensor]:
-        return [owner for _, owner in self._first.values() if isinstance(owner, torch.Tensor)]
 
     def long_bytes(self, kind: str, value: bytes | bytearray) -> Array:
         array = Array("uint8", (len(value),), len(value), kind)
@@ -266,10 +267,6 @@ class Encoder:
         self.attach(array, id(value), value, ndarrays.bytes_of(value))
         return array
 
-    def _next_tie(self) -> int:
-        self._tie_count += 1
-        return self._tie_count
-
     def _composite(self, tensor: torch.Tensor) -> Entries:
         if tensor.is_meta:
             raise self.refusal(_NO_DATA)
@@ -283,7 +280,7 @@ class Encoder:
             raise self.refusal(f"its layout is {layout}. Save its {conversion}")
         first, _ = self._first.setdefault(id(tensor), (node, tensor))
         if first is not node and isinstance(first, Entries):  # For these nodes, `extra` is the number of a tie.
-            first.extra = node.extra = first.extra or self._next_tie()
+            first.extra = node.extra = first.extra or next(self._tie_numbers)
         return node
 
 
@@ -292,7 +289,8 @@ def has_rule(cls: type) -> bool:
     return cls in _BY_TYPE or cls in atoms.WRITERS
 
 
-def _key_of(tensor: torch.Tensor) -> object:
+def memory_key(tensor: torch.Tensor) -> object:
+    """The key of a tensor in `FirstMet`."""
     return shards.shard_identity(tensor) if shards.is_sharded(tensor) else memory.identity(tensor)
 
 

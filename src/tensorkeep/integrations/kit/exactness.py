@@ -13,9 +13,9 @@ import torch
 from tensorkeep.errors import StateWarning, warn
 from tensorkeep.loader.resumable import ResumableLoader
 from tensorkeep.messages import bullet_lines
-from tensorkeep.state import generators
-from tensorkeep.state.buckets import bucket_orders, replay_bucket_orders
-from tensorkeep.state.recurrent import CUDNN_DROPOUT, layers_with_cudnn_dropout
+from tensorkeep.state.audit import CUDNN_DROPOUT, layers_with_cudnn_dropout
+from tensorkeep.state.kinds import generators
+from tensorkeep.state.libraries.ddp import bucket_orders, replay_bucket_orders
 from tensorkeep.tensors import device_generators
 
 

@@ -1,18 +1,19 @@
 """Save a checkpoint that a framework has put together, and restores by itself."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorkeep.saving.failure import Need
 from tensorkeep.saving.journal import Journal
 from tensorkeep.saving.lineage import Lineage
-from tensorkeep.saving.parts import Captured, require_named_parts, with_part
+from tensorkeep.saving.parts import require_named_parts, with_part
 from tensorkeep.saving.save import Request, Save
 from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.audit import Audit
-from tensorkeep.state.lenient import LenientCapture
+from tensorkeep.state.capture import FOR_FRAMEWORK, Captured, capture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.values.encode import Encoder
 
@@ -46,12 +47,12 @@ class FrameworkValues:
             if not job.has_saved:
                 require_named_parts(job.options, parts)
 
-        def capture() -> Captured:
-            encoder = LenientCapture()
-            draft = with_part(encoder.draft(dict(parts)), _LABEL_PART, Encoder().draft(dict(label)))
-            return Captured(draft, encoder, optimizers, self._audit.review_values(encoder))
+        def capture_parts() -> tuple[Captured, list[Warning]]:
+            captured = capture(dict(parts), FOR_FRAMEWORK)
+            draft = with_part(captured.draft, _LABEL_PART, Encoder().draft(dict(label)))
+            return replace(captured, draft=draft, optimizers=optimizers), self._audit.review_values(captured)
 
-        return self._saver.save(Request(step, check, capture, need, metrics, pin=pin, may_join=True, then=then))
+        return self._saver.save(Request(step, check, capture_parts, need, metrics, pin=pin, may_join=True, then=then))
 
     def go_on_from(self, checkpoint: Checkpoint) -> None:
         """The framework has restored this checkpoint of the run, so the next save continues it. Collective."""

@@ -3,12 +3,11 @@
 import logging
 import socket
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
-import torch
 
 from tensorkeep.blocks.parallel import CORES, in_parallel
 from tensorkeep.blocks.payload import Draft, Payload, are_equal, threads_for
@@ -18,11 +17,12 @@ from tensorkeep.format.tree import KeyPath, arrays, path_text
 from tensorkeep.job.options import Options
 from tensorkeep.messages import bullet_lines, format_size
 from tensorkeep.saving.failure import SpoiledSaveError
+from tensorkeep.saving.snapshots.buffer import SnapshotBuffer, room_for
 from tensorkeep.saving.snapshots.headroom import available_memory
+from tensorkeep.saving.snapshots.overlap import Deferrable, DeferredCopy, Overlap, tensors_of
+from tensorkeep.state.capture import Captured
 from tensorkeep.team.team import Team, agree, from_all_ranks
-from tensorkeep.tensors.overlap import Candidate, DeferredCopy, Overlap, tensors_of
-from tensorkeep.tensors.snapshot import SnapshotBuffer, copy_all, frozen_as, live_payloads, room_for
-from tensorkeep.values.encode import Encoder
+from tensorkeep.tensors.copying import copied_as, copy_all, live_payloads
 
 
 class SharedSnapshot:
@@ -44,7 +44,7 @@ class SharedSnapshot:
         threads = threads_for(candidates, min(CORES, 8))
         verdicts = in_parallel(lambda pair: are_equal(pair[0].data, pair[1]), list(candidates.items()), threads)
         shared = {
-            payload: frozen_as(payload, data)
+            payload: copied_as(payload, data)
             for (payload, data), is_equal in zip(candidates.items(), verdicts, strict=True)
             if is_equal
         }
@@ -104,7 +104,7 @@ class Snapshot:
     """False if those are on a device that only the training thread may call."""
     deferred: DeferredCopy | None = None
     """The copy that `overlap` has put off."""
-    _frozen: dict[Payload, Payload] = field(default_factory=dict)
+    _copied: dict[Payload, Payload] = field(default_factory=dict)
     """For each live payload, the one that takes its place in the draft."""
     _overlap: Overlap | None = None
     """Optimizers wait for the deferred copy only while this is alive, and the `Run` may be dropped before that."""
@@ -115,7 +115,7 @@ class Snapshot:
         with team.failing_together():
             if self.deferred:
                 self.deferred.make()
-                changed = {self._frozen[candidate.payload] for candidate in self.deferred.changed}
+                changed = {self._copied[candidate.payload] for candidate in self.deferred.changed}
             paths = arrays(self.draft.tree) if changed else {}
             names = [path_text(path) for array, path in paths.items() if self.draft.payloads[array] in changed]
             names = from_all_ranks(team, names)
@@ -134,8 +134,8 @@ class Terms(NamedTuple):
     """The save may be neither dropped nor left without a second attempt."""
 
 
-def agree_on_terms(team: Team, encoder: Encoder, snapshot: Snapshot, *, must_hold: bool) -> Terms:
-    own = Terms(encoder.has_uneven, snapshot.is_partial, must_hold or not snapshot.may_leave_thread)
+def agree_on_terms(team: Team, captured: Captured, snapshot: Snapshot, *, must_hold: bool) -> Terms:
+    own = Terms(captured.has_uneven, snapshot.is_partial, must_hold or not snapshot.may_leave_thread)
     return agree(team, own, _terms_of_any)
 
 
@@ -162,25 +162,23 @@ class Snapshots:
             machines = agree(team, machine, list)
             self._memory_share = available // machines.count(machine)
 
-    def take(
-        self, draft: Draft, encoder: Encoder, optimizers: Iterable[torch.optim.Optimizer], *, may_defer: bool
-    ) -> Snapshot:
-        """Copy as much of the draft as fits. With `may_defer`, the tensors of the `optimizers` may come later."""
+    def take(self, draft: Draft, captured: Captured, *, may_defer: bool) -> Snapshot:
+        """Copy as much of the draft as fits. With `may_defer`, the tensors of its optimizers may come later."""
         self._forget_snapshot()
         live = live_payloads(draft)
         room = self._reserve(room_for(live))
         fitting, left = _split(live, room)
-        layout = self._buffer.lay_out(fitting)
+        places = self._buffer.lay_out(fitting)
         deferred = None
         if self._overlap:
-            deferred = self._overlap.begin(_candidates(encoder, optimizers), layout, may_defer=may_defer)
+            deferred = self._overlap.begin(_deferrables(captured), places, may_defer=may_defer)
         else:
-            copy_all(list(layout.copies.values()))
+            copy_all(list(places.copies.values()))
         awaited = {payload: msgspec.structs.replace(payload, is_awaited=True) for payload in left}
         may_leave_thread = all(payload.place != "one thread" for payload in left)
-        frozen = draft.replacing(layout.frozen | awaited)
+        frozen = draft.replacing(places.copied | awaited)
         return Snapshot(
-            frozen, bool(left), may_leave_thread, deferred, layout.frozen if deferred else {}, self._overlap
+            frozen, bool(left), may_leave_thread, deferred, places.copied if deferred else {}, self._overlap
         )
 
     def offer_for_sharing(self, snapshot: Snapshot) -> None:
@@ -191,9 +189,9 @@ class Snapshots:
         """Freeze a second draft of the same step, mostly with the last snapshot's bytes. None if that cannot be."""
         return self._shared.extend(draft) if self._shared else None
 
-    def settle(self) -> bool:
+    def finish_copy(self) -> bool:
         """Complete a deferred copy, so that the state may change. Returns whether it is spoiled."""
-        return self._overlap is not None and self._overlap.settle()
+        return self._overlap is not None and self._overlap.finish_copy()
 
     def release(self) -> None:
         self._forget_snapshot()
@@ -252,10 +250,10 @@ def _split(payloads: Sequence[Payload], room: int) -> tuple[Sequence[Payload], l
     return fitting, left
 
 
-def _candidates(encoder: Encoder, optimizers: Iterable[torch.optim.Optimizer]) -> list[Candidate]:
+def _deferrables(captured: Captured) -> list[Deferrable]:
     candidates = []
-    for slot, tensor in tensors_of(optimizers).items():
-        payload = encoder.payload_of(tensor)
+    for key, tensor in tensors_of(captured.optimizers).items():
+        payload = captured.payload_of(tensor)
         if payload and payload.place != "one thread":
-            candidates.append(Candidate.of(slot, tensor, payload))
+            candidates.append(Deferrable.of(key, tensor, payload))
     return candidates

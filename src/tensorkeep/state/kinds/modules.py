@@ -1,0 +1,102 @@
+"""Modules. `module_plan.py` checks a stored state against one, with `module_keys.py` and `module_loading.py`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tensorkeep.errors import StateWarning
+from tensorkeep.format.tree import Array, Entries, Node, State, arrays, path_text, unwrap
+from tensorkeep.messages import bullet_lines
+from tensorkeep.state.kinds.kind import Kind, libraries
+from tensorkeep.state.kinds.module_keys import Matching
+from tensorkeep.state.kinds.module_plan import ModulePlan
+from tensorkeep.state.kinds.objects import load_state_dict
+from tensorkeep.state.names import has_text_keys, unwrapper
+from tensorkeep.state.report import LoadReport
+from tensorkeep.state.restore.plan import MODULES
+from tensorkeep.state.wrappers.trainable import frozen_fingerprints
+from tensorkeep.tensors import private_torch
+
+if TYPE_CHECKING:
+    from tensorkeep.state.capture import Capture
+    from tensorkeep.state.restore.walk import Context, Restore
+
+
+class ModuleKind(Kind):
+    holds_others = True
+
+    def matches(self, cls: type) -> bool:
+        return issubclass(cls, torch.nn.Module)
+
+    def capture(self, capture: Capture, live: Any) -> Node:
+        capture.names.add_module(capture.place, live)
+        trainable = capture.context.trainable
+        if trainable:
+            capture = capture.within(trainable=None)
+        state = live.state_dict()
+        if not has_text_keys(state):
+            return State("module", capture.encode(state))
+        for library in libraries():
+            library.extend_state_dict(live, state)
+        name_of = unwrapper(live)
+        state = _with_unwrapped_keys(state, name_of)
+        frozen = frozen_fingerprints(trainable, state) if trainable else {}
+        for name in frozen:
+            del state[name]
+        node = capture.encode(state)
+        assert isinstance(node, Entries)
+        saved = dict(zip(node.keys, node.values, strict=True))
+        for key, parameter in live.named_parameters():
+            stored = saved.get(name_of(key))
+            its_arrays = [stored] if isinstance(stored, Array) else arrays(stored)  # A subclass has several.
+            for array in its_arrays:
+                capture.mark_parameter(array, is_frozen=not parameter.requires_grad)
+        settings = {name: value for library in libraries() for name, value in library.module_settings(live).items()}
+        return State("module", node, settings=settings or None, frozen=frozen or None)
+
+    def plan(self, restore: Restore, live: Any, node: Node, context: Context) -> None:
+        plan, path = restore.plan, context.path
+        plan.require_kind("module", live, node, path)
+        if not _has_usual_state_dict(live):
+            current = live.state_dict()
+            state = restore.merge(current, unwrap(node), path)
+            plan.later(functools.partial(load_state_dict, live, current, state), MODULES)
+            return
+        report = plan_module(restore, live, node, context, Matching())
+        restore.aliases.add_module(live, node, path)
+        if report.cast:  # Nobody sees this report, so what it says about dtypes becomes a warning.
+            lines = [f"{name}: saved {saved}, live {now}" for name, (saved, now) in report.cast.items()]
+            message = f"{path_text(path)} was saved in other dtypes, and is cast:{bullet_lines(lines, 3)}"
+            plan.warnings.append(StateWarning(message))
+
+
+def plan_module(
+    restore: Restore, module: torch.nn.Module, node: Node, context: Context, matching: Matching
+) -> LoadReport:
+    """Plan the restore of a module whose state dict has the usual form."""
+    plan, path = restore.plan, context.path
+    for library in libraries():
+        node = library.plan_extension(plan, module, node, path)
+    plan.names.add_module("/".join(path), module)
+    if not isinstance(unwrap(node), Entries):
+        raise plan.mismatch(path, ["the saved value is no state dict"], "Name the part that holds the weights.")
+    return ModulePlan(plan, module, node, context, matching).prepare(restore.merge)
+
+
+def _has_usual_state_dict(module: torch.nn.Module) -> bool:
+    return type(module).state_dict is torch.nn.Module.state_dict or has_text_keys(module.state_dict())
+
+
+def _with_unwrapped_keys(state: dict[str, Any], name_of: Callable[[str], str]) -> dict[str, Any]:
+    unwrapped = collections.OrderedDict((name_of(key), value) for key, value in state.items())
+    metadata = private_torch.metadata_of(state)
+    if metadata is not None:
+        # A wrapper and the module in it get the same key. The module comes later, so its entry wins.
+        metadata = collections.OrderedDict((name_of(key), value) for key, value in metadata.items())
+        private_torch.set_metadata(unwrapped, metadata)
+    return unwrapped

@@ -1,0 +1,243 @@
+"""`Plan`: the reads and changes that make up a restore.
+
+They are all collected and checked before any is made, so a checkpoint that does not fit changes nothing. A plan is
+then carried out in three steps: `read_new` reads into new memory, `read_live` reads straight into the live tensors
+and arrays, and `apply` makes the remaining changes, such as calls to `load_state_dict`.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from tensorkeep.blocks.contents import Contents, Request
+from tensorkeep.blocks.reader import BlockContents
+from tensorkeep.blocks.update import Update
+from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, warn
+from tensorkeep.format.boxes import Box
+from tensorkeep.format.tree import Array, KeyPath, Node, State, path_text
+from tensorkeep.messages import bullet_lines
+from tensorkeep.state.names import ParameterNames
+from tensorkeep.state.restore.decoder import LiveDecoder
+from tensorkeep.state.restore.live_tensors import is_dense, live_identity, suits_saved_layout
+from tensorkeep.tensors import memory, private_torch, shards
+from tensorkeep.tensors.fill import Fill, fill_tensors
+from tensorkeep.tensors.subclasses import subclass_in
+from tensorkeep.tensors.update import visit_tensors
+from tensorkeep.values import atoms, ndarrays
+
+MODULES, OPTIMIZERS, THE_REST = range(3)
+"""The order of the changes. A lazy module must have its parameters before an optimizer takes their state."""
+
+CHECK_THE_NAME = "Check the part's name."
+
+Merge = Callable[[Any, Node, KeyPath], Any]
+"""Takes a value in a live state dict and its stored node, and gives the value to pass to `load_state_dict`."""
+
+PARTLY_FILLED = "The target is now partly filled. A load that succeeds mends it."
+
+
+@dataclass(frozen=True)
+class RestorePolicy:
+    resuming: bool
+    """Whether a run is being resumed, as opposed to state being loaded by `load_into` or `from_checkpoint`."""
+    same_ranks: bool = False
+    """Whether every rank that saved is restoring now, so that the plan may use collective operations."""
+    uneven_boxes: Mapping[object, Box] = field(default_factory=dict)
+    """This rank's box of each live `DTensor` that is split unevenly, by its `shard_identity`."""
+    regrouped: Collection[Any] = ()
+    """The optimizers whose groups are not the saved ones, because the model is split over other ranks."""
+    missing_ok: Collection[str] = ()
+    """The parts for which other frozen weights than the saved ones are only a warning."""
+    keeping_rates: Collection[int] = ()
+    """The ids of the parameter groups whose learning rates are set back to the script's after the restore."""
+
+
+LOADING = RestorePolicy(resuming=False)
+
+
+class LoadWatcher(Protocol):
+    def before_load(self) -> None: ...
+
+
+LOAD_WATCHERS: weakref.WeakSet[LoadWatcher] = weakref.WeakSet()
+"""Those that must know before any restore begins, such as a save that has yet to copy some live tensors."""
+
+
+class Plan:
+    def __init__(self, contents: Contents, policy: RestorePolicy) -> None:
+        for watcher in list(LOAD_WATCHERS):
+            watcher.before_load()
+        self.contents = contents
+        self.policy = policy
+        self.decoder = LiveDecoder(contents)
+        self.names = ParameterNames()
+        self.warnings: list[Warning] = []
+        self.reshaped: set[int] = set()
+        """The ids of the parameters to which their module's own loading will give another shape."""
+        self.touched = False
+        """Whether any live object has been changed."""
+        self._changes: list[tuple[int, Callable[[], object]]] = []
+        self._fills: list[Fill] = []
+        self._requests: list[Request] = []
+        self._bound: dict[object, Array] = {}
+        """The stored array that is to be read into each live tensor or array, by its `live_identity`."""
+
+    def later(self, change: Callable[[], object], phase: int = THE_REST) -> None:
+        """Add a change for `apply` to make."""
+        self._changes.append((phase, change))
+
+    def mismatch(self, path: KeyPath, lines: list[str], remedy: str, waiver: str = "") -> MismatchError:
+        """The error for a state that does not fit. `waiver` tells the user how to go on regardless."""
+        target = f'part "{path_text(path)}"' if path else "the target"
+        return MismatchError.before_any_change(
+            f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}", waiver
+        )
+
+    def require_kind(self, kind: str, live: Any, node: Node, path: KeyPath) -> None:
+        """Refuse what was saved as the state of another kind of object."""
+        if isinstance(node, State) and node.kind != kind:
+            raise self.mismatch(path, [f"saved {node.kind} state, live {type(live).__name__}"], CHECK_THE_NAME)
+
+    def warn_of_changed_settings(self, path: KeyPath, lines: list[str], remedy: str) -> None:
+        """For an optimizer or a scheduler, whose saved settings replace those that the script has made it with."""
+        self.warnings.append(
+            ConfigChanged(
+                f"{path_text(path)} was made otherwise than in {self.contents.place}:{bullet_lines(lines)}\n"
+                f"The saved values are in force. {remedy}"
+            )
+        )
+
+    def bound_to(self, live: torch.Tensor | np.ndarray) -> Array | None:
+        """The stored array that will be read into this live memory, if there is one."""
+        return self._bound.get(live_identity(live))
+
+    def bind(self, array: Array, live: Any, *, cast: bool = False) -> bool:
+        """Arrange for a stored array to be read straight into live memory. Returns False if that cannot be done.
+
+        With `cast`, a tensor may have another dtype.
+        """
+        key = live_identity(live)
+        if key in self._bound:  # One memory can take two arrays only if they were saved as one tensor.
+            return array.tie is not None and self._bound[key].tie == array.tie
+        if tuple(live.shape) != array.shape:
+            return False
+        self.contents.check_size(array)
+        is_ndarray = isinstance(live, np.ndarray)
+        bound = self._bind_ndarray(array, live) if is_ndarray else self._bind_tensor(array, live, cast)
+        if bound:
+            self._bound[key] = array
+        return bound
+
+    def _bind_ndarray(self, array: Array, live: np.ndarray) -> bool:
+        if not (live.flags.c_contiguous and live.flags.writeable) or ndarrays.dtype_name(live.dtype) != array.dtype:
+            return False
+        if live.nbytes != array.nbytes:
+            return False
+        if array.nbytes:
+            self._requests.append(Request(array, ndarrays.memory_of(live)))
+        return True
+
+    def _bind_tensor(self, array: Array, live: Any, cast: bool) -> bool:
+        dtype = getattr(torch, array.dtype, None)
+        if not isinstance(dtype, torch.dtype) or math.prod(array.shape) * dtype.itemsize != array.nbytes:
+            return False
+        if (dtype != live.dtype and not cast) or subclass_in(live) is not None:
+            return False
+        if shards.is_sharded(live):
+            self._fills += [(array, local, box) for local, box in shards.local_pieces(live, self.policy.uneven_boxes)]
+            return True
+        if is_dense(live) and not memory.is_expanded(live):
+            self._fills.append((array, live, None))
+            return True
+        return False
+
+    def new_like(self, array: Array, template: torch.Tensor) -> torch.Tensor:
+        """A new tensor for the array, on the template's device. If the shapes agree, it has the same layout too."""
+        sharded = shards.is_dtensor(template)
+        same_shape = not torch.nn.parameter.is_lazy(template) and tuple(template.shape) == array.shape
+        # A tied array is left to the decoder, which makes one tensor for all its names.
+        can_copy_layout = same_shape and (sharded or (suits_saved_layout(array, template) and array.tie is None))
+        if not can_copy_layout:
+            tensor: torch.Tensor = self.decoder.tensor(array, template.device)
+            return tensor
+        self.contents.check_size(array)
+        dtype = atoms.torch_dtype(array.dtype)
+        if math.prod(array.shape) * dtype.itemsize != array.nbytes:
+            raise CheckpointError(f"{self.decoder.where(array)} is malformed: its size does not match its shape.")
+        if not sharded:
+            tensor = torch.empty_like(template, dtype=dtype, requires_grad=False)
+            self.decoder.fill_later((array, tensor, None))
+            return tensor
+        old = private_torch.local_tensor(template)
+        local = torch.empty(old.shape, dtype=dtype, device=old.device)
+        for _, box in shards.local_pieces(template, self.policy.uneven_boxes):
+            self.decoder.fill_later((array, local, box))
+        return shards.sharded_like(local, template)
+
+    def put_parameters_in_keys(self) -> None:
+        """A dict that was keyed by parameters must be keyed by the live ones, or its entries would never be found."""
+        if not self.decoder.keyed_by_tensors:
+            return
+        bound = [(self.bound_to(parameter), parameter) for parameter in self.names.parameters()]
+        by_tie: dict[object, Any] = {
+            array.tie: parameter for array, parameter in bound if array and array.tie is not None
+        }
+        for mapping, node in self.decoder.keyed_by_tensors:
+            entries = list(mapping.items())
+            mapping.clear()
+            for stored_key, (key, value) in zip(node.keys, entries, strict=True):
+                mapping[by_tie.get(getattr(stored_key, "tie", None), key)] = value
+
+    def read_new(self) -> None:
+        """Read everything that goes into new memory. If that is damaged, no live object has been changed yet."""
+        self.decoder.flush()
+
+    def carry_out(self) -> None:
+        """Take the last two steps and give the warnings. A resume takes them one by one, with all ranks in step."""
+        update = self._begin_update()
+        try:
+            self.read_live(update)
+            self.apply()
+        except CheckpointError as error:
+            message = error.without_assurance if isinstance(error, MismatchError) else None
+            raise type(error)(f"{message or error}\n{PARTLY_FILLED}") from error
+        for warning in self.warnings:
+            warn(warning)
+
+    def read_live(self, update: Update | None = None) -> None:
+        self.touched = bool(self._fills or self._requests)
+        if update:
+            visit_tensors(self._fills, update.read, write_back=True)
+            update.read(self._requests)
+        else:
+            fill_tensors(self.contents, self._fills)
+            self.contents.read(self._requests)
+
+    def _begin_update(self) -> Update | None:
+        """For a remote store or a run with deltas: hash the live memory, and fetch only the blocks that it lacks."""
+        contents = self.contents
+        if not (
+            isinstance(contents, BlockContents)
+            and (contents.fetcher.storage.traits.slow_requests or contents.has_deltas)
+        ):
+            return None
+        update = Update(contents)
+        visit_tensors(self._fills, update.survey, write_back=False)
+        update.survey(self._requests)
+        update.download()
+        return update
+
+    def apply(self) -> None:
+        self.touched = True
+        # Autograd should notice that these changed, as it would after `copy_`.
+        torch.autograd.graph.increment_version([tensor for _, tensor, _ in self._fills])
+        # The changes refer to the plan. Keeping them would make a cycle that holds on to their memory.
+        changes, self._changes = self._changes, []
+        with torch.no_grad():
+            for _, change in sorted(changes, key=lambda change: change[0]):
+                change()
