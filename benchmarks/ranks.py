@@ -22,7 +22,7 @@ from tensorkeep.format.tree import Array, dict_node
 from tensorkeep.storage.local import LocalFolder
 from tensorkeep.team.assign import assign
 from tensorkeep.team.holdings import Holdings
-from tensorkeep.writing import phases
+from tensorkeep.writing import indexing
 
 
 def _state(sharded: bool) -> Workload:
@@ -111,7 +111,7 @@ def _synthetic_commit(count: int, stages: int, folder: Path) -> tuple[float, int
     committer = Committer(LocalFolder(str(folder / str(count))))
     pending, rows = committer.begin(), b"".join(ROW.pack(bytes(16), n % 8, n << 20, 1 << 20, 0) for n in range(1000))
     contributions = [
-        phases.Contribution(
+        indexing.Contribution(
             Table(b"", pack_starts((rank, n) for n in range(1000)), rows),
             [DataFile(f"{pending.stem}-{100 * rank + n:03d}.safetensors", 125 << 20, 256, "0" * 32) for n in range(8)],
             {"model": set(range(8))},
@@ -131,8 +131,8 @@ def _synthetic_commit(count: int, stages: int, folder: Path) -> tuple[float, int
             for contribution, assignment in zip(contributions, assignments, strict=True)
         ]
         summary, root = Record(step=1, time=0), assignments[0].root
-        record = phases.finish(committer.storage, pending, summary, root, {"model": 0}, done)
-        phases.commit(committer, pending, record)
+        record = indexing.finish(committer.storage, pending, summary, root, {"model": 0}, done)
+        committer.commit(pending, record)
 
     taken, index = seconds(commit), committer.catalog.refresh().head.index
     record = size_of(folder / str(count) / "checkpoints")

@@ -16,8 +16,8 @@ from simulation.wire import SimulatedChannel
 
 from tensorkeep.catalog import commit, garbage, lost, notes, retention
 from tensorkeep.format.record import Part
-from tensorkeep.writing import phases
-from tensorkeep.writing.phases import Contribution
+from tensorkeep.writing import indexing
+from tensorkeep.writing.indexing import Contribution
 from tensorkeep.writing.writer import Writer
 
 
@@ -148,7 +148,7 @@ WEAKENINGS = {
     "3: a taken number counts as ours": around(SimulatedFolder, "publish", lambda real, *call: real(*call) or True),
     "3: a failed commit deletes its files": around(SimulatedFolder, "publish", deleting_after_a_failure),
     "4: borrowing from older records": around(Writer, "remember", remembering_older_blocks),
-    "4: a part does not name its chain's files": around(phases, "finish", naming_only_own_files),
+    "4: a part does not name its chain's files": around(indexing, "finish", naming_only_own_files),
     "5: the newest whole one may go": mock.patch.object(retention, "newest_resumable", lambda entries: None),
     "5: pins do not bind": mock.patch.object(retention, "is_held", lambda entry: False),
     "5: a prune does not take its turn": mock.patch.object(notes, "_claim_removal", lambda *_: True),

@@ -268,7 +268,8 @@ class World:
                 "a reported save is lost"
             )
         catalog = catalogs[self.run]
-        assert {int(name[:8]) for name in self.run.names("notes")} <= catalog.numbers, "a note waits for a stranger"
+        noted = {int(name.lstrip(".")[:8]) for name in self.run.names("notes")}  # A killed repair leaves `.NAME.tmp`.
+        assert noted <= catalog.numbers, "a note waits for a stranger"
         assert all(record.number in catalog.removed for record in self.removed), "a reported removal is undone"
         assert all(pin == f"pin-{entry.record.id}" for entry in catalog.entries() for pin in entry.pins), (
             "a stranger is pinned"

@@ -8,6 +8,7 @@ from tensorkeep.blocks.parallel import CORES, in_batches, in_parallel
 from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, blocks_in, neighbours, threads_for, windows
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import BLOCK_SIZE, block_count, table_order
+from tensorkeep.format.model_folder import FileGroup, file_group_of
 from tensorkeep.format.seal import digest
 from tensorkeep.format.tree import Array, KeyPath, Node, arrays, path_text
 
@@ -27,6 +28,10 @@ class HashedArray(msgspec.Struct, frozen=True, eq=False, gc=False):
     path: KeyPath
     payload: Payload
     hashes: list[bytes]
+
+    @property
+    def file_group(self) -> FileGroup | None:
+        return file_group_of(self.path)
 
     def block_size(self, number: int) -> int:
         return min(BLOCK_SIZE, len(self.payload.data) - number * BLOCK_SIZE)

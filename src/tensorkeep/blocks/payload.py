@@ -41,7 +41,7 @@ class Payload(msgspec.Struct, frozen=True, eq=False, gc=False):
     private: bool = False
     """Nothing can change these bytes, so a background save needs no copy of them."""
     known_hashes: list[bytes] | None = None
-    """The block hashes of bytes that come from a checkpoint, which spare a reading."""
+    """The block hashes of bytes that come from a checkpoint, which need no reading."""
     is_parameter: bool = False
     takes_deltas: bool = False
     """It belongs to a part that is stored as differences from the save before."""

@@ -8,7 +8,7 @@ import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray, Hasher
 from tensorkeep.blocks.payload import blocks_in, neighbours, windows
-from tensorkeep.format.datafile import WholeTensor, compressed_header, model_header, plain_header, widened
+from tensorkeep.format.datafile import WholeTensor, compressed_header, group_header, plain_header, widened
 from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
 from tensorkeep.format.seal import hexdigest
 from tensorkeep.format.tree import Array
@@ -73,9 +73,9 @@ def write_data_file(storage: Storage, folder: str, name: str, ranges: Sequence[B
     return _write(storage, folder, name, header_for(name, ranges), ranges)
 
 
-def write_model_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
-    """Each range is a whole tensor of a model folder, and they are in order already."""
-    header = model_header(name, [(blocks.source.path[-1], blocks.source.array) for blocks in ranges])
+def write_group_file(storage: Storage, folder: str, name: str, ranges: Sequence[BlockRange]) -> list[Block]:
+    """Each range is a whole array of a file group, and they are in order already."""
+    header = group_header(name, [(blocks.source.path[-1], blocks.source.array) for blocks in ranges])
     return _write(storage, folder, name, header, ranges)
 
 

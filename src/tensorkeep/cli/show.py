@@ -169,7 +169,7 @@ def _outline_rows(contents: Contents, path: KeyPath, tree: Node, everything: boo
 
 
 def _shown_of(contents: Contents, node: Node, everything: bool) -> tuple[Node, int]:
-    """The node, and how many children it was spared: of a packed list, only those that may be printed are unpacked."""
+    """The node, and how many children it leaves out: of a packed list, only those that may be printed are unpacked."""
     node = unwrap(node)
     if not is_packed(node):
         return node, 0
@@ -181,7 +181,7 @@ def _shown_of(contents: Contents, node: Node, everything: bool) -> tuple[Node, i
 def _node_rows(contents: Contents, name: str, node: Node, depth: int, everything: bool) -> Iterator[list[str]]:
     """Yield a row for the node, and then rows for what it contains."""
     label = "  " * depth + name
-    inner, spared = _shown_of(contents, node, everything)
+    inner, unlisted = _shown_of(contents, node, everything)
     if isinstance(inner, Array):
         tied = ", tied" if inner.tie else ""
         yield [label, format_size(inner.nbytes), f"{inner.dtype} {inner.shape}{tied}"]
@@ -195,7 +195,7 @@ def _node_rows(contents: Contents, name: str, node: Node, depth: int, everything
     size = format_size(loaded_size(node)) if tensors else ""
     kind = _kind_of(node, inner)
     yield [label, size, f"{kind}, {count(tensors, 'tensor')}" if tensors else kind]
-    yield from _child_rows(contents, inner, spared, depth + 1, everything)
+    yield from _child_rows(contents, inner, unlisted, depth + 1, everything)
 
 
 def _kind_of(node: Node, inner: Entries | Items) -> str:
@@ -206,13 +206,13 @@ def _kind_of(node: Node, inner: Entries | Items) -> str:
     return inner.kind
 
 
-def _child_rows(contents: Contents, node: Node, spared: int, depth: int, everything: bool) -> Iterator[list[str]]:
+def _child_rows(contents: Contents, node: Node, unlisted: int, depth: int, everything: bool) -> Iterator[list[str]]:
     named = list(children(node))
     shown = named if everything else named[: _max_children([child for _, child in named], depth)]
     for name, child in shown:
         yield from _node_rows(contents, name, child, depth, everything)
     if len(shown) < len(named):
-        yield ["  " * depth + "...", "", f"{len(named) + spared - len(shown):,} more; --all shows them"]
+        yield ["  " * depth + "...", "", f"{len(named) + unlisted - len(shown):,} more; --all shows them"]
 
 
 def _max_children(nodes: list[Node], depth: int) -> int:

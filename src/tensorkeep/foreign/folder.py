@@ -43,7 +43,7 @@ class Folder:
 
     def subfolders(self) -> list[str]:
         """Return the folders inside that may be listed, which `lost+found` may not."""
-        # Going by the name first spares an object store a request for each file.
+        # Going by the name first saves an object store a request for each file.
         candidates = [name for name in self.names() if not _NO_SUBFOLDER.fullmatch(name)]
         return [name for name in candidates if self.is_folder(name) and self._may_list(name)]
 

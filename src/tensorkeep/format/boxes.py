@@ -28,14 +28,14 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 def slices(box: Box, within: Box) -> tuple[slice, ...]:
     """The index that picks `box` out of an array that holds `within`."""
-    return tuple(slice(at - base, at - base + size) for at, size, base in zip(*box, within[0], strict=True))
+    return tuple(slice(at - origin, at - origin + size) for at, size, origin in zip(*box, within[0], strict=True))
 
 
 def extent(box: Box, within: Box) -> tuple[int, int]:
     """The flat range of `within` from the first element of `box` to its last."""
     first = last = 0
-    for at, size, base, width in zip(*box, *within, strict=True):
-        first, last = first * width + at - base, last * width + at - base + size - 1
+    for at, size, origin, width in zip(*box, *within, strict=True):
+        first, last = first * width + at - origin, last * width + at - origin + size - 1
     return first, last + 1
 
 

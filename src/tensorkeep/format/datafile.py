@@ -83,8 +83,8 @@ def plain_header(name: str, nbytes: int, tensors: Iterable[WholeTensor], *, name
     return _on_sector(_header(name, entries), nbytes)
 
 
-def model_header(name: str, tensors: Iterable[tuple[str, Array]]) -> bytes:
-    """The header of a file that a model folder can link to. It has these tensors in order, each under its key."""
+def group_header(name: str, tensors: Iterable[tuple[str, Array]]) -> bytes:
+    """The header of a group's file, which other tools can read. It has these tensors in order, each under its key."""
     entries: dict[str, object] = {"__metadata__": {"tensorkeep.file": name, "format": "pt"}}
     offset = 0
     for key, array in tensors:

@@ -1,5 +1,7 @@
 """The reserved part from which a framework's model folder can be made."""
 
+from typing import NamedTuple
+
 from tensorkeep.format.record import FOLDER_PART
 from tensorkeep.format.tree import KeyPath
 
@@ -12,6 +14,15 @@ ADAPTER_CONFIG = "adapter_config.json"
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 
 
-def entry_of(path: KeyPath) -> tuple[str, str] | None:
-    """The file and the key under which the array at this path is in the folder, if it is."""
-    return (path[2], path[3]) if len(path) == 4 and path[:2] == (FOLDER_PART, WEIGHTS) else None
+class FileGroup(NamedTuple):
+    """Arrays that lie whole in data files of their own, each under the last key of its path."""
+
+    name: str
+    may_be_sharded: bool
+
+
+def file_group_of(path: KeyPath) -> FileGroup | None:
+    """Each file of weights is a group, so that the folder can have it as a hard link."""
+    if len(path) == 4 and path[:2] == (FOLDER_PART, WEIGHTS):
+        return FileGroup(path[2], may_be_sharded=path[2] == MODEL_FILE)
+    return None

@@ -221,7 +221,7 @@ class Checkpoint:
 
     def _identity(self) -> object:
         opened = self._opened
-        return opened.entry.record.id if isinstance(opened, InRun) else (opened.source, opened.time)
+        return opened.record.id if opened.record else (opened.source, opened.time)
 
 
 def target_of(source: Source) -> Location | Opened:

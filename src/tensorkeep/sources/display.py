@@ -112,7 +112,7 @@ def one_line(opened: Opened) -> str:
         facts.append(f"metrics={{{', '.join(scores)}}}")
     if opened.pins:
         facts.append(f"pins={list(opened.pins)}")
-    if isinstance(opened, InRun):  # Only a record names the parts without a read.
+    if opened.record:  # Only a record names the parts without a read.
         facts += [f"parts={opened.parts}", f"size={format_size(opened.nbytes)!r}"]
     return f"Checkpoint({', '.join(facts)})"
 

@@ -67,9 +67,9 @@ class _Selection:
         self._start: Record | None = None
         """What `_newest` was when the run was last read from its start."""
         if isinstance(after, Checkpoint):
-            if not isinstance(after._opened, InRun):
+            self._newest = after._opened.record
+            if self._newest is None:
                 raise ValueError(f"after={after!r} is not in a run. Pass a step, or a checkpoint of the run to follow.")
-            self._newest = after._opened.entry.record
         elif isinstance(after, numbers.Integral) and not isinstance(after, bool):
             self._after_step = int(after)
         elif after is not None:

@@ -34,6 +34,10 @@ class InForeign(Opened):
         self._locations = [f"{storage.identity}/{name}"]
         """Its file or folder, and the files in it that have been opened."""
 
+    @property
+    def identity(self) -> str:
+        return open_storage(self.found.place).identity
+
     @cached_property
     def _read(self) -> FileValue:
         with reading(self.found.place):

@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Progress
+from tensorkeep.format.record import Record
 from tensorkeep.format.tree import Array, KeyPath, Node, arrays, fields
 from tensorkeep.sources.parts import reaching, require_part
+from tensorkeep.storage.locations import open_storage
 from tensorkeep.values.long_lists import unpacked
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ class Opened(ABC):
     time: float | None = None
     metrics: Mapping[str, float] = {}
     pins: Sequence[str] = ()
+    record: Record | None = None
+    """Only a checkpoint of a run has one."""
     is_named_latest = False
     """Whether another tool's folder names it as its latest, as DeepSpeed's does. It need not be the last one."""
 
@@ -32,6 +36,15 @@ class Opened(ABC):
     @abstractmethod
     def about_node(self, name: str) -> Node:
         """The `config` or the `provenance`, or None."""
+
+    @property
+    def identity(self) -> str:
+        """The run, file or folder that holds it, the same however the user spelled it."""
+        return open_storage(self.source).identity
+
+    def reserved(self, part: str) -> Node:
+        """One of tensorkeep's own parts, which `tree` leaves out, or None."""
+        return None
 
     def about(self, name: str) -> Any:
         return self.decoder().load(self.about_node(name))

@@ -45,7 +45,11 @@ class InRun(Opened):
         self.fetcher = fetcher or run_fetcher(storage)
         self.source = source_name(storage, entry.number)
         self.step, self.time, self.metrics = entry.record.step, entry.record.time, entry.metrics
-        self.pins = entry.pins
+        self.record, self.pins = entry.record, entry.pins
+
+    @property
+    def identity(self) -> str:
+        return self.storage.identity
 
     @cached_property
     def contents(self) -> BlockContents:
@@ -65,7 +69,6 @@ class InRun(Opened):
         return self.entry.nbytes
 
     def reserved(self, part: str) -> Node:
-        """One of tensorkeep's own parts, which `tree` leaves out, or None."""
         return fields(self.contents.tree)[part] if part in self.entry.parts else None
 
     def about_node(self, name: str) -> Node:

@@ -63,8 +63,8 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
             loads[rank] += sizes[content]
         return start
 
-    # Each array in a model's file has rows of its own, even if another array has the same bytes.
-    in_model_files = {position: give(0, position) for position in ranks[0].in_model_files}
+    # Each array in a file group has rows of its own, even if another array has the same bytes.
+    in_file_groups = {position: give(0, position) for position in ranks[0].in_file_groups}
     rest = [content for content in holders if content not in starts]
     # What only one rank holds is counted first, and the rest then evens out the loads, largest first.
     for content in sorted(rest, key=lambda content: (len(holders[content]) > 1, -sizes[content])):
@@ -72,7 +72,7 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
         rank, position = _choose_owner(held, sizes[content], ranks, loads) if len(held) > 1 else held[0]
         give(rank, position)
     all_starts = [[starts[content] for content in holdings.contents] for holdings in ranks]
-    for position, start in in_model_files.items():
+    for position, start in in_file_groups.items():
         all_starts[0][position] = start
     root, trees = join(tree, ranks)
     return [

@@ -7,7 +7,6 @@ import msgspec
 from tensorkeep.blocks.hashing import HashedDraft
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.boxes import Box
-from tensorkeep.format.model_folder import entry_of
 from tensorkeep.format.seal import digest
 from tensorkeep.format.tree import Node, arrays, dict_node, fields
 
@@ -26,7 +25,7 @@ class Holdings(msgspec.Struct, frozen=True):
     """For each sharded array. These come first in table order."""
     trees: dict[str, bytes | None]
     """The tree of each part as JSON, or None if it is the same as rank 0's."""
-    in_model_files: list[int] = []
+    in_file_groups: list[int] = []
     """The positions of the arrays that this rank must write itself, each in a place of its own."""
 
 
@@ -64,7 +63,7 @@ def describe_holdings(draft: HashedDraft, borrowable: Set[bytes], leader_parts: 
         are_parameters=[item.payload.is_parameter for item in draft.arrays],
         boxes=[item.payload.boxes for item in draft.arrays if item.payload.boxes is not None],
         trees=trees,
-        in_model_files=[position for position, item in enumerate(draft.arrays) if entry_of(item.path)],
+        in_file_groups=[position for position, item in enumerate(draft.arrays) if item.file_group],
     )
 
 

@@ -10,7 +10,6 @@ from tensorkeep.format.index import BLOCK_SIZE, block_count
 from tensorkeep.format.tree import Array, Node, arrays, is_optimizer, path_text, walk
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import find_part, require_part
-from tensorkeep.sources.stored import InRun
 from tensorkeep.tools.statistics import elements, widened
 from tensorkeep.values.compare import changed_values
 
@@ -134,7 +133,7 @@ class _TensorReader:
         if self._was_read or "float" not in self.array.dtype:
             return
         # A tensor that was compared without being read is unchanged. Then a record that says `finite` is trusted.
-        if compared and isinstance(self._opened, InRun) and self._opened.entry.record.finite:
+        if compared and self._opened.record and self._opened.record.finite:
             return
         for start in range(0, self.count, _STEP):
             if self._opened.source in self._first_nan:

@@ -4,6 +4,7 @@ Weights are hard links to the run's data files where those allow it, and otherwi
 """
 
 from pathlib import Path, PurePosixPath
+from typing import TypeGuard
 
 import msgspec
 
@@ -27,7 +28,7 @@ _WORTH_A_LINK = 1 << 18
 _Tensors = dict[str, Array]
 
 
-def has_model_folder(opened: Opened) -> bool:
+def has_model_folder(opened: Opened) -> TypeGuard[InRun]:
     return isinstance(opened, InRun) and FOLDER_PART in opened.entry.parts
 
 
@@ -53,12 +54,12 @@ def add_weights(opened: InRun, folder: Path) -> None:
             write_safetensors(contents, str(folder / name), is_folder=False, progress=no_progress)
 
 
-def small_files(opened: InRun) -> dict[str, bytes]:
+def small_files(opened: Opened) -> dict[str, bytes]:
     files: dict[str, bytes] = opened.decoder().load(fields(opened.reserved(FOLDER_PART)).get(FILES)) or {}
     return {_checked_name(opened, name): data for name, data in files.items()}
 
 
-def small_file(opened: InRun, name: str) -> bytes | None:
+def small_file(opened: Opened, name: str) -> bytes | None:
     files = fields(fields(opened.reserved(FOLDER_PART)).get(FILES))
     data: bytes | None = opened.decoder().load(files.get(name))
     return data
@@ -84,7 +85,7 @@ def _weights(opened: InRun) -> dict[str, dict[str, Node]]:
     return {_checked_name(opened, name): fields(node) for name, node in files.items()}
 
 
-def _checked_name(opened: InRun, name: str) -> str:
+def _checked_name(opened: Opened, name: str) -> str:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or "\\" in name or ":" in name:
         raise DamagedError(f"{opened.source} is malformed: it names the file {name!r}, which is outside its folder.")

@@ -1,1 +1,1 @@
-"""The phases of a save, and the team of ranks that goes through them."""
+"""From a draft to a commit. `Writer.write` is the place to start."""

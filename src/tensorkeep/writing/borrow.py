@@ -14,11 +14,13 @@ from tensorkeep.blocks.parallel import in_parallel
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.index import Block, DataFile, with_bases
+from tensorkeep.format.index import Block, DataFile, moved_blocks, with_bases
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
 from tensorkeep.format.tree import KeyPath
 from tensorkeep.storage.interface import Storage, size_if_present
+from tensorkeep.team.team import agree
+from tensorkeep.writing.data_files import Destination
 
 logger = logging.getLogger("tensorkeep")
 
@@ -37,7 +39,7 @@ class StoredBlocks(msgspec.Struct, frozen=True):
     unverified: frozenset[Block] = frozenset()
     """Those that this process has neither written nor read. They are read before they are borrowed."""
     all_blocks: frozenset[Block] = frozenset()
-    """This can be more than `by_hash` has, since a model's file may repeat a block that lies in another file too."""
+    """This can be more than `by_hash` has, since a group's file may repeat a block that lies in another file too."""
     by_path: dict[KeyPath, list[Block]] = {}
     """Each array's blocks in order, which are the bases for the next save's deltas."""
 
@@ -73,7 +75,26 @@ def matching_blocks(stored: StoredBlocks, owned: Iterable[HashedArray]) -> list[
     return [by_hash[block_hash] for block_hash in hashes]
 
 
-def bytes_by_file(blocks: Iterable[Block]) -> Counter[DataFile]:
+def borrow(
+    destination: Destination, stored: StoredBlocks, blocks: list[Block], base: Base | None, patrol: "Patrol | None"
+) -> dict[Block, Block]:
+    """Those of the blocks that can be borrowed, and what each is called in this run. Collective."""
+    storage, pending, team = destination
+    homes = agree(team, _bytes_by_file(blocks), partial(_choose_files, storage, pending, base))
+    borrowed = moved_blocks(blocks, homes)
+    wanted = list(borrowed)
+    patrol = None if base else patrol
+    damage = _find_damage(stored, wanted, patrol.next_share(wanted, pending.number) if patrol else [])
+    if patrol:
+        patrol.note(damage.values())
+    if damage:
+        for block in wanted:
+            if any(link.file in damage for link in block.chain()):
+                del borrowed[block]
+    return borrowed
+
+
+def _bytes_by_file(blocks: Iterable[Block]) -> Counter[DataFile]:
     """How many bytes of each file it takes to read these blocks. The bases of deltas count too."""
     wanted: Counter[DataFile] = Counter()
     for block in set(with_bases(blocks)):
@@ -81,7 +102,7 @@ def bytes_by_file(blocks: Iterable[Block]) -> Counter[DataFile]:
     return wanted
 
 
-def choose_files(
+def _choose_files(
     storage: Storage, pending: PendingSave, base: Base | None, wanted_by_rank: Sequence[Counter[DataFile]]
 ) -> dict[DataFile, DataFile]:
     """Each file to borrow from, and what it is called in this run.
@@ -100,7 +121,7 @@ def choose_files(
     return {file: file for file in files}
 
 
-def find_damage(stored: StoredBlocks, wanted: Sequence[Block], reread: Sequence[Block]) -> dict[DataFile, Damage]:
+def _find_damage(stored: StoredBlocks, wanted: Sequence[Block], reread: Sequence[Block]) -> dict[DataFile, Damage]:
     """Check that the wanted blocks' files exist. Read the blocks that are unverified, and those to `reread`."""
     storage = stored.storage
     damage = {}
@@ -130,7 +151,10 @@ def _link_from(base: Base, files: list[DataFile], target: Storage, pending: Pend
 
 
 class Patrol:
-    """Keeps the turn from one save to the next, and collects the damage that those saves find."""
+    """Has borrowed blocks read again in rotation, so that rot in a file that is never rewritten does not go unseen.
+
+    It keeps the turn from one save to the next, and collects the damage that those saves find.
+    """
 
     def __init__(self) -> None:
         self._turn: int | None = None

@@ -20,9 +20,8 @@ from tensorkeep.format.seal import DELTAS, digest
 from tensorkeep.format.tree import KeyPath, arrays, fields
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
-from tensorkeep.team.team import Team
 from tensorkeep.writing.borrow import StoredBlocks
-from tensorkeep.writing.data_files import Batch, data_file_name, plan_files, write_files, writing_files
+from tensorkeep.writing.data_files import Batch, Destination, plan_files
 
 if TYPE_CHECKING:
     import numpy as np
@@ -42,6 +41,8 @@ class _Kept(NamedTuple):
 
 
 class KeptBases:
+    """A copy of the last save's blocks, so that the next need not read them back to take its differences."""
+
     def __init__(self) -> None:
         self._arrays: dict[KeyPath, _Kept] = {}
 
@@ -101,21 +102,21 @@ class ChangedBlock(NamedTuple):
 
 
 class BaseReader:
-    """Gets the bytes of the candidates' bases: from memory, or else from the checkpoint that has them."""
+    """Gets the bytes of the changed blocks' bases: from memory, or else from the checkpoint that has them."""
 
     def __init__(self, kept: KeptBases, storage: Storage, borrowed: Mapping[Block, Block]) -> None:
         self._kept, self._fetcher = kept, run_fetcher(storage, unreadable_is_damage=True)
         self.borrowed = borrowed
         """What each base is called in this run."""
 
-    def read(self, candidates: Sequence[ChangedBlock]) -> dict[Block, memoryview]:
-        """A base that is damaged is left out, so that its candidate is written in full."""
+    def read(self, changed: Sequence[ChangedBlock]) -> dict[Block, memoryview]:
+        """A base that is damaged is left out, so that the block is written in full."""
         found: dict[Block, memoryview] = {}
-        for item, number, base in candidates:
+        for item, number, base in changed:
             data = self._kept.find(item.path, number, base.hash)
             if data is not None:
                 found[base] = data
-        unread = {candidate.base for candidate in candidates} - found.keys()
+        unread = {change.base for change in changed} - found.keys()
         self._fetcher.fetch((base, partial(found.__setitem__, base)) for base in unread)
         return found
 
@@ -148,15 +149,15 @@ def chain_of(record: Record, earlier: Record | None, pending: PendingSave) -> Ch
     return Chain(earlier.chain_start, earlier.chain.length + 1 if earlier.chain else 1)
 
 
-def find_candidates(items: Sequence[HashedArray], stored: StoredBlocks) -> list[ChangedBlock]:
+def find_changed_blocks(items: Sequence[HashedArray], stored: StoredBlocks) -> list[ChangedBlock]:
     """The blocks that are not stored yet, and whose predecessor's chain has room for another delta."""
-    candidates: dict[bytes, ChangedBlock] = {}
+    changed: dict[bytes, ChangedBlock] = {}
     for item in items:
         bases = stored.by_path.get(item.path, ())
         for number, (block_hash, base) in enumerate(zip(item.hashes, bases, strict=False)):
             if block_hash not in stored.by_hash and _has_room(base, item.block_size(number)):
-                candidates.setdefault(block_hash, ChangedBlock(item, number, base))
-    return list(candidates.values())
+                changed.setdefault(block_hash, ChangedBlock(item, number, base))
+    return list(changed.values())
 
 
 def _has_room(base: Block, block_size: int) -> bool:
@@ -165,54 +166,52 @@ def _has_room(base: Block, block_size: int) -> bool:
 
 
 def write_delta_parts(
-    storage: Storage,
-    pending: PendingSave,
-    team: Team,
+    destination: Destination,
     items: Sequence[HashedArray],
-    candidates: Sequence[ChangedBlock],
+    changed: Sequence[ChangedBlock],
     bases: BaseReader,
     placed: Collection[bytes],
 ) -> list[Block]:
     """Write the blocks of `items` that are not `placed`: a file of deltas for each part, and the rest compressed."""
     by_part: dict[str, list[ChangedBlock]] = defaultdict(list)
-    for candidate in candidates:
-        by_part[candidate.item.path[0]].append(candidate)
+    for change in changed:
+        by_part[change.item.path[0]].append(change)
     blocks: list[Block] = []
-    with writing_files(storage, pending, team.rank, count=len(by_part)):
+    with destination.writing(count=len(by_part)):
         for number, in_part in enumerate(by_part.values()):
-            name = data_file_name(pending, team, Batch.DELTAS, number)
-            blocks += _write_deltas(storage, name, in_part, bases)
-    # A candidate that gained nothing from a delta will probably be replaced at the next save too. It is kept apart from
+            name = destination.file_name(Batch.DELTAS, number)
+            blocks += _write_deltas(destination.storage, name, in_part, bases)
+    # A block that gained nothing from a delta will probably be replaced at the next save too. It is kept apart from
     # the blocks that start chains, whose file could not be borrowed any more once half of it was unneeded.
     chain_starts = {block_hash for item in items for block_hash in item.hashes}
-    chain_starts -= {candidate.hash for candidate in candidates}
+    chain_starts -= {change.hash for change in changed}
     files = plan_files(items, [*placed, *(block.hash for block in blocks)], chain_starts)
-    written = write_files(storage, pending, team, [], files, compress=True, batch=Batch.CHAIN_STARTS)
+    written = destination.write_files(files, Batch.CHAIN_STARTS, compress=True)
     return blocks + [block for in_file in written for block in in_file]
 
 
-def _write_deltas(storage: Storage, name: str, candidates: Sequence[ChangedBlock], bases: BaseReader) -> list[Block]:
-    threads = threads_for((candidate.item.payload for candidate in candidates), min(CORES, 8))
+def _write_deltas(storage: Storage, name: str, changed: Sequence[ChangedBlock], bases: BaseReader) -> list[Block]:
+    threads = threads_for((change.item.payload for change in changed), min(CORES, 8))
 
     def smaller_deltas() -> Iterator[Encoded]:
-        for first in range(0, len(candidates), _AT_ONCE):
-            batch = candidates[first : first + _AT_ONCE]
+        for first in range(0, len(changed), _AT_ONCE):
+            batch = changed[first : first + _AT_ONCE]
             deltas = in_parallel(partial(_delta_if_smaller, bases.read(batch)), batch, threads)
-            for candidate, delta in zip(batch, deltas, strict=True):
+            for change, delta in zip(batch, deltas, strict=True):
                 if delta is not None:
-                    yield candidate.hash, DELTA, [delta]
+                    yield change.hash, DELTA, [delta]
 
     written = write_encoded_file(storage, DATA, name, smaller_deltas)
     if not written:
         delete_if_possible(storage, f"{DATA}/{name}")
-    base_of = {candidate.hash: bases.borrowed[candidate.base] for candidate in candidates}
+    base_of = {change.hash: bases.borrowed[change.base] for change in changed}
     return [msgspec.structs.replace(block, base=base_of[block.hash]) for block in written]
 
 
-def _delta_if_smaller(bases: Mapping[Block, memoryview], candidate: ChangedBlock) -> bytes | None:
+def _delta_if_smaller(bases: Mapping[Block, memoryview], change: ChangedBlock) -> bytes | None:
     from tensorkeep.format.delta import encode  # Imported late, since it brings in NumPy and zstd.
 
-    item, number, base = candidate
+    item, number, base = change
     found = None
     start = number * BLOCK_SIZE
     # There is only one window. The loop must still run to its end, where `windows` checks that it has not changed.
@@ -220,13 +219,13 @@ def _delta_if_smaller(bases: Mapping[Block, memoryview], candidate: ChangedBlock
         if base not in bases or len(bases[base]) != len(block):
             return None
         delta = encode(block, bases[base], element_width(item.array))
-        if _is_smaller(delta, candidate, block):
+        if _is_smaller(delta, change, block):
             found = delta
     return found
 
 
-def _is_smaller(delta: bytes, candidate: ChangedBlock, block: memoryview) -> bool:
-    if len(delta) <= _SURELY_SMALLER * candidate.base.chain()[0].length:
+def _is_smaller(delta: bytes, change: ChangedBlock, block: memoryview) -> bool:
+    if len(delta) <= _SURELY_SMALLER * change.base.chain()[0].length:
         return True
-    _, compressed = compress_block(candidate.item.array, block)
+    _, compressed = compress_block(change.item.array, block)
     return len(delta) <= _CLEARLY_SMALLER * sum(map(len, compressed))

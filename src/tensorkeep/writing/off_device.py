@@ -14,16 +14,14 @@ from tensorkeep.blocks.hashing import HashedArray, Hasher
 from tensorkeep.blocks.parallel import in_parallel
 from tensorkeep.blocks.payload import Draft, Payload, threads_for
 from tensorkeep.blocks.write import hash_and_write, total_bytes
-from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Block, block_count
-from tensorkeep.format.model_folder import entry_of
+from tensorkeep.format.model_folder import file_group_of
 from tensorkeep.format.names import DATA
 from tensorkeep.format.tree import KeyPath, arrays
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
-from tensorkeep.team.team import Team
-from tensorkeep.writing.data_files import FILES_AT_ONCE, Batch, data_file_name, plan_unhashed_files, writing_files
+from tensorkeep.writing.data_files import FILES_AT_ONCE, Batch, Destination, plan_unhashed_files
 
 
 class _Guess(NamedTuple):
@@ -48,26 +46,21 @@ class EarlyFiles(msgspec.Struct, frozen=True):
 
 
 def write_off_device(
-    storage: Storage,
-    pending: PendingSave,
-    team: Team,
-    draft: Draft,
-    hasher: Hasher,
-    reusable: Iterable[bytes],
-    *,
-    compress: bool,
+    destination: Destination, draft: Draft, hasher: Hasher, reusable: Iterable[bytes], *, compress: bool
 ) -> EarlyFiles:
     """Hash and write this rank's share of the arrays on devices, except the blocks in `reusable`. Collective."""
     items = _on_device(draft)
     guesses = [_Guess(item.path, item.payload.boxes, len(item.payload.data)) for item in items]
-    own = [items[position] for position in team.exchange(guesses, _share_out)]
+    own = [items[position] for position in destination.team.exchange(guesses, _share_out)]
     files, stored = plan_unhashed_files(own), set(reusable)
-    names = [data_file_name(pending, team, Batch.OFF_DEVICE, number) for number in range(len(files))]
+    names = [destination.file_name(Batch.OFF_DEVICE, number) for number in range(len(files))]
 
     def write(number: int) -> list[Block]:
-        return hash_and_write(storage, DATA, names[number], files[number], hasher, stored, compress=compress)
+        return hash_and_write(
+            destination.storage, DATA, names[number], files[number], hasher, stored, compress=compress
+        )
 
-    with writing_files(storage, pending, team.rank, count=len(files), nbytes=sum(map(total_bytes, files))):
+    with destination.writing(count=len(files), nbytes=sum(map(total_bytes, files))):
         threads = threads_for((item.payload for item in own), FILES_AT_ONCE)
         written = in_parallel(write, range(len(files)), threads)
     hashed = {item.payload: msgspec.structs.replace(item.payload, known_hashes=item.hashes) for item in own}
@@ -89,13 +82,13 @@ def keep_wanted(storage: Storage, early: EarlyFiles, owned: Sequence[HashedArray
 
 
 def _on_device(draft: Draft) -> list[HashedArray]:
-    """The arrays on devices, with blank hashes. What goes into a model's file, or may become a delta, is left out."""
+    """The arrays on devices, with blank hashes. What goes into a group's file, or may become a delta, is left out."""
     paths = arrays(draft.tree)
-    in_model_files = {draft.payloads[array] for array, path in paths.items() if entry_of(path)}
+    in_groups = {draft.payloads[array] for array, path in paths.items() if file_group_of(path)}
     items: dict[Payload, HashedArray] = {}
     for array, path in paths.items():
         payload = draft.payloads[array]
-        is_left_out = payload.takes_deltas or payload in in_model_files
+        is_left_out = payload.takes_deltas or payload in in_groups
         if payload.place != "host" and payload not in items and not is_left_out:
             items[payload] = HashedArray(array, path, payload, [b""] * block_count(len(payload.data)))
     return list(items.values())

@@ -1,64 +1,78 @@
-"""Take a team of ranks through the phases of a save. One process is a team of one."""
+"""Take a team of ranks from a draft to a commit: place, write, commit. One process is a team of one.
+
+A block is stored in one of three ways: in the file of a group, in a plain file, or as a delta. Each way is a function
+at the end of this file.
+"""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Collection, Container, Iterable, Set
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Set
 from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
-from tensorkeep.blocks.hashing import FiniteBlock, HashedArray, Hasher, hash_draft
+from tensorkeep.blocks.hashing import FiniteBlock, HashedArray, HashedDraft, Hasher, hash_draft
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.commit import Committer, PendingSave, continuing, discard
 from tensorkeep.errors import CheckpointError
-from tensorkeep.format.index import Block, moved_blocks
+from tensorkeep.format.index import Block
 from tensorkeep.format.record import Record
 from tensorkeep.format.seal import DELTAS
+from tensorkeep.format.tree import Node
 from tensorkeep.storage.interface import Storage
-from tensorkeep.team.assign import assign
-from tensorkeep.team.holdings import describe_holdings, in_leaders_order, number_sharded_arrays
+from tensorkeep.team.assign import Assignment, assign
+from tensorkeep.team.holdings import describe_holdings, in_leaders_order, number_sharded_arrays, part_hashes
 from tensorkeep.team.team import Solo, Team, agree, from_leader
-from tensorkeep.writing import deltas, phases
-from tensorkeep.writing.borrow import (
-    Base,
-    Patrol,
-    StoredBlocks,
-    bytes_by_file,
-    choose_files,
-    find_damage,
-    matching_blocks,
-    stored_blocks,
-)
-from tensorkeep.writing.data_files import plan_files, saving_to, write_files
-from tensorkeep.writing.deltas import KeptBases
-from tensorkeep.writing.model_files import plan_model_files
+from tensorkeep.writing import deltas, indexing
+from tensorkeep.writing.borrow import Base, Patrol, StoredBlocks, borrow, matching_blocks, stored_blocks
+from tensorkeep.writing.data_files import Batch, Destination, NewFile, plan_files, saving_to
+from tensorkeep.writing.file_groups import GroupFile, blocks_by_array, plan_group_files
 from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_device
-from tensorkeep.writing.phases import Start
 
 _ALONE = Solo()
 
 
-class _Save(NamedTuple):
-    """What one call of `write` has settled before it looks at any bytes."""
+class _Start(msgspec.Struct, frozen=True):
+    """What rank 0 tells all ranks when a save begins."""
 
     pending: PendingSave
-    team: Team
-    base: Base | None
-    borrows_from: Record | None
-    """The base, or else the checkpoint before. None if nothing is to be borrowed."""
-    patrol: Patrol | None
-    after_awaited: Callable[[], None] | None
+    leader_parts: dict[str, bytes]
+    """A hash of the tree of each of rank 0's parts, with which the other ranks compare their own."""
+    is_on_device: bool
+    """Whether any rank's draft has bytes that are not on the host."""
 
 
-class _Uncommitted(NamedTuple):
-    """A save whose files are all written."""
+class _Placement(NamedTuple):
+    """What has been decided about one rank's blocks."""
 
-    record: Record
-    blocks: list[Block]
-    """All that this rank has written or borrowed."""
+    hashed: HashedDraft
+    assignment: Assignment
+    owned: list[HashedArray]
+    """The arrays that this rank answers for."""
+    borrowed: dict[Block, Block]
+    """The stored blocks that the save uses, and what each is called in this run."""
+    in_place: list[Block]
+    """Those outside groups that need no writing: they are borrowed, or were written while they were hashed."""
+    unchanged: Container[bytes]
+    """The hashes that the save before had too."""
+    group_files: list[GroupFile]
+    in_groups: set[bytes]
+    """The hashes in those files."""
     with_deltas: list[HashedArray]
-    """This rank's arrays in the parts that take deltas."""
+    """The owned arrays in the parts that take deltas."""
+    changed: list[deltas.ChangedBlock]
+    """Their blocks that may become deltas."""
+    bases: deltas.BaseReader | None
+
+
+class _Share(NamedTuple):
+    """What one way of storing adds to a save."""
+
+    blocks: list[Block]
+    """Those that are stored by now."""
+    new_files: list[NewFile]
+    by_array: dict[HashedArray, list[Block]]
+    """The arrays that must refer to just these blocks, although others may have the same bytes."""
 
 
 class Writer:
@@ -67,7 +81,7 @@ class Writer:
     def __init__(self, storage: Storage, *, compress: bool = False, delta: Collection[str] = ()) -> None:
         self.storage, self.compress, self._delta_parts = storage, compress, delta
         self.committer = Committer(storage)
-        self.kept_bases = KeptBases()
+        self.kept_bases = deltas.KeptBases()
         self.last_written = StoredBlocks(storage)
         self._verified: Set[Block] = frozenset()
         self._finite_blocks: Set[FiniteBlock] = frozenset()
@@ -93,28 +107,14 @@ class Writer:
         `after_awaited` is called once the payloads that training waits for are written; they are not read after that.
         Up to `room_for_bases` bytes of this save stay in memory, to make the next save's deltas from.
         """
-        number_sharded_arrays(draft)
-        if self._delta_parts:
-            draft = deltas.mark_delta_parts(draft, self._delta_parts)
-        is_on_device = any(payload.place != "host" for payload in draft.payloads.values())
-        start = agree(team, (summary.step, is_on_device), partial(phases.begin, self.committer, draft.tree))
-        pending = start.pending
-        earlier = base.record if base else pending.previous
-        save = _Save(pending, team, base, None if full else earlier, patrol, after_awaited)
-        try:
-            with team.failing_together(), saving_to(self.storage, uncommitted=pending):
-                written = self._write_data(save, start, draft, summary)
-        except BaseException as error:
-            discard(self.storage, pending)
-            if isinstance(error, CheckpointError):
-                self.committer.raise_if_overtaken(pending)
-            raise
-        record = continuing(written.record, parent, pending.sequence)
-        if self._delta_parts:
-            record = msgspec.structs.replace(record, chain=deltas.chain_of(record, save.borrows_from, pending))
-        # The commit is an exchange of its own, so that no rank can be discarding its files while rank 0 commits them.
-        record = from_leader(team, partial(phases.commit, self.committer, pending, record))
-        self.remember(record, written.blocks, written.with_deltas, room_for_bases)
+        start = self._take_number(draft, summary.step, team)
+        destination = Destination(self.storage, start.pending, team)
+        lender = None if full else base.record if base else start.pending.previous
+        with self._discarding_on_failure(destination):
+            placement = self._place(destination, start, draft, lender, base, patrol)
+            record, blocks = self._write(destination, placement, summary, after_awaited)
+        record = self._commit(destination, record, parent, lender)
+        self.remember(record, blocks, placement.with_deltas, room_for_bases)
         return record
 
     def start_from_restore(self, verified: Iterable[Block]) -> None:
@@ -133,113 +133,182 @@ class Writer:
             with contextlib.suppress(MemoryError):  # The save is committed, and the next can read its bases back.
                 self.kept_bases.keep(with_deltas, room)
 
-    def _write_data(self, save: _Save, start: Start, draft: Draft, summary: Record) -> _Uncommitted:
-        """Everything but the commit: hash, assign the arrays to ranks, borrow or write their blocks, and finish."""
-        storage, pending, team, rank = self.storage, save.pending, save.team, save.team.rank
+    def _take_number(self, draft: Draft, step: int, team: Team) -> _Start:
+        number_sharded_arrays(draft)
+        is_on_device = any(payload.place != "host" for payload in draft.payloads.values())
+        return agree(team, (step, is_on_device), partial(_begin, self.committer, draft.tree))
 
-        if rank > 0:
+    @contextlib.contextmanager
+    def _discarding_on_failure(self, destination: Destination) -> Iterator[None]:
+        storage, pending, team = destination
+        try:
+            with team.failing_together(), saving_to(storage, uncommitted=pending):
+                yield
+        except BaseException as error:
+            discard(storage, pending)
+            if isinstance(error, CheckpointError):
+                self.committer.raise_if_overtaken(pending)
+            raise
+
+    def _place(
+        self,
+        destination: Destination,
+        start: _Start,
+        draft: Draft,
+        lender: Record | None,
+        base: Base | None,
+        patrol: Patrol | None,
+    ) -> _Placement:
+        """Hash the draft, and decide what this rank owns, what it borrows from `lender`, and what may be a delta."""
+        storage, pending, team = destination
+        if self._delta_parts:
+            draft = deltas.mark_delta_parts(draft, self._delta_parts)
+        if team.rank > 0:
             draft = in_leaders_order(draft, start.leader_parts)
             number_sharded_arrays(draft)
-        previous = self._previous_blocks(pending, rank)
-        reusable = self._reusable(save, previous)
+        previous = self._previous_blocks(pending, team.rank)
+        reusable = self._reusable(lender, base, previous, team.rank)
 
-        hasher, early = Hasher(self._finite_blocks), EarlyFiles(draft)
-        # An upload must know its header first, and a second reading costs less than a copy on the local disk.
-        if start.is_on_device and storage.traits.can_rewrite_head:
-            early = write_off_device(storage, pending, team, draft, hasher, reusable.by_hash, compress=self.compress)
-        hashed = hash_draft(early.draft, hasher)
-        self._finite_blocks = hashed.finite_blocks
-
-        borrowable = reusable.by_hash.keys() | early.hashes
-        for item in hashed.arrays:
-            if item.path in self.last_written.by_path:  # An array stays with the rank that has the bases of its deltas.
-                borrowable.update(item.hashes)
-        holdings = describe_holdings(hashed, borrowable, start.leader_parts if rank > 0 else None)
-        assignment = team.exchange(holdings, partial(assign, draft.tree))
+        hashed, early = self._hash(destination, start, draft, reusable)
+        assignment = self._assign(team, start, hashed, reusable.by_hash.keys() | early.hashes)
         owned = [hashed.arrays[position] for position in sorted(assignment.owned)]
+        written_early = keep_wanted(storage, early, owned)
 
-        early_blocks = keep_wanted(storage, early, owned)
-        blocks, in_model_files = self._write_blocks(save, owned, reusable, early_blocks, previous.by_hash)
-        contribution = phases.contribute(hashed, assignment, {block.hash: block for block in blocks}, in_model_files)
-        finish = partial(phases.finish, storage, pending, summary, assignment.root, phases.part_sizes(hashed))
-        record = agree(team, contribution, finish)
-        return _Uncommitted(record, blocks, [item for item in owned if item.payload.takes_deltas])
-
-    def _write_blocks(
-        self,
-        save: _Save,
-        owned: list[HashedArray],
-        reusable: StoredBlocks,
-        early_blocks: list[Block],
-        unchanged: Container[bytes],
-    ) -> tuple[list[Block], dict[HashedArray, list[Block]]]:
-        """Borrow or write every block. Returns them all, and those of the arrays that lie in a model's files."""
-        storage, pending, team = self.storage, save.pending, save.team
-        model_files = [] if self.compress or self._delta_parts else plan_model_files(owned, reusable.all_blocks)
-        model_hashes = {block_hash for file in model_files for tensor in file.ranges for block_hash in tensor.hashes}
+        group_files = [] if self.compress or self._delta_parts else plan_group_files(owned, reusable.all_blocks)
+        in_groups = {block_hash for file in group_files for whole in file.ranges for block_hash in whole.hashes}
         with_deltas = [item for item in owned if item.payload.takes_deltas]
-
-        # Borrow the blocks that are stored already, and the bases of those that may become deltas.
-        matching = [block for block in matching_blocks(reusable, owned) if block.hash not in model_hashes]
-        matching += [block for file in model_files for block in file.stored_blocks]
-        candidates = deltas.find_candidates(with_deltas, reusable)
-        borrowed = self._borrow(save, reusable, matching + [candidate.base for candidate in candidates])
-        blocks = [borrowed[block] for block in matching if block in borrowed] + early_blocks
-
-        if with_deltas:
-            placed = {block.hash for block in blocks}
-            candidates = [found for found in candidates if found.base in borrowed and found.hash not in placed]
-            bases = deltas.BaseReader(self.kept_bases, reusable.storage, borrowed)
-            blocks += deltas.write_delta_parts(storage, pending, team, with_deltas, candidates, bases, placed)
-
-        # A model's file is borrowed or written as a whole.
-        in_model_files: dict[HashedArray, list[Block]] = {}
-        new_model_files = []
-        for file in model_files:
-            if file.stored_blocks and file.stored_blocks[0] in borrowed:
-                in_model_files |= file.by_array([borrowed[block] for block in file.stored_blocks])
-            else:
-                new_model_files.append(file)
-
-        model_ranges = [file.ranges for file in new_model_files]
-        other_ranges = plan_files(owned, model_hashes.union(block.hash for block in blocks), unchanged)
-        written = write_files(
-            storage, pending, team, model_ranges, other_ranges, compress=self.compress, after_awaited=save.after_awaited
+        changed = deltas.find_changed_blocks(with_deltas, reusable)
+        matching = [block for block in matching_blocks(reusable, owned) if block.hash not in in_groups]
+        wanted = matching + [block for file in group_files for block in file.stored_blocks]
+        borrowed = borrow(destination, reusable, wanted + [change.base for change in changed], base, patrol)
+        return _Placement(
+            hashed,
+            assignment,
+            owned,
+            borrowed,
+            in_place=[borrowed[block] for block in matching if block in borrowed] + written_early,
+            unchanged=previous.by_hash,
+            group_files=group_files,
+            in_groups=in_groups,
+            with_deltas=with_deltas,
+            changed=changed,
+            bases=deltas.BaseReader(self.kept_bases, reusable.storage, borrowed) if with_deltas else None,
         )
-        for file, in_file in zip(new_model_files, written, strict=False):
-            in_model_files |= file.by_array(in_file)
-        return [*blocks, *itertools.chain(*written)], in_model_files
 
-    def _reusable(self, save: _Save, previous: StoredBlocks) -> StoredBlocks:
-        """The blocks that this save may borrow. Deltas are among them only if it goes on with their chains."""
-        earlier = save.borrows_from
-        if earlier is None:
-            return StoredBlocks(self.storage)
-        stored = stored_blocks(save.base.storage, earlier, save.team.rank) if save.base else previous
-        if self._delta_parts and deltas.may_extend_chains(earlier):
-            return stored
-        if self._delta_parts or earlier.uses(DELTAS):
-            return deltas.without_chains(stored)
-        return stored
+    def _write(
+        self, destination: Destination, placement: _Placement, summary: Record, after_awaited: Callable[[], None] | None
+    ) -> tuple[Record, list[Block]]:
+        """Write the data files and the index. Returns the record, and all that this rank has written or borrowed."""
+        shares = [store(destination, placement) for store in (_in_group_files, _in_plain_files, _as_deltas)]
+        blocks = [block for share in shares for block in share.blocks]
+        new_files = [file for share in shares for file in share.new_files]
+        by_array = {item: own for share in shares for item, own in share.by_array.items()}
 
-    def _borrow(self, save: _Save, stored: StoredBlocks, blocks: list[Block]) -> dict[Block, Block]:
-        """Those of the blocks that can be borrowed, and what each is called in this run. Collective."""
-        homes = agree(save.team, bytes_by_file(blocks), partial(choose_files, self.storage, save.pending, save.base))
-        borrowed = moved_blocks(blocks, homes)
-        wanted = list(borrowed)
-        patrol = None if save.base else save.patrol
-        to_reread = patrol.next_share(wanted, save.pending.number) if patrol else []
-        damage = find_damage(stored, wanted, to_reread)
-        if patrol:
-            patrol.note(damage.values())
-        if damage:
-            for block in wanted:
-                if any(link.file in damage for link in block.chain()):
-                    del borrowed[block]
-        return borrowed
+        written = destination.write_files(new_files, Batch.USUAL, compress=self.compress, after_awaited=after_awaited)
+        for file, in_file in zip(new_files, written, strict=True):
+            blocks += in_file
+            if file.is_of_group:
+                by_array |= blocks_by_array(file.ranges, in_file)
+
+        storage, pending, team = destination
+        hashed, assignment = placement.hashed, placement.assignment
+        contribution = indexing.contribute(hashed, assignment, {block.hash: block for block in blocks}, by_array)
+        finish = partial(indexing.finish, storage, pending, summary, assignment.root, indexing.part_sizes(hashed))
+        return agree(team, contribution, finish), blocks
+
+    def _commit(self, destination: Destination, record: Record, parent: Record | None, lender: Record | None) -> Record:
+        """Rank 0 creates the record, and with it the checkpoint."""
+        storage, pending, team = destination
+        record = continuing(record, parent, pending.sequence)
+        if self._delta_parts:
+            record = msgspec.structs.replace(record, chain=deltas.chain_of(record, lender, pending))
+
+        def create() -> Record:
+            with saving_to(storage, indexing.new_bytes(pending, record.files)):
+                return self.committer.commit(pending, record)
+
+        # This is an exchange of its own, so that no rank can be discarding its files while rank 0 commits them.
+        return from_leader(team, create)
 
     def _previous_blocks(self, pending: PendingSave, rank: int) -> StoredBlocks:
         """This rank's blocks in the record before, which is the only one of the run that a save may borrow from."""
         if pending.previous and pending.previous.id == self.last_written.record_id:
             return self.last_written
         return stored_blocks(self.storage, pending.previous, rank, self._verified)
+
+    def _reusable(self, lender: Record | None, base: Base | None, previous: StoredBlocks, rank: int) -> StoredBlocks:
+        """The blocks that this save may borrow. Deltas are among them only if it goes on with their chains."""
+        if lender is None:
+            return StoredBlocks(self.storage)
+        stored = stored_blocks(base.storage, lender, rank) if base else previous
+        if self._delta_parts and deltas.may_extend_chains(lender):
+            return stored
+        if self._delta_parts or lender.uses(DELTAS):
+            return deltas.without_chains(stored)
+        return stored
+
+    def _hash(
+        self, destination: Destination, start: _Start, draft: Draft, reusable: StoredBlocks
+    ) -> tuple[HashedDraft, EarlyFiles]:
+        """What lies on a device is written on the way, so that it leaves the device once."""
+        hasher, early = Hasher(self._finite_blocks), EarlyFiles(draft)
+        # An upload must know its header first, and a second reading costs less than a copy on the local disk.
+        if start.is_on_device and self.storage.traits.can_rewrite_head:
+            early = write_off_device(destination, draft, hasher, reusable.by_hash, compress=self.compress)
+        hashed = hash_draft(early.draft, hasher)
+        self._finite_blocks = hashed.finite_blocks
+        return hashed, early
+
+    def _assign(self, team: Team, start: _Start, hashed: HashedDraft, borrowable: set[bytes]) -> Assignment:
+        for item in hashed.arrays:
+            if item.path in self.last_written.by_path:  # An array stays with the rank that has the bases of its deltas.
+                borrowable.update(item.hashes)
+        holdings = describe_holdings(hashed, borrowable, start.leader_parts if team.rank > 0 else None)
+        return team.exchange(holdings, partial(assign, hashed.tree))
+
+
+def _begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> _Start:
+    """Rank 0 takes the next number, if all ranks are saving the same step.
+
+    Each rank offers its step, and whether it has bytes on a device. `tree` is rank 0's.
+    """
+    steps, are_on_device = zip(*offers, strict=True)
+    if len(set(steps)) > 1:
+        raise CheckpointError(
+            f"The ranks are saving different steps, {sorted(set(steps))}. Every rank must make every save."
+        )
+    with saving_to(committer.storage):
+        pending = committer.begin()
+    return _Start(pending, part_hashes(tree) if len(steps) > 1 else {}, any(are_on_device))
+
+
+def _in_group_files(destination: Destination, placement: _Placement) -> _Share:
+    """A group's file is borrowed or written as a whole."""
+    share = _Share([], [], {})
+    for file in placement.group_files:
+        if file.stored_blocks and file.stored_blocks[0] in placement.borrowed:
+            blocks = [placement.borrowed[block] for block in file.stored_blocks]
+            share.blocks.extend(blocks)
+            share.by_array.update(blocks_by_array(file.ranges, blocks))
+        else:
+            share.new_files.append(NewFile(file.ranges, is_of_group=True))
+    return share
+
+
+def _in_plain_files(destination: Destination, placement: _Placement) -> _Share:
+    """Each block that is not in place, and that neither of the other ways takes, is written once."""
+    taken = placement.in_groups.union(
+        (block.hash for block in placement.in_place), *(item.hashes for item in placement.with_deltas)
+    )
+    return _Share(placement.in_place, plan_files(placement.owned, taken, placement.unchanged), {})
+
+
+def _as_deltas(destination: Destination, placement: _Placement) -> _Share:
+    """These are written at once, since only a delta that has been made shows whether it is worth keeping."""
+    if placement.bases is None:
+        return _Share([], [], {})
+    placed = {block.hash for block in placement.in_place}
+    changed = [block for block in placement.changed if block.base in placement.borrowed and block.hash not in placed]
+    return _Share(
+        deltas.write_delta_parts(destination, placement.with_deltas, changed, placement.bases, placed), [], {}
+    )

@@ -111,22 +111,22 @@ def _add_sources(
     """Check and add each source. Returns the newest, and the newest that has a model folder for the output to copy."""
     out = output.location
     newest = with_folder = None
-    # A source may identify its frozen base by fingerprints, by hashes or by name. Two can be compared only by what
+    # A source may identify its base model by fingerprints, by hashes or by name. Two can be compared only by what
     # both have, so one source is kept for each combination.
-    by_base_evidence: dict[tuple[bool, ...], Weights] = {}
+    by_evidence: dict[tuple[bool, ...], Weights] = {}
     for source, factor in zip(sources, factors, strict=True):
         opened = _open(source)
-        if _location_of(opened) == open_storage(out).identity or read_pointer(out):
+        if opened.identity == open_storage(out).identity or read_pointer(out):
             raise ConflictError(f"{out} holds a checkpoint, which the average would replace. Choose another name.")
         weights = read_or_report(opened, partial(read_weights, part=part, as_folder=output.is_folder and not part))
         check_source_survives(opened, out, output.replaced, "its own weights")
         if newest:
             check_tensors(newest, weights)
             check_quantized(newest, weights)
-        for earlier in by_base_evidence.values():
+        for earlier in by_evidence.values():
             check_base_model(earlier, weights)
-        evidence = bool(weights.frozen), bool(weights.stored_base), bool(weights.base_name)
-        by_base_evidence[evidence] = weights
+        evidence = bool(weights.frozen), bool(weights.stored_base_model), bool(weights.base_model_name)
+        by_evidence[evidence] = weights
         mean.add(weights, factor)
         newest = _newer(newest, weights)
         if weights.files:
@@ -143,18 +143,12 @@ def _open(source: Source) -> Opened:
     return target if isinstance(target, Opened) else resolve(target)
 
 
-def _location_of(opened: Opened) -> str:
-    if isinstance(opened, InRun):
-        return opened.storage.identity
-    return open_storage(opened.found.place if isinstance(opened, InForeign) else opened.source).identity
-
-
 def _newer(earlier: Weights | None, later: Weights) -> Weights:
     """By the order of a run's saves, or else by step, or else by time. The one that was named later wins a tie."""
     if earlier is None:
         return later
     one, other = earlier.opened, later.opened
-    if isinstance(one, InRun) and isinstance(other, InRun) and one.storage.identity == other.storage.identity:
+    if isinstance(one, InRun) and isinstance(other, InRun) and one.identity == other.identity:
         return earlier if one.entry.order > other.entry.order else later
     if one.step is not None and other.step is not None and one.step != other.step:
         return earlier if one.step > other.step else later

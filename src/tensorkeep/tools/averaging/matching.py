@@ -92,11 +92,13 @@ def check_base_model(first: Weights, second: Weights) -> None:
     if first.frozen and second.frozen:
         names = first.frozen | second.frozen
         lines = [name for name in names if first.frozen.get(name) != second.frozen.get(name)]
-    elif first.stored_base and second.stored_base:
-        theirs = second.stored_base
-        lines = [path_text(path) for path, hashes in first.stored_base.items() if theirs.get(path, hashes) != hashes]
-    elif first.base_name and second.base_name and first.base_name != second.base_name:
-        lines = [f"base_model_name_or_path   {first.base_name!r} and {second.base_name!r}"]
+    elif first.stored_base_model and second.stored_base_model:
+        theirs = second.stored_base_model
+        lines = [
+            path_text(path) for path, hashes in first.stored_base_model.items() if theirs.get(path, hashes) != hashes
+        ]
+    elif first.base_model_name and second.base_model_name and first.base_model_name != second.base_model_name:
+        lines = [f"base_model_name_or_path   {first.base_model_name!r} and {second.base_model_name!r}"]
     if lines:
         raise _refusal(first, second, "frozen bases", lines, "Name checkpoints that were trained on one base.")
 

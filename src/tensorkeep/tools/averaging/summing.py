@@ -14,7 +14,6 @@ from tensorkeep.format.index import BLOCK_SIZE
 from tensorkeep.format.tree import Array, KeyPath, Node, loaded_size, path_text
 from tensorkeep.sources.foreign import InForeign
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.tensors.memory import memory_of
 from tensorkeep.tools.averaging.weights import Weights, read_or_report
@@ -147,8 +146,8 @@ def _memory_when_open(opened: Opened) -> int:
     """Estimate the bytes that a source takes while it is open, most of them for its index."""
     contents = opened.contents
     blocks = loaded_size(contents.tree) // BLOCK_SIZE
-    if isinstance(opened, InRun) and opened.entry.record.chain:
-        blocks *= 1 + opened.entry.record.chain.length
+    if opened.record and opened.record.chain:
+        blocks *= 1 + opened.record.chain.length
     size = len(contents.paths) * _BYTES_PER_ARRAY + blocks * _BYTES_PER_BLOCK
     if isinstance(opened, InForeign):
         # A transposed or compressed tensor is held whole until its last piece has been read.

@@ -26,7 +26,6 @@ from tensorkeep.messages import choices
 from tensorkeep.sources.foreign import InForeign
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import require_part
-from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import open_storage, stat_of
 from tensorkeep.tools.exporting.flat import find_weights
 from tensorkeep.tools.model_folder import folder_tensors, has_model_folder, small_file, small_files
@@ -42,7 +41,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors to average in one source, and what identifies the frozen base that they were trained on."""
+    """The tensors to average in one source, and what identifies the base model that they were trained on."""
 
     opened: Opened
     whole: Node
@@ -57,10 +56,10 @@ class Weights:
     files: list[str]
     """The files of weights in its model folder. With several, `tree` has a dict of tensors for each."""
     frozen: dict[str, str]
-    """The fingerprints of the base that a `Trainable` has left out."""
-    stored_base: dict[KeyPath, list[bytes]]
-    """The block hashes of a base that the source stores, but its adapter folder leaves out."""
-    base_name: str | None
+    """The fingerprints of the base model that a `Trainable` has left out."""
+    stored_base_model: dict[KeyPath, list[bytes]]
+    """The block hashes of a base model that the source stores, but its adapter folder leaves out."""
+    base_model_name: str | None
     """The base model that an adapter's config names."""
 
 
@@ -81,9 +80,11 @@ def read_weights(opened: Opened, part: str | None, *, as_folder: bool) -> Weight
         lists = unpacked_lists(tree, opened.contents)
         whole, tree = replaced(whole, lists), replaced(tree, lists)
     tensors = _tensors(tree)
-    stored_base = _stored_base_model(opened, tensors) if ADAPTER_FILE in files else {}
-    frozen, base_name = _frozen(opened, path), base_model_of(opened)
-    return Weights(opened, whole, path, tree, tensors, _scales(tensors), list(files), frozen, stored_base, base_name)
+    stored_base_model = _stored_base_model(opened, tensors) if ADAPTER_FILE in files else {}
+    frozen, base_model_name = _frozen(opened, path), base_model_of(opened)
+    return Weights(
+        opened, whole, path, tree, tensors, _scales(tensors), list(files), frozen, stored_base_model, base_model_name
+    )
 
 
 def _scales(tensors: dict[KeyPath, Node]) -> dict[KeyPath, list[KeyPath]]:
@@ -139,7 +140,7 @@ def _hashes(opened: Opened, tensors: dict[KeyPath, Node]) -> dict[KeyPath, list[
 
 def folder_weights(opened: Opened) -> dict[str, Node]:
     """A dict of tensors for each file of weights. Empty if the source has no model folder."""
-    if isinstance(opened, InRun) and has_model_folder(opened):
+    if has_model_folder(opened):
         return {name: dict_node(dict(tensors)) for name, tensors in folder_tensors(opened).items()}
     folder = _stock_folder(opened)
     return {_weights_file(folder): find_weights(opened)[1]} if folder else {}
@@ -147,10 +148,9 @@ def folder_weights(opened: Opened) -> dict[str, Node]:
 
 def folder_files(opened: Opened) -> dict[str, bytes]:
     """What `from_pretrained` needs beside the weights."""
-    if isinstance(opened, InRun):
-        return small_files(opened)
     folder = _stock_folder(opened)
-    assert folder
+    if folder is None:
+        return small_files(opened)
     names = [name for name in folder.names() if name.endswith(_MODEL_SUFFIXES) and not name.endswith(_NOT_THE_MODELS)]
     return {name: folder.small_file(name) for name in names if folder.is_file(name)}
 
@@ -158,10 +158,9 @@ def folder_files(opened: Opened) -> dict[str, bytes]:
 def base_model_of(opened: Opened) -> str | None:
     """The name of the model that the source is an adapter for, if it is one and says so."""
     folder = _stock_folder(opened)
-    text = None
     if folder and folder.is_file(ADAPTER_CONFIG):
-        text = folder.small_file(ADAPTER_CONFIG)
-    elif isinstance(opened, InRun):
+        text: bytes | None = folder.small_file(ADAPTER_CONFIG)
+    else:
         text = small_file(opened, ADAPTER_CONFIG)
     config = read_json_object(text, f"{ADAPTER_CONFIG} of {opened.source}") if text else {}
     return config.get("base_model_name_or_path") or None

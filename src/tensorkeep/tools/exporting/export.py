@@ -84,7 +84,7 @@ def export_opened(
 ) -> None:
     out = output.location
     is_as_saved = part is None and not (conversion.rename or conversion.trim)
-    if output.is_folder and is_as_saved and isinstance(opened, InRun) and has_model_folder(opened):
+    if output.is_folder and is_as_saved and has_model_folder(opened):
         opened.require_agreement((), opened.tree)
         export_folder(opened, out, conversion, shard_size, progress)
         return

@@ -1,7 +1,4 @@
-"""The phases that begin and end a save: take a number, make the block tables, write the index, and commit.
-
-Each takes values and returns one. `Writer` calls them in order, and writes the data files in between.
-"""
+"""Make a save's index: each rank contributes its block table, and rank 0 joins them and completes the record."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,7 +7,7 @@ import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray, HashedDraft
 from tensorkeep.catalog.by_name import has_data
-from tensorkeep.catalog.commit import Committer, PendingSave
+from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import (
     Block,
@@ -27,21 +24,10 @@ from tensorkeep.format.index import (
 from tensorkeep.format.names import DATA
 from tensorkeep.format.record import IndexFile, Part, Record
 from tensorkeep.format.seal import LINES, UNION, hexdigest
-from tensorkeep.format.tree import Node, fields, loaded_size
+from tensorkeep.format.tree import fields, loaded_size
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.assign import Assignment
-from tensorkeep.team.holdings import part_hashes
 from tensorkeep.writing.data_files import saving_to
-
-
-class Start(msgspec.Struct, frozen=True):
-    """What rank 0 tells all ranks when a save begins."""
-
-    pending: PendingSave
-    leader_parts: dict[str, bytes]
-    """A hash of the tree of each of rank 0's parts, with which the other ranks compare their own."""
-    is_on_device: bool
-    """Whether any rank's draft has bytes that are not on the host."""
 
 
 class Contribution(msgspec.Struct, frozen=True):
@@ -55,34 +41,19 @@ class Contribution(msgspec.Struct, frozen=True):
     features: frozenset[str]
 
 
-def begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> Start:
-    """Rank 0 takes the next number, if all ranks are saving the same step.
-
-    Each rank offers its step, and whether it has bytes on a device. `tree` is rank 0's.
-    """
-    steps, are_on_device = zip(*offers, strict=True)
-    if len(set(steps)) > 1:
-        raise CheckpointError(
-            f"The ranks are saving different steps, {sorted(set(steps))}. Every rank must make every save."
-        )
-    with saving_to(committer.storage):
-        pending = committer.begin()
-    return Start(pending, part_hashes(tree) if len(steps) > 1 else {}, any(are_on_device))
-
-
 def contribute(
     draft: HashedDraft,
     assignment: Assignment,
     by_hash: dict[bytes, Block],
-    in_model_files: dict[HashedArray, list[Block]],
+    in_file_groups: dict[HashedArray, list[Block]],
 ) -> Contribution:
-    """Each rank makes its block table. An array that lies in a model's file must refer to its blocks there."""
+    """Each rank makes its block table. An array that lies in a group's file must refer to its blocks there."""
     rows: list[Block] = []
     file_ids: dict[DataFile, int] = {}
     needs: dict[str, set[int]] = defaultdict(set)
 
     def blocks_of(item: HashedArray) -> list[Block]:
-        return in_model_files.get(item) or [by_hash[block_hash] for block_hash in item.hashes]
+        return in_file_groups.get(item) or [by_hash[block_hash] for block_hash in item.hashes]
 
     def add_needs(part: str, blocks: list[Block]) -> None:
         for block in with_bases(blocks):
@@ -127,7 +98,7 @@ def finish(
         tables.append(contribution.table._replace(rows=renumber_files(contribution.table.rows, new_ids)))
         for part, own_ids in contribution.needs.items():
             needs[part].update(new_ids[own_id] for own_id in own_ids)
-    with saving_to(storage, _new_bytes(pending, file_ids), pending):
+    with saving_to(storage, new_bytes(pending, file_ids), pending):
         _require_shared_disk(storage, pending, contributions)
         index = _write_index(storage, pending, root, tables)
         storage.sync(DATA)
@@ -146,13 +117,7 @@ def finish(
     )
 
 
-def commit(committer: Committer, pending: PendingSave, record: Record) -> Record:
-    """Rank 0 creates the record, and with it the checkpoint."""
-    with saving_to(committer.storage, _new_bytes(pending, record.files)):
-        return committer.commit(pending, record)
-
-
-def _new_bytes(pending: PendingSave, files: Iterable[DataFile]) -> int:
+def new_bytes(pending: PendingSave, files: Iterable[DataFile]) -> int:
     return sum(file.size for file in files if pending.wrote(file.name))
 
 
