@@ -17,7 +17,8 @@ import tensorkeep
 from tensorkeep.errors import FallbackWarning, StateWarning
 from tensorkeep.state.restore import walk
 from tensorkeep.state.restore.decoder import LiveDecoder
-from tensorkeep.tensors import addresses, device_generators
+from tensorkeep.tensors import device_generators
+from tensorkeep.tensors import memory as tensor_memory
 
 # Handles in place of addresses
 
@@ -36,7 +37,7 @@ def handles(monkeypatch):
         return known.setdefault(storage, 4096 + 256 * len(known)) + address(tensor) - storage
 
     monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr)
-    monkeypatch.setattr(addresses, "_HAVE_ADDRESSES", ())
+    monkeypatch.setattr(tensor_memory, "_HAVE_ADDRESSES", ())
 
 
 def test_separate_modules_do_not_seem_to_share_memory(folder, handles):

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from tensorkeep.errors import CheckpointError, MismatchError, UsageWarning, warn
 from tensorkeep.loader.accelerate import is_prepared_map_style, prepared_passes
 from tensorkeep.loader.backlog import Backlog
-from tensorkeep.loader.fabric import moved_by_fabric, without_fabric
 from tensorkeep.loader.indexed import IndexedPasses
 from tensorkeep.loader.position import Passes, Position
 from tensorkeep.loader.replayed import ReplayedPasses
@@ -58,7 +57,7 @@ class ResumableLoader:
 
     def __init__(self, loader: DataLoader[Any], *, prefetched: int = 0, replay: bool | None = None) -> None:
         self.loader = loader
-        loader = without_fabric(loader)
+        loader = _without_fabric(loader)
         if not isinstance(loader, DataLoader):
             raise TypeError(f"ResumableLoader wraps a DataLoader, not a {type(loader).__name__}.")
         if operator.index(prefetched) < 0:
@@ -144,7 +143,7 @@ class ResumableLoader:
                 raise
             position.batches += 1
             self._backlog.take(before)
-            yield moved_by_fabric(self.loader, batch) if self._is_from_fabric else batch
+            yield _moved_by_fabric(self.loader, batch) if self._is_from_fabric else batch
 
     def __next__(self) -> Any:
         for _ in range(2):  # The current epoch may have nothing left, but the next must have a batch.
@@ -202,3 +201,19 @@ class ResumableLoader:
             self._current_pass.close()
         self._position, self._current_pass = position, None
         self._kind = next(iter(self._passes_by_kind))
+
+
+def _without_fabric(loader: Any) -> Any:
+    """The loader inside the wrapper that Lightning Fabric's `setup_dataloaders` makes, or else the argument itself.
+
+    That wrapper only sets the sampler's epoch and moves batches to a device, so the loader resumes as any other does.
+    """
+    is_wrapper = any(cls.__name__ == "_FabricDataLoader" for cls in type(loader).__mro__)
+    return getattr(loader, "_dataloader", loader) if is_wrapper else loader
+
+
+def _moved_by_fabric(wrapper: Any, batch: Any) -> Any:
+    """The batch as the wrapper would yield it. A copy of the wrapper does the moving, so Fabric is never imported."""
+    around_batch = copy.copy(wrapper)
+    around_batch._dataloader = [batch]
+    return next(iter(around_batch))

@@ -63,7 +63,7 @@ class WorkerShield:
             os._exit(0)
 
 
-class Arrivals:
+class ReceivedSignals:
     """The signals that a training has received and not yet dealt with, in a file that its forked children can read.
 
     Python writes each signal's number there the moment that it arrives, even during a long call into torch.
@@ -93,7 +93,7 @@ class Arrivals:
 class ChildShield:
     """Created in a newly forked child, with the signals that its parent is watching."""
 
-    def __init__(self, signals: Collection[int], in_parent: Arrivals) -> None:
+    def __init__(self, signals: Collection[int], in_parent: ReceivedSignals) -> None:
         self._in_parent, self._parent = in_parent, os.getppid()
         self._earlier = {number: signal.getsignal(number) for number in signals}
         self._is_loader_worker = False

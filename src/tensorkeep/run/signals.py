@@ -37,7 +37,7 @@ class SignalWatch:
         self._earlier_handlers: dict[int, Any] = {}
         self._had_ctrl_c = False
         self._terminals: list[io.FileIO] = []
-        self._arrivals: shield.Arrivals | None = None
+        self._arrivals: shield.ReceivedSignals | None = None
 
     def start(self) -> None:
         if self in _active_watches or not _on_main_thread():
@@ -49,7 +49,7 @@ class SignalWatch:
         if shield.HANGUP in self._signals:
             self._terminals = _outlive_terminal()
         if self._earlier_handlers and shield.HAS_CHILD_SHIELD:
-            self._arrivals = shield.Arrivals()
+            self._arrivals = shield.ReceivedSignals()
         _active_watches.append(self)
 
     def stop(self, *, honoured: bool = False) -> None:

@@ -28,9 +28,9 @@ from tensorkeep.values.classes import (
     has_custom_encoding,
     reference_node,
 )
+from tensorkeep.values.config_libraries import from_omegaconf
 from tensorkeep.values.containers import DEFAULT_FACTORIES
 from tensorkeep.values.encode import Context, Encoder, FirstMet, memory_key
-from tensorkeep.values.interpolations import from_omegaconf
 
 _DATA = (int, float, complex, str, bytes, enum.Enum, np.ndarray, np.generic, torch.Tensor)
 _DATA_CONTAINERS = (list, tuple, dict)

@@ -1,4 +1,4 @@
-"""The row-major bytes of tensors, whatever their strides and device."""
+"""The memory of tensors: where it lies, and its row-major bytes, whatever the strides and the device."""
 
 import ctypes
 import functools
@@ -9,11 +9,19 @@ import numpy as np
 import torch
 
 from tensorkeep.format.boxes import cover, slices, volume, whole
-from tensorkeep.tensors import devices
-from tensorkeep.tensors.addresses import address_of
+from tensorkeep.tensors import devices, private_torch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DEVICE_CHUNK = 4 << 20
+_HAVE_ADDRESSES = ("cpu", "cuda", "xpu")
+"""On these, two storages may overlap, as after `from_numpy` or `from_dlpack`, and only addresses show it."""
+
+
+Space = tuple[torch.device, int]
+"""A device, and one of its storages or 0 for all its memory. Positions in different spaces have nothing in common."""
+
+
+HOST_SPACE: Space = (torch.device("cpu"), 0)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -133,3 +141,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 def padded(nbytes: int) -> int:
     """Round a size up, so that the next tensor in a buffer is aligned."""
     return nbytes + -nbytes % 64
+
+
+def address_of(tensor: torch.Tensor) -> tuple[Space, int]:
+    """The space of a strided tensor, and the position in bytes of its first element there.
+
+    On MPS, `data_ptr` is a buffer's handle plus an offset. Handles lie a few hundred bytes apart whatever the sizes of
+    their buffers, so separate tensors would seem to overlap, or even to be one.
+    """
+    device = tensor.device
+    if device.type in _HAVE_ADDRESSES:
+        return (device, 0), tensor.data_ptr()
+    return (device, private_torch.storage_identity(tensor)), int(tensor.storage_offset()) * tensor.itemsize

@@ -14,8 +14,7 @@ from typing import Any
 from tensorkeep.errors import CheckpointError, NotFoundError, UnsupportedValueError
 from tensorkeep.format.tree import Entries, Items, Node, Text
 from tensorkeep.storage.locations import Location, open_parent, write_small_file
-from tensorkeep.values.config_models import model_fields
-from tensorkeep.values.interpolations import as_written, from_omegaconf
+from tensorkeep.values.config_libraries import as_written, from_omegaconf, model_fields
 from tensorkeep.values.secrets import redacted, redacted_text
 
 _MOST_PRINTED_LEVELS = 12

@@ -12,9 +12,8 @@ from tensorkeep.messages import bullet_lines
 from tensorkeep.values.classes import class_name, describe_class, reference_node
 from tensorkeep.values.compare import changed_values
 from tensorkeep.values.config import config_to_store
-from tensorkeep.values.config_models import is_secret_value, model_fields
+from tensorkeep.values.config_libraries import as_written, is_secret_value, is_unresolved, model_fields
 from tensorkeep.values.encode import Encoder
-from tensorkeep.values.interpolations import as_written, is_unresolved
 from tensorkeep.values.secrets import REDACTED, redacted, redacted_text
 
 _MOST_NUMBERS = 4096

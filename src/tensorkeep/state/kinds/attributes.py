@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorkeep.errors import StateWarning
 from tensorkeep.format.tree import Entries, Node, State, fields, path_text, unwrap
 from tensorkeep.state import graph
 from tensorkeep.state.kinds.kind import Kind, is_code, is_plain_helper, kind_of, libraries
@@ -146,7 +145,7 @@ def _plan(restore: Restore, selection: Attributes, node: Node, context: Context)
     unsaved = [name for name, value in current.items() if name not in stored and not is_code(value)]
     if unsaved:
         message = f"{path_text(path)} was saved without {unsaved}, which keep their live values."
-        plan.warnings.append(StateWarning(message))
+        plan.warn(message)
     mark = restore.holders.mark()
     for name, child in stored.items():
         if _is_held(name, current) or not attributes.is_selected(selection, name):
@@ -201,12 +200,12 @@ def _plan_held_objects(
         if name in stored:
             restore.value(live, stored[name], context.member(name))
         else:
-            restore.plan.warnings.append(StateWarning(f"{place} was saved without {name}, which keeps its live state."))
+            restore.plan.warn(f"{place} was saved without {name}, which keeps its live state.")
     holder_prefixes = tuple(f"{name}." for name, _ in holders)
     for name in stored.keys() - held.keys():
         if name.startswith(holder_prefixes) and not attributes.excludes(selection, name):
             message = f"{place} has no {name} now, so that is not restored. Create it first."
-            restore.plan.warnings.append(StateWarning(message))
+            restore.plan.warn(message)
     restore.holders.forget_since(mark)
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorkeep.errors import MismatchError, StateWarning, UsageWarning
+from tensorkeep.errors import MismatchError, UsageWarning
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -156,7 +156,7 @@ class ModulePlan:
         report.unmade.extend(name for name in _names_on_meta(self.module) if name not in report.resized)
         if report.unmade:
             message = "These are not loaded and are still on the meta device, so make them before the model is used:"
-            self.plan.warnings.append(StateWarning(message + bullet_lines(report.unmade)))
+            self.plan.warn(message + bullet_lines(report.unmade))
 
     def _load(self, state: dict[str, Any], report: LoadReport) -> None:
         # Most tensors have been filled by now, and `state` holds the live tensors themselves. Copying one onto itself

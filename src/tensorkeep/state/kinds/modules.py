@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorkeep.errors import StateWarning
 from tensorkeep.format.tree import Array, Entries, Node, State, arrays, path_text, unwrap
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state.kinds.kind import Kind, libraries
@@ -72,7 +71,7 @@ class ModuleKind(Kind):
         if report.cast:  # Nobody sees this report, so what it says about dtypes becomes a warning.
             lines = [f"{name}: saved {saved}, live {now}" for name, (saved, now) in report.cast.items()]
             message = f"{path_text(path)} was saved in other dtypes, and is cast:{bullet_lines(lines, 3)}"
-            plan.warnings.append(StateWarning(message))
+            plan.warn(message)
 
 
 def plan_module(

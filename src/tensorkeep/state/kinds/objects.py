@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorkeep.errors import StateWarning
 from tensorkeep.format.tree import KeyPath, Node, State, path_text, unwrap
 from tensorkeep.state import graph
 from tensorkeep.state.kinds.kind import Kind, is_helper
@@ -91,7 +90,7 @@ def _reset_scaler(plan: Plan, scaler: torch.amp.GradScaler, path: KeyPath) -> No
         private_torch.forget_unfinished_step(scaler)
     except private_torch.MissingFromTorch as error:
         message = f"{error} If {path_text(path)} was in the middle of a step, it may refuse the next one."
-        plan.warnings.append(StateWarning(message))
+        plan.warn(message)
 
 
 def _may_wrap_optimizer(value: Any) -> bool:

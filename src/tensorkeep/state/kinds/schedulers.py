@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorkeep.errors import StateWarning
 from tensorkeep.format.tree import KeyPath, Node, path_text, unwrap
 from tensorkeep.state import graph
 from tensorkeep.state.kinds.objects import ObjectKind, load_state_dict
@@ -74,7 +73,7 @@ def _check(plan: Plan, scheduler: Any, node: Node, saved: Any, path: KeyPath) ->
     saved_class = saved_settings(node).get("class", "").rpartition(".")[2]
     doubt = _sign_of_another_class(saved_class, type(scheduler).__name__, saved, live)
     if doubt:
-        plan.warnings.append(StateWarning(f"{path_text(path)} {doubt}"))
+        plan.warn(f"{path_text(path)} {doubt}")
     if not plan.policy.resuming:
         return
     changed = list(_changed_settings(saved, live))

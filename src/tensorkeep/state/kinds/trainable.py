@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.errors import StateWarning
 from tensorkeep.format.tree import KeyPath, Node, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state.kinds.kind import Kind
@@ -57,7 +56,7 @@ def check_frozen_weights(
         remedy = "Only fingerprints of these frozen weights are stored. Load the base that it had."
         raise plan.mismatch(path, lines, remedy, f" To go on with this one, {waiver}.")
     message = f"{path_text(path)} was trained on other frozen weights than it has now:{bullet_lines(lines, 6)}"
-    plan.warnings.append(StateWarning(message))
+    plan.warn(message)
 
 
 def _difference(saved: str, now: str | None, is_live: bool) -> str:

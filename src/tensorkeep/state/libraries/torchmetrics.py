@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import StateWarning
 from tensorkeep.format.tree import Entries, KeyPath, Node, fields, path_text, rewrapped, unwrap
 from tensorkeep.state.kinds.kind import Library
 from tensorkeep.state.libraries.private import require_names
@@ -65,7 +64,7 @@ class Torchmetrics(Library):
             plan.later(functools.partial(_set_state, metric, values))
         if lacks_state:
             lack = "was saved without the running state of its metrics, which keep their live values"
-            plan.warnings.append(StateWarning(f"{path_text(path)} {lack}."))
+            plan.warn(f"{path_text(path)} {lack}.")
         rest = Entries(entries.kind, list(stored), list(stored.values()), entries.extra)
         return rewrapped(node, rest)
 

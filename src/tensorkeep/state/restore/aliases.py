@@ -19,7 +19,7 @@ from tensorkeep.state.names import unwrapper
 from tensorkeep.state.restore.decoder import is_reference
 from tensorkeep.state.restore.live_tensors import is_dense
 from tensorkeep.state.restore.plan import Plan
-from tensorkeep.tensors.addresses import HOST, Space, address_of
+from tensorkeep.tensors.memory import HOST_SPACE, Space, address_of
 
 
 class _Span(NamedTuple):
@@ -189,7 +189,7 @@ def _span_of(live: torch.Tensor | np.ndarray, node: Node, path: KeyPath, owner: 
     if not isinstance(node, Array) or not node.nbytes:
         return None
     if isinstance(live, np.ndarray):
-        space, start, strides = HOST, live.ctypes.data, live.strides
+        space, start, strides = HOST_SPACE, live.ctypes.data, live.strides
     elif is_dense(live) and live.data_ptr() and not (live.is_conj() or live.is_neg()):  # Freed memory has no pointer.
         space, start = address_of(live)
         strides = tuple(stride * live.itemsize for stride in live.stride())
@@ -206,7 +206,7 @@ def _allocation_of(live: torch.Tensor | np.ndarray) -> _Allocation:
         space, start = address_of(live)
         return _Allocation(space, start - int(live.storage_offset()) * live.itemsize, live.untyped_storage().nbytes())
     base = live.base if isinstance(live.base, np.ndarray) else live
-    return _Allocation(HOST, base.ctypes.data, base.nbytes)
+    return _Allocation(HOST_SPACE, base.ctypes.data, base.nbytes)
 
 
 def _strided_view(memory: np.ndarray, span: _Span, origin: int) -> np.ndarray:

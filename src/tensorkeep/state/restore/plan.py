@@ -17,7 +17,7 @@ import torch
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.update import Update
-from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, warn
+from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, StateWarning, warn
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, KeyPath, Node, State, path_text
 from tensorkeep.messages import bullet_lines
@@ -25,9 +25,8 @@ from tensorkeep.state.names import ParameterNames
 from tensorkeep.state.restore.decoder import LiveDecoder
 from tensorkeep.state.restore.live_tensors import is_dense, live_identity, suits_saved_layout
 from tensorkeep.tensors import memory, private_torch, shards
-from tensorkeep.tensors.fill import Fill, fill_tensors
+from tensorkeep.tensors.fill import Fill, fill_tensors, visit_tensors
 from tensorkeep.tensors.subclasses import subclass_in
-from tensorkeep.tensors.update import visit_tensors
 from tensorkeep.values import atoms, ndarrays
 
 MODULES, OPTIMIZERS, THE_REST = range(3)
@@ -97,6 +96,10 @@ class Plan:
         return MismatchError.before_any_change(
             f"{self.contents.place} does not fit {target}", f"{bullet_lines(lines)}\n{remedy}", waiver
         )
+
+    def warn(self, message: str) -> None:
+        """Add a `StateWarning`, which is given only if the plan is carried out."""
+        self.warnings.append(StateWarning(message))
 
     def require_kind(self, kind: str, live: Any, node: Node, path: KeyPath) -> None:
         """Refuse what was saved as the state of another kind of object."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensorkeep.blocks.contents import Contents
-from tensorkeep.errors import StateWarning, UnsupportedValueError
+from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -168,11 +168,9 @@ class Restore:
         kept = live_spellings(stored, live)
         unsaved = [key for key in live if isinstance(key, str) and key not in kept]
         if unsaved:
-            self.plan.warnings.append(
-                StateWarning(
-                    f"{path_text(path)} was saved without {choices(unsaved, 6)}, and so loses them. "
-                    "If the script has gained them since, set them after the resume, as with setdefault."
-                )
+            self.plan.warn(
+                f"{path_text(path)} was saved without {choices(unsaved, 6)}, and so loses them. "
+                "If the script has gained them since, set them after the resume, as with setdefault."
             )
 
     def _tensor(self, live: torch.Tensor, node: Node, path: KeyPath, in_place: bool) -> Any:

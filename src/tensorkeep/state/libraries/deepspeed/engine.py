@@ -66,7 +66,7 @@ class EngineKind(Kind):
             plan.names.add_module("/".join(path), engine)
             restore.value(weights, node, context._replace(in_place=True))
             message = f"{path_text(path)} was saved as weights alone, without the engine's optimizer and counters."
-            plan.warnings.append(StateWarning(message))
+            plan.warn(message)
             return
         stored = fields(node)
         if not {"module", "counters"} <= stored.keys():
@@ -110,11 +110,9 @@ def _both_have(plan: Plan, live: Any, stored: dict[str, Node], name: str, path: 
     """Whether both the checkpoint and the live engine have this. It warns if only one of them does."""
     is_saved = stored.get(name) is not None
     if is_saved and live is None:
-        plan.warnings.append(StateWarning(f"{path_text(path)} has no {name}, so the saved one is not used."))
+        plan.warn(f"{path_text(path)} has no {name}, so the saved one is not used.")
     if not is_saved and live is not None:
-        plan.warnings.append(
-            StateWarning(f"{path_text(path)} was saved with no {name}, so the live one starts afresh.")
-        )
+        plan.warn(f"{path_text(path)} was saved with no {name}, so the live one starts afresh.")
     return is_saved and live is not None
 
 

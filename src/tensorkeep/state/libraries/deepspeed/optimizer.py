@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import StateWarning, UnsupportedValueError
+from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.tree import Array, KeyPath, Node, arrays, children, fields, path_text, stored_shape
 from tensorkeep.state.kinds.optimizers import finish_resume
 from tensorkeep.state.libraries.deepspeed import internals
@@ -166,11 +166,9 @@ class OptimizerRestore:
         furthest = max(saved_slots, key=lambda slot: steps[slot])
         behind = [self.names[slot] for slot in master.slots if steps[slot] < steps[furthest]]
         if behind:
-            self.plan.warnings.append(
-                StateWarning(
-                    f"In {path_text(self.path)}, {behind[0]} had taken fewer steps than {self.names[furthest]}. "
-                    f"DeepSpeed counts them together here, so all go on from step {steps[furthest]:.0f}."
-                )
+            self.plan.warn(
+                f"In {path_text(self.path)}, {behind[0]} had taken fewer steps than {self.names[furthest]}. "
+                f"DeepSpeed counts them together here, so all go on from step {steps[furthest]:.0f}."
             )
         return counters[furthest]
 
