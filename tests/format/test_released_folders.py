@@ -34,7 +34,11 @@ def test_a_run_and_its_mirror_in_the_middle_of_an_epoch(stored, unbroken, disk_i
     run, net = trainings.plain_loop(stored / "mirrored", 10, mirror=stored / "mirror")
     assert run.resumed_from.step == 4
     assert_same(net.state_dict(), unbroken)
-    assert steps_of(stored / "mirrored") == steps_of(stored / "mirror") == [2, 10]
+    # To another folder, the copies of that version may as well be an archive's.
+    assert (steps_of(stored / "mirrored"), steps_of(stored / "mirror")) == (
+        [2, 10],
+        [2, 4, 10] if disk_is_lost else [2, 10],
+    )
 
 
 def test_a_run_that_shares_a_base_which_is_gone(stored, unbroken):

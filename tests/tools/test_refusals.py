@@ -161,3 +161,11 @@ def test_quantized_weights_are_averaged_only_as_a_frozen_base(tmp_path, weights)
     assert_refused(tmp_path, tensorkeep.MismatchError, "quantized or sparse", tensorkeep.average, [a, b, c], out)
     tensorkeep.average([a, b], out)
     assert_same(torch.load(out), weights(1) | {"lora": torch.tensor([2.0]), "fc.steps": torch.tensor([3])})
+
+
+def test_a_deeper_model_does_not_take_a_shallower_ones_folder(tmp_path, file):
+    (theirs := tmp_path / "theirs").mkdir()
+    (theirs / "config.json").write_text("{}")
+    tensorkeep.save({"layers.0.weight": torch.ones(2)}, theirs / "model.safetensors")
+    tensorkeep.save({f"layers.{layer}.weight": torch.zeros(2) for layer in range(2)}, file)
+    assert_refused(tmp_path, tensorkeep.ConflictError, "layers.1.weight", tensorkeep.export, file, theirs)

@@ -45,6 +45,9 @@ SECRETS = [
             f"https://api.telegram.org/bot1:{MADE_UP}/sendMessage",
             f"Cookie: theme=dark; id={MADE_UP}",
             f"Bearer {MADE_UP}",
+            f"curl -H X-Api-Key:{MADE_UP} host",
+            f"wandb login {LONG}",
+            f'{{"judge": "{{\\"api_key\\": \\"{MADE_UP}\\"}}"}}',
             f"curl -u me:{MADE_UP} host",
             f"password = {MADE_UP}",
             f'{{"api_keys": ["a", "{MADE_UP}"]}}',
@@ -62,6 +65,8 @@ SECRETS = [
 SETTINGS = {
     "target_token": "s3cr3t",
     "yes_token": "Yes",
+    "control_token": "SUMMARIZE",
+    "rule": "val_loss:min, after login succeeds",
     "tool_token": "<tool>",
     "image_key": "jpg",
     "cache_key": "0123456789abcdef0123",

@@ -123,7 +123,7 @@ class Comparison:
         if copy.record.backup is not None:
             return copy.record.backup
         original = self.ours.get(identity(copy.record)) or self.removed_here(copy)
-        return bool(copy.record.origin and copy.record.mirrored and original and original.record.origin is None)
+        return bool(copy.record.origin and original and original.record.origin is None)
 
     def is_given_up(self, copy: Entry) -> bool:
         """Whether the run has removed this checkpoint, and no other folder has pinned it or made it the best since."""

@@ -96,7 +96,8 @@ _PLAIN = {
     "per", "max", "min", "num", "n", "next", "first", "last", "new", "each", "eot", "eod", "sos", "lang", "language",
     "register", "reg", "dist", "distillation", "null", "modifier", "think", "boi", "eoi", "task", "query", "one",
     "target", "source", "trigger", "answer", "label", "instance", "concept", "prompt", "suffix", "separator", "text",
-    "input", "output", "positive", "negative", "cache", "sort", "partition", "public", "rng", "seed", "hash",
+    "control", "unique", "input", "output", "positive", "negative", "cache", "sort", "partition", "public", "rng",
+    "seed", "hash",
 }  # fmt: skip
 _WORD = re.compile(r"(?s).{0,3}|[A-Z]?[a-z]{1,11}([_-][a-z]{1,11})?|[-+.\d]{1,7}|[<\[(▁Ġ #].*|[\W_]+|[^\x00-\x7f]+")
 _RANDOM = re.compile(r"(?=.{0,30}\d)(?=.{0,30}[A-Za-z])([\w-]{0,12}[-_])?([A-Za-z0-9+/]{16}|\w{8}(-\w{4}){3}-)")
@@ -123,6 +124,8 @@ def _secrecy(name: str, group: str = "") -> _Secrecy:
         return _Secrecy.IF_RANDOM if len(words) == 1 or qualifier in ("source", "target") else _Secrecy.NEVER
     if words in (["token"], ["pass"], ["sig"], ["user", "pass"]):
         return _Secrecy.ALWAYS
+    if words == ["login"]:
+        return _Secrecy.IF_RANDOM
     if last in ("token", "signature"):
         return _Secrecy.UNLESS_WORD
     return _Secrecy.IF_RANDOM if last in ("key", "keys", "tokens") and qualifier not in _PLAIN else _Secrecy.NEVER
@@ -175,8 +178,13 @@ _HOOK = re.compile(
 _PORT = re.compile(r"[^:]*:(\d{1,5}|\$?\{.*)")
 _DOMAIN = re.compile(r"[a-z][\w.-]{0,200}\.[a-z]{2,}([:/]|$)")
 # A name that a value follows, as in `--name value`, `name=value`, `name: value` or `"name":value`.
-_NAME = re.compile(r"""(?<![\w.-])(?:(--[\w.-]{1,80}) +(?!--)|([\w.-]{1,80})["']?(?: ?=(?!=) ?|: |(?<=["']):))""")
-_VALUE = re.compile(r"""b?"[^"]*"|b?'[^']*'|\[[^][]*]|(?:Bearer |Basic |Token )?[^&;\s]*""")
+_NAME = re.compile(
+    r"""(?x) (?<![\w.-]) (?: (--[\w.-]{1,80})\ +(?!--)
+    | ([\w.-]{1,80}) (?:\\{0,7}["'])? (?: \ ?=(?!=)\ ? | :\  | (?<=["']): )
+    | ([A-Za-z]{1,40}[_-][\w-]{1,40}):(?=\w)  # One word before a colon may as well be a scheme or a label.
+    | (login)\ + )"""
+)
+_VALUE = re.compile(r"""b?"[^"]*"|b?'[^']*'|\\{1,7}"[^"]*"|\[[^][]*]|(?:Bearer |Basic |Token )?[^&;\s]*""")
 _IN_QUERY = {"key": _Secrecy.ALWAYS, "code": _Secrecy.IF_RANDOM}
 _COOKIES = re.compile(r"""["'][^"']*["']|[^"'\n]*""")
 _ARGUMENT = re.compile(r"[\w.+~-]{1,80}")
@@ -206,14 +214,14 @@ def _without_named_values(text: str, group: str) -> Iterator[str]:
     """The pieces of the text, with a placeholder for each value that follows the name of a secret."""
     done = position = 0
     while match := _NAME.search(text, position):
-        name, position = match[1] or match[2], match.end()
+        name, position = match[match.lastindex or 0], match.end()
         is_in_query = name in _IN_QUERY and text.endswith(("?", "&"), 0, match.start())
         secrecy = _IN_QUERY[name] if is_in_query else _secrecy(name, group)
         if not secrecy:
             continue
         pattern = _COOKIES if name.lower().endswith("cookie") and match[0].endswith(": ") else _VALUE
         start = pattern.match(text, position, position + 200)  # Only a value that is skipped is read to its end.
-        if start and _is_secret(secrecy, start[0].rstrip(",)").strip("\"'")):
+        if start and _is_secret(secrecy, start[0].rstrip(",)").strip("\\\"'")):
             yield from (text[done:position], REDACTED)
             done = position = (pattern.match(text, position) or start).end()
     yield text[done:]

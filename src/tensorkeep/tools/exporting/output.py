@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from tensorkeep.storage.locations import open_parent, open_storage, stat_of
 from tensorkeep.tools.exporting.safetensors import replaced_files
 from tensorkeep.values.config import read_json_object
 
+_LAYER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _CONFIG = "config.json"
 _TORCH_MODEL = "pytorch_model.bin"
 _MODEL_WEIGHTS = (MODEL_FILE, MODEL_INDEX, _TORCH_MODEL, f"{_TORCH_MODEL}.index.json")
@@ -115,11 +117,17 @@ def check_folder_suits(output: Output, tree: Node) -> None:
             f"These are the keys of a PEFT model, which from_pretrained would pass over in {folder.label}, and so give "
             "random weights. Use load_into on the PEFT model, and then its save_pretrained or merge_and_unload."
         )
-    unfit = [key for key, shape in _shapes_in(folder).items() if stored_shape(tensors.get(key)) != shape]
+    shapes = _shapes_in(folder)
+    unfit = [key for key, shape in shapes.items() if stored_shape(tensors.get(key)) != shape]
+    # A tied weight or a buffer may be new to the folder, but a further layer would never be read.
+    in_any_layer = {_LAYER.sub("", key) for key in shapes}
+    unfit += [
+        key for key in tensors if key not in shapes and _LAYER.search(key) and _LAYER.sub("", key) in in_any_layer
+    ]
     if unfit:
         raise ConflictError(
-            f"{folder.label} holds another model, whose {_CONFIG} would not fit: these weights lack its "
-            f"{choices(unfit, 6)}, or have other shapes. Choose another folder, or delete the weights in this one."
+            f"{folder.label} holds another model, whose {_CONFIG} would not fit: it and these weights differ in "
+            f"{choices(unfit, 6)}. Choose another folder, or delete the weights in this one."
         )
 
 
