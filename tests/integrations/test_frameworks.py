@@ -1,4 +1,3 @@
-import re
 import runpy
 import shutil
 from pathlib import Path
@@ -16,7 +15,6 @@ from transformers.trainer_utils import get_last_checkpoint
 import tensorkeep
 from tensorkeep.format.pointer import write_pointer
 from tensorkeep.integrations.accelerate import track_accelerator
-from tensorkeep.integrations.transformers import TensorkeepMixin
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -113,5 +111,3 @@ def test_accelerate_killed_and_damaged(tmp_path, folder):
 def test_what_is_not_supported_is_refused_by_name(folder):
     with pytest.raises(tensorkeep.CheckpointError, match="MEGATRON_LM"):
         track_accelerator(tensorkeep.Run(folder), mock.Mock(distributed_type=accelerate.DistributedType.MEGATRON_LM))
-    with pytest.raises(tensorkeep.CheckpointError, match=re.escape("no Trainer._save_checkpoint")):
-        type("Future", (TensorkeepMixin,), {})()

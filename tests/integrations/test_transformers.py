@@ -22,6 +22,7 @@ from tensorkeep.integrations.transformers import TensorkeepTrainer, with_tensork
 pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorkeep.CheckpointWarning")
 
 Trainer = with_tensorkeep(transformers.Trainer)
+WithBase = with_tensorkeep(transformers.Trainer, store_frozen=True)
 TOKENS = torch.arange(1, 7)[None]
 
 
@@ -218,9 +219,7 @@ def eight_bit():
     return peft.get_peft_model(model, trainers.lora())
 
 
-@pytest.mark.parametrize(
-    ("cls", "model"), [(TensorkeepTrainer, eight_bit), (Trainer, eight_bit), (Trainer, base_model)]
-)
+@pytest.mark.parametrize(("cls", "model"), [(WithBase, eight_bit), (Trainer, eight_bit), (Trainer, base_model)])
 def test_the_best_model_is_loaded_after_the_folder_has_moved(folder, tmp_path, cls, model):
     def train(place, steps):
         best = {"load_best_model_at_end": True, "metric_for_best_model": "youth", "eval_strategy": "steps"}
@@ -233,6 +232,22 @@ def test_the_best_model_is_loaded_after_the_folder_has_moved(folder, tmp_path, c
     resumed = train(folder, 8)
     assert resumed.state.best_model_checkpoint == str(folder / "checkpoint-2")
     assert_same(weights(resumed), weights(first))
+
+
+def test_the_ready_made_trainer_has_the_same_defaults_and_resumes_a_stored_base(folder, tmp_path):
+    def adapted():
+        return peft.get_peft_model(base_model(), trainers.lora())
+
+    def has_base(step):
+        return not all("lora_" in key for key in tensorkeep.load(f"{folder}@{step}")["model"])
+
+    unbroken = trained(plain(transformers.Trainer, tmp_path / "unbroken", adapted()))
+    with pytest.raises(tensorkeep.Preempted):
+        trained(plain(WithBase, folder, adapted(), [SignalAt(3)]))
+    with pytest.raises(tensorkeep.Preempted):
+        trained(plain(TensorkeepTrainer, folder, adapted(), [SignalAt(5)]), True)
+    assert has_base(3) and not has_base(5)
+    assert_same(weights(trained(plain(TensorkeepTrainer, folder, adapted()), True)), weights(unbroken))
 
 
 def test_a_subclass_that_loads_no_optimizer_still_gets_the_weights(folder):

@@ -13,11 +13,11 @@ import peft
 import pytest
 import torch
 import transformers
-from support import ROOT, assert_same, cli, flip_bit, full_disk, steps_of, trainers
+from support import assert_same, cli, flip_bit, full_disk, steps_of, trainers
 from support.trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
-from tensorkeep.integrations.transformers import TensorkeepMixin, with_tensorkeep
+from tensorkeep.integrations.transformers import with_tensorkeep
 from tensorkeep.integrations.transformers.folders import Folders
 from tensorkeep.storage.local import LocalFolder
 
@@ -216,7 +216,7 @@ def test_a_folder_whose_checkpoint_was_removed_says_so(theirs):
     assert 8 not in folders_in(theirs)
 
 
-# Advice, commands and versions
+# Advice and commands
 
 
 def test_the_advice_for_a_wrong_base_can_be_followed(folder, tmp_path):
@@ -270,10 +270,3 @@ def test_a_repair_mends_the_folders_too(folder, tmp_path, by):
     assert len(sound) == 6 and all(path.read_bytes() == data for path, data in sound.items())
     shared = list(folder.glob("checkpoint-4/*.safetensors"))
     assert all(path.stat().st_nlink >= 3 and not path.stat().st_mode & 0o222 for path in shared)
-
-
-def test_the_oldest_version_is_the_same_everywhere():
-    oldest = re.search(r'"transformers>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
-    assert f"Transformers {oldest} or later" in (ROOT / "docs/reference/transformers.md").read_text()
-    with pytest.raises(tensorkeep.CheckpointError, match=f"from {oldest} to"):
-        type("Future", (TensorkeepMixin,), {})()

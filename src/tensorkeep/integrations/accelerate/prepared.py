@@ -5,12 +5,12 @@ from typing import Any
 
 from tensorkeep import ResumableLoader, Run
 from tensorkeep.errors import CheckpointError
+from tensorkeep.integrations.accelerate import private
 from tensorkeep.integrations.accelerate.own_state import OwnState
 from tensorkeep.integrations.kit import job_of, tracked_by
 from tensorkeep.messages import choices
 
 _SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
-_INSIDE_ENGINE = ("DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper")
 
 
 def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, int] | None = None) -> None:
@@ -32,18 +32,19 @@ def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, in
             track_accelerator(run, accelerator)
             step = run.resume()
     """
+    private.check()
     require_supported(accelerator)
     prefetched = prefetched or {}
-    loaders = {_part_name("loader", number): loader for number, loader in enumerate(accelerator._dataloaders)}
+    loaders = {_part_name("loader", number): loader for number, loader in enumerate(private.loaders(accelerator))}
     unknown = prefetched.keys() - loaders.keys()
     if unknown:
         raise ValueError(f"prefetched= names {choices(sorted(unknown))}, but the loaders are {choices(loaders)}.")
     kinds = {
-        "model": accelerator._models,
-        "optimizer": [optimizer.optimizer for optimizer in _outside_engine(accelerator._optimizers)],
-        "scheduler": [scheduler.scheduler for scheduler in _outside_engine(accelerator._schedulers)],
+        "model": private.models(accelerator),
+        "optimizer": private.optimizers(accelerator),
+        "scheduler": private.schedulers(accelerator),
         "loader": [_made_resumable(loader, prefetched.get(name, 0)) for name, loader in loaders.items()],
-        "registered": accelerator._custom_objects,
+        "registered": private.registered(accelerator),
         "scaler": [accelerator.scaler] if accelerator.scaler else [],
     }
     if not any(kinds.values()):
@@ -62,11 +63,6 @@ def require_supported(accelerator: Any) -> None:
         raise CheckpointError(f"tensorkeep's integration does not support {name}, only DDP, FSDP2 and DeepSpeed.")
     if name == "FSDP" and not accelerator.is_fsdp2:
         raise CheckpointError("tensorkeep's integration does not support FSDP1. Set fsdp_version to 2.")
-
-
-def _outside_engine(wrappers: list[Any]) -> list[Any]:
-    """A DeepSpeed engine is tracked as the model, and includes its optimizer and the scheduler that it steps."""
-    return [wrapper for wrapper in wrappers if type(wrapper).__name__ not in _INSIDE_ENGINE]
 
 
 def _own_state(run: Run, accelerator: Any) -> OwnState:
@@ -90,9 +86,7 @@ def _made_resumable(loader: Any, prefetched: int) -> ResumableLoader:
         original = object.__new__(type(loader))
         vars(original).update(vars(loader))
         vars(loader)["_resumable"] = ResumableLoader(original, prefetched=prefetched)
-        subclass = type(type(loader).__name__, (type(loader),), dict(_DELEGATED))
-        # Accelerate makes `__class__` a property that poses as the loader inside, so it cannot simply be assigned.
-        vars(object)["__class__"].__set__(loader, subclass)
+        private.set_class(loader, type(type(loader).__name__, (type(loader),), dict(_DELEGATED)))
     resumable: ResumableLoader = loader._resumable
     return resumable
 

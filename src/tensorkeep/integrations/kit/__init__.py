@@ -2,6 +2,7 @@
 
 A door makes a `Job`, and saves through a `Saver`: live objects with `LiveParts`, or a framework's own checkpoint with
 `FrameworkValues`. A `Loop` gives it signals. Pointers make the framework's files and folders stand for checkpoints.
+What a door uses of its framework's private API is in its `private.py`, and `require_names` checks that.
 """
 
 from typing import Any
@@ -26,6 +27,7 @@ from tensorkeep.integrations.kit.pointers import (
     record_of,
     run_of,
 )
+from tensorkeep.integrations.kit.private_names import require_names
 from tensorkeep.integrations.kit.values import FrameworkValues, label_of
 from tensorkeep.job.job import Job
 from tensorkeep.job.options import Options
@@ -73,6 +75,7 @@ __all__ = [
     "pointer_at",
     "pointer_inside",
     "record_of",
+    "require_names",
     "require_own_run",
     "restore_summation_order",
     "run_of",

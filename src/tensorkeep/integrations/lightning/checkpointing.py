@@ -1,5 +1,6 @@
 """What the plugin and the sharded strategies have in common: which run a file belongs to, and the Trainer's life."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,15 +11,17 @@ import torch
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
 from tensorkeep.integrations.kit import Options, PointerFolder, pointer_at
-from tensorkeep.integrations.lightning import policy
-from tensorkeep.integrations.lightning.files import CheckpointFiles
-from tensorkeep.integrations.lightning.loading import from_stored, to_stored
-from tensorkeep.integrations.lightning.preemption import Preemption
-from tensorkeep.integrations.lightning.progress import Progress
-from tensorkeep.integrations.lightning.reading import Reader, read_sound
+from tensorkeep.integrations.lightning import policy, private
+from tensorkeep.integrations.lightning.callbacks import Preemption, Progress
+from tensorkeep.integrations.lightning.ckpt_folder import CkptFolder
+from tensorkeep.integrations.lightning.loading import Reader, from_stored, read_sound, to_stored
+from tensorkeep.integrations.lightning.packages import find_all
 from tensorkeep.messages import choices
 
 PathName = str | os.PathLike[str]
+
+_SERVED_BY_PLUGIN = find_all("strategies.SingleDeviceStrategy") + find_all("strategies.DDPStrategy")
+_DEEPSPEED = find_all("strategies.DeepSpeedStrategy")
 
 
 class Checkpointing:
@@ -30,7 +33,7 @@ class Checkpointing:
         self.trainer: Any = None
         """The Trainer, while it runs."""
         self._preemption: Preemption | None = None
-        self._folders: dict[Path, CheckpointFiles] = {}
+        self._folders: dict[Path, CkptFolder] = {}
         self._trained_in: list[Path] = []
         """The callbacks' folders, whose savers hold the curves."""
         self._mirrored: Path | None = None
@@ -99,8 +102,8 @@ class Checkpointing:
         if folder not in self._trained_in:  # A script may make a folder for each save, and each holds a snapshot.
             for finished in [other for other in self._folders if other not in (folder, *self._trained_in)]:
                 self._folders.pop(finished).close()
-        files = self._files(folder)
-        files.save(
+        ckpts = self._ckpt_folder(folder)
+        ckpts.save(
             path,
             to_stored(parts),
             label=label or {},
@@ -111,12 +114,12 @@ class Checkpointing:
             optimizers=policy.optimizers_that_step_again(trainer) if trainer else (),
         )
         if path.name.startswith("hpc_ckpt_"):  # Lightning's next line has Slurm end the job.
-            files.saver.finish(is_last=True)
+            ckpts.saver.finish(is_last=True)
 
     def prepare_to_read(self, name: PathName) -> None:
         """Wait for the saves so far. Fabric has no earlier moment at which to bring a file back from the mirror."""
-        for files in self._folders.values():
-            files.saver.finish(is_last=True)
+        for ckpts in self._folders.values():
+            ckpts.saver.finish(is_last=True)
         if self.trainer or self._options.mirror is None or "://" in os.fspath(name):
             return
         path = policy.local_path(name)
@@ -135,28 +138,28 @@ class Checkpointing:
         if is_fitting and found.checkpoint and self._saves_here():
             for folder in policy.callback_folders(self.trainer):
                 if PointerFolder(folder).holds(pointer):
-                    self._files(folder).values.go_on_from(found.checkpoint)
+                    self._ckpt_folder(folder).values.go_on_from(found.checkpoint)
         return from_stored(found.values)
 
     def remove(self, name: PathName) -> None:
         path = policy.local_path(name)
-        self._files(self._folder_for(path)).remove(path)
+        self._ckpt_folder(self._folder_for(path)).remove(path)
 
     def close(self, *, may_retry: bool = True) -> None:
-        for files in self._folders.values():
-            files.close(may_retry=may_retry)
+        for ckpts in self._folders.values():
+            ckpts.close(may_retry=may_retry)
 
     def _saves_here(self) -> bool:
         return self._is_sharded or self.trainer.is_global_zero
 
-    def _begin_training(self) -> list[CheckpointFiles]:
+    def _begin_training(self) -> list[CkptFolder]:
         """Say now what would go wrong at a save, and return the callbacks' folders."""
-        if any(getattr(logger, "_log_model", False) for logger in self.trainer.loggers):
+        if private.uploads_checkpoints(self.trainer):
             advice = "Use mirror=, or upload what tensorkeep.export makes of them."
             warn(UsageWarning(f"log_model uploads the .ckpt files, which are only pointers into a run. {advice}"))
         self._choose_mirrored(self.trainer)
         self._trained_in = policy.callback_folders(self.trainer)
-        return [self._files(folder) for folder in self._trained_in if self._saves_here()]
+        return [self._ckpt_folder(folder) for folder in self._trained_in if self._saves_here()]
 
     def _folder_for(self, path: Path) -> Path:
         # A metric such as `val/loss` in the file name makes a folder for each checkpoint, and they need one run.
@@ -170,11 +173,11 @@ class Checkpointing:
                 warn(UsageWarning(f"{folder} is not mirrored. Only the checkpoints in {self._mirrored} are."))
         return folder
 
-    def _files(self, folder: Path) -> CheckpointFiles:
+    def _ckpt_folder(self, folder: Path) -> CkptFolder:
         if folder not in self._folders:
             best = policy.ranking_in(folder, self.trainer) if self.trainer else None
             mirror = self._options.mirror if folder == self._mirrored else None
-            self._folders[folder] = CheckpointFiles(folder, self._options.given(best=best, mirror=mirror))
+            self._folders[folder] = CkptFolder(folder, self._options.given(best=best, mirror=mirror))
         return self._folders[folder]
 
     # The mirror
@@ -196,13 +199,46 @@ class Checkpointing:
         is_leader = ranks == 1 or torch.distributed.get_rank() == 0
         if is_leader and not (only_if_missing and only_if_missing.exists()):
             try:
-                CheckpointFiles(folder, self._options.given(group=False)).fetch_from_mirror(last)
+                CkptFolder(folder, self._options.given(group=False)).fetch_from_mirror(last)
             except CheckpointError as error:
                 failures = [error]
         if ranks > 1:
             torch.distributed.broadcast_object_list(failures)
         if failures[0]:
             raise failures[0]
+
+
+@functools.cache
+def install_hooks() -> None:
+    """Have each `Checkpointing` told which Trainer it serves. Other Trainers act as before.
+
+    Lightning never tells a plugin, and has no hook at all before it looks for `ckpt_path="last"`.
+    """
+    private.call_before_connect(_attach)
+    private.call_before_finding_ckpt(_recover)
+
+
+def _attach(strategy: Any, trainer: Any) -> None:
+    checkpointing = _checkpointing_of(strategy)
+    if checkpointing and trainer is not None:
+        checkpointing.attach(trainer)
+
+
+def _recover(trainer: Any, ckpt_path: Any) -> None:
+    checkpointing = _checkpointing_of(trainer.strategy)
+    if checkpointing and ckpt_path:
+        checkpointing.recover(trainer, wants_last=ckpt_path == "last")
+
+
+def _checkpointing_of(strategy: Any) -> Checkpointing | None:
+    """Raises for a plugin beside a strategy that would save past it without a word."""
+    of_plugin = getattr(private.plugin_of(strategy), "_tensorkeep", None)
+    if of_plugin and (not isinstance(strategy, _SERVED_BY_PLUGIN) or isinstance(strategy, _DEEPSPEED)):
+        raise CheckpointError(
+            f"TensorkeepCheckpointIO does not support {type(strategy).__name__}, only one device and DDP. For "
+            "ModelParallelStrategy and FSDPStrategy, leave the plugin out and use with_tensorkeep(Strategy)."
+        )
+    return of_plugin or getattr(strategy, "_tensorkeep", None)
 
 
 def _is_temporary(path: Path) -> bool:

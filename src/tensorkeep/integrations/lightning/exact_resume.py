@@ -17,6 +17,7 @@ from tensorkeep.integrations.kit import (
     summation_order,
     warn_of_cudnn_dropout,
 )
+from tensorkeep.integrations.lightning import private
 from tensorkeep.integrations.lightning.packages import Callback
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class ExactResume(Callback):
 
     def __init__(self) -> None:
         super().__init__()
+        private.check()
         self._random: RandomBookmark | None = None
         """Where the last batch ended, like `_positions`, since an exception may cause a save during the next."""
         self._positions: list[LoaderBookmark] = []
@@ -148,8 +150,7 @@ class ExactResume(Callback):
 
 
 def _loaders(trainer: pl.Trainer) -> list[ResumableLoader]:
-    combined = trainer.fit_loop._combined_loader
-    loaders: list[Any] = combined.flattened if combined is not None else []
+    loaders = private.training_loaders(trainer)
     for loader in loaders:
         if not isinstance(loader, ResumableLoader):
             raise CheckpointError("ExactResume needs each training DataLoader wrapped in tensorkeep.ResumableLoader.")

@@ -1,13 +1,67 @@
-"""Turn Lightning's checkpoint dict into one that can be stored and back, and make a module from it."""
+"""Read the checkpoint of a `.ckpt` file, convert Lightning's dict for storing and back, and make a module from it."""
 
+import itertools
 import os
 import sys
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tensorkeep import Checkpoint, Opaque, load
-from tensorkeep.errors import StateWarning, warn
-from tensorkeep.integrations.lightning.packages import find_all, package_of
+from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, StateWarning, warn
+from tensorkeep.integrations.kit import Job, Options, Pointer, first_sound, require_own_run
+from tensorkeep.integrations.lightning import private
 from tensorkeep.messages import choices
+
+Reader = Callable[[Checkpoint], dict[str, Any]]
+
+
+class Loaded(NamedTuple):
+    values: dict[str, Any]
+    checkpoint: Checkpoint | None
+    """The run's checkpoint that the values are those of, unless the run has lost it."""
+
+
+def can_resume(checkpoint: Checkpoint) -> bool:
+    return "optimizer_states" in checkpoint.parts
+
+
+def read_sound(path: str, pointer: Pointer, read: Reader, options: Options, *, may_fall_back: bool) -> Loaded:
+    """Read the file's checkpoint, or else its copy in the mirror, or else an earlier one.
+
+    It may be damaged, or its save may have been killed. Collective if the options say so.
+    """
+    without_mirror = options.given(mirror=None)  # Under DDP every rank reads, and none may write.
+    errors: list[Exception] = []
+
+    def attempt(checkpoint: Checkpoint) -> Loaded:
+        return Loaded(read(checkpoint), checkpoint)
+
+    def search(job: Job, **where: Any) -> Loaded | None:
+        try:
+            return first_sound(job, attempt, by_rank=True, **where)
+        except (DamagedError, NotFoundError) as error:
+            errors.append(error)
+            return None
+
+    run = Job(pointer.run, without_mirror)
+    found = search(run, at=pointer.at)
+    if found:
+        return found
+    if options.mirror is not None:
+        found = search(Job(options.mirror, without_mirror), at=pointer.at)
+    if found:
+        warn(FallbackWarning(f"{errors[0]}\nUsing the copy of {path} in the mirror, {options.mirror}."))
+        in_run = [checkpoint for checkpoint in run.checkpoints() if pointer.at in checkpoint.pins]
+        return Loaded(found.values, in_run[0] if in_run else None)
+    require_own_run(path, pointer)  # An earlier checkpoint of another run is no substitute.
+    if may_fall_back:
+        earlier = set(itertools.takewhile(lambda checkpoint: pointer.at not in checkpoint.pins, run.checkpoints()))
+        found = search(run, among=lambda checkpoint: checkpoint in earlier and can_resume(checkpoint))
+    if found and found.checkpoint:
+        warn(FallbackWarning(f"{errors[0]}\nUsing the checkpoint of step {found.checkpoint.step} instead of {path}."))
+        return found
+    raise errors[0]
+
 
 Module = TypeVar("Module")
 
@@ -34,9 +88,8 @@ def load_from_checkpoint(
     Example:
         module = load_from_checkpoint(Classifier, "runs/vit/last.ckpt", learning_rate=1e-4)
     """
-    (migrate,) = find_all("utilities.migration.utils._pl_migrate_checkpoint", [package_of(cls)])
-    (make_module,) = find_all("core.saving._load_state", [package_of(cls)])
-    checkpoint = migrate(from_stored(load(source)))
+    private.check()
+    checkpoint = private.migrated(cls, from_stored(load(source)))
     stored = checkpoint.get("hyper_parameters")
     if not isinstance(stored, dict):
         stored = {}
@@ -45,7 +98,7 @@ def load_from_checkpoint(
         advice = "Pass the real ones, or register their classes."
         warn(StateWarning(f"The hyperparameters {choices(stand_ins)} are stand-ins. {advice}"))
     checkpoint["hyper_parameters"] = stored | hyperparameters
-    return cast(Module, make_module(cls, checkpoint, strict=strict, **hyperparameters))
+    return cast(Module, private.make_module(cls, checkpoint, strict, hyperparameters))
 
 
 def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:

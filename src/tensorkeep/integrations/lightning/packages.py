@@ -25,21 +25,12 @@ def package_of(cls: type) -> str:
 
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback as _Callback
+    from lightning.pytorch import Callback as Callback
     from lightning.pytorch.plugins.io import CheckpointIO as CheckpointIO
 else:
 
-    class _Callback(*find_all("callbacks.Callback")):
+    class Callback(*find_all("callbacks.Callback")):
         """A callback for either package."""
 
     class CheckpointIO(*find_all("plugins.io.CheckpointIO")):
         """A plugin for either package."""
-
-
-class Callback(_Callback):
-    """Lightning spends more on calling an empty hook than ours spend on their work, but it skips one that is None."""
-
-    def __init__(self) -> None:
-        for hook in ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"):
-            if getattr(type(self), hook) is getattr(_Callback, hook):
-                setattr(self, hook, None)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tensorkeep import load
-from tensorkeep.integrations.lightning.checkpointing import Checkpointing
-from tensorkeep.integrations.lightning.hooks import install_hooks
+from tensorkeep.integrations.lightning import private
+from tensorkeep.integrations.lightning.checkpointing import Checkpointing, install_hooks
 from tensorkeep.integrations.lightning.packages import CheckpointIO
 from tensorkeep.integrations.lightning.policy import checked_options
 
@@ -29,6 +29,7 @@ class TensorkeepCheckpointIO(CheckpointIO):
     """
 
     def __init__(self, *, keep_last: int = 3, **run_options: Any) -> None:
+        private.check()
         self._tensorkeep = Checkpointing(checked_options(keep_last, run_options, is_sharded=False))
         install_hooks()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.kit import Options
+from tensorkeep.integrations.lightning import private
 from tensorkeep.integrations.lightning.packages import find_all
 
 _MODEL_CHECKPOINT = find_all("callbacks.ModelCheckpoint")
@@ -46,9 +47,8 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def folder_of(callback: Any, trainer: Any) -> Path | None:
-    """A `ModelCheckpoint` settles its default folder only after `ckpt_path` has been looked for."""
     if isinstance(callback, _MODEL_CHECKPOINT):
-        return local_path(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
+        return local_path(private.folder_to_be(callback, trainer))
     return local_path(callback.dirpath) if getattr(callback, "dirpath", None) else None
 
 

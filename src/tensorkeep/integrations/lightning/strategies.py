@@ -1,21 +1,28 @@
 """`with_tensorkeep`, for the sharded strategies. They use no plugin, so their own methods are overridden."""
 
+from __future__ import annotations
+
+import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
-from tensorkeep import Checkpoint, load
+from tensorkeep import Checkpoint, load, load_into
 from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.kit import Options, label_of, pointer_at
-from tensorkeep.integrations.lightning.checkpointing import Checkpointing
-from tensorkeep.integrations.lightning.hooks import install_hooks
+from tensorkeep.integrations.lightning import private
+from tensorkeep.integrations.lightning.checkpointing import Checkpointing, install_hooks
+from tensorkeep.integrations.lightning.loading import can_resume
 from tensorkeep.integrations.lightning.packages import FABRICS, TRAINERS, find_all
 from tensorkeep.integrations.lightning.policy import checked_options
-from tensorkeep.integrations.lightning.reading import can_resume
-from tensorkeep.integrations.lightning.sharded import InPlace, Live, shards_of
 from tensorkeep.messages import choices
+
+_Live = torch.nn.Module | torch.optim.Optimizer
+
 
 Strategy = TypeVar("Strategy", bound=type)
 
@@ -36,6 +43,7 @@ def with_tensorkeep(strategy: Strategy, *, keep_last: int = 3, **run_options: An
         Strategy = with_tensorkeep(ModelParallelStrategy, mirror="s3://bucket/gpt2")
         trainer = lightning.Trainer(strategy=Strategy(data_parallel_size=8), devices=8)
     """
+    private.check()
     options = checked_options(keep_last, run_options, is_sharded=True)
     bases: tuple[type, ...]
     if _is_sharded_strategy(strategy, TRAINERS):
@@ -71,13 +79,12 @@ class _Sharded(_Strategy):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if kwargs.get("state_dict_type") == "full" or not getattr(self, "_save_distributed_checkpoint", True):
+        if kwargs.get("state_dict_type") == "full" or private.saves_one_file(self):
             raise ValueError(
                 f"{type(self).__name__} always saves shards. Leave out state_dict_type and "
                 "save_distributed_checkpoint, and use tensorkeep.export for a single file."
             )
-        if hasattr(self, "_state_dict_type"):
-            self._state_dict_type = "sharded"
+        private.use_sharded_state_dicts(self)
         self._tensorkeep = Checkpointing(self._run_options)
 
     def _save(self, path: Any, parts: dict[str, Any], label: dict[str, Any], storage_options: Any) -> None:
@@ -92,7 +99,7 @@ class _Sharded(_Strategy):  # type: ignore[misc]
     def _restore(
         self,
         path: Any,
-        targets: Mapping[Any, InPlace],
+        targets: Mapping[Any, _InPlace],
         check: Callable[[Checkpoint], Iterable[Any]],
         plain: Collection[str] = (),
     ) -> dict[str, Any]:
@@ -124,10 +131,10 @@ class _StateWithoutCopies(_Strategy):  # type: ignore[misc]
     """Lightning would first copy every shard to the host, and the snapshot would then copy it again."""
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return shards_of(self.model, []).state()
+        return _shards_of(self.model, []).state()
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return shards_of(getattr(optimizer, "_optimizer", optimizer), [self.model]).state()
+        return _shards_of(private.unwrapped_optimizer(optimizer), [self.model]).state()
 
 
 class _ForTrainer(_Sharded):
@@ -146,8 +153,8 @@ class _ForTrainer(_Sharded):
             return dict(super().load_checkpoint(path, weights_only=weights_only))
         module = self.lightning_module
         optimizers = self.optimizers if module.trainer.state.fn == "fit" else []
-        targets = {f"optimizer_states/{at}": shards_of(live, [self.model]) for at, live in enumerate(optimizers)}
-        targets["state_dict"] = shards_of(self.model, [], strict=module.strict_loading)
+        targets = {f"optimizer_states/{at}": _shards_of(live, [self.model]) for at, live in enumerate(optimizers)}
+        targets["state_dict"] = _shards_of(self.model, [], strict=module.strict_loading)
 
         def check(checkpoint: Checkpoint) -> Iterable[str]:
             saved = label_of(checkpoint).get("optimizers", len(optimizers)) if can_resume(checkpoint) else 0
@@ -194,8 +201,8 @@ class _ForFabric(_Sharded):
         path = self.broadcast(path)
         if self._is_stock_checkpoint(path):
             return dict(super().load_checkpoint(path, state, strict=strict, weights_only=weights_only))
-        if isinstance(state, Live):  # This is `load_raw`, and `load_into` finds the part that fits.
-            self._restore(path, {None: shards_of(state, [], strict=strict)}, lambda _: [None])
+        if isinstance(state, _Live):  # This is `load_raw`, and `load_into` finds the part that fits.
+            self._restore(path, {None: _shards_of(state, [], strict=strict)}, lambda _: [None])
             return {}
         state = state or {}
         live = _live_objects(state, strict=strict)
@@ -223,10 +230,83 @@ class _ForFabric(_Sharded):
         self.barrier()
 
 
-def _live_objects(state: Mapping[str, Any], *, strict: bool = True) -> dict[str, InPlace]:
+def _live_objects(state: Mapping[str, Any], *, strict: bool = True) -> dict[str, _InPlace]:
     models = [value for value in state.values() if isinstance(value, torch.nn.Module)]
-    return {name: shards_of(value, models, strict=strict) for name, value in state.items() if isinstance(value, Live)}
+    return {name: _shards_of(value, models, strict=strict) for name, value in state.items() if isinstance(value, _Live)}
 
 
 def _is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+# The state of sharded modules and optimizers. Each rank touches only its own shards.
+
+
+class _InPlace:
+    """An object whose tensors are plain or `DTensor`s, as under FSDP2 and tensor parallelism."""
+
+    def __init__(self, live: _Live, *, strict: bool) -> None:
+        self._live, self._strict = live, strict
+
+    def state(self) -> dict[str, Any]:
+        """Collective."""
+        return self._live.state_dict()
+
+    def begin_restore(self) -> None:
+        """Collective."""
+
+    def read(self, checkpoint: Checkpoint, part: str | None) -> None:
+        """This needs no other rank, so one that meets damage leaves none waiting."""
+        is_lenient = isinstance(self._live, torch.nn.Module) and not self._strict
+        load_into(self._live, checkpoint, part=part, strict=not is_lenient)
+
+    def finish_restore(self) -> None:
+        """Collective."""
+
+
+class _UnderFsdp1(_InPlace):
+    """FSDP1 flattens parameters, and gives their shards only through state dicts that all ranks make together."""
+
+    def __init__(self, live: _Live, model: torch.nn.Module, *, strict: bool) -> None:
+        super().__init__(live, strict=strict)
+        self._model = model
+        self._filled: dict[str, Any] = {}
+
+    def state(self) -> dict[str, Any]:
+        with self._sharded():
+            if isinstance(self._live, torch.optim.Optimizer):
+                return FullyShardedDataParallel.optim_state_dict(self._model, self._live)
+            return self._live.state_dict()
+
+    def begin_restore(self) -> None:
+        if isinstance(self._live, torch.optim.Optimizer):  # A new one has no state to fill, and this gives it some.
+            self._filled = get_optimizer_state_dict(self._model, self._live)
+        else:
+            self._filled = dict(self.state())
+
+    def read(self, checkpoint: Checkpoint, part: str | None) -> None:
+        load_into(self._filled, checkpoint, part=part)
+
+    def finish_restore(self) -> None:
+        live = self._live
+        with self._sharded():
+            if isinstance(live, torch.optim.Optimizer):
+                live.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(self._model, live, self._filled))
+            else:
+                live.load_state_dict(self._filled, strict=self._strict)
+
+    def _sharded(self) -> contextlib.AbstractContextManager[Any]:
+        return FullyShardedDataParallel.state_dict_type(self._model, StateDictType.SHARDED_STATE_DICT)
+
+
+def _shards_of(live: _Live, models: Iterable[torch.nn.Module], *, strict: bool = True) -> _InPlace:
+    """An optimizer's module must be among `models`."""
+    if isinstance(live, torch.nn.Module):
+        owners = [live]
+    else:
+        optimized = {parameter for group in live.param_groups for parameter in group["params"]}
+        owners = [model for model in models if not optimized.isdisjoint(model.parameters())]
+    for owner in owners:
+        if any(isinstance(module, FullyShardedDataParallel) for module in owner.modules()):
+            return _UnderFsdp1(live, owner, strict=strict)
+    return _InPlace(live, strict=strict)

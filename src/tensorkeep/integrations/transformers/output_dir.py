@@ -8,16 +8,17 @@ import numbers
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from tensorkeep import Checkpoint, Trainable, load_into
 from tensorkeep.errors import CheckpointError, MismatchError, warn_all
 from tensorkeep.integrations.accelerate.prepared import require_supported
 from tensorkeep.integrations.kit import (
+    DEFAULT_SIGNALS,
     Job,
     LiveParts,
     Loop,
@@ -30,10 +31,10 @@ from tensorkeep.integrations.kit import (
     pointer_at,
     run_of,
 )
-from tensorkeep.integrations.transformers.caches import TokenizerCache, VocabularyCache
+from tensorkeep.integrations.transformers import private
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, STATE_FILE, Folders, fill
 from tensorkeep.integrations.transformers.resuming import choose_start
-from tensorkeep.integrations.transformers.staging import Staging, has_adapters
+from tensorkeep.integrations.transformers.staging import Staging, TokenizerCache, VocabularyCache, has_adapters
 
 logger = logging.getLogger("tensorkeep")
 
@@ -44,15 +45,13 @@ _DECIDED_BY_TRAINER = {
     "best": "metric_for_best_model",
     "config": "TrainingArguments",
 }
-_UPLOAD_SWITCHES = ("_log_model", "_log_artifacts", "_should_upload_checkpoint", "sync_checkpoints")
-"""The attributes that tell the loggers which come with Transformers to upload each folder."""
 
 
 def checked_options(run_options: Mapping[str, Any]) -> Options:
     for name, instead in _DECIDED_BY_TRAINER.items():
         if name in run_options:
             raise TypeError(f"{name}= is for the trainer to decide. Use its {instead}.")
-    return Options().given(**run_options)
+    return Options(signals=DEFAULT_SIGNALS).given(**run_options)
 
 
 class OutputDir:
@@ -135,14 +134,14 @@ class OutputDir:
     def save(self, model: Any, trial: Any) -> None:
         """Takes the place of `Trainer._save_checkpoint`. Collective."""
         trainer, step = self._trainer, self._trainer.state.global_step
-        own_save = type(trainer)._save_checkpoint
+        own_save = partial(private.save_as_the_class_does, trainer, model, trial)
         if trial is not None or not trainer.is_in_train:  # A hyperparameter search moves its folders about.
-            own_save(trainer, model, trial)
+            own_save()
             return
         self._saver.finish()
         self._clear_lost_save()
         is_pushing = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
-        is_read = is_pushing or any(map(_reads_folder, trainer.callback_handler.callbacks))
+        is_read = is_pushing or any(map(private.reads_folder, trainer.callback_handler.callbacks))
         must_hold = is_read or self._is_irreplaceable(step)
         is_read, must_hold = map(bool, self._job.team.maximum([int(is_read), int(must_hold)]))  # On any rank.
         if self._writes:
@@ -150,7 +149,7 @@ class OutputDir:
             self._folders.begin(step, str(step))
         self.staging = staging = Staging(trainer, self._folders.of(step), self._tokenizer, self._vocabulary)
         try:
-            folder, state = staging.run(lambda: own_save(trainer, model, trial))
+            folder, state = staging.run(own_save)
         finally:
             self.staging = None
         self._log_history()
@@ -161,11 +160,12 @@ class OutputDir:
             folder=folder,
             metrics={"best_step": float(step)} if trainer.state.best_global_step == step else None,
             need=Need.REQUIRED if must_hold else Need.PERIODIC,
-        ).then(self._try_to_update_folders)
+        )
+        self._saver.then(self._try_to_update_folders)
         if is_read:
-            self.settle()
+            self.wait_for_folders()
         if is_pushing:
-            trainer._push_from_checkpoint(str(self._folders.of(step)))
+            private.push_to_hub(trainer, str(self._folders.of(step)))
 
     def end_step(self) -> None:
         """The Trainer calls this after each step, and once more at the end of each epoch."""
@@ -181,7 +181,7 @@ class OutputDir:
             saver.finish(is_last=saver.saved_step == step)
             if saver.saved_step != step:
                 self.save(trainer.model_wrapped, None)
-            self.settle()
+            self.wait_for_folders()
             self._loop.exit(agreed.signal, step)
         if agreed.save_is_due and saver.saved_step != step:
             self.save(trainer.model_wrapped, None)
@@ -193,10 +193,10 @@ class OutputDir:
         if self._saver.last and self._saver.last.wait() is not Outcome.DURABLE:
             self._trainer.control.should_training_stop = True
             self.save(self._trainer.model_wrapped, None)
-        self.settle()
+        self.wait_for_folders()
 
-    def settle(self) -> None:
-        """Wait until every folder is complete. Collective."""
+    def wait_for_folders(self) -> None:
+        """Returns once every folder is complete. Collective."""
         self._saver.finish(is_last=True)
         self._saver.wait()
         self._update_folders()
@@ -279,7 +279,7 @@ class OutputDir:
                 torch.save(self._trainer.args, folder / ARGUMENTS_FILE)
 
     def _try_to_update_folders(self) -> None:
-        """The checkpoints are safe in the run, and `settle` tries again."""
+        """The checkpoints are safe in the run, and `wait_for_folders` tries again."""
         try:
             self._update_folders()
         except (CheckpointError, OSError) as error:
@@ -328,13 +328,3 @@ class OutputDir:
             optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
             others = {"optimizer": optimizer, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         return parts | {name: part for name, part in others.items() if part}
-
-
-def _reads_folder(callback: Any) -> bool:
-    """Whether its `on_save` may read the new folder. Any does, except those of loggers that are not set to upload."""
-    if type(callback).on_save is transformers.TrainerCallback.on_save:
-        return False
-    if not type(callback).on_save.__module__.startswith("transformers.integrations"):
-        return True
-    switches = (getattr(callback, name, None) for name in _UPLOAD_SWITCHES)
-    return any(switch and getattr(switch, "value", switch) not in ("false", "end") for switch in switches)

@@ -1,12 +1,12 @@
 """Run a trainer class's own saving, but keep the weights in memory, for the run to write in the background."""
 
-import contextlib
+from __future__ import annotations
+
 import dataclasses
 import json
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,9 @@ from typing import Any
 import torch
 
 from tensorkeep.integrations.kit import MODEL_FILE, MODEL_INDEX, ModelFolder
-from tensorkeep.integrations.transformers.caches import TokenizerCache, VocabularyCache, read_files
+from tensorkeep.integrations.transformers import private
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, is_pointer_file
 
-_WRITERS = {
-    "transformers.modeling_utils": "safe_save_file",
-    "peft.peft_model": "safe_save_file",
-    "safetensors.torch": "save_file",
-}
-"""By module, the name under which it calls safetensors."""
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
@@ -38,22 +32,16 @@ class Staging:
     def run(self, save: Callable[[], None]) -> tuple[ModelFolder, bytes]:
         """Returns what belongs in the folder, and the trainer's state, which must appear there last."""
         trainer = self._trainer
-        with contextlib.ExitStack() as stack:
-            for name, function in _WRITERS.items():
-                if name in sys.modules:
-                    writer = self._holding_back(getattr(sys.modules[name], function))
-                    stack.enter_context(_replaced(sys.modules[name], function, writer))
-            stack.enter_context(_replaced(sys.modules["transformers.trainer"], "rotate_checkpoints", _nothing))
-            stack.enter_context(_replaced(trainer.state, "save_to_json", _nothing))
-            if hasattr(trainer.processing_class, "special_tokens_map"):
-                stack.enter_context(self._caching(trainer.processing_class))
-            stack.enter_context(self._sparing_the_hub())
+        ask_hub = partial(self._vocabulary.must_compare, getattr(trainer.model, "config", None))
+        with private.intercepting(
+            trainer, write_weights=self._hold_back, write_tokenizer=self._write_tokenizer, ask_hub=ask_hub
+        ):
             save()
         if self._weights.get(MODEL_FILE):  # The weights are cut into other shards.
             (self._folder / MODEL_INDEX).unlink(missing_ok=True)
         files = self._tokenizer.files.copy() if self._has_tokenizer else {}
         unread = {path for path in self._folder.rglob("*") if not is_pointer_file(path) and path.name != ARGUMENTS_FILE}
-        files |= read_files(self._folder, unread)
+        files |= _read_files(self._folder, unread)
         state = json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
         return ModelFolder(files, self._weights), state.encode()
 
@@ -61,10 +49,10 @@ class Staging:
         """Takes the place of `Trainer.save_model`, which would gather or copy the weights."""
         trainer = self._trainer
         if not any(map(_is_sharded, trainer.model.parameters())):
-            trainer._save(output_dir)
+            private.write_model(trainer, output_dir)
             return
         stand_ins = _stand_ins(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
-        trainer._save(output_dir, state_dict=dict(stand_ins))
+        private.write_model(trainer, output_dir, dict(stand_ins))
         prefix = "model/module/" if trainer.is_deepspeed_enabled else "model/"
         names = {id(tensor): name for name, tensor in reversed(stand_ins.items())}
         for file, tensors in self._weights.items():
@@ -73,38 +61,23 @@ class Staging:
                 tensors = {name: stand_ins[name] for name in names.values()}
             self._weights[file] = {key: prefix + names[id(tensor)] for key, tensor in tensors.items()}
 
-    def _holding_back(self, write: Callable[..., None]) -> Callable[..., None]:
-        """A stand-in for safetensors' writer, which keeps the weights that are meant for our folder in memory."""
+    def _hold_back(
+        self, write: Callable[..., None], tensors: dict[str, Any], filename: Any, metadata: Any = None, **options: Any
+    ) -> None:
+        """Stands in for safetensors' `write`, and keeps the weights that are meant for our folder in memory."""
+        path = Path(os.path.abspath(filename))
+        if not path.is_relative_to(self._folder) or metadata != {"format": "pt"}:
+            write(tensors, filename, metadata, **options)
+            return
+        name = path.relative_to(self._folder).as_posix()
+        self._weights.setdefault(MODEL_FILE if _SHARD.fullmatch(name) else name, {}).update(tensors)
 
-        def hold_back(tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> None:
-            path = Path(os.path.abspath(filename))
-            if not path.is_relative_to(self._folder) or metadata != {"format": "pt"}:
-                write(tensors, filename, metadata)
-                return
-            name = path.relative_to(self._folder).as_posix()
-            self._weights.setdefault(MODEL_FILE if _SHARD.fullmatch(name) else name, {}).update(tensors)
-
-        return hold_back
-
-    def _caching(self, tokenizer: Any) -> contextlib.AbstractContextManager[None]:
-        write = tokenizer.save_pretrained
-
-        def save_pretrained(folder: Any, *arguments: Any, **options: Any) -> None:
-            if Path(os.path.abspath(folder)) != self._folder or arguments or options:
-                write(folder, *arguments, **options)
-                return
-            self._tokenizer.save(tokenizer, write, self._folder)
-            self._has_tokenizer = True
-
-        return _replaced(tokenizer, "save_pretrained", save_pretrained)
-
-    def _sparing_the_hub(self) -> contextlib.AbstractContextManager[None]:
-        module = sys.modules.get("peft.utils.save_and_load")
-        ask_hub = getattr(module, "check_file_exists_on_hf_hub", None)
-        if ask_hub is None:
-            return contextlib.nullcontext()
-        config = getattr(self._trainer.model, "config", None)
-        return _replaced(module, "check_file_exists_on_hf_hub", partial(self._vocabulary.must_compare, config, ask_hub))
+    def _write_tokenizer(self, write: Callable[..., None], folder: Any, *arguments: Any, **options: Any) -> None:
+        if Path(os.path.abspath(folder)) != self._folder or arguments or options:
+            write(folder, *arguments, **options)
+            return
+        self._tokenizer.save(self._trainer.processing_class, write, self._folder)
+        self._has_tokenizer = True
 
 
 def has_adapters(model: Any) -> bool:
@@ -127,19 +100,40 @@ def _stand_ins(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: by_tensor[id(value)] for name, value in state.items() if id(value) in by_tensor}
 
 
-def _nothing(*arguments: Any, **options: Any) -> None:
-    pass
+# The slow parts of a trainer's own saving that give the same result at every save
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    had_own, before = name in attributes, attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if had_own:
-            attributes[name] = before
-        else:
-            del attributes[name]
+class TokenizerCache:
+    """Writing a tokenizer takes longer than the rest of an adapter's save, and it seldom changes."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self._settings: object = None
+
+    def save(self, tokenizer: Any, write: Callable[[str], object], folder: Path) -> None:
+        settings = [len(tokenizer), tokenizer.chat_template, str(tokenizer.special_tokens_map), tokenizer.padding_side]
+        if settings != self._settings:
+            before = set(folder.rglob("*"))
+            write(str(folder))
+            self.files, self._settings = _read_files(folder, set(folder.rglob("*")) - before), settings
+
+
+class VocabularyCache:
+    """At every save, PEFT asks the Hub for the base model's config, and saves the embeddings if they were resized."""
+
+    def __init__(self) -> None:
+        self._base_sizes: dict[str, int] = {}
+
+    def must_compare(self, config: Any, ask_hub: Callable[..., bool | None], base: str, file: str) -> bool | None:
+        """Answers PEFT's question whether the Hub has that config. After False, PEFT takes the size as unchanged."""
+        size = getattr(config, "vocab_size", None)
+        if size and self._base_sizes.get(base) == size:
+            return False
+        exists = ask_hub(base, file)
+        if size and exists and base not in self._base_sizes:
+            self._base_sizes[base] = type(config).from_pretrained(base).vocab_size
+        return exists
+
+
+def _read_files(folder: Path, paths: set[Path]) -> dict[str, bytes]:
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths) if path.is_file()}

@@ -8,10 +8,9 @@ from typing import Any, TypeVar, cast
 
 import transformers
 
-from tensorkeep.errors import CheckpointError
-from tensorkeep.integrations.kit import DEFAULT_SIGNALS
-from tensorkeep.integrations.transformers.hooks import OVERRIDDEN, StorageHooks
+from tensorkeep.integrations.transformers import private
 from tensorkeep.integrations.transformers.output_dir import OutputDir, checked_options
+from tensorkeep.integrations.transformers.private import StorageHooks
 
 TrainerClass = TypeVar("TrainerClass", bound=type)
 
@@ -21,8 +20,7 @@ class TensorkeepMixin:
 
     Args:
         *arguments: Those of the trainer class.
-        run_options: A dict of the options that `with_tensorkeep` takes. Unlike there, a PEFT model's base is stored
-            and no signal is handled by default.
+        run_options: A dict of the options that `with_tensorkeep` takes.
         **options: The keywords of the trainer class.
 
     Example:
@@ -41,19 +39,15 @@ class TensorkeepMixin:
             cls.__bases__ = (*(base for base in cls.__bases__ if base is not transformers.Trainer), StorageHooks)
 
     def __init__(self, *arguments: Any, run_options: Mapping[str, Any] | None = None, **options: Any) -> None:
-        stock = transformers.Trainer if isinstance(self, transformers.Trainer) else type(self)
-        lacking = [name for name in OVERRIDDEN if not hasattr(stock, name)]
-        if lacking:
-            raise CheckpointError(
-                f"Transformers {transformers.__version__} has no Trainer.{lacking[0]}. Use one from 5.20.2 to 5.27."
-            )
-        chosen = {"store_frozen": True, **self._run_options, **(run_options or {})}
-        store_frozen = chosen.pop("store_frozen")
+        if not isinstance(self, transformers.Trainer):
+            raise TypeError(f"{type(self).__name__} needs transformers.Trainer or a subclass after TensorkeepMixin.")
+        private.check()
+        chosen = {**self._run_options, **(run_options or {})}
+        store_frozen = chosen.pop("store_frozen", False)
         checked = checked_options(chosen)
         super().__init__(*arguments, **options)
         self._store = OutputDir(self, checked, store_frozen=store_frozen)
-        # As an attribute it comes before the methods of all classes, so the run gets whatever any of them writes.
-        self._save_checkpoint = self._store.save
+        private.save_through(self, self._store.save)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """Train as the trainer class does, and wait at the end for the saves and the mirror.
@@ -73,12 +67,11 @@ class TensorkeepMixin:
 
 
 class TensorkeepTrainer(TensorkeepMixin, transformers.Trainer):
-    """A `transformers.Trainer` that saves in the background, stores frozen weights once, and falls back past damage.
+    """`with_tensorkeep(transformers.Trainer)`, ready-made: it saves in the background, and falls back past damage.
 
     Args:
         *arguments: Those of `transformers.Trainer`.
-        run_options: A dict of the options that `with_tensorkeep` takes. Unlike there, a PEFT model's base is stored
-            and no signal is handled by default.
+        run_options: A dict of the options that `with_tensorkeep` takes.
         **options: The keywords of `transformers.Trainer`.
 
     Example:
@@ -104,8 +97,7 @@ def with_tensorkeep(trainer_class: TrainerClass, *, store_frozen: bool = False, 
     """
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, transformers.Trainer)):
         raise TypeError(f"with_tensorkeep takes a subclass of transformers.Trainer, not {trainer_class!r}.")
-    options = {"signals": DEFAULT_SIGNALS, **run_options}
-    checked_options(options)
+    checked_options(run_options)
     bases = (trainer_class,) if issubclass(trainer_class, TensorkeepMixin) else (TensorkeepMixin, trainer_class)
-    namespace = {"_run_options": options | {"store_frozen": store_frozen}, "__module__": trainer_class.__module__}
+    namespace = {"_run_options": run_options | {"store_frozen": store_frozen}, "__module__": trainer_class.__module__}
     return cast(TrainerClass, type(trainer_class.__name__, bases, namespace))

@@ -1,32 +1,153 @@
-"""Keep the `.ckpt` files of a folder and the pins of its run in step. Each file is a pointer to a pin of its own.
-
-A pin without a file means one of two things. If the folder has had the file, it was deleted, and the pin goes too. If
-it never has, the checkpoint came from the mirror, and the file is written. A list in the run tells the two apart.
-"""
+"""One folder of `.ckpt` files, and the run beside them. Each file is a pointer to a pin of its own in that run."""
 
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
-from tensorkeep.integrations.kit import PointerFolder, label_of, pin_for, pointer_at, pointer_inside, record_of
+from tensorkeep.integrations.kit import (
+    FrameworkValues,
+    Job,
+    Loop,
+    Need,
+    Options,
+    PointerFolder,
+    Saver,
+    first_sound,
+    label_of,
+    pin_for,
+    pointer_at,
+    pointer_inside,
+    record_of,
+)
+from tensorkeep.integrations.lightning.loading import can_resume
 
 _OUR_PIN = re.compile(r"file-.*-[0-9a-f]{8}")
 _STOCK_SHARDED_FILES = ("*.distcp", ".metadata", "meta.pt")
 
 
-def new_pin(path: Path) -> str:
+logger = logging.getLogger("tensorkeep")
+
+
+class CkptFolder:
+    """Saves and removals happen in order, in the background. Nothing is removed while a save before it has failed."""
+
+    def __init__(self, folder: Path, options: Options) -> None:
+        self._folder = folder
+        self._job = Job(PointerFolder(folder).run, options)
+        self.saver = Saver(self._job)
+        self.values = FrameworkValues(self.saver)
+        self._loop = Loop(self._job, self.saver)
+        self._names = _FileNames(folder, self._job.checkpoints)
+        self._to_remove: set[Path] = set()
+
+    def save(
+        self,
+        path: Path,
+        parts: dict[str, Any],
+        *,
+        label: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        is_replaceable: bool,
+        reserve_name: bool,
+        optimizers: Sequence[Any],
+    ) -> None:
+        """With `reserve_name`, a new path exists on return, although its checkpoint does not yet."""
+        pin = _new_pin(path)
+        self.values.save(
+            _step_of(parts),
+            parts,
+            pin=pin,
+            label={"file": path.relative_to(self._folder).as_posix(), **label},
+            metrics=metrics,
+            need=Need.PERIODIC if is_replaceable else Need.REQUIRED,
+            then=partial(self._names.assign, path, pin),
+            optimizers=optimizers,
+        )
+        if reserve_name and self._job.leads and not os.path.lexists(path):
+            self._names.point(path, pin)
+        self._to_remove.discard(path)
+        for overdue in list(self._to_remove):  # These waited for a save that `retry_for` has given up.
+            self.remove(overdue)
+
+    def end_step(self, step: int) -> None:
+        """Make the second attempt at a save that has failed. Collective."""
+        if self._job.has_saved:
+            self._loop.end_step(step)
+
+    def remove(self, path: Path) -> None:
+        self._to_remove.add(path)
+        self.saver.then(partial(self._remove, path))
+
+    def fetch_from_mirror(self, last: Path | None = None) -> None:
+        """Bring back checkpoints and their files. If no file is left, `last` is made to stand for the newest."""
+        if last:
+            newest = first_sound(self._job, lambda checkpoint: checkpoint, among=can_resume)
+        else:
+            newest = first_sound(self._job, lambda checkpoint: checkpoint)
+        if newest is None:
+            return
+        # The mirror has no `last.ckpt` if that was a link, or if the job ended while one was replacing another.
+        if last and not any(self._folder.rglob(f"*{last.suffix}")) and not self._has_saved_as(last):
+            pin = _new_pin(last)
+            newest.pin(pin)
+            self._names.point(last, pin, newest)
+        self._names.reconcile()
+
+    def close(self, *, may_retry: bool = True) -> None:
+        """Wait for the saves. With `may_retry`, one that has failed is tried again, which is collective."""
+        saver = self.saver
+        try:
+            if may_retry:
+                saver.finish(is_last=True)
+            if saver.lineage and self._job.has_saved and self._job.leads:
+                saver.close()  # The mirror may yet give back what the folder has lost.
+                self._names.reconcile()
+                saver.prune()  # This frees what the last removals have unpinned.
+        finally:
+            saver.detach()
+            saver.close()
+
+    def _has_saved_as(self, last: Path) -> bool:
+        """Whether a pinned checkpoint has this name, or one of Lightning's versions of it."""
+        paths = [self._names.recorded_path(saved) for saved in self._job.checkpoints() if saved.pins]
+        return any(path and path.parent == last.parent and path.name.startswith(last.stem) for path in paths)
+
+    def _remove(self, path: Path) -> None:
+        """This must not raise, since only rank 0 would know."""
+        if path in self._to_remove:
+            try:
+                self._names.remove(path)
+                self._to_remove.discard(path)
+            except (CheckpointError, OSError) as error:
+                logger.warning("%s could not be removed, and is tried again after the next save: %s", path, error)
+
+
+def _step_of(parts: Mapping[str, Any]) -> int:
+    """A Trainer has a `global_step`. Under Fabric the names are the user's."""
+    counters = [parts.get(name) for name in ("global_step", "step")]
+    return next((counter for counter in counters if type(counter) is int and counter >= 0), 0)
+
+
+def _new_pin(path: Path) -> str:
     return pin_for("file", f"{path.name[:60]}-{os.urandom(4).hex()}")
 
 
-class FileNames:
-    """The `.ckpt` files of one folder. Only the run's writer may use this."""
+class _FileNames:
+    """Keeps the files and the pins in step. Only the run's writer may use this.
+
+    A pin without a file means one of two things. If the folder has had the file, it was deleted, and the pin goes too.
+    If it never has, the checkpoint came from the mirror, and the file is written. A list in the run tells them apart.
+    """
 
     def __init__(self, folder: Path, checkpoints: Callable[[], list[Checkpoint]]) -> None:
         self._folder, self._pointers, self._checkpoints = folder, PointerFolder(folder), checkpoints

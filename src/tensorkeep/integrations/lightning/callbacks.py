@@ -1,13 +1,16 @@
-"""The callback that saves and ends a training after a signal."""
+"""The callbacks that are added to a Trainer while it fits: one follows the training, and one ends it on a signal."""
 
 from __future__ import annotations
 
 import signal
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.kit import Job, Loop, Options, PointerFolder
+from tensorkeep.integrations.lightning import private
+from tensorkeep.integrations.lightning.ckpt_folder import CkptFolder
 from tensorkeep.integrations.lightning.packages import Callback, find_all
 from tensorkeep.integrations.lightning.policy import local_path, model_checkpoints
 
@@ -15,7 +18,6 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _SIGTERM_EXCEPTION = find_all("utilities.exceptions.SIGTERMException")
-_SPAWNING_LAUNCHER = find_all("strategies.launchers._MultiProcessingLauncher")
 
 
 class Preemption(Callback):
@@ -26,7 +28,7 @@ class Preemption(Callback):
 
     def __init__(self, options: Options, trainer: Trainer) -> None:
         super().__init__()
-        if isinstance(trainer.strategy.launcher, _SPAWNING_LAUNCHER):
+        if private.spawns_processes(trainer):
             raise CheckpointError(
                 "signals= cannot work in processes that the Trainer spawns or forks, since Lightning does not let them "
                 "save as they stop. Use strategy='ddp', or leave signals= out."
@@ -63,7 +65,7 @@ class Preemption(Callback):
         settings = callback.save_last, callback.save_weights_only
         callback.save_last, callback.save_weights_only = True, False
         try:
-            callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+            private.save_last(callback, trainer)
         finally:
             callback.save_last, callback.save_weights_only = settings
         self.has_saved = True
@@ -79,15 +81,14 @@ class Preemption(Callback):
         try:
             self._loop.exit(self._received, trainer.global_step)
         finally:  # Raising cuts the Trainer's own teardown short.
-            trainer.fit_loop.teardown()
-            trainer._signal_connector.teardown()
+            private.finish_teardown(trainer)
 
     def _watch(self, trainer: Trainer) -> None:
         if self._loop:
             return
         # Lightning's handler must not get the signal afterwards: it broadcasts, whether or not other ranks listen.
         if threading.current_thread() is threading.main_thread():
-            earlier: dict[Any, Any] = trainer._signal_connector._original_handlers
+            earlier = private.earlier_signal_handlers(trainer)
             for number in self._options.signals:
                 signal.signal(number, earlier.get(number) or signal.SIG_DFL)
         self._loop = Loop(Job(PointerFolder(local_path(_saver_of_last(trainer).dirpath)).run, self._options))
@@ -95,12 +96,59 @@ class Preemption(Callback):
 
     def _agree(self, trainer: Trainer) -> None:
         # No checkpoint holds the gradients of a step that is half done.
-        if self._loop and not trainer.fit_loop._should_accumulate():
+        if self._loop and not private.is_accumulating(trainer):
             self._received = self._loop.end_step(trainer.global_step).signal
             if self._received:
-                trainer._signal_connector.received_sigterm = True
+                private.stop_as_for_sigterm(trainer)
 
 
 def _saver_of_last(trainer: Trainer) -> Any:
     """The callback that is to save `last.ckpt`: if possible one that saves all state, and then one with `save_last`."""
     return min(model_checkpoints(trainer), key=lambda callback: (callback.save_weights_only, not callback.save_last))
+
+
+class Progress(Callback):
+    """Gives the folders the metrics that a logger gets, and has them look at their saves in flight after each step."""
+
+    def __init__(self, folders: Callable[[], list[CkptFolder]]) -> None:
+        """`folders` gives those that this rank saves through."""
+        super().__init__()
+        self._find_folders = folders
+        self._folders: list[CkptFolder] = []
+        self._intervals: list[int] = []
+        self._recorded: dict[str, Any] = {}
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        self._folders = self._find_folders()
+        saving = map(private.steps_between_saves, model_checkpoints(trainer))
+        self._intervals = [interval for interval in (vars(trainer)["log_every_n_steps"], *saving) if interval]
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if private.is_accumulating(trainer):
+            return
+        step = trainer.global_step
+        if any(step % interval == 0 for interval in self._intervals):
+            self._record(trainer)
+        for folder in self._folders:
+            folder.end_step(step)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        self._record(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._record(trainer)  # The means over an epoch are complete only after every hook at its end.
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        self._record(trainer)
+
+    def _record(self, trainer: Trainer) -> None:
+        """Log the metrics that are new since the last call.
+
+        Lightning keeps each name's last value for ever, so a value that is the same object as before is an old one.
+        """
+        logged = dict(trainer.logged_metrics)  # On every rank, since it may compute a mean over them.
+        fresh = {name: value for name, value in logged.items() if value is not self._recorded.get(name)}
+        self._recorded = logged
+        if fresh and trainer.is_global_zero:
+            for folder in self._folders:
+                folder.saver.log(trainer.global_step, fresh)

@@ -1,0 +1,172 @@
+"""Every use of Lightning's private API, which any release may change, and the two methods that are wrapped."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from tensorkeep.integrations.kit import require_names
+from tensorkeep.integrations.lightning.packages import FABRICS, TRAINERS, find_all, package_of
+
+TESTED = "2.6 to 2.6.6"
+_OF_TRAINER = (
+    "callbacks:ModelCheckpoint._ModelCheckpoint__resolve_ckpt_dir(trainer)",
+    "callbacks:ModelCheckpoint._every_n_train_steps",
+    "callbacks:ModelCheckpoint._monitor_candidates(trainer)",
+    "callbacks:ModelCheckpoint._save_last_checkpoint(trainer, monitor_candidates)",
+    "core:LightningModule._trainer",
+    "core.optimizer:LightningOptimizer._optimizer",
+    "core.saving:_load_state(cls, checkpoint, strict, ...)",
+    "loggers:MLFlowLogger._log_model",
+    "loggers:WandbLogger._log_model",
+    "loops:_FitLoop._combined_loader",
+    "loops:_FitLoop._should_accumulate()",
+    "loops:_FitLoop.teardown()",
+    "strategies:Strategy._checkpoint_io",
+    "strategies:Strategy.connect(model)",
+    "strategies.launchers:_MultiProcessingLauncher",
+    "trainer:Trainer._signal_connector",
+    "trainer.connectors.checkpoint_connector:_CheckpointConnector._select_ckpt_path(state_fn, ckpt_path, ...)",
+    "trainer.connectors.checkpoint_connector:_CheckpointConnector.trainer",
+    "trainer.connectors.signal_connector:_SignalConnector._original_handlers",
+    "trainer.connectors.signal_connector:_SignalConnector.received_sigterm",
+    "trainer.connectors.signal_connector:_SignalConnector.teardown()",
+    "utilities.migration.utils:_pl_migrate_checkpoint(checkpoint, ...)",
+)
+_OF_TRAINER_AND_FABRIC = (
+    "strategies:FSDPStrategy._state_dict_type",
+    "strategies:ModelParallelStrategy._save_distributed_checkpoint",
+)
+NAMES = {
+    trainer.partition(".")[0]: [
+        *(f"{trainer}.{entry}" for entry in _OF_TRAINER + _OF_TRAINER_AND_FABRIC),
+        *(f"{fabric}.{entry}" for entry in _OF_TRAINER_AND_FABRIC),
+    ]
+    for trainer, fabric in zip(TRAINERS, FABRICS, strict=True)
+}
+"""By installed package, since each has its own version."""
+
+
+def check() -> None:
+    for package, entries in NAMES.items():
+        require_names(importlib.import_module(package), entries, tested=TESTED)
+
+
+# Hooks that Lightning lacks
+
+
+def call_before_connect(hook: Callable[[Any, Any], None]) -> None:
+    """Each time that a strategy gets its module, `hook` gets the strategy, and the module's Trainer or None."""
+
+    def wrap(connect: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(connect)
+        def wrapped(strategy: Any, model: Any) -> None:
+            hook(strategy, getattr(model, "_trainer", None))
+            connect(strategy, model)
+
+        return wrapped
+
+    for strategy in find_all("strategies.Strategy"):
+        strategy.connect = wrap(strategy.connect)
+
+
+def call_before_finding_ckpt(hook: Callable[[Any, Any], None]) -> None:
+    """Before a Trainer resolves a `ckpt_path`, `hook` gets the two."""
+
+    def wrap(select: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(select)
+        def wrapped(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+            hook(connector.trainer, ckpt_path or connector.trainer.ckpt_path)
+            return select(connector, state_fn, ckpt_path, *args, **kwargs)
+
+        return wrapped
+
+    for connector in find_all("trainer.connectors.checkpoint_connector._CheckpointConnector"):
+        connector._select_ckpt_path = wrap(connector._select_ckpt_path)
+
+
+# The Trainer
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether this batch only adds to the gradients, and ends no step."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def spawns_processes(trainer: Any) -> bool:
+    return isinstance(trainer.strategy.launcher, find_all("strategies.launchers._MultiProcessingLauncher"))
+
+
+def uploads_checkpoints(trainer: Any) -> bool:
+    return any(getattr(logger, "_log_model", False) for logger in trainer.loggers)
+
+
+def earlier_signal_handlers(trainer: Any) -> dict[Any, Any]:
+    """By signal, the handler that Lightning has replaced."""
+    return dict(trainer._signal_connector._original_handlers)
+
+
+def stop_as_for_sigterm(trainer: Any) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def finish_teardown(trainer: Any) -> None:
+    """Do what follows the strategy's teardown in the Trainer's own."""
+    trainer.fit_loop.teardown()
+    trainer._signal_connector.teardown()
+
+
+# ModelCheckpoint
+
+
+def folder_to_be(callback: Any, trainer: Any) -> str:
+    """The callback sets its default `dirpath` only after `ckpt_path` has been looked for."""
+    return str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
+
+
+def steps_between_saves(callback: Any) -> int:
+    """0 if it does not save by steps."""
+    return int(callback._every_n_train_steps)
+
+
+def save_last(callback: Any, trainer: Any) -> None:
+    callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+
+
+# Strategies and modules
+
+
+def plugin_of(strategy: Any) -> Any:
+    """The public property would install the default plugin where there is none."""
+    return strategy._checkpoint_io
+
+
+def saves_one_file(strategy: Any) -> bool:
+    """Whether a `ModelParallelStrategy` was told to gather the shards."""
+    return not getattr(strategy, "_save_distributed_checkpoint", True)
+
+
+def use_sharded_state_dicts(strategy: Any) -> None:
+    """Only an `FSDPStrategy` has the choice."""
+    if hasattr(strategy, "_state_dict_type"):
+        strategy._state_dict_type = "sharded"
+
+
+def unwrapped_optimizer(optimizer: Any) -> Any:
+    return getattr(optimizer, "_optimizer", optimizer)
+
+
+def migrated(cls: type, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint of a module of this class, as the installed Lightning would have saved it."""
+    (migrate,) = find_all("utilities.migration.utils._pl_migrate_checkpoint", [package_of(cls)])
+    return dict(migrate(checkpoint))
+
+
+def make_module(cls: type, checkpoint: dict[str, Any], strict: bool | None, hyperparameters: dict[str, Any]) -> Any:
+    (load_state,) = find_all("core.saving._load_state", [package_of(cls)])
+    return load_state(cls, checkpoint, strict=strict, **hyperparameters)
