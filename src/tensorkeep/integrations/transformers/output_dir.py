@@ -158,7 +158,7 @@ class OutputDir:
             # As an `extra` value, the state would make every save irreplaceable.
             self._parts() | {"trainer_state": state if self._writes else None},
             folder=folder,
-            metrics={"best_step": float(step)} if trainer.state.best_global_step == step else None,
+            metrics={"best_step": float(step)} if trainer.state.best_global_step == step else {},
             need=Need.REQUIRED if must_hold else Need.PERIODIC,
         )
         self._saver.then(self._try_to_update_folders)
