@@ -38,6 +38,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 import tensorkeep
+from tensorkeep.format.names import RECORD_NAME
 from tensorkeep.integrations.lightning import (
     ExactResume,
     TensorkeepCheckpointIO,
@@ -408,7 +409,7 @@ def failing_commits(*attempts):
     link, count = os.link, iter(range(1, 1000))
 
     def failing_link(source, target, **options):
-        if "/checkpoints/" in os.fspath(target) and next(count) in attempts:
+        if RECORD_NAME.fullmatch(os.path.basename(target)) and next(count) in attempts:
             raise OSError(errno.EIO, "Input/output error")
         link(source, target, **options)
 

@@ -17,6 +17,7 @@ from support import assert_same, cli, flip_bit, full_disk, steps_of, trainers
 from support.trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
+from tensorkeep.format.names import RECORD_NAME
 from tensorkeep.integrations.transformers import with_tensorkeep
 from tensorkeep.integrations.transformers.folders import Folders
 from tensorkeep.storage.local import LocalFolder
@@ -41,7 +42,7 @@ def failing_saves(*steps, times=99):
     link, left = os.link, dict.fromkeys(steps, times)
 
     def failing_link(source, target, **options):
-        if "/checkpoints/" in os.fspath(target):
+        if RECORD_NAME.fullmatch(os.path.basename(target)):
             step = int(re.search(r'"step":(\d+)', Path(source).read_text())[1])
             if left.get(step):
                 left[step] -= 1
