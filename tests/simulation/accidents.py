@@ -22,6 +22,7 @@ class Accident(World):
         self.policy = self.chance.choice([Policy(), Policy(keep_last=3)])
         self.policies = [self.policy]
         self.fill_run_and_mirror()
+        self.run.sync("data")  # The name of the last spare reaches the disk in the system's own time.
         self.disk.cut_power()
         self.chance.choice([self.damage_files, self.damage_a_record, self.lose_records, self.lose_a_pin])()
         self.disk.durable = dict(self.disk.live)

@@ -27,6 +27,8 @@ class Rules(NamedTuple):
     """The fields of today's policy that also replace those which the checkpoints were saved under."""
     strict: bool = False
     """Only today's policy counts, and only the current line."""
+    passed_over: Collection[int] = ()
+    """The numbers of those that the job's resume found damaged. They end no line, once the job has got as far."""
 
     def saved_under(self, entry: Entry) -> Policy:
         if self.strict:
@@ -157,7 +159,8 @@ def _lasting(entries: Sequence[Entry], head: Record, rules: Rules, *, for_a_copy
         return _Lasting(reasons, whole)
 
     keep(_by_rules(current, rules.saved_under, with_unscored=not for_a_copy), as_well=False, where=", as it was saved")
-    finite = [entry for entry in entries if entry.record.finite]
+    redone = [entry for entry in entries if entry.number in rules.passed_over and entry.record.step <= head.step]
+    finite = [entry for entry in entries if entry.record.finite and entry not in redone]
     old_configs = [entry.record for entry in entries if entry.record.save_id in head.before_new_config]
     others = [(line, " of a line that was left behind") for line in lines_left_behind(finite, head)]
     others += [(_line_of(end, entries), " before the config changed") for end in old_configs]

@@ -28,6 +28,8 @@ class Job:
         self.mirror = None if options.mirror is None else Mirror(self.storage, options.mirror, options.timeout)
         self.recovery: Recovery | None = None
         """The last one that was begun."""
+        self.passed_over: set[int] = set()
+        """The numbers of the checkpoints that a resume has found damaged."""
         self.has_saved = self.has_trained = False
         self.leads = True
         """Whether this is rank 0. Until the ranks have connected, every process is."""

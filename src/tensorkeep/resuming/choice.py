@@ -36,7 +36,7 @@ class Choice:
     def __init__(self, job: Job, at: str | None, among: Callable[[Entry], bool] = lambda _: True) -> None:
         wait_for_saves(job.storage)
         self._committer, self._storage, self._team = job.writer.committer, job.storage, job.team
-        self._recovery = job.begin_recovery()
+        self._recovery, self._passed_over = job.begin_recovery(), job.passed_over
         self._must_exist = at is not None
         self._named = None if at == "latest" else at
         self._among = among
@@ -65,6 +65,7 @@ class Choice:
             except DamagedError as error:
                 if not from_leader(team, partial(self._is_worth_another_try, opened, error)):
                     self._damage[entry.number] = str(error)
+                    self._passed_over.add(entry.number)
             # The failed plan and its traceback are cycles. They hold new optimizer state, which may not fit twice.
             gc.collect()
 

@@ -63,7 +63,7 @@ class Upkeep:
                 self._note_late_scores()
                 if policy.keep_last is not None or policy.thin_to or job.catalog.refresh().removed:
                     in_use = job.mirror.in_use if job.mirror else ()
-                    prune(job.catalog, Rules(policy, job.options.at_most), in_use=in_use)
+                    prune(job.catalog, Rules(policy, job.options.at_most, passed_over=job.passed_over), in_use=in_use)
                     self._has_left_garbage = bool(in_use)
         except OSError as error:
             raise CheckpointError(
