@@ -234,7 +234,7 @@ class Saver:
         """Returns the save in flight if the request may join it, and otherwise waits for that."""
         if request.may_join:
             is_spoiled = self._snapshots.finish_copy()
-            is_joinable = self.is_busy and request.step == self.saved_step and not is_spoiled
+            is_joinable = self.is_busy and request.step == self.saved_step and not (is_spoiled or self.sequel)
             if agree(self.job.team, is_joinable, all):
                 return self.last
         self.finish()
