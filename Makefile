@@ -1,34 +1,71 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 # The development environment only: the package itself takes any torch from its lower bound on.
 TORCH := torch==2.13.0
+# Some of the pinned versions need Python 3.11.
+PINS := $(shell $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) and print("--constraint $(CURDIR)/constraints.txt")')
+INSTALL := $(BIN)/pip install --quiet $(PINS)
+PYTEST := $(BIN)/pytest -n auto --dist worksteal
 # The tests start hundreds of Python processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-azure test-windows test-installed lint bench gpu soak
+.PHONY: demo check test test-all test-lowest test-latest pins write-pins test-azure test-windows test-installed lint bench gpu soak
 
-demo: .venv/.package
+demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
-test: .venv/.test .tools/minio .tools/timm
-	$(BIN)/pytest -n auto --dist worksteal -m 'not slow'
+# Among the rest, those that need ranks or a server skip.
+NOT_CORE := cuda examples integrations simulation team test_docs.py '*/test_libraries.py' 'run/test_model*' \
+	catalog/test_long_runs.py foreign/test_sharded_folders.py loader/test_prefetchers.py storage/test_hard_places.py \
+	test_processes.py
+check: lint
+	CORE_ONLY=1 $(PYTEST) -m 'not slow' -k 'not (mutated or frameworks or transformers)' -r fE \
+		$(addprefix --ignore-glob=tests/,$(NOT_CORE))
 
-test-all: .venv/.test .tools/minio .tools/timm .tools/azurite
-	$(BIN)/pytest -n auto --dist worksteal
+test: $(VENV)/.test .tools/minio .tools/timm
+	$(PYTEST) -m 'not slow' $(TESTS)
 
-test-azure: .venv/.test .tools/azurite
+test-all: $(VENV)/.test .tools/minio .tools/timm .tools/azurite
+	$(PYTEST)
+
+# Our own dependencies at their declared lower bounds. Old libraries warn about each other, which is no failure here.
+test-lowest: TORCH := torch==$(shell sed -n 's/.*"torch>=\(.*\)".*/\1/p' pyproject.toml).*
+test-lowest:
+	mkdir -p .venv-lowest
+	sed -n '/^dependencies/,/^.project.scripts/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
+		| sed '/^torch>/d; s/>=/==/' > .venv-lowest/constraints.txt
+	PYTEST_ADDOPTS='-W default' $(MAKE) test VENV=.venv-lowest TORCH='$(TORCH)' PINS='--constraint .venv-lowest/constraints.txt'
+
+test-latest: TORCH := torch
+test-latest:
+	rm -rf .venv-latest
+	$(MAKE) test VENV=.venv-latest TORCH='$(TORCH)' PINS=
+
+pins:
+	rm -rf .venv-latest .tools/timm
+	$(MAKE) .venv-latest/.test .tools/timm VENV=.venv-latest PINS=
+	$(MAKE) write-pins VENV=.venv-latest
+
+# Torch and the libraries of its build are left out, since they differ between machines.
+write-pins:
+	{ echo '# The versions of the development environment. `make pins` writes this file.'; \
+		$(BIN)/pip list --format freeze --exclude-editable; $(BIN)/pip list --format freeze --path .tools/timm; } \
+		| grep -viE '^(torch==|torchvision==|triton==|nvidia-|cuda-)' > constraints.txt
+
+test-azure: $(VENV)/.test .tools/azurite
 	$(BIN)/pytest tests/storage -k azure
 
 # It needs wine and micromamba. TESTS replaces the usual selection.
-test-windows: .venv/.package
+test-windows: $(VENV)/.package
 	tests/windows/run.sh $(TESTS)
 
-lint: .venv/.test
+lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.bench .tools/minio
+bench: $(VENV)/.bench .tools/minio
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # With the torch that $(PYTHON) has already, since the build for a GPU depends on its driver.
@@ -45,18 +82,18 @@ gpu: .venv-gpu/.ready
 	.venv-gpu/bin/pip install --quiet --editable . hypothesis pytest pytest-timeout safetensors
 	touch $@
 
-.venv/.package: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet $(TORCH) --editable .
+$(VENV)/.package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(PINS) 'pip>=25.1'
+	$(INSTALL) $(TORCH)
+	$(INSTALL) $(TORCH) --editable .
 	touch $@
 
-.venv/.test: .venv/.package
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[plot,remote,lightning,transformers]' --group dev
+$(VENV)/.test: $(VENV)/.package
+	$(INSTALL) $(TORCH) --editable '.[plot,remote,lightning,transformers]' --group dev
 	touch $@
 
-.venv/.bench: .venv/.test
+$(VENV)/.bench: $(VENV)/.test
 	$(BIN)/pip install --quiet $(TORCH) --group bench
 	touch $@
 
@@ -70,11 +107,11 @@ gpu: .venv-gpu/.ready
 
 # Apart from the environment, because the torchvision that timm needs does not load beside every build of torch, and
 # would then break Transformers.
-.tools/timm: | .venv/.package
-	$(BIN)/pip install --quiet --no-deps --target $@ timm 'torchvision==0.28.*'
+.tools/timm: | $(VENV)/.package
+	$(INSTALL) --no-deps --target $@ timm 'torchvision==0.28.*'
 
-soak: .venv/.test
+soak: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(SCHEDULES)
 
-test-installed: .venv/.test
-	tests/installed.sh $(TORCH)
+test-installed: $(VENV)/.test
+	tests/installed.sh $(TORCH) $(PINS)

@@ -7,7 +7,7 @@ from unittest import mock
 import hypothesis
 import pytest
 import torch
-from support import copy_as_late_as_allowed
+from support import copy_as_late_as_allowed, skip_if_core_only
 from support.servers import (
     Azurite,
     Minio,
@@ -46,6 +46,7 @@ def file(tmp_path):
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
+    skip_if_core_only()
     if minio_program() is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
             "MinIO is not installed; `make test` gets it with micromamba"
@@ -57,6 +58,7 @@ def minio(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def azurite(tmp_path_factory):
+    skip_if_core_only()
     if azurite_program() is None:
         pytest.skip("Azurite is not installed; `make test-azure` gets it with npm")
     server = Azurite(tmp_path_factory.mktemp("azurite"))
@@ -103,6 +105,26 @@ def own_start_method():
     before = multiprocessing.get_start_method(allow_none=True)
     yield
     multiprocessing.set_start_method(before, force=True)
+
+
+class StoppedClock:
+    """Its time passes only when someone sleeps, which takes none."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The time by which each `Run` saves and retries."""
+    monkeypatch.setattr("tensorkeep.Run._clock", clock := StoppedClock())
+    return clock
 
 
 @pytest.fixture

@@ -40,6 +40,11 @@ KILLED_IN_A_SAVE = """
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot write TorchScript")
 
 
+def skip_if_core_only():
+    if os.environ.get("CORE_ONLY"):
+        pytest.skip("`make check` runs only the core tests")
+
+
 def slow(value):
     return pytest.param(value, marks=pytest.mark.slow)
 

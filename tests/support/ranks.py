@@ -10,11 +10,12 @@ import traceback
 
 import torch.distributed as dist
 
-from support import run_python
+from support import run_python, skip_if_core_only
 
 
 def on_ranks(count, function, *arguments, statuses=None, frameworks=False):
     """`function(rank, *arguments)` must be at the top of its file, and its arguments are passed as text."""
+    skip_if_core_only()
     home = function.__code__.co_filename
     launching = f"ranks.launch({home!r}, {function.__name__!r}, {count}, sys.argv[1:])"
     code = f"import sys; from support import ranks; {launching}"
