@@ -1,7 +1,6 @@
 import datetime
 import signal
 import threading
-import time
 
 import pytest
 import torch
@@ -31,11 +30,9 @@ def test_strides_that_pass_a_multiple_are_saved(folder):
 
 
 @pytest.mark.parametrize("every", ["10min", "0.1h 240 seconds", datetime.timedelta(minutes=10)])
-def test_saving_by_time(folder, monkeypatch, every):
-    start, elapsed = time.monotonic(), [0]
-    monkeypatch.setattr(time, "monotonic", lambda: start + elapsed[0])
+def test_saving_by_time(folder, clock, every):
     for _ in counting_run(folder, save_every=every)[0].steps(7):
-        elapsed[0] += 250
+        clock.sleep(250)
     assert steps_of(folder) == [3, 6, 7]
 
 
@@ -109,7 +106,7 @@ def test_a_signal_that_no_step_honours_is_not_swallowed(folder):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_workers_of_any_loader_outlive_a_signal_to_the_group(folder, number):
     code = """
-        import multiprocessing, os, sys, time, tensorkeep
+        import multiprocessing, os, sys, tensorkeep
         from torch.utils.data import DataLoader
         data = tensorkeep.ResumableLoader(DataLoader(range(99), num_workers=1, persistent_workers=True))
         next(data)
@@ -121,8 +118,7 @@ def test_workers_of_any_loader_outlive_a_signal_to_the_group(folder, number):
             plain = iter(DataLoader(range(99), num_workers=1))
             if step == 2:
                 os.killpg(0, int(sys.argv[2]))
-                time.sleep(0.5)
-            for _ in range(10):
+            for _ in range(10):  # More than were prefetched, so each worker runs after the signal.
                 next(data), next(plain)
         print("exported")
     """
@@ -216,19 +212,20 @@ def test_programs_started_in_a_step_get_the_signal_state_that_they_would_have_ha
 
 def test_a_child_that_is_stuck_in_native_code_can_still_be_ended(folder):
     code = """
-        import ctypes, multiprocessing, signal, sys, time, tensorkeep
+        import ctypes, mmap, multiprocessing, signal, sys, time, tensorkeep
+        mutex = mmap.mmap(-1, 64)
 
         def deadlock():
-            mutex = ctypes.create_string_buffer(64)
             for _ in range(2):
-                ctypes.CDLL(None).pthread_mutex_lock(mutex)
+                ctypes.CDLL(None).pthread_mutex_lock(ctypes.byref(ctypes.c_char.from_buffer(mutex)))
 
         run = tensorkeep.Run(sys.argv[1])
         run.track(state={})
         for step in run.steps(1):
             child = multiprocessing.get_context("fork").Process(target=deadlock)
             child.start()
-            time.sleep(0.3)
+            while int.from_bytes(mutex[:4], sys.byteorder) != 2:  # glibc's mark of a mutex that is waited for
+                time.sleep(0.01)
             child.terminate()
             child.join()
             assert child.exitcode == -signal.SIGTERM

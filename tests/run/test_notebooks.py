@@ -111,7 +111,10 @@ def test_a_run_in_a_store_that_stops_answering(url, proxy, monkeypatch):
     checkpoint = run.latest
     assert "#1" in texts(run) and "x" in texts(checkpoint) and tensorkeep.load(run)["x"] == 1
     monkeypatch.setattr("tensorkeep.sources.display.PATIENCE", 0.2)
-    proxy.fault = lambda method, path: "503"
-    started = time.monotonic()
-    assert "be read" in str(run) and "be read" in texts(checkpoint)[-1]
-    assert time.monotonic() - started < 5
+    released, answered = threading.Event(), []
+    proxy.fault = lambda method, path: answered.append(released.wait(30)) or "503"
+    try:
+        assert "be read" in str(run) and "be read" in texts(checkpoint)[-1]
+        assert not answered
+    finally:
+        released.set()

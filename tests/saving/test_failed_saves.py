@@ -1,8 +1,6 @@
 import contextlib
 import errno
 import io
-import threading
-import time
 from unittest import mock
 
 import pytest
@@ -10,11 +8,7 @@ from support import bytes_in, cli, full_disk, noise, steps_of
 
 import tensorkeep
 
-
-@pytest.fixture(autouse=True)
-def short_pause():
-    with mock.patch("tensorkeep.saving.failure._PAUSE", 0.3):
-        yield
+pytestmark = pytest.mark.usefixtures("clock")
 
 
 def counting_run(folder, **options):
@@ -48,12 +42,12 @@ def test_a_failed_save_is_tried_again_with_the_state_that_it_had(folder, kind, c
     assert updates_by_step(folder) == {1: 1, 3: 3} and "second attempt succeeded" in caplog.text
 
 
-def test_the_second_attempt_outwaits_a_disk_that_is_full_for_a_moment(folder):
+def test_the_second_attempt_outwaits_a_disk_that_is_full_for_a_moment(folder, clock):
     run, state = counting_run(folder)
     with full_disk() as free:
+        clock.sleep = lambda seconds: seconds >= 1 and free()
         for _ in run.steps(1):
             update(state)
-            threading.Timer(0.15, free).start()
     assert updates_by_step(folder) == {1: 1}
 
 
@@ -96,12 +90,12 @@ def test_retry_for_trains_on_loudly_and_tries_at_each_due_save(folder, caplog):
     assert updates_by_step(folder) == {8: 8, 9: 9} and caplog.text.count("Training goes on") == 3
 
 
-def test_retry_for_ends(folder):
+def test_retry_for_ends(folder, clock):
     run, state = counting_run(folder, save_every=1, retry_for="300ms")
     with full_disk(), pytest.raises(tensorkeep.CheckpointError, match="It needs"):
         for _ in run.steps(1000):
             update(state)
-            time.sleep(0.05)
+            clock.sleep(0.05)
     assert 2 < state["updates"] < 1000
 
 

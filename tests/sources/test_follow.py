@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -240,8 +241,9 @@ def test_a_store_that_is_away_is_waited_for_and_is_never_taken_for_silence(url, 
     proxy.fault = lambda method, path: "503"
     with pytest.warns(tensorkeep.FallbackWarning), pytest.raises(tensorkeep.CheckpointError, match="Could not follow"):
         next(hasty)
-    back = time.monotonic() + 1.2
-    proxy.fault = lambda method, path: "503" if time.monotonic() < back else None
+    pauses = []  # The store is back after two polls have failed.
+    monkeypatch.setattr("tensorkeep.sources.follow.time", mock.Mock(monotonic=time.monotonic, sleep=pauses.append))
+    proxy.fault = lambda method, path: "503" if len(pauses) < 2 else None
     with pytest.warns(tensorkeep.FallbackWarning, match="tried again") as warnings:
         assert next(patient).step == 2
     assert len(warnings) == 1

@@ -4,7 +4,6 @@ import io
 import json
 import os
 import shutil
-import time
 import warnings
 from pathlib import Path
 
@@ -296,10 +295,9 @@ def test_a_model_on_the_meta_device_is_filled_from_any_source(tmp_path):
 
 
 def fail_to_capture(rank, folder):
-    run, began = tensorkeep.Run(folder, timeout="50s"), time.monotonic()
+    run = tensorkeep.Run(folder, timeout="1h")  # So only the other rank's word can end the wait.
     with pytest.raises(tensorkeep.UnsupportedValueError, match="Cannot save value"):
         run.save(1, state={"value": object() if rank else 1})
-    assert time.monotonic() - began < 40
     run.save(1, state={"value": rank}, block=True)
 
 
