@@ -273,6 +273,7 @@ def test_training_beside_a_pruner_an_evaluator_and_a_reader(folder, tmp_path):
 
 
 @pytest.mark.parametrize("best", ["val_los:min", "val_loss:max", "accuracy:max"])
+@pytest.mark.filterwarnings("ignore:best='val_los.min' names a metric:tensorkeep.UsageWarning")
 def test_the_old_best_stays_when_the_metric_changes(folder, best):
     for choice, steps in (("val_loss:min", (1, 2, 3)), (best, (4, 5))):
         run = tensorkeep.Run(folder, keep_last=1, best=choice)

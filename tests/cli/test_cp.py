@@ -60,6 +60,7 @@ def test_a_lower_step_abandons_the_targets_own_and_keeps_its_policy(source, fold
 
 
 @pytest.mark.parametrize("options", [[], ["--compress"]])
+@pytest.mark.filterwarnings("ignore:.*is not tracked now:tensorkeep.StateWarning")
 def test_a_whole_run_keeps_its_rollbacks(source, folder, options):
     with tensorkeep.Run(source) as run:
         run.resume(at=1)

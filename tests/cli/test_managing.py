@@ -31,6 +31,7 @@ def test_pin_rm_and_ls(trained):
     assert listed(trained)[1] == []
 
 
+@pytest.mark.filterwarnings("ignore:.*is not tracked now:tensorkeep.StateWarning")
 def test_the_newest_may_be_removed_and_its_space_returns_after_the_next_save(trained):
     assert "after the next save" in cli("rm", f"{trained}@latest")
     with tensorkeep.Run(trained) as run:

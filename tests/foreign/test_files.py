@@ -188,7 +188,6 @@ def test_gzip_around_any_format(path, dumps):
     assert_same(tensorkeep.load(path), state)
 
 
-@pytest.mark.filterwarnings("error::tensorkeep.errors.StateWarning")
 def test_an_exported_program_gives_its_state_dict(path):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     model[1].weight = model[0].weight

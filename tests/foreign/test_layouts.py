@@ -45,6 +45,7 @@ def cut(path):
 
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*jit")
+@pytest.mark.filterwarnings("ignore:.*is not tracked now:tensorkeep.StateWarning")
 def test_an_agent_file_and_its_fallbacks(old, folder):
     (weights, optimizer), path = trained(1), old / "agent"
     numbers = {"epsilon": 0.5, "state_size": np.int64(4), "action_size": 2, "hidden_size": None}
@@ -123,6 +124,7 @@ def test_a_folder_of_components(old, folder, form):
     assert_same(model.state_dict(), weights)
 
 
+@pytest.mark.filterwarnings("ignore:.*is not tracked now:tensorkeep.StateWarning")
 def test_latest_and_best(old, folder):
     for name, epoch in (("model_best.pth.tar", 2), ("model.pth.tar", 3)):
         weights, optimizer = trained(epoch)

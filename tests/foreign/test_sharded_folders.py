@@ -23,8 +23,6 @@ from tensorkeep.foreign.archive import RangedCrc
 from tensorkeep.sources.resolve import resolve
 from tensorkeep.storage.local import LocalFolder
 
-pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
-
 ZERO = [name for name in sharding_tools.DEEPSPEED_CONFIGS if name.startswith(("zero1", "zero2", "zero3"))]
 SOURCES = {
     **{name: (name, "module", "optimizer", 2) for name in ZERO},

@@ -32,6 +32,7 @@ def test_format_1_with_shards_compression_and_a_pointer():
     assert not cli("verify", FOLDER / "sharded", "--json")["damage"]
 
 
+@pytest.mark.filterwarnings("ignore:.*is not tracked now:tensorkeep.StateWarning")
 def test_format_1_resumes_and_goes_on(folder):
     shutil.copytree(FOLDER / "run", folder)
     (model, optimizer), unbroken = trainer(), trainer()

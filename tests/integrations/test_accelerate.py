@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 import tensorkeep
 from tensorkeep.integrations.accelerate import track_accelerator
 
-pytestmark = pytest.mark.filterwarnings("ignore:'set_vital'", "ignore:The batch size or the number of ranks")
+pytestmark = pytest.mark.filterwarnings("ignore:The batch size or the number of ranks")
 
 if __name__ == "<run_path>":  # The ranks are forked from this process, which spares each of them a slow import.
     os.environ["DS_ACCELERATOR"] = "cpu"

@@ -15,11 +15,6 @@ import tensorkeep
 from tensorkeep import ResumableLoader
 from tensorkeep.integrations.accelerate import track_accelerator
 
-pytestmark = [
-    pytest.mark.filterwarnings("error::tensorkeep.StateWarning"),
-    pytest.mark.filterwarnings("ignore:This DataLoader"),
-]
-
 
 def table(first=0):
     return datasets.Dataset.from_dict({"row": range(first, first + 24)})

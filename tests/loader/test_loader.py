@@ -17,8 +17,6 @@ from torch.utils.data import (
 
 import tensorkeep
 
-pytestmark = [pytest.mark.filterwarnings("error:The sampler"), pytest.mark.filterwarnings("ignore:This DataLoader")]
-
 
 def augmented(index):
     return torch.tensor([index, random.random(), np.random.rand(), torch.rand(()).item()])

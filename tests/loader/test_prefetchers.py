@@ -9,8 +9,6 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import tensorkeep
 
-pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.filterwarnings("ignore:This DataLoader")]
-
 
 def noisy(rows):
     return [(int(row), torch.rand(()).item()) for row in rows]

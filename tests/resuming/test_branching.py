@@ -13,8 +13,6 @@ from torch.utils.data import DataLoader
 
 import tensorkeep
 
-pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
-
 
 def build(seed=0, lr=0.1, schedule=lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), width=8):
     model = network(seed, width)

@@ -13,8 +13,6 @@ from torch.utils.data import DataLoader
 
 import tensorkeep
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def trainable(seed=0):
     model = network(seed)

@@ -12,8 +12,6 @@ from torch import nn
 
 import tensorkeep
 
-pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
-
 
 def plain(make_optimizer=torch.optim.AdamW):
     model = network(0, width=30_000)

@@ -138,6 +138,7 @@ KILLED_WRITER = """
 """
 
 
+@pytest.mark.filterwarnings("ignore:.*is not tracked now:tensorkeep.StateWarning")
 def test_sigkill_at_any_moment_loses_nothing_that_was_reported(folder, file):
     moments = random.Random(0)
     for _ in range(6):

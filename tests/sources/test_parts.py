@@ -17,8 +17,6 @@ import tensorkeep
 from tensorkeep import Checkpoint, MismatchError, NotFoundError
 from tensorkeep.storage.local import LocalFolder
 
-pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
-
 
 def block(width=8):
     made = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width))
@@ -56,7 +54,6 @@ def stored_as(kind, model, place):
     return Checkpoint(place), ""
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("kind", ["run", "file", "torch", "safetensors", "distributed"])
 def test_one_layer_is_read_and_no_more(kind, tmp_path, monkeypatch):
     model = stack(0, width=256)
@@ -224,7 +221,6 @@ def test_a_command_says_that_its_checkpoint_is_gone(doomed, folder, monkeypatch,
         doomed["model/head"]
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("kind", ["file", "torch", "safetensors", "distributed"])
 def test_a_file_that_is_deleted_meanwhile_is_gone(kind, tmp_path, monkeypatch):
     (tmp_path / "old").mkdir()

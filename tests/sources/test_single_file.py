@@ -77,6 +77,7 @@ def test_what_a_file_declares_is_checked_first(file, old, new, cause):
         tensorkeep.load(file)
 
 
+@pytest.mark.filterwarnings("ignore:This .pt file is in safetensors format:tensorkeep.UsageWarning")
 def test_overwriting(tmp_path):
     file = tmp_path / "new" / "folder" / "a@b.pt"
     tensorkeep.save(1, file, overwrite=False)

@@ -90,6 +90,7 @@ class Plain:
 
 
 @pytest.mark.parametrize("make", [network, lambda n: Plain(level=n, act=torch.relu), np.random.default_rng])
+@pytest.mark.filterwarnings("ignore:.*was not resumed:tensorkeep.UsageWarning")
 def test_a_name_for_the_current_one_does_not_overwrite_the_first(folder, make):
     def holder(at, seed):
         stages = [make(seed), make(seed + 1)]
@@ -101,6 +102,7 @@ def test_a_name_for_the_current_one_does_not_overwrite_the_first(folder, make):
 
 
 @pytest.mark.parametrize("rand", [torch.rand, np.random.rand])
+@pytest.mark.filterwarnings("ignore:.*was not resumed:tensorkeep.UsageWarning")
 def test_a_view_does_not_overwrite_what_it_looks_at(folder, rand):
     def search(best):
         population = rand(4, 3)
@@ -114,6 +116,7 @@ def test_a_view_does_not_overwrite_what_it_looks_at(folder, rand):
     assert_same(fresh.population, saved.population)
 
 
+@pytest.mark.filterwarnings("ignore:.*was not resumed:tensorkeep.UsageWarning")
 def test_best_weights_that_begin_as_the_models_own(folder):
     saved, fresh = {"best": network(1).state_dict(), "model": network(0)}, network(2)
     with pytest.raises(tensorkeep.MismatchError, match="best/.* and model/.* share memory"):

@@ -88,7 +88,6 @@ def test_by_order():
             load_into(other, state, match="order")
 
 
-@pytest.mark.filterwarnings("error")
 def test_a_name_stands_for_its_module_and_one_that_matches_nothing_warns():
     saved = network(0).state_dict()
     assert tensorkeep.load_into(network(1), saved, skip="3").skipped == ["3.weight", "3.bias"]

@@ -49,6 +49,7 @@ def test_generators_go_on_where_they_were_and_saving_draws_nothing(folder):
     assert draws(fresh) == expected
 
 
+@pytest.mark.filterwarnings("ignore:stats was saved without 'stale':tensorkeep.StateWarning")
 def test_containers_are_restored_in_place_with_the_checkpoints_structure(folder):
     saved = {
         "tensor": torch.ones(2),
@@ -114,6 +115,7 @@ class Progress:
 Score = collections.namedtuple("Score", "value")
 
 
+@pytest.mark.filterwarnings("ignore:.*was not resumed:tensorkeep.UsageWarning")
 def test_an_opaque_never_enters_a_live_object(folder):
     resumed(folder, {"progress": Progress([Score(1), Score(2)])}, {"progress": (fresh := Progress(Score(0)))})
     assert_same(fresh, Progress([Score(1), Score(2)]))

@@ -91,7 +91,6 @@ def train(parts, steps):
             scheduler.step(*[1.0] * isinstance(scheduler, schedulers.ReduceLROnPlateau))
 
 
-@pytest.mark.filterwarnings("error::tensorkeep.ConfigChanged")
 @pytest.mark.parametrize("before", [0, 3])
 @pytest.mark.parametrize(
     "classes", [(cls,) for cls in OPTIMIZERS] + [(optim.SGD, cls) for cls in SCHEDULERS], ids=lambda c: c[-1].__name__

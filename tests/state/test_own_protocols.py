@@ -217,7 +217,6 @@ def test_the_live_device_stays(folder, saved, live):
     assert fresh == {"device": live, "label": "cuda"}
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("saved", "live"), [("_orig_mod.", ""), ("", "module._orig_mod.")])
 def test_a_dict_keeps_its_spelling_of_parameter_names(folder, saved, live):
     fresh = {f"{live}head.weight": torch.zeros(2)}

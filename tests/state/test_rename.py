@@ -7,8 +7,6 @@ from torch import nn
 
 import tensorkeep
 
-pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
-
 
 def norm_first(key):
     return f"0{key[1:]}" if key.startswith("1.") else None

@@ -14,8 +14,6 @@ from torch.distributed.tensor import Shard
 import tensorkeep
 from tensorkeep import Trainable
 
-pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
-
 
 def adapted(base_seed, seed, width=512):
     torch.manual_seed(base_seed)

@@ -40,6 +40,7 @@ def test_the_storage_interface(place):
 
 
 @pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.filterwarnings("ignore:.*is not tracked now:tensorkeep.StateWarning")
 def test_a_run(place, compress):
     state = {"frozen": noise(20, 0), "changing": noise(2, 0)}
     with tensorkeep.Run(place, keep_last=1, best="loss:min", compress=compress) as run:

@@ -74,7 +74,6 @@ def test_a_failed_sync_is_an_error_and_is_not_tried_again(folder):
     assert sync.call_count == 1 and steps_of(folder) == [1]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_during_a_background_save(folder):
     with tensorkeep.Run(folder) as run:
         for step in (1, 2):

@@ -13,6 +13,9 @@ from support.stand_in_device import LateDevice
 import tensorkeep
 from tensorkeep.tensors import devices
 
+# `awkward_tensors` has such a view on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:The restore writes through 'state/every_other':tensorkeep.UsageWarning")
+
 FENCES = [
     "follow_caller in draft",
     "follow_caller in fill_tensors",
@@ -90,6 +93,7 @@ def test_saves_and_restores_keep_their_place_among_the_kernels(folder, monkeypat
 
 
 @pytest.mark.parametrize("without", [None, *FENCES])
+@pytest.mark.filterwarnings("ignore:The overlapped save of step 2 .* was dropped:tensorkeep.StateWarning")
 def test_every_fence_is_needed(tmp_path, monkeypatch, late_overlap, without):
     device = LateDevice(monkeypatch, without)
 

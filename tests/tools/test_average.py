@@ -25,8 +25,6 @@ from torch import nn
 import tensorkeep
 from tensorkeep.storage.local import LocalFolder
 
-pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
-
 
 def plain_average(states, coefficients=None, dtype=None):
     """The last state is the newest."""

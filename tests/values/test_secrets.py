@@ -15,8 +15,6 @@ from typer.testing import CliRunner
 import tensorkeep
 from tensorkeep.cli.main import app
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 MADE_UP = "n0tReal"
 LONG = MADE_UP * 6
 
