@@ -23,11 +23,11 @@ from tensorkeep.copies.copy import Copier
 from tensorkeep.copies.reconciling import reconcile_notes
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format import names
-from tensorkeep.format.record import Policy, Record
+from tensorkeep.format.record import Policy, Record, read_record
 from tensorkeep.format.tree import Array, dict_node, fields
 from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
-from tensorkeep.team.team import Solo, from_leader
+from tensorkeep.team.team import Solo
 from tensorkeep.writing.writer import Writer
 
 ALONE = Solo()
@@ -172,10 +172,21 @@ class World:
         draft = Draft(
             dict_node(arrays), {arrays[part]: Payload(memoryview(data), "uint8") for part, data in parts.items()}
         )
-        parent = from_leader(team, lambda: Catalog(self.run).refresh().head)
+        parent = self.highest_record()
         since = parent.sequence + 1 if parent and self.forgetful and step % 4 == 0 else 0
         summary = Record(step=step, time=0, thinned=thinned, since=since, policy=self.chance.choice(self.policies))
         self.saved.append((self.run, writer.write(draft, summary, parent, team, room_for_bases=1000 * (step % 3))))
+
+    def highest_record(self):
+        """It stands for what a job has resumed, so nothing can come between or go wrong."""
+        pause, self.disk.pause = self.disk.pause, lambda: None
+        numbers = [int(name[:8]) for name in self.run.names("checkpoints") if name.endswith(".json")]
+        try:
+            return read_record(self.run, max(numbers)) if numbers else None
+        except DamagedError:
+            return None
+        finally:
+            self.disk.pause = pause
 
     def prune(self, catalog):
         prune(catalog, Rules(self.policy))
