@@ -180,7 +180,7 @@ class Saver:
         return is_spoiled or (self.last is not None and self.last.error is not None and self.last.sequel is None)
 
     def then(self, task: Callable[[], object]) -> None:
-        """Do this once the last save is durable, and not if that fails."""
+        """Do this once the last save is durable, and not if that fails. If it has been given up already, do it now."""
         if self.last and self.last.sequel is None:
             self.last.then(task)
         else:
