@@ -131,7 +131,8 @@ def test_a_changed_config_is_announced(folder):
     list(counting_run(folder, config={"optim": {"lr": 0.1}, "same": torch.nn.ReLU, "old": 1})[0].steps(1))
     run, _ = counting_run(folder, config={"optim": {"lr": 0.2}, "same": torch.nn.ReLU})
     with pytest.warns(
-        tensorkeep.ConfigChanged, match=r":\n  optim.lr: saved 0.1, now 0.2\n  old: saved 1, now nothing\n.*in force"
+        tensorkeep.ConfigChanged,
+        match=r":\n  optim.lr: saved 0.1, now 0.2\n  old: saved 1, now nothing\nOptimizers and",
     ):
         run.resume()
 

@@ -167,6 +167,6 @@ def test_used_objects_lose_their_stale_gradients_and_half_used_scaler(folder):
 def test_an_edited_learning_rate_is_announced(folder):
     saved, fresh = layers("a"), layers("a")
     fresh["optimizer"] = optim.Adam(fresh["model"].parameters(), lr=0.5)
-    with pytest.warns(tensorkeep.ConfigChanged, match=r"lr: saved 0.001, now 0.5\nThe saved values are in force"):
+    with pytest.warns(tensorkeep.ConfigChanged, match=r"optimizer: lr: saved 0.001, now 0.5"):
         resumed(folder, saved, fresh)
-    assert fresh["optimizer"].param_groups[0]["lr"] == 0.001
+    assert fresh["optimizer"].param_groups[0]["lr"] == 0.5

@@ -18,7 +18,6 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.runs import split_source
 from tensorkeep.sources.stored import InRun
-from tensorkeep.state.kinds.schedulers import ScriptRates, schedulers_in, take_last_rates
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.team import Team, from_all_ranks, from_leader, on_all_ranks
 from tensorkeep.values.settings import config_node
@@ -76,14 +75,17 @@ def _is_another_source(branch: Branch, began_with: Mapping[str, Node], mirrored:
 
 
 class Branching:
-    """What a resume from a branch's source does differently. Make it before any live object changes."""
+    """What a resume from a branch's source does differently."""
 
     def __init__(self, branch: Branch, team: Team, tracked: Mapping[str, Any], missing_ok: Collection[str]) -> None:
         self._branch, self._team, self._tracked = branch, team, tracked
-        # A scheduler that starts afresh needs the learning rates that the script gave its optimizer.
-        self._rates = ScriptRates(schedulers_in(part for name, part in tracked.items() if name in branch.fresh))
         taken = {name: part for name, part in tracked.items() if name not in branch.fresh}
-        self.wanted = Wanted(taken, missing_ok, self._rates.groups.keys(), "To start these afresh, add {!r} to fresh=.")
+        self.wanted = Wanted(
+            taken,
+            missing_ok,
+            [tracked[name] for name in tracked if name not in taken],
+            "To start these afresh, add {!r} to fresh=.",
+        )
         self.keeps_step = STEP not in branch.fresh
 
     def open(self) -> Opened:
@@ -93,14 +95,6 @@ class Branching:
         if not isinstance(opened, InRun):
             return opened
         return open_for_rank(opened.storage, from_leader(team, lambda: opened.entry), team)
-
-    def set_rates(self, restored: Collection[str]) -> None:
-        self._rates.put_back()
-        # An optimizer that starts afresh takes the rates of its restored scheduler.
-        fresh_parts = [part for name, part in self._tracked.items() if name not in restored]
-        for scheduler in schedulers_in(self._tracked[name] for name in restored):
-            if any(scheduler.optimizer is part for part in fresh_parts):
-                take_last_rates(scheduler)
 
     def first_step(self, opened: Opened) -> int:
         return (_step_of(opened) or 0) if self.keeps_step else 0

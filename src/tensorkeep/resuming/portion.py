@@ -1,6 +1,6 @@
 """Give each rank what it now holds, however the ranks that saved were laid out."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,7 +17,7 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.stored import GLOBAL_NAMES, InRun
 from tensorkeep.state.capture import REHEARSAL, Captured, capture
 from tensorkeep.state.fitting import fitting_paths
-from tensorkeep.state.kinds.schedulers import PER_GROUP
+from tensorkeep.state.script import PER_GROUP
 from tensorkeep.team.team import Team, agree
 from tensorkeep.tensors.shards import is_in_mesh, shard_identity
 from tensorkeep.tensors.uneven import local_size, uneven_boxes
@@ -28,8 +28,8 @@ class Wanted(NamedTuple):
 
     parts: Mapping[str, Any]
     missing_ok: Collection[str]
-    keeping_rates: Collection[int] = ()
-    """The ids of the parameter groups that keep their live learning rates."""
+    fresh: Sequence[Any] = ()
+    """The other tracked objects."""
     advice: str = "To start these afresh, call resume(missing_ok={!r})."
     """What to do about parts that the checkpoint lacks."""
 

@@ -1,7 +1,7 @@
 """Restore live objects from a run's checkpoint, or from a branch's source, on all ranks together."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.state.kinds import generators
 from tensorkeep.state.restore.plan import Plan, RestorePolicy
 from tensorkeep.state.restore.walk import Target, plan_restore
+from tensorkeep.state.script import Script
 from tensorkeep.team.team import Team, from_leader, on_all_ranks
 
 
@@ -43,6 +44,8 @@ class Resumed(NamedTuple):
     """What the provenance says of the source that the run began with."""
     mirror: str | None = None
     """The mirror's location, if the checkpoint came from there."""
+    changed_settings: Sequence[str] = ()
+    """A line for each setting of an optimizer or scheduler that the script has changed."""
 
 
 class _Planned(NamedTuple):
@@ -98,7 +101,6 @@ def resume(
             source = branching.open()
             from_leader(team, partial(require_nothing_hidden, job.storage, split_source(source.source)[0]))
             planned = on_all_ranks(team, partial(read_unless_gone, source, partial(restore, branching.wanted)))
-            branching.set_rates(planned.portion.parts)
             return _continue_branch(planned, branching, choice.warnings)
     # 7. Continue: say what the next save goes on from.
     return _continue_run(job, planned, choice)
@@ -112,7 +114,7 @@ def _plan(opened: Opened, portion: Portion, wanted: Wanted, team: Team) -> _Plan
         uneven_boxes=portion.uneven_boxes,
         regrouped=portion.regrouped,
         missing_ok=wanted.missing_ok,
-        keeping_rates=wanted.keeping_rates,
+        script=Script([*wanted.fresh, *(part for name, part in wanted.parts.items() if name not in portion.parts)]),
     )
     targets = [
         Target(wanted.parts[name], node, portion.paths.get(name) or (name,)) for name, node in portion.parts.items()
@@ -143,6 +145,7 @@ def _apply(planned: _Planned, partly_filled: set[str], team: Team) -> None:
     partly_filled.update(planned.portion.parts)
     try:
         planned.plan.apply()
+        _script_of(planned).take_effect()
     except MismatchError:
         raise
     except Exception as error:
@@ -154,6 +157,11 @@ def _apply(planned: _Planned, partly_filled: set[str], team: Team) -> None:
             torch.manual_seed(seed)  # This also seeds the accelerators.
             seed_all(seed)
     partly_filled.clear()
+
+
+def _script_of(planned: _Planned) -> Script:
+    assert planned.plan.policy.script
+    return planned.plan.policy.script
 
 
 def _continue_run(job: Job, planned: _Planned | None, choice: Choice) -> Resumed:
@@ -172,6 +180,7 @@ def _continue_run(job: Job, planned: _Planned | None, choice: Choice) -> Resumed
         config=planned.config,
         started_from=planned.started_from,
         mirror=choice.mirror_behind(opened.entry),
+        changed_settings=_script_of(planned).changes,
     )
 
 
@@ -183,6 +192,7 @@ def _continue_branch(planned: _Planned, branching: Branching, warnings: list[War
         step=branching.first_step(opened),
         history=planned.history if branching.keeps_step else History(),
         started_from=branching.describe(opened),
+        changed_settings=_script_of(planned).changes,
     )
 
 

@@ -1,7 +1,7 @@
 """Resume and save live objects, and notice when a save would not go on from the trained state."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, StateWarning, UsageWarning, warn_all
 from tensorkeep.format.notes import Entry
-from tensorkeep.format.tree import Node
 from tensorkeep.messages import choices
 from tensorkeep.resuming.branches import Branch
 from tensorkeep.resuming.occupied import require_not_behind
@@ -29,15 +28,20 @@ from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.audit import Audit
-from tensorkeep.state.capture import FOR_RUN, Captured, capture
+from tensorkeep.state.capture import FOR_RUN, Captured, capture, rehearse
+from tensorkeep.state.script import note_as_left, note_as_made
 from tensorkeep.state.wrappers.attributes import Attributes
 from tensorkeep.state.wrappers.trainable import Trainable, notice_thawed
 from tensorkeep.team.team import from_all_ranks, from_leader
-from tensorkeep.values.settings import config_change
+from tensorkeep.values.settings import changes_warning, config_changes
 
 logger = logging.getLogger("tensorkeep")
 
 _KEPT = "The latest and the best checkpoint from before this are kept."
+_IN_FORCE = (
+    "Optimizers and schedulers go on with the new ones, and a schedule as if it had always had them. Any other tracked "
+    "object has its saved state."
+)
 
 
 class LiveParts:
@@ -51,6 +55,7 @@ class LiveParts:
         """The parts of the resumed checkpoint, and whether each was a live object, until the first save after it."""
         self._is_partly_filled = False
         self._audit = Audit()
+        self._optimizers: Sequence[Any] = ()
         self._has_rehearsed = False
         """A save of trained state, or its rehearsal, has given its warnings."""
 
@@ -68,6 +73,7 @@ class LiveParts:
         The caller gives the result's warnings, once it has taken note of the step.
         """
         self._saver.wait()
+        note_as_made(parts.values())
         partly_filled: set[str] = set()
         try:
             resumed = resume(self._job, parts, partly_filled, at=at, missing_ok=missing_ok, branch=branch)
@@ -76,7 +82,7 @@ class LiveParts:
             self._saver.detach()
             raise
         opened, parent = resumed.opened, resumed.parent
-        changed = self._changed_config(resumed.config, opened.source) if opened else []
+        changed = config_changes(resumed.config, self._job.options.compared_config)
         lineage = Lineage(parent, bool(changed), resumed.started_from, branch_source=None if parent else opened)
         self._saver.go_on_from(lineage, resumed.history, resumed.step)
         self.has_resumed, self._is_partly_filled = True, False
@@ -88,7 +94,10 @@ class LiveParts:
             self._has_rehearsed = False
         if self._job.leads:
             _announce(resumed, self._job.storage.location, last_step)
-        return resumed._replace(warnings=[*changed, *resumed.warnings])
+        lines = list(dict.fromkeys([*changed, *resumed.changed_settings]))
+        consequence = f"{_IN_FORCE} {_KEPT}" if changed else _IN_FORCE
+        warning = changes_warning(lines, opened.source, consequence) if opened else []
+        return resumed._replace(warnings=[*warning, *resumed.warnings])
 
     def save(
         self,
@@ -116,7 +125,14 @@ class LiveParts:
                 notice_thawed(part)
         if not self._has_rehearsed:
             self._has_rehearsed = True
-            warn_all(self._audit.rehearse(parts))
+            captured = rehearse(dict(parts))
+            self._optimizers = captured.optimizers
+            warn_all(self._audit.review_rehearsal(captured, parts))
+        self.note_settings()
+
+    def note_settings(self) -> None:
+        """Call this whenever the script gets the objects back. What it sets after that outlasts a resume."""
+        note_as_left(self._optimizers)
 
     def note_late(self, tracked: Collection[str], added: Collection[str]) -> None:
         """Warn of stored parts that are tracked only after the resume."""
@@ -147,7 +163,8 @@ class LiveParts:
         captured = capture(
             parts_to_save(with_costly_states(parts), extra, folder if self._job.leads else None), FOR_RUN
         )
-        self._has_rehearsed = True
+        self._has_rehearsed, self._optimizers = True, captured.optimizers
+        self.note_settings()
         return captured, self._audit.review(captured, parts, thorough=not self._job.has_saved)
 
     def _check(self, step: int, parts: Mapping[str, Any], extra: Mapping[str, Any] | None) -> None:
@@ -187,12 +204,12 @@ class LiveParts:
         """Take over its curves. Returns the warning if its config is another."""
         self._saver.journal = self._saver.journal.after(latest)
         try:
-            changed = self._changed_config(latest.about_node("config"), latest.source)
+            changed = config_changes(latest.about_node("config"), self._job.options.compared_config)
         except DamagedError:  # There is no config to compare.
             return []
         if changed:
             self._saver.note_new_config()
-        return changed
+        return changes_warning(changed, latest.source, _KEPT)
 
     def _note_dropped(self, saved: Collection[str]) -> None:
         resumed, self._resumed_parts = self._resumed_parts, {}
@@ -207,9 +224,6 @@ class LiveParts:
                     self._break(StateWarning, problem)
                 else:  # It may have been saved with `state=`, for that checkpoint alone.
                     warn_all([StateWarning(problem)])
-
-    def _changed_config(self, saved: Node, source: str) -> list[Warning]:
-        return config_change(saved, self._job.options.compared_config, source, _KEPT)
 
     def _break(self, kind: type[Warning], problem: str) -> None:
         self._saver.note_break()

@@ -26,6 +26,7 @@ from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves
 from tensorkeep.sources.runs import read_catalog
+from tensorkeep.state.script import note_as_made
 from tensorkeep.state.tracking import check_trackable
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.arguments import Duration, listed
@@ -143,6 +144,7 @@ class Run:
             run.track(model=model, optimizer=optimizer, data=tensorkeep.ResumableLoader(loader))
         """
         check_trackable(parts)
+        note_as_made(parts.values())
         before = self._parts
         self._live.note_late(before, parts)
         self._parts = before | parts
@@ -357,6 +359,7 @@ class Run:
         if failure is None:
             self.close()
         else:  # The warnings of `close` would mislead, since the run was cut short.
+            self._live.note_settings()
             self._loop.close()
 
     def __fspath__(self) -> str:
@@ -411,6 +414,7 @@ class Run:
             self._saver.wait()
         finally:
             self._is_in_loop = False
+            self._live.note_settings()
             self._loop.stop()
 
     def _end_step(self, step: int, *, is_last: bool) -> None:

@@ -12,7 +12,7 @@ from tensorkeep.format.record import is_reserved
 from tensorkeep.format.tree import KeyPath, dict_node, fields, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state import graph
-from tensorkeep.state.capture import Captured, CapturePolicy, capture, rehearse
+from tensorkeep.state.capture import Captured, CapturePolicy, capture
 from tensorkeep.state.kinds.attributes import has_library_state, held_by, is_network
 from tensorkeep.state.kinds.generators import GeneratorKind
 from tensorkeep.state.kinds.kind import is_code, kind_of
@@ -67,9 +67,7 @@ class Audit:
             self._at_start = {_key_for(path, value) for path, value in met.items()}
             self._fresh_parts = set(parts)
 
-    def rehearse(self, parts: Mapping[str, Any]) -> list[Warning]:
-        """Go through a save without copying or writing anything."""
-        captured = rehearse(dict(parts))
+    def review_rehearsal(self, captured: Captured, parts: Mapping[str, Any]) -> list[Warning]:
         failing = self._once("As things stand, the first save will fail:", captured.refusals)
         return failing + self.review(captured, parts, thorough=True)
 

@@ -1,6 +1,7 @@
 """A config as it is stored: small, without secrets, and never a reason for a save to fail."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -72,20 +73,18 @@ def _without_arrays(value: Any) -> Any:
     return value
 
 
-def config_change(saved: Node, live: Node, place: str, consequence: str = "") -> list[Warning]:
-    """The warning to give if the live config differs from the saved one, in a list that is otherwise empty."""
+def config_changes(saved: Node, live: Node) -> list[str]:
+    """A line for each setting in which the live config differs from the saved one."""
     changed = {} if saved is None or live is None else _known_changes(saved, live)
-    if not changed:
-        return []
-    lines = [
+    return [
         f"{'.'.join(path)}: saved {old or 'nothing'}, now {new or 'nothing'}" for path, (old, new) in changed.items()
     ]
-    return [
-        ConfigChanged(
-            f"The config differs from that of {place}:{bullet_lines(lines, 30)}\nWhere a tracked object holds the "
-            f"setting, as an optimizer does its learning rate, the saved value is in force. {consequence}".rstrip()
-        )
-    ]
+
+
+def changes_warning(lines: Sequence[str], place: str, consequence: str) -> list[Warning]:
+    """The one warning for all of a restart's changes, in a list that is empty if there are none."""
+    message = f"The settings differ from those of {place}:{bullet_lines(lines, 30)}\n{consequence}"
+    return [ConfigChanged(message)] if lines else []
 
 
 def _known_changes(saved: Node, live: Node) -> dict[KeyPath, tuple[str | None, str | None]]:

@@ -22,7 +22,7 @@ from tensorkeep.state.wrappers import attributes
 from tensorkeep.state.wrappers.attributes import Attributes, BundleBase
 from tensorkeep.values.classes import attributes_of, class_name
 from tensorkeep.values.containers import DEFAULT_FACTORIES
-from tensorkeep.values.settings import config_change, config_node
+from tensorkeep.values.settings import changes_warning, config_changes, config_node
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
@@ -171,7 +171,11 @@ def plan_bundle(
         raise plan.mismatch(context.path, lines, f"Load the others with from_checkpoint(only={present!r}).")
     if isinstance(node, State):
         if plan.policy.resuming:
-            plan.warnings += config_change(node.config, config_node(live.config), plan.contents.place)
+            changes = config_changes(node.config, config_node(live.config))
+            if plan.policy.script:
+                plan.policy.script.changes += changes
+            else:
+                plan.warnings += changes_warning(changes, plan.contents.place, "The saved state is loaded regardless.")
         if not only:  # The saved bundle may have had members that a fresh one lacks until it has trained.
             wanted = [name for name in stored if not _is_held(name, vars(live))]
     mark = restore.holders.mark()

@@ -21,6 +21,7 @@ from tensorkeep.state.restore.decoder import is_host_scalar, is_tensor_node, sav
 from tensorkeep.state.restore.filling import bind_subclass, new_subclass
 from tensorkeep.state.restore.live_tensors import suits_saved_layout, zero_gradient
 from tensorkeep.state.restore.plan import CHECK_THE_NAME, OPTIMIZERS, Merge, Plan
+from tensorkeep.state.script import group_settings
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
 
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 
 
 _REMEDY = "Build the optimizer as it was saved, or leave it untracked to start it afresh."
-HOW_TO_CHANGE_A_SETTING = "To change one, set it after resume(), in the scheduler too."
 
 
 class OptimizerKind(Kind):
@@ -106,7 +106,7 @@ def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
     for number, group in enumerate(optimizer.param_groups):
         if isinstance(group.get("initial_lr"), float):
             settings[f"initial_lr of group {number}"] = str(group["initial_lr"])
-    return settings
+    return settings | group_settings(optimizer)
 
 
 # The restore of a state that has the usual form, with `state` and `param_groups`
@@ -119,7 +119,7 @@ def _plan_optimizer(plan: Plan, tracked: Any, node: Node, path: KeyPath, merge: 
     local_ids = set(map(id, parameters_of(local)))
     stored = fields(node)
     groups = _read_groups(plan, optimizer, stored["param_groups"], path, merge)
-    _check_settings(plan, optimizer, node, groups[0] if groups else {}, path)
+    _check_settings(plan, tracked, node, groups[0] if groups else {}, path)
     descriptions = node.parameters if isinstance(node, State) else None
     positions = _stored_positions(plan, optimizer, descriptions, groups, path)
 
@@ -352,12 +352,11 @@ def _moments_fit(shapes: list[tuple[int, ...]], live: tuple[int, ...]) -> bool:
 
 
 def _check_settings(
-    plan: Plan, optimizer: torch.optim.Optimizer, node: Node, first_group: dict[str, Any], path: KeyPath
+    plan: Plan, tracked: torch.optim.Optimizer, node: Node, first_group: dict[str, Any], path: KeyPath
 ) -> None:
-    """Refuse the state of another sort of optimizer, and warn if only the settings have changed."""
-    saved = saved_settings(node)
-    live = settings_of(optimizer)
-    unsaved = [name for name in _local_optimizer(optimizer).defaults if name not in first_group]
+    """Refuse the state of another sort of optimizer, and note the settings that have changed."""
+    saved, live, optimizer = saved_settings(node), settings_of(tracked), _local_optimizer(tracked)
+    unsaved = [name for name in optimizer.defaults if name not in first_group]
     if unsaved and "class" in saved and saved["class"] != live["class"]:
         raise plan.mismatch(path, [f"saved {saved['class']}, live {live['class']}"], _REMEDY)
     # Another tool's file names no class. Torch's optimizers have gained flags over the years, but no numeric settings,
@@ -365,12 +364,5 @@ def _check_settings(
     numeric = [name for name in unsaved if name in live and live[name] not in ("True", "False")]
     if numeric and type(optimizer).__module__.startswith("torch.optim."):
         raise plan.mismatch(path, [f"saved without {', '.join(numeric)}, so not by {live['class']}"], _REMEDY)
-    if id(optimizer.param_groups[0]) in plan.policy.keeping_rates:  # Its rates are meant to differ.
-        live = {name: value for name, value in live.items() if name != "lr" and not name.startswith("initial_lr")}
-    changed = [
-        f"{name}: saved {saved[name]}, now {value}"
-        for name, value in live.items()
-        if name in saved and saved[name] != value
-    ]
-    if changed and plan.policy.resuming:
-        plan.warn_of_changed_settings(path, changed, HOW_TO_CHANGE_A_SETTING)
+    if plan.policy.script:
+        plan.policy.script.compare_optimizer(tracked, saved, path)

@@ -17,13 +17,14 @@ import torch
 from tensorkeep.blocks.contents import Contents, Request
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.update import Update
-from tensorkeep.errors import CheckpointError, ConfigChanged, MismatchError, StateWarning, warn
+from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, warn
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Array, KeyPath, Node, State, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.state.restore.decoder import LiveDecoder
 from tensorkeep.state.restore.live_tensors import is_dense, live_identity, suits_saved_layout
+from tensorkeep.state.script import Script
 from tensorkeep.tensors import memory, private_torch, shards
 from tensorkeep.tensors.fill import Fill, fill_tensors, visit_tensors
 from tensorkeep.tensors.subclasses import subclass_in
@@ -52,8 +53,8 @@ class RestorePolicy:
     """The optimizers whose groups are not the saved ones, because the model is split over other ranks."""
     missing_ok: Collection[str] = ()
     """The parts for which other frozen weights than the saved ones are only a warning."""
-    keeping_rates: Collection[int] = ()
-    """The ids of the parameter groups whose learning rates are set back to the script's after the restore."""
+    script: Script | None = None
+    """It is told of every optimizer and scheduler, so that the settings which it has changed can take effect."""
 
 
 LOADING = RestorePolicy(resuming=False)
@@ -105,15 +106,6 @@ class Plan:
         """Refuse what was saved as the state of another kind of object."""
         if isinstance(node, State) and node.kind != kind:
             raise self.mismatch(path, [f"saved {node.kind} state, live {type(live).__name__}"], CHECK_THE_NAME)
-
-    def warn_of_changed_settings(self, path: KeyPath, lines: list[str], remedy: str) -> None:
-        """For an optimizer or a scheduler, whose saved settings replace those that the script has made it with."""
-        self.warnings.append(
-            ConfigChanged(
-                f"{path_text(path)} was made otherwise than in {self.contents.place}:{bullet_lines(lines)}\n"
-                f"The saved values are in force. {remedy}"
-            )
-        )
 
     def bound_to(self, live: torch.Tensor | np.ndarray) -> Array | None:
         """The stored array that will be read into this live memory, if there is one."""

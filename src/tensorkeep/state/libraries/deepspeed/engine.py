@@ -14,7 +14,7 @@ from tensorkeep.errors import StateWarning, UnsupportedValueError, warn
 from tensorkeep.format.tree import Entries, KeyPath, Node, State, fields, path_text
 from tensorkeep.state.kinds.kind import Kind, Library, kind_of
 from tensorkeep.state.kinds.modules import ModuleKind
-from tensorkeep.state.kinds.optimizers import HOW_TO_CHANGE_A_SETTING, settings_of
+from tensorkeep.state.kinds.optimizers import settings_of
 from tensorkeep.state.libraries.deepspeed import internals
 from tensorkeep.state.libraries.deepspeed.optimizer import REMEDY, OptimizerRestore, named_state
 from tensorkeep.state.libraries.deepspeed.weights import EngineWeights
@@ -121,9 +121,8 @@ def _check_settings(plan: Plan, optimizer: Any, saved: dict[str, str], path: Key
     saved_class, live_class = saved.pop("class"), live.pop("class")
     if saved_class != live_class and {saved_class, live_class} != internals.ADAM_CLASSES:
         raise plan.mismatch(path, [f"saved {saved_class}, live {live_class}"], REMEDY)
-    changed = [f"{name}: saved {saved[name]}, now {now}" for name, now in live.items() if saved.get(name, now) != now]
-    if changed:
-        plan.warn_of_changed_settings(path, changed, HOW_TO_CHANGE_A_SETTING)
+    if plan.policy.script:
+        plan.policy.script.compare_optimizer(optimizer, saved, path)
 
 
 def _read_counters(plan: Plan, engine: Any, stored: dict[str, Node]) -> dict[str, int]:

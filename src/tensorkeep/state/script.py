@@ -1,0 +1,397 @@
+"""Settings come from the script, and progress from the checkpoint.
+
+A setting of an optimizer or scheduler that the script has changed since the last job takes effect. To tell such a
+change from what the training has done, each save notes what the script had made before it trained.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tensorkeep.format.tree import KeyPath, path_text
+from tensorkeep.state import graph
+
+Group = dict[str, Any]
+
+PER_GROUP = frozenset({"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"})
+"""The entries of a scheduler's state that have an item for each parameter group."""
+TORCH_SETTINGS = frozenset({
+    "T_max", "T_0", "T_mult", "eta_min", "total_steps", "total_iters", "total_size", "step_size", "gamma", "power",
+    "milestones", "_milestones", "factor", "start_factor", "end_factor", "patience", "cooldown", "threshold", "mode",
+    "min_lrs", "max_lrs",
+})  # fmt: skip
+"""Those of torch's schedulers. Unlike the rest of their state, these do not change during training."""
+_MOMENTUM = ("momentum", "betas")
+_SEARCH = graph.Search(
+    lambda value: not isinstance(value, (torch.nn.Module, torch.Tensor, torch.optim.Optimizer)),
+    max_depth=3,
+    max_items=100,
+    max_values=100,
+    once=True,
+)
+
+# These outlive a `Run`, as the objects do when a notebook's cell makes a new one.
+_as_made: Any = WeakIdKeyDictionary()
+"""Each optimizer's groups and each scheduler's state, from before it trained."""
+_as_left: Any = WeakIdKeyDictionary()
+"""Each optimizer's groups when a run last had it. What differs from these has been set by hand."""
+
+
+# What a run notes
+
+
+def note_as_made(parts: Iterable[Any]) -> None:
+    """Call this before any training."""
+    for live in _found_in(parts):
+        if isinstance(live, torch.optim.Optimizer):
+            _note_optimizer(live)
+        else:
+            _note_scheduler(live)
+
+
+def note_as_left(optimizers: Iterable[Any]) -> None:
+    for optimizer in optimizers:
+        _as_left[optimizer] = [group.copy() for group in optimizer.param_groups]
+
+
+def group_settings(optimizer: Any) -> dict[str, str]:
+    """For a save: each group's rate as the script made it, and whatever else the group had of its own."""
+    defaults = _defaults_of(optimizer)
+    return {
+        f"{name} of group {number}": _text(value)
+        for number, group in enumerate(_as_made.get(optimizer, ()))
+        for name, value in _chosen(group, defaults).items()
+        if name == "lr" or _text(value) != _text(defaults.get(name))
+    }
+
+
+def constant_settings(scheduler: Any, state: Any) -> dict[str, str]:
+    """For a save: the entries of a scheduler's state that no training has changed."""
+    made, now = _flat(_as_made.get(scheduler)), _flat(state)
+    names = [name for name, value in made.items() if now.get(name) == value and PER_GROUP.isdisjoint(name.split("."))]
+    return {"constant": " ".join(names)} if names else {}
+
+
+def is_scheduler_class(cls: type) -> bool:
+    """Other libraries' schedulers have no common base class, and are known by their names."""
+    return issubclass(cls, lr_scheduler.LRScheduler) or "Scheduler" in cls.__name__
+
+
+def can_replay(scheduler: Any) -> bool:
+    """Whether it is as the script made it, and its rates follow from the number of steps alone."""
+    is_torchs = isinstance(scheduler, lr_scheduler.LRScheduler)
+    return is_torchs and not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and _is_unused(scheduler)
+
+
+# What a resume makes of it
+
+
+@dataclass
+class _Schedule:
+    scheduler: Any
+    path: KeyPath
+    live_state: Mapping[str, Any]
+    steps: int
+    """How often the saved one had stepped, beyond the live one."""
+    changed: list[str]
+    """The entries of its state that the script has changed."""
+    is_replayed: bool
+
+
+@dataclass
+class _Rates:
+    """One optimizer, with all that drives its rates."""
+
+    optimizer: Any = None
+    before: list[Group] = field(default_factory=list)
+    """Its live groups before the restore."""
+    is_restored: bool = False
+    changes: list[tuple[int, str, Any]] = field(default_factory=list)
+    """For each setting that the script has changed: its group, its name and, if that is a number, its old value."""
+    by_hand: list[tuple[int, str]] = field(default_factory=list)
+    schedules: list[_Schedule] = field(default_factory=list)
+
+
+class Script:
+    """One restore's comparison of the live settings with the saved ones. `take_effect` follows the restore."""
+
+    def __init__(self, not_restored: Iterable[Any] = ()) -> None:
+        self.changes: list[str] = []
+        """A line for each."""
+        self._rates: dict[int, _Rates] = defaultdict(_Rates)
+        found = _found_in(not_restored)
+        self._new_schedulers = [live for live in found if _optimizer_of(live)]
+        self._new_optimizers = [live for live in found if isinstance(live, torch.optim.Optimizer)]
+
+    def compare_optimizer(self, optimizer: Any, saved: Mapping[str, str], path: KeyPath) -> None:
+        rates = self._rates_of(optimizer)
+        rates.is_restored = True
+        if optimizer in _as_left:
+            found = _set_by_hand(optimizer)
+            rates.by_hand = [(number, name) for number, name, _ in found]
+        else:
+            _note_optimizer(optimizer)
+            found = _changed_in_script(optimizer, saved)
+            rates.changes = [(number, name, _number_in(old)) for number, name, old in found]
+        if any(self._rates_of(_optimizer_of(live)) is rates for live in self._new_schedulers):
+            found = [change for change in found if not _is_scheduled(change[1], rates.before[change[0]])]
+        for number, name, old in found:
+            where = f" of group {number}" if len(rates.before) > 1 else ""
+            group = rates.before[number]
+            now = group[name] if rates.by_hand else _chosen(group, group)[name]
+            self._note(path, f"{name}{where}", old, _text(now))
+
+    def compare_scheduler(
+        self, scheduler: Any, state: Mapping[str, Any], saved: Mapping[str, str], path: KeyPath, *, regrouped: bool
+    ) -> None:
+        """`state` and `saved` are its saved state and settings."""
+        _note_scheduler(scheduler)
+        live = copy.deepcopy(scheduler.state_dict())
+        constant = saved.get("constant", "").split() if _is_unused(scheduler) else []
+        old, changed = _flat(state), []
+        for name, now in _flat(live).items():
+            pieces = name.split(".")
+            is_setting = name in constant or not TORCH_SETTINGS.isdisjoint(pieces)
+            if is_setting and old.get(name, now) != now and not (regrouped and PER_GROUP.intersection(pieces)):
+                changed.append(pieces[0])
+                self._note(path, name, old[name], now)
+        self._add(_Schedule(scheduler, path, live, _steps_in(state) - _steps_in(live), changed, can_replay(scheduler)))
+
+    def replace_scheduler(self, scheduler: Any, state: Mapping[str, Any], saved_class: str, path: KeyPath) -> None:
+        """For one of another class than the saved one, which is not given its state but stepped as often."""
+        live = copy.deepcopy(scheduler.state_dict())
+        self._note(path, "class", saved_class, type(scheduler).__name__)
+        self._add(_Schedule(scheduler, path, live, _steps_in(state) - _steps_in(live), ["class"], is_replayed=True))
+
+    def take_effect(self) -> None:
+        restored = {id(schedule.scheduler) for rates in self._rates.values() for schedule in rates.schedules}
+        for rates in self._rates.values():
+            groups = rates.optimizer.param_groups if rates.optimizer else []
+            for schedule in rates.schedules:
+                if schedule.is_replayed and not schedule.changed and _has_new_function(schedule.scheduler):
+                    self.changes.append(f"{path_text(schedule.path)}: its function gives another rate")
+                    schedule.changed.append("lr_lambdas")
+            if any(
+                id(live) not in restored and _optimizer_of(live) is rates.optimizer for live in self._new_schedulers
+            ):
+                _put_rates_back(groups, rates.before)  # A scheduler that starts afresh needs those that it has set.
+            elif rates.is_restored:
+                _follow_schedules(rates)
+            elif any(rates.optimizer is optimizer for optimizer in self._new_optimizers):
+                _follow_schedules(rates)
+                for schedule in rates.schedules:  # Most schedulers compute each rate from the one in the group.
+                    for group, rate in zip(groups, getattr(schedule.scheduler, "_last_lr", ()), strict=False):
+                        _set(group, "lr", rate)
+            for schedule in rates.schedules:
+                if schedule.changed and not schedule.is_replayed:
+                    own = {name: schedule.live_state[name] for name in schedule.changed}
+                    schedule.scheduler.load_state_dict({**schedule.scheduler.state_dict(), **own})
+            unscheduled = [(n, name) for n, name, _ in rates.changes if not _is_scheduled(name, rates.before[n])]
+            for number, name in unscheduled + rates.by_hand:
+                _set(groups[number], name, rates.before[number][name])
+            if rates.is_restored:
+                note_as_left([rates.optimizer])
+
+    def _rates_of(self, optimizer: Any) -> _Rates:
+        """A scheduler may hold a wrapper of the tracked optimizer, but the two have the same groups."""
+        if optimizer is None:
+            return self._rates[0]
+        rates = self._rates[id(optimizer.param_groups[0])]
+        if rates.optimizer is None:
+            rates.optimizer, rates.before = optimizer, _copy_of_groups(optimizer)
+        return rates
+
+    def _add(self, schedule: _Schedule) -> None:
+        rates = self._rates_of(_optimizer_of(schedule.scheduler))
+        if not any(other.scheduler is schedule.scheduler for other in rates.schedules):
+            rates.schedules.append(schedule)
+
+    def _note(self, path: KeyPath, name: str, old: str, now: str) -> None:
+        self.changes.append(f"{path_text(path)}: {name}: saved {old}, now {now}")
+
+
+# Optimizers
+
+
+def _note_optimizer(optimizer: Any) -> None:
+    # Adagrad makes its state at once, with a count of 0.
+    states = getattr(optimizer, "state", {}).values()
+    has_stepped = any(not isinstance(state, dict) or (state and int(state.get("step", 1))) for state in states)
+    if not (has_stepped or optimizer in _as_left):
+        _as_made[optimizer] = _copy_of_groups(optimizer)
+
+
+def _changed_in_script(optimizer: Any, saved: Mapping[str, str]) -> list[tuple[int, str, str]]:
+    """The group, the name and the old value of each. A checkpoint may know the defaults alone."""
+    defaults, made, changes = _defaults_of(optimizer), _as_made.get(optimizer), []
+    for number, group in enumerate(optimizer.param_groups):
+        is_group_known = made is not None and f"lr of group {number}" in saved
+        for name, value in _chosen(group, defaults).items():
+            if is_group_known:
+                old = saved.get(f"{name} of group {number}", saved.get(name))
+            elif name == "lr" and "initial_lr" in group:
+                old = saved.get(f"initial_lr of group {number}")
+            else:
+                old = saved.get(name) if _text(value) == _text(defaults.get(name)) else None
+            if old not in (None, _text(value)):
+                changes.append((number, name, str(old)))
+    return changes
+
+
+def _set_by_hand(optimizer: Any) -> list[tuple[int, str, str]]:
+    """A rate that a scheduler has set is not, as when a cell makes its scheduler anew."""
+    schedulers = [live for live in list(_as_made) if _optimizer_of(live) is optimizer]
+    changes = []
+    for number, (group, left) in enumerate(zip(optimizer.param_groups, _as_left[optimizer], strict=False)):
+        scheduled = [rate for live in schedulers for rate in getattr(live, "_last_lr", ())[number : number + 1]]
+        is_as_scheduled = _text(group.get("lr")) in map(_text, scheduled)
+        for name in _chosen(group, _defaults_of(optimizer)).keys() & left.keys():
+            if _text(group[name]) != _text(left[name]) and not (is_as_scheduled and _is_scheduled(name, group)):
+                changes.append((number, name, _text(left[name])))
+    return sorted(changes)
+
+
+def _chosen(group: Group, defaults: Mapping[str, Any]) -> Group:
+    """The settings among a group's entries. Its rate is the one from before any scheduler."""
+    names = [name for name in group if name in defaults or name.endswith(("_lr", "_momentum"))]
+    chosen = {name: group[name] for name in names if name != "initial_lr" and _is_setting(group[name])}
+    return chosen | ({"lr": group["initial_lr"]} if "initial_lr" in group else {})
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
+def _is_scheduled(name: str, group: Group) -> bool:
+    """Cyclic schedulers add `max_momentum`, and also set the momentum."""
+    return name == "lr" or name.endswith(("_lr", "_momentum")) or (name in _MOMENTUM and "max_momentum" in group)
+
+
+def _put_rates_back(groups: list[Group], before: list[Group]) -> None:
+    for group, old in zip(groups, before, strict=True):
+        for name in [name for name in group if name not in old and name not in _MOMENTUM]:
+            if _is_scheduled(name, group):
+                del group[name]
+        for name, value in old.items():
+            if _is_scheduled(name, old):
+                _set(group, name, value)
+
+
+def _set(group: Group, name: str, value: Any) -> None:
+    if isinstance(group.get(name), torch.Tensor):  # A captured graph may hold it.
+        group[name].fill_(value)
+    else:
+        group[name] = value
+
+
+def _copy_of_groups(optimizer: Any) -> list[Group]:
+    return [
+        {name: copy.deepcopy(value) for name, value in group.items() if _is_setting(value)}
+        for group in optimizer.param_groups
+    ]
+
+
+def _defaults_of(optimizer: Any) -> Mapping[str, Any]:
+    return getattr(optimizer, "defaults", {})
+
+
+# Schedulers
+
+
+def _note_scheduler(scheduler: Any) -> None:
+    if _is_unused(scheduler):
+        _as_made[scheduler] = copy.deepcopy(scheduler.state_dict())
+
+
+def _is_unused(scheduler: Any) -> bool:
+    """Another library's has no count that is sure to say so, and goes by its optimizer."""
+    if isinstance(scheduler, lr_scheduler.LRScheduler):
+        return _steps_in(scheduler.state_dict()) <= 0
+    optimizer = _optimizer_of(scheduler)
+    return optimizer is not None and optimizer in _as_made and optimizer not in _as_left
+
+
+def _follow_schedules(rates: _Rates) -> None:
+    """Give the groups the rates that they would have, had the script's settings held from the start."""
+    groups, before = rates.optimizer.param_groups, rates.before
+    new_rates = [change for change in rates.changes if _is_scheduled(change[1], before[change[0]])]
+    replayed = [schedule for schedule in rates.schedules if schedule.is_replayed]
+    if replayed and (new_rates or any(schedule.changed for schedule in replayed)):
+        _put_rates_back(groups, before)
+        for group, left in zip(groups, _as_left.get(rates.optimizer, ()), strict=False):
+            # The new scheduler began from the rate at which the last one had left this optimizer.
+            _set(group, "lr", group["initial_lr"] * (min(1, group["lr"] / left["lr"]) if left["lr"] else 1))
+        # A warm-up that is a scheduler of its own has taken the fewest steps, and came first.
+        for schedule in sorted(replayed, key=lambda schedule: schedule.steps):
+            schedule.scheduler.load_state_dict(schedule.live_state)
+            for _ in range(schedule.steps):
+                schedule.scheduler.step()
+        return
+    for number, name, old in new_rates:
+        group, new = groups[number], _chosen(before[number], before[number])[name]
+        # A scheduler that follows a metric has cut the rate by some factor, and would have cut the new one too.
+        _set(group, name, new * (group[name] / old) if name == "lr" and old and rates.schedules else new)
+        if name == "lr" and "initial_lr" in group:
+            _set(group, "initial_lr", new)
+
+
+def _has_new_function(scheduler: Any) -> bool:
+    """A `LambdaLR` stores nothing of a function, in which Transformers, for one, keeps the length of its schedule."""
+    if isinstance(scheduler, lr_scheduler.LambdaLR) and scheduler.last_epoch > 0:
+        stated = zip(scheduler.base_lrs, scheduler.lr_lambdas, scheduler.get_last_lr(), strict=False)
+        return any(rate != base * function(scheduler.last_epoch) for base, function, rate in stated)
+    inner = getattr(scheduler, "_schedulers", ())
+    return isinstance(scheduler, lr_scheduler.SequentialLR) and any(map(_has_new_function, inner))
+
+
+def _steps_in(state: Any) -> int:
+    if not isinstance(state, Mapping):
+        return 0
+    return int(state.get("last_epoch", max(map(_steps_in, state.get("_schedulers") or ()), default=0)))
+
+
+def _optimizer_of(live: Any) -> Any:
+    optimizer = getattr(live, "optimizer", None) if is_scheduler_class(type(live)) else None
+    return optimizer if getattr(optimizer, "param_groups", None) else None
+
+
+def _flat(state: Any) -> dict[str, str]:
+    """The plain values of a state dict, as text under dotted names."""
+
+    def walk(value: Any, name: str) -> Iterator[tuple[str, str]]:
+        is_short = isinstance(value, (dict, list, tuple)) and len(value) <= 100
+        if is_short and name.endswith("milestones"):
+            yield name, str(dict(value) if isinstance(value, dict) else list(value))
+        elif is_short:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from walk(item, f"{name}.{key}".lstrip("."))
+        elif isinstance(value, (int, float, str)) and name and " " not in name:
+            yield name, str(value)
+
+    return dict(walk(state, ""))
+
+
+def _found_in(parts: Iterable[Any]) -> list[Any]:
+    """The optimizers, and then the schedulers of optimizers, that these parts are or hold."""
+    found = [visit.value for visit in graph.walk(parts, _SEARCH)]
+    optimizers = [value for value in found if isinstance(value, torch.optim.Optimizer)]
+    return optimizers + [value for value in found if _optimizer_of(value) and hasattr(value, "state_dict")]
+
+
+def _text(value: Any) -> str:
+    return str(value.item() if isinstance(value, torch.Tensor) else value)
+
+
+def _number_in(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
