@@ -16,7 +16,7 @@ from tensorkeep.storage.interface import Storage
 StoredMetric = float | Literal["nan", "inf", "-inf"]
 
 RNG_PART, HISTORY_PART, ABOUT_PART = ".rng", ".history", ".about"
-FOLDER_PART = ".folder"
+FOLDER_PART, TRAINED_PART = ".folder", ".trained"
 
 
 def is_reserved(part: str) -> bool:

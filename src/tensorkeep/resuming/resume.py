@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorkeep.errors import CheckpointError, MismatchError
-from tensorkeep.format.record import RNG_PART, Record
+from tensorkeep.format.record import RNG_PART, TRAINED_PART, Record
 from tensorkeep.format.tree import Node, fields
 from tensorkeep.job.job import Job
 from tensorkeep.loader.randomness import derive, seed_all
@@ -114,6 +114,8 @@ def _plan(opened: Opened, portion: Portion, wanted: Wanted, team: Team) -> _Plan
         uneven_boxes=portion.uneven_boxes,
         regrouped=portion.regrouped,
         missing_ok=wanted.missing_ok,
+        trained=fields(opened.reserved(TRAINED_PART)),
+        has_other_ranks=has_other_ranks,
         script=Script([*wanted.fresh, *(part for name, part in wanted.parts.items() if name not in portion.parts)]),
     )
     targets = [

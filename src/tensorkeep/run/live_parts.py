@@ -22,6 +22,7 @@ from tensorkeep.saving.parts import (
     parts_to_save,
     require_named_parts,
     with_costly_states,
+    with_trained,
 )
 from tensorkeep.saving.save import Request, Save
 from tensorkeep.saving.saver import Saver
@@ -30,6 +31,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.state.audit import Audit
 from tensorkeep.state.capture import FOR_RUN, Captured, capture, rehearse
 from tensorkeep.state.script import note_as_left, note_as_made
+from tensorkeep.state.trained import look_at
 from tensorkeep.state.wrappers.attributes import Attributes
 from tensorkeep.state.wrappers.trainable import Trainable, notice_thawed
 from tensorkeep.team.team import from_all_ranks, from_leader
@@ -54,7 +56,8 @@ class LiveParts:
         self._resumed_parts: dict[str, bool] = {}
         """The parts of the resumed checkpoint, and whether each was a live object, until the first save after it."""
         self._is_partly_filled = False
-        self._audit = Audit()
+        self._audit = Audit(has_best=self._job.options.policy.best is not None, ranks=lambda: saver.job.team.size)
+        self._steps_in_loop = 0
         self._optimizers: Sequence[Any] = ()
         self._has_rehearsed = False
         """A save of trained state, or its rehearsal, has given its warnings."""
@@ -73,7 +76,7 @@ class LiveParts:
         The caller gives the result's warnings, once it has taken note of the step.
         """
         self._saver.wait()
-        note_as_made(parts.values())
+        self.note_start(parts)
         partly_filled: set[str] = set()
         try:
             resumed = resume(self._job, parts, partly_filled, at=at, missing_ok=missing_ok, branch=branch)
@@ -129,6 +132,15 @@ class LiveParts:
             self._optimizers = captured.optimizers
             warn_all(self._audit.review_rehearsal(captured, parts))
         self.note_settings()
+        look_at(self._optimizers)
+        self._steps_in_loop += 1
+
+    def note_start(self, parts: Mapping[str, Any]) -> None:
+        """The objects are as the script has made them. For those that have trained or were resumed, it does nothing."""
+        note_as_made(parts.values())
+
+    def begin_loop(self) -> None:
+        self._steps_in_loop = 0
 
     def note_settings(self) -> None:
         """Call this whenever the script gets the objects back. What it sets after that outlasts a resume."""
@@ -165,7 +177,9 @@ class LiveParts:
         )
         self._has_rehearsed, self._optimizers = True, captured.optimizers
         self.note_settings()
-        return captured, self._audit.review(captured, parts, thorough=not self._job.has_saved)
+        look_at(self._optimizers)
+        warnings = self._audit.review(captured, parts, thorough=not self._job.has_saved)
+        return with_trained(captured), warnings + self._audit.review_idleness(captured, self._steps_in_loop)
 
     def _check(self, step: int, parts: Mapping[str, Any], extra: Mapping[str, Any] | None) -> None:
         job, saver, place = self._job, self._saver, self._job.storage.location

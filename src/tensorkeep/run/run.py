@@ -26,7 +26,6 @@ from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves
 from tensorkeep.sources.runs import read_catalog
-from tensorkeep.state.script import note_as_made
 from tensorkeep.state.tracking import check_trackable
 from tensorkeep.storage.locations import Location
 from tensorkeep.values.arguments import Duration, listed
@@ -144,7 +143,7 @@ class Run:
             run.track(model=model, optimizer=optimizer, data=tensorkeep.ResumableLoader(loader))
         """
         check_trackable(parts)
-        note_as_made(parts.values())
+        self._live.note_start(parts)
         before = self._parts
         self._live.note_late(before, parts)
         self._parts = before | parts
@@ -398,6 +397,7 @@ class Run:
 
     def _steps(self, total: int | None) -> Iterator[int]:
         self._loop.start()
+        self._live.begin_loop()
         self._is_in_loop = True
         try:
             if self._begun_step > self._step:

@@ -3,18 +3,21 @@
 import abc
 import operator
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.model_folder import FILES, WEIGHTS
-from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, Policy, is_reserved
+from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, TRAINED_PART, Policy, is_reserved
 from tensorkeep.format.tree import dict_node, fields
 from tensorkeep.job.options import Options
 from tensorkeep.messages import choices
+from tensorkeep.state.capture import Captured
 from tensorkeep.state.kinds import generators
 from tensorkeep.state.tracking import check_part_names
+from tensorkeep.state.trained import trained_by
 from tensorkeep.state.wrappers.trainable import Trainable, keep_storing
 from tensorkeep.team.team import Team, agree
 from tensorkeep.values.encode import Encoder
@@ -71,6 +74,16 @@ def parts_to_save(
 
 def with_part(draft: Draft, name: str, part: Draft) -> Draft:
     return Draft(dict_node(fields(draft.tree) | {name: part.tree}), draft.payloads | part.payloads)
+
+
+def with_trained(captured: Captured) -> Captured:
+    """Add what the optimizers train beyond the captured parts, if there is any such thing."""
+    paths = {id(live): "/".join(path) for path, live in captured.met.items()}
+    found = {paths[id(live)]: trained_by(live, captured.names, captured.holds) for live in captured.optimizers}
+    found = {path: trained for path, trained in found.items() if trained}
+    return (
+        replace(captured, draft=with_part(captured.draft, TRAINED_PART, Encoder().draft(found))) if found else captured
+    )
 
 
 def with_history(draft: Draft, history: object) -> Draft:

@@ -2,22 +2,24 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from tensorkeep.errors import StateWarning
 from tensorkeep.format.record import is_reserved
-from tensorkeep.format.tree import KeyPath, dict_node, fields, path_text
+from tensorkeep.format.tree import Array, Entries, KeyPath, Node, State, children, dict_node, fields, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state import graph
 from tensorkeep.state.capture import Captured, CapturePolicy, capture
 from tensorkeep.state.kinds.attributes import has_library_state, held_by, is_network
 from tensorkeep.state.kinds.generators import GeneratorKind
-from tensorkeep.state.kinds.kind import is_code, kind_of
+from tensorkeep.state.kinds.kind import is_code, kind_of, libraries
+from tensorkeep.state.kinds.module_loading import own_code_covers
 from tensorkeep.state.kinds.optimizers import OptimizerKind, parameters_of
 from tensorkeep.state.restore.live_tensors import is_dense
+from tensorkeep.state.trained import has_stopped_training
 from tensorkeep.tensors import shards
 from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered
 from tensorkeep.values.secrets import paths_of_secrets, secrets_warning
@@ -35,6 +37,30 @@ CUDNN_DROPOUT = (
 )
 
 
+_RESTRUCTURED = (
+    "Training has added, removed or reshaped these, so a resume into a fresh model would fail. Have the script make "
+    "the same change before it resumes:"
+)
+_FOREIGN_OPTIMIZER = (
+    "These optimizers are not torch's, and are not saved, so a resume begins them anew. Track an object whose "
+    "state_dict and load_state_dict get and set their variables:"
+)
+_REPLICAS = (
+    "These are replicas of other ranks' models, but this run is one rank's. Its resume would leave the replicas "
+    "different. Make the Run on every rank, without group=False, in a folder that all share:"
+)
+_SCHEDULE_FREE = (
+    "These optimizers train other weights than those that you score after eval(), so the best checkpoint would lack "
+    "the scored ones. Copy those into a second model at each evaluation, and track that too:"
+)
+_IDLE = (
+    "These have trained nothing in this loop, so its checkpoints hold the old weights. If the model was built anew, as "
+    "when a notebook's cell is run again, track the new objects:"
+)
+_IDLE_STEPS = 5
+_ABSENT = object()
+
+
 class Audit:
     """Follows the saves of one job, and gives each warning once.
 
@@ -42,7 +68,11 @@ class Audit:
     So the audit compares each save with the tracked parts as they were at the start.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_best: bool = False, ranks: Callable[[], int] = lambda: 1) -> None:
+        """`ranks` gives the number of those that save together."""
+        self._has_best, self._ranks = has_best, ranks
+        self._structures: dict[KeyPath, dict[str, object]] = {}
+        """The keys and shapes of each module, as a fresh start has them."""
         self._at_start: set[object] = set()
         """What a fresh start has: the paths of its live objects, and the classes of its other objects."""
         self._has_resumed = False
@@ -60,10 +90,12 @@ class Audit:
         self._at_start = set()
         self._audited_parts = set()
         self._fresh_parts = set()
+        self._structures = {}
         if has_resumed:
             return
         with contextlib.suppress(Exception):  # Some objects have no state before their first use.
-            met = capture(dict(parts), _FRESH_START).met
+            fresh = capture(dict(parts), _FRESH_START)
+            met, self._structures = fresh.met, dict(_structures_in(fresh))
             self._at_start = {_key_for(path, value) for path, value in met.items()}
             self._fresh_parts = set(parts)
 
@@ -80,13 +112,35 @@ class Audit:
         self._audited_parts.update(parts)
         added = {path: value for path, value in met.items() if _key_for(path, value) not in self._at_start}
         warnings = self._once("A fresh start lacks these, so a resume would fail:", list(_remedies(added)))
+        warnings += self._once(_RESTRUCTURED, list(self._restructured(captured, parts)))
         if thorough:
+            warnings += self._once(_FOREIGN_OPTIMIZER, list(_foreign_optimizers(met)))
+            warnings += self._once(_REPLICAS, list(_replicas_elsewhere(met, self._ranks())))
+            warnings += self._once(_SCHEDULE_FREE, list(_scored_elsewhere(met)) if self._has_best else [])
             warnings += self._once(
                 "These hold state that is not saved. Track each as a part, or track an Attributes of its owner:",
                 list(self._left_out(captured, met)),
             )
             warnings += self._once(CUDNN_DROPOUT, list(_cudnn_dropouts(met)))
         return warnings + self._new_secrets(captured)
+
+    def review_idleness(self, captured: Captured, steps: int) -> list[Warning]:
+        """`steps` have ended since the loop began."""
+        idle = {id(live) for live in captured.optimizers if has_stopped_training(live, max(steps, _IDLE_STEPS))}
+        if steps < _IDLE_STEPS or len(idle) < len(captured.optimizers):
+            return []
+        return self._once(_IDLE, [path_text(path) for path, live in captured.met.items() if id(live) in idle])
+
+    def _restructured(self, captured: Captured, parts: Mapping[str, Any]) -> Iterator[str]:
+        """A line for each key of a module that a fresh start lacks, has in another shape, or has beside the saved."""
+        for path, now in _structures_in(captured):
+            fresh = self._structures.setdefault(path, now) if path[0] in parts else now
+            if fresh == now:
+                continue
+            module = captured.met[path]
+            changed = [key for key in fresh | now if _differ(fresh.get(key, _ABSENT), now.get(key, _ABSENT))]
+            if not own_code_covers(module, changed):
+                yield from (f"{path_text(path)}/{key}" for key in changed)
 
     def review_values(self, captured: Captured) -> list[Warning]:
         stand_ins = self._once("These will not come back from the checkpoint as they are:", captured.stand_ins)
@@ -161,6 +215,51 @@ def _remedies(added: Mapping[KeyPath, Any]) -> Iterator[str]:
         # A resume can make a generator, and only warns of a dotted name.
         elif kind and not isinstance(kind, GeneratorKind) and "." not in path[-1]:
             yield f"{path_text(path)} is a {cls.__name__}: create it before resuming"
+
+
+def _structures_in(captured: Captured) -> Iterator[tuple[KeyPath, dict[str, object]]]:
+    """Each module's keys with their shapes. None stands for a shape that is not settled, such as a lazy module's."""
+    for path, live in captured.met.items():
+        node = _node_at(captured.draft.tree, path) if isinstance(live, torch.nn.Module) else None
+        if isinstance(node, State) and node.kind == "module" and isinstance(node.state, Entries):
+            shapes = (value.shape if isinstance(value, Array) and value.nbytes else None for value in node.state.values)
+            yield path, dict.fromkeys(node.frozen or ()) | dict(zip(map(str, node.state.keys), shapes, strict=True))
+
+
+def _differ(fresh: object, now: object) -> bool:
+    return fresh != now and (_ABSENT in (fresh, now) or None not in (fresh, now))
+
+
+def _node_at(node: Node, path: KeyPath) -> Node:
+    for name in path:
+        node = dict(children(node)).get(name)
+    return node
+
+
+def _foreign_optimizers(met: Mapping[KeyPath, Any]) -> Iterator[str]:
+    """Keras keeps its optimizer in the model."""
+    for path, module in met.items():
+        held = attributes_of(module).get("optimizer") if isinstance(module, torch.nn.Module) else None
+        if not kind_of(held) and any("Optimizer" in cls.__name__ for cls in type(held).__mro__):
+            yield f"{path_text(path)}.optimizer, a {class_name(type(held))}"
+
+
+def _replicas_elsewhere(met: Mapping[KeyPath, Any], ranks: int) -> Iterator[str]:
+    for path, module in met.items():
+        if (
+            ranks == 1
+            and isinstance(module, torch.nn.Module)
+            and any(other.replicas(module) > 1 for other in libraries())
+        ):
+            yield path_text(path)
+
+
+def _scored_elsewhere(met: Mapping[KeyPath, Any]) -> Iterator[str]:
+    optimizers = {path: live for path, live in met.items() if isinstance(live, torch.optim.Optimizer)}
+    trained = {id(parameter) for optimizer in optimizers.values() for parameter in parameters_of(optimizer)}
+    weights = [list(live.parameters()) for live in met.values() if isinstance(live, torch.nn.Module)]
+    if not any(own and trained.isdisjoint(map(id, own)) for own in weights):  # There is no copy of the model.
+        yield from (path_text(path) for path, live in optimizers.items() if live.param_groups[0].get("train_mode"))
 
 
 def _cudnn_dropouts(met: Mapping[KeyPath, Any]) -> Iterator[str]:

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorkeep.format.tree import KeyPath, path_text
 from tensorkeep.state import graph
+from tensorkeep.state.trained import note_start
 
 Group = dict[str, Any]
 
@@ -225,6 +226,7 @@ def _note_optimizer(optimizer: Any) -> None:
     has_stepped = any(not isinstance(state, dict) or (state and int(state.get("step", 1))) for state in states)
     if not (has_stepped or optimizer in _as_left):
         _as_made[optimizer] = _copy_of_groups(optimizer)
+        note_start(optimizer)
 
 
 def _changed_in_script(optimizer: Any, saved: Mapping[str, str]) -> list[tuple[int, str, str]]:
@@ -276,7 +278,7 @@ def _is_scheduled(name: str, group: Group) -> bool:
 
 
 def _put_rates_back(groups: list[Group], before: list[Group]) -> None:
-    for group, old in zip(groups, before, strict=True):
+    for group, old in zip(groups, before, strict=False):  # Training may have added groups.
         for name in [name for name in group if name not in old and name not in _MOMENTUM]:
             if _is_scheduled(name, group):
                 del group[name]

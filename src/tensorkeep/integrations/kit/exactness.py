@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from tensorkeep.messages import bullet_lines
 from tensorkeep.state.audit import CUDNN_DROPOUT, layers_with_cudnn_dropout
 from tensorkeep.state.kinds import generators
 from tensorkeep.state.libraries.ddp import bucket_orders, replay_bucket_orders
+from tensorkeep.state.names import ParameterNames
+from tensorkeep.state.trained import add_groups, added_groups, look_at, note_start, restore_trained, trained_by
 from tensorkeep.tensors import device_generators
 
 
@@ -115,6 +117,39 @@ class LoaderBookmark:
             if "mark" in state["detail"]:  # It is the fingerprint of the batch that is given back.
                 state["detail"]["mark"] = None
         return state
+
+
+class TrainedByOptimizers:
+    """What a framework's optimizers train beyond its module. See `state/trained.py`."""
+
+    def __init__(self, module: torch.nn.Module, optimizers: Sequence[Any], stored: Sequence[dict[str, Any]]) -> None:
+        """Make it before the optimizers' states are loaded, since it adds the groups that were `stored`."""
+        self._module, self._optimizers = module, optimizers
+        for optimizer in optimizers:
+            note_start(optimizer)
+        self._stored = list(zip(optimizers, stored, strict=False))
+        for optimizer, own in self._stored:
+            add_groups(optimizer, added_groups(optimizer, self._names(), own))
+
+    def restore(self, *, is_own: bool) -> None:
+        stored, self._stored = self._stored, []
+        left = [line for live, own in stored for line in restore_trained(live, self._names(), own, is_own=is_own)]
+        if left:
+            warn(StateWarning(f"The training goes on without these, which do not fit:{bullet_lines(left, 4)}"))
+
+    def look(self) -> None:
+        look_at(self._optimizers)
+
+    def state(self, *, with_gradients: bool) -> list[dict[str, Any]]:
+        self.look()
+        names = self._names()
+        found = [trained_by(optimizer, names, lambda _: False) for optimizer in self._optimizers]
+        return [{name: own[name] for name in own if with_gradients or name != "gradients"} for own in found]
+
+    def _names(self) -> ParameterNames:
+        names = ParameterNames()
+        names.add_module("state_dict", self._module)
+        return names
 
 
 def warn_of_cudnn_dropout(model: torch.nn.Module) -> None:

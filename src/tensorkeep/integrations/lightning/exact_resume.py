@@ -13,6 +13,7 @@ from tensorkeep.integrations.kit import (
     LoaderBookmark,
     RandomBookmark,
     RandomState,
+    TrainedByOptimizers,
     restore_summation_order,
     summation_order,
     warn_of_cudnn_dropout,
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
 class ExactResume(Callback):
     """A callback that makes a resume bit-identical, even in the middle of an epoch.
 
-    It adds the random state and the position in the data to each checkpoint. Each training loader must be wrapped in
+    It adds to each checkpoint the random state, the position in the data, and what the optimizers train beyond the
+    module: other parameters, added groups, thawed layers and the gradients of an accumulation.
+    Each training loader must be wrapped in
     `tensorkeep.ResumableLoader`, over data that has a length, and on many ranks needs a `DistributedSampler`.
 
     After a validation, the end of an epoch or a save, the next batch begins with the random state from before. So it
@@ -54,12 +57,21 @@ class ExactResume(Callback):
         """The seed of each loader, which a loader that Lightning makes anew must take over."""
         self._saved: list[dict[str, Any]] = []
         """Each rank's state from the checkpoint, until the training starts."""
+        self._trained: TrainedByOptimizers | None = None
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """The optimizers exist by now, and Lightning has yet to load them."""
+        rank = trainer.global_rank if len(self._saved) == trainer.world_size else 0
+        stored = self._saved[rank].get("trained", []) if self._saved else []
+        self._trained = TrainedByOptimizers(pl_module, trainer.optimizers, stored)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         warn_of_cudnn_dropout(pl_module)
         saved, self._saved = self._saved, []
         loaders = _loaders(trainer)
         own = saved[trainer.global_rank] if len(saved) == trainer.world_size else None
+        if self._trained:
+            self._trained.restore(is_own=own is not None)
         if own and own["loaders"]:
             self._held = RandomState.from_tensors(own["random"])
             self._seeds = [state["seed"] for state in own["loaders"]]
@@ -102,6 +114,8 @@ class ExactResume(Callback):
             self._random.move_here()
         for position in self._positions:
             position.move_here()
+        if self._trained:
+            self._trained.look()
 
     def on_validation_start(self, *_: Any) -> None:
         self._hold()
@@ -117,6 +131,8 @@ class ExactResume(Callback):
         own = {
             "random": random.to_tensors() if random else None,
             "loaders": [position.state() for position in self._positions] if random else [],
+            # A batch that is cut short comes again, so its gradients must not be there already.
+            "trained": self._trained.state(with_gradients=not self._is_in_batch) if self._trained else [],
             "buckets": summation_order(trainer.strategy.model or pl_module),
         }
         checkpoint["exact_resume"] = [own] * trainer.world_size

@@ -106,6 +106,7 @@ class OutputDir:
         self._logged_rows = len(self._trainer.state.log_history) if self._live.resumed_from else 0
         self._last_step = self._trainer.state.global_step
         if not self._trainer.state.is_hyper_param_search:
+            self._live.note_start(self._parts())
             self._live.look_after_step(self._parts())  # This also takes the fingerprints of the untouched base.
             self._loop.start()
 

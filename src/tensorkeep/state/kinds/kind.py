@@ -91,6 +91,10 @@ class Library:
         """Plan the restore of what `extend_state_dict` has added. Returns the node without that."""
         return node
 
+    def replicas(self, module: torch.nn.Module) -> int:
+        """On how many ranks the library keeps this module the same."""
+        return 1
+
     def module_settings(self, module: torch.nn.Module) -> dict[str, str]:
         """What to note beside a module's state."""
         return {}

@@ -50,7 +50,7 @@ def rehearse_load(module: torch.nn.Module, state: dict[str, Any], doubtful: Iter
             stand_in = _meta_copy(module)
             _load_noting_leftovers(stand_in, state, leftovers)
     except Exception as error:
-        if not _own_code_covers(module, doubtful):
+        if not own_code_covers(module, doubtful):
             return None
         if not _is_torchs_refusal(error):
             return Leftovers([], [])  # The code needs real values, or cannot be copied. Only the real load can tell.
@@ -84,7 +84,7 @@ def _is_torchs_refusal(error: Exception) -> bool:
     return frames[-1].f_code is torch.nn.Module.load_state_dict.__code__
 
 
-def _own_code_covers(module: torch.nn.Module, keys: Iterable[str]) -> bool:
+def own_code_covers(module: torch.nn.Module, keys: Iterable[str]) -> bool:
     """Whether each of these keys lies in a module that has loading code of its own."""
     if overrides_loading(module):
         return True

@@ -13,7 +13,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tensorkeep.format.optimizer_state import PARTITIONED, Description, group_sizes, is_standard_state
-from tensorkeep.format.tree import Array, Entries, KeyPath, Node, State, children, fields, is_subclass_node, unwrap
+from tensorkeep.format.tree import (
+    Array,
+    Entries,
+    KeyPath,
+    Node,
+    State,
+    children,
+    fields,
+    is_subclass_node,
+    path_text,
+    unwrap,
+)
+from tensorkeep.messages import bullet_lines
 from tensorkeep.state.kinds.kind import Kind
 from tensorkeep.state.kinds.objects import keeping_identities, load_state_dict
 from tensorkeep.state.names import ParameterNames
@@ -22,6 +34,7 @@ from tensorkeep.state.restore.filling import bind_subclass, new_subclass
 from tensorkeep.state.restore.live_tensors import suits_saved_layout, zero_gradient
 from tensorkeep.state.restore.plan import CHECK_THE_NAME, OPTIMIZERS, Merge, Plan
 from tensorkeep.state.script import group_settings
+from tensorkeep.state.trained import add_groups, added_groups, restore_trained
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
 
@@ -46,8 +59,9 @@ class OptimizerKind(Kind):
 
     def plan(self, restore: Restore, live: Any, node: Node, context: Context) -> None:
         plan, path = restore.plan, context.path
+        trained = plan.decoder.load(plan.policy.trained.get("/".join(path))) or {}
         if is_standard_state(node):
-            restore.postpone(functools.partial(_plan_optimizer, plan, live, node, path, restore.merge))
+            restore.postpone(functools.partial(_plan_optimizer, plan, live, node, path, restore.merge, trained))
             return
         current = live.state_dict()
         # An optimizer's own state dict may have gained keys since it was made.
@@ -56,6 +70,7 @@ class OptimizerKind(Kind):
         plan.later(functools.partial(load_state_dict, live, current, restore.merge(current, unwrap(node), path)))
         if plan.policy.resuming:
             plan.later(functools.partial(finish_resume, live))
+            plan.later(functools.partial(_restore_trained, plan, live, trained, path))
 
 
 # What is stored
@@ -112,10 +127,12 @@ def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
 # The restore of a state that has the usual form, with `state` and `param_groups`
 
 
-def _plan_optimizer(plan: Plan, tracked: Any, node: Node, path: KeyPath, merge: Merge) -> None:
+def _plan_optimizer(plan: Plan, tracked: Any, node: Node, path: KeyPath, merge: Merge, trained: dict[str, Any]) -> None:
     local = _local_optimizer(tracked)
     # Of a `ZeroRedundancyOptimizer`, older checkpoints list only this rank's parameters, as the inner optimizer does.
     optimizer = tracked if sum(group_sizes(node)) == len(parameters_of(tracked)) else local
+    if "added" in trained and local is tracked:
+        optimizer = local = _with_added_groups(plan, tracked, trained, path)
     local_ids = set(map(id, parameters_of(local)))
     stored = fields(node)
     groups = _read_groups(plan, optimizer, stored["param_groups"], path, merge)
@@ -152,6 +169,27 @@ def _plan_optimizer(plan: Plan, tracked: Any, node: Node, path: KeyPath, merge: 
         _keep_local_keys(groups, tracked)
     state_dict = {"state": state, "param_groups": groups}
     plan.later(functools.partial(_load, tracked, state_dict, uncast, plan.policy.resuming), OPTIMIZERS)
+    if plan.policy.resuming:
+        plan.later(functools.partial(_restore_trained, plan, tracked, trained, path))
+
+
+def _with_added_groups(plan: Plan, live: Any, trained: dict[str, Any], path: KeyPath) -> Any:
+    """A stand-in with the groups that training has added. The live optimizer gets them when the plan is applied."""
+    try:
+        groups = added_groups(live, plan.names, trained)
+    except LookupError:
+        lines = ["training has added a group, whose parameters are in no tracked module"]
+        raise plan.mismatch(path, lines, "Add that group before the resume.") from None
+    plan.later(functools.partial(add_groups, live, groups), OPTIMIZERS)
+    stand_in = object.__new__(type(live))
+    vars(stand_in).update(vars(live), param_groups=[*live.param_groups, *({"params": group} for group in groups)])
+    return stand_in
+
+
+def _restore_trained(plan: Plan, optimizer: Any, trained: dict[str, Any], path: KeyPath) -> None:
+    left = restore_trained(optimizer, plan.names, trained, is_own=not plan.policy.has_other_ranks)
+    if left:
+        plan.warn(f"{path_text(path)} goes on without these, which do not fit:{bullet_lines(left, 4)}")
 
 
 def _has_saved_dtype(parameter: torch.Tensor, description: Description | None) -> bool:

@@ -24,6 +24,9 @@ _already_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Ddp(Library):
+    def replicas(self, module: torch.nn.Module) -> int:
+        return max((ddp.process_group.size() for ddp in _wrappers(module).values()), default=1)
+
     def module_settings(self, module: torch.nn.Module) -> dict[str, str]:
         return bucket_orders(module) or {}
 

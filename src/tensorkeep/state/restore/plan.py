@@ -53,6 +53,9 @@ class RestorePolicy:
     """The optimizers whose groups are not the saved ones, because the model is split over other ranks."""
     missing_ok: Collection[str] = ()
     """The parts for which other frozen weights than the saved ones are only a warning."""
+    trained: Mapping[str, Node] = field(default_factory=dict)
+    """By the path of each optimizer, what else it trains. See `trained.py`."""
+    has_other_ranks: bool = False
     script: Script | None = None
     """It is told of every optimizer and scheduler, so that the settings which it has changed can take effect."""
 
