@@ -1,3 +1,5 @@
+import contextlib
+import signal
 import warnings
 
 import pytest
@@ -97,10 +99,41 @@ def test_every_frozen_weight_of_a_large_base_is_read_in_turn(folder):
     with tensorkeep.Run(folder) as run, pytest.warns(tensorkeep.StateWarning, match="now on:\n  1$"):
         run.track(model=Trainable(model))
         run.resume()
-        model[1].data[7] = 1
+        model[1].data[7] = 1  # No sample is taken there.
         for step in (1, 2, 3):
             run.save(step)
     assert tensorkeep.load(folder)["model"]["1"][7] == 1
+
+
+def large_base():
+    """A periodic save reads only the first two in full."""
+    frozen = [torch.zeros(4 * MIB), torch.zeros(4 * MIB), torch.zeros(300, 64).bfloat16().T, torch.zeros(200, 128)]
+    return nn.ParameterList([*(nn.Parameter(weight, False) for weight in frozen), torch.zeros(1)])
+
+
+@pytest.mark.parametrize("number", [2, 3])
+def test_a_merge_through_data_is_in_the_next_save(folder, number):
+    model = large_base()
+    with tensorkeep.Run(folder) as run:
+        run.track(model=Trainable(model))
+        run.resume()
+        model[number].data[:, 40:80] += 1
+        with pytest.warns(tensorkeep.StateWarning, match=f"now on:\n  {number}$"):
+            run.save(1)
+    assert_same(tensorkeep.load(folder)["model"][str(number)], model[number].data)
+
+
+@pytest.mark.parametrize("is_signalled", [False, True])
+def test_a_save_that_ends_the_job_finds_one_changed_element(folder, is_signalled):
+    model = large_base()
+    ending = pytest.raises(tensorkeep.Preempted) if is_signalled else contextlib.nullcontext()
+    with pytest.warns(tensorkeep.StateWarning, match="now on:\n  3$"), ending, tensorkeep.Run(folder) as run:
+        run.track(model=Trainable(model))
+        for _ in run.steps(5 if is_signalled else 1):
+            model[3].data[0, 7] = 1
+            if is_signalled:
+                signal.raise_signal(signal.SIGTERM)
+    assert tensorkeep.load(folder)["model"]["3"][0, 7] == 1
 
 
 def test_a_whole_checkpoint_resumes_and_its_base_is_not_stored_again(folder):

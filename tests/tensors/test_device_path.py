@@ -109,6 +109,40 @@ def test_every_fence_is_needed(tmp_path, monkeypatch, late_overlap, without):
             play()
 
 
+@pytest.mark.parametrize("options", [{}, {"max_memory": "5MB"}], ids=str)
+def test_host_tensors_wait_for_the_copies_that_are_on_their_way(folder, file, monkeypatch, options):
+    device, state = LateDevice(monkeypatch), awkward_tensors(0)
+    device.be_the_gpu_in_use(monkeypatch)
+    with tensorkeep.Run(folder, **options) as run:
+        run.track(state=state)
+        for step in (1, 2):
+            launch_fill(device, state, step)
+            run.save(step, block=step == 2)
+        for step in (1, 2):
+            launch_fill(device, state, 200)
+            run.resume(at=step)
+            device.finish_kernels()
+            assert_same(state, awkward_tensors(step))
+    launch_fill(device, state, 3)
+    tensorkeep.save(state, file)
+    assert_same(tensorkeep.load(file), awkward_tensors(3))
+
+
+def test_a_state_dict_may_read_host_memory_and_begin_a_copy_to_it(file, monkeypatch):
+    device, average = LateDevice(monkeypatch), torch.zeros(3)
+    device.be_the_gpu_in_use(monkeypatch)
+
+    class Offloaded(torch.nn.Module):
+        def state_dict(self):
+            state = {"read": average.clone(), "fetched": torch.zeros(3)}
+            device.launch(lambda: state["fetched"].fill_(2))
+            return state
+
+    device.launch(lambda: average.fill_(1))
+    tensorkeep.save(Offloaded(), file)
+    assert_same(dict(tensorkeep.load(file)), {"read": torch.ones(3), "fetched": torch.full((3,), 2.0)})
+
+
 @pytest.mark.parametrize("compress", [False, True])
 def test_a_blocking_save_moves_each_byte_once_through_a_small_ring(folder, monkeypatch, compress):
     device = LateDevice(monkeypatch)

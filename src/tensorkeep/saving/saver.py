@@ -20,6 +20,7 @@ from tensorkeep.errors import CheckpointError, StateWarning, warn, warn_all
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Policy, Record, store_metrics
 from tensorkeep.job.job import Job
+from tensorkeep.messages import bullet_lines
 from tensorkeep.resuming.portion import place_uneven
 from tensorkeep.saving.background import Background
 from tensorkeep.saving.failure import Clock, Need, Outage, Sequel, SpoiledSaveError, after_failure, is_final
@@ -27,16 +28,20 @@ from tensorkeep.saving.journal import Journal
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import with_history
 from tensorkeep.saving.save import Outcome, Request, Save
-from tensorkeep.saving.snapshots.taking import LiveBytes, Snapshot, Snapshots, agree_on_terms
+from tensorkeep.saving.snapshots.taking import LiveBytes, Snapshot, Snapshots, Terms, agree_on_terms
 from tensorkeep.saving.storing import Frozen, Storer
 from tensorkeep.saving.upkeep import Upkeep
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
 from tensorkeep.sources.runs import read_catalog
 from tensorkeep.state.capture import Captured
-from tensorkeep.team.team import agree, from_leader
+from tensorkeep.state.wrappers.trainable import checking_frozen_weights
+from tensorkeep.team.team import agree, from_all_ranks, from_leader
 from tensorkeep.values.collector import collector_paused
 
 logger = logging.getLogger("tensorkeep")
+
+_COPIES = 5
+"""How often a save tries to copy a state that another thread is changing."""
 
 
 class Saver:
@@ -68,7 +73,7 @@ class Saver:
             self.attach()
             with self._lost_if_raising(request), job.team.failing_together():
                 # 2. Capture: the live objects become a draft.
-                captured, warnings = request.capture()
+                captured, warnings = self._capture(request)
                 # 3. Freeze: copy it, so that training can go on.
                 save, frozen = self._freeze(request, captured, in_flight)
             # 4, 5 and 6. Place, write and commit, as `Writer.write` does.
@@ -251,6 +256,10 @@ class Saver:
                 self.last.give_up(Sequel.RAISE)
             raise
 
+    def _capture(self, request: Request) -> tuple[Captured, list[Warning]]:
+        with checking_frozen_weights(in_full=request.need >= Need.REQUIRED):
+            return request.capture()
+
     def _freeze(self, request: Request, captured: Captured, in_flight: Save | None) -> tuple[Save, Frozen]:
         team, step, snapshots = self.job.team, request.step, self._snapshots
         shared = snapshots.share(captured.draft) if in_flight else None
@@ -258,15 +267,12 @@ class Saver:
             in_flight = shared = None
             self.finish()
         scores, history = self.journal.for_save(step, request.metrics, request.own_scores)
-        draft = with_history(shared or captured.draft, history if self.job.leads else None)
-        need = self._need_of(request, scores)
-        snapshot = Snapshot(draft)
-        if not (shared or request.block or need is Need.FINAL):
-            snapshots.divide_memory(team)
-            snapshot = snapshots.take(draft, captured, may_defer=need is Need.PERIODIC)
-            if request.may_join:
-                snapshots.offer_for_sharing(snapshot)
-        terms = agree_on_terms(team, captured, snapshot, must_hold=need > Need.PERIODIC)
+        own_history, need = history if self.job.leads else None, self._need_of(request, scores)
+        if shared or request.block or need is Need.FINAL:
+            snapshot = Snapshot(with_history(shared or captured.draft, own_history))
+            terms = agree_on_terms(team, captured, snapshot, must_hold=need > Need.PERIODIC)
+        else:
+            captured, snapshot, terms = self._copy(request, captured, own_history, need)
         if terms.must_hold or terms.is_partial:  # This rank may have put its copy off before the ranks agreed.
             snapshots.finish_copy()
 
@@ -291,6 +297,29 @@ class Saver:
             save.add(partial(snapshot.complete, self.job.ranks.saving))
         self.standings, self.job.has_saved = self.standings.including(step, scores), True
         return save, frozen
+
+    def _copy(
+        self, request: Request, captured: Captured, history: object, need: Need
+    ) -> tuple[Captured, Snapshot, Terms]:
+        """Take a snapshot that holds one version of the state. Collective."""
+        team, snapshots = self.job.team, self._snapshots
+        snapshots.divide_memory(team)
+        for attempt in range(_COPIES):
+            if attempt:  # The other thread may have changed plain values too, such as a buffer's position.
+                captured, warnings = self._capture(request)
+                warn_all(warnings)
+            snapshot = snapshots.take(with_history(captured.draft, history), captured, may_defer=need is Need.PERIODIC)
+            terms = agree_on_terms(team, captured, snapshot, must_hold=need > Need.PERIODIC)
+            if not terms.is_torn:
+                if request.may_join:
+                    snapshots.offer_for_sharing(snapshot)
+                return captured, snapshot, terms
+        snapshots.release()
+        raise CheckpointError(
+            f"Step {request.step} was not saved to {self.job.storage.location}, because another thread changed the "
+            f"state during each of {_COPIES} copies:{bullet_lines(from_all_ranks(team, list(snapshot.torn)), 4)}\n"
+            "Pause that thread while you call save or end_step, as with a lock that both hold."
+        )
 
     def _need_of(self, request: Request, scores: Mapping[str, float]) -> Need:
         if self.standings.would_rank(scores):

@@ -12,6 +12,7 @@ from tensorkeep.state.kinds.schedulers import SchedulerKind
 from tensorkeep.state.kinds.trainable import TrainableKind
 from tensorkeep.state.libraries.ddp import Ddp
 from tensorkeep.state.libraries.deepspeed.engine import DeepSpeed, EngineKind
+from tensorkeep.state.libraries.torchao.offload import OffloadKind, Torchao
 from tensorkeep.state.libraries.torchmetrics import Torchmetrics
 
 
@@ -30,10 +31,11 @@ REGISTRY = Registry(
         EngineKind(),  # It is a module to torch, so it comes before those.
         ModuleKind(),
         TrainableKind(),
+        OffloadKind(),
         OptimizerKind(),
         GeneratorKind(),
         AttributesKind(),
     ),
     with_state_dict=(GradScalerKind(), SchedulerKind(), ObjectKind()),
-    libraries=(DeepSpeed(), Torchmetrics(), Ddp()),
+    libraries=(DeepSpeed(), Torchmetrics(), Ddp(), Torchao()),
 )

@@ -43,6 +43,14 @@ def device_in_use(kind: str) -> torch.device | None:
     return None
 
 
+def devices_with_memory() -> list[torch.device]:
+    """Those on which torch holds memory. A call to any other might open a context there."""
+    started = [kind for kind in _INDEXED if getattr(torch, kind).is_initialized()]
+    found = [torch.device(kind, index) for kind in started for index in _indices_with_memory(getattr(torch, kind))]
+    mps = device_in_use("mps")
+    return [*found, mps] if mps else found
+
+
 def _set_indexed(backend: Any, states: list[torch.Tensor], saved_in_use: list[int]) -> None:
     backend.init()  # Otherwise a seed that the script has queued would be applied later, and undo these states.
     by_index = dict(enumerate(states[: backend.device_count()]))
@@ -70,6 +78,10 @@ def _indices_in_use(backend: Any) -> list[int]:
     The current one alone would not do, since `model.to("cuda:1")` does not change it.
     """
     current = backend.current_device()
+    return sorted(_indices_with_memory(backend), key=lambda index: index != current) or [current]
+
+
+def _indices_with_memory(backend: Any) -> list[int]:
     used = []
     with contextlib.suppress(RuntimeError):  # An allocator that the user has plugged in keeps no statistics.
         for index in range(backend.device_count()):
@@ -77,4 +89,4 @@ def _indices_in_use(backend: Any) -> list[int]:
             statistics = backend.memory_stats_as_nested_dict(index)
             if statistics and statistics["reserved_bytes"]["all"]["current"]:
                 used.append(index)
-    return sorted(used, key=lambda index: index != current) or [current]
+    return used

@@ -14,6 +14,7 @@ import torch
 from tensorkeep.blocks.parallel import IO_THREADS
 from tensorkeep.blocks.payload import WINDOW, Place
 from tensorkeep.storage.pages import allocate_pages
+from tensorkeep.tensors.device_generators import devices_with_memory
 
 logger = logging.getLogger("tensorkeep")
 
@@ -123,6 +124,15 @@ HOST = Device("host")
 
 def device_of(tensor: torch.Tensor) -> Device:
     return HOST if tensor.is_cpu else _serving(tensor.device)
+
+
+def finish_queued_work() -> None:
+    """Call this before live host memory is read or filled, since a copy with `non_blocking=True` may yet reach it."""
+    for device in devices_with_memory():
+        if device.type == "mps":  # It has one stream.
+            torch.mps.synchronize()
+        else:
+            getattr(torch, device.type).current_stream(device).synchronize()
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from tensorkeep.tensors import memory, shards
 from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
 
 _MODULUS = 1 << 64
+_SAMPLES = 64
 _ELEMENTS_ON_HOST, _ELEMENTS_ON_DEVICE = 1 << 17, 1 << 21
 """How many are summed at a time. Each takes 8 bytes while that lasts."""
 
@@ -56,6 +57,24 @@ def quick_hash(value: Any) -> object:
     return [digest(memory.memory_of(tensor)) for tensor in tensors if tensor.numel()]
 
 
+def samples(values: Mapping[str, Any]) -> dict[str, bytes]:
+    """A few elements from all over this rank's part of each value. They leave a device in one copy for each dtype."""
+    alike: dict[object, list[tuple[str, torch.Tensor]]] = defaultdict(list)
+    for name, value in values.items():
+        for tensor in map(shards.held_here, plain_parts(value)):
+            if tensor.numel():
+                sample = _spread_over(memory.copyable(tensor))
+                alike[sample.device, sample.dtype].append((name, sample))
+    found = dict.fromkeys(values, b"")
+    for taken in alike.values():
+        joined = torch.cat([sample for _, sample in taken]).cpu()
+        data = memory.bytes_of(joined)[:]
+        for name, sample in taken:
+            found[name] += data[: sample.nbytes]
+            data = data[sample.nbytes :]
+    return found
+
+
 def fingerprints(values: Mapping[str, Any], sums: Mapping[str, int]) -> dict[str, str]:
     """Add up the ranks' `local_sum` of each value. For sharded values this is collective on their process groups."""
     by_groups: dict[tuple[Any, ...], list[str]] = defaultdict(list)
@@ -72,6 +91,13 @@ def fingerprints(values: Mapping[str, Any], sums: Mapping[str, int]) -> dict[str
         name: f"{memory.dtype_name(value.dtype)} {tuple(value.shape)} {totals[name] % _MODULUS:016x}"
         for name, value in values.items()
     }
+
+
+def _spread_over(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of evenly spaced elements of its memory. An odd step reaches different columns of the usual widths."""
+    extent = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    step = extent // _SAMPLES | 1
+    return tensor.as_strided((1 + (extent - 1) // step,), (step,))
 
 
 def _box_sum(tensor: torch.Tensor, box: Box, shape: tuple[int, ...]) -> int:

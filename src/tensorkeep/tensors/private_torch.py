@@ -5,6 +5,7 @@ caller that can do without the feature catches `MissingFromTorch` and warns. `to
 functions that need it, because some builds of torch lack it.
 """
 
+import dataclasses
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -51,6 +52,11 @@ def version_of(tensor: torch.Tensor) -> int:
     """It counts the changes in place, but not those through `.data`."""
     version: int = 0 if tensor.is_inference() else _attribute(tensor, "Tensor", "_version")
     return version
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    """What `register_post_accumulate_grad_hook` was given."""
+    return list((_attribute(tensor, "Tensor", "_post_accumulate_grad_hooks") or {}).values())
 
 
 def uncoalesced_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -177,6 +183,17 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     """This rank's part of a `DTensor`. The public `to_local()` goes through autograd, which is much slower."""
     local: torch.Tensor = _attribute(dtensor, "DTensor", "_local_tensor")
     return local
+
+
+def sharded_like(local: torch.Tensor, template: Any) -> torch.Tensor:
+    """A `DTensor` that is split as `template` is, and whose part on this rank is `local` itself, filled or not.
+
+    The public `from_local` copies a part that is not on the mesh's device, as under FSDP2's CPU offload.
+    """
+    spec = _attribute(template, "DTensor", "_spec")
+    spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    tensor: torch.Tensor = _imported("torch.distributed.tensor", "DTensor")(local, spec, requires_grad=False)
+    return tensor
 
 
 def local_shape_and_offset(dtensor: Any) -> tuple[Sequence[int], Sequence[int]]:

@@ -104,15 +104,6 @@ def splitting_groups(value: Any) -> tuple[Any, ...]:
     return (torch.distributed.group.WORLD,) if is_distributed and is_sharded(value) else ()
 
 
-def sharded_like(local: torch.Tensor, template: Any) -> torch.Tensor:
-    """A `DTensor` that is split as `template` is, and of which this rank holds `local`."""
-    dtensor = sys.modules["torch.distributed.tensor"].DTensor
-    tensor: torch.Tensor = dtensor.from_local(
-        local, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
-    )
-    return tensor
-
-
 def shard_identity(value: Any) -> object:
     """A key that is equal for two names of one tensor, even on a rank whose part of it is empty."""
     if not is_dtensor(value):

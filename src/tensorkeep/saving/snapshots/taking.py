@@ -20,6 +20,7 @@ from tensorkeep.saving.failure import SpoiledSaveError
 from tensorkeep.saving.snapshots.buffer import SnapshotBuffer, room_for
 from tensorkeep.saving.snapshots.headroom import available_memory
 from tensorkeep.saving.snapshots.overlap import Deferrable, DeferredCopy, Overlap, tensors_of
+from tensorkeep.saving.snapshots.tearing import WriteWatch
 from tensorkeep.state.capture import Captured
 from tensorkeep.team.team import Team, agree, from_all_ranks
 from tensorkeep.tensors.copying import copied_as, copy_all, live_payloads
@@ -108,6 +109,8 @@ class Snapshot:
     """For each live payload, the one that takes its place in the draft."""
     _overlap: Overlap | None = None
     """Optimizers wait for the deferred copy only while this is alive, and the `Run` may be dropped before that."""
+    torn: Sequence[str] = ()
+    """The paths of what another thread changed during the copy."""
 
     def complete(self, team: Team) -> None:
         """Make the deferred copy, and raise on all ranks if any rank's is spoiled."""
@@ -132,10 +135,13 @@ class Terms(NamedTuple):
     """Some bytes are not in the snapshot."""
     must_hold: bool
     """The save may be neither dropped nor left without a second attempt."""
+    is_torn: bool
+    """Another thread wrote to the state during the copy."""
 
 
 def agree_on_terms(team: Team, captured: Captured, snapshot: Snapshot, *, must_hold: bool) -> Terms:
-    own = Terms(captured.has_uneven, snapshot.is_partial, must_hold or not snapshot.may_leave_thread)
+    must_hold = must_hold or not snapshot.may_leave_thread
+    own = Terms(captured.has_uneven, snapshot.is_partial, must_hold, bool(snapshot.torn))
     return agree(team, own, _terms_of_any)
 
 
@@ -166,6 +172,7 @@ class Snapshots:
         """Copy as much of the draft as fits. With `may_defer`, the tensors of its optimizers may come later."""
         self._forget_snapshot()
         live = live_payloads(draft)
+        watch = WriteWatch(captured, live)
         room = self._reserve(room_for(live))
         fitting, left = _split(live, room)
         places = self._buffer.lay_out(fitting)
@@ -174,11 +181,12 @@ class Snapshots:
             deferred = self._overlap.begin(_deferrables(captured), places, may_defer=may_defer)
         else:
             copy_all(list(places.copies.values()))
+        torn = watch.torn()
         awaited = {payload: msgspec.structs.replace(payload, is_awaited=True) for payload in left}
         may_leave_thread = all(payload.place != "one thread" for payload in left)
         frozen = draft.replacing(places.copied | awaited)
         return Snapshot(
-            frozen, bool(left), may_leave_thread, deferred, places.copied if deferred else {}, self._overlap
+            frozen, bool(left), may_leave_thread, deferred, places.copied if deferred else {}, self._overlap, torn
         )
 
     def offer_for_sharing(self, snapshot: Snapshot) -> None:

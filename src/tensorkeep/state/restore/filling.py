@@ -10,7 +10,7 @@ from tensorkeep.format.boxes import overlap, slices, whole
 from tensorkeep.format.tree import SUBCLASS_CONTEXT, Array, Entries, KeyPath, Node, arrays, fields, is_subclass_node
 from tensorkeep.state.restore.live_tensors import is_dense, is_meta, same_bytes
 from tensorkeep.state.restore.plan import MODULES, Plan
-from tensorkeep.tensors import memory, shards
+from tensorkeep.tensors import memory, private_torch, shards
 from tensorkeep.tensors.subclasses import subclass_fields, subclass_in
 from tensorkeep.values.classes import class_name
 from tensorkeep.values.compare import small_values
@@ -101,7 +101,7 @@ def new_subclass(plan: Plan, node: Node, template: Any) -> torch.Tensor:
     outer_device, plan.decoder.device = plan.decoder.device, template.device
     tensor: torch.Tensor = plan.decoder.value(node)
     plan.decoder.device = outer_device
-    return shards.sharded_like(tensor, template) if shards.is_dtensor(template) else tensor
+    return private_torch.sharded_like(tensor, template) if shards.is_dtensor(template) else tensor
 
 
 def local_shape(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ from tensorkeep.state.names import ParameterNames
 from tensorkeep.state.restore.decoder import LiveDecoder
 from tensorkeep.state.restore.live_tensors import is_dense, live_identity, suits_saved_layout
 from tensorkeep.state.script import Script
-from tensorkeep.tensors import memory, private_torch, shards
+from tensorkeep.tensors import devices, memory, private_torch, shards
 from tensorkeep.tensors.fill import Fill, fill_tensors, visit_tensors
 from tensorkeep.tensors.subclasses import subclass_in
 from tensorkeep.values import atoms, ndarrays
@@ -75,6 +75,7 @@ class Plan:
     def __init__(self, contents: Contents, policy: RestorePolicy) -> None:
         for watcher in list(LOAD_WATCHERS):
             watcher.before_load()
+        devices.finish_queued_work()
         self.contents = contents
         self.policy = policy
         self.decoder = LiveDecoder(contents)
@@ -175,7 +176,7 @@ class Plan:
         local = torch.empty(old.shape, dtype=dtype, device=old.device)
         for _, box in shards.local_pieces(template, self.policy.uneven_boxes):
             self.decoder.fill_later((array, local, box))
-        return shards.sharded_like(local, template)
+        return private_torch.sharded_like(local, template)
 
     def put_parameters_in_keys(self) -> None:
         """A dict that was keyed by parameters must be keyed by the live ones, or its entries would never be found."""

@@ -1,6 +1,8 @@
 """`Trainable`: track a module without storing its frozen weights."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -10,18 +12,19 @@ from tensorkeep.messages import bullet_lines
 from tensorkeep.state.kinds.kind import libraries
 from tensorkeep.state.names import all_named_parameters, unwrapper
 from tensorkeep.tensors import private_torch, shards
-from tensorkeep.tensors.fingerprints import fingerprints, local_sum, plain_parts, quick_hash
+from tensorkeep.tensors.fingerprints import fingerprints, local_sum, plain_parts, quick_hash, samples
 
 _SAVES_PER_ROTATION = 50
 """Within this many saves, every frozen weight is read once."""
 _MIN_BYTES_PER_SAVE = 16 << 20
+_in_full = ContextVar("in_full", default=False)
 
 
 class Trainable:
     """Tracks a module's buffers and the parameters that train. Of the frozen ones it stores only fingerprints.
 
-    The script must load the same frozen weights at each start, and a resume checks that it has. If the training
-    changes frozen weights through `.data`, as merging an adapter does, track the module itself instead.
+    The script must load the same frozen weights at each start, and a resume checks that it has. A frozen weight that
+    the training changes, as merging an adapter does, is stored from then on.
 
     Args:
         module: A module, or a DeepSpeed engine. It stays available as `.module`.
@@ -43,13 +46,23 @@ class Trainable:
         return f"Trainable({type(self.module).__name__})"
 
 
+@contextlib.contextmanager
+def checking_frozen_weights(*, in_full: bool) -> Iterator[None]:
+    """With `in_full`, each `Trainable` that is captured in this block reads all its frozen weights."""
+    token = _in_full.set(in_full)
+    try:
+        yield
+    finally:
+        _in_full.reset(token)
+
+
 def frozen_fingerprints(trainable: Trainable, state: Mapping[str, Any]) -> dict[str, str]:
     """The fingerprints of those values in a state dict that need not be stored.
 
     The keys must be free of wrappers. If the values are sharded, all ranks must call this.
     """
     frozen = {name: state[name] for name in _frozen_names(trainable, state) if plain_parts(state[name])}
-    now = trainable._fingerprints.refresh(frozen)
+    now = trainable._fingerprints.refresh(frozen, in_full=_in_full.get())
     changed = [name for name in frozen if trainable._fingerprints.at_start[name] != now[name]]
     if changed:
         trainable._stored.update(changed)
@@ -65,7 +78,7 @@ def frozen_fingerprints(trainable: Trainable, state: Mapping[str, Any]) -> dict[
 def current_fingerprints(values: Mapping[str, Any], trainable: Trainable | None) -> dict[str, str]:
     """The fingerprint of each value. A `Trainable` remembers them, so that its next save need not read them again."""
     cache = trainable._fingerprints if trainable else _FingerprintCache()
-    return cache.refresh(values)
+    return cache.refresh(values, in_full=True)
 
 
 def keep_storing(trainable: Trainable, names: Collection[str]) -> None:
@@ -126,15 +139,15 @@ class _FingerprintCache:
         self._readings: dict[str, _Reading] = {}
         """By name, with the one that was read longest ago first."""
 
-    def refresh(self, values: Mapping[str, Any]) -> dict[str, str]:
+    def refresh(self, values: Mapping[str, Any], *, in_full: bool) -> dict[str, str]:
         """Return each value's fingerprint. If the values are sharded, all ranks must call this.
 
-        It reads the values that are new or show signs of a change, and a few of the others in rotation.
+        Without `in_full`, it reads those that are new or show signs of a change, and a few others in rotation.
         """
-        due = self._due_in_rotation(values)
+        due, sampled = set(values) if in_full else self._due_in_rotation(values), samples(values)
         by_stamp: dict[object, _Reading] = {}  # Tied weights have equal stamps, and are read once.
         for name, value in values.items():
-            stamp = _stamp(value)
+            stamp = _stamp(value), sampled[name]  # The samples show a write through `.data` to much of a weight.
             last = self._readings.get(name)
             if last and last.stamp == stamp and name not in due:
                 continue

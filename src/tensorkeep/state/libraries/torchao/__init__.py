@@ -1,0 +1,1 @@
+"""torchao's `CPUOffloadOptimizer`, which trains copies of the weights on the host."""

@@ -1,0 +1,116 @@
+"""Optimizers that keep their state in unusual places, with the host standing in for the GPU."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from support import assert_same, libraries, resumed
+from support.ranks import on_ranks
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+import tensorkeep
+
+pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
+
+
+def resume_offloaded_shards(rank, folder):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Linear(8, 5)
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)), offload_policy=CPUOffloadPolicy(pin_memory=False))
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    def moments(parts):
+        return [
+            state[name].to_local() for state in parts["optimizer"].state.values() for name in state if "avg" in name
+        ]
+
+    saved, fresh = build(0), build(1)
+    libraries.descent(**saved)()
+    saved["model"].reshard()
+    with pytest.MonkeyPatch.context() as patch:
+        # As with a GPU, a tensor that is moved to the mesh's device is copied.
+        patch.setattr(fresh["model"].weight.device_mesh, "_device_type", "cpu:0")
+        resumed(folder, saved, fresh)
+    assert_same(moments(fresh), moments(saved))
+    libraries.descent(**fresh)()
+
+
+def test_moments_are_restored_under_fsdp2s_cpu_offload(folder):
+    on_ranks(2, resume_offloaded_shards, folder)
+
+
+@pytest.fixture
+def offloading(monkeypatch):
+    """Builds a model and torchao's optimizer, which insists on streams and pinned memory."""
+    from torchao.optim import cpu_offload
+
+    empty_like = torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda *values, pin_memory=False, **rest: empty_like(*values, **rest))
+    monkeypatch.setattr(cpu_offload, "get_available_devices", lambda: ["cuda"])
+    stream = mock.NonCallableMock(["wait_stream", "record_event", "synchronize"])
+    for name, stand_in in {"Stream": lambda: stream, "stream": mock.MagicMock(), "current_stream": mock.Mock()}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+
+    def build(inner=torch.optim.AdamW, minimal_size=32, lr=0.01):
+        model = libraries.perceptron()
+        optimizer = cpu_offload.CPUOffloadOptimizer(model.parameters(), inner, minimal_size=minimal_size, lr=lr)
+        return {"model": model, "optimizer": optimizer}
+
+    return build
+
+
+@pytest.mark.parametrize("minimal_size", [1, 32, 999])
+def test_torchaos_offloading_resumes_exactly_with_a_schedule(folder, offloading, minimal_size):
+    def build():
+        parts = offloading(minimal_size=minimal_size)
+        scheduler, descend = torch.optim.lr_scheduler.ExponentialLR(parts["optimizer"], 0.5), libraries.descent(**parts)
+        return {"scheduler": scheduler, **dict(reversed(parts.items()))}, lambda: (descend(), scheduler.step())
+
+    libraries.assert_resumes(build, folder)
+
+
+def test_torchaos_offloading_takes_a_new_rate_but_no_other_optimizer(folder, offloading):
+    saved, fresh = offloading(), offloading(lr=0.5)
+    libraries.descent(**saved)()
+    with pytest.warns(tensorkeep.ConfigChanged, match="lr"):
+        resumed(folder, saved, fresh)
+    assert {group["lr"] for group in fresh["optimizer"].param_groups} == {0.5}
+    assert tensorkeep.load(folder).keys() == saved.keys()
+    with pytest.raises(tensorkeep.MismatchError, match=r"saved CPUOffloadOptimizer\(AdamW\), live .*\(SGD\)"):
+        tensorkeep.load_into(offloading(torch.optim.SGD)["optimizer"], folder, part="optimizer")
+
+
+def test_weights_that_are_loaded_alone_outlast_the_next_offloaded_step(file, offloading):
+    saved, fresh = offloading()["model"], offloading(lr=0.0)
+    tensorkeep.save(saved, file)
+    tensorkeep.load_into(fresh["model"], file)
+    libraries.descent(**fresh)()
+    assert_same(fresh["model"].state_dict(), saved.state_dict())
+
+
+def test_torchaos_own_state_dict_loads(tmp_path, offloading):
+    saved, fresh = offloading(), offloading()
+    libraries.descent(**saved)()
+    torch.save(saved["optimizer"].state_dict(), tmp_path / "optimizer.pt")
+    tensorkeep.load_into(fresh["optimizer"], tmp_path / "optimizer.pt")
+    assert_same(fresh["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_the_state_of_bitsandbytes_is_held_once(folder, monkeypatch, has_trained):
+    def addresses(parts):
+        return [state["state1"].data_ptr() for state in parts["optimizer"].state.values()]
+
+    (saved, step), (fresh, fresh_step) = libraries.bitsandbytes_optimizer(), libraries.bitsandbytes_optimizer()
+    step()
+    if has_trained:
+        fresh_step()
+    before, expected = addresses(fresh), copy.deepcopy(saved["optimizer"].state_dict())
+    monkeypatch.setattr(torch.Tensor, "__deepcopy__", lambda *_: pytest.fail("A tensor was copied."))
+    resumed(folder, saved, fresh)
+    assert_same(fresh["optimizer"].state_dict()["state"], expected["state"])
+    assert addresses(fresh) == before or not has_trained
