@@ -20,6 +20,7 @@ class StandInGpus:
             "init": lambda: None,
             "device_count": lambda: count,
             "current_device": lambda: self.current,
+            "current_stream": self._stream_of,
             "get_device_name": lambda index: "stand-in",
             "get_rng_state": lambda index: self.generators[index].get_state(),
             "get_rng_state_all": lambda: [generator.get_state() for generator in self.generators],
@@ -38,6 +39,10 @@ class StandInGpus:
 
     def draw(self, index):
         return torch.randint(10**9, (), generator=self.generators[index]).item()
+
+    def _stream_of(self, device):
+        assert device.index in self.used, "This would open a context on a GPU that the training does not use."
+        return mock.Mock(["synchronize"])
 
     def _set_state(self, state, index):
         self.times_set += 1

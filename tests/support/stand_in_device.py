@@ -3,6 +3,7 @@
 import collections
 import sys
 import threading
+import types
 
 import torch
 
@@ -22,6 +23,12 @@ class LateDevice(devices.StreamDevice):
         self.bytes_out = self.bytes_in = 0
         self.pinned, self.unpinned_bytes = [], 0
         monkeypatch.setattr(devices, "device_of", lambda tensor: self if self.has(tensor) else devices.HOST)
+
+    def be_the_gpu_in_use(self, monkeypatch):
+        """Its kernels become those of CUDA's current stream, for the code that asks torch."""
+        stream = types.SimpleNamespace(synchronize=self.finish_kernels)
+        monkeypatch.setattr(devices, "devices_with_memory", lambda: [torch.device("cuda", 0)])
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
 
     def take(self, tensor):
         """From now on the tensor counts as being on this device."""

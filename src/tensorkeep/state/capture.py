@@ -20,6 +20,7 @@ from tensorkeep.state.kinds.kind import Kind, class_kind, is_code, is_helper, is
 from tensorkeep.state.kinds.optimizers import describe_parameters, settings_of
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.state.wrappers.trainable import Trainable
+from tensorkeep.tensors import devices
 from tensorkeep.values.classes import (
     Opaque,
     attributes_of,
@@ -141,7 +142,9 @@ class Capture(Encoder):
         return "/".join(map(str, self.path))
 
     def draft(self, value: Any) -> Draft:
+        devices.finish_queued_work()  # A `state_dict` may read host memory,
         draft = super().draft(value)
+        devices.finish_queued_work()  # or begin a copy to it.
         # An optimizer may come before its model, so its parameters' names are known only now.
         for node, optimizer in self.optimizers:
             node.parameters = describe_parameters(optimizer, self.names)
