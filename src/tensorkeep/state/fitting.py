@@ -11,6 +11,7 @@ from tensorkeep.format.tree import KeyPath, Node, State, fields, is_state_dict, 
 from tensorkeep.messages import choices
 from tensorkeep.state.capture import capture
 from tensorkeep.state.kinds.module_keys import Matching, pair_keys
+from tensorkeep.state.libraries.torchao.joined import is_offloading
 from tensorkeep.state.names import unwrapper
 from tensorkeep.state.wrappers.trainable import Trainable
 
@@ -54,7 +55,7 @@ def _optimizer_scorer(optimizer: torch.optim.Optimizer) -> Scorer:
 
     def score(node: Node) -> int:
         if not is_standard_state(node):
-            return _WRONG_SORT
+            return 1 if is_offloading(type(optimizer)) and "offloaded" in fields(node) else _WRONG_SORT
         return 1 if group_sizes(node) == live_sizes else 0
 
     return score

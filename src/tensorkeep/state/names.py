@@ -22,6 +22,7 @@ class ParameterNames:
         self._aliases: dict[str, list[str]] = {}
         """The same lists, by each of the names in them."""
         self._parameters: dict[int, torch.Tensor] = {}
+        self._originals: dict[int, torch.Tensor] = {}
 
     def add_module(self, path: str, module: torch.nn.Module) -> None:
         self._unlisted_modules.append((path, module))
@@ -32,8 +33,13 @@ class ParameterNames:
         self._aliases[path].append(path)
         self._parameters[id(tensor)] = tensor
 
+    def add_copies(self, copies: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        """For each parameter, a copy that an optimizer trains in its place. It goes by the same names."""
+        self._originals.update((id(copy), parameter) for parameter, copy in copies.items())
+
     def of(self, parameter: torch.Tensor) -> list[str]:
         self._list_modules()
+        parameter = self._originals.get(id(parameter), parameter)
         return sorted(self._names.get(id(parameter), ()))
 
     def aliases(self, name: str) -> list[str]:

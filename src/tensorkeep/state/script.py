@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorkeep.format.tree import KeyPath, path_text
 from tensorkeep.state import graph
+from tensorkeep.state.libraries.torchao.joined import in_usual_form
 from tensorkeep.state.trained import note_start
 
 Group = dict[str, Any]
@@ -362,7 +363,7 @@ def _steps_in(state: Any) -> int:
 
 def _optimizer_of(live: Any) -> Any:
     optimizer = getattr(live, "optimizer", None) if is_scheduler_class(type(live)) else None
-    return optimizer if getattr(optimizer, "param_groups", None) else None
+    return in_usual_form(optimizer) if getattr(optimizer, "param_groups", None) else None
 
 
 def _flat(state: Any) -> dict[str, str]:
@@ -384,7 +385,7 @@ def _flat(state: Any) -> dict[str, str]:
 def _found_in(parts: Iterable[Any]) -> list[Any]:
     """The optimizers, and then the schedulers of optimizers, that these parts are or hold."""
     found = [visit.value for visit in graph.walk(parts, _SEARCH)]
-    optimizers = [value for value in found if isinstance(value, torch.optim.Optimizer)]
+    optimizers = [in_usual_form(value) for value in found if isinstance(value, torch.optim.Optimizer)]
     return optimizers + [value for value in found if _optimizer_of(value) and hasattr(value, "state_dict")]
 
 
