@@ -73,6 +73,24 @@ def test_torchaos_offloading_resumes_exactly_with_a_schedule(folder, offloading,
     libraries.assert_resumes(build, folder)
 
 
+@pytest.mark.parametrize("minimal_size", [1, 32])
+def test_torchaos_offloading_resumes_inside_an_accumulation(tmp_path, offloading, minimal_size):
+    def train(folder, stop):
+        torch.manual_seed(0)
+        parts = offloading(minimal_size=minimal_size)
+        with tensorkeep.Run(folder) as run:
+            run.track(**parts)
+            for step in run.steps(stop):
+                sum((weight * step - 1).square().sum() for weight in parts["model"].parameters()).backward()
+                if step % 3 == 0:
+                    parts["optimizer"].step()
+                    parts["optimizer"].zero_grad()
+        return parts["model"].state_dict()
+
+    train(tmp_path / "broken", 4)
+    assert_same(train(tmp_path / "broken", 9), train(tmp_path / "whole", 9))
+
+
 def test_torchaos_offloading_takes_a_new_rate_but_no_other_optimizer(folder, offloading):
     saved, fresh = offloading(), offloading(lr=0.5)
     libraries.descent(**saved)()

@@ -78,9 +78,11 @@ def with_part(draft: Draft, name: str, part: Draft) -> Draft:
 
 def with_trained(captured: Captured) -> Captured:
     """Add what the optimizers train beyond the captured parts, if there is any such thing."""
-    paths = {id(live): "/".join(path) for path, live in captured.met.items()}
-    found = {paths[id(live)]: trained_by(live, captured.names, captured.holds) for live in captured.optimizers}
-    found = {path: trained for path, trained in found.items() if trained}
+    found = {
+        "/".join(path): trained
+        for path, live in captured.optimizers_by_path().items()
+        if (trained := trained_by(live, captured.names, captured.holds))
+    }
     return (
         replace(captured, draft=with_part(captured.draft, TRAINED_PART, Encoder().draft(found))) if found else captured
     )

@@ -126,10 +126,10 @@ class Audit:
 
     def review_idleness(self, captured: Captured, steps: int) -> list[Warning]:
         """`steps` have ended since the loop began."""
-        idle = {id(live) for live in captured.optimizers if has_stopped_training(live, max(steps, _IDLE_STEPS))}
-        if steps < _IDLE_STEPS or len(idle) < len(captured.optimizers):
+        is_idle = (has_stopped_training(live, max(steps, _IDLE_STEPS)) for live in captured.optimizers)
+        if steps < _IDLE_STEPS or not all(is_idle):
             return []
-        return self._once(_IDLE, [path_text(path) for path, live in captured.met.items() if id(live) in idle])
+        return self._once(_IDLE, [path_text(path) for path in captured.optimizers_by_path()])
 
     def _restructured(self, captured: Captured, parts: Mapping[str, Any]) -> Iterator[str]:
         """A line for each key of a module that a fresh start lacks, has in another shape, or has beside the saved."""

@@ -18,6 +18,7 @@ from tensorkeep.state import graph
 from tensorkeep.state.kinds.attributes import HELPER, Holders
 from tensorkeep.state.kinds.kind import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of, obstacle_to
 from tensorkeep.state.kinds.optimizers import describe_parameters, settings_of
+from tensorkeep.state.libraries.torchao.joined import in_usual_form
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.state.wrappers.trainable import Trainable
 from tensorkeep.tensors import devices
@@ -82,6 +83,10 @@ class Captured:
     stand_ins: list[str]
     """With `is_lenient`, a line for each object that will not come back as it is."""
     _first: FirstMet
+
+    def optimizers_by_path(self) -> dict[KeyPath, torch.optim.Optimizer]:
+        paths = {id(in_usual_form(live)): path for path, live in self.met.items()}
+        return {paths[id(optimizer)]: optimizer for optimizer in self.optimizers}
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether the draft has this very memory."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensorkeep.state.libraries.torchao.joined import weights_of
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.tensors import private_torch, shards
 
@@ -38,7 +39,7 @@ _seen: Any = WeakIdKeyDictionary()
 
 def note_start(optimizer: Any) -> None:
     """Note the optimizer as the script has made it, before any training."""
-    _made[optimizer] = _Made(len(optimizer.param_groups), {id(p): p.requires_grad for p in _parameters(optimizer)})
+    _made[optimizer] = _Made(len(optimizer.param_groups), {id(p): p.requires_grad for p in weights_of(optimizer)})
     _seen.pop(optimizer, None)
     look_at([optimizer])
 
@@ -144,21 +145,17 @@ def _look_anew(optimizer: Any, is_accumulating: bool) -> None:
     _seen[optimizer] = _seen[optimizer]._replace(is_accumulating=is_accumulating)
 
 
-def _parameters(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _keyed(optimizer: Any, names: ParameterNames) -> Iterator[tuple[str, torch.Tensor]]:
     """Each parameter by its name, or else by its position among those without one."""
     unnamed = 0
-    for parameter in _parameters(optimizer):
+    for parameter in weights_of(optimizer):
         known = names.of(parameter)
         yield (known[0] if known else f"#{unnamed}"), parameter
         unnamed += not known
 
 
 def _witnesses(optimizer: Any) -> list[torch.Tensor]:
-    trained = [parameter for parameter in _parameters(optimizer) if parameter.requires_grad]
+    trained = [parameter for parameter in weights_of(optimizer) if parameter.requires_grad]
     return trained[:: max(1, len(trained) // (_WITNESSES - 1))][: _WITNESSES - 1] + trained[-1:]
 
 

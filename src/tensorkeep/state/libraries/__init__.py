@@ -1,1 +1,1 @@
-"""What a save and a restore must know of DDP, torchmetrics and DeepSpeed. `registry.py` plugs these in."""
+"""What a save and a restore must know of DDP, torchmetrics, torchao and DeepSpeed. `registry.py` plugs these in."""

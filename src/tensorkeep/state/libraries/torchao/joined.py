@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ _joined: Any = WeakIdKeyDictionary()
 class Joined(torch.optim.Optimizer):
     """Its groups and each parameter's state are the very dicts of the inner optimizers."""
 
-    def __init__(self, inner: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, inner: list[torch.optim.Optimizer], on_host: Mapping[torch.Tensor, torch.Tensor]) -> None:
         super().__init__([{"params": []}], inner[0].defaults)
         self.inner = inner
+        self.weights = {copy: weight for weight, copy in on_host.items()}
 
     def gather(self) -> None:
         self.param_groups = [group for optimizer in self.inner for group in optimizer.param_groups]
@@ -37,6 +39,12 @@ class Joined(torch.optim.Optimizer):
         self.gather()
 
 
+def weights_of(optimizer: Any) -> list[torch.Tensor]:
+    """What any optimizer trains, with the model's weights in place of their copies on the host."""
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [optimizer.weights.get(one, one) for one in held] if isinstance(optimizer, Joined) else held
+
+
 def is_offloading(cls: type) -> bool:
     module = sys.modules.get(MODULE)
     return module is not None and issubclass(cls, module.CPUOffloadOptimizer)
@@ -50,6 +58,7 @@ def in_usual_form(optimizer: Any) -> Any:
         require_names("torchao", optimizer, "d_opt", "optim_dict", "param_d2h_map", "queue")
         inner = [one for one in (optimizer.d_opt, *optimizer.optim_dict.values()) if one is not None]
         # A resume tells another sort of optimizer by the name of its class.
-        _joined[optimizer] = type(f"CPUOffloadOptimizer({type(inner[0]).__name__})", (Joined,), {})(inner)
+        cls = type(f"CPUOffloadOptimizer({type(inner[0]).__name__})", (Joined,), {})
+        _joined[optimizer] = cls(inner, optimizer.param_d2h_map)
     _joined[optimizer].gather()
     return _joined[optimizer]
