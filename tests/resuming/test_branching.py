@@ -1,5 +1,6 @@
 """`resume(start_from=...)` begins a run from another checkpoint, and the same command can be requeued."""
 
+import contextlib
 import hashlib
 import shutil
 import warnings
@@ -191,3 +192,24 @@ def sharded_branch(rank, folder):
 def test_on_several_ranks(tmp_path):
     on_ranks(2, sharded_branch, tmp_path)
     assert_same(tensorkeep.load(tmp_path / "branch"), tensorkeep.load(tmp_path / "main"))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "step"),
+    [
+        ("step-200.pt", {}, 200),
+        ("resnet50_iter_0200.pt", {"epoch": 3}, 200),
+        ("step-200.pt", {"global_step": 199}, 199),
+        ("checkpoint-200/model.pt", {}, 200),
+        ("checkpoint_4.pt", {"epoch": 3}, 3),
+        *((name, {}, 0) for name in ("resnet50.pt", "step-10k.pt", "timestep50.pt", "step200-sweep/model.pt")),
+    ],
+)
+def test_a_name_may_give_the_step(folder, tmp_path, name, values, step):
+    file = tmp_path / "old" / name
+    file.parent.mkdir(parents=True)
+    torch.save({"model": network(1).state_dict(), **values}, file)
+    with tensorkeep.Run(folder) as run:
+        run.track(model=network(2))
+        with contextlib.nullcontext() if step else pytest.warns(tensorkeep.StateWarning, match="names no step"):
+            assert run.resume(start_from=file) == step
