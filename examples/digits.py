@@ -44,7 +44,7 @@ def train(location):
     with tensorkeep.Run(location, save_every=20, keep_last=2, best="accuracy:max") as run:
         run.track(model=model, optimizer=optimizer, scheduler=scheduler, data=data)
         step = run.resume()
-        for epoch in range(data.epoch, EPOCHS):
+        for epoch in data.epochs(EPOCHS):
             model.train()
             for inputs, targets in data:
                 loss = nn.functional.cross_entropy(model(inputs), targets)

@@ -25,7 +25,7 @@ def train(folder, **options):
     with tensorkeep.Run(folder, save_every=4, keep_last=3) as run:
         track_accelerator(run, accelerator)
         step = run.resume()
-        for _ in range(loader.epoch, 3):
+        for _ in loader.epochs(3):
             for inputs in loader:
                 accelerator.backward((model(inputs)[:, 0] - inputs.sin().sum(1)).square().mean())
                 optimizer.step()

@@ -24,6 +24,8 @@ class Backlog:
         """The batches taken from the loader since the last step ended."""
         self.taken_in_pass = 0
         """Those of them that belong to the latest pass."""
+        self.is_scored = False
+        """Whether the save that is being made was given metrics."""
         self._held: collections.deque[LoaderState] = collections.deque()
         """The loader's state before each batch that the prefetcher holds, oldest first."""
         self._end_of_pass: LoaderState | None = None
@@ -45,6 +47,10 @@ class Backlog:
             self._warn_of_unseen_steps()
             return None
         return self._held[0] if self._held else self._end_of_pass
+
+    def held_in(self, epoch: int) -> int:
+        """How many batches of this epoch the prefetcher holds."""
+        return 0 if self._held_are_stale else sum(state["epoch"] == epoch for state in self._held)
 
     def take(self, before: LoaderState | None) -> None:
         """The loader has given a batch. `before` is its state until then, or None if nothing is prefetched."""
@@ -71,8 +77,9 @@ class Backlog:
         if self._end_of_pass is not None:
             self._end_of_pass, self._held_are_stale = None, True
 
-    def reach(self, step: int, *, is_end: bool) -> None:
+    def reach(self, step: int, *, is_end: bool, is_scored: bool = False) -> None:
         """The training has had the batches of this step, which is about to be saved or ended."""
+        self.is_scored = is_scored
         if is_end and self.batches_per_step is None:
             self.batches_per_step = 1
         if self.batches_per_step is None:

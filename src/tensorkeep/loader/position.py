@@ -1,5 +1,6 @@
 """A loader's position in its data, and what each way of making passes must provide."""
 
+import inspect
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -41,4 +42,13 @@ def rank_count() -> int:
 
 
 def is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    """False if `state_dict` needs arguments. litdata's and Mosaic's data sets want counts that their loaders keep."""
+    if not hasattr(value, "state_dict") or not hasattr(value, "load_state_dict"):
+        return False
+    try:
+        inspect.signature(value.state_dict).bind()
+    except TypeError:
+        return False
+    except ValueError:  # A compiled method may have no signature.
+        pass
+    return True

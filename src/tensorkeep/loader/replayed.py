@@ -1,18 +1,19 @@
 """Passes over a loader that has its own `__iter__`.
 
-Nothing can be assumed about such a loader. So an epoch is run again from its start with the same randomness, and the
-batches that the training has already had are thrown away.
+Little can be assumed about such a loader. So an epoch is run again from its start, with the same randomness and the
+state that the loader had then, and the batches that the training has already had are thrown away.
 """
 
-import itertools
+import copy
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from tensorkeep.errors import StateWarning, warn
-from tensorkeep.loader.position import Position
+from tensorkeep.loader import fingerprint, huggingface, webdataset
+from tensorkeep.loader.position import Position, is_stateful
 from tensorkeep.loader.randomness import PrivateRandomness, derive, generators_in, set_states, states_of
 from tensorkeep.state.libraries.private import require_names
 from tensorkeep.tensors import private_torch
@@ -20,11 +21,44 @@ from tensorkeep.tensors import private_torch
 _END = object()
 
 
-class ReplayedPasses:
-    """The detail of a position holds the states of the loader's `generators` and its `length` at the epoch's start."""
+def _keeper_of_state(loaders: list[Any]) -> Any:
+    """The first of the loaders that has a state of its own, or else a stream of theirs that has, or None.
 
-    def __init__(self, loader: Iterable[Any]) -> None:
+    The state of torchdata's loader, which Accelerate's passes on, is only that of one pass. Asking for it starts one.
+    """
+    for loader in filter(is_stateful, loaders):
+        if not getattr(loader.state_dict, "__module__", "").startswith(("torchdata.", "accelerate.")):
+            return loader
+    datasets = (getattr(loader, "dataset", None) for loader in loaders)
+    return next((data for data in datasets if isinstance(data, IterableDataset) and is_stateful(data)), None)
+
+
+def _has_restore_flag(loader: Any) -> bool:
+    """litdata's loader goes on from a loaded state while its `restore` is true, and otherwise begins the next epoch."""
+    return isinstance(getattr(loader, "restore", None), bool)
+
+
+class ReplayedPasses:
+    """The detail of a position has these keys, which are stored in checkpoints. Older ones have only the first two.
+
+    - `generators`, `length`: the states of the loader's generators, and its length, when the epoch began.
+    - `now`: those states as they were at the save.
+    - `start`, `own`: the state of the loader, or else of its stream, when the epoch began and at the save.
+    - `mark`: a fingerprint of the batches that the training has had.
+    """
+
+    def __init__(self, loader: Iterable[Any], replay: bool | None = None) -> None:
         self._loader = loader
+        self._replays = replay is not False
+        self._keeper = _keeper_of_state(self._loaders())
+        if not self._replays and not isinstance(self._keeper, DataLoader):
+            raise ValueError(
+                f"A {type(loader).__name__} has its own __iter__ and no state that we can use, so it can only be "
+                "replayed. Leave out replay=False, or use a plain DataLoader."
+            )
+        webdataset.make_repeatable(getattr(loader, "dataset", None))
+        self._is_in_pass = False
+        """Whether the last pass has yet to run out."""
         self._warned_of_workers = False
         stateful = getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", ())
         for inner in self._loaders():
@@ -32,34 +66,92 @@ class ReplayedPasses:
                 require_names("torchdata", inner, "_initial_iter_for_state_dict")
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
-        position.detail = self.detail(position)
+        # A loader may go on from a loaded state where it would otherwise begin anew. So after a pass that was cut
+        # short, an unbroken run loads the state too.
+        must_load = bool(position.detail) or self._is_in_pass
+        detail = position.detail = position.detail or self._detail_at_start()
+        own, mark = detail.pop("own", None), detail.get("mark")
+        detail.pop("now", None)
+        self._is_in_pass = True
+        may_use_own = own is not None and position.batches > 0 and isinstance(self._keeper, DataLoader)
+        if may_use_own and not self._replays:
+            batches = self._from_own_state(position, own)
+        else:
+            batches = self._from_start(position, must_load)
+            difference = fingerprint.replay(batches, position.batches, detail)
+            if difference and may_use_own:
+                batches.close()
+                batches, detail["mark"] = self._from_own_state(position, own), mark
+            else:
+                fingerprint.warn_of_difference(difference)
+        for batch in batches:
+            fingerprint.record(detail, batch)
+            yield batch
+        self._is_in_pass = False
+
+    def detail(self, position: Position) -> dict[str, Any]:
+        if "now" in position.detail:  # It was just loaded, and a loader may still report its state from before.
+            return position.detail
+        now = {"now": states_of(self._generators()), **self._own_state("own")}
+        return (position.detail or self._detail_at_start()) | now
+
+    def adopt(self, position: Position) -> None:
+        detail = position.detail
+        saved, now = detail["length"], self._length()
+        if saved and now and saved != now:
+            position.batches = position.batches * now // saved
+            detail.update(length=now, mark=None)
+            warn(StateWarning(f"An epoch had {saved} batches and now has {now}, so it goes on from the same fraction."))
+        # `set_epoch` may skip to the next epoch, which must begin from the states at the save.
+        set_states(self._generators(), detail.get("now", ()))
+        self._load(detail.get("own"))
+        self._is_in_pass = True
+
+    def _detail_at_start(self) -> dict[str, Any]:
+        return {"generators": states_of(self._generators()), "length": self._length(), **self._own_state("start")}
+
+    def _own_state(self, key: str) -> dict[str, Any]:
+        return {} if self._keeper is None else {key: copy.deepcopy(self._keeper.state_dict())}
+
+    def _load(self, state: Any) -> None:
+        if self._keeper is not None and state is not None:
+            self._keeper.load_state_dict(copy.deepcopy(state))
+
+    def _from_start(self, position: Position, must_load: bool) -> Generator[Any, None, None]:
+        if must_load and self._keeper is not None:
+            self._load(position.detail.get("start"))
+            huggingface.rewind(self._keeper)
+            if _has_restore_flag(self._keeper):
+                self._keeper.restore = False
+            batches = self._batches(position)
+            first = next(batches, _END)
+            if first is not _END:  # Otherwise the loader has only finished the epoch before.
+                yield first
+                yield from batches
+                return
+        yield from self._batches(position)
+
+    def _from_own_state(self, position: Position, state: Any) -> Generator[Any, None, None]:
+        self._load(state)
+        if not _has_restore_flag(self._keeper) or self._keeper.restore:
+            yield from self._batches(position, position.batches)
+
+    def _batches(self, position: Position, *seed: int) -> Iterator[Any]:
         set_states(self._generators(), position.detail["generators"])
         self._drop_prepared_iterators()
         self._drop_persistent_workers()
         for target in (self._loader, getattr(self._loader, "sampler", None)):
             if target is not None and hasattr(target, "set_epoch"):
                 target.set_epoch(position.epoch)
-        randomness = PrivateRandomness(derive(position.seed, position.epoch))
+        randomness = PrivateRandomness(derive(position.seed, position.epoch, *seed))
         with randomness.use():
-            batches = itertools.islice(self._loader, position.batches, None)
+            batches = iter(self._loader)
         while True:
             with randomness.use():
                 batch = next(batches, _END)
             if batch is _END:
                 return
             yield batch
-
-    def detail(self, position: Position) -> dict[str, Any]:
-        if position.detail:
-            return position.detail
-        return {"generators": states_of(self._generators()), "length": self._length()}
-
-    def adopt(self, position: Position) -> None:
-        saved, now = position.detail["length"], self._length()
-        if saved and now and saved != now:
-            position.batches = position.batches * now // saved
-            position.detail["length"] = now
-            warn(StateWarning(f"An epoch had {saved} batches and now has {now}, so it goes on from the same fraction."))
 
     def _drop_prepared_iterators(self) -> None:
         """Asked for its state, as Accelerate does, torchdata's loader makes an iterator and keeps it for the next pass.

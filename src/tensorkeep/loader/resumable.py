@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from tensorkeep.errors import CheckpointError, MismatchError, UsageWarning, warn
 from tensorkeep.loader.accelerate import is_prepared_map_style, prepared_passes
 from tensorkeep.loader.backlog import Backlog
+from tensorkeep.loader.epochs import EpochEnd
 from tensorkeep.loader.indexed import IndexedPasses
 from tensorkeep.loader.position import Passes, Position
 from tensorkeep.loader.replayed import ReplayedPasses
@@ -25,12 +26,7 @@ def _passes_for(loader: DataLoader[Any], seed: int, replay: bool | None) -> dict
     if is_prepared_map_style(loader):
         return prepared_passes(loader, seed)
     if type(loader).__iter__ is not DataLoader.__iter__:
-        if replay is False:
-            raise ValueError(
-                f"A {type(loader).__name__} has its own __iter__, so it can only be replayed. Leave out "
-                "replay=False, or use a plain DataLoader."
-            )
-        return {"replayed": ReplayedPasses(loader)}
+        return {"replayed": ReplayedPasses(loader, replay)}
     if isinstance(loader.dataset, IterableDataset):
         return {"streamed": StreamedPasses(loader, replay)}
     return {"indexed": IndexedPasses(loader, seed)}
@@ -45,8 +41,8 @@ class ResumableLoader:
     Args:
         loader: A `DataLoader`, or Fabric's or Accelerate's wrapper of one. It stays available as `.loader`.
         prefetched: How many batches a prefetcher has taken, and the training has not had yet, when a step ends.
-        replay: Whether iterable data that has a state dict is instead read again from the start of the epoch. By
-            default, only a finite, shuffled stream of Hugging Face's `datasets` is.
+        replay: Whether iterable data, or a loader, that has a state dict is instead read again from the start of the
+            epoch. By default a loader is, and of data only a finite, shuffled stream of Hugging Face's `datasets`.
 
     Example:
         data = tensorkeep.ResumableLoader(DataLoader(dataset, batch_size=32, shuffle=True))
@@ -71,17 +67,66 @@ class ResumableLoader:
         self._passes_by_kind = _passes_for(loader, seed, replay)
         self._kind = next(iter(self._passes_by_kind))
         self._current_pass: Generator[Any, None, None] | None = None
+        self._end = EpochEnd()
+        self._was_loaded = False
 
     @property
     def epoch(self) -> int:
         """The current epoch, counted from 0. It goes up when a pass over the data is exhausted.
 
         Example:
-            for epoch in range(data.epoch, 10):
+            run.log(step, loss=train_step(next(data)), epoch=data.epoch)
+        """
+        return self._position.epoch
+
+    @property
+    def position(self) -> int:
+        """How many batches of this epoch the training has had, counting the one that it is working on.
+
+        Example:
+            for batch in tqdm(data, initial=data.position):
+                train_step(batch)
+        """
+        return self._taken - self._backlog.held_in(self.epoch)
+
+    def epochs(self, total: int) -> Iterator[int]:
+        """Yield each epoch that is left. An epoch is finished when the loop over its batches ends, also by `break`.
+
+        Args:
+            total: The number of epochs in the whole training.
+
+        Example:
+            for epoch in data.epochs(10):
                 for batch in data:
                     train_step(batch)
         """
-        return self._position.epoch
+        end = self._end
+        while (epoch := self.epoch) < operator.index(total):
+            self._go_to_epoch(epoch)
+            end.go_on()
+            end.is_in_epochs = True
+            try:
+                yield epoch
+            except GeneratorExit:
+                # The training stops here, and a longer one goes on inside this epoch, unless a save has said otherwise.
+                if end.was_saved:
+                    self._go_to_epoch(epoch + 1)
+                end.go_on()
+                raise
+            finally:
+                end.is_in_epochs = False
+            self._go_to_epoch(epoch + 1 if self.epoch == epoch else self.epoch)
+
+    def enumerate(self) -> Iterator[tuple[int, Any]]:
+        """Like `enumerate(data)`, but each batch has its number in the epoch, also after a resume.
+
+        Example:
+            for index, batch in data.enumerate():
+                if index >= 100:
+                    break
+                train_step(batch)
+        """
+        return _Enumeration(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. Naming the current one changes nothing, so a resumed loop may call this.
@@ -90,16 +135,13 @@ class ResumableLoader:
             epoch: The epoch, counted from 0.
 
         Example:
-            for epoch in range(data.epoch, 10):
-                data.set_epoch(epoch)  # Needed if a pass does not run to its end.
-                for batch, _ in zip(data, other_data):
-                    train_step(batch)
+            for epoch in data.epochs(10):
+                other_data.set_epoch(epoch)
+                for batch, other in zip(data, other_data):
+                    train_step(batch, other)
         """
-        if operator.index(epoch) != self.epoch:
-            self._move_to(Position(self._position.seed, operator.index(epoch)))
-            self._backlog.skip_to_next_pass()
-        else:
-            self._backlog.stop_draining()
+        self._go_to_epoch(operator.index(epoch))
+        self._end.is_named = True
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -111,17 +153,25 @@ class ResumableLoader:
         return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
+        loop = self._loop()
+        next(loop)
+        return loop
+
+    def _loop(self) -> Iterator[Any]:
+        with self._end.loop():
+            yield None  # Once begun, it notices being closed even before its first batch, as by `islice(data, 0)`.
         # After a resume on an epoch's last batch the pass is rightly empty. No pass is under way in that case.
         was_under_way = self._current_pass is not None
         is_empty = True
-        for batch in self._rest_of_epoch():
-            is_empty = False
-            yield batch
+        with self._end.loop():
+            for batch in self._rest_of_epoch():
+                is_empty = False
+                yield batch
         if was_under_way and is_empty:
             warn(
                 UsageWarning(
                     "This pass is empty: the one before took every batch but did not run to its end, as with zip() or "
-                    "islice(). Call set_epoch(epoch) at the start of each epoch."
+                    "islice(). Loop over data.epochs(total), or call set_epoch(epoch) at the start of each epoch."
                 )
             )
 
@@ -135,6 +185,11 @@ class ResumableLoader:
             try:
                 batch = next(self._current_pass)
             except StopIteration:
+                if self._was_loaded and self._kind == "streamed" and not position.batches:
+                    # A stream that was given its state from the end of an epoch may have only finished that one.
+                    position.detail, self._current_pass, self._was_loaded = {}, None, False
+                    continue
+                self._end.last_cut = None
                 self._move_to(Position(position.seed, position.epoch + 1))
                 self._backlog.run_out(before)
                 return
@@ -142,6 +197,7 @@ class ResumableLoader:
                 self._current_pass = None
                 raise
             position.batches += 1
+            self._end.go_on()
             self._backlog.take(before)
             yield _moved_by_fabric(self.loader, batch) if self._is_from_fabric else batch
 
@@ -157,10 +213,11 @@ class ResumableLoader:
         Example:
             tensorkeep.save(data.state_dict(), "position.safetensors")
         """
-        if not self._backlog.size:
-            return self._live_state()
-        state = self._backlog.state_to_save() or self._live_state()
-        return state | {"batches_per_step": self._backlog.batches_per_step}
+        if not self._end.is_reached(self._position.batches, is_scored=self._backlog.is_scored):
+            return self._state_in_epoch()
+        self._end.was_saved = True
+        following = Position(self._position.seed, self.epoch + 1)
+        return self._completed(self._state_at(following, next(iter(self._passes_by_kind))), self._position.batches)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position. A `Run` that tracks the loader calls this itself.
@@ -180,27 +237,76 @@ class ResumableLoader:
         self._kind = state["kind"]
         self._passes.adopt(position)
         self._backlog.restart(state.get("batches_per_step"))
+        self._end.last_cut, self._was_loaded = state.get("cut"), True
 
     @property
     def _passes(self) -> Passes:
         return self._passes_by_kind[self._kind]
 
+    @property
+    def _taken(self) -> int:
+        """The batches taken in this epoch. After a change of the batch size, they count as batches of the new size."""
+        detail = self._position.detail
+        before: int = detail["offset"] // detail["batch_size"] if detail.get("offset") and detail["batch_size"] else 0
+        return before + self._position.batches
+
+    def _state_in_epoch(self) -> dict[str, Any]:
+        """The state to save, unless a `break` has ended the epoch."""
+        return self._completed(self._backlog.state_to_save() or self._live_state(), self._end.last_cut)
+
+    def _completed(self, state: dict[str, Any], cut: int | None) -> dict[str, Any]:
+        if self._backlog.size:
+            state = state | {"batches_per_step": self._backlog.batches_per_step}
+        return state | {"cut": cut} if cut else state
+
     def _live_state(self) -> dict[str, Any]:
         """The position after the last batch that was taken, whether or not the training has had it."""
-        position = self._position
+        return self._state_at(self._position, self._kind)
+
+    def _state_at(self, position: Position, kind: str) -> dict[str, Any]:
         return {
             "seed": position.seed,
             "epoch": position.epoch,
             "batches": position.batches,
-            "detail": self._passes.detail(position),
-            "kind": self._kind,
+            "detail": self._passes_by_kind[kind].detail(position),
+            "kind": kind,
         }
+
+    def _go_to_epoch(self, epoch: int) -> None:
+        if epoch == self.epoch:
+            self._backlog.stop_draining()
+            return
+        self._end.last_cut = self._position.batches if epoch == self.epoch + 1 else None
+        self._move_to(Position(self._position.seed, epoch))
+        self._backlog.skip_to_next_pass()
 
     def _move_to(self, position: Position) -> None:
         if self._current_pass:
             self._current_pass.close()
         self._position, self._current_pass = position, None
         self._kind = next(iter(self._passes_by_kind))
+        self._end.begin_epoch()
+
+
+class _Enumeration:
+    """Each loop over it has an iterator of its own, so a `break` is noticed even if a progress bar still holds this."""
+
+    def __init__(self, data: ResumableLoader) -> None:
+        self._data = data
+        self._is_exhausted = False
+        self._for_next: Iterator[tuple[int, Any]] | None = None
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return self._numbered(iter(() if self._is_exhausted else self._data))
+
+    def __next__(self) -> tuple[int, Any]:
+        self._for_next = self._for_next or iter(self)
+        return next(self._for_next)
+
+    def _numbered(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        for batch in batches:
+            yield self._data._taken - 1, batch
+        self._is_exhausted = True
 
 
 def _without_fabric(loader: Any) -> Any:

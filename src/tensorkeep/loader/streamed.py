@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tensorkeep.errors import MismatchError, StateWarning, warn
-from tensorkeep.loader import huggingface
+from tensorkeep.loader import fingerprint, huggingface, webdataset
 from tensorkeep.loader.position import Position, is_stateful, rank, rank_count
 from tensorkeep.loader.randomness import continued_from, derive, generators_in, reseed_for_epoch, seeded, states_of
 from tensorkeep.loader.workers import begin_pass, inner_loader
@@ -59,7 +59,7 @@ class _Stream(IterableDataset[Any]):
         others = [generator for generator in generators_in(self._collate) if generator not in dataset_generators]
         full_size = self._batch_size or 1
         with seeded(derive(self._seed, worker), others):
-            samples = iter(self.dataset)
+            samples = _started(self.dataset)
         for number in itertools.count(self._counts[worker]):
             with seeded(derive(self._seed, worker, number), others):
                 taken = list(itertools.islice(samples, full_size))
@@ -74,29 +74,24 @@ class _Stream(IterableDataset[Any]):
             yield worker, state, ended, batch
 
 
+def _started(dataset: Any) -> Iterator[Any]:
+    """A data set may be its own iterator, as litdata's is. `islice` would then begin it anew for every batch."""
+    return (sample for sample in dataset)  # Unlike `yield from`, this calls `iter` at once.
+
+
 def _generators_of(dataset: Any) -> list[Any]:
     """The generators that we must look after. A data set that has a state dict looks after its own."""
     return [] if is_stateful(dataset) else generators_in(dataset)
-
-
-def _without_first(items: Iterator[Any], count: int) -> Iterator[Any]:
-    """Throw away the batches that are replayed, and yield the rest."""
-    discarded = sum(1 for _ in itertools.islice(items, count))
-    if discarded < count:
-        warn(
-            StateWarning(
-                f"The data ended after {discarded} of the {count} batches that were to be replayed, so the rest of "
-                "this epoch is skipped. A replay needs data that gives the same batches each time it is read."
-            )
-        )
-    yield from items
 
 
 def _should_replay(dataset: Any, replay: bool | None) -> bool:
     name = type(dataset).__name__
     if not is_stateful(dataset):
         if replay is False:
-            raise ValueError(f"replay=False needs state_dict and load_state_dict, which the data set ({name}) lacks.")
+            raise ValueError(
+                "replay=False needs state_dict, without arguments, and load_state_dict, which the data set "
+                f"({name}) lacks. Leave it out, or wrap the loader that keeps this data set's state."
+            )
         return True
     if replay is not None:
         return replay
@@ -123,23 +118,32 @@ class StreamedPasses:
     - `generators`: the states of the data set's generators when the epoch began.
     - `dataset`: the state of the data set in the training's process, as it was at the save.
     - `start`: that state when the epoch began. It is there only if the epoch is replayed although the data has a state.
+    - `mark`: a fingerprint of the batches that the training has had, if the epoch is replayed.
     - `shuffles`, `ranks`: a fingerprint of each shuffle's seed, and the number of ranks. Older checkpoints lack them.
     """
 
     def __init__(self, loader: DataLoader[Any], replay: bool | None) -> None:
         self._loader = loader
         self._dataset: Any = loader.dataset
+        webdataset.make_repeatable(self._dataset)
         self._replays_new_epochs = _should_replay(self._dataset, replay)
         """This does not decide for an epoch that is resumed in its middle, which goes on as it was saved."""
         self._shuffles = huggingface.shuffle_fingerprints(self._dataset)
         self._adopted: Position | None = None
         """The position just loaded. Until a batch is read, a data set may still report its state from before."""
+        self._open_epoch: int | None = None
+        """The epoch of the last pass, unless that ran out."""
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         detail = self.detail(position)
         position.detail = detail
         self._adopted = None
         replayed = self._is_replayed(detail)
+        if self._open_epoch == position.epoch - 1 and detail["dataset"] is not None:
+            # The last epoch was cut short. A resume would load this state, and a stream may then go on from it where
+            # it would otherwise begin anew. So an unbroken run loads it too.
+            self._dataset.load_state_dict(copy.deepcopy(detail["dataset"]))
+        self._open_epoch = position.epoch
         if "start" in detail:
             if position.batches:
                 self._dataset.load_state_dict(copy.deepcopy(detail["start"]))
@@ -153,17 +157,22 @@ class StreamedPasses:
                 self._dataset.set_epoch(position.epoch)
             # This starts the workers, which copy the generators as they are now. Skipped turns are filtered out.
             items = filter(None, begin_pass(inner_loader(self._loader, stream, None, seed)))
-        rest = _without_first(items, position.batches if replayed else 0)
+            if replayed:
+                batches = (batch for *_, batch in items)
+                fingerprint.warn_of_difference(fingerprint.replay(batches, position.batches, detail))
         while True:
             with continued_from(generators, generator_states):
-                item = next(rest, None)
+                item = next(items, None)
             if item is None:
+                self._open_epoch = None
                 return
             worker, state, ended, batch = item
             detail["counts"][worker] += 1
             detail["states"][worker] = state
             if ended:
                 detail["ended"].append(worker)
+            if replayed:
+                fingerprint.record(detail, batch)
             yield batch
 
     def detail(self, position: Position) -> dict[str, Any]:
@@ -206,10 +215,11 @@ class StreamedPasses:
                 position.detail = {}
         if detail["dataset"] is not None:
             self._dataset.load_state_dict(detail["dataset"])
-        self._adopted = position
+        self._adopted, self._open_epoch = position, None
 
     def _warn_if_inexact(self, detail: dict[str, Any]) -> None:
         if detail.get("shuffles", self._shuffles) != self._shuffles:
+            detail["mark"] = None  # This warning says more than the replay's would.
             warn(
                 StateWarning(
                     "The stream is not shuffled as it was at the save, so rows of this epoch may repeat or be missed. "
@@ -217,6 +227,7 @@ class StreamedPasses:
                 )
             )
         if detail.get("ranks", rank_count()) != rank_count():
+            detail["mark"] = None
             warn(
                 StateWarning(
                     f"This epoch of iterable data began on {detail['ranks']} ranks, so on {rank_count()} its rows may "
