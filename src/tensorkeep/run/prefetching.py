@@ -32,10 +32,10 @@ class LoaderWatch:
     def forget_loaders(self) -> None:
         self._backlogs = None
 
-    def before_save(self, parts: Mapping[str, Any], step: int) -> None:
+    def before_save(self, parts: Mapping[str, Any], step: int, *, is_scored: bool) -> None:
         self._backlogs = _backlogs_in(parts)
         for backlog in self._backlogs:
-            backlog.reach(step, is_end=False)
+            backlog.reach(step, is_end=False, is_scored=is_scored)
 
     @contextlib.contextmanager
     def ending_step(self, parts: Mapping[str, Any], step: int, previous: int) -> Iterator[None]:

@@ -206,7 +206,7 @@ class Run:
             check_pin_name(pin)
         scores = checked_metrics(metrics or {})
         step = checked_step(step)
-        self._loaders.before_save(self._parts, step)
+        self._loaders.before_save(self._parts, step, is_scored=bool(scores))
         self._save(step, extra=state, metrics=scores, pin=pin, block=block, full=full)
         self._was_saved_mid_step = not state
 

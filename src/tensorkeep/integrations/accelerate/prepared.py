@@ -18,8 +18,8 @@ def track_accelerator(run: Run, accelerator: Any, *, prefetched: Mapping[str, in
 
     Call it after the last `prepare`, and before the resume. The parts are `model`, `optimizer`, `scheduler`, `loader`,
     `registered`, `scaler` and `accelerator`, and a second of a kind is `model_1`. The prepared loaders become resumable
-    in place, and gain `epoch`. Each save calls the accelerator's save hooks and stores the files that they write, and a
-    resume calls its load hooks.
+    in place, and gain `epochs`, `enumerate`, `epoch` and `position`. Each save calls the accelerator's save hooks and
+    stores the files that they write, and a resume calls its load hooks.
 
     Args:
         run: The run that is to track them.
@@ -99,5 +99,8 @@ def _iterate(loader: Any) -> Iterator[Any]:
 _DELEGATED = {
     "__iter__": _iterate,
     "epoch": property(lambda loader: loader._resumable.epoch),
+    "position": property(lambda loader: loader._resumable.position),
+    "epochs": lambda loader, total: loader._resumable.epochs(total),
+    "enumerate": lambda loader: loader._resumable.enumerate(),
     "set_epoch": lambda loader, epoch: loader._resumable.set_epoch(epoch),
 }

@@ -105,17 +105,18 @@ class LoaderBookmark:
     def move_here(self) -> None:
         position = self.loader._position
         self._epoch, self._batches = position.epoch, position.batches
-        self._state = None if self._is_count_enough else copy.deepcopy(self.loader.state_dict())
+        self._state = None if self._is_count_enough else copy.deepcopy(self.loader._state_in_epoch())
 
     def state(self) -> dict[str, Any]:
         if self._state is not None:
             return self._state
-        state = copy.deepcopy(self.loader.state_dict())
+        state = copy.deepcopy(self.loader._state_in_epoch())
         batches = self._batches if state["epoch"] == self._epoch else 0
         if batches != state["batches"]:
             state["batches"] = batches
             if "mark" in state["detail"]:  # It is the fingerprint of the batch that is given back.
                 state["detail"]["mark"] = None
+            state["detail"].pop("own", None)  # The loader's own state is past that batch too.
         return state
 
 
