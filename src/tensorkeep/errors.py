@@ -77,6 +77,10 @@ class UnsupportedValueError(CheckpointError):
     """
 
 
+class DivergedError(CheckpointError):
+    """Raised when a run's `Guard` finds that the training has diverged, and cannot recover by going back."""
+
+
 class Preempted(SystemExit):
     """Raised in the training loop after a signal such as SIGTERM, once the checkpoint is saved.
 
@@ -114,6 +118,13 @@ class FallbackWarning(CheckpointWarning):
     """Warned when something is damaged or cannot be reached, and tensorkeep goes on without it.
 
     For example, a resume takes an older checkpoint or the mirror's copy, or `follow` waits for an object store.
+    """
+
+
+class HealthWarning(CheckpointWarning):
+    """Warned when a checkpoint that is saved or read is unhealthy, or when replicas of a parameter differ.
+
+    It is unhealthy if a parameter is not finite, or if a buffer or an optimizer's tensor that was finite no longer is.
     """
 
 

@@ -80,6 +80,21 @@ def test_resumes_exactly_from_every_checkpoint(tmp_path, saving):
         assert_same(fit(start.name, start), unbroken, start.name)
 
 
+@pytest.mark.parametrize("broken", [None, "gain", "center"])
+def test_parameters_and_buffers_are_told_from_masks_in_lightnings_dict(tmp_path, broken):
+    class Masked(example()["Regression"]):
+        def on_train_batch_end(self, *_):
+            if broken:
+                getattr(self, broken).data.fill_(-torch.inf)
+
+    (model := Masked()).gain = torch.nn.Parameter(torch.ones(1))
+    model.register_buffer("center", torch.zeros(1))
+    model.register_buffer("mask", torch.tensor([-torch.inf, torch.nan]))
+    callbacks = [ModelCheckpoint(tmp_path, every_n_train_steps=2)]
+    lightning.Trainer(max_steps=2, plugins=[TensorkeepCheckpointIO()], callbacks=callbacks, **QUIET).fit(model)
+    assert tensorkeep.Checkpoint(tmp_path).healthy == (broken is None)
+
+
 def test_overlap_defers_all_but_the_first_save_and_the_last(tmp_path, late_overlap):
     for name, overlap in (("plain", False), ("overlapped", True)):
         lightning.seed_everything(0)

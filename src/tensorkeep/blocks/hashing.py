@@ -1,11 +1,12 @@
 """Hash a draft's blocks, and look for NaN and infinity while each is still in the processor's cache."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
+from tensorkeep.blocks.non_finite import NOTHING, SEARCHED_DTYPES, non_finite_in
 from tensorkeep.blocks.parallel import CORES, in_batches, in_parallel
-from tensorkeep.blocks.payload import WINDOW, Draft, Payload, Watch, blocks_in, neighbours, threads_for, windows
+from tensorkeep.blocks.payload import WINDOW, Draft, NonFinite, Payload, blocks_in, neighbours, threads_for, windows
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import BLOCK_SIZE, block_count, table_order
 from tensorkeep.format.model_folder import FileGroup, file_group_of
@@ -15,12 +16,8 @@ from tensorkeep.format.tree import Array, KeyPath, Node, arrays, path_text
 _SMALL = 1 << 16
 """A payload up to this size is hashed in the calling thread, since threads would only fight over the interpreter."""
 
-_INFINITY = {"float16": (2, 0x7C00), "bfloat16": (2, 0x7F80), "float32": (4, 0x7F80 << 16), "float64": (8, 0x7FF << 52)}
-_INFINITY |= {"complex64": _INFINITY["float32"], "complex128": _INFINITY["float64"]}
-"""For each dtype, the bytes of one number and the bits of infinity."""
-
-FiniteBlock = tuple[bytes, str, Watch]
-"""The hash of a block that was found to be finite, with the dtype that it was read as and what was looked for."""
+Searched = Mapping[tuple[bytes, str], NonFinite]
+"""What blocks hold, by their hash and the dtype that they were read as."""
 
 
 class HashedArray(msgspec.Struct, frozen=True, eq=False, gc=False):
@@ -61,8 +58,11 @@ class HashedDraft(msgspec.Struct, frozen=True):
     tree: Node
     arrays: list[HashedArray]
     """In the order of the block table."""
-    finite: bool
-    finite_blocks: Set[FiniteBlock]
+    non_finite: Searched
+    """Only the blocks that hold any."""
+
+    def non_finite_in(self, item: HashedArray) -> NonFinite:
+        return NOTHING.union(*(self.non_finite.get((block, item.payload.dtype), NOTHING) for block in item.hashes))
 
 
 _Window = tuple[Payload, int, list[bytes]]
@@ -70,13 +70,12 @@ _Window = tuple[Payload, int, list[bytes]]
 
 
 class Hasher:
-    """Hashes blocks from several threads, and notes whether any holds NaN or infinity."""
+    """Hashes blocks from several threads, and notes which of the watched ones hold NaN or infinity."""
 
-    def __init__(self, known_finite: Set[FiniteBlock] | None) -> None:
-        """No block in `known_finite` is searched again. If that is None, no block is searched, and all pass."""
-        self._known_finite = known_finite
-        self.finite = True
-        self.finite_blocks: set[FiniteBlock] = set()
+    def __init__(self, known: Searched | None) -> None:
+        """No block in `known` is searched again. If that is None, no block is searched."""
+        self._known = known
+        self.searched: dict[tuple[bytes, str], NonFinite] = {}
 
     def hash_all(self, payloads: Iterable[Payload]) -> dict[Payload, list[bytes]]:
         hashes: dict[Payload, list[bytes]] = {}
@@ -95,12 +94,14 @@ class Hasher:
         batches = list(in_batches(waiting, _window_size, WINDOW))
         in_parallel(self._hash_windows, batches, threads_for(hashes, min(CORES, 8)))
         for group, data in neighbours(small):
-            if len(group) == 1:
-                hashes[group[0]] = [self.hash_block(group[0], data[:])]
-                continue
-            if self._must_search(group[0]):  # One search serves all the neighbours.
-                self.finite = all(_is_finite(group[0], window) for window in windows(data))
-            hashes.update((payload, [digest(payload.data[:])]) for payload in group)
+            first = group[0]
+            # One search serves all the neighbours, unless it finds something.
+            is_cleared = len(group) > 1 and not (
+                self._must_search(first) and any(non_finite_in(window, first.dtype) for window in windows(data))
+            )
+            for payload in group:
+                block = payload.data[:]
+                hashes[payload] = [digest(block) if is_cleared else self.hash_block(payload, block)]
         return hashes
 
     def _hash_windows(self, batch: list[_Window]) -> None:
@@ -111,16 +112,14 @@ class Hasher:
 
     def hash_block(self, payload: Payload, block: memoryview) -> bytes:
         block_hash = digest(block)
-        if self._must_search(payload):
-            key = block_hash, payload.dtype, payload.watch
-            if key in (self._known_finite or ()) or _is_finite(payload, block):
-                self.finite_blocks.add(key)
-            else:
-                self.finite = False
+        if self._known is not None and self._must_search(payload):
+            key = block_hash, payload.dtype
+            found = self._known.get(key)
+            self.searched[key] = non_finite_in(block, payload.dtype) if found is None else found
         return block_hash
 
     def _must_search(self, payload: Payload) -> bool:
-        return bool(payload.watch) and self._known_finite is not None and self.finite and payload.dtype in _INFINITY
+        return payload.is_watched and self._known is not None and payload.dtype in SEARCHED_DTYPES
 
 
 def hash_draft(draft: Draft, hasher: Hasher | None = None) -> HashedDraft:
@@ -131,24 +130,9 @@ def hash_draft(draft: Draft, hasher: Hasher | None = None) -> HashedDraft:
     hashed = [
         HashedArray(array, paths[array], payloads[array], hashes[payloads[array]]) for array in table_order(paths)
     ]
-    return HashedDraft(draft.tree, hashed, hasher.finite, hasher.finite_blocks)
+    return HashedDraft(draft.tree, hashed, {key: found for key, found in hasher.searched.items() if found})
 
 
 def _window_size(window: _Window) -> int:
     payload, start, _ = window
     return min(len(payload.data) - start, WINDOW)
-
-
-def _is_finite(payload: Payload, block: memoryview) -> bool:
-    import numpy as np
-
-    width, infinity = _INFINITY[payload.dtype]
-    # For few numbers a call of NumPy costs more than a look at the top byte of each exponent.
-    if len(block) <= 1 << 14 and payload.dtype != "float16":
-        top = block.tobytes()[width - 1 :: width]
-        if 0x7F not in top and 0xFF not in top:
-            return True
-    limit = infinity + 1 if payload.watch == "nan" else infinity
-    # Read as signed integers, the largest is the positive number of greatest magnitude; as unsigned, the negative one.
-    positive, negative = (int(np.frombuffer(block, f"{kind}{width}").max()) for kind in "iu")
-    return positive < limit and negative < limit + (1 << (8 * width - 1))

@@ -12,8 +12,8 @@ from tensorkeep.format.tree import Array, Node
 WINDOW = 4 * BLOCK_SIZE
 """Bytes that are made on demand are asked for in pieces of this size, which bounds the memory that they take."""
 
-Watch = Literal["nan", "nan and infinity"] | None
-"""The values to search an array for."""
+NonFinite = frozenset[str]
+"""Some of "nan", "inf" and "-inf"."""
 
 Place = Literal["host", "stream", "one thread"]
 """Where bytes lie: on the host, on a device that any thread may copy from, or on one that only the caller may."""
@@ -34,8 +34,10 @@ class Payload(msgspec.Struct, frozen=True, eq=False, gc=False):
     dtype: str
     stable: bool = False
     """The bytes are likely to be the same at the next save. This guides which file they go to, and nothing else."""
-    watch: Watch = None
-    """The values that mark the checkpoint as not finite, if they occur here."""
+    is_watched: bool = False
+    """Whether NaN or infinity here can make the checkpoint unhealthy."""
+    at_start: NonFinite | None = None
+    """What it held before any training, if that is known."""
     boxes: tuple[Box, ...] | None = None
     """For a sharded tensor: which parts of it `data` holds, one after the other."""
     private: bool = False
@@ -104,7 +106,7 @@ def neighbours(payloads: Iterable[Payload]) -> Iterator[tuple[list[Payload], Byt
 
 def _are_alike(one: Payload, other: Payload) -> bool:
     in_one_buffer = one.buffer is not None and one.buffer is other.buffer
-    return in_one_buffer and one.dtype == other.dtype and one.watch == other.watch
+    return in_one_buffer and one.dtype == other.dtype and one.is_watched == other.is_watched
 
 
 def _bytes_of(group: list[Payload], end: int) -> Bytes:

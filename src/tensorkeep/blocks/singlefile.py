@@ -5,13 +5,15 @@ from collections.abc import Iterator
 import msgspec
 
 from tensorkeep.blocks.fetch import Fetcher
-from tensorkeep.blocks.hashing import hash_draft
+from tensorkeep.blocks.hashing import Hasher, hash_draft
+from tensorkeep.blocks.health import examine, summarize
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.errors import DamagedError, UnsupportedValueError
 from tensorkeep.format.datafile import MAX_HEADER_BYTES, HeaderEntry, add_entry, alignment, frame_header, header_entry
 from tensorkeep.format.index import BLOCK_SIZE, RAW, ROW, DataFile, Root, Table, join_tables, pack_starts
 from tensorkeep.format.index_view import Index
+from tensorkeep.format.record import Unhealthy
 from tensorkeep.format.seal import FORMAT, is_intact, parse_json, parse_versioned, seal
 from tensorkeep.format.tree import Count, Node, arrays, path_text
 from tensorkeep.messages import format_size
@@ -28,6 +30,9 @@ class About(msgspec.Struct):
     time: float
     config: Node = None
     metrics: dict[str, float | str] = {}
+    finite: bool | None = None
+    """Whether it is healthy. None if an earlier version saved it."""
+    unhealthy: Unhealthy | None = None
 
 
 class _FileIndex(msgspec.Struct):
@@ -48,10 +53,13 @@ def is_single_file(first_bytes: bytes | bytearray) -> bool:
     return b'"tensorkeep.checksum"' in first_bytes or f'"{_INDEX_KEY}"'.encode() in first_bytes
 
 
-def file_chunks(draft: Draft, about: About) -> tuple[int, Chunks]:
-    """The size of the file, and its bytes."""
+def file_chunks(draft: Draft, about: About) -> tuple[int, Chunks, About]:
+    """The size of the file, its bytes, and `about` with its health."""
     _make_unsharded(draft)
-    in_tree_order = hash_draft(draft).arrays
+    hashed = hash_draft(draft, Hasher({}))
+    unhealthy = summarize(examine(hashed, only_models=True).unhealthy)
+    about = msgspec.structs.replace(about, finite=not unhealthy, unhealthy=unhealthy)
+    in_tree_order = hashed.arrays
     in_file_order = sorted(in_tree_order, key=lambda item: -alignment(item.array))
     entries: dict[str, HeaderEntry] = {}
     rows: list[bytes] = []
@@ -73,7 +81,7 @@ def file_chunks(draft: Draft, about: About) -> tuple[int, Chunks]:
         for item in in_file_order:
             yield from item.windows(0, item.array.nbytes)
 
-    return len(header) + offset, chunks
+    return len(header) + offset, chunks, about
 
 
 def _make_unsharded(draft: Draft) -> None:

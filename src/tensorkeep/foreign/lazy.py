@@ -128,7 +128,7 @@ class ForeignEncoder(Encoder):
     """Also encodes the types that only the readers of other tools' files make."""
 
     def __init__(self) -> None:
-        super().__init__(Context(watch="nan"))
+        super().__init__(Context(is_watched=True))
         self.storages: set[TorchStorage | None] = set()
         """The storages of all the tensors that it has encoded."""
 

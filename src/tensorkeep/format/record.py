@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -76,6 +76,31 @@ class Chain(msgspec.Struct, frozen=True):
     """The number of saves since."""
 
 
+class Unhealthy(msgspec.Struct, frozen=True):
+    """The tensors that make a checkpoint unhealthy."""
+
+    names: list[str]
+    """The paths of the first few, and of one in each further part."""
+    count: Count
+
+
+class HasHealth(Protocol):
+    """A record, or what a single file says of itself."""
+
+    @property
+    def unhealthy(self) -> Unhealthy | None: ...
+
+
+def describe_unhealthy(record: HasHealth) -> str:
+    """Such as "NaN or infinity in a, b and 3 more". A record of an earlier version names no tensor."""
+    if record.unhealthy is None:
+        return "NaN or infinity in its weights"
+    shown = [name if name.isprintable() else ascii(name) for name in record.unhealthy.names[:3]]
+    others = record.unhealthy.count - len(shown)
+    *first, last = [*shown, f"{others:,} more"] if others or not shown else shown
+    return f"NaN or infinity in {', '.join(first)} and {last}" if first else f"NaN or infinity in {last}"
+
+
 class Record(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     requires: list[str] = []
@@ -107,6 +132,10 @@ class Record(msgspec.Struct, kw_only=True):
     metrics: dict[str, StoredMetric] = {}
     pin: str | None = None
     finite: bool = True
+    """Whether it is healthy, as `blocks/health.py` decides."""
+    unhealthy: Unhealthy | None = None
+    non_finite_from_start: dict[str, list[str]] | None = None
+    """What masks and the like held from the start, by path. None if an earlier version saved it."""
     thinned: bool = False
     ranks: int = 1
     policy: Policy = Policy()

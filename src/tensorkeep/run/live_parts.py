@@ -31,6 +31,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.state.audit import Audit
 from tensorkeep.state.capture import FOR_RUN, Captured, capture, rehearse
 from tensorkeep.state.script import note_as_left, note_as_made
+from tensorkeep.state.start import note_loaded_masks, note_non_finite
 from tensorkeep.state.trained import look_at
 from tensorkeep.state.wrappers.attributes import Attributes
 from tensorkeep.state.wrappers.trainable import Trainable, notice_thawed
@@ -85,6 +86,8 @@ class LiveParts:
             self._saver.detach()
             raise
         opened, parent = resumed.opened, resumed.parent
+        if opened and not (parent and parent.non_finite_from_start is not None):
+            note_loaded_masks(parts.values())
         changed = config_changes(resumed.config, self._job.options.compared_config)
         lineage = Lineage(parent, bool(changed), resumed.started_from, branch_source=None if parent else opened)
         self._saver.go_on_from(lineage, resumed.history, resumed.step)
@@ -138,6 +141,7 @@ class LiveParts:
     def note_start(self, parts: Mapping[str, Any]) -> None:
         """The objects are as the script has made them. For those that have trained or were resumed, it does nothing."""
         note_as_made(parts.values())
+        note_non_finite(parts.values())
 
     def begin_loop(self) -> None:
         self._steps_in_loop = 0

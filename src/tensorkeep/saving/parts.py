@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tensorkeep.blocks.non_finite import NOTHING
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.model_folder import FILES, WEIGHTS
 from tensorkeep.format.record import FOLDER_PART, HISTORY_PART, RNG_PART, TRAINED_PART, Policy, is_reserved
-from tensorkeep.format.tree import dict_node, fields
+from tensorkeep.format.tree import arrays, dict_node, fields
 from tensorkeep.job.options import Options
 from tensorkeep.messages import choices
 from tensorkeep.state.capture import Captured
@@ -83,9 +84,12 @@ def with_trained(captured: Captured) -> Captured:
         for path, live in captured.optimizers_by_path().items()
         if (trained := trained_by(live, captured.names, captured.holds))
     }
-    return (
-        replace(captured, draft=with_part(captured.draft, TRAINED_PART, Encoder().draft(found))) if found else captured
-    )
+    if not found:
+        return captured
+    part = Encoder().draft(found)
+    weights = [part.payloads[array] for array, path in arrays(part.tree).items() if path[1] == "weights"]
+    watched = {payload: msgspec.structs.replace(payload, is_watched=True, at_start=NOTHING) for payload in weights}
+    return replace(captured, draft=with_part(captured.draft, TRAINED_PART, part.replacing(watched)))
 
 
 def with_history(draft: Draft, history: object) -> Draft:

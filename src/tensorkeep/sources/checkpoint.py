@@ -95,6 +95,15 @@ class Checkpoint:
         return list(self._opened.pins)
 
     @property
+    def healthy(self) -> bool:
+        """False if a parameter is not finite, or if a buffer or an optimizer's tensor that was finite no longer is.
+
+        Masks and observers that hold infinity from the start are healthy. The answer is stored with the checkpoint.
+        For another tool's files, and for a single file from an earlier version, the tensors are read to find it.
+        """
+        return read_unless_gone(self._opened, lambda opened: opened.health.finite)
+
+    @property
     def parts(self) -> list[str]:
         """The top-level names, such as "model" and "optimizer"."""
         return read_unless_gone(self._opened, lambda opened: opened.parts)

@@ -3,17 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorkeep.blocks.contents import Contents, Progress
-from tensorkeep.format.record import Record
-from tensorkeep.format.tree import Array, KeyPath, Node, arrays, fields
+from tensorkeep.blocks.contents import Contents, Progress, StoredBytes
+from tensorkeep.blocks.hashing import Hasher, hash_draft
+from tensorkeep.blocks.health import examine, summarize
+from tensorkeep.blocks.payload import Draft, Payload
+from tensorkeep.format.record import Record, Unhealthy
+from tensorkeep.format.tree import TENSOR_KINDS, Array, KeyPath, Node, arrays, fields
 from tensorkeep.sources.parts import reaching, require_part
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.values.long_lists import unpacked
 
 if TYPE_CHECKING:
     from tensorkeep.values.decode import Decoder
+
+
+class Health(NamedTuple):
+    finite: bool
+    unhealthy: Unhealthy | None
 
 
 class Opened(ABC):
@@ -26,6 +34,8 @@ class Opened(ABC):
     pins: Sequence[str] = ()
     record: Record | None = None
     """Only a checkpoint of a run has one."""
+    stored_health: Health | None = None
+    """None for another tool's files, and for a single file that an earlier version saved."""
     is_named_latest = False
     """Whether another tool's folder names it as its latest, as DeepSpeed's does. It need not be the last one."""
 
@@ -52,6 +62,18 @@ class Opened(ABC):
     @abstractmethod
     def find_damage(self, progress: Progress | None = None) -> dict[str, str]:
         """Read everything. Returns the cause for each damaged tensor."""
+
+    @cached_property
+    def health(self) -> Health:
+        """This reads the tensors, unless it is stored."""
+        if self.stored_health:
+            return self.stored_health
+        payloads = {
+            array: Payload(StoredBytes(self.contents, array), array.dtype, is_watched=array.kind in TENSOR_KINDS)
+            for array in self.paths
+        }
+        unhealthy = summarize(examine(hash_draft(Draft(self.tree, payloads), Hasher({})), only_models=True).unhealthy)
+        return Health(not unhealthy, unhealthy)
 
     def files(self) -> dict[str, str]:
         """The files that it has to itself, by absolute path or URL, each with what it holds beyond `tree`, or ""."""

@@ -29,7 +29,7 @@ from tensorkeep.format.tree import (
     walk,
 )
 from tensorkeep.messages import bullet_lines
-from tensorkeep.sources.opened import Opened
+from tensorkeep.sources.opened import Health, Opened
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
@@ -46,6 +46,7 @@ class InRun(Opened):
         self.source = source_name(storage, entry.number)
         self.step, self.time, self.metrics = entry.record.step, entry.record.time, entry.metrics
         self.record, self.pins = entry.record, entry.pins
+        self.stored_health = Health(entry.record.finite, entry.record.unhealthy)
 
     @property
     def identity(self) -> str:
@@ -107,6 +108,8 @@ class InFile(Opened):
         self._contents, self._about = open_single_file(storage, name, source)
         self.time = self._about.time
         self.metrics = {name: float(value) for name, value in self._about.metrics.items()}
+        if self._about.finite is not None:
+            self.stored_health = Health(self._about.finite, self._about.unhealthy)
 
     @property
     def contents(self) -> BlockContents:

@@ -4,7 +4,7 @@ import collections
 import enum
 import itertools
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,13 @@ import torch
 
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.errors import UnsupportedValueError
-from tensorkeep.format.tree import Array, Entries, KeyPath, Node, State, path_text
-from tensorkeep.state import graph
+from tensorkeep.format.tree import Array, Entries, KeyPath, Node, State, arrays, fields, path_text
+from tensorkeep.state import graph, start
 from tensorkeep.state.kinds.attributes import HELPER, Holders
 from tensorkeep.state.kinds.kind import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of, obstacle_to
 from tensorkeep.state.kinds.optimizers import describe_parameters, settings_of
 from tensorkeep.state.libraries.torchao.joined import in_usual_form
-from tensorkeep.state.names import ParameterNames
+from tensorkeep.state.names import ParameterNames, unwrapper
 from tensorkeep.state.wrappers.trainable import Trainable
 from tensorkeep.tensors import devices
 from tensorkeep.values.classes import (
@@ -101,9 +101,15 @@ class Captured:
         return [owner for _, owner in self._first.values() if isinstance(owner, torch.Tensor)]
 
 
-def capture(value: Any, policy: CapturePolicy = FOR_FILE) -> Captured:
+def capture(
+    value: Any, policy: CapturePolicy = FOR_FILE, state_of: Mapping[str, torch.nn.Module] | None = None
+) -> Captured:
+    """`state_of` has, for the parts of `value` that are plain state dicts, the modules that they came from."""
     walk = _Rehearsal(policy) if policy.lists_refusals else Capture(policy)
-    return walk.result(walk.draft(value))
+    draft = walk.draft(value)
+    for part, module in (state_of or {}).items():
+        walk.mark_module(module, fields(fields(draft.tree).get(part)), unwrapper(module))
+    return walk.result(walk.draft_of(draft.tree) if state_of else draft)
 
 
 def rehearse(value: Any) -> Captured:
@@ -130,8 +136,7 @@ class Capture(Encoder):
     context: CaptureContext
 
     def __init__(self, policy: CapturePolicy) -> None:
-        # A tensor outside any module may be a mask, in which infinity is normal.
-        super().__init__(CaptureContext(watch="nan"), notes_layouts=policy.for_resume)
+        super().__init__(CaptureContext(is_watched=True), notes_layouts=policy.for_resume)
         self.policy = policy
         self.names = ParameterNames()
         self.holders = Holders()
@@ -154,7 +159,25 @@ class Capture(Encoder):
         for node, optimizer in self.optimizers:
             node.parameters = describe_parameters(optimizer, self.names)
             node.settings = settings_of(optimizer)
-        return draft
+        noted = [(self._first.get(memory_key(tensor)), held) for tensor, held in start.tensors_at_start()]
+        for first, held in noted:
+            if first and isinstance(first[0], Array):
+                self.mark_watched(first[0], held)
+        return self.draft_of(draft.tree) if noted else draft
+
+    def mark_module(self, module: torch.nn.Module, saved: Mapping[Any, Node], name_of: Callable[[str], str]) -> None:
+        """Say which entries of a module's state dict are parameters, and which are buffers."""
+
+        def arrays_of(key: str) -> Iterable[Array]:
+            stored = saved.get(name_of(key), saved.get(key))
+            return [stored] if isinstance(stored, Array) else arrays(stored)  # A subclass has several.
+
+        for key, at_start in start.buffers_at_start(module):
+            for array in arrays_of(key):
+                self.mark_watched(array, at_start)
+        for key, parameter in module.named_parameters():
+            for array in arrays_of(key):
+                self.mark_parameter(array, is_frozen=not parameter.requires_grad)
 
     def result(self, draft: Draft) -> Captured:
         return Captured(
@@ -199,7 +222,7 @@ class Capture(Encoder):
             raise self.refusal(obstacle)
         if kind.holds_others:
             self.holders.add(self.path, live)
-        inside = self if self.context.inside_live_object else self.within(inside_live_object=True, watch=None)
+        inside = self if self.context.inside_live_object else self.within(inside_live_object=True, is_watched=False)
         return kind.capture(inside, live)
 
     def _stand_in(self, value: Any) -> Node:

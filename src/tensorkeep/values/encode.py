@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import torch
 
-from tensorkeep.blocks.payload import Bytes, Draft, Payload, Watch
+from tensorkeep.blocks.payload import Bytes, Draft, NonFinite, Payload
 from tensorkeep.errors import UnsupportedValueError
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import MAX_DEPTH, MAX_DIMENSIONS, Array, Entries, Items, Node, Text, path_text
@@ -42,8 +42,8 @@ FirstMet = dict[object, tuple[Array | Entries, object]]
 class Context(msgspec.Struct, frozen=True):
     """What holds for a value because of where it lies in the tree."""
 
-    watch: Watch = None
-    """What to look for in tensors that are not known to be parameters."""
+    is_watched: bool = False
+    """Whether its tensors count for the checkpoint's health. Parameters and buffers do wherever they lie."""
     private: bool = False
     """Whether its arrays are our own copies, which a background save need not copy again."""
     inside_subclass: bool = False
@@ -82,6 +82,10 @@ class Encoder:
         tree = self.encode(value)
         for device in self._devices:  # This comes last, since a `state_dict` may give a device work.
             device.follow_caller()
+        return self.draft_of(tree)
+
+    def draft_of(self, tree: Node) -> Draft:
+        """For a tree that this encoder has made, with its payloads as they are marked by now."""
         tied = {array: self._payloads[first] for array, first in self._tied_to.items()}
         return Draft(tree, self._payloads | tied)
 
@@ -129,7 +133,7 @@ class Encoder:
         packed = rows.pack(value, self.is_stored_by_fields)
         if packed is None:
             return self.items(kind, value, limit)
-        return self.within(private=True, watch=None).entries("rows", packed, (kind, limit))
+        return self.within(private=True, is_watched=False).entries("rows", packed, (kind, limit))
 
     def default_dict(self, value: collections.defaultdict[Any, Any]) -> Node:
         names = [name for name, factory in DEFAULT_FACTORIES.items() if factory is value.default_factory]
@@ -229,8 +233,13 @@ class Encoder:
         """Say that an array holds a parameter, which a state dict does not show."""
         first = self._tied_to.get(array, array)
         self._payloads[first] = msgspec.structs.replace(
-            self._payloads[first], watch="nan and infinity", stable=is_frozen, is_parameter=True
+            self._payloads[first], is_watched=True, stable=is_frozen, is_parameter=True
         )
+
+    def mark_watched(self, array: Array, at_start: NonFinite | None) -> None:
+        """Say that an array counts for the checkpoint's health, and what it held before any training."""
+        first = self._tied_to.get(array, array)
+        self._payloads[first] = msgspec.structs.replace(self._payloads[first], is_watched=True, at_start=at_start)
 
     def attach(
         self, array: Array, key: object, owner: object, data: Bytes, boxes: tuple[Box, ...] | None = None
@@ -240,8 +249,8 @@ class Encoder:
         first, _ = self._first.setdefault(key, (array, owner))
         assert isinstance(first, Array)
         if first is array:
-            watch = None if isinstance(owner, np.ndarray) else self.context.watch
-            payload = Payload(data, array.dtype, watch=watch, boxes=boxes, private=self.context.private)
+            is_watched = self.context.is_watched and not isinstance(owner, np.ndarray)
+            payload = Payload(data, array.dtype, is_watched=is_watched, boxes=boxes, private=self.context.private)
             if type(data) is memory.GatheredBytes:
                 self._devices.add(data.device)
                 payload = msgspec.structs.replace(payload, place=data.device.place)

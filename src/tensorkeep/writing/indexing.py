@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray, HashedDraft
+from tensorkeep.blocks.health import Findings, summarize
 from tensorkeep.catalog.by_name import has_data
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.errors import CheckpointError
@@ -37,7 +38,7 @@ class Contribution(msgspec.Struct, frozen=True):
     files: list[DataFile]
     needs: dict[str, set[int]]
     """For each part, the ids of the files that hold the blocks which this rank placed for it."""
-    finite: bool
+    health: Findings
     features: frozenset[str]
 
 
@@ -46,6 +47,7 @@ def contribute(
     assignment: Assignment,
     by_hash: dict[bytes, Block],
     in_file_groups: dict[HashedArray, list[Block]],
+    health: Findings,
 ) -> Contribution:
     """Each rank makes its block table. An array that lies in a group's file must refer to its blocks there."""
     rows: list[Block] = []
@@ -68,7 +70,7 @@ def contribute(
         add_needs(part, blocks_of(draft.arrays[position]))
     rows = with_bases(rows)
     table = Table(assignment.trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
-    return Contribution(table, list(file_ids), dict(needs), draft.finite, features_of(rows))
+    return Contribution(table, list(file_ids), dict(needs), health, features_of(rows))
 
 
 def part_sizes(draft: HashedDraft) -> dict[str, int]:
@@ -106,15 +108,25 @@ def finish(
     if root.union:
         features.add(UNION)
         sizes = sizes | {part: loaded_size(node) for part, node in fields(root.union.tree).items()}
+    if summary.index is None:  # A copy is as healthy as its source.
+        summary = _with_health(summary, [contribution.health for contribution in contributions])
     return msgspec.structs.replace(
         summary,
         requires=sorted(features | {LINES} if summary.since else features),
         ranks=len(contributions),
-        finite=summary.finite and all(contribution.finite for contribution in contributions),
         index=index,
         files=list(file_ids),
         parts={part: Part(nbytes, sorted(needs[part])) for part, nbytes in sizes.items()},
     )
+
+
+def _with_health(summary: Record, ranks: list[Findings]) -> Record:
+    unhealthy = summarize([path for findings in ranks for path in findings.unhealthy])
+    from_start: dict[str, list[str]] = {}
+    for findings in ranks:
+        for name, held in findings.from_start.items():
+            from_start[name] = sorted(held.union(from_start.get(name, ())))
+    return msgspec.structs.replace(summary, finite=not unhealthy, unhealthy=unhealthy, non_finite_from_start=from_start)
 
 
 def new_bytes(pending: PendingSave, files: Iterable[DataFile]) -> int:

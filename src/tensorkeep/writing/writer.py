@@ -6,19 +6,21 @@ at the end of this file.
 
 import contextlib
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Set
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
 
-from tensorkeep.blocks.hashing import FiniteBlock, HashedArray, HashedDraft, Hasher, hash_draft
+from tensorkeep.blocks.hashing import HashedArray, HashedDraft, Hasher, Searched, hash_draft
+from tensorkeep.blocks.health import Earlier, Findings, examine
 from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog.commit import Committer, PendingSave, continuing, discard
+from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import Block
 from tensorkeep.format.record import Record
 from tensorkeep.format.seal import DELTAS
-from tensorkeep.format.tree import Node
+from tensorkeep.format.tree import KeyPath, Node, arrays
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.assign import Assignment, assign
 from tensorkeep.team.holdings import describe_holdings, in_leaders_order, number_sharded_arrays, part_hashes
@@ -84,7 +86,7 @@ class Writer:
         self.kept_bases = deltas.KeptBases()
         self.last_written = StoredBlocks(storage)
         self._verified: Set[Block] = frozenset()
-        self._finite_blocks: Set[FiniteBlock] = frozenset()
+        self._searched: Searched = {}
 
     def write(
         self,
@@ -112,7 +114,8 @@ class Writer:
         lender = None if full else base.record if base else start.pending.previous
         with self._discarding_on_failure(destination):
             placement = self._place(destination, start, draft, lender, base, patrol)
-            record, blocks = self._write(destination, placement, summary, after_awaited)
+            health = examine(placement.hashed, self._earlier(summary, parent, team.rank))
+            record, blocks = self._write(destination, placement, summary, health, after_awaited)
         record = self._commit(destination, record, parent, lender)
         self.remember(record, blocks, placement.with_deltas, room_for_bases)
         return record
@@ -196,7 +199,12 @@ class Writer:
         )
 
     def _write(
-        self, destination: Destination, placement: _Placement, summary: Record, after_awaited: Callable[[], None] | None
+        self,
+        destination: Destination,
+        placement: _Placement,
+        summary: Record,
+        health: Findings,
+        after_awaited: Callable[[], None] | None,
     ) -> tuple[Record, list[Block]]:
         """Write the data files and the index. Returns the record, and all that this rank has written or borrowed."""
         shares = [store(destination, placement) for store in (_in_group_files, _in_plain_files, _as_deltas)]
@@ -212,7 +220,9 @@ class Writer:
 
         storage, pending, team = destination
         hashed, assignment = placement.hashed, placement.assignment
-        contribution = indexing.contribute(hashed, assignment, {block.hash: block for block in blocks}, by_array)
+        contribution = indexing.contribute(
+            hashed, assignment, {block.hash: block for block in blocks}, by_array, health
+        )
         finish = partial(indexing.finish, storage, pending, summary, assignment.root, indexing.part_sizes(hashed))
         return agree(team, contribution, finish), blocks
 
@@ -229,6 +239,23 @@ class Writer:
 
         # This is an exchange of its own, so that no rank can be discarding its files while rank 0 commits them.
         return from_leader(team, create)
+
+    def _earlier(self, summary: Record, parent: Record | None, rank: int) -> Earlier | None:
+        """What the parent knows of the tensors that were finite."""
+        if parent is None or parent.non_finite_from_start is None:
+            return None
+
+        @cache
+        def paths() -> set[KeyPath]:
+            if summary.since > parent.sequence:  # The same names may now stand for other tensors.
+                return set()
+            try:
+                index = open_record(parent, run_fetcher(self.storage), rank).index
+                return {*index.paths.values(), *arrays(index.whole_tree).values()}
+            except CheckpointError:  # The loss of one checkpoint must not cost the next.
+                return set()
+
+        return Earlier(parent.non_finite_from_start, paths)
 
     def _previous_blocks(self, pending: PendingSave, rank: int) -> StoredBlocks:
         """This rank's blocks in the record before, which is the only one of the run that a save may borrow from."""
@@ -251,12 +278,12 @@ class Writer:
         self, destination: Destination, start: _Start, draft: Draft, reusable: StoredBlocks
     ) -> tuple[HashedDraft, EarlyFiles]:
         """What lies on a device is written on the way, so that it leaves the device once."""
-        hasher, early = Hasher(self._finite_blocks), EarlyFiles(draft)
+        hasher, early = Hasher(self._searched), EarlyFiles(draft)
         # An upload must know its header first, and a second reading costs less than a copy on the local disk.
         if start.is_on_device and self.storage.traits.can_rewrite_head:
             early = write_off_device(destination, draft, hasher, reusable.by_hash, compress=self.compress)
         hashed = hash_draft(early.draft, hasher)
-        self._finite_blocks = hashed.finite_blocks
+        self._searched = hasher.searched
         return hashed, early
 
     def _assign(self, team: Team, start: _Start, hashed: HashedDraft, borrowable: set[bytes]) -> Assignment:

@@ -42,6 +42,7 @@ from tensorkeep.saving.parts import CostlyPart, ModelFolder
 from tensorkeep.saving.save import Outcome
 from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.resolve import is_stray, require_own_run
+from tensorkeep.state.start import note_non_finite
 from tensorkeep.team.team import Team, agree, from_leader
 
 __all__ = [
@@ -73,6 +74,7 @@ __all__ = [
     "is_stray",
     "job_of",
     "label_of",
+    "note_non_finite",
     "pin_for",
     "pointer_at",
     "pointer_inside",

@@ -31,6 +31,7 @@ class FrameworkValues:
         *,
         label: Mapping[str, Any],
         optimizers: Sequence[Any],
+        modules: Mapping[str, Any],
         pin: str,
         metrics: Mapping[str, float],
         need: Need,
@@ -38,7 +39,8 @@ class FrameworkValues:
     ) -> Save:
         """The `label` is what a door must know of a checkpoint when only the run is left. `label_of` gives it back.
 
-        Under `overlap`, the tensors of the `optimizers` are copied later. The rest is as in a `Request`. Collective.
+        Under `overlap`, the tensors of the `optimizers` are copied later. `modules` has the module of each part that is
+        a state dict, to tell parameters from buffers. The rest is as in a `Request`. Collective.
         """
         job = self._saver.job
 
@@ -48,7 +50,7 @@ class FrameworkValues:
                 require_named_parts(job.options, parts)
 
         def capture_parts() -> tuple[Captured, list[Warning]]:
-            captured = capture(dict(parts), FOR_FRAMEWORK)
+            captured = capture(dict(parts), FOR_FRAMEWORK, modules)
             draft = with_part(captured.draft, _LABEL_PART, Encoder().draft(dict(label)))
             return replace(captured, draft=draft, optimizers=optimizers), self._audit.review_values(captured)
 

@@ -10,7 +10,7 @@ import torch
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
-from tensorkeep.integrations.kit import Options, PointerFolder, pointer_at
+from tensorkeep.integrations.kit import Options, PointerFolder, note_non_finite, pointer_at
 from tensorkeep.integrations.lightning import policy, private
 from tensorkeep.integrations.lightning.callbacks import Preemption, Progress
 from tensorkeep.integrations.lightning.ckpt_folder import CkptFolder
@@ -94,7 +94,14 @@ class Checkpointing:
 
     # Files
 
-    def save(self, name: PathName, parts: dict[str, Any], label: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self,
+        name: PathName,
+        parts: dict[str, Any],
+        label: Mapping[str, Any] | None = None,
+        modules: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`modules` has those of the parts that are state dicts. A Trainer's is known."""
         path, trainer = policy.local_path(name), self.trainer
         folder = self._folder_for(path)
         if self._options.signals and trainer is None and not self._trained_in:
@@ -112,6 +119,7 @@ class Checkpointing:
             # Lightning avoids names that exist. But `ckpt_path="last"` must never find one whose save was killed.
             reserve_name=bool(trainer) and not policy.is_last(path, trainer),
             optimizers=policy.optimizers_that_step_again(trainer) if trainer else (),
+            modules={"state_dict": trainer.lightning_module} if trainer else modules or {},
         )
         if path.name.startswith("hpc_ckpt_"):  # Lightning's next line has Slurm end the job.
             ckpts.saver.finish(is_last=True)
@@ -157,6 +165,7 @@ class Checkpointing:
         if private.uploads_checkpoints(self.trainer):
             advice = "Use mirror=, or upload what tensorkeep.export makes of them."
             warn(UsageWarning(f"log_model uploads the .ckpt files, which are only pointers into a run. {advice}"))
+        note_non_finite([self.trainer.lightning_module])
         self._choose_mirrored(self.trainer)
         self._trained_in = policy.callback_folders(self.trainer)
         return [self._ckpt_folder(folder) for folder in self._trained_in if self._saves_here()]

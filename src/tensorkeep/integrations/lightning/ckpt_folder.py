@@ -60,6 +60,7 @@ class CkptFolder:
         is_replaceable: bool,
         reserve_name: bool,
         optimizers: Sequence[Any],
+        modules: Mapping[str, Any],
     ) -> None:
         """With `reserve_name`, a new path exists on return, although its checkpoint does not yet."""
         pin = _new_pin(path)
@@ -72,6 +73,7 @@ class CkptFolder:
             need=Need.PERIODIC if is_replaceable else Need.REQUIRED,
             then=partial(self._names.assign, path, pin),
             optimizers=optimizers,
+            modules=modules,
         )
         if reserve_name and self._job.leads and not os.path.lexists(path):
             self._names.point(path, pin)

@@ -87,10 +87,17 @@ class _Sharded(_Strategy):  # type: ignore[misc]
         private.use_sharded_state_dicts(self)
         self._tensorkeep = Checkpointing(self._run_options)
 
-    def _save(self, path: Any, parts: dict[str, Any], label: dict[str, Any], storage_options: Any) -> None:
+    def _save(
+        self,
+        path: Any,
+        parts: dict[str, Any],
+        label: dict[str, Any],
+        storage_options: Any,
+        modules: Mapping[str, Any] | None = None,
+    ) -> None:
         if storage_options is not None:
             raise TypeError(f"{type(self).__name__} takes no storage_options.")
-        self._tensorkeep.save(self.broadcast(path), parts, label)
+        self._tensorkeep.save(self.broadcast(path), parts, label, modules)
 
     def _is_stock_checkpoint(self, path: Any) -> bool:
         self._tensorkeep.prepare_to_read(path)
@@ -193,7 +200,8 @@ class _ForFabric(_Sharded):
             if filter and name in filter and isinstance(value, dict):
                 value = {key: item for key, item in value.items() if filter[name](key, item)}
             parts[name] = value
-        self._save(path, parts, {"live parts": list(live)}, storage_options)
+        modules = {name: value for name, value in state.items() if isinstance(value, torch.nn.Module)}
+        self._save(path, parts, {"live parts": list(live)}, storage_options, modules)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorkeep.format.tree import Array, Entries, Node, State, arrays, path_text, unwrap
+from tensorkeep.format.tree import Entries, Node, State, path_text, unwrap
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state.kinds.kind import Kind, libraries
 from tensorkeep.state.kinds.module_keys import Matching
@@ -49,12 +49,7 @@ class ModuleKind(Kind):
             del state[name]
         node = capture.encode(state)
         assert isinstance(node, Entries)
-        saved = dict(zip(node.keys, node.values, strict=True))
-        for key, parameter in live.named_parameters():
-            stored = saved.get(name_of(key))
-            its_arrays = [stored] if isinstance(stored, Array) else arrays(stored)  # A subclass has several.
-            for array in its_arrays:
-                capture.mark_parameter(array, is_frozen=not parameter.requires_grad)
+        capture.mark_module(live, dict(zip(node.keys, node.values, strict=True)), name_of)
         settings = {name: value for library in libraries() for name, value in library.module_settings(live).items()}
         return State("module", node, settings=settings or None, frozen=frozen or None)
 

@@ -54,7 +54,7 @@ class OptimizerKind(Kind):
         return issubclass(cls, torch.optim.Optimizer)
 
     def capture(self, capture: Capture, live: Any) -> Node:
-        node = State("optimizer", capture.encode(_state_dict_of(live)))
+        node = State("optimizer", capture.within(is_watched=True).encode(_state_dict_of(live)))
         capture.optimizers.append((node, live))
         return node
 

@@ -50,7 +50,7 @@ class EngineKind(Kind):
             )
         state = _engine_state(live)
         weights = capture.child("module", state.pop("module"))  # A `Trainable` applies to this entry alone.
-        rest = capture.within(trainable=None).entries("dict", state)
+        rest = capture.within(trainable=None, is_watched=True).entries("dict", state)
         capture.met[(*map(str, capture.path), "module")] = live.module  # The audit looks for state that it leaves out.
         entries = Entries("dict", ["module", *rest.keys], [weights, *rest.values])
         return State("object", entries, settings={"class": class_name(type(live))})
