@@ -6,6 +6,7 @@ At a release, `python tests/test_released_interface.py` records the interface ag
 import importlib
 import inspect
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -108,7 +109,8 @@ def test_nothing_that_was_released_is_gone_and_nothing_new_is_required(section):
     now = section()
     for name, released in json.loads(RECORDED.read_text())[section.__name__].items():
         assert name in now, f"{name} is gone"
-        assert [item for item in released if item not in now[name]] == [], name
+        as_if_required = [re.sub(r"=.*: ", ": ", item) for item in now[name]]  # An argument may gain a default.
+        assert [item for item in released if item not in now[name] + as_if_required] == [], name
         added = [item for item in now[name] if item not in released and ": " in item]
         assert [item for item in added if "=" not in item and ": var_" not in item] == [], name
 

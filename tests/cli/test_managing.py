@@ -104,6 +104,7 @@ def test_diff(tmp_path):
     assert cli("diff", a, b, "--json", status=1) == {
         "config": {"lr": ["1", "2"]},
         "provenance": {},
+        "code": {},
         "optimizers": [],
         "values": {"n": ["1", "2"]},
         "added": ["new"],
@@ -112,9 +113,15 @@ def test_diff(tmp_path):
         "cast": {"half": ["float32", "bfloat16"]},
         "changed": {"scaled": pytest.approx(0.5), "nan": "nan"},
         "unchanged": 2,
+        "not_finite": {
+            "same": [masked := {"count": 2, "nan": 0, "infinite": 1}, masked],
+            "nan": [{"count": 6, "nan": 0, "infinite": 0}, {"count": 6, "nan": 1, "infinite": 0}],
+            "old": [masked, None],
+            "new": [None, masked],
+        },
         "first_nan": {str(b): {"tensor": "nan", "index": [1, 2]}},
     }
-    assert "First NaN" in cli("diff", a, b, status=1) and "0 tensors changed" in cli("diff", a, a)
+    assert "1 NaN of 6" in cli("diff", a, b, status=1) and "0 tensors changed" in cli("diff", a, a)
 
 
 def test_diff_does_not_read_equal_tensors(trained):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -38,6 +39,7 @@ from tensorkeep.values.secrets import redacted
 _ABOUT = ("config", "provenance")
 MAX_TEXT = 70
 _MAX_CHILDREN = 24
+_MAX_PER_FIELD = 8
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,13 @@ def _print_about(opened: Opened, everything: bool) -> None:
         node = redacted(opened.about_node(name))
         if node is not None:
             say()
-            rows = [[".".join(at), abridged(text, max_text)] for at, text in small_values(node)]
+            rows = []
+            for group, values in itertools.groupby(small_values(node), key=lambda value: value[0][:1]):
+                found = [[".".join(at), abridged(text, max_text)] for at, text in values]
+                if name == "provenance" and not everything and len(found) > _MAX_PER_FIELD:
+                    more = f"{len(found) - _MAX_PER_FIELD:,} more; --all shows them"
+                    found[_MAX_PER_FIELD:] = [[f"{group[0]}...", more]]
+                rows += found
             print_table([name.upper(), ""], rows)
 
 

@@ -2,19 +2,31 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.blocks.contents import Progress, StoredBytes
 from tensorkeep.blocks.payload import WINDOW
 from tensorkeep.format.index import BLOCK_SIZE, block_count
-from tensorkeep.format.tree import Array, Node, arrays, is_optimizer, path_text, walk
+from tensorkeep.format.tree import Array, Node, dict_node, fields, is_optimizer, path_text, walk
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import find_part, require_part
-from tensorkeep.tools.statistics import elements, widened
-from tensorkeep.values.compare import changed_values
+from tensorkeep.tools.statistics import can_be_nan, elements, named_arrays, widened
+from tensorkeep.values.compare import changed_values, inline
+
+UNKNOWN_CODE = "edited while running"
+"""In a provenance, this stands for the hash of a file that was no longer what had been imported."""
 
 _STEP = WINDOW // 4
 """The number of elements that are compared at a time."""
+
+
+@dataclass
+class NotFinite:
+    """How many of a tensor's `count` values are not finite."""
+
+    count: int
+    nan: int = 0
+    infinite: int = 0
 
 
 @dataclass
@@ -24,13 +36,17 @@ class Difference:
     values: dict[str, tuple[str | None, str | None]]
     added: list[str]
     removed: list[str]
+    code: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    """The source files that differ or may have, with their hashes."""
     reshaped: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)
     changed: dict[str, float | None] = field(default_factory=dict)
     """For each changed tensor, the norm of the change over the norm of the first. None if it holds no numbers."""
     unchanged: int = 0
+    not_finite: dict[str, tuple[NotFinite | None, NotFinite | None]] = field(default_factory=dict)
+    """The tensors that are not finite in either source, with None for a source that lacks the tensor."""
     first_nan: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each source that has a NaN, the name of the tensor and the index at which the first was found."""
+    """For each source that has a NaN, the tensor and the index of one: the first in the order of keys, not in time."""
     optimizers: list[str] = field(default_factory=list)
     """The paths of the optimizers in either source. Their tensors are listed last."""
 
@@ -47,25 +63,48 @@ def compare(first: Opened, second: Opened, progress: Progress, part: str | None 
     )
     if not part:
         difference.config = _changed_texts(first.about_node("config"), second.about_node("config"), ".")
-        difference.provenance = _changed_texts(first.about_node("provenance"), second.about_node("provenance"), ".")
+        _compare_provenance(difference, fields(first.about_node("provenance")), fields(second.about_node("provenance")))
     difference.optimizers = sorted(_optimizers_in(first) | _optimizers_in(second))
 
-    before, after = _by_name(old_tree), _by_name(new_tree)
+    before, after = named_arrays(old_tree), named_arrays(new_tree)
     names = sorted(before | after, key=difference.is_optimizer_state)
     difference.added = [name for name in names if name not in before]
     difference.removed = [name for name in names if name not in after]
+    are_healthy = all(opened.record and opened.record.finite for opened in (first, second))
     for name in names:
-        readers = []
-        if name in before:
-            readers.append(_TensorReader(first, name, before[name], difference.first_nan))
-        if name in after:
-            readers.append(_TensorReader(second, name, after[name], difference.first_nan))
-        if len(readers) == 2:
-            _compare_tensors(difference, name, readers[0], readers[1])
-        else:
-            readers[0].look_for_nan(compared=False)
-        progress(readers[0].array.nbytes)
+        old = _TensorReader(first, before[name]) if name in before else None
+        new = _TensorReader(second, after[name]) if name in after else None
+        if old and new:
+            _compare_tensors(difference, name, old, new)
+        is_same = old and new and old.array.shape == new.array.shape and _have_equal_hashes(old, new, slice(None))
+        # What two healthy checkpoints share is no news, and is not worth reading.
+        if not (is_same and are_healthy):
+            _note_not_finite(difference, name, [(first.source, old), (second.source, old if is_same else new)])
+        progress((before.get(name) or after[name]).nbytes)
     return difference
+
+
+def _compare_provenance(difference: Difference, first: dict[str, Node], second: dict[str, Node]) -> None:
+    # Versions and hashes are kept from the search for secrets, which would hide those of `google-auth` or `auth.py`.
+    old_versions, new_versions = fields(first.pop("versions", None)), fields(second.pop("versions", None))
+    old_code, new_code = fields(first.pop("code", None)), fields(second.pop("code", None))
+    old_script, new_script = fields(first.pop("script", None)), fields(second.pop("script", None))
+    old_rest, new_rest = (dict_node(rest) if rest else None for rest in (first, second))
+    difference.provenance = _changed_texts(old_rest, new_rest, ".")
+    for name in old_versions | new_versions:
+        old, new = (inline(versions[name]) if name in versions else None for versions in (old_versions, new_versions))
+        if old != new:
+            difference.provenance[f"versions.{name}"] = old, new
+    if not (old_code and new_code):  # That one has no record of its code says nothing of the code.
+        return
+    for name in sorted(old_code | new_code):
+        old, new = (str(code[name]) if name in code else None for code in (old_code, new_code))
+        if UNKNOWN_CODE in (old, new):
+            differs = old_script.get("file") != name or old_script != new_script
+        else:
+            differs = old != new
+        if differs:
+            difference.code[name] = old, new
 
 
 def _narrowed_to(name: str, first: Opened, second: Opened) -> tuple[Node, Node]:
@@ -85,28 +124,22 @@ def _changed_texts(first: Node, second: Node, separator: str) -> dict[str, tuple
     return {separator.join(path) or path_text(path): sides for path, sides in changed_values(first, second).items()}
 
 
-def _by_name(tree: Node) -> dict[str, Array]:
-    """The keys 1 and "1" print alike, so the later tensor's name gets an apostrophe."""
-    named: dict[str, Array] = {}
-    for array, path in arrays(tree).items():
-        name = path_text(path)
-        while name in named:
-            name += "'"
-        named[name] = array
-    return named
+class _Findings(NamedTuple):
+    counts: NotFinite
+    first_nan: list[int] | None
 
 
 class _TensorReader:
-    """Reads one tensor of one source, and notes in `first_nan` the first NaN that it meets."""
+    """Reads one tensor of one source, and counts the values in it that are not finite."""
 
-    def __init__(self, opened: Opened, name: str, array: Array, first_nan: dict[str, dict[str, Any]]) -> None:
+    def __init__(self, opened: Opened, array: Array) -> None:
         self.array = array
         self.hashes = opened.contents.hashes(array)
         self.count = math.prod(array.shape)
         self.width = array.nbytes // max(self.count, 1)
         self._opened = opened
-        self._name = name
-        self._first_nan = first_nan
+        self._counts = NotFinite(self.count)
+        self._first_nan: list[int] | None = None
         self._was_read = False
 
     def read(self, start: int, stop: int) -> memoryview:
@@ -120,32 +153,39 @@ class _TensorReader:
         self._was_read = True
         exact = elements(data, self.array)
         values = None if exact is None else widened(exact)
-        if values is None or self._opened.source in self._first_nan:
+        if values is None or (finite := np.isfinite(values)).all():
             return values
         nans = np.isnan(values)
-        if nans.any():
-            index = np.unravel_index(start + int(nans.argmax()), self.array.shape)
-            self._first_nan[self._opened.source] = {"tensor": self._name, "index": [int(at) for at in index]}
+        self._counts.nan += int(nans.sum())
+        self._counts.infinite += int((~finite & ~nans).sum())
+        if self._first_nan is None and nans.any():
+            self._first_nan = [int(at) for at in np.unravel_index(start + int(nans.argmax()), self.array.shape)]
         return values
 
-    def look_for_nan(self, *, compared: bool) -> None:
-        """Search the tensor, unless the comparison has read it already."""
-        if self._was_read or "float" not in self.array.dtype:
-            return
-        # A tensor that was compared without being read is unchanged. Then a record that says `finite` is trusted.
-        if compared and self._opened.record and self._opened.record.finite:
-            return
-        for start in range(0, self.count, _STEP):
-            if self._opened.source in self._first_nan:
-                return
-            self.numbers(self.read(start, start + _STEP), start)
+    def findings(self) -> _Findings:
+        """Reads the tensor, unless the comparison has."""
+        if not self._was_read and can_be_nan(self.array):
+            for start in range(0, self.count, _STEP):
+                self.numbers(self.read(start, start + _STEP), start)
+        return _Findings(self._counts, self._first_nan)
+
+
+def _note_not_finite(difference: Difference, name: str, sides: list[tuple[str, _TensorReader | None]]) -> None:
+    """`sides` has the name of each source, and the reader of its tensor."""
+    counts: list[NotFinite | None] = []
+    for source, reader in sides:
+        found = reader.findings() if reader else None
+        counts.append(found.counts if found else None)
+        if found and found.first_nan is not None:
+            difference.first_nan.setdefault(source, {"tensor": name, "index": found.first_nan})
+    if any(side and (side.nan or side.infinite) for side in counts):
+        difference.not_finite[name] = counts[0], counts[1]
 
 
 def _compare_tensors(difference: Difference, name: str, old: _TensorReader, new: _TensorReader) -> None:
     if old.array.dtype != new.array.dtype:
         difference.cast[name] = old.array.dtype, new.array.dtype
-    same_shape = old.array.shape == new.array.shape
-    if same_shape:
+    if old.array.shape == new.array.shape:
         differs, change = _change(old, new)
         if differs:
             difference.changed[name] = change
@@ -153,8 +193,6 @@ def _compare_tensors(difference: Difference, name: str, old: _TensorReader, new:
             difference.unchanged += 1
     else:
         difference.reshaped[name] = old.array.shape, new.array.shape
-    old.look_for_nan(compared=same_shape)
-    new.look_for_nan(compared=same_shape)
 
 
 def _change(old: _TensorReader, new: _TensorReader) -> tuple[bool, float | None]:

@@ -1,11 +1,12 @@
 """A stored tensor's values as NumPy numbers, and their statistics, a window at a time."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.blocks.contents import Contents, StoredBytes
-from tensorkeep.format.tree import Array
+from tensorkeep.format.tree import Array, Node, arrays, path_text
 
 _FIRST_VALUES = 8
 _STEP = 1 << 20
@@ -23,6 +24,13 @@ class Statistics:
     mean: float | None
     std: float | None
     """With Bessel's correction, as in torch."""
+    nan: int
+    infinite: int
+
+
+class Magnitude(NamedTuple):
+    norm: float
+    """Of the finite values."""
     nan: int
     infinite: int
 
@@ -47,14 +55,11 @@ def statistics_of(contents: Contents, array: Array) -> Statistics | None:
 
     if not array.nbytes:
         return None
-    contents.check_size(array)
     count = math.prod(array.shape)
-    stored, window = StoredBytes(contents, array), _STEP * math.ceil(array.nbytes / max(count, 1))
     first: list[Any] = []
     extremes: list[float] = []
     moments, nan = _Moments(), 0
-    for start in range(0, array.nbytes, window):
-        values = elements(stored[start : start + window], array)
+    for values in _windows(contents, array):
         if values is None:
             return None
         first = first or values[:_FIRST_VALUES].tolist()
@@ -76,6 +81,49 @@ def statistics_of(contents: Contents, array: Array) -> Statistics | None:
         nan=nan,
         infinite=count - nan - moments.count,
     )
+
+
+def magnitude_of(contents: Contents, array: Array) -> Magnitude | None:
+    """None if the array does not hold numbers."""
+    import numpy as np
+
+    norm, nan, infinite = 0.0, 0, 0
+    for values in _windows(contents, array):
+        if values is None:
+            return None
+        with np.errstate(all="ignore"):
+            wide = widened(values)
+            size = math.sqrt(abs(np.vdot(wide, wide)))
+            if not math.isfinite(size):
+                finite, nans = np.abs(wide[np.isfinite(wide)]), int(np.isnan(wide).sum())
+                nan, infinite = nan + nans, infinite + len(wide) - len(finite) - nans
+                scale = float(finite.max(initial=1.0))  # The squares of large 64-bit floats overflow.
+                size = scale * float(np.linalg.norm(finite / scale))
+        norm = math.hypot(norm, size)
+    return Magnitude(norm, nan, infinite)
+
+
+def can_be_nan(array: Array) -> bool:
+    return array.nbytes > 0 and ("float" in array.dtype or "complex" in array.dtype)
+
+
+def named_arrays(tree: Node) -> dict[str, Array]:
+    """The keys 1 and "1" print alike, so the later tensor's name gets an apostrophe."""
+    named: dict[str, Array] = {}
+    for array, path in arrays(tree).items():
+        name = path_text(path)
+        while name in named:
+            name += "'"
+        named[name] = array
+    return named
+
+
+def _windows(contents: Contents, array: Array) -> Iterator[Any]:
+    """The `elements` of each window of an array that is not empty."""
+    contents.check_size(array)
+    stored, window = StoredBytes(contents, array), _STEP * math.ceil(array.nbytes / max(math.prod(array.shape), 1))
+    for start in range(0, array.nbytes, window):
+        yield elements(stored[start : start + window], array)
 
 
 def elements(data: memoryview, array: Array) -> Any:
