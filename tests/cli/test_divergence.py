@@ -206,6 +206,16 @@ def test_a_sharded_tensor_is_measured_whole(folder, reads):
     assert reads == [64] * 3
 
 
+def test_an_infinite_parameter_is_no_mask_even_in_the_first_checkpoint(folder):
+    model = nn.Linear(2, 2)
+    model.register_buffer("mask", torch.tensor([-math.inf]))
+    nn.init.constant_(model.bias, math.inf)
+    save_all(folder, {1: {"model": model}})
+    line = line_of(folder)
+    assert (onsets(line), line["never_finite"]) == ([("model/bias", 1)], ["model/mask"])
+    assert "too sparse" in cli("diff", folder, status=1)
+
+
 def test_one_checkpoint_is_not_enough(folder):
     save_all(folder, {1: layers(a=1)})
     assert "One checkpoint cannot show growth" in cli("diff", folder)

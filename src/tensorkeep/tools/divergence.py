@@ -16,6 +16,7 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.errors import DamagedError, NotFoundError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.optimizer_state import taken_apart
+from tensorkeep.format.record import Record
 from tensorkeep.format.seal import digest
 from tensorkeep.format.tree import Array, KeyPath, Node, Row, arrays, is_optimizer, walk
 from tensorkeep.sources.parts import require_part
@@ -226,12 +227,12 @@ def _judge_line(checkpoints: dict[Entry, dict[_Tensor, Point]], *, left_behind: 
     for points in checkpoints.values():
         for tensor, point in points.items():
             courses[tensor].append(point)
-    unhealthy = [entry.number for entry in checkpoints if not entry.record.finite]
+    records = {entry.number: entry.record for entry in checkpoints}
     usual = _usual_sizes(courses)
     onsets, never_finite = [], []
     for tensor, course in courses.items():
         floors = [usual.get((tensor.peers, point.number), 0.0) * tensor.root_count for point in course]
-        onset = _onset(tensor, course, floors, unhealthy)
+        onset = _onset(tensor, course, floors, records[course[0].number])
         if onset:
             onsets.append(onset)
         elif all(point.nan or point.infinite for point in course):
@@ -244,7 +245,7 @@ def _judge_line(checkpoints: dict[Entry, dict[_Tensor, Point]], *, left_behind: 
         tensors=onsets,
         first=_first_layers(onsets),
         never_finite=never_finite,
-        unhealthy=unhealthy,
+        unhealthy=[number for number, record in records.items() if not record.finite],
     )
 
 
@@ -265,8 +266,8 @@ def _usual_sizes(courses: dict[_Tensor, list[Point]]) -> dict[tuple[KeyPath, int
     }
 
 
-def _onset(tensor: _Tensor, course: list[Point], floors: list[float], unhealthy: list[int]) -> Onset | None:
-    broke = _where_not_finite(course, unhealthy)
+def _onset(tensor: _Tensor, course: list[Point], floors: list[float], first_record: Record) -> Onset | None:
+    broke = 0 if _arrived_broken(tensor.name, course[0], first_record) else _where_not_finite(course)
     limits = _OPTIMIZER_LIMITS if tensor.is_optimizer_state else _WEIGHT_LIMITS
     grew = _where_growth_began(_excesses(course[:broke], floors), limits, ends_badly=broke is not None)
     began = broke if grew is None else grew
@@ -284,10 +285,16 @@ def _onset(tensor: _Tensor, course: list[Point], floors: list[float], unhealthy:
     )
 
 
-def _where_not_finite(course: list[Point], unhealthy: list[int]) -> int | None:
-    """What a tensor has held from the start is meant to be there, unless it is NaN in an unhealthy checkpoint."""
-    if course[0].nan and course[0].number in unhealthy:
-        return 0
+def _arrived_broken(name: str, point: Point, record: Record) -> bool:
+    """Whether values that are not finite in the first checkpoint that has the tensor are a fault, and not a mask."""
+    if record.finite or not (point.nan or point.infinite):
+        return False
+    if record.unhealthy and name in record.unhealthy.names:
+        return True
+    return point.nan > 0 and name not in (record.non_finite_from_start or ())
+
+
+def _where_not_finite(course: list[Point]) -> int | None:
     for position in range(1, len(course)):
         before, point = course[position - 1], course[position]
         if (point.nan and not before.nan) or (point.infinite and not (before.infinite or before.nan)):
