@@ -713,3 +713,36 @@ def test_on_two_ranks_and_then_on_three_and_on_one(tmp_path, monkeypatch):
     on_ranks(2, two_ranks, tmp_path, statuses=[143, 143], frameworks=True)
     on_ranks(3, three_ranks, tmp_path, frameworks=True)
     assert fit(tmp_path / "fsdp2", max_epochs=4).batches == 8
+
+
+class Tempered(lightning.LightningModule):
+    """Its optimizer also trains a temperature that is none of its parameters, and later gets a second group."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 1)
+        self.outside = [torch.nn.Parameter(torch.ones(1))]
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 1 and not self.body.weight.requires_grad:
+            self.trainer.optimizers[0].add_param_group({"params": self.body.requires_grad_(True).parameters()})
+
+    def training_step(self, rows):
+        return (self.head(self.body(rows)) * self.outside[0] - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([*self.head.parameters(), *self.outside], 0.1)
+
+
+def test_what_an_optimizer_trains_beyond_the_module_resumes(tmp_path):
+    def fit(folder, start=None):
+        lightning.seed_everything(0)
+        callbacks = [ModelCheckpoint(tmp_path / folder, every_n_train_steps=2, save_top_k=-1), ExactResume()]
+        options = {"max_epochs": 1, "accumulate_grad_batches": 2, "callbacks": callbacks, **QUIET}
+        data = tensorkeep.ResumableLoader(DataLoader(torch.randn(16, 2), 2))
+        lightning.Trainer(plugins=[TensorkeepCheckpointIO()], **options).fit(model := Tempered(), data, ckpt_path=start)
+        return model.state_dict(), model.outside[0].item()
+
+    unbroken = fit("unbroken")
+    assert_same(fit("resumed", tmp_path / "unbroken" / "epoch=0-step=2.ckpt"), unbroken)
+    assert unbroken[1] != 1

@@ -127,5 +127,5 @@ def test_an_opaque_never_enters_a_live_object(folder):
 def test_the_state_of_another_sort_of_scheduler_is_announced(folder):
     saved, fresh = (torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1) for _ in range(2))
     schedulers = torch.optim.lr_scheduler
-    with pytest.warns(UserWarning, match="is a CosineAnnealingLR, and takes the state of a StepLR"):
-        resumed(folder, {"s": schedulers.StepLR(saved, 2)}, {"s": schedulers.CosineAnnealingLR(fresh, 9)})
+    with pytest.warns(UserWarning, match="is a ReduceLROnPlateau, and takes the state of a StepLR"):
+        resumed(folder, {"s": schedulers.StepLR(saved, 2)}, {"s": schedulers.ReduceLROnPlateau(fresh)})

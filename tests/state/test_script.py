@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, skip_if_core_only
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
 
@@ -23,6 +23,23 @@ def in_phases(optimizer, length):
     return schedules.SequentialLR(optimizer, phases, [3])
 
 
+class Decay:
+    def __init__(self, length):
+        self.length = length
+
+    def __call__(self, step):
+        return 1 - step / self.length
+
+
+def other_phases(optimizer, length):
+    second = schedules.StepLR(optimizer, 2) if length == 12 else schedules.ExponentialLR(optimizer, 0.8)
+    return schedules.SequentialLR(optimizer, [schedules.LinearLR(optimizer, total_iters=3), second], [3])
+
+
+def two_at_once(optimizer, length):
+    return [schedules.LambdaLR(optimizer, lambda step: 1 - step / length), schedules.ExponentialLR(optimizer, 0.9)]
+
+
 SCHEDULES = {
     "none": lambda optimizer, length: None,
     "cosine": schedules.CosineAnnealingLR,
@@ -35,6 +52,17 @@ SCHEDULES = {
     ),
     "own": Warmup,
 }
+RARER = {
+    "multiplied": lambda optimizer, length: schedules.MultiplicativeLR(optimizer, lambda step: 1 - 1 / length),
+    "callable": lambda optimizer, length: schedules.LambdaLR(optimizer, Decay(length)),
+    "other phases": other_phases,
+    "two at once": two_at_once,
+    "chained function": lambda optimizer, length: schedules.ChainedScheduler(two_at_once(optimizer, length)),
+    "chain no more": lambda optimizer, length: SCHEDULES["chained" if length == 12 else "cosine"](optimizer, length),
+    "long warm-up": lambda optimizer, length: schedules.SequentialLR(
+        optimizer, [schedules.LinearLR(optimizer, total_iters=length), schedules.StepLR(optimizer, 2)], [length]
+    ),
+}
 
 
 def build(schedule, length=12, lr=0.1, head_lr=0.01, **settings):
@@ -42,7 +70,9 @@ def build(schedule, length=12, lr=0.1, head_lr=0.01, **settings):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
     groups = [{"params": model[0].parameters()}, {"params": model[1].parameters(), "lr": head_lr}]
     optimizer = optim.AdamW(groups, lr, **settings)
-    parts = {"model": model, "optimizer": optimizer, "scheduler": SCHEDULES[schedule](optimizer, length)}
+    made = (SCHEDULES | RARER)[schedule](optimizer, length)
+    schedulers = zip(["scheduler", "other"], made if isinstance(made, list) else [made], strict=False)
+    parts = {"model": model, "optimizer": optimizer, **dict(schedulers)}
     return {name: part for name, part in parts.items() if part}
 
 
@@ -57,7 +87,7 @@ def train(folder, parts, total, each_step=lambda step: None, missing_ok=(), **op
             optimizer.zero_grad()
             parts["model"](torch.randn(4, 2)).sum().backward()
             optimizer.step()
-            for scheduler in (part for part in parts.values() if hasattr(part, "optimizer")):
+            for scheduler in (part for part in parts.values() if hasattr(part, "get_last_lr")):
                 scheduler.step(*[1.0] * isinstance(scheduler, schedules.ReduceLROnPlateau))
             each_step(step)
     return used
@@ -88,6 +118,59 @@ def test_a_change_takes_effect_as_if_it_had_held_from_the_start(tmp_path, schedu
     assert used == train(tmp_path / "twin", build(schedule, **change), 11)[7:] and len(caught) == 1
 
 
+@pytest.mark.parametrize("schedule", RARER)
+def test_a_change_in_a_function_or_a_member_takes_effect(tmp_path, schedule):
+    used = train(tmp_path / "run", build(schedule), 6) + train(tmp_path / "run", build(schedule), 7)
+    assert used == train(tmp_path / "unchanged", build(schedule), 7)
+    with pytest.warns(tensorkeep.ConfigChanged):
+        used = train(tmp_path / "run", build(schedule, 24), 10)
+    assert used == train(tmp_path / "twin", build(schedule, 24), 10)[7:]
+
+
+@pytest.mark.parametrize("changes", ["a setting", "what its function reads"])
+def test_what_the_loop_does_to_a_scheduler_is_no_change_of_the_script(tmp_path, changes):
+    def job(folder, total):
+        parts, progress = build("steps"), {"tokens": 0}
+        if changes == "a setting":
+            return train(tmp_path / folder, parts, total, lambda step: setattr(parts["scheduler"], "gamma", 1 / step))
+        parts["scheduler"] = schedules.LambdaLR(parts["optimizer"], lambda _: 1 / (1 + progress["tokens"]))
+        return train(
+            tmp_path / folder, parts | {"progress": progress}, total, lambda step: progress.update(tokens=step)
+        )
+
+    assert job("broken", 4) + job("broken", 8) == job("whole", 8)
+
+
+@pytest.mark.filterwarnings("ignore::tensorkeep.StateWarning")
+def test_without_its_scheduler_an_optimizer_goes_on_at_the_scripts_rate(tmp_path):
+    train(tmp_path / "run", build("cosine"), 12)
+    with pytest.warns(tensorkeep.ConfigChanged, match="had a scheduler"):
+        assert train(tmp_path / "run", build("none"), 14) == train(tmp_path / "twin", build("none"), 2)
+
+
+@pytest.mark.parametrize(
+    ("cls", "change"),
+    [
+        (optim.Adam, {"amsgrad": True}),
+        (optim.Adam, {"fused": True}),
+        (optim.RMSprop, {"momentum": 0.9, "centered": True}),
+    ],
+)
+def test_a_setting_that_needs_other_state_can_be_turned_on_and_off(folder, cls, change):
+    def job(total, **settings):
+        optimizer = cls([weight := nn.Parameter(torch.ones(2))], **settings)
+        with tensorkeep.Run(folder) as run:
+            run.track(optimizer=optimizer)
+            for _ in run.steps(total):
+                weight.sum().backward()
+                optimizer.step()
+        return all(optimizer.param_groups[0][name] for name in change)
+
+    job(1)
+    with pytest.warns(tensorkeep.ConfigChanged):
+        assert job(2, **change) and not job(3)
+
+
 def test_a_scheduler_of_another_class_goes_on_from_the_same_step(tmp_path):
     train(tmp_path / "run", build("steps"), 7)
     with pytest.warns(tensorkeep.ConfigChanged, match="class: saved MultiStepLR, now SequentialLR"):
@@ -102,10 +185,11 @@ def test_a_scheduler_under_a_new_name_begins_at_the_scripts_rate(tmp_path):
     assert train(tmp_path / "run", parts, 15, missing_ok="second") == train(tmp_path / "twin", build("cosine"), 3)
 
 
-def test_a_plateau_keeps_its_cuts_under_a_new_rate(folder):
+@pytest.mark.parametrize("beside", ["none", "steps"])
+def test_a_plateau_keeps_its_cuts_under_a_new_rate(folder, beside):
     def job(total, lr, patience):
-        parts = build("none", lr=lr)
-        parts["scheduler"] = schedules.ReduceLROnPlateau(parts["optimizer"], factor=0.5, patience=patience)
+        parts = build(beside, 100, lr=lr)
+        parts["plateau"] = schedules.ReduceLROnPlateau(parts["optimizer"], factor=0.5, patience=patience)
         return [groups[0][0] for groups in train(folder, parts, total)]
 
     assert job(4, 1.0, 0) == [1, 1, 0.5, 0.25]
@@ -137,8 +221,39 @@ def test_what_an_interrupted_cell_did_to_the_rate_is_undone(tmp_path):
     assert [groups[0][0] for groups in train(tmp_path, parts, 4, decay)] == [0.025, 0.0125]
 
 
-def test_a_cell_that_makes_a_longer_schedule_for_the_same_optimizer(tmp_path):
-    train(tmp_path / "run", parts := build("cosine"), 12)
-    parts["scheduler"] = schedules.CosineAnnealingLR(parts["optimizer"], 24)
-    with pytest.warns(tensorkeep.ConfigChanged, match="T_max: saved 12, now 24"):
-        assert train(tmp_path / "run", parts, 15) == train(tmp_path / "twin", build("cosine", 24), 15)[12:]
+@pytest.mark.parametrize("schedule", ["cosine", "long warm-up"])
+def test_a_cell_that_makes_a_longer_schedule_for_the_same_optimizer(tmp_path, schedule):
+    train(tmp_path / "run", parts := build(schedule), 12)
+    parts["scheduler"] = (SCHEDULES | RARER)[schedule](parts["optimizer"], 24)
+    with pytest.warns(tensorkeep.ConfigChanged, match="saved 12, now 24"):
+        assert train(tmp_path / "run", parts, 15) == train(tmp_path / "twin", build(schedule, 24), 15)[12:]
+
+
+def test_the_mode_of_a_schedule_free_optimizer_is_no_setting(tmp_path):
+    import schedulefree
+
+    def cells(folder, *totals):
+        parts = build("none")
+        parts["optimizer"] = optimizer = schedulefree.AdamWScheduleFree(parts["model"].parameters(), 0.1)
+        optimizer.train()
+        for total in totals:
+            train(tmp_path / folder, parts, total)
+            optimizer.eval()
+        return parts["model"].state_dict()
+
+    assert_same(cells("two", 3, 6), cells("one", 6))
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "lambda"])
+def test_a_schedule_that_accelerate_has_prepared_gets_longer(tmp_path, schedule):
+    skip_if_core_only()
+    from accelerate.scheduler import AcceleratedScheduler
+
+    def job(folder, length, total):
+        parts = build(schedule, length)
+        parts["scheduler"] = AcceleratedScheduler(parts["scheduler"], parts["optimizer"], step_with_optimizer=False)
+        return train(tmp_path / folder, parts, total)
+
+    job("run", 6, 6)
+    with pytest.warns(tensorkeep.ConfigChanged):
+        assert job("run", 12, 9) == job("twin", 12, 9)[6:]

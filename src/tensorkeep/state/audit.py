@@ -19,7 +19,7 @@ from tensorkeep.state.kinds.kind import is_code, kind_of, libraries
 from tensorkeep.state.kinds.module_loading import own_code_covers
 from tensorkeep.state.kinds.optimizers import OptimizerKind, parameters_of
 from tensorkeep.state.restore.live_tensors import is_dense
-from tensorkeep.state.trained import has_stopped_training
+from tensorkeep.state.trained import groups_with_strangers, has_stopped_training
 from tensorkeep.tensors import shards
 from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered
 from tensorkeep.values.secrets import paths_of_secrets, secrets_warning
@@ -40,6 +40,10 @@ CUDNN_DROPOUT = (
 _RESTRUCTURED = (
     "Training has added, removed or reshaped these, so a resume into a fresh model would fail. Have the script make "
     "the same change before it resumes:"
+)
+_STRANGERS = (
+    "Training has added parameters to these groups that lie in nothing that is tracked, so a resume would not find "
+    "them and would fail. Make them before the loop, and track them or their module:"
 )
 _FOREIGN_OPTIMIZER = (
     "These optimizers are not torch's, and are not saved, so a resume begins them anew. Track an object whose "
@@ -113,6 +117,7 @@ class Audit:
         added = {path: value for path, value in met.items() if _key_for(path, value) not in self._at_start}
         warnings = self._once("A fresh start lacks these, so a resume would fail:", list(_remedies(added)))
         warnings += self._once(_RESTRUCTURED, list(self._restructured(captured, parts)))
+        warnings += self._once(_STRANGERS, list(_strangers(captured)))
         if thorough:
             warnings += self._once(_FOREIGN_OPTIMIZER, list(_foreign_optimizers(met)))
             warnings += self._once(_REPLICAS, list(_replicas_elsewhere(met, self._ranks())))
@@ -234,6 +239,12 @@ def _node_at(node: Node, path: KeyPath) -> Node:
     for name in path:
         node = dict(children(node)).get(name)
     return node
+
+
+def _strangers(captured: Captured) -> Iterator[str]:
+    for path, optimizer in captured.optimizers_by_path().items():
+        for number in groups_with_strangers(optimizer, captured.names):
+            yield f"group {number} of {path_text(path)}"
 
 
 def _foreign_optimizers(met: Mapping[KeyPath, Any]) -> Iterator[str]:

@@ -5,6 +5,9 @@ change from what the training has done, each save notes what the script had made
 """
 
 import copy
+import functools
+import inspect
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +21,7 @@ from tensorkeep.format.tree import KeyPath, path_text
 from tensorkeep.state import graph
 from tensorkeep.state.libraries.torchao.joined import in_usual_form
 from tensorkeep.state.trained import note_start
+from tensorkeep.tensors import private_torch
 
 Group = dict[str, Any]
 
@@ -28,7 +32,12 @@ TORCH_SETTINGS = frozenset({
     "milestones", "_milestones", "factor", "start_factor", "end_factor", "patience", "cooldown", "threshold", "mode",
     "min_lrs", "max_lrs",
 })  # fmt: skip
-"""Those of torch's schedulers. Unlike the rest of their state, these do not change during training."""
+"""Those of torch's schedulers. Unlike the rest of their state, their `step` does not change these."""
+WRAPPER = "AcceleratedScheduler"
+_RATES = frozenset({"base_lrs", "_last_lr"})
+"""The entries of a scheduler's state that repeat its optimizer's."""
+_NEEDED_STATE = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
+"""For a setting of torch's optimizers, the state that they make at their first step only if it is on."""
 _MOMENTUM = ("momentum", "betas")
 _SEARCH = graph.Search(
     lambda value: not isinstance(value, (torch.nn.Module, torch.Tensor, torch.optim.Optimizer)),
@@ -40,7 +49,7 @@ _SEARCH = graph.Search(
 
 # These outlive a `Run`, as the objects do when a notebook's cell makes a new one.
 _as_made: Any = WeakIdKeyDictionary()
-"""Each optimizer's groups and each scheduler's state, from before it trained."""
+"""Each optimizer's groups and each scheduler's plain values, from before it trained."""
 _as_left: Any = WeakIdKeyDictionary()
 """Each optimizer's groups when a run last had it. What differs from these has been set by hand."""
 
@@ -62,27 +71,45 @@ def note_as_left(optimizers: Iterable[Any]) -> None:
         _as_left[optimizer] = [group.copy() for group in optimizer.param_groups]
 
 
-def group_settings(optimizer: Any) -> dict[str, str]:
-    """For a save: each group's rate as the script made it, and whatever else the group had of its own."""
-    defaults = _defaults_of(optimizer)
-    return {
-        f"{name} of group {number}": _text(value)
-        for number, group in enumerate(_as_made.get(optimizer, ()))
-        for name, value in _chosen(group, defaults).items()
-        if name == "lr" or _text(value) != _text(defaults.get(name))
+def optimizer_settings(optimizer: Any, defaults: Mapping[str, Any]) -> dict[str, str]:
+    """For a save: its defaults, each group's rate as the script made it, and whatever else a group had of its own."""
+    # A default that is a tensor is the groups' too, and changes with them.
+    settings = {
+        name: str(value) for name, value in defaults.items() if _is_setting(value) and not torch.is_tensor(value)
     }
+    for number, group in enumerate(optimizer.param_groups):
+        if isinstance(group.get("initial_lr"), float):
+            settings[f"initial_lr of group {number}"] = str(group["initial_lr"])
+    for number, group in enumerate(_as_made.get(optimizer, ())):
+        for name, value in _chosen(group, defaults).items():
+            if name == "lr" or _text(value) != settings.get(name):
+                settings[f"{name} of group {number}"] = _text(value)
+        if "initial_lr" in group:
+            settings["scheduled"] = "True"
+    return settings
 
 
-def constant_settings(scheduler: Any, state: Any) -> dict[str, str]:
-    """For a save: the entries of a scheduler's state that no training has changed."""
-    made, now = _flat(_as_made.get(scheduler)), _flat(state)
-    names = [name for name, value in made.items() if now.get(name) == value and PER_GROUP.isdisjoint(name.split("."))]
-    return {"constant": " ".join(names)} if names else {}
+def scheduler_settings(scheduler: Any, state: Any) -> dict[str, str]:
+    """For a save: the entries of its state that no training has changed, and what that state leaves out."""
+    made, now = _as_made.get(scheduler, {}), _flat(state)
+    names = [name for name, value in made.items() if now.get(name) == value and _RATES.isdisjoint(name.split("."))]
+    settings = {"constant": " ".join(names), "inner": inner_classes(scheduler), "factors": _factors(scheduler)}
+    return {name: text for name, text in settings.items() if text}
+
+
+def inner_classes(scheduler: Any) -> str:
+    """What a sequence or a chain of schedulers consists of."""
+    return ", ".join(type(inner).__name__ for inner in _with_inner(scheduler)[1:])
 
 
 def is_scheduler_class(cls: type) -> bool:
     """Other libraries' schedulers have no common base class, and are known by their names."""
     return issubclass(cls, lr_scheduler.LRScheduler) or "Scheduler" in cls.__name__
+
+
+def unwrapped(scheduler: Any) -> Any:
+    """Accelerate's wrapper may come or go between starts. Its state is that of the scheduler in it."""
+    return scheduler.scheduler if type(scheduler).__name__ == WRAPPER else scheduler
 
 
 def can_replay(scheduler: Any) -> bool:
@@ -104,6 +131,8 @@ class _Schedule:
     changed: list[str]
     """The entries of its state that the script has changed."""
     is_replayed: bool
+    factors: str = ""
+    """What its functions gave at the save."""
 
 
 @dataclass
@@ -117,6 +146,7 @@ class _Rates:
     changes: list[tuple[int, str, Any]] = field(default_factory=list)
     """For each setting that the script has changed: its group, its name and, if that is a number, its old value."""
     by_hand: list[tuple[int, str]] = field(default_factory=list)
+    """The group and the name of each value that must stay as it is in `before`."""
     schedules: list[_Schedule] = field(default_factory=list)
 
 
@@ -133,7 +163,7 @@ class Script:
 
     def compare_optimizer(self, optimizer: Any, saved: Mapping[str, str], path: KeyPath) -> None:
         rates = self._rates_of(optimizer)
-        rates.is_restored = True
+        rates.optimizer, rates.is_restored = optimizer, True
         if optimizer in _as_left:
             found = _set_by_hand(optimizer)
             rates.by_hand = [(number, name) for number, name, _ in found]
@@ -141,12 +171,15 @@ class Script:
             _note_optimizer(optimizer)
             found = _changed_in_script(optimizer, saved)
             rates.changes = [(number, name, _number_in(old)) for number, name, old in found]
-        if any(self._rates_of(_optimizer_of(live)) is rates for live in self._new_schedulers):
+            if "scheduled" in saved and not any("initial_lr" in group for group in rates.before):
+                self.changes.append(f"{path_text(path)}: it had a scheduler, and now has none")
+                rates.by_hand = [(number, "lr") for number in range(len(rates.before))]
+        if any(_drives(live, optimizer) for live in self._new_schedulers):
             found = [change for change in found if not _is_scheduled(change[1], rates.before[change[0]])]
         for number, name, old in found:
             where = f" of group {number}" if len(rates.before) > 1 else ""
             group = rates.before[number]
-            now = group[name] if rates.by_hand else _chosen(group, group)[name]
+            now = group[name] if (number, name) in rates.by_hand else _chosen(group, group)[name]
             self._note(path, f"{name}{where}", old, _text(now))
 
     def compare_scheduler(
@@ -155,33 +188,35 @@ class Script:
         """`state` and `saved` are its saved state and settings."""
         _note_scheduler(scheduler)
         live = copy.deepcopy(scheduler.state_dict())
-        constant = saved.get("constant", "").split() if _is_unused(scheduler) else []
+        constant, is_unused = set(saved.get("constant", "").split()), _is_unused(scheduler)
         old, changed = _flat(state), []
         for name, now in _flat(live).items():
             pieces = name.split(".")
-            is_setting = name in constant or not TORCH_SETTINGS.isdisjoint(pieces)
+            is_known = not TORCH_SETTINGS.isdisjoint(pieces)
+            # A checkpoint may not list the constant entries. In a used scheduler, one of them may be progress by now.
+            is_setting = name in constant and (is_unused or is_known) if constant else is_known
             if is_setting and old.get(name, now) != now and not (regrouped and PER_GROUP.intersection(pieces)):
                 changed.append(pieces[0])
                 self._note(path, name, old[name], now)
-        self._add(_Schedule(scheduler, path, live, _steps_in(state) - _steps_in(live), changed, can_replay(scheduler)))
+                _as_made.get(scheduler, {})[name] = now  # One that was set by hand remains a setting.
+        steps, factors = _steps_in(state) - _steps_in(live), "" if regrouped else saved.get("factors", "")
+        self._add(_Schedule(scheduler, path, live, steps, changed, can_replay(scheduler), factors))
 
-    def replace_scheduler(self, scheduler: Any, state: Mapping[str, Any], saved_class: str, path: KeyPath) -> None:
-        """For one of another class than the saved one, which is not given its state but stepped as often."""
+    def replace_scheduler(self, scheduler: Any, steps: int, old: str, now: str, path: KeyPath) -> None:
+        """For one of other classes than the saved one, which is not given its state but stepped as often."""
         live = copy.deepcopy(scheduler.state_dict())
-        self._note(path, "class", saved_class, type(scheduler).__name__)
-        self._add(_Schedule(scheduler, path, live, _steps_in(state) - _steps_in(live), ["class"], is_replayed=True))
+        self._note(path, "class", old, now)
+        self._add(_Schedule(scheduler, path, live, steps - _steps_in(live), ["class"], is_replayed=True))
 
     def take_effect(self) -> None:
         restored = {id(schedule.scheduler) for rates in self._rates.values() for schedule in rates.schedules}
         for rates in self._rates.values():
             groups = rates.optimizer.param_groups if rates.optimizer else []
             for schedule in rates.schedules:
-                if schedule.is_replayed and not schedule.changed and _has_new_function(schedule.scheduler):
+                if schedule.is_replayed and not schedule.changed and _has_new_function(schedule):
                     self.changes.append(f"{path_text(schedule.path)}: its function gives another rate")
                     schedule.changed.append("lr_lambdas")
-            if any(
-                id(live) not in restored and _optimizer_of(live) is rates.optimizer for live in self._new_schedulers
-            ):
+            if any(id(live) not in restored and _drives(live, rates.optimizer) for live in self._new_schedulers):
                 _put_rates_back(groups, rates.before)  # A scheduler that starts afresh needs those that it has set.
             elif rates.is_restored:
                 _follow_schedules(rates)
@@ -196,7 +231,9 @@ class Script:
                     schedule.scheduler.load_state_dict({**schedule.scheduler.state_dict(), **own})
             unscheduled = [(n, name) for n, name, _ in rates.changes if not _is_scheduled(name, rates.before[n])]
             for number, name in unscheduled + rates.by_hand:
-                _set(groups[number], name, rates.before[number][name])
+                if number < len(groups):  # A rollback takes away the groups that were added later.
+                    _set(groups[number], name, rates.before[number][name])
+                    _fit_state(rates.optimizer, groups[number], name)
             if rates.is_restored:
                 note_as_left([rates.optimizer])
 
@@ -249,7 +286,7 @@ def _changed_in_script(optimizer: Any, saved: Mapping[str, str]) -> list[tuple[i
 
 def _set_by_hand(optimizer: Any) -> list[tuple[int, str, str]]:
     """A rate that a scheduler has set is not, as when a cell makes its scheduler anew."""
-    schedulers = [live for live in list(_as_made) if _optimizer_of(live) is optimizer]
+    schedulers = [live for live in list(_as_made) if _drives(live, optimizer)]
     changes = []
     for number, (group, left) in enumerate(zip(optimizer.param_groups, _as_left[optimizer], strict=False)):
         scheduled = [rate for live in schedulers for rate in getattr(live, "_last_lr", ())[number : number + 1]]
@@ -263,14 +300,33 @@ def _set_by_hand(optimizer: Any) -> list[tuple[int, str, str]]:
 def _chosen(group: Group, defaults: Mapping[str, Any]) -> Group:
     """The settings among a group's entries. Its rate is the one from before any scheduler."""
     names = [name for name in group if name in defaults or name.endswith(("_lr", "_momentum"))]
-    chosen = {name: group[name] for name in names if name != "initial_lr" and _is_setting(group[name])}
+    # A schedule-free optimizer's `train_mode` says which weights the model holds, so it must come back with those.
+    chosen = {
+        name: group[name] for name in names if name not in ("initial_lr", "train_mode") and _is_setting(group[name])
+    }
     return chosen | ({"lr": group["initial_lr"]} if "initial_lr" in group else {})
 
 
 def _is_setting(value: Any) -> bool:
+    if isinstance(value, list):  # As `betas` is when it comes from a config file. The parameters are a list too.
+        return bool(value) and all(isinstance(item, (int, float)) for item in value)
     if isinstance(value, tuple):
         return all(map(_is_setting, value))
-    return isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+    return value is None or isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
+def _fit_state(optimizer: Any, group: Group, name: str) -> None:
+    """Give the restored state what a setting that has been turned on expects of it."""
+    for parameter in group["params"] if group[name] else ():
+        state = optimizer.state.get(parameter)
+        if state and name in _NEEDED_STATE and _NEEDED_STATE[name] not in state and _is_torchs(optimizer):
+            state[_NEEDED_STATE[name]] = torch.zeros_like(parameter)
+        elif state and name in ("fused", "capturable") and isinstance(state.get("step"), torch.Tensor):
+            state["step"] = state["step"].to(parameter.device)
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    return type(getattr(optimizer, "optimizer", optimizer)).__module__.startswith("torch.optim.")
 
 
 def _is_scheduled(name: str, group: Group) -> bool:
@@ -311,7 +367,7 @@ def _defaults_of(optimizer: Any) -> Mapping[str, Any]:
 
 def _note_scheduler(scheduler: Any) -> None:
     if _is_unused(scheduler):
-        _as_made[scheduler] = copy.deepcopy(scheduler.state_dict())
+        _as_made[scheduler] = _flat(scheduler.state_dict())
 
 
 def _is_unused(scheduler: Any) -> bool:
@@ -328,16 +384,12 @@ def _follow_schedules(rates: _Rates) -> None:
     new_rates = [change for change in rates.changes if _is_scheduled(change[1], before[change[0]])]
     replayed = [schedule for schedule in rates.schedules if schedule.is_replayed]
     if replayed and (new_rates or any(schedule.changed for schedule in replayed)):
-        _put_rates_back(groups, before)
-        for group, left in zip(groups, _as_left.get(rates.optimizer, ()), strict=False):
-            # The new scheduler began from the rate at which the last one had left this optimizer.
-            _set(group, "lr", group["initial_lr"] * (min(1, group["lr"] / left["lr"]) if left["lr"] else 1))
-        # A warm-up that is a scheduler of its own has taken the fewest steps, and came first.
-        for schedule in sorted(replayed, key=lambda schedule: schedule.steps):
-            schedule.scheduler.load_state_dict(schedule.live_state)
-            for _ in range(schedule.steps):
-                schedule.scheduler.step()
-        return
+        reached = [copy.deepcopy(group["lr"]) for group in groups]
+        _replay(rates, replayed)
+        if len(replayed) == len(rates.schedules):
+            return
+        for group, rate in zip(groups, reached, strict=True):  # No replay knows of a plateau's cuts.
+            _set(group, "lr", rate)
     for number, name, old in new_rates:
         group, new = groups[number], _chosen(before[number], before[number])[name]
         # A scheduler that follows a metric has cut the rate by some factor, and would have cut the new one too.
@@ -346,13 +398,60 @@ def _follow_schedules(rates: _Rates) -> None:
             _set(group, "initial_lr", new)
 
 
-def _has_new_function(scheduler: Any) -> bool:
-    """A `LambdaLR` stores nothing of a function, in which Transformers, for one, keeps the length of its schedule."""
-    if isinstance(scheduler, lr_scheduler.LambdaLR) and scheduler.last_epoch > 0:
-        stated = zip(scheduler.base_lrs, scheduler.lr_lambdas, scheduler.get_last_lr(), strict=False)
-        return any(rate != base * function(scheduler.last_epoch) for base, function, rate in stated)
+def _replay(rates: _Rates, schedules: list[_Schedule]) -> None:
+    """Step the schedulers from the start. Groups that training has added keep their rates: their start is not known."""
+    groups, known = rates.optimizer.param_groups, len(rates.before)
+    _put_rates_back(groups, rates.before)
+    if rates.optimizer in _as_left:  # The new schedulers began from the rate at which the last ones had left it.
+        for group in groups[:known]:
+            _set(group, "lr", math.prod((_first_factor(one.scheduler) for one in schedules), start=group["initial_lr"]))
+    added_bases = [getattr(schedule.scheduler, "base_lrs", [])[known:] for schedule in schedules]
+    added, groups[known:] = groups[known:], []
+    try:
+        for schedule in schedules:
+            schedule.scheduler.load_state_dict(schedule.live_state)
+            private_torch.mark_as_stepped(schedule.scheduler.optimizer)
+        # Those with equal counts have stepped together. A warm-up of its own has taken the fewest, and came first.
+        for steps in sorted({schedule.steps for schedule in schedules}):
+            together = [schedule.scheduler for schedule in schedules if schedule.steps == steps]
+            for _ in range(steps):
+                for scheduler in together:
+                    scheduler.step()
+    finally:
+        groups += added
+    for schedule, bases in zip(schedules, added_bases, strict=True):
+        if bases:
+            schedule.scheduler.base_lrs += bases
+
+
+def _first_factor(scheduler: Any) -> float:
+    """What making it does to the rate. Torch's other schedulers leave that, or pay no heed to it at their steps."""
+    if isinstance(scheduler, lr_scheduler.LinearLR):
+        return scheduler.start_factor
+    if isinstance(scheduler, lr_scheduler.ConstantLR):
+        return scheduler.factor
     inner = getattr(scheduler, "_schedulers", ())
-    return isinstance(scheduler, lr_scheduler.SequentialLR) and any(map(_has_new_function, inner))
+    return math.prod(map(_first_factor, inner[:1] if isinstance(scheduler, lr_scheduler.SequentialLR) else inner))
+
+
+def _has_new_function(schedule: _Schedule) -> bool:
+    return schedule.factors not in ("", _factors(schedule.scheduler))
+
+
+def _factors(scheduler: Any) -> str:
+    """What its functions give at present. No state holds those, and Transformers keeps a schedule's length in one."""
+    with_functions = (lr_scheduler.LambdaLR, lr_scheduler.MultiplicativeLR)
+    begun = [one for one in _with_inner(scheduler) if isinstance(one, with_functions) and one.last_epoch > 0]
+    return " ".join(
+        f"{float(function(one.last_epoch)):.12g}"  # The last digits may differ between machines.
+        for one in begun
+        for function in one.lr_lambdas
+        if inspect.isroutine(function) or isinstance(function, functools.partial)  # An object's fields are stored.
+    )
+
+
+def _with_inner(scheduler: Any) -> list[Any]:
+    return [scheduler, *(one for inner in getattr(scheduler, "_schedulers", ()) for one in _with_inner(inner))]
 
 
 def _steps_in(state: Any) -> int:
@@ -364,6 +463,12 @@ def _steps_in(state: Any) -> int:
 def _optimizer_of(live: Any) -> Any:
     optimizer = getattr(live, "optimizer", None) if is_scheduler_class(type(live)) else None
     return in_usual_form(optimizer) if getattr(optimizer, "param_groups", None) else None
+
+
+def _drives(scheduler: Any, optimizer: Any) -> bool:
+    """Either optimizer may be a wrapper of the other."""
+    own = _optimizer_of(scheduler)
+    return own is not None and optimizer is not None and own.param_groups[0] is optimizer.param_groups[0]
 
 
 def _flat(state: Any) -> dict[str, str]:
@@ -384,7 +489,7 @@ def _flat(state: Any) -> dict[str, str]:
 
 def _found_in(parts: Iterable[Any]) -> list[Any]:
     """The optimizers, and then the schedulers of optimizers, that these parts are or hold."""
-    found = [visit.value for visit in graph.walk(parts, _SEARCH)]
+    found = [unwrapped(visit.value) for visit in graph.walk(parts, _SEARCH)]
     optimizers = [in_usual_form(value) for value in found if isinstance(value, torch.optim.Optimizer)]
     return optimizers + [value for value in found if _optimizer_of(value) and hasattr(value, "state_dict")]
 

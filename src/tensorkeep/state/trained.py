@@ -1,127 +1,187 @@
 """What an optimizer trains, beyond its own state and that of the tracked modules.
 
-That is: parameters which lie in nothing that is saved, parameters which were thawed or frozen, groups which were added,
-and the gradients of an accumulation that is under way. Most trainings have none of these, and then nothing is stored.
+That is: parameters which lie in nothing that is saved, parameters which were thawed, frozen or added, and the gradients
+of an accumulation that is under way. Most trainings have none of these, and then nothing is stored.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensorkeep.errors import MismatchError
 from tensorkeep.state.libraries.torchao.joined import weights_of
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.tensors import private_torch, shards
 
-_WITNESSES = 3
-"""How many of an optimizer's parameters are watched for its steps and for backward passes."""
+_SPENT_AT = "_tensorkeep_spent_at"
+"""An attribute of a gradient: its version when an update used it. A weak reference would break `swap_tensors`."""
+
+Added = dict[int, list[torch.Tensor]]
+"""Parameters, by the number of their group."""
 
 
-class _Made(NamedTuple):
-    groups: int
+@dataclass(frozen=True)
+class _Made:
+    sizes: list[int]
+    """Of its groups."""
     trains: dict[int, bool]
     """By its id, whether each parameter required gradients."""
+    versions: dict[int, int]
 
 
-class _Seen(NamedTuple):
-    witnesses: list[torch.Tensor]
-    updates: object
-    gradients: object
-    is_accumulating: bool
+@dataclass
+class _Watch:
+    """Follows one optimizer's updates, to tell left-over gradients from those that are still to be used."""
+
+    hook_calls: int = 0
+    last_calls: int = 0
+    last_count: object = None
+    last_traces: object = None
+    last_trains: dict[int, bool] = field(default_factory=dict)
+    last_groups: int = 0
+    """What differs from these two at a resume was set by hand, as between a notebook's cells."""
     steps_idle: int | None = None
     """How often it has been looked at since it last stepped or got gradients. None if it never has."""
 
+    def after_update(self, optimizer: Any, *_: object) -> None:
+        if not torch.compiler.is_compiling():  # This keeps it out of a compiled step.
+            self.hook_calls += 1
+            _mark_as_spent(_first_gradient(weights_of(optimizer)))
+
+    def look(self, optimizer: Any) -> None:
+        weights, count = weights_of(optimizer), _count_of_updates(optimizer)
+        gradient = _first_gradient(weights)
+        if self.hook_calls != self.last_calls:
+            # A new accumulation takes two writes: one to zero, one to add. A GAN's other loss only adds.
+            if _writes_since_update(gradient) == 1:
+                _mark_as_spent(gradient)
+        elif count != self.last_count and not self.hook_calls:  # Its step is compiled, or another takes it.
+            _mark_as_spent(gradient)
+        weight = next((weight for weight in weights if weight.requires_grad), None)
+        traces = self.hook_calls, count, _version(weight), id(gradient), _version(gradient)
+        if self.last_traces not in (None, traces):
+            self.steps_idle = 0
+        elif self.steps_idle is not None:
+            self.steps_idle += 1
+        self.last_calls, self.last_count, self.last_traces = self.hook_calls, count, traces
+        self.last_trains = {id(weight): weight.requires_grad for weight in weights}
+        self.last_groups = len(optimizer.param_groups)
+
 
 _made: Any = WeakIdKeyDictionary()
-_seen: Any = WeakIdKeyDictionary()
+_watches: Any = WeakIdKeyDictionary()
 
 
 def note_start(optimizer: Any) -> None:
     """Note the optimizer as the script has made it, before any training."""
-    _made[optimizer] = _Made(len(optimizer.param_groups), {id(p): p.requires_grad for p in weights_of(optimizer)})
-    _seen.pop(optimizer, None)
-    look_at([optimizer])
+    weights = weights_of(optimizer)
+    _made[optimizer] = _Made(
+        [len(group["params"]) for group in optimizer.param_groups],
+        {id(weight): weight.requires_grad for weight in weights},
+        {id(weight): _version(weight) for weight in weights},
+    )
+    _watch_anew(optimizer)
 
 
 def look_at(optimizers: Iterable[Any]) -> None:
-    """Call this at the end of each step. Gradients that came without an update are those of an accumulation.
-
-    It compares counters, since a hook would change what `torch.compile` makes of the optimizer's step.
-    """
+    """Call this at the end of each step."""
     for optimizer in optimizers:
-        last: _Seen | None = _seen.get(optimizer)
-        witnesses = last.witnesses if last else _witnesses(optimizer)
-        updates, gradients = _updates(optimizer, witnesses), _gradients(witnesses)
-        if last is None:
-            _seen[optimizer] = _Seen(witnesses, updates, gradients, False)
-        elif last.updates != updates:
-            _seen[optimizer] = _Seen(witnesses, updates, gradients, False, 0)
-        elif last.gradients != gradients:
-            _seen[optimizer] = _Seen(witnesses, updates, gradients, any(gradients), 0)
-        elif last.steps_idle is not None:
-            _seen[optimizer] = last._replace(steps_idle=last.steps_idle + 1)
+        if optimizer in _watches:
+            _watches[optimizer].look(optimizer)
+        else:  # It has trained unwatched.
+            _mark_as_spent(_first_gradient(weights_of(optimizer)))
+            _watch_anew(optimizer)
 
 
 def has_stopped_training(optimizer: Any, steps: int) -> bool:
     """Whether it has trained, but not in so many of the last steps."""
-    return optimizer in _seen and (_seen[optimizer].steps_idle or 0) >= steps
+    return optimizer in _watches and (_watches[optimizer].steps_idle or 0) >= steps
 
 
 def trained_by(optimizer: Any, names: ParameterNames, is_saved: Callable[[torch.Tensor], bool]) -> dict[str, Any]:
     """What to store for it. Of a sharded tensor, that is this rank's share."""
-    made, seen = _made.get(optimizer), _seen.get(optimizer)
-    keyed, state = dict(_keyed(optimizer, names)), getattr(optimizer, "state", {})
+    made, keyed = _made.get(optimizer), dict(_keyed(optimizer, names))
     found: dict[str, Any] = {
         "weights": {
             key: shards.held_here(parameter).detach()
             for key, parameter in keyed.items()
-            if key.startswith("#") and (parameter.requires_grad or parameter in state) and not is_saved(parameter)
-        }
+            if key.startswith("#") and _has_trained(optimizer, parameter) and not is_saved(parameter)
+        },
+        "added": _keys_of_added(optimizer, keyed),
     }
     if made:
-        key_of = {id(parameter): key for key, parameter in keyed.items()}
-        added = optimizer.param_groups[made.groups :]
-        found["added"] = {made.groups + n: [key_of[id(p)] for p in group["params"]] for n, group in enumerate(added)}
         found["trains"] = {
             key: p.requires_grad for key, p in keyed.items() if made.trains.get(id(p)) != p.requires_grad
         }
-    if seen and seen.is_accumulating:
-        found["gradients"] = {key: shards.held_here(p.grad).detach() for key, p in keyed.items() if p.grad is not None}
-    if seen and not any(witness.requires_grad for witness in seen.witnesses):
-        _look_anew(optimizer, seen.is_accumulating)
+    if _writes_since_update(_first_gradient(weights_of(optimizer))) != 0:
+        gradients = {key: shards.held_here(p.grad).detach() for key, p in keyed.items() if p.grad is not None}
+        if any(gradient.is_sparse or gradient.any() for gradient in gradients.values()):
+            found["gradients"] = gradients
     return {name: value for name, value in found.items() if value}
 
 
-def added_groups(optimizer: Any, names: ParameterNames, stored: Mapping[str, Any]) -> list[list[torch.Tensor]]:
-    """The parameters of each group that training has added, unless the script has added it too.
+def groups_with_strangers(optimizer: Any, names: ParameterNames) -> list[int]:
+    """The groups to which training has added a parameter that a resume would not find."""
+    added = _keys_of_added(optimizer, dict(_keyed(optimizer, names)))
+    return [number for number, keys in added.items() if any(key.startswith("#") for key in keys)]
 
-    Raises `LookupError` for a parameter that is in no live module.
-    """
+
+def added_groups(optimizer: Any, names: ParameterNames, stored: Mapping[str, Any]) -> Added:
+    """The parameters that training has added, in new groups or to old ones, unless the script has added them too."""
     by_name = {name: parameter for parameter in names.parameters() for name in names.of(parameter)}
-    added = stored.get("added", {})
-    return [[by_name[key] for key in added[number]] for number in added if number >= len(optimizer.param_groups)]
+    held, added = set(map(id, weights_of(optimizer))), {}
+    for number, keys in stored.get("added", {}).items():
+        if number >= len(optimizer.param_groups) and not by_name.keys() >= set(keys):
+            raise MismatchError(f"Training has added group {number}, whose parameters are in no module that is saved")
+        added[number] = [by_name[key] for key in keys if key in by_name and id(by_name[key]) not in held]
+    return added
 
 
-def add_groups(optimizer: Any, groups: list[list[torch.Tensor]]) -> None:
-    """Their settings come with the optimizer's state."""
-    for parameters in groups:
-        first = optimizer.param_groups[0]
-        named = (
-            [(str(n), parameter) for n, parameter in enumerate(parameters)] if "param_names" in first else parameters
-        )
-        optimizer.add_param_group({"params": named})
+def later_groups(optimizer: Any, saved: int) -> tuple[int, list[dict[str, Any]]]:
+    """How many groups were added in this process since a save that had so many, and those of them that are to stay.
+
+    The training will add its own again. Those that were added by hand stay.
+    """
+    if optimizer not in _made or not len(_made[optimizer].sizes) <= saved < len(optimizer.param_groups):
+        return 0, []
+    return len(optimizer.param_groups) - saved, optimizer.param_groups[max(saved, _watches[optimizer].last_groups) :]
 
 
-def restore_trained(optimizer: Any, names: ParameterNames, stored: Mapping[str, Any], *, is_own: bool) -> list[str]:
+def add_groups(optimizer: Any, added: Added) -> None:
+    """Their settings and names come with the optimizer's state."""
+    for number, parameters in added.items():
+        if number < len(optimizer.param_groups):
+            optimizer.param_groups[number]["params"].extend(parameters)
+        elif "param_names" in optimizer.param_groups[0]:
+            optimizer.add_param_group({"params": [(str(n), parameter) for n, parameter in enumerate(parameters)]})
+        else:
+            optimizer.add_param_group({"params": parameters})
+
+
+def restore_trained(
+    optimizer: Any,
+    names: ParameterNames,
+    stored: Mapping[str, Any],
+    *,
+    is_own: bool,
+    saved_names: Collection[str | None] | None = None,
+) -> list[str]:
     """Call it once the optimizer has its groups. Returns what could not be restored.
 
-    `is_own` says that this very rank saved it, and not rank 0 of another number of ranks.
+    `is_own` says that this very rank saved it, and not rank 0 of another number of ranks. `saved_names` are those
+    that the parameters had at the save, which may be fewer than they have now.
     """
-    keyed, left = dict(_keyed(optimizer, names)), []
-    for key, trains in stored.get("trains", {}).items():
-        if key in keyed:
-            keyed[key].requires_grad_(trains)
+    keyed, left = dict(_keyed(optimizer, names, saved_names)), []
+    made = _made[optimizer].trains if optimizer in _made else {}
+    last = _watches[optimizer].last_trains if optimizer in _watches else {}
+    for key, parameter in keyed.items():
+        now = parameter.requires_grad
+        if last.get(id(parameter), now) == now:
+            parameter.requires_grad = stored.get("trains", {}).get(key, made.get(id(parameter), now))
     for what in ("weights", "gradients"):
         for key, saved in stored.get(what, {}).items():
             live = keyed.get(key)
@@ -135,41 +195,76 @@ def restore_trained(optimizer: Any, names: ParameterNames, stored: Mapping[str, 
             else:
                 live.grad = torch.zeros_like(live) if live.grad is None else live.grad
                 shards.held_here(live.grad).detach().copy_(saved)
-    _look_anew(optimizer, is_accumulating="gradients" in stored and is_own)
+                vars(live.grad).pop(_SPENT_AT, None)
+    _watch_anew(optimizer)
     return left
 
 
-def _look_anew(optimizer: Any, is_accumulating: bool) -> None:
-    _seen.pop(optimizer, None)
-    look_at([optimizer])
-    _seen[optimizer] = _seen[optimizer]._replace(is_accumulating=is_accumulating)
-
-
-def _keyed(optimizer: Any, names: ParameterNames) -> Iterator[tuple[str, torch.Tensor]]:
+def _keyed(
+    optimizer: Any, names: ParameterNames, among: Collection[str | None] | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
     """Each parameter by its name, or else by its position among those without one."""
     unnamed = 0
     for parameter in weights_of(optimizer):
-        known = names.of(parameter)
+        known = [name for name in names.of(parameter) if among is None or name in among]
         yield (known[0] if known else f"#{unnamed}"), parameter
         unnamed += not known
 
 
-def _witnesses(optimizer: Any) -> list[torch.Tensor]:
-    trained = [parameter for parameter in weights_of(optimizer) if parameter.requires_grad]
-    return trained[:: max(1, len(trained) // (_WITNESSES - 1))][: _WITNESSES - 1] + trained[-1:]
+def _keys_of_added(optimizer: Any, keyed: Mapping[str, torch.Tensor]) -> dict[int, list[str]]:
+    if optimizer not in _made:
+        return {}
+    sizes, key_of = dict(enumerate(_made[optimizer].sizes)), {id(parameter): key for key, parameter in keyed.items()}
+    return {
+        number: [key_of[id(parameter)] for parameter in group["params"][sizes.get(number, 0) :]]
+        for number, group in enumerate(optimizer.param_groups)
+        if len(group["params"]) > sizes.get(number, -1)
+    }
 
 
-def _updates(optimizer: Any, witnesses: list[torch.Tensor]) -> list[object]:
-    """Its count of steps is surer than a weight's version, which misses `.data` and also counts a swap."""
-    state, marks = getattr(optimizer, "state", {}), []
-    for witness in witnesses:
-        own = state.get(witness)
-        count = own.get("step", witness) if isinstance(own, dict) else witness
-        marks.append((count is witness, private_torch.version_of(count) if isinstance(count, torch.Tensor) else count))
-    first = optimizer.param_groups[0] if witnesses else {}
-    return [*marks, *(count for count in (first.get("step"), first.get("k")) if isinstance(count, int))]
+def _has_trained(optimizer: Any, parameter: torch.Tensor) -> bool:
+    made = _made.get(optimizer)
+    has_changed = made is not None and made.versions.get(id(parameter)) != _version(parameter)
+    return has_changed or parameter.requires_grad or parameter in getattr(optimizer, "state", {})
 
 
-def _gradients(witnesses: list[torch.Tensor]) -> list[object]:
-    gradients = (witness.grad if witness.is_leaf else None for witness in witnesses)
-    return [None if grad is None else (id(grad), private_torch.version_of(grad)) for grad in gradients]
+# Which gradients an update has used
+
+
+def _watch_anew(optimizer: Any) -> None:
+    if optimizer not in _watches:
+        _watches[optimizer] = _Watch()
+        inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate's, for one, is a wrapper.
+        with contextlib.suppress(AttributeError):  # One that skips torch's `__init__` takes no hooks.
+            inner.register_step_post_hook(_watches[optimizer].after_update)
+    watch = _watches[optimizer]
+    watch.last_calls, watch.last_count = watch.hook_calls, _count_of_updates(optimizer)
+    watch.last_traces = watch.steps_idle = None
+    watch.look(optimizer)
+
+
+def _first_gradient(weights: list[torch.Tensor]) -> torch.Tensor | None:
+    """It stands for all of them, since they are zeroed together."""
+    return next((weight.grad for weight in weights if weight.is_leaf and weight.grad is not None), None)
+
+
+def _mark_as_spent(gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        setattr(gradient, _SPENT_AT, _version(gradient))
+
+
+def _writes_since_update(gradient: torch.Tensor | None) -> int | None:
+    """None if no update has used it."""
+    spent_at = getattr(gradient, _SPENT_AT, None)
+    return None if spent_at is None else _version(gradient) - spent_at
+
+
+def _count_of_updates(optimizer: Any) -> list[object]:
+    """A value that changes with each update, if the optimizer counts them. Reading it waits for no device."""
+    holders = [next(iter(getattr(optimizer, "state", {}).values()), None), *optimizer.param_groups[:1]]
+    counts = [holder.get(name) for holder in holders if isinstance(holder, dict) for name in ("step", "k")]
+    return [_version(count) if isinstance(count, torch.Tensor) else count for count in counts if count is not None]
+
+
+def _version(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None or torch.nn.parameter.is_lazy(tensor) else private_torch.version_of(tensor)

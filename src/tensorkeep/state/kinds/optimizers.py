@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tensorkeep.errors import MismatchError
 from tensorkeep.format.optimizer_state import PARTITIONED, Description, group_sizes, is_standard_state
 from tensorkeep.format.tree import (
     Array,
@@ -34,8 +35,8 @@ from tensorkeep.state.restore.decoder import is_host_scalar, is_tensor_node, sav
 from tensorkeep.state.restore.filling import bind_subclass, new_subclass
 from tensorkeep.state.restore.live_tensors import suits_saved_layout, zero_gradient
 from tensorkeep.state.restore.plan import CHECK_THE_NAME, OPTIMIZERS, Merge, Plan
-from tensorkeep.state.script import group_settings
-from tensorkeep.state.trained import add_groups, added_groups, restore_trained
+from tensorkeep.state.script import optimizer_settings
+from tensorkeep.state.trained import add_groups, added_groups, later_groups, restore_trained
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
 
@@ -71,7 +72,7 @@ class OptimizerKind(Kind):
         plan.later(functools.partial(load_state_dict, live, current, restore.merge(current, unwrap(node), path)))
         if plan.policy.resuming:
             plan.later(functools.partial(finish_resume, live))
-            plan.later(functools.partial(_restore_trained, plan, live, trained, path))
+            plan.later(functools.partial(_restore_trained, plan, live, node, trained, path))
 
 
 # What is stored
@@ -96,7 +97,11 @@ def _state_dict_of(optimizer: Any) -> Any:
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return _parameters_in(optimizer.param_groups)
+
+
+def _parameters_in(groups: list[Any]) -> list[torch.Tensor]:
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def describe_parameters(optimizer: torch.optim.Optimizer, names: ParameterNames) -> list[Description]:
@@ -115,14 +120,7 @@ def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
     settings = {"class": type(local).__name__}
     if local is not optimizer:
         settings[PARTITIONED] = "True"
-    for name, value in local.defaults.items():
-        is_tuple_of_floats = isinstance(value, tuple) and all(isinstance(item, float) for item in value)
-        if isinstance(value, (int, float)) or is_tuple_of_floats:
-            settings[name] = str(value)
-    for number, group in enumerate(optimizer.param_groups):
-        if isinstance(group.get("initial_lr"), float):
-            settings[f"initial_lr of group {number}"] = str(group["initial_lr"])
-    return settings | group_settings(optimizer)
+    return settings | optimizer_settings(optimizer, local.defaults)
 
 
 # The restore of a state that has the usual form, with `state` and `param_groups`
@@ -132,21 +130,23 @@ def _plan_optimizer(plan: Plan, tracked: Any, node: Node, path: KeyPath, merge: 
     local = _local_optimizer(tracked)
     # Of a `ZeroRedundancyOptimizer`, older checkpoints list only this rank's parameters, as the inner optimizer does.
     optimizer = tracked if sum(group_sizes(node)) == len(parameters_of(tracked)) else local
-    if "added" in trained and local is tracked:
-        optimizer = local = _with_added_groups(plan, tracked, trained, path)
-    local_ids = set(map(id, parameters_of(local)))
+    live_groups = _plan_groups(plan, tracked, node, trained, path) if local is tracked else optimizer.param_groups
+    parameters = _parameters_in(live_groups)
+    local_ids = set(map(id, parameters if local is tracked else parameters_of(local)))
     stored = fields(node)
-    groups = _read_groups(plan, optimizer, stored["param_groups"], path, merge)
+    groups = _read_groups(plan, live_groups, stored["param_groups"], path, merge)
     _check_settings(plan, tracked, node, groups[0] if groups else {}, path)
     descriptions = node.parameters if isinstance(node, State) else None
-    positions = _stored_positions(plan, optimizer, descriptions, groups, path)
+    positions = _stored_positions(plan, live_groups, descriptions, groups, path)
+    if isinstance(optimizer, torch.optim.LBFGS) and positions != sorted(positions):
+        raise plan.mismatch(path, ["LBFGS keeps one flat history, and the parameters are in another order"], _REMEDY)
 
     # A state dict knows each parameter by a key, which is usually its position.
     keys = [key for group in groups for key in group["params"]]
     entries = fields(stored["state"])
     state = {}
     uncast = []
-    for parameter, position in zip(parameters_of(optimizer), positions, strict=True):
+    for parameter, position in zip(parameters, positions, strict=True):
         key = keys[position]
         entry = entries.pop(str(key), None)
         if entry is None or id(parameter) not in local_ids:
@@ -171,24 +171,36 @@ def _plan_optimizer(plan: Plan, tracked: Any, node: Node, path: KeyPath, merge: 
     state_dict = {"state": state, "param_groups": groups}
     plan.later(functools.partial(_load, tracked, state_dict, uncast, plan.policy.resuming), OPTIMIZERS)
     if plan.policy.resuming:
-        plan.later(functools.partial(_restore_trained, plan, tracked, trained, path))
+        plan.later(functools.partial(_restore_trained, plan, tracked, node, trained, path))
 
 
-def _with_added_groups(plan: Plan, live: Any, trained: dict[str, Any], path: KeyPath) -> Any:
-    """A stand-in with the groups that training has added. The live optimizer gets them when the plan is applied."""
+def _plan_groups(plan: Plan, live: Any, node: Node, trained: dict[str, Any], path: KeyPath) -> list[Any]:
+    """The live groups with what training had added by the save. The optimizer gets them when the plan is applied."""
     try:
-        groups = added_groups(live, plan.names, trained)
-    except LookupError:
-        lines = ["training has added a group, whose parameters are in no tracked module"]
-        raise plan.mismatch(path, lines, "Add that group before the resume.") from None
-    plan.later(functools.partial(add_groups, live, groups), OPTIMIZERS)
-    stand_in = object.__new__(type(live))
-    vars(stand_in).update(vars(live), param_groups=[*live.param_groups, *({"params": group} for group in groups)])
-    return stand_in
+        added = added_groups(live, plan.names, trained)
+    except MismatchError as error:
+        raise plan.mismatch(path, [str(error)], "Add that group before the resume.") from None
+    later, staying = later_groups(live, len(group_sizes(node))) if plan.policy.resuming else (0, [])
+    kept = len(live.param_groups) - later
+
+    def regroup() -> None:
+        del live.param_groups[kept:]
+        add_groups(live, added)
+
+    plan.later(regroup, OPTIMIZERS)
+    plan.later(lambda: live.param_groups.extend(staying))
+    groups = dict(enumerate(live.param_groups[:kept]))
+    for number, parameters in added.items():
+        group = groups.get(number, {"params": []})
+        groups[number] = group | {"params": [*group["params"], *parameters]}
+    return list(groups.values())
 
 
-def _restore_trained(plan: Plan, optimizer: Any, trained: dict[str, Any], path: KeyPath) -> None:
-    left = restore_trained(optimizer, plan.names, trained, is_own=not plan.policy.has_other_ranks)
+def _restore_trained(plan: Plan, optimizer: Any, node: Node, trained: dict[str, Any], path: KeyPath) -> None:
+    descriptions = node.parameters if isinstance(node, State) else None
+    saved_names = {name for name, _, _ in descriptions} if descriptions else None
+    is_own = not plan.policy.has_other_ranks
+    left = restore_trained(optimizer, plan.names, trained, is_own=is_own, saved_names=saved_names)
     if left:
         plan.warn(f"{path_text(path)} goes on without these, which do not fit:{bullet_lines(left, 4)}")
 
@@ -200,15 +212,15 @@ def _has_saved_dtype(parameter: torch.Tensor, description: Description | None) -
     return saved_dtype == dtype_name(parameter.dtype)
 
 
-def _read_groups(plan: Plan, optimizer: torch.optim.Optimizer, node: Node, path: KeyPath, merge: Merge) -> list[Any]:
+def _read_groups(plan: Plan, live_groups: list[Any], node: Node, path: KeyPath, merge: Merge) -> list[Any]:
     group_nodes = [group for _, group in children(node)]
     sizes = [len(plan.decoder.load(fields(group)["params"])) for group in group_nodes]
-    live_sizes = [len(group["params"]) for group in optimizer.param_groups]
+    live_sizes = [len(group["params"]) for group in live_groups]
     if sizes != live_sizes:
         raise plan.mismatch(path, [f"saved groups of {sizes} parameters, live groups of {live_sizes}"], _REMEDY)
     groups = [
         merge({**live, "params": None}, group, (*path, "param_groups", str(number)))
-        for number, (live, group) in enumerate(zip(optimizer.param_groups, group_nodes, strict=True))
+        for number, (live, group) in enumerate(zip(live_groups, group_nodes, strict=True))
     ]
     plan.read_new()
     return groups
@@ -299,26 +311,20 @@ def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:
 
 
 def _stored_positions(
-    plan: Plan,
-    optimizer: torch.optim.Optimizer,
-    descriptions: list[Description] | None,
-    groups: list[Any],
-    path: KeyPath,
+    plan: Plan, live_groups: list[Any], descriptions: list[Description] | None, groups: list[Any], path: KeyPath
 ) -> list[int]:
     """For each live parameter, its position among the stored ones."""
-    parameters = parameters_of(optimizer)
+    parameters = _parameters_in(live_groups)
     saved_names = [name for name, _, _ in descriptions or ()]
     live_names = [plan.names.of(parameter) for parameter in parameters]
     if not (any(saved_names) and any(live_names)):
         # We know no names, but torch does if the optimizer was given `named_parameters()`.
         saved_names = [name for group in groups for name in group.get("param_names", ())]
-        live_names = [[name] for group in optimizer.param_groups for name in group.get("param_names", ())]
+        live_names = [[name] for group in live_groups for name in group.get("param_names", ())]
         if not saved_names or sorted(map(str, saved_names)) != sorted(names[0] for names in live_names):
             return list(range(len(parameters)))
     positions = _match_names(plan, saved_names, live_names, path)
     _check_groups_are_kept(plan, saved_names, positions, groups, path)
-    if isinstance(optimizer, torch.optim.LBFGS) and positions != sorted(positions):
-        raise plan.mismatch(path, ["LBFGS keeps one flat history, and the parameters are in another order"], _REMEDY)
     return positions
 
 
@@ -402,7 +408,7 @@ def _check_settings(
         raise plan.mismatch(path, [f"saved {saved['class']}, live {live['class']}"], _REMEDY)
     # Another tool's file names no class. Torch's optimizers have gained flags over the years, but no numeric settings,
     # so a state that lacks one of those is another optimizer's.
-    numeric = [name for name in unsaved if name in live and live[name] not in ("True", "False")]
+    numeric = [name for name in unsaved if name in live and live[name] not in ("True", "False", "None")]
     if numeric and type(optimizer).__module__.startswith("torch.optim."):
         raise plan.mismatch(path, [f"saved without {', '.join(numeric)}, so not by {live['class']}"], _REMEDY)
     if plan.policy.script:

@@ -12,11 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorkeep.format.tree import KeyPath, Node, State, fields, path_text, unwrap
+from tensorkeep.format.tree import KeyPath, Node, State, children, fields, path_text, unwrap
 from tensorkeep.state.kinds.objects import ObjectKind, load_state_dict
 from tensorkeep.state.restore.decoder import saved_settings
 from tensorkeep.state.restore.plan import CHECK_THE_NAME, Plan
-from tensorkeep.state.script import PER_GROUP, TORCH_SETTINGS, can_replay, constant_settings, is_scheduler_class
+from tensorkeep.state.script import (
+    PER_GROUP,
+    TORCH_SETTINGS,
+    WRAPPER,
+    can_replay,
+    inner_classes,
+    is_scheduler_class,
+    scheduler_settings,
+    unwrapped,
+)
 from tensorkeep.values.classes import class_name
 
 if TYPE_CHECKING:
@@ -24,26 +33,26 @@ if TYPE_CHECKING:
     from tensorkeep.state.restore.walk import Context, Restore
 
 
-_WRAPPER = "AcceleratedScheduler"
-"""It may come or go between starts. Its state is that of the scheduler in it."""
-
-
 class SchedulerKind(ObjectKind):
     def matches(self, cls: type) -> bool:
         return is_scheduler_class(cls)
 
     def capture(self, capture: Capture, live: Any) -> Node:
+        live = unwrapped(live)
         state = live.state_dict()
-        settings = {"class": class_name(type(live))} | constant_settings(live, state)
+        settings = {"class": class_name(type(live))} | scheduler_settings(live, state)
         return State("object", capture.encode(state), settings=settings)
 
     def plan(self, restore: Restore, live: Any, node: Node, context: Context) -> None:
+        live = unwrapped(live)
         plan, current = restore.plan, live.state_dict()
         script, saved_class = plan.policy.script, saved_settings(node).get("class", "").rpartition(".")[2]
-        is_another = saved_class not in ("", type(live).__name__, _WRAPPER) and "last_epoch" in fields(node)
-        if script and is_another and can_replay(live):
-            steps = {"last_epoch": plan.decoder.load(fields(node)["last_epoch"])}
-            script.replace_scheduler(live, steps, saved_class, context.path)
+        old, now = saved_class, type(live).__name__
+        if old == now and "inner" in saved_settings(node):
+            old, now = saved_settings(node)["inner"], inner_classes(live)
+        steps = _saved_steps(plan, node)
+        if script and old not in ("", now, WRAPPER) and steps is not None and can_replay(live):
+            script.replace_scheduler(live, steps, old, now, context.path)
             return
         state = restore.merge(current, unwrap(node), context.path)
         _check(plan, live, saved_class, state, context.path)
@@ -55,6 +64,14 @@ class SchedulerKind(ObjectKind):
         if is_regrouped:
             plan.later(functools.partial(_follow_groups, live.optimizer, state, current))
         plan.later(functools.partial(load_state_dict, live, current, state))
+
+
+def _saved_steps(plan: Plan, node: Node) -> int | None:
+    """A chain has no count of its own, but each scheduler in it has."""
+    stored = fields(node)
+    if "last_epoch" in stored:
+        return int(plan.decoder.load(stored["last_epoch"]))
+    return next((_saved_steps(plan, inner) for _, inner in children(stored.get("_schedulers"))), None)
 
 
 def _follow_groups(optimizer: Any, saved: dict[str, Any], live: Mapping[str, Any]) -> None:
@@ -82,8 +99,7 @@ def _sign_of_another_class(
     saved_class: str, live_class: str, saved: Mapping[str, Any], live: Mapping[str, Any]
 ) -> str | None:
     """The text of a warning, if the state seems to be another scheduler's. Other tools' files name no class."""
-    is_wrapper = _WRAPPER in (saved_class, live_class)
-    if saved_class and saved_class != live_class and not is_wrapper:
+    if saved_class not in ("", live_class, WRAPPER):
         return (
             f"is a {live_class}, and takes the state of a {saved_class}. "
             "For another schedule, track it under another name."

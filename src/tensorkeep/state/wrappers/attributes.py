@@ -113,6 +113,12 @@ def _all_attributes(obj: object) -> dict[str, Any]:
         return without_config(attributes_of(obj))
     if isinstance(obj, torch.nn.Module):
         return private_torch.registered_members(obj) | plain_attributes(obj)
+    if isinstance(obj, torch.optim.Optimizer):  # Its hooks are code, under keys that differ from start to start.
+        return {
+            name: value
+            for name, value in attributes_of(obj).items()
+            if not fnmatch.fnmatchcase(name, "_optimizer_*_hooks")
+        }
     return attributes_of(obj)
 
 

@@ -1,6 +1,7 @@
 """Show the optimizers inside a `CPUOffloadOptimizer`, one for each large weight and one for the rest, as one."""
 
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +27,10 @@ class Joined(torch.optim.Optimizer):
     def gather(self) -> None:
         self.param_groups = [group for optimizer in self.inner for group in optimizer.param_groups]
         self.state = defaultdict(dict, (item for optimizer in self.inner for item in optimizer.state.items()))
+
+    def register_step_post_hook(self, hook: Any) -> Any:
+        joined = weakref.proxy(self)
+        return self.inner[0].register_step_post_hook(lambda _, *arguments: hook(joined, *arguments))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         from tensorkeep.state.kinds.objects import keeping_identities  # The kinds import this module.
