@@ -1,7 +1,6 @@
 """Optimizers that keep their state in unusual places, with the host standing in for the GPU."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -45,19 +44,12 @@ def test_moments_are_restored_under_fsdp2s_cpu_offload(folder):
 
 @pytest.fixture
 def offloading(monkeypatch):
-    """Builds a model and torchao's optimizer, which insists on streams and pinned memory."""
-    from torchao.optim import cpu_offload
-
-    empty_like = torch.empty_like
-    monkeypatch.setattr(torch, "empty_like", lambda *values, pin_memory=False, **rest: empty_like(*values, **rest))
-    monkeypatch.setattr(cpu_offload, "get_available_devices", lambda: ["cuda"])
-    stream = mock.NonCallableMock(["wait_stream", "record_event", "synchronize"])
-    for name, stand_in in {"Stream": lambda: stream, "stream": mock.MagicMock(), "current_stream": mock.Mock()}.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+    """Builds a model and torchao's optimizer."""
+    offload = libraries.offloading_to_host(monkeypatch)
 
     def build(inner=torch.optim.AdamW, minimal_size=32, lr=0.01):
         model = libraries.perceptron()
-        optimizer = cpu_offload.CPUOffloadOptimizer(model.parameters(), inner, minimal_size=minimal_size, lr=lr)
+        optimizer = offload(model.parameters(), inner, minimal_size=minimal_size, lr=lr)
         return {"model": model, "optimizer": optimizer}
 
     return build

@@ -1,13 +1,17 @@
 """Whatever an optimizer trains resumes, and what will not is said while it trains."""
 
+import functools
+import itertools
+import os
 import random
 
 import pytest
 import torch
-from support import assert_same, bytes_in, noise
+from support import assert_same, bytes_in, libraries, noise
 from torch import nn, optim
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, IterableDataset
 
 import tensorkeep
 
@@ -19,53 +23,159 @@ OPTIMIZERS = [
     lambda groups: optim.Adam(groups, 0.05, fused=True),
     lambda groups: optim.Adagrad(groups, 0.05),
 ]
+ROWS = torch.randn(9, 3, generator=torch.Generator().manual_seed(0))
 
 
-def train(folder, seed, stop):
-    """The seed chooses the ingredients. Returns all that was trained."""
+class Shuffled(IterableDataset):
+    """Only a replay can resume it. It draws from a generator of its own, and from the global one."""
+
+    def __init__(self):
+        self.order = random.Random(0)
+
+    def __iter__(self):
+        for row in self.order.sample(range(len(ROWS)), len(ROWS)):
+            yield ROWS[row] + torch.rand(3)
+
+
+class Counted(IterableDataset):
+    """It has a state of its own, and each pass gives other rows."""
+
+    passes, done = 0, 0
+
+    def __iter__(self):
+        yield from self.rest()
+        self.passes, self.done = self.passes + 1, 0
+
+    def rest(self):
+        while self.done < len(ROWS):
+            self.done += 1
+            yield ROWS[self.done - 1] + self.passes / 4
+
+    def state_dict(self):
+        return {"passes": self.passes, "done": self.done}
+
+    def load_state_dict(self, state):
+        self.passes, self.done = state["passes"], state["done"]
+
+
+class Rewound(Counted):
+    """It stays at the end of a pass, and begins the next at the first row unless it has just been given a state."""
+
+    is_loaded = False
+
+    def __iter__(self):
+        if not self.is_loaded:
+            self.passes, self.done = self.passes + 1, 0
+        self.is_loaded = False
+        return self.rest()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.is_loaded = True
+
+
+class OwnIteration(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def choose_data(choose):
+    dataset = choose.choice([ROWS, ROWS, Shuffled(), Shuffled(), Counted(), Rewound()])
+    loader = choose.choice([DataLoader, DataLoader, OwnIteration])(
+        dataset,
+        batch_size=choose.choice([2, 3]),
+        shuffle=dataset is ROWS,
+        drop_last=choose.random() < 0.5,
+    )
+    return tensorkeep.ResumableLoader(loader, replay=choose.choice([None, None, True]))
+
+
+def by_steps(run, data, train_step, end_epoch):
+    """Each loop yields wherever its job may be stopped, with the step that a save there has."""
+    for step in range(run.resume() + 1, STEPS + 1):
+        train_step(step, next(data))
+        run.end_step(step)
+        yield step
+
+
+def by_epochs(run, data, train_step, end_epoch, cut=None, slices=False):
+    step = run.resume()
+    for epoch in data.epochs(STEPS // (cut or 4)):
+        batches = itertools.islice(data.enumerate(), cut - data.position) if slices else data.enumerate()
+        for index, batch in batches:
+            if index == cut:
+                break
+            step += 1
+            train_step(step, batch + (epoch - index) / 8)
+            run.end_step(step)
+            yield step
+        end_epoch()
+        yield step
+
+
+LOOPS = [
+    by_steps,
+    by_epochs,
+    *(functools.partial(by_epochs, cut=cut, slices=slices) for cut in (2, 3) for slices in (False, True)),
+]
+
+
+def train(folder, seed, offload, stop=None):
+    """The seed chooses the ingredients, and the job saves and ends at its `stop`th chance. Returns all it trained."""
     choose = random.Random(seed)
-    accumulation, zeroes_first, to_none = choose.choice([1, 1, 3, 4]), choose.random() < 0.5, choose.random() < 0.5
+    accumulation, zeroes_first = choose.choice([1, 1, 3, 4]), choose.random() < 0.5
     thaw_at, freeze_at, cut_at = (choose.randrange(1, 2 * STEPS) for _ in range(3))
-    adds_group, is_wrapped, has_schedule = (choose.random() < 0.5 for _ in range(3))
+    is_wrapped, has_schedule, offloads = (choose.random() < chance for chance in (0.5, 0.5, 0.3))
+    # The offloading optimizer takes no further group, and always sets the gradients to None.
+    adds_group, to_none = choose.random() < 0.5 and not offloads, choose.random() < 0.5 or offloads
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.Dropout(0.2), nn.Linear(4, 4), nn.Linear(4, 1))
     temperature = nn.Parameter(torch.ones(1))
     trained = [*model[2:].parameters()] if adds_group else [*model.parameters()]
-    optimizer = choose.choice(OPTIMIZERS)([{"params": trained}, {"params": [temperature], "lr": 0.01}])
+    groups, make = [{"params": trained}, {"params": [temperature], "lr": 0.01}], choose.choice(OPTIMIZERS)
+    optimizer = offload(groups, make, minimal_size=choose.choice([2, 5])) if offloads else make(groups)
     scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
-    rows = torch.utils.data.DataLoader(torch.randn(10, 3), batch_size=2, shuffle=True)
-    data = tensorkeep.ResumableLoader(rows)
-    with tensorkeep.Run(folder, save_every=choose.choice([None, 1, 5])) as run:
-        run.track(model=tensorkeep.Trainable(model) if is_wrapped else model, optimizer=optimizer, data=data)
-        run.track(scheduler=scheduler)
-        for step in run.steps(stop):
-            if step == thaw_at:
-                model[0].requires_grad_(True)
-                if adds_group:
-                    optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.02})
-            if step == freeze_at:
-                model[2].requires_grad_(False)
-                model[2].zero_grad()
-            if step == cut_at:
-                optimizer.param_groups[0]["lr"] /= 3
-            if zeroes_first and (step - 1) % accumulation == 0:
+    data, loop, seen = choose_data(choose), choose.choice(LOOPS), []
+
+    def train_step(step, batch):
+        seen.append(batch.tolist())
+        if step == thaw_at:
+            model[0].requires_grad_(True)
+            if adds_group:
+                optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.02})
+        if step == freeze_at and not offloads:
+            model[2].requires_grad_(False)
+            model[2].zero_grad()
+        if step == cut_at:
+            optimizer.param_groups[0]["lr"] /= 3
+        if zeroes_first and (step - 1) % accumulation == 0:
+            optimizer.zero_grad(to_none)
+        (model(batch) * temperature - 1).tanh().square().mean().backward()
+        if step % accumulation == 0:
+            optimizer.step()
+            if has_schedule:
+                scheduler.step()
+            if not zeroes_first:
                 optimizer.zero_grad(to_none)
-            (model(next(data)) * temperature - 1).square().mean().backward()
-            if step % accumulation == 0:
-                optimizer.step()
-                if has_schedule:
-                    scheduler.step()
-                if not zeroes_first:
-                    optimizer.zero_grad(to_none)
-    return model.state_dict(), temperature.detach(), [group["lr"] for group in optimizer.param_groups]
+
+    with tensorkeep.Run(folder, save_every=choose.choice([None, 1, 5]) if stop else None) as run:
+        run.track(model=tensorkeep.Trainable(model) if is_wrapped else model, optimizer=optimizer, data=data)
+        run.track(scheduler=scheduler, seen=seen)
+        chances = itertools.count(1)
+        for step in loop(run, data, train_step, lambda: seen.append(torch.rand(1).item())):
+            if next(chances) == stop:
+                run.save(step)
+                break
+    return seen, model.state_dict(), temperature.detach(), [group["lr"] for group in optimizer.param_groups]
 
 
 @pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
-@pytest.mark.parametrize("seed", range(40))
-def test_a_training_that_is_stopped_at_random_equals_its_unbroken_twin(tmp_path, seed):
-    for stop in sorted(random.Random(-seed).sample(range(1, STEPS), 3)):
-        train(tmp_path / "broken", seed, stop)
-    assert_same(train(tmp_path / "broken", seed, STEPS), train(tmp_path / "whole", seed, STEPS))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TRAINING_EXAMPLES", 60))))
+def test_a_training_that_is_stopped_at_random_equals_its_unbroken_twin(tmp_path, monkeypatch, seed):
+    offload = libraries.offloading_to_host(monkeypatch)
+    for stop in random.Random(f"stops {seed}").choices(range(1, 6), k=3):
+        train(tmp_path / "broken", seed, offload, stop)
+    assert_same(train(tmp_path / "broken", seed, offload), train(tmp_path / "whole", seed, offload))
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS[:1] + OPTIMIZERS[2:4])

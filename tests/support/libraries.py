@@ -5,6 +5,7 @@ import functools
 import re
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -40,6 +41,19 @@ def assert_resumes(build, folder, stop=3, total=6):
         warnings.simplefilter("error", tensorkeep.CheckpointWarning)
         second = trace(build, f"{folder}/stopped", total, seed=1)
     assert_same(first + second, unbroken)
+
+
+def offloading_to_host(monkeypatch):
+    """Returns torchao's offloading optimizer, with stand-ins for the streams and pinned memory that it insists on."""
+    from torchao.optim import cpu_offload
+
+    empty_like = torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda *values, pin_memory=False, **rest: empty_like(*values, **rest))
+    monkeypatch.setattr(cpu_offload, "get_available_devices", lambda: ["cuda"])
+    stream = mock.NonCallableMock(["wait_stream", "record_event", "synchronize"])
+    for name, stand_in in {"Stream": lambda: stream, "stream": mock.MagicMock(), "current_stream": mock.Mock()}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return cpu_offload.CPUOffloadOptimizer
 
 
 def perceptron(width=8):
