@@ -175,3 +175,67 @@ def test_the_position_counts_batches_of_the_new_size():
     with pytest.warns(tensorkeep.StateWarning, match="carries over in samples"):
         fresh.load_state_dict(saved.state_dict())
     assert fresh.position == 2 and [index for index, _ in fresh.enumerate()] == [2, 3, 4]
+
+
+def resumed_after(batches):
+    saved, fresh = (tensorkeep.ResumableLoader(DataLoader(range(6))) for _ in range(2))
+    for _ in range(batches):
+        next(saved)
+    fresh.load_state_dict(saved.state_dict())
+    return fresh
+
+
+def logged(batches):
+    yield from batches
+
+
+def test_the_enumeration_is_as_long_as_the_rest_of_the_epoch():
+    rest = resumed_after(2).enumerate()
+    assert len(rest) == len(list(rest)) == 4
+    stream = tensorkeep.ResumableLoader(DataLoader(Shuffled())).enumerate()
+    assert stream and len(list(stream)) == 6
+
+
+@pytest.mark.parametrize("wrap", [iter, logged, lambda data: itertools.islice(zip(range(9), data, strict=False), 9)])
+def test_a_count_that_restarts_inside_an_epoch_warns(wrap):
+    with pytest.warns(tensorkeep.UsageWarning, match=r"after 2 of its batches.*data\.enumerate") as caught:
+        list(enumerate(wrap(resumed_after(2))))
+    assert len(caught) == 1
+    for done in (0, 1, 2):
+        data, unrelated = resumed_after(done), enumerate(logged("ab"))
+        assert [index for index, _ in enumerate(wrap(data), data.position)] == list(range(done, 6))
+        assert next(unrelated) == (0, "a")
+
+
+class Passes(IterableDataset):
+    """It counts its own passes, and begins another unless it has just been given a state."""
+
+    passes, done, is_loaded = 0, 0, False
+
+    def __iter__(self):
+        if not self.is_loaded:
+            self.passes, self.done = self.passes + 1, 0
+        self.is_loaded = False
+        while self.done < 3:
+            self.done += 1
+            yield self.passes, self.done
+
+    def state_dict(self):
+        return {"passes": self.passes, "done": self.done}
+
+    def load_state_dict(self, state):
+        self.passes, self.done, self.is_loaded = state["passes"], state["done"], True
+
+
+@pytest.mark.parametrize(
+    ("loader", "workers", "replay", "stop"),
+    [(DataLoader, 0, True, 1), (DataLoader, 0, True, 4), (OwnIteration, 0, None, 1), (DataLoader, 1, None, 2)],
+)
+def test_a_stream_that_notices_a_load_resumes_exactly(loader, workers, replay, stop):
+    unbroken, fresh = (
+        tensorkeep.ResumableLoader(loader(Passes(), None, num_workers=workers), replay=replay) for _ in range(2)
+    )
+    for _ in range(stop):
+        next(unbroken)
+    fresh.load_state_dict(unbroken.state_dict())
+    assert [next(fresh) for _ in range(3)] == [next(unbroken) for _ in range(3)]

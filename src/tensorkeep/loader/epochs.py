@@ -1,8 +1,12 @@
-"""Whether the script has ended an epoch with `break`, so that a save counts that epoch as finished."""
+"""What the script's loop over the batches does: whether it has left by `break`, and whether it counts them from 0."""
 
 import contextlib
+import gc
 import sys
+import types
 from collections.abc import Iterator
+
+from tensorkeep.errors import UsageWarning, warn
 
 
 class EpochEnd:
@@ -50,3 +54,33 @@ class EpochEnd:
         if self._open_loops or self._left_while != id(sys.exc_info()[1]):
             return False
         return self.is_in_epochs or (self.is_named and (self.was_saved or is_scored or batches == self.last_cut))
+
+
+def warn_of_restarted_count(position: int) -> None:
+    """Call this while the first batch after a resume is being taken.
+
+    Nothing leads from an iterator to the `enumerate` around it, so this looks through all objects, once.
+    """
+    if not position:
+        return
+    for counter in gc.get_objects():
+        if type(counter) is not enumerate:
+            continue
+        _, (source, count) = counter.__reduce__()  # type: ignore[str-unpack]
+        if count in (0, 1) and count != position and _is_being_read(source):
+            warn(
+                UsageWarning(
+                    f"This epoch resumes after {position} of its batches, but enumerate() counts from {count} again. "
+                    "If a schedule, an accumulation or a break uses that number, this resume is not exact. Use "
+                    "data.enumerate(), or enumerate(batches, data.position) around a logger or a progress bar."
+                )
+            )
+            return
+
+
+def _is_being_read(source: object, depth: int = 4) -> bool:
+    """Whether it is a generator that is running now, as ours and all around it are, or a `zip` or the like of one."""
+    if isinstance(source, types.GeneratorType):
+        return source.gi_running
+    is_wrapper = isinstance(source, (zip, map, filter, tuple)) or type(source).__module__ == "itertools"
+    return is_wrapper and depth > 0 and any(_is_being_read(held, depth - 1) for held in gc.get_referents(source))

@@ -1,7 +1,7 @@
 """A loader's position in its data, and what each way of making passes must provide."""
 
 import inspect
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -27,6 +27,15 @@ class Passes(Protocol):
 
     def adopt(self, position: Position) -> None:
         """Take up a saved position, adapting it if the loader has changed."""
+
+
+def anew_if_empty(batches: Iterator[Any], begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """Data that goes on from its state at the end of the last epoch may only finish that one, and give no batch."""
+    for first in batches:
+        yield first
+        yield from batches
+        return
+    yield from begin()
 
 
 def rank() -> int:

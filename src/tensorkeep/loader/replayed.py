@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tensorkeep.errors import StateWarning, warn
 from tensorkeep.loader import fingerprint, huggingface, webdataset
-from tensorkeep.loader.position import Position, is_stateful
+from tensorkeep.loader.position import Position, anew_if_empty, is_stateful
 from tensorkeep.loader.randomness import PrivateRandomness, derive, generators_in, set_states, states_of
 from tensorkeep.state.libraries.private import require_names
 from tensorkeep.tensors import private_torch
@@ -57,8 +57,8 @@ class ReplayedPasses:
                 "replayed. Leave out replay=False, or use a plain DataLoader."
             )
         webdataset.make_repeatable(getattr(loader, "dataset", None))
-        self._is_in_pass = False
-        """Whether the last pass has yet to run out."""
+        self._must_load = not isinstance(self._keeper, DataLoader)
+        """Whether the last pass has yet to run out, or else a stream has yet to begin its first as a replay would."""
         self._warned_of_workers = False
         stateful = getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", ())
         for inner in self._loaders():
@@ -68,11 +68,11 @@ class ReplayedPasses:
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         # A loader may go on from a loaded state where it would otherwise begin anew. So after a pass that was cut
         # short, an unbroken run loads the state too.
-        must_load = bool(position.detail) or self._is_in_pass
+        must_load = bool(position.detail) or self._must_load
         detail = position.detail = position.detail or self._detail_at_start()
         own, mark = detail.pop("own", None), detail.get("mark")
         detail.pop("now", None)
-        self._is_in_pass = True
+        self._must_load = True
         may_use_own = own is not None and position.batches > 0 and isinstance(self._keeper, DataLoader)
         if may_use_own and not self._replays:
             batches = self._from_own_state(position, own)
@@ -87,7 +87,7 @@ class ReplayedPasses:
         for batch in batches:
             fingerprint.record(detail, batch)
             yield batch
-        self._is_in_pass = False
+        self._must_load = False
 
     def detail(self, position: Position) -> dict[str, Any]:
         if "now" in position.detail:  # It was just loaded, and a loader may still report its state from before.
@@ -105,7 +105,7 @@ class ReplayedPasses:
         # `set_epoch` may skip to the next epoch, which must begin from the states at the save.
         set_states(self._generators(), detail.get("now", ()))
         self._load(detail.get("own"))
-        self._is_in_pass = True
+        self._must_load = True
 
     def _detail_at_start(self) -> dict[str, Any]:
         return {"generators": states_of(self._generators()), "length": self._length(), **self._own_state("start")}
@@ -118,18 +118,14 @@ class ReplayedPasses:
             self._keeper.load_state_dict(copy.deepcopy(state))
 
     def _from_start(self, position: Position, must_load: bool) -> Generator[Any, None, None]:
+        batches = self._batches(position)
         if must_load and self._keeper is not None:
             self._load(position.detail.get("start"))
             huggingface.rewind(self._keeper)
             if _has_restore_flag(self._keeper):
                 self._keeper.restore = False
-            batches = self._batches(position)
-            first = next(batches, _END)
-            if first is not _END:  # Otherwise the loader has only finished the epoch before.
-                yield first
-                yield from batches
-                return
-        yield from self._batches(position)
+            batches = anew_if_empty(batches, lambda: self._batches(position))
+        yield from batches
 
     def _from_own_state(self, position: Position, state: Any) -> Generator[Any, None, None]:
         self._load(state)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from tensorkeep.errors import CheckpointError, MismatchError, UsageWarning, warn
 from tensorkeep.loader.accelerate import is_prepared_map_style, prepared_passes
 from tensorkeep.loader.backlog import Backlog
-from tensorkeep.loader.epochs import EpochEnd
+from tensorkeep.loader.epochs import EpochEnd, warn_of_restarted_count
 from tensorkeep.loader.indexed import IndexedPasses
 from tensorkeep.loader.position import Passes, Position
 from tensorkeep.loader.replayed import ReplayedPasses
@@ -69,6 +69,7 @@ class ResumableLoader:
         self._current_pass: Generator[Any, None, None] | None = None
         self._end = EpochEnd()
         self._was_loaded = False
+        """Whether no batch has been taken since a position was loaded."""
 
     @property
     def epoch(self) -> int:
@@ -185,10 +186,6 @@ class ResumableLoader:
             try:
                 batch = next(self._current_pass)
             except StopIteration:
-                if self._was_loaded and self._kind == "streamed" and not position.batches:
-                    # A stream that was given its state from the end of an epoch may have only finished that one.
-                    position.detail, self._current_pass, self._was_loaded = {}, None, False
-                    continue
                 self._end.last_cut = None
                 self._move_to(Position(position.seed, position.epoch + 1))
                 self._backlog.run_out(before)
@@ -196,6 +193,9 @@ class ResumableLoader:
             except BaseException:
                 self._current_pass = None
                 raise
+            if self._was_loaded:
+                self._was_loaded = False
+                warn_of_restarted_count(self.position)
             position.batches += 1
             self._end.go_on()
             self._backlog.take(before)
@@ -295,6 +295,14 @@ class _Enumeration:
         self._data = data
         self._is_exhausted = False
         self._for_next: Iterator[tuple[int, Any]] | None = None
+        self._first = data.position
+
+    def __len__(self) -> int:
+        """The batches that were left when it was made. Loggers and progress bars ask for this."""
+        return max(0, len(self._data) - self._first)
+
+    def __bool__(self) -> bool:
+        return True  # A stream has no length.
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         return self._numbered(iter(() if self._is_exhausted else self._data))

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tensorkeep.errors import MismatchError, StateWarning, warn
 from tensorkeep.loader import fingerprint, huggingface, webdataset
-from tensorkeep.loader.position import Position, is_stateful, rank, rank_count
+from tensorkeep.loader.position import Position, anew_if_empty, is_stateful, rank, rank_count
 from tensorkeep.loader.randomness import continued_from, derive, generators_in, reseed_for_epoch, seeded, states_of
 from tensorkeep.loader.workers import begin_pass, inner_loader
+from tensorkeep.state.restore.live_tensors import same_value
 
 
 class _Stream(IterableDataset[Any]):
@@ -133,6 +134,7 @@ class StreamedPasses:
         """The position just loaded. Until a batch is read, a data set may still report its state from before."""
         self._open_epoch: int | None = None
         """The epoch of the last pass, unless that ran out."""
+        self._has_begun = False
 
     def remaining(self, position: Position) -> Generator[Any, None, None]:
         detail = self.detail(position)
@@ -142,21 +144,21 @@ class StreamedPasses:
         if self._open_epoch == position.epoch - 1 and detail["dataset"] is not None:
             # The last epoch was cut short. A resume would load this state, and a stream may then go on from it where
             # it would otherwise begin anew. So an unbroken run loads it too.
-            self._dataset.load_state_dict(copy.deepcopy(detail["dataset"]))
+            self._load(detail["dataset"])
         self._open_epoch = position.epoch
         if "start" in detail:
-            if position.batches:
+            if position.batches or not self._has_begun:  # The first epoch begins as its replay would.
                 self._dataset.load_state_dict(copy.deepcopy(detail["start"]))
             huggingface.rewind(self._dataset)
+        self._has_begun = True
         seed = derive(position.seed, position.epoch, rank())
         stream = _Stream(self._loader, position.epoch, seed, detail, replayed)
         generators = _generators_of(self._dataset)
         generator_states = list(detail.get("generators", ()))
         with continued_from(generators, generator_states):
-            if hasattr(self._dataset, "set_epoch"):
-                self._dataset.set_epoch(position.epoch)
-            # This starts the workers, which copy the generators as they are now. Skipped turns are filtered out.
-            items = filter(None, begin_pass(inner_loader(self._loader, stream, None, seed)))
+            items = self._begin(stream, position.epoch, seed)
+            if is_stateful(self._dataset) and (replayed or not position.batches):
+                items = anew_if_empty(items, lambda: self._begin(stream, position.epoch, seed))
             if replayed:
                 batches = (batch for *_, batch in items)
                 fingerprint.warn_of_difference(fingerprint.replay(batches, position.batches, detail))
@@ -174,6 +176,12 @@ class StreamedPasses:
             if replayed:
                 fingerprint.record(detail, batch)
             yield batch
+
+    def _begin(self, stream: _Stream, epoch: int, seed: int) -> Iterator[Any]:
+        """This starts the workers, which copy the generators as they are now. Skipped turns are filtered out."""
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
+        return filter(None, begin_pass(inner_loader(self._loader, stream, None, seed)))
 
     def detail(self, position: Position) -> dict[str, Any]:
         if position is self._adopted and position.detail:
@@ -214,8 +222,13 @@ class StreamedPasses:
             if detail["workers"] != self._loader.num_workers:
                 position.detail = {}
         if detail["dataset"] is not None:
-            self._dataset.load_state_dict(detail["dataset"])
+            self._load(detail["dataset"])
         self._adopted, self._open_epoch = position, None
+
+    def _load(self, state: Any) -> None:
+        """Workers read copies. A needless load would stay in the original, and so affect every later epoch."""
+        if not (self._loader.num_workers and same_value(state, self._dataset.state_dict())):
+            self._dataset.load_state_dict(copy.deepcopy(state))
 
     def _warn_if_inexact(self, detail: dict[str, Any]) -> None:
         if detail.get("shuffles", self._shuffles) != self._shuffles:
