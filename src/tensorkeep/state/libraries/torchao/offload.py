@@ -18,7 +18,6 @@ from tensorkeep.format.tree import KeyPath, Node
 from tensorkeep.state.kinds.kind import Library
 from tensorkeep.state.kinds.optimizers import OptimizerKind
 from tensorkeep.state.libraries.torchao.joined import MODULE, in_usual_form, is_offloading
-from tensorkeep.state.restore.live_tensors import zero_gradient
 from tensorkeep.state.restore.plan import MODULES, Plan
 from tensorkeep.tensors import private_torch
 
@@ -41,9 +40,11 @@ class OffloadKind(OptimizerKind):
         plan.names.add_copies(live.param_d2h_map)
         # Another tool's file has the optimizer's own state dict.
         super().plan(restore, usual if is_standard_state(node) else live, node, context)
-        plan.later(functools.partial(_copy_weights_to_host, live))
+        # This comes after the optimizer's own restore, which fills the weights outside any module, and the gradients.
+        restore.postpone(lambda: plan.later(functools.partial(_copy_weights_to_host, live)))
         if plan.policy.resuming:
             plan.later(functools.partial(_forget_unfinished_step, live), MODULES)
+            restore.postpone(lambda: plan.later(functools.partial(_queue_gradients, live)))
 
 
 class Torchao(Library):
@@ -68,8 +69,16 @@ def _copy_weights_to_host(optimizer: Any) -> None:
         on_host.copy_(weight)
 
 
+def _queue_gradients(optimizer: Any) -> None:
+    """It steps only the weights whose gradients it has sent to the host. The rest of an accumulation may miss some."""
+    for weight, on_host in optimizer.param_d2h_map.items():
+        if weight.grad is not None:
+            on_host.grad.copy_(weight.grad)
+            optimizer.queue[weight] = optimizer.stream.record_event()
+
+
 def _forget_unfinished_step(optimizer: Any) -> None:
     private_torch.mark_as_stepped(optimizer)
     optimizer.queue.clear()
     for weight in optimizer.param_d2h_map:
-        zero_gradient(weight)
+        weight.grad = None  # As its own zero_grad does.
