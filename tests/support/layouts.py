@@ -57,7 +57,7 @@ class Layout:
             self.model = FullyShardedDataParallel(self.model, device_id=torch.device("cpu"), use_orig_params=True)
             FullyShardedDataParallel.set_state_dict_type(self.model, StateDictType.SHARDED_STATE_DICT)
         if name == "zero redundancy":
-            self.optimizer = ZeroRedundancyOptimizer(groups_of(self.model), torch.optim.AdamW, lr=0.01)
+            self.optimizer = ZeroRedundancyOptimizer(groups_of(self.model), torch.optim.AdamW, lr=0.01, foreach=False)
         else:
             self.optimizer = torch.optim.AdamW(groups_of(self.model), lr=0.01, foreach=False)
 

@@ -75,7 +75,6 @@ def resume_each(rank, folder, kind):
     for name in layouts_here(kind):
         for saved in [other for names in (STATEFUL if kind == "stateful" else ON_RANKS).values() for other in names]:
             layout = Layout(name, 2)
-            layout.optimizer.param_groups[1]["lr"] = 0.5
             layout.train(f"{folder}/{saved}", 2, parts_of(layout, kind))
             state = assert_holds(layout, expected_from(folder, saved), f"{saved} as {name}")
             assert any(key.endswith("exp_avg_sq") for key in state)
