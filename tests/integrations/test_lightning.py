@@ -95,6 +95,21 @@ def test_parameters_and_buffers_are_told_from_masks_in_lightnings_dict(tmp_path,
     assert tensorkeep.Checkpoint(tmp_path).healthy == (broken is None)
 
 
+@pytest.mark.parametrize(("top_k", "since", "best"), [(1, 4, 2), (-1, 4, 2), (1, 2, None)])
+def test_an_unhealthy_state_is_never_lightnings_best(tmp_path, top_k, since, best):
+    class Improving(example()["Regression"]):
+        def training_step(self, inputs):
+            self.log("score", float(self.global_step))
+            self.center.fill_(torch.nan if self.global_step + 1 >= since else 0)
+            return super().training_step(inputs)
+
+    (model := Improving()).register_buffer("center", torch.zeros(1))
+    saving = ModelCheckpoint(tmp_path, "{step}", "score", mode="max", every_n_train_steps=2, save_top_k=top_k)
+    lightning.Trainer(max_steps=6, plugins=[TensorkeepCheckpointIO()], callbacks=[saving], **QUIET).fit(model)
+    assert saving.best_model_path == (str(tmp_path / f"step={best}.ckpt") if best else "")
+    assert not best or tensorkeep.Checkpoint(saving.best_model_path) == tensorkeep.Checkpoint(f"{tmp_path}@best")
+
+
 def test_overlap_defers_all_but_the_first_save_and_the_last(tmp_path, late_overlap):
     for name, overlap in (("plain", False), ("overlapped", True)):
         lightning.seed_everything(0)

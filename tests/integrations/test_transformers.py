@@ -53,6 +53,21 @@ WITHOUT_US = """
 """
 
 
+@pytest.mark.filterwarnings("ignore::tensorkeep.HealthWarning")
+def test_an_unhealthy_state_is_never_the_trainers_best(folder):
+    class Overflow(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, optimizer, **_):
+            if state.global_step == 3:  # This weight then stands still, so the loss goes on falling.
+                next(iter(optimizer.state.values()))["exp_avg_sq"].fill_(torch.inf)
+
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "save_total_limit": 2}
+    trainer = trained(plain(Trainer, folder, callbacks=[Overflow()], **best))
+    losses = [row["eval_loss"] for row in trainer.state.log_history if "eval_loss" in row]
+    assert min(losses) < losses[0] == trainer.state.best_metric
+    assert trainer.state.best_model_checkpoint == str(folder / "checkpoint-2")
+    assert_same(weights(trainer), dict(tensorkeep.load(f"{folder}@best")["model"]))
+
+
 def test_lora_through_a_signal_and_the_loss_of_its_disk(folder, url, tmp_path):
     unbroken = trained(trainers.sft(trl.SFTTrainer, tmp_path / "unbroken"))
     best = Path(unbroken.state.best_model_checkpoint).name

@@ -58,11 +58,12 @@ class HashedDraft(msgspec.Struct, frozen=True):
     tree: Node
     arrays: list[HashedArray]
     """In the order of the block table."""
-    non_finite: Searched
-    """Only the blocks that hold any."""
+    non_finite: Mapping[Payload, NonFinite]
+    """Of the watched payloads, those that hold any."""
 
-    def non_finite_in(self, item: HashedArray) -> NonFinite:
-        return NOTHING.union(*(self.non_finite.get((block, item.payload.dtype), NOTHING) for block in item.hashes))
+    @property
+    def draft(self) -> Draft:
+        return Draft(self.tree, {item.array: item.payload for item in self.arrays})
 
 
 _Window = tuple[Payload, int, list[bytes]]
@@ -118,6 +119,15 @@ class Hasher:
             self.searched[key] = non_finite_in(block, payload.dtype) if found is None else found
         return block_hash
 
+    def non_finite(self, hashes: Mapping[Payload, list[bytes]]) -> dict[Payload, NonFinite]:
+        """Of these payloads, which it has hashed, the watched ones that hold any."""
+        blocks = {key: found for key, found in self.searched.items() if found}
+        held = {
+            payload: NOTHING.union(*(blocks.get((block, payload.dtype), NOTHING) for block in hashes[payload]))
+            for payload in (hashes if blocks else ())
+        }
+        return {payload: found for payload, found in held.items() if found and payload.is_watched}
+
     def _must_search(self, payload: Payload) -> bool:
         return payload.is_watched and self._known is not None and payload.dtype in SEARCHED_DTYPES
 
@@ -130,7 +140,7 @@ def hash_draft(draft: Draft, hasher: Hasher | None = None) -> HashedDraft:
     hashed = [
         HashedArray(array, paths[array], payloads[array], hashes[payloads[array]]) for array in table_order(paths)
     ]
-    return HashedDraft(draft.tree, hashed, {key: found for key, found in hasher.searched.items() if found})
+    return HashedDraft(draft.tree, hashed, hasher.non_finite(hashes))
 
 
 def _window_size(window: _Window) -> int:

@@ -8,11 +8,10 @@ import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
-from tensorkeep.blocks.hashing import HashedArray, HashedDraft
 from tensorkeep.blocks.non_finite import INFINITIES, NOTHING
-from tensorkeep.blocks.payload import NonFinite, Payload
-from tensorkeep.format.record import FOLDER_PART, Unhealthy
-from tensorkeep.format.tree import Entries, KeyPath, Node, fields, is_optimizer, path_text, unwrap, walk
+from tensorkeep.blocks.payload import Draft, NonFinite, Payload
+from tensorkeep.format.record import FOLDER_PART, MOST_NAMES, Unhealthy
+from tensorkeep.format.tree import Array, Entries, KeyPath, Node, arrays, fields, is_optimizer, path_text, unwrap, walk
 
 _NAMED = 3
 _STATISTIC = re.compile(r"running_(mean|var)")
@@ -35,26 +34,30 @@ class Findings(NamedTuple):
     from_start: dict[str, NonFinite]
 
 
-def examine(draft: HashedDraft, earlier: Earlier | None = None, *, only_models: bool = False) -> Findings:
+class _Tensor(NamedTuple):
+    array: Array
+    path: KeyPath
+    payload: Payload
+
+
+def examine(
+    draft: Draft, non_finite: Mapping[Payload, NonFinite], earlier: Earlier | None = None, *, only_models: bool = False
+) -> Findings:
     """With `only_models`, a tensor that is not seen to be a model's or an optimizer's may hold anything."""
     findings = Findings([], {})
     inherited = earlier.from_start if earlier else {}
+    if not (non_finite or inherited or any(payload.at_start for payload in draft.payloads.values())):
+        return findings
     places = _Places(draft.tree)
-    seen: set[Payload] = set()
-    for item in draft.arrays:
-        payload = item.payload
-        if not payload.is_watched or not (draft.non_finite or inherited or payload.at_start):
-            continue
-        if payload in seen or item.path[:1] == (FOLDER_PART,):  # These are second names and copies of other tensors.
-            continue
-        seen.add(payload)
-        name, found = path_text(item.path), draft.non_finite_in(item)
-        allowed = frozenset(inherited.get(name, ()))
+    for item in _watched(draft):
+        payload, name = item.payload, path_text(item.path)
+        found, allowed = non_finite.get(payload, NOTHING), frozenset(inherited.get(name, ()))
         if found and places.is_data(item, only_models=only_models):
             continue
+        is_new = not allowed.issuperset(found | (payload.at_start or NOTHING))
         if payload.is_parameter and not payload.stable:
             allowed = NOTHING
-        elif not found | (payload.at_start or NOTHING) <= allowed and not (earlier and item.path in earlier.paths()):
+        elif is_new and not (earlier and item.path in earlier.paths()):
             allowed |= _at_start(item, found, places)
         if allowed:
             findings.from_start[name] = allowed
@@ -69,7 +72,17 @@ def summarize(paths: Sequence[KeyPath]) -> Unhealthy | None:
     distinct = list(dict.fromkeys(paths))
     first_of_part = {path[:1]: path for path in reversed(distinct)}
     named = [path for at, path in enumerate(distinct) if at < _NAMED or first_of_part[path[:1]] == path]
-    return Unhealthy(list(map(path_text, named[: 4 * _NAMED])), len(distinct)) if distinct else None
+    return Unhealthy(list(map(path_text, named[:MOST_NAMES])), len(distinct)) if distinct else None
+
+
+def _watched(draft: Draft) -> list[_Tensor]:
+    """Each under its first name. A model folder has only copies of other tensors."""
+    tensors: dict[Payload, _Tensor] = {}
+    for array, path in arrays(draft.tree).items():
+        payload = draft.payloads[array]
+        if payload.is_watched and path[:1] != (FOLDER_PART,):
+            tensors.setdefault(payload, _Tensor(array, path, payload))
+    return list(tensors.values())
 
 
 class _Places:
@@ -92,7 +105,7 @@ class _Places:
             return self._node((*path[:-1], path[-1].removesuffix("bias") + "weight")) is not None
         return bool(_NEVER_A_MASK.fullmatch(_attribute(path)))
 
-    def is_data(self, item: HashedArray, *, only_models: bool) -> bool:
+    def is_data(self, item: _Tensor, *, only_models: bool) -> bool:
         """Whether it is no part of a model or an optimizer. A lone number, such as a loss, is taken not to be."""
         if item.payload.is_parameter or item.payload.at_start is not None:
             return False
@@ -107,7 +120,7 @@ def _attribute(path: KeyPath) -> str:
     return path[-1].rpartition(".")[2] if path else ""
 
 
-def _at_start(item: HashedArray, found: NonFinite, places: _Places) -> NonFinite:
+def _at_start(item: _Tensor, found: NonFinite, places: _Places) -> NonFinite:
     """What a tensor held at the start, if no earlier checkpoint has it."""
     payload, path = item.payload, item.path
     if payload.at_start is not None:  # The script may have loaded bad statistics before it handed the model over.

@@ -57,7 +57,7 @@ def file_chunks(draft: Draft, about: About) -> tuple[int, Chunks, About]:
     """The size of the file, its bytes, and `about` with its health."""
     _make_unsharded(draft)
     hashed = hash_draft(draft, Hasher({}))
-    unhealthy = summarize(examine(hashed, only_models=True).unhealthy)
+    unhealthy = summarize(examine(draft, hashed.non_finite, only_models=True).unhealthy)
     about = msgspec.structs.replace(about, finite=not unhealthy, unhealthy=unhealthy)
     in_tree_order = hashed.arrays
     in_file_order = sorted(in_tree_order, key=lambda item: -alignment(item.array))

@@ -68,7 +68,7 @@ def check_policy(policy: Policy) -> Policy:
 def judge(entries: Sequence[Entry], rules: Rules, damaged: Collection[Entry] = ()) -> Verdict:
     """Decide which checkpoints are kept, removed and thinned. `entries` are oldest first.
 
-    Those that are `damaged` or not finite take the place of no other: the rules also run as if they were not there.
+    Those that are `damaged` or unhealthy take the place of no other: the rules also run as if they were not there.
     """
     if not entries:
         return Verdict({}, [], {})

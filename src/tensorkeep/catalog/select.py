@@ -9,6 +9,7 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_lost, note_damage, record_damage
 from tensorkeep.errors import DamagedError, NotFoundError
 from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import describe_unhealthy
 from tensorkeep.messages import choices, command_line
 
 _STEP = re.compile(r"[0-9]{1,18}")
@@ -45,9 +46,9 @@ def ranked(entries: Sequence[Entry], best: str | None) -> list[Entry]:
 
 
 def by_score(entries: Sequence[Entry], best: str) -> list[Entry]:
-    """The best save of each step that has a score, best first. The earlier wins a tie."""
+    """The best healthy save of each step that has a score, best first. The earlier wins a tie."""
     metric, sign = parse_best(best)
-    scored = [entry for entry in entries if not math.isnan(entry.metrics.get(metric, math.nan))]
+    scored = [entry for entry in entries if entry.record.finite and not math.isnan(entry.metrics.get(metric, math.nan))]
     by_step: dict[int, Entry] = {}
     for entry in sorted(scored, key=lambda entry: sign * entry.metrics[metric]):
         by_step.setdefault(entry.record.step, entry)
@@ -143,6 +144,10 @@ def _no_best(catalog: Catalog) -> NoReturn:
     best = catalog.policy().best
     metrics = choices(dict.fromkeys(name for entry in catalog.entries() for name in entry.metrics))
     cause = f"none has a score for {best!r}" if best else "it was not saved with Run(best=...)"
+    unhealthy = [entry for entry in current_line(catalog.entries()) if not entry.record.finite]
+    if best and unhealthy:
+        first = unhealthy[0].record
+        cause = f"no healthy one has a score for {best!r}, and step {first.step} has {describe_unhealthy(first)}"
     raise NotFoundError(f"{catalog.storage.location} has no best checkpoint: {cause}. Its metrics: {metrics}.")
 
 

@@ -31,6 +31,8 @@ class Verification:
     damage: list[Finding]
     not_read: list[str]
     """For each file that may be healthy but was not checked, the reason, such as an unknown format."""
+    unhealthy: dict[str, str]
+    """The checkpoints that were saved with NaN or infinity, and where. That is no damage."""
 
 
 def verify(source: Annotated[str, typer.Argument(help=SOURCE_HELP)], as_json: AsJson = False) -> None:
@@ -54,7 +56,7 @@ def verify(source: Annotated[str, typer.Argument(help=SOURCE_HELP)], as_json: As
 def _verify_all(source: str) -> Verification:
     """There is one finding for each damage, however many checkpoints share it."""
     affected: dict[tuple[str | None, str], list[str]] = defaultdict(list)
-    undamaged = []
+    undamaged, unhealthy = [], {}
     failures: list[tuple[str, CheckpointError]]
     try:
         checkpoints, failures = resolve_all(source)
@@ -75,13 +77,15 @@ def _verify_all(source: str) -> Verification:
                 continue
             except DamagedError as error:
                 damage = [(None, str(error))]
+            if opened.ailment:
+                unhealthy[opened.source] = opened.ailment
             if not damage:
                 undamaged.append(opened.source)
             elif not opened.is_gone():  # A checkpoint that was removed meanwhile is not damaged.
                 for tensor, cause in damage:
                     affected[tensor, cause].append(opened.source)
     return Verification(
-        undamaged, [Finding(tensor, cause, names) for (tensor, cause), names in affected.items()], not_read
+        undamaged, [Finding(tensor, cause, names) for (tensor, cause), names in affected.items()], not_read, unhealthy
     )
 
 
@@ -91,12 +95,16 @@ def _print(result: Verification) -> None:
         say(printable(f"  affects {', '.join(finding.affects)}"))
     for cause in result.not_read:
         say(printable(cause))
+    for source, ailment in result.unhealthy.items():
+        say(printable(f"{source} is unhealthy: it has {ailment}."))
     damaged = {name for finding in result.damage for name in finding.affects}
     totals = [f"{count(len(result.whole), 'checkpoint')} whole"]
     if damaged or not result.not_read:
         totals.append(f"{len(damaged)} damaged")
     if result.not_read:
         totals.append(f"{len(result.not_read)} not read")
+    if result.unhealthy:
+        totals.append(f"{len(result.unhealthy)} unhealthy")
     say(f"{', '.join(totals)}.")
 
 

@@ -18,6 +18,7 @@ from tensorkeep.cli.sweeps import Sweep, find_runs, gather_runs
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.names import POSSIBLE_SUFFIXES
 from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import describe_unhealthy
 from tensorkeep.messages import format_size
 from tensorkeep.sources.resolve import resolve_all
 from tensorkeep.sources.runs import find_run
@@ -93,6 +94,7 @@ class CheckpointRow:
     """The bytes on disk that no other checkpoint needs."""
     marks: list[str]
     pins: Sequence[str]
+    unhealthy: str | None
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,7 @@ def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
             alone=sum(size for name, size in file_sizes[entry].items() if references[name] == 1),
             marks=marks[entry],
             pins=entry.pins,
+            unhealthy=_ailment(entry),
         )
 
     shown = entries
@@ -178,7 +181,12 @@ def _removed_row(entry: Entry) -> CheckpointRow:
         alone=None,
         marks=["removed"] if entry.record.finite else ["non-finite", "removed"],
         pins=[],
+        unhealthy=_ailment(entry),
     )
+
+
+def _ailment(entry: Entry) -> str | None:
+    return None if entry.record.finite else describe_unhealthy(entry.record)
 
 
 def _list_other_source(source: str) -> Listing:
@@ -202,6 +210,8 @@ def _list_other_source(source: str) -> Listing:
             marks.append("latest")
         if opened.pins:
             marks.append("pinned")
+        if opened.ailment:
+            marks.append("non-finite")
         row = CheckpointRow(
             number=number if several else None,
             step=opened.step,
@@ -212,6 +222,7 @@ def _list_other_source(source: str) -> Listing:
             alone=None,
             marks=marks,
             pins=opened.pins,
+            unhealthy=opened.ailment,
         )
         rows.append(row)
     return Listing(source, rows, on_disk=None, saved_by_sharing=None, unreadable=unreadable)
@@ -225,6 +236,14 @@ def _print(listing: Listing, metrics: list[str]) -> None:
         kept = sum("removed" not in row.marks for row in listing.checkpoints)
         on_disk, saved = format_size(listing.on_disk), format_size(listing.saved_by_sharing)
         say(f"{count(kept, 'checkpoint')} in {on_disk}; sharing saves {saved}.")
+    unhealthy = [row for row in listing.checkpoints if row.unhealthy]
+    if unhealthy:
+        first = min(unhealthy, key=lambda row: row.number or 0)
+        say(
+            f"The first that is unhealthy, #{first.number}, has {first.unhealthy}."
+            if first.number
+            else f"It has {first.unhealthy}."
+        )
     if hidden:
         say(f"--json and `show` have {count(len(hidden), 'more metric')}.")
     for damaged in listing.unreadable:

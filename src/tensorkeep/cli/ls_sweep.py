@@ -44,6 +44,8 @@ class RunRow:
     """Those of the best checkpoint. Without one, the newest value of each."""
     settings: Settings
     on_disk: int
+    unhealthy: str | None
+    """What is wrong with its latest checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ def _summarize(name: str, catalog: Catalog) -> _Summary:
         metrics=best.metrics if best else newest_metrics,
         settings=settings,
         on_disk=sum(sizes.values()),
+        unhealthy=InRun(catalog.storage, entries[-1]).ailment if entries else None,
     )
     return _Summary(row, {_file_key(catalog, file): size for file, size in sizes.items()})
 
@@ -161,8 +164,11 @@ def _print(listing: SweepListing, settings: list[str], sorted_column: str | None
     columns += [(name, [_cell(row.metrics.get(name, ""), width) for row in rows]) for name in shown_metrics]
     columns += [(name, [_cell(row.settings.get(name, ""), width) for row in rows]) for name in shown_settings]
     columns.append(("SIZE", [format_size(row.on_disk) for row in rows]))
+    numbers = range(1, len(columns))
+    if any(row.unhealthy for row in rows):
+        columns.append(("", ["non-finite" if row.unhealthy else "" for row in rows]))
     header, cells = zip(*columns, strict=True)
-    print_table(header, list(zip(*cells, strict=True)), right=range(1, len(header)))
+    print_table(header, list(zip(*cells, strict=True)), right=numbers)
 
     totals = f"{count(len(rows), 'run')} in {format_size(listing.on_disk)}"
     if listing.saved_by_sharing:

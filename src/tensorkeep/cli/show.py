@@ -51,6 +51,7 @@ class Summary:
     parts: list[str]
     nbytes: int
     optimizer_state: bool
+    unhealthy: str | None
 
 
 def show(
@@ -108,6 +109,7 @@ def _summary(opened: Opened) -> Summary:
         parts=opened.parts,
         nbytes=opened.nbytes,
         optimizer_state=any(is_optimizer(node) for _, node in walk(opened.tree)),
+        unhealthy=opened.ailment,
     )
 
 
@@ -129,6 +131,8 @@ def _summary_rows(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "saved", f"{datetime.datetime.fromtimestamp(summary.time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
     yield "size", format_size(summary.nbytes)
     yield "optimizer state", "yes" if summary.optimizer_state else "no"
+    if summary.unhealthy:
+        yield "unhealthy", summary.unhealthy
     for name, value in summary.metrics.items():
         yield f"metric {name}", f"{value:.6g}"
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -10,13 +10,14 @@ from tensorkeep.errors import DamagedError
 from tensorkeep.format.index import DataFile
 from tensorkeep.format.names import DATA_NAME, SPARE, record_path, stem
 from tensorkeep.format.seal import FORMAT, unseal_json
-from tensorkeep.format.tree import Count
+from tensorkeep.format.tree import Count, KeyPath
 from tensorkeep.storage.interface import Storage
 
 StoredMetric = float | Literal["nan", "inf", "-inf"]
 
 RNG_PART, HISTORY_PART, ABOUT_PART = ".rng", ".history", ".about"
 FOLDER_PART, TRAINED_PART = ".folder", ".trained"
+MOST_NAMES = 12
 
 
 def is_reserved(part: str) -> bool:
@@ -80,25 +81,36 @@ class Unhealthy(msgspec.Struct, frozen=True):
     """The tensors that make a checkpoint unhealthy."""
 
     names: list[str]
-    """The paths of the first few, and of one in each further part."""
+    """The paths of the first few, and of one in each further part, up to `MOST_NAMES`."""
     count: Count
 
+    def may_be_in(self, path: KeyPath) -> bool:
+        """The path may end in the name of a submodule."""
+        if len(self.names) < self.count:
+            path = path[:1] if len(self.names) < MOST_NAMES else ()
+        start = "/".join(path)
+        return not path or any(name == start or name.startswith((f"{start}/", f"{start}.")) for name in self.names)
 
-class HasHealth(Protocol):
-    """A record, or what a single file says of itself."""
 
-    @property
-    def unhealthy(self) -> Unhealthy | None: ...
+class Health(NamedTuple):
+    """As a record has it."""
+
+    finite: bool
+    unhealthy: Unhealthy | None
 
 
-def describe_unhealthy(record: HasHealth) -> str:
+def describe_unhealthy(record: "Record | Health") -> str:
     """Such as "NaN or infinity in a, b and 3 more". A record of an earlier version names no tensor."""
     if record.unhealthy is None:
         return "NaN or infinity in its weights"
-    shown = [name if name.isprintable() else ascii(name) for name in record.unhealthy.names[:3]]
-    others = record.unhealthy.count - len(shown)
+    return f"NaN or infinity in {_first_few(record.unhealthy.names, record.unhealthy.count)}"
+
+
+def _first_few(names: list[str], count: int) -> str:
+    shown = [name if name.isprintable() else ascii(name) for name in names[:3]]
+    others = count - len(shown)
     *first, last = [*shown, f"{others:,} more"] if others or not shown else shown
-    return f"NaN or infinity in {', '.join(first)} and {last}" if first else f"NaN or infinity in {last}"
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 class Record(msgspec.Struct, kw_only=True):

@@ -10,7 +10,7 @@ from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, DamagedError
-from tensorkeep.format.tree import arrays, narrowed
+from tensorkeep.format.tree import Array, arrays, narrowed
 from tensorkeep.messages import bullet_lines
 from tensorkeep.sources.display import checkpoint_html, one_line
 from tensorkeep.sources.opened import Opened
@@ -137,6 +137,8 @@ class Checkpoint:
         def read(opened: Opened) -> Any:
             found, node = opened.part(path)
             opened.warn_of_conflicts(found, node)
+            if not isinstance(node, Array):  # One tensor is read in order to look at it.
+                opened.warn_if_unhealthy(found)
             return opened.decoder().load(node)
 
         return read_unless_gone(self._opened.afresh(), read)
@@ -151,7 +153,8 @@ class Checkpoint:
     def verify(self) -> None:
         """Read every byte, and raise `DamagedError`, naming the tensors, if any is not what was saved.
 
-        Of other tools' formats, only zip archives and gzip have checksums to compare with.
+        Of other tools' formats, only zip archives and gzip have checksums to compare with. A checkpoint that is whole
+        but unhealthy gives a `HealthWarning`.
 
         Example:
             tensorkeep.Checkpoint("runs/gpt2@best").verify()
@@ -161,6 +164,7 @@ class Checkpoint:
             lines = [f"{tensor}: {cause}" for tensor, cause in opened.find_damage().items()]
             if lines:
                 raise DamagedError(f"{opened.source} is damaged:{bullet_lines(lines)}")
+            opened.warn_if_unhealthy()
 
         read_unless_gone(self._opened.afresh(), check)
 
@@ -260,7 +264,9 @@ def load(source: Source, *, only: str | Iterable[str] | None = None, device: Any
     names = None if only is None else listed(only)
 
     def read(opened: Opened) -> Any:
-        tree = opened.tree if names is None else narrowed(opened.tree, [opened.part(name)[0] for name in names])
+        paths = [()] if names is None else [opened.part(name)[0] for name in names]
+        tree = narrowed(opened.tree, paths)
+        opened.warn_if_unhealthy(*paths)
         opened.warn_of_conflicts((), tree)
         return opened.decoder(device).load(tree)
 

@@ -112,6 +112,8 @@ def one_line(opened: Opened) -> str:
         facts.append(f"metrics={{{', '.join(scores)}}}")
     if opened.pins:
         facts.append(f"pins={list(opened.pins)}")
+    if opened.ailment:
+        facts.append("healthy=False")
     if opened.record:  # Only a record names the parts without a read.
         facts += [f"parts={opened.parts}", f"size={format_size(opened.nbytes)!r}"]
     return f"Checkpoint({', '.join(facts)})"
@@ -125,6 +127,8 @@ def checkpoint_html(opened: Opened) -> str:
         rows.append(["saved", format_time(datetime.datetime.fromtimestamp(opened.time))])
     if opened.pins:
         rows.append(["pins", ", ".join(opened.pins)])
+    if opened.ailment:
+        rows.append(["unhealthy", opened.ailment])
     rows += [[name, f"{value:.5g}"] for name, value in opened.metrics.items()]
     contents = read_in_time(lambda: read_unless_gone(_own_copy(opened), _contents))
     return as_html(f"Checkpoint {opened.source}", [TextTable(["", ""], rows), *contents])

@@ -116,7 +116,9 @@ class _Follower:
     def checkpoints(self) -> Iterator[Checkpoint]:
         while entry := self._wait_for_next():
             self._selection.note_yielded(entry.record)
-            yield Checkpoint._of(InRun(self._storages[self._arrivals.catalog.storage.location], entry))
+            opened = InRun(self._storages[self._arrivals.catalog.storage.location], entry)
+            opened.warn_if_unhealthy()
+            yield Checkpoint._of(opened)
 
     def _wait_for_next(self) -> Entry | None:
         since = time.monotonic()

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.blocks.contents import Contents, Progress, StoredBytes
 from tensorkeep.blocks.hashing import Hasher, hash_draft
 from tensorkeep.blocks.health import examine, summarize
 from tensorkeep.blocks.payload import Draft, Payload
-from tensorkeep.format.record import Record, Unhealthy
+from tensorkeep.errors import HealthWarning, warn
+from tensorkeep.format.record import Health, Record, describe_unhealthy
 from tensorkeep.format.tree import TENSOR_KINDS, Array, KeyPath, Node, arrays, fields
 from tensorkeep.sources.parts import reaching, require_part
 from tensorkeep.storage.locations import open_storage
@@ -17,11 +18,6 @@ from tensorkeep.values.long_lists import unpacked
 
 if TYPE_CHECKING:
     from tensorkeep.values.decode import Decoder
-
-
-class Health(NamedTuple):
-    finite: bool
-    unhealthy: Unhealthy | None
 
 
 class Opened(ABC):
@@ -72,8 +68,21 @@ class Opened(ABC):
             array: Payload(StoredBytes(self.contents, array), array.dtype, is_watched=array.kind in TENSOR_KINDS)
             for array in self.paths
         }
-        unhealthy = summarize(examine(hash_draft(Draft(self.tree, payloads), Hasher({})), only_models=True).unhealthy)
+        draft = Draft(self.tree, payloads)
+        unhealthy = summarize(examine(draft, hash_draft(draft, Hasher({})).non_finite, only_models=True).unhealthy)
         return Health(not unhealthy, unhealthy)
+
+    @property
+    def ailment(self) -> str | None:
+        """What is wrong with it, if it is known to be unhealthy. This reads nothing."""
+        health = self.stored_health
+        return describe_unhealthy(health) if health and not health.finite else None
+
+    def warn_if_unhealthy(self, *paths: KeyPath) -> None:
+        """Call this before handing out what lies at these paths, or the whole."""
+        unhealthy = self.stored_health and self.stored_health.unhealthy
+        if self.ailment and (not unhealthy or any(map(unhealthy.may_be_in, paths or [()]))):
+            warn(HealthWarning(f"{self.source} is unhealthy: it has {self.ailment}."))
 
     def files(self) -> dict[str, str]:
         """The files that it has to itself, by absolute path or URL, each with what it holds beyond `tree`, or ""."""

@@ -13,7 +13,7 @@ from tensorkeep.catalog.stored import open_record, run_fetcher, source_name
 from tensorkeep.errors import MismatchError, NotFoundError, StateWarning, warn
 from tensorkeep.format.index import Root
 from tensorkeep.format.notes import Entry
-from tensorkeep.format.record import ABOUT_PART
+from tensorkeep.format.record import ABOUT_PART, Health
 from tensorkeep.format.tree import (
     Array,
     KeyPath,
@@ -29,7 +29,7 @@ from tensorkeep.format.tree import (
     walk,
 )
 from tensorkeep.messages import bullet_lines
-from tensorkeep.sources.opened import Health, Opened
+from tensorkeep.sources.opened import Opened
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 

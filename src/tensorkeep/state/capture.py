@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorkeep.blocks.health import examine, summarize
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.errors import UnsupportedValueError
+from tensorkeep.format.record import Health, describe_unhealthy
 from tensorkeep.format.tree import Array, Entries, KeyPath, Node, State, arrays, fields, path_text
 from tensorkeep.state import graph, start
 from tensorkeep.state.kinds.attributes import HELPER, Holders
@@ -96,6 +98,13 @@ class Captured:
         """The payload that is a view of this very memory, if the draft has one."""
         first, _ = self._first.get(memory_key(tensor), (None, None))
         return self.draft.payloads[first] if isinstance(first, Array) else None
+
+    def ailment(self) -> str | None:
+        """What would make a save of this unhealthy. It is a pass over the live tensors, but none leaves its device."""
+        live = {self.draft.payloads.get(first): owner for first, owner in self._first.values()}  # type: ignore[arg-type]
+        held = {payload: start.held_by(owner) for payload, owner in live.items() if payload and payload.is_watched}
+        findings = examine(self.draft, {payload: found for payload, found in held.items() if found})
+        return describe_unhealthy(Health(False, summarize(findings.unhealthy))) if findings.unhealthy else None
 
     def tensors(self) -> list[torch.Tensor]:
         return [owner for _, owner in self._first.values() if isinstance(owner, torch.Tensor)]

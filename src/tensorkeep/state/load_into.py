@@ -76,7 +76,7 @@ def load_into(
         opened.warn_of_conflicts(path, node)
         restore = Restore(opened.contents, LOADING)
         plans.append(restore.plan)
-        return _load(target, restore, path, node, matching)
+        return _load(target, restore, path, node, matching, opened)
 
     chosen = _first_existing(source) if isinstance(source, (list, tuple)) else target_of(source)  # type: ignore[arg-type]
     try:
@@ -130,8 +130,12 @@ def _first_existing(sources: Sequence[Source]) -> Any:
     raise NotFoundError(f"None of the sources exists:{bullet_lines(causes)}")
 
 
-def _load(target: Any, restore: Restore, path: KeyPath, node: Node, matching: Matching) -> LoadReport:
+def _load(
+    target: Any, restore: Restore, path: KeyPath, node: Node, matching: Matching, opened: Opened | None = None
+) -> LoadReport:
     path, node = best_fit(restore.plan.contents.place, path, node, scorer_for(target, matching))
+    if opened:
+        opened.warn_if_unhealthy(path)
     if isinstance(target, torch.nn.Module):
         with restore.plan.decoder.placing_on(device_of(target)):
             report = plan_module(restore, target, node, Context(path), matching)

@@ -9,7 +9,7 @@ from tensorkeep.blocks.singlefile import About, file_chunks
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import HealthWarning, UsageWarning, warn
 from tensorkeep.format.names import TORCH_SUFFIXES
-from tensorkeep.format.record import describe_unhealthy, store_metrics
+from tensorkeep.format.record import Health, describe_unhealthy, store_metrics
 from tensorkeep.state.capture import capture
 from tensorkeep.state.wrappers.attributes import BundleBase
 from tensorkeep.storage.failures import put_file
@@ -47,7 +47,11 @@ def save(
     size, chunks, about = file_chunks(draft, about)
     put_file(*open_parent(path), chunks, size, overwrite=overwrite)
     if not about.finite:
-        warn(HealthWarning(f"{os.fspath(path)} is saved, but is unhealthy: {describe_unhealthy(about)}."))
+        warn(
+            HealthWarning(
+                f"{os.fspath(path)} is saved, but is unhealthy: {describe_unhealthy(Health(False, about.unhealthy))}."
+            )
+        )
     for warning in secrets_warning(paths_of_secrets(draft.tree)):
         warn(warning)
     if os.fspath(path).endswith(TORCH_SUFFIXES):

@@ -33,12 +33,12 @@ def note_non_finite(parts: Iterable[Any]) -> None:
     parts = list(parts)
     for module in _modules_in(parts):
         if module not in _buffers:
-            held = {name: _held_by(buffer) for name, buffer in _own_buffers(module)}
+            held = {name: held_by(buffer) for name, buffer in _own_buffers(module)}
             _buffers[module] = {name: found for name, found in held.items() if found is not None}
     optimizers = [found for found, _, _ in graph.walk(parts, _HOLDERS) if isinstance(found, torch.optim.Optimizer)]
     for value, _, _ in graph.walk([*parts, *(getattr(live, "state", None) for live in optimizers)], _CONTAINERS):
         if isinstance(value, torch.Tensor) and not value.requires_grad and value not in _tensors:
-            _tensors[value] = _held_by(value)
+            _tensors[value] = held_by(value)
 
 
 def note_loaded_masks(parts: Iterable[Any]) -> None:
@@ -47,7 +47,7 @@ def note_loaded_masks(parts: Iterable[Any]) -> None:
         noted = _buffers.get(module, {})
         for name, buffer in _own_buffers(module):
             if name in noted:
-                noted[name] |= (_held_by(buffer) or NOTHING) & INFINITIES
+                noted[name] |= (held_by(buffer) or NOTHING) & INFINITIES
 
 
 def buffers_at_start(module: torch.nn.Module) -> Iterator[tuple[str, NonFinite | None]]:
@@ -73,9 +73,9 @@ def _own_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     return torch.nn.Module.named_buffers(module, recurse=False, remove_duplicate=False)
 
 
-def _held_by(tensor: torch.Tensor) -> NonFinite | None:
-    """None if it has no numbers yet, or none that can be looked at."""
-    if torch.nn.parameter.is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+def held_by(tensor: Any) -> NonFinite | None:
+    """It looks on the tensor's own device. None if there are no numbers yet, or none that can be looked at."""
+    if torch.nn.parameter.is_lazy(tensor) or not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         return None
     try:
         numbers = shards.held_here(tensor).detach()

@@ -114,7 +114,8 @@ class Writer:
         lender = None if full else base.record if base else start.pending.previous
         with self._discarding_on_failure(destination):
             placement = self._place(destination, start, draft, lender, base, patrol)
-            health = examine(placement.hashed, self._earlier(summary, parent, team.rank))
+            hashed = placement.hashed
+            health = examine(hashed.draft, hashed.non_finite, self._earlier(summary, parent, team.rank))
             record, blocks = self._write(destination, placement, summary, health, after_awaited)
         record = self._commit(destination, record, parent, lender)
         self.remember(record, blocks, placement.with_deltas, room_for_bases)

@@ -29,7 +29,7 @@ from tensorkeep.integrations.kit.pointers import (
     run_of,
 )
 from tensorkeep.integrations.kit.private_names import require_names
-from tensorkeep.integrations.kit.values import FrameworkValues, label_of
+from tensorkeep.integrations.kit.values import FrameworkValues, label_of, may_be_best
 from tensorkeep.job.job import Job
 from tensorkeep.job.options import Options
 from tensorkeep.resuming.choice import first_sound
@@ -74,6 +74,7 @@ __all__ = [
     "is_stray",
     "job_of",
     "label_of",
+    "may_be_best",
     "note_non_finite",
     "pin_for",
     "pointer_at",

@@ -1,5 +1,6 @@
 """Save a checkpoint that a framework has put together, and restores by itself."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,9 +14,11 @@ from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state.audit import Audit
-from tensorkeep.state.capture import FOR_FRAMEWORK, Captured, capture
+from tensorkeep.state.capture import FOR_FRAMEWORK, REHEARSAL, Captured, capture
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.values.encode import Encoder
+
+logger = logging.getLogger("tensorkeep")
 
 _LABEL_PART = ".label"
 
@@ -63,6 +66,17 @@ class FrameworkValues:
         self._saver.job.become_writer()
         record = opened.entry.record
         self._saver.go_on_from(Lineage(record), Journal().after(opened).history, record.step)
+
+
+def may_be_best(step: int, parts: Mapping[str, Any], modules: Mapping[str, Any] | None = None) -> bool:
+    """Whether this rank's parts are healthy. A framework names its best before the save, which would tell too late.
+
+    It is as collective as their state dicts are.
+    """
+    ailment = capture(dict(parts), REHEARSAL, modules).ailment()
+    if ailment:
+        logger.warning("Step %d does not count among the best, whatever its score: it has %s.", step, ailment)
+    return not ailment
 
 
 def label_of(checkpoint: Checkpoint) -> dict[str, Any]:

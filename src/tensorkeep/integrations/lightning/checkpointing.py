@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
-from tensorkeep.integrations.kit import Options, PointerFolder, note_non_finite, pointer_at
+from tensorkeep.integrations.kit import Options, PointerFolder, may_be_best, note_non_finite, pointer_at
 from tensorkeep.integrations.lightning import policy, private
 from tensorkeep.integrations.lightning.callbacks import Preemption, Progress
 from tensorkeep.integrations.lightning.ckpt_folder import CkptFolder
@@ -225,6 +225,7 @@ def install_hooks() -> None:
     """
     private.call_before_connect(_attach)
     private.call_before_finding_ckpt(_recover)
+    private.call_around_ranking(_rank)
 
 
 def _attach(strategy: Any, trainer: Any) -> None:
@@ -237,6 +238,22 @@ def _recover(trainer: Any, ckpt_path: Any) -> None:
     checkpointing = _checkpointing_of(trainer.strategy)
     if checkpointing and ckpt_path:
         checkpointing.recover(trainer, wants_last=ckpt_path == "last")
+
+
+def _rank(callback: Any, trainer: Any, scores: dict[str, Any], rank: Callable[[dict[str, Any]], None]) -> None:
+    """An unhealthy state is given the score NaN, which Lightning ranks last. Collective."""
+    score, strategy = scores.get(callback.monitor), trainer.strategy
+    if _checkpointing_of(strategy) and callback.check_monitor_top_k(trainer, score):
+        optimizers = [] if callback.save_weights_only else list(map(private.unwrapped_optimizer, trainer.optimizers))
+        parts = {"state_dict": strategy.lightning_module_state_dict(), "optimizer_states": optimizers}
+        is_healthy = may_be_best(trainer.global_step, parts, {"state_dict": trainer.lightning_module})
+        if not strategy.reduce_boolean_decision(is_healthy):
+            best = callback.best_model_path, callback.best_model_score
+            rank(scores | {callback.monitor: torch.as_tensor(score) * torch.nan})
+            if not best[0]:  # It would be the best for lack of any other.
+                callback.best_model_path, callback.best_model_score = best
+            return
+    rank(scores)
 
 
 def _checkpointing_of(strategy: Any) -> Checkpointing | None:

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private API, which any release may change, and the two methods that are wrapped."""
+"""Every use of Lightning's private API, which any release may change, and the three methods that are wrapped."""
 
 import functools
 import importlib
@@ -14,6 +14,7 @@ _OF_TRAINER = (
     "callbacks:ModelCheckpoint._every_n_train_steps",
     "callbacks:ModelCheckpoint._monitor_candidates(trainer)",
     "callbacks:ModelCheckpoint._save_last_checkpoint(trainer, monitor_candidates)",
+    "callbacks:ModelCheckpoint._save_monitor_checkpoint(trainer, monitor_candidates)",
     "core:LightningModule._trainer",
     "core.optimizer:LightningOptimizer._optimizer",
     "core.saving:_load_state(cls, checkpoint, strict, ...)",
@@ -83,6 +84,20 @@ def call_before_finding_ckpt(hook: Callable[[Any, Any], None]) -> None:
 
     for connector in find_all("trainer.connectors.checkpoint_connector._CheckpointConnector"):
         connector._select_ckpt_path = wrap(connector._select_ckpt_path)
+
+
+def call_around_ranking(hook: Callable[[Any, Any, dict[str, Any], Callable[[dict[str, Any]], None]], None]) -> None:
+    """`hook` gets a `ModelCheckpoint`, the Trainer, the scores, and the function that ranks and saves by scores."""
+
+    def wrap(rank: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(rank)
+        def wrapped(callback: Any, trainer: Any, monitor_candidates: dict[str, Any]) -> None:
+            hook(callback, trainer, monitor_candidates, functools.partial(rank, callback, trainer))
+
+        return wrapped
+
+    for callback in find_all("callbacks.ModelCheckpoint"):
+        callback._save_monitor_checkpoint = wrap(callback._save_monitor_checkpoint)
 
 
 # The Trainer

@@ -7,7 +7,7 @@ import logging
 import numbers
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from tensorkeep.integrations.kit import (
     RandomState,
     Saver,
     at_of,
+    may_be_best,
     pointer_at,
     run_of,
 )
@@ -167,6 +168,19 @@ class OutputDir:
             self.wait_for_folders()
         if is_pushing:
             private.push_to_hub(trainer, str(self._folders.of(step)))
+
+    def rank(self, determine_best: Callable[[], bool]) -> bool:
+        """Let the Trainer say whether the score is its best, and undo that for an unhealthy state. Collective."""
+        state = self._trainer.state
+        before = state.best_metric, state.best_global_step
+        is_best = determine_best()
+        if self._trainer.args.metric_for_best_model is None or not self._trainer.is_in_train:
+            return is_best
+        on_any_rank = self._job.team.maximum
+        if on_any_rank([int(is_best)])[0] and on_any_rank([int(not may_be_best(state.global_step, self._parts()))])[0]:
+            state.best_metric, state.best_global_step = before
+            return False
+        return is_best
 
     def end_step(self) -> None:
         """The Trainer calls this after each step, and once more at the end of each epoch."""

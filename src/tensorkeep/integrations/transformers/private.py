@@ -28,6 +28,7 @@ NAMES = (
     "transformers:Trainer._save_rng_state(output_dir)",
     "transformers:Trainer._push_from_checkpoint(checkpoint_folder)",
     "transformers:Trainer._maybe_log_save_evaluate(...)",
+    "transformers:Trainer._determine_best_metric(...)",
     "transformers:Trainer._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)",
     "transformers:Trainer._load_from_checkpoint(resume_from_checkpoint, model)",
     "transformers:Trainer._load_optimizer_and_scheduler(checkpoint)",
@@ -92,6 +93,9 @@ class StorageHooks(transformers.Trainer):
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
         super()._maybe_log_save_evaluate(*arguments, **options)
         self._store.end_step()
+
+    def _determine_best_metric(self, *arguments: Any, **options: Any) -> bool:
+        return self._store.rank(partial(super()._determine_best_metric, *arguments, **options))
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         # The Trainer would ask DeepSpeed to load the folder.

@@ -127,6 +127,8 @@ def _add_sources(
             check_base_model(earlier, weights)
         evidence = bool(weights.frozen), bool(weights.stored_base_model), bool(weights.base_model_name)
         by_evidence[evidence] = weights
+        if factor:
+            opened.warn_if_unhealthy(weights.path)
         mean.add(weights, factor)
         newest = _newer(newest, weights)
         if weights.files:

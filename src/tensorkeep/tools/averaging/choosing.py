@@ -44,8 +44,8 @@ def best_checkpoints(location: str, count: int, by: str | None) -> list[Opened]:
     if metric not in metrics:
         raise ValueError(f"No checkpoint of {location} has the metric {metric!r}. Its metrics: {choices(metrics)}.")
     score_of = {opened: sign * row.get(metric, math.nan) for opened, row in zip(found, scores, strict=True)}
-    scored = [opened for opened in found if not math.isnan(score_of[opened])]
-    _require_enough(location, scored, count, f"checkpoints with a score for {metric!r}", "keep_best")
+    scored = [opened for opened in found if not (math.isnan(score_of[opened]) or opened.ailment)]
+    _require_enough(location, scored, count, f"healthy checkpoints with a score for {metric!r}", "keep_best")
     return sorted(scored, key=score_of.__getitem__)[:count]
 
 

@@ -86,6 +86,7 @@ def export_opened(
     is_as_saved = part is None and not (conversion.rename or conversion.trim)
     if output.is_folder and is_as_saved and has_model_folder(opened):
         opened.require_agreement((), opened.tree)
+        opened.warn_if_unhealthy(("model",))
         export_folder(opened, out, conversion, shard_size, progress)
         return
     check_source_survives(opened, out, output.replaced, "")
@@ -96,6 +97,7 @@ def export_opened(
     else:
         path, tree = find_weights(opened)
     opened.require_agreement(path, tree)
+    opened.warn_if_unhealthy(path)
     warn_of_absent_base_model(opened.source, path, tree)
     if conversion.changes_tensors or not output.is_torch_file:  # Otherwise the decoder unpacks, which is much quicker.
         tree = opened.unpacked(tree)
