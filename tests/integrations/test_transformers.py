@@ -338,6 +338,24 @@ def stop_and_resume(rank, folder, layout):
             dist.barrier()
 
 
+def flip_on_rank_0(rank, folder):
+    class Flip(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.lm_head.weight.data[0, 0] += 100 * (rank == 0)
+
+    warnings.simplefilter("ignore", tensorkeep.HealthWarning)
+    with patches_for("ddp"):
+        sharding_tools.reset_accelerate()
+        trainer = trained(plain(Trainer, folder, callbacks=[Flip()], max_steps=1, ddp_backend="gloo"))
+    if rank == 1:
+        assert_same(tensors_in(Path(folder, "checkpoint-1")), dict(sorted(weights(trainer).items())))
+
+
+def test_the_folder_has_the_majoritys_weights_when_rank_0_differs(folder):
+    on_ranks(3, flip_on_rank_0, folder, frameworks=True)
+    assert "Rank 0, on the host" in cli("show", folder)
+
+
 def resume_on_other_ranks(rank, folder, layout):
     with patches_for(layout):
         trainer = on_layout(layout, f"{folder}/other", False, resume=f"{folder}/unbroken-False@2")

@@ -45,6 +45,8 @@ class Payload(msgspec.Struct, frozen=True, eq=False, gc=False):
     known_hashes: list[bytes] | None = None
     """The block hashes of bytes that come from a checkpoint, which need no reading."""
     is_parameter: bool = False
+    replicated_in: int | None = None
+    """For a parameter that some ranks keep alike, a number that stands for those ranks."""
     takes_deltas: bool = False
     """It belongs to a part that is stored as differences from the save before."""
     place: Place = "host"

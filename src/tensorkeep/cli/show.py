@@ -11,6 +11,7 @@ import typer
 
 from tensorkeep.blocks.contents import Contents
 from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, count, print_json, print_table, say
+from tensorkeep.format.record import describe_dissent
 from tensorkeep.format.tree import (
     Array,
     Entries,
@@ -52,6 +53,7 @@ class Summary:
     nbytes: int
     optimizer_state: bool
     unhealthy: str | None
+    replicas: str | None
 
 
 def show(
@@ -110,6 +112,7 @@ def _summary(opened: Opened) -> Summary:
         nbytes=opened.nbytes,
         optimizer_state=any(is_optimizer(node) for _, node in walk(opened.tree)),
         unhealthy=opened.ailment,
+        replicas=describe_dissent(opened.record) if opened.record else None,
     )
 
 
@@ -133,6 +136,8 @@ def _summary_rows(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "optimizer state", "yes" if summary.optimizer_state else "no"
     if summary.unhealthy:
         yield "unhealthy", summary.unhealthy
+    if summary.replicas:
+        yield "replicas", summary.replicas
     for name, value in summary.metrics.items():
         yield f"metric {name}", f"{value:.6g}"
 

@@ -92,6 +92,17 @@ class Unhealthy(msgspec.Struct, frozen=True):
         return not path or any(name == start or name.startswith((f"{start}/", f"{start}.")) for name in self.names)
 
 
+class Dissent(msgspec.Struct, frozen=True):
+    """Parameters whose replicas should have been equal, and were not."""
+
+    names: list[str]
+    """The paths of the first few."""
+    count: Count
+    rank: int | None = None
+    """The rank that differed from most others, whose value is stored. None if there was no majority."""
+    host: str | None = None
+
+
 class Health(NamedTuple):
     """As a record has it."""
 
@@ -104,6 +115,21 @@ def describe_unhealthy(record: "Record | Health") -> str:
     if record.unhealthy is None:
         return "NaN or infinity in its weights"
     return f"NaN or infinity in {_first_few(record.unhealthy.names, record.unhealthy.count)}"
+
+
+def describe_dissent(record: "Record") -> str | None:
+    """Sentences on the replicas that differed, or None if none did."""
+    sentences = []
+    for dissent in record.dissent:
+        names = _first_few(dissent.names, dissent.count)
+        if dissent.rank is None:
+            sentences.append(f"The replicas of {names} differ, and none has a majority, so each rank's own is saved.")
+        else:
+            sentences.append(
+                f"Rank {dissent.rank}, on the host {dissent.host!r}, differs from the other replicas in {names}. The "
+                "majority's values are saved, and a resume gives them to all ranks."
+            )
+    return " ".join(sentences) or None
 
 
 def _first_few(names: list[str], count: int) -> str:
@@ -148,6 +174,7 @@ class Record(msgspec.Struct, kw_only=True):
     unhealthy: Unhealthy | None = None
     non_finite_from_start: dict[str, list[str]] | None = None
     """What masks and the like held from the start, by path. None if an earlier version saved it."""
+    dissent: list[Dissent] = []
     thinned: bool = False
     ranks: int = 1
     policy: Policy = Policy()

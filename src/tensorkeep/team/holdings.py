@@ -9,6 +9,7 @@ from tensorkeep.blocks.payload import Draft
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.seal import digest
 from tensorkeep.format.tree import Node, arrays, dict_node, fields
+from tensorkeep.team.replicas import Replica, replicas_in
 
 
 class Holdings(msgspec.Struct, frozen=True):
@@ -27,6 +28,7 @@ class Holdings(msgspec.Struct, frozen=True):
     """The tree of each part as JSON, or None if it is the same as rank 0's."""
     in_file_groups: list[int] = []
     """The positions of the arrays that this rank must write itself, each in a place of its own."""
+    replicas: list[Replica] = []
 
 
 def part_hashes(tree: Node) -> dict[str, bytes]:
@@ -64,6 +66,7 @@ def describe_holdings(draft: HashedDraft, borrowable: Set[bytes], leader_parts: 
         boxes=[item.payload.boxes for item in draft.arrays if item.payload.boxes is not None],
         trees=trees,
         in_file_groups=[position for position, item in enumerate(draft.arrays) if item.file_group],
+        replicas=replicas_in(draft),
     )
 
 

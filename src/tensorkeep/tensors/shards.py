@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ Piece = tuple[torch.Tensor, Box]
 
 _box_cache: dict[object, Box] = {}
 """Torch computes a box slowly enough to lengthen a save's pause, and the same boxes recur in every layer and save."""
+_mesh_numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,16 @@ def splitting_groups(value: Any) -> tuple[Any, ...]:
         return tuple(map(value.device_mesh.get_group, split)) if is_in_mesh(value) else ()
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return (torch.distributed.group.WORLD,) if is_distributed and is_sharded(value) else ()
+
+
+def replica_group(value: Any) -> int | None:
+    """A number for the mesh of a `DTensor` that is replicated along any dimension. It is the same on all its ranks."""
+    if not (is_in_mesh(value) and any(placement.is_replicate() for placement in value.placements)):
+        return None
+    mesh = value.device_mesh
+    if mesh not in _mesh_numbers:
+        _mesh_numbers[mesh] = hash(tuple(mesh.mesh.flatten().tolist()))
+    return _mesh_numbers[mesh]
 
 
 def shard_identity(value: Any) -> object:

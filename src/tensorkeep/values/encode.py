@@ -226,14 +226,14 @@ class Encoder:
         array = Array(memory.dtype_name(local.dtype), shape, nbytes, kind, None, device, grad)
         self.attach(array, key, value, memory.bytes_of(local), boxes)
         if is_parameter or (isinstance(value, shards.FlatShard) and value.is_parameter):
-            self.mark_parameter(array, is_frozen=is_parameter and not grad)
+            self.mark_parameter(array, is_frozen=is_parameter and not grad, replicated_in=shards.replica_group(value))
         return array
 
-    def mark_parameter(self, array: Array, *, is_frozen: bool) -> None:
+    def mark_parameter(self, array: Array, *, is_frozen: bool, replicated_in: int | None) -> None:
         """Say that an array holds a parameter, which a state dict does not show."""
         first = self._tied_to.get(array, array)
         self._payloads[first] = msgspec.structs.replace(
-            self._payloads[first], is_watched=True, stable=is_frozen, is_parameter=True
+            self._payloads[first], is_watched=True, stable=is_frozen, is_parameter=True, replicated_in=replicated_in
         )
 
     def mark_watched(self, array: Array, at_start: NonFinite | None) -> None:

@@ -23,12 +23,15 @@ from tensorkeep.format.index import (
     with_bases,
 )
 from tensorkeep.format.names import DATA
-from tensorkeep.format.record import IndexFile, Part, Record
+from tensorkeep.format.record import Dissent, IndexFile, Part, Record
 from tensorkeep.format.seal import LINES, UNION, hexdigest
 from tensorkeep.format.tree import fields, loaded_size
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.assign import Assignment
+from tensorkeep.team.replicas import dissent_of
 from tensorkeep.writing.data_files import saving_to
+
+_MOST_DISSENTS = 8
 
 
 class Contribution(msgspec.Struct, frozen=True):
@@ -39,6 +42,7 @@ class Contribution(msgspec.Struct, frozen=True):
     needs: dict[str, set[int]]
     """For each part, the ids of the files that hold the blocks which this rank placed for it."""
     health: Findings
+    dissent: list[Dissent]
     features: frozenset[str]
 
 
@@ -48,6 +52,7 @@ def contribute(
     by_hash: dict[bytes, Block],
     in_file_groups: dict[HashedArray, list[Block]],
     health: Findings,
+    rank: int,
 ) -> Contribution:
     """Each rank makes its block table. An array that lies in a group's file must refer to its blocks there."""
     rows: list[Block] = []
@@ -70,7 +75,8 @@ def contribute(
         add_needs(part, blocks_of(draft.arrays[position]))
     rows = with_bases(rows)
     table = Table(assignment.trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
-    return Contribution(table, list(file_ids), dict(needs), health, features_of(rows))
+    dissent = dissent_of(rank, draft, assignment.vote)
+    return Contribution(table, list(file_ids), dict(needs), health, dissent, features_of(rows))
 
 
 def part_sizes(draft: HashedDraft) -> dict[str, int]:
@@ -109,7 +115,7 @@ def finish(
         features.add(UNION)
         sizes = sizes | {part: loaded_size(node) for part, node in fields(root.union.tree).items()}
     if summary.index is None:  # A copy is as healthy as its source.
-        summary = _with_health(summary, [contribution.health for contribution in contributions])
+        summary = _with_health(summary, contributions)
     return msgspec.structs.replace(
         summary,
         requires=sorted(features | {LINES} if summary.since else features),
@@ -120,13 +126,21 @@ def finish(
     )
 
 
-def _with_health(summary: Record, ranks: list[Findings]) -> Record:
+def _with_health(summary: Record, contributions: list[Contribution]) -> Record:
+    ranks = [contribution.health for contribution in contributions]
+    dissent = [item for contribution in contributions for item in contribution.dissent]
     unhealthy = summarize([path for findings in ranks for path in findings.unhealthy])
     from_start: dict[str, list[str]] = {}
     for findings in ranks:
         for name, held in findings.from_start.items():
             from_start[name] = sorted(held.union(from_start.get(name, ())))
-    return msgspec.structs.replace(summary, finite=not unhealthy, unhealthy=unhealthy, non_finite_from_start=from_start)
+    return msgspec.structs.replace(
+        summary,
+        finite=not unhealthy,
+        unhealthy=unhealthy,
+        non_finite_from_start=from_start,
+        dissent=dissent[:_MOST_DISSENTS],
+    )
 
 
 def new_bytes(pending: PendingSave, files: Iterable[DataFile]) -> int:

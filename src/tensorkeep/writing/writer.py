@@ -114,8 +114,7 @@ class Writer:
         lender = None if full else base.record if base else start.pending.previous
         with self._discarding_on_failure(destination):
             placement = self._place(destination, start, draft, lender, base, patrol)
-            hashed = placement.hashed
-            health = examine(hashed.draft, hashed.non_finite, self._earlier(summary, parent, team.rank))
+            health = _examine(placement, self._earlier(summary, parent, team.rank))
             record, blocks = self._write(destination, placement, summary, health, after_awaited)
         record = self._commit(destination, record, parent, lender)
         self.remember(record, blocks, placement.with_deltas, room_for_bases)
@@ -222,7 +221,7 @@ class Writer:
         storage, pending, team = destination
         hashed, assignment = placement.hashed, placement.assignment
         contribution = indexing.contribute(
-            hashed, assignment, {block.hash: block for block in blocks}, by_array, health
+            hashed, assignment, {block.hash: block for block in blocks}, by_array, health, team.rank
         )
         finish = partial(indexing.finish, storage, pending, summary, assignment.root, indexing.part_sizes(hashed))
         return agree(team, contribution, finish), blocks
@@ -308,6 +307,14 @@ def _begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> 
     with saving_to(committer.storage):
         pending = committer.begin()
     return _Start(pending, part_hashes(tree) if len(steps) > 1 else {}, any(are_on_device))
+
+
+def _examine(placement: _Placement, earlier: Earlier | None) -> Findings:
+    """A replica that is outvoted is not saved, so it cannot make the checkpoint unhealthy."""
+    hashed = placement.hashed
+    outvoted = {hashed.arrays[position].payload for position in placement.assignment.vote.outvoted}
+    saved = {payload: found for payload, found in hashed.non_finite.items() if payload not in outvoted}
+    return examine(hashed.draft, saved, earlier)
 
 
 def _in_group_files(destination: Destination, placement: _Placement) -> _Share:

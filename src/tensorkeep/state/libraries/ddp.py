@@ -5,7 +5,9 @@ run has a new DDP, whose first step would use the unsorted layout. To stay bit-i
 DDP is given the order that the saved one had found.
 """
 
+import contextlib
 import functools
+import gc
 import re
 import weakref
 from typing import Any
@@ -20,6 +22,9 @@ from tensorkeep.state.restore.plan import MODULES, Plan
 from tensorkeep.tensors import private_torch
 
 _known_orders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_replicating: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The DDPs that have been found in this process."""
+_searched_for: weakref.WeakSet[Any] = weakref.WeakSet()
 _already_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -35,6 +40,29 @@ class Ddp(Library):
             return
         if isinstance(node, State) and node.kind == "module" and node.settings:
             plan.later(functools.partial(replay_bucket_orders, live, node.settings), MODULES)
+
+
+def replica_groups(module: torch.nn.Module) -> dict[int, int]:
+    """By the id of each parameter that a DDP keeps alike on several ranks, a number for those ranks."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return {}
+    wrappers = list(_wrappers(module).values())
+    if not wrappers and module not in _searched_for:
+        # Scripts often track the module inside the wrapper, and nothing but the collector leads from there to it.
+        _searched_for.add(module)
+        classes = [DistributedDataParallel]
+        for cls in classes:  # The loop also reaches those that it adds.
+            classes += cls.__subclasses__()
+        _replicating.update(
+            found for found in gc.get_referrers(*classes) if issubclass(type(found), DistributedDataParallel)
+        )
+    groups: dict[int, int] = {}
+    for ddp in wrappers or _replicating:
+        with contextlib.suppress(AttributeError, KeyError, ValueError):  # It is half made, or its group is gone.
+            number = hash(tuple(torch.distributed.get_process_group_ranks(ddp.process_group)))
+            named = ddp.module.named_parameters()
+            groups |= {id(parameter): number for name, parameter in named if name not in ddp.parameters_to_ignore}
+    return groups
 
 
 def bucket_orders(module: torch.nn.Module) -> dict[str, str] | None:
