@@ -28,6 +28,7 @@ _HOMES = {
     "Bundle": "state.wrappers.bundle",
     "Checkpoint": "sources.checkpoint",
     "Config": "values.config",
+    "Guard": "job.guard",
     "LoadReport": "state.report",
     "Opaque": "values.classes",
     "ResumableLoader": "loader.resumable",
@@ -56,6 +57,7 @@ __all__ = [
     "DamagedError",
     "DivergedError",
     "FallbackWarning",
+    "Guard",
     "HealthWarning",
     "LoadReport",
     "MismatchError",
@@ -81,6 +83,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tensorkeep.copies.repair.repair import repair
+    from tensorkeep.job.guard import Guard
     from tensorkeep.loader.resumable import ResumableLoader
     from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run

@@ -191,6 +191,10 @@ def _to_resume_from(entries: Sequence[Entry], own_line: Line, current: Line, *, 
     newest = newest_resumable(own_line) or newest_resumable(current) or newest_resumable(entries)
     if newest:
         yield newest, "newest that can be resumed"
+        began = newest.record.trend.bad_since if newest.record.trend else None
+        before = newest_resumable([entry for entry in own_line if began and entry.record.step < began])
+        if before:
+            yield before, "from before the guard's metric went wrong"
         if with_chain and newest.record.chain:
             yield from _beyond_the_chain(current, newest).items()
 

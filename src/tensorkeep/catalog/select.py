@@ -58,7 +58,7 @@ def by_score(entries: Sequence[Entry], best: str) -> list[Entry]:
 def marks_of(entries: Sequence[Entry], best: str | None, incomplete: Collection[Entry]) -> dict[Entry, list[str]]:
     """What a listing says of each checkpoint."""
     winners, current = ranked(entries, best)[:1], set(current_line(entries))
-    marked = {}
+    marked, known = {}, 0
     for entry in entries:
         applies = {
             "latest": entry is entries[-1],
@@ -66,10 +66,12 @@ def marks_of(entries: Sequence[Entry], best: str | None, incomplete: Collection[
             "pinned": bool(entry.pins),
             "thinned": entry.thinned,
             "non-finite": not entry.record.finite,
+            "recovered": entry in current and len(entry.record.rewinds) > known,
             "abandoned": entry not in current,
             "missing files": entry in incomplete,
         }
         marked[entry] = [mark for mark in applies if applies[mark]]
+        known = len(entry.record.rewinds) if entry in current else known
     return marked
 
 

@@ -8,7 +8,7 @@ import math
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from tensorkeep.cli.output import count
 from tensorkeep.cli.plot import Best, Curve
+from tensorkeep.messages import choices
 from tensorkeep.sources.text import abridged_path, printable
 
 Numbers = NDArray[np.float64]
@@ -43,6 +44,7 @@ class Line(NamedTuple):
     unsmoothed: Points | None
     checkpoints: Points
     best: Points
+    recoveries: Points
 
 
 class Chart(NamedTuple):
@@ -63,6 +65,9 @@ def lay_out(curves: Sequence[Curve], *, log: bool, smooth: bool) -> Chart:
     non_finite_steps = np.concatenate([steps[~np.isfinite(values)] for steps, values in logged])
     if len(non_finite_steps):
         notes.append(f"not finite at step {non_finite_steps.min():.0f}")
+    recovered = sorted({step for curve in curves for step in curve.recoveries})
+    if recovered:
+        notes.append(f"recovered at step {choices(recovered, 6)}")
     drawn = [_where(points, np.isfinite(points.values)) for points in logged]
     if log and not any((values > 0).any() for _, values in drawn):
         notes.append("no value is positive, so the axis is linear")
@@ -116,7 +121,7 @@ def _line(curve: Curve, points: Points, smooth: bool) -> Line:
 
     best = [curve.best.step] if curve.best else []
     others = [step for step in curve.checkpoints if step not in best]
-    return Line(curve, shown, points if is_smoothed else None, marks(others), marks(best))
+    return Line(curve, shown, points if is_smoothed else None, marks(others), marks(best), marks(curve.recoveries))
 
 
 def _moving_average(numbers: Numbers) -> Numbers:
@@ -167,6 +172,22 @@ _GREY = _Colour(248, "0.78")
 _MAX_NAME = 48
 
 
+class _Mark(NamedTuple):
+    field: str
+    """Of a `Line`, and of a `Curve`."""
+    label: str
+    terminal: str
+    picture: str
+    size: int
+
+
+_MARKS = [
+    _Mark("checkpoints", "checkpoint", "●", "o", 5),
+    _Mark("best", "best", "★", "*", 13),
+    _Mark("recoveries", "recovery", "▼", "v", 8),
+]
+
+
 class _Legend(NamedTuple):
     colours: dict[str, _Colour]
     """By run. The runs that are not in it are grey, and have no marks."""
@@ -183,7 +204,7 @@ def draw_in_terminal(charts: Sequence[Chart]) -> None:
             typer.echo(_terminal_chart(chart, legend, width))
     for colour, label in legend.entries:
         typer.echo(f"{typer.style('──', fg=colour.terminal)} {label}")
-    typer.echo("● checkpoint  ★ best" if _has_best(charts) else "● checkpoint")
+    typer.echo("  ".join(f"{mark.terminal} {mark.label}" for mark in _marks_in(charts)))
 
 
 def draw_picture(charts: Sequence[Chart], file_format: str) -> bytes:
@@ -195,7 +216,7 @@ def draw_picture(charts: Sequence[Chart], file_format: str) -> bytes:
     columns = min(len(charts), max_columns)
     rows = math.ceil(len(charts) / columns)
     legend = _legend(charts)
-    marks = {"checkpoint": "o", "best": "*"} if _has_best(charts) else {"checkpoint": "o"}
+    marks = {mark.label: mark.picture for mark in _marks_in(charts)}
     handles = [Line2D([], [], color=colour.picture) for colour, _ in legend.entries]
     handles += [Line2D([], [], marker=mark, color="white", markeredgecolor="black") for mark in marks.values()]
     labels = [*(label for _, label in legend.entries), *marks]
@@ -234,8 +255,9 @@ def _label(run: str, best: Best | None) -> str:
     return printable(f"{name}: best {best.metric} {best.score:.5g} at step {best.step}" if best else name)
 
 
-def _has_best(charts: Sequence[Chart]) -> bool:
-    return any(line.curve.best for chart in charts for line in chart.lines)
+def _marks_in(charts: Sequence[Chart]) -> list[_Mark]:
+    curves = [line.curve for chart in charts for line in chart.lines]
+    return [mark for mark in _MARKS if mark is _MARKS[0] or any(getattr(curve, mark.field) for curve in curves)]
 
 
 def _grey_first(chart: Chart, legend: _Legend) -> list[tuple[Line, _Colour]]:
@@ -253,8 +275,7 @@ def _terminal_chart(chart: Chart, legend: _Legend, width: int) -> str:
     lines = _grey_first(chart, legend)
     coloured = [(line, colour) for line, colour in lines if colour != _GREY]
     layers = [(downsampled(line.points, 2 * width), "braille", colour) for line, colour in lines]
-    layers += [(line.checkpoints, "●", colour) for line, colour in coloured]
-    layers += [(line.best, "★", colour) for line, colour in coloured]
+    layers += [(getattr(line, mark.field), mark.terminal, colour) for mark in _MARKS for line, colour in coloured]
     all_heights = []
     for points, symbol, colour in layers:
         if len(points.steps):
@@ -277,14 +298,20 @@ def _draw_chart(axes: "Axes", chart: Chart, legend: _Legend) -> None:
     from matplotlib.ticker import MaxNLocator
 
     for line, colour in _grey_first(chart, legend):
-        style = "." if len(line.points.steps) == 1 else "-"
-        axes.plot(*downsampled(line.points, 1000), style, color=colour.picture, linewidth=1.2)
+        stroke = "." if len(line.points.steps) == 1 else "-"
+        axes.plot(*downsampled(line.points, 1000), stroke, color=colour.picture, linewidth=1.2)
         if colour == _GREY:
             continue
         if line.unsmoothed:
             axes.plot(*downsampled(line.unsmoothed, 1000), color=colour.picture, linewidth=0.6, alpha=0.2, zorder=1)
-        for (steps, values), mark, size in ((line.checkpoints, "o", 5), (line.best, "*", 13)):
-            axes.plot(steps, values, mark, color=colour.picture, markersize=size, markeredgecolor="black", zorder=3)
+        for mark in _MARKS:
+            style: dict[str, Any] = {
+                "color": colour.picture,
+                "markersize": mark.size,
+                "markeredgecolor": "black",
+                "zorder": 3,
+            }
+            axes.plot(*getattr(line, mark.field), mark.picture, **style)
     if chart.log:
         _use_log_axis(axes)
     axes.set_ylim(chart.bottom, chart.top)

@@ -104,6 +104,14 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
+class Recovered:
+    step: int
+    back_to: int
+    length: int
+    description: str
+
+
+@dataclass(frozen=True)
 class Listing:
     """What `--json` prints. The totals are None for anything but a run."""
 
@@ -112,6 +120,7 @@ class Listing:
     on_disk: int | None
     saved_by_sharing: int | None
     unreadable: list[Unreadable]
+    recoveries: Sequence[Recovered] = ()
 
 
 def _print_listing(listing: Listing, best: str | None, sort: str | None, as_json: bool) -> None:
@@ -167,6 +176,9 @@ def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
         on_disk=on_disk,
         saved_by_sharing=without_sharing - on_disk,
         unreadable=[Unreadable(number, cause) for number, cause in losses.causes().items()],
+        recoveries=[
+            Recovered(r.step, r.back_to, r.length, r.describe()) for e in entries[-1:] for r in e.record.rewinds
+        ],
     )
 
 
@@ -244,6 +256,8 @@ def _print(listing: Listing, metrics: list[str]) -> None:
             if first.number
             else f"It has {first.unhealthy}."
         )
+    for recovered in listing.recoveries:
+        say(printable(f"Recovered: {recovered.description}"))
     if hidden:
         say(f"--json and `show` have {count(len(hidden), 'more metric')}.")
     for damaged in listing.unreadable:

@@ -42,13 +42,16 @@ class Curve:
     checkpoints: list[int]
     """The steps at which the run has a checkpoint."""
     best: Best | None
+    recoveries: list[int]
+    """The steps at which a guard has passed over data."""
 
 
 def _read_curves(run: str, catalog: Catalog) -> list[Curve]:
     logged = run_curves(catalog)
     saved = sorted({entry.record.step for entry in current_line(catalog.entries())})
     best = _best(catalog)
-    return [Curve(run, metric, steps, values, saved, best) for metric, (steps, values) in logged.items()]
+    recoveries = sorted({rewind.step for entry in catalog.entries()[-1:] for rewind in entry.record.rewinds})
+    return [Curve(run, metric, steps, values, saved, best, recoveries) for metric, (steps, values) in logged.items()]
 
 
 def _best(catalog: Catalog) -> Best | None:

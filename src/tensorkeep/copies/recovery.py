@@ -1,6 +1,7 @@
 """Bring back from the mirror what the run lacks. Only the run's writer may, since each copy is a save of the run."""
 
 import logging
+from collections.abc import Callable
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lock import lock_run
@@ -76,7 +77,7 @@ class Recovery:
             if not pair.to_send():
                 repeat_removals(pair)
 
-    def fetch_better(self, local: Entry | None, at: str | None) -> bool:
+    def fetch_better(self, local: Entry | None, at: str | None, is_wanted: Callable[[Entry], bool]) -> bool:
         """Copy a checkpoint that a resume would try before `local`. Returns whether the run may have changed."""
         if self._catalog is None and local is None:
             self.take_over(needed=True)
@@ -85,7 +86,7 @@ class Recovery:
             return False
         pair = Comparison(self._run, self._catalog)
         for entry in self._better_than(pair, local, at):
-            if self._copy(entry):
+            if is_wanted(entry) and self._copy(entry):
                 return True
         if not pair.ours and (self._has_met_damage or self._catalog.unreadable):
             causes = [*self._notices, *map(str, self._catalog.unreadable.values())]

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from tensorkeep.errors import DamagedError
+from tensorkeep.format.guarding import Rewind, Trend
 from tensorkeep.format.index import DataFile
 from tensorkeep.format.names import DATA_NAME, SPARE, record_path, stem
 from tensorkeep.format.seal import FORMAT, unseal_json
@@ -163,6 +164,10 @@ class Record(msgspec.Struct, kw_only=True):
     """The id of the last save before the most recent change of the config."""
     again: bool = False
     """Whether the job that saved it found the run at this step, and so did not train it."""
+    retreats: int = 0
+    """How often a resume has passed over unhealthy checkpoints."""
+    trend: Trend | None = None
+    rewinds: list[Rewind] = []
     chain: Chain | None = None
     void: bool = False
     step: int

@@ -30,6 +30,8 @@ class Job:
         """The last one that was begun."""
         self.passed_over: set[int] = set()
         """The numbers of the checkpoints that a resume has found damaged."""
+        self.retreats = 0
+        """How often a resume of the run has passed over unhealthy checkpoints, if one of this job has."""
         self.has_saved = self.has_trained = False
         self.leads = True
         """Whether this is rank 0. Until the ranks have connected, every process is."""

@@ -13,6 +13,7 @@ from tensorkeep.catalog.metrics import storable_name
 from tensorkeep.catalog.retention import check_policy
 from tensorkeep.format.record import Policy
 from tensorkeep.format.tree import Node
+from tensorkeep.job.guard import Guard
 from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Source
 from tensorkeep.state.tracking import check_part_names
@@ -47,6 +48,12 @@ def _absolute(source: Source | None) -> Source | None:
     return source
 
 
+def _checked_guard(guard: object) -> Guard | None:
+    if not (guard is None or isinstance(guard, Guard)):
+        raise TypeError(f"guard={guard!r} must be a Guard, as in guard=tensorkeep.Guard('loss').")
+    return guard
+
+
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "config": config_node,
     "base": _absolute,
@@ -55,6 +62,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "retry_for": lambda given: None if given is None else seconds_of(given, "retry_for"),
     "max_memory": lambda given: None if given is None else byte_count(given, "size for max_memory"),
     "delta": _delta_parts,
+    "guard": _checked_guard,
     "thin_to": lambda given: None if given is None else _part_names(given),
     "best": lambda given: given and storable_name(given),
 }
@@ -78,6 +86,7 @@ class Options:
     overlap: bool = False
     max_memory: int | None = None
     delta: tuple[str, ...] = ()
+    guard: Guard | None = None
     at_most: int | None = None
     """How many checkpoints to keep, for a framework whose limit counts the best checkpoint too."""
     config_may_change: bool = False

@@ -38,6 +38,24 @@ class Backlog:
         """How many batches the prefetcher has handed over since then."""
         self._pass_ended_in_step = False
         self._has_warned = False
+        self.dropped: tuple[int, int] | None = None
+        """The last step at which a guard has had batches dropped, and how many so far. It is saved with the position."""
+        self._to_drop = (0, 0)
+        self._drop_after = 0
+
+    def drop(self, step: int, count: int, *, after: int) -> None:
+        """Drop batches for this step until `count` have been, once the training has had `after` more."""
+        self._to_drop, self._drop_after = (step, count), after - len(self._held)
+
+    def drops_batch(self) -> bool:
+        """Whether the batch that the loader has just read is one to drop."""
+        step, count = self._to_drop
+        done = self.dropped[1] if self.dropped and self.dropped[0] == step else 0
+        if done < count and self._drop_after <= 0:
+            self.dropped = step, done + 1
+            return True
+        self._drop_after -= 1
+        return False
 
     def state_to_save(self) -> LoaderState | None:
         """None if the loader's own state is the right one."""
@@ -100,7 +118,7 @@ class Backlog:
         if not self._held:
             self.stop_draining()
 
-    def restart(self, batches_per_step: int | None) -> None:
+    def restart(self, batches_per_step: int | None, dropped: tuple[int, int] | None) -> None:
         """The loader has gone to a saved position."""
         is_draining = self._end_of_pass is not None
         if self._held and self._step is None and not is_draining and not self._held_are_stale:
@@ -110,7 +128,7 @@ class Backlog:
                     "that come next. Call run.resume() before the first batch is taken."
                 )
             )
-        self.batches_per_step = batches_per_step
+        self.batches_per_step, self.dropped, self._to_drop = batches_per_step, dropped, (0, 0)
         self.taken = self.taken_in_pass = self._trained_in_step = 0
         self._held.clear()
         self._end_of_pass, self._step, self._pass_ended_in_step = None, None, False

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import xxhash
 
 from tensorkeep.state import graph
 from tensorkeep.state.kinds.generators import GENERATORS, HOST_GENERATORS, reseed, set_state, state_of
+from tensorkeep.tensors.device_generators import devices_with_memory
 from tensorkeep.values.classes import is_plain_class
 
 _LONGEST_CONTAINER = 64
@@ -26,6 +27,17 @@ def seed_all(seed: int, own: Sequence[Any] = ()) -> None:
     """Seed the global generators on the host, and those in `own`."""
     for number, generator in enumerate([*HOST_GENERATORS.values(), *own]):
         reseed(generator, derive(seed, number))  # With equal seeds, some of them would give equal numbers.
+
+
+def move_on(own: Iterable[Any]) -> None:
+    """Give the global generators, and those in `own`, other streams. Those that were alike stay alike."""
+    devices = [torch.cuda.default_generators[device.index] for device in devices_with_memory() if device.type == "cuda"]
+    for generator in [*HOST_GENERATORS.values(), *devices, *own]:
+        if isinstance(generator, torch.Generator):
+            draw = float(torch.rand((), dtype=torch.float32, generator=generator, device=generator.device))
+        else:
+            draw = generator.random()
+        reseed(generator, derive(draw))
 
 
 def _global_states() -> tuple[Any, ...]:

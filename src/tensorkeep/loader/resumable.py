@@ -105,7 +105,7 @@ class ResumableLoader:
         while (epoch := self.epoch) < operator.index(total):
             self._go_to_epoch(epoch)
             end.go_on()
-            end.is_in_epochs = True
+            end.is_in_epochs, position = True, self._position
             try:
                 yield epoch
             except GeneratorExit:
@@ -116,7 +116,7 @@ class ResumableLoader:
                 raise
             finally:
                 end.is_in_epochs = False
-            self._go_to_epoch(epoch + 1 if self.epoch == epoch else self.epoch)
+            self._go_to_epoch(self.epoch + (self._position is position))
 
     def enumerate(self) -> Iterator[tuple[int, Any]]:
         """Like `enumerate(data)`, but each batch has its number in the epoch, also after a resume.
@@ -198,6 +198,8 @@ class ResumableLoader:
                 warn_of_restarted_count(self.position)
             position.batches += 1
             self._end.go_on()
+            if self._backlog.drops_batch():
+                continue
             self._backlog.take(before)
             yield _moved_by_fabric(self.loader, batch) if self._is_from_fabric else batch
 
@@ -232,11 +234,12 @@ class ResumableLoader:
             raise MismatchError(
                 f"The saved state is not that of a ResumableLoader over this kind of data ({self._kind})."
             )
-        position = Position(state["seed"], state["epoch"], state["batches"], dict(state["detail"]))
+        position = self._position  # It is changed in place, so that a loop which is under way goes on from there.
         self._move_to(position)
+        vars(position).update(vars(Position(state["seed"], state["epoch"], state["batches"], dict(state["detail"]))))
         self._kind = state["kind"]
         self._passes.adopt(position)
-        self._backlog.restart(state.get("batches_per_step"))
+        self._backlog.restart(state.get("batches_per_step"), state.get("dropped"))
         self._end.last_cut, self._was_loaded = state.get("cut"), True
 
     @property
@@ -270,6 +273,7 @@ class ResumableLoader:
             "batches": position.batches,
             "detail": self._passes_by_kind[kind].detail(position),
             "kind": kind,
+            **({"dropped": self._backlog.dropped} if self._backlog.dropped else {}),
         }
 
     def _go_to_epoch(self, epoch: int) -> None:

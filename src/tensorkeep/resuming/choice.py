@@ -10,12 +10,22 @@ from tensorkeep.blocks.damage import has_missing_file
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.lost import LostRecords, find_lost, record_damage
-from tensorkeep.catalog.select import fallback_order, select
+from tensorkeep.catalog.select import current_line, fallback_order, select
 from tensorkeep.catalog.stored import source_name
 from tensorkeep.copies.recovery import Recovery
-from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, NotFoundError, warn, warn_all
+from tensorkeep.errors import (
+    CheckpointError,
+    DamagedError,
+    DivergedError,
+    FallbackWarning,
+    HealthWarning,
+    NotFoundError,
+    warn,
+    warn_all,
+)
 from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import describe_unhealthy
 from tensorkeep.format.tree import KeyPath, Node, dict_node, fields
 from tensorkeep.job.job import Job
 from tensorkeep.messages import bullet_lines, choices
@@ -30,11 +40,13 @@ Result = TypeVar("Result")
 class Choice:
     """One search through the checkpoints for which `among` is true.
 
-    `at` is what follows the `@` of a source. If it names a checkpoint, no other is tried.
+    `at` is what follows the `@` of a source. If it names a checkpoint, no other is tried. Without it, only healthy
+    ones are.
     """
 
     def __init__(self, job: Job, at: str | None, among: Callable[[Entry], bool] = lambda _: True) -> None:
         wait_for_saves(job.storage)
+        self._job = job
         self._committer, self._storage, self._team = job.writer.committer, job.storage, job.team
         self._recovery, self._passed_over = job.begin_recovery(), job.passed_over
         self._must_exist = at is not None
@@ -61,11 +73,14 @@ class Choice:
                 return None
             opened = open_for_rank(self._storage, entry, team)
             try:
-                return attempt(opened)
+                result = attempt(opened)
             except DamagedError as error:
                 if not from_leader(team, partial(self._is_worth_another_try, opened, error)):
                     self._damage[entry.number] = str(error)
                     self._passed_over.add(entry.number)
+            else:
+                self.warnings += from_leader(team, partial(self._health_warnings, entry))
+                return result
             # The failed plan and its traceback are cycles. They hold new optimizer state, which may not fit twice.
             gc.collect()
 
@@ -93,6 +108,13 @@ class Choice:
                 f"Every checkpoint of {self._storage.location} that could be resumed is damaged:"
                 f"{bullet_lines(' '.join(text.split()) for text in damage.values())}\n{advice}"
             )
+        unhealthy = self._unhealthy_after(None)
+        if unhealthy:
+            raise DivergedError(
+                f"{self._storage.location} has no healthy checkpoint to resume: step {unhealthy[0].record.step} has "
+                f"{describe_unhealthy(unhealthy[0].record)}. To begin again, use another folder or remove this one. To "
+                "go on from it all the same, name it, as with resume(at='latest')."
+            )
         if any(map(self._among, catalog.entries())):
             raise NotFoundError(
                 f"{self._storage.location} holds only thinned checkpoints. Use load_into for their weights."
@@ -105,7 +127,7 @@ class Choice:
         if not self._has_reconciled:
             self._has_reconciled = True
             recovery.take_over(needed=self._candidate(catalog) is None)
-        while recovery.fetch_better(self._candidate(self._committer.take_over()), self._named):
+        while recovery.fetch_better(self._candidate(self._committer.take_over()), self._named, self._is_wanted):
             pass
         self.warnings += map(FallbackWarning, recovery.take_notices())
 
@@ -118,9 +140,38 @@ class Choice:
             except (NotFoundError, DamagedError):
                 return None
         for entry in fallback_order(entries):
-            if entry.number not in self._damage and self._among(entry):
+            if entry.number not in self._damage and self._among(entry) and self._is_wanted(entry):
                 return entry
         return None
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        return entry.record.finite or self._must_exist
+
+    def _unhealthy_after(self, chosen: Entry | None) -> list[Entry]:
+        """Those that would have been resumed instead, oldest first."""
+        line = current_line(self._committer.catalog.entries())
+        later = [entry for entry in line if chosen is None or entry.order > chosen.order]
+        return [entry for entry in later if not (entry.record.finite or entry.thinned) and self._among(entry)]
+
+    def _health_warnings(self, chosen: Entry) -> list[Warning]:
+        if not chosen.record.finite:
+            source = source_name(self._storage, chosen.number)
+            return [HealthWarning(f"{source}, which is resumed, has {describe_unhealthy(chosen.record)}.")]
+        passed = [] if self._must_exist else self._unhealthy_after(chosen)
+        if not passed:
+            return []
+        first = passed[0].record
+        self._job.retreats = times = 1 + max(entry.record.retreats for entry in passed)
+        remedy = "change a setting such as the learning rate, or pass guard=tensorkeep.Guard('loss')"
+        count = (
+            f"This has happened {times} times. To get past it, {remedy}." if times > 1 else "This is the first time."
+        )
+        return [
+            HealthWarning(
+                f"Step {first.step} of {self._storage.location} has {describe_unhealthy(first)}, so the training goes on "
+                f"from step {chosen.record.step}, the last healthy one. {count}"
+            )
+        ]
 
     def _require_named(self, catalog: Catalog, at: str) -> Entry:
         entry = select(catalog, at)

@@ -71,6 +71,7 @@ class LiveParts:
         *,
         last_step: int | None = None,
         branch: Branch | None = None,
+        quietly: bool = False,
     ) -> Resumed:
         """`last_step` is the one that the training ends with, if that is known. Collective.
 
@@ -96,9 +97,8 @@ class LiveParts:
         self._resumed_parts = user_parts(opened.tree) if opened and parent else {}
         self._audit.begin(parts, has_resumed=opened is not None)
         if opened and not parent:
-            self.save(resumed.step, parts, block=True)  # The source may be gone by the time that this job is requeued.
-            self._has_rehearsed = False
-        if self._job.leads:
+            self.save_start(resumed.step, parts)  # The source may be gone by the time that this job is requeued.
+        if self._job.leads and not quietly:
             _announce(resumed, self._job.storage.location, last_step)
         lines = list(dict.fromkeys([*changed, *resumed.changed_settings]))
         consequence = f"{_IN_FORCE} {_KEPT}" if changed else _IN_FORCE
@@ -120,6 +120,11 @@ class LiveParts:
             need = max(need, Need.REQUIRED)
         check, take = partial(self._check, step, parts, extra), partial(self._capture, parts, extra, folder)
         return self._saver.save(Request(step, check, take, need, **request))
+
+    def save_start(self, step: int, parts: Mapping[str, Any]) -> None:
+        """Save what has not trained yet, and so cannot give all the warnings of a save."""
+        self.save(step, parts, block=True)
+        self._has_rehearsed = False
 
     def look_after_step(self, parts: Mapping[str, Any]) -> None:
         """Note the weights that are no longer frozen. The first call also gives the warnings that a save would give.

@@ -24,6 +24,8 @@ class StepEnd(NamedTuple):
     stopping: bool
     signal: int
     """The number of the signal that was received, or 0."""
+    has_diverged: bool
+    """Whether the guard has found trouble."""
 
 
 class Loop:
@@ -55,18 +57,26 @@ class Loop:
     def end_step(self, step: int, *, save_is_due: bool = False, stopping: bool = False) -> StepEnd:
         """Tell all ranks what any of them wants, and deal with a failed save. It takes one round. Collective."""
         saver = self._saver
-        own = [int(save_is_due), int(stopping), self.signals.received, int(bool(saver and saver.has_trouble()))]
+        sentry = saver.sentry if saver else None
         # The maximum of the negated steps gives the lowest step in the same round.
-        due, stops, received, has_trouble, highest, negated_lowest = self._job.team.maximum([*own, step, -step])
+        own = [int(save_is_due), int(stopping), self.signals.received, step, -step]
+        own.append(int(bool(saver and saver.has_trouble()) or bool(sentry and sentry.trend.trouble)))
+        if sentry:
+            own += sentry.offer(step)
+        due, stops, received, highest, negated_lowest, has_trouble, *observed = self._job.team.maximum(own)
         if highest != -negated_lowest:
             raise CheckpointError(
                 f"The ranks are ending different steps, {-negated_lowest} and {highest}. Every rank must end every "
                 "step."
             )
+        if sentry:
+            sentry.take(observed)
         if saver and has_trouble:
             saver.finish()
         is_owed = saver is not None and saver.sequel is Sequel.SAVE_NEXT_STEP
-        return StepEnd(bool(due) or is_owed, bool(stops), received)
+        lacks_start = saver is not None and sentry is not None and saver.last is None and saver.parent is None
+        has_diverged = sentry is not None and sentry.trend.trouble is not None
+        return StepEnd(bool(due) or is_owed or lacks_start, bool(stops), received, has_diverged)
 
     def exit(self, received: int, step: int) -> NoReturn:
         """End the training after a signal, once its last step is saved. Collective."""

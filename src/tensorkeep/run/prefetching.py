@@ -33,7 +33,7 @@ class LoaderWatch:
         self._backlogs = None
 
     def before_save(self, parts: Mapping[str, Any], step: int, *, is_scored: bool) -> None:
-        self._backlogs = _backlogs_in(parts)
+        self._backlogs = backlogs_in(parts)
         for backlog in self._backlogs:
             backlog.reach(step, is_end=False, is_scored=is_scored)
 
@@ -41,7 +41,7 @@ class LoaderWatch:
     def ending_step(self, parts: Mapping[str, Any], step: int, previous: int) -> Iterator[None]:
         """Surrounds the save that the end of a step may make."""
         if self._backlogs is None:
-            self._backlogs = _backlogs_in(parts)
+            self._backlogs = backlogs_in(parts)
         if self._first_steps is None:
             self._first_steps = {backlog: [] for backlog in self._backlogs}
         backlogs = self._backlogs
@@ -87,7 +87,7 @@ def _may_hold_loaders(value: Any) -> bool:
 _LOADER_SEARCH = graph.Search(_may_hold_loaders, max_depth=7, max_items=64, max_values=1000, once=True)
 
 
-def _backlogs_in(parts: Mapping[str, Any]) -> dict[Backlog, str]:
+def backlogs_in(parts: Mapping[str, Any]) -> dict[Backlog, str]:
     return {
         value: "/".join(map(str, path[:-1]))
         for value, path, _ in graph.walk([dict(parts)], _LOADER_SEARCH)

@@ -11,13 +11,15 @@ from typing import Any
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import check_pin_name
 from tensorkeep.errors import UsageWarning, warn, warn_all
+from tensorkeep.job.guard import Guard
 from tensorkeep.job.job import Job
 from tensorkeep.job.options import Options
-from tensorkeep.resuming.branches import Branch, checked_branch
+from tensorkeep.resuming.branches import checked_branch
 from tensorkeep.run.live_parts import LiveParts, nothing_left
-from tensorkeep.run.loop import Loop, Schedule, checked_step
+from tensorkeep.run.loop import Loop, Schedule, StepEnd, checked_step
 from tensorkeep.run.overview import overview, table_rows
 from tensorkeep.run.prefetching import LoaderWatch
+from tensorkeep.run.rewinding import Rewinder
 from tensorkeep.run.scores import Scores
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.saving.failure import Clock, Need, Sequel
@@ -77,6 +79,7 @@ class Run:
         overlap: Copy weights and optimizer state during the next forward and backward pass.
         max_memory: The most host memory that a background save takes, such as "4GB".
         delta: The parts that are stored as differences from the save before.
+        guard: A `Guard`, which goes back to an earlier checkpoint when the training diverges.
 
     Example:
         with tensorkeep.Run("runs/gpt2", save_every="10min", keep_last=3, best="val_loss:min") as run:
@@ -110,6 +113,7 @@ class Run:
         overlap: bool = False,
         max_memory: int | str | None = None,
         delta: str | Iterable[str] | None = (),
+        guard: Guard | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "location", "save_every")}
         self._job = Job(location, Options().given(**given))
@@ -118,6 +122,7 @@ class Run:
         self._loop = Loop(self._job, self._saver)
         self._schedule = Schedule(save_every, keep_every, self._clock)
         self._scores = Scores(self._saver)
+        self._rewinder = Rewinder(self._saver) if guard else None
         self._parts: dict[str, Any] = {}
         self._loaders = LoaderWatch()
         self._is_stopping = self._is_in_loop = self._has_logged = False
@@ -148,6 +153,8 @@ class Run:
         self._live.note_late(before, parts)
         self._parts = before | parts
         self._loaders.forget_loaders()
+        if self._rewinder:
+            self._rewinder.track(self._parts)
         replaced = [] if self._is_in_loop else self._live.replaced(before, parts)
         if replaced:
             self._scores.note_replaced_part()
@@ -225,7 +232,7 @@ class Run:
         total = None if total is None else checked_step(total)
         self._job.require_no_other_job()
         if not self._live.has_resumed:
-            self._resume(None, (), last_step=total)
+            self._resume(None, last_step=total)
         elif total is not None and self._step >= total and self._job.leads:
             logger.warning("%s is at step %d. %s", self._job.storage.location, self._step, nothing_left(total))
         self._is_stopping = False
@@ -234,7 +241,8 @@ class Run:
     def end_step(self, step: int) -> None:
         """Say that a step is complete, in a loop that does not use `steps`. This saves if a save is due.
 
-        After a signal it saves, waits for the save, and raises `Preempted`, or `KeyboardInterrupt` for Ctrl-C.
+        After a signal it saves, waits for the save, and raises `Preempted`, or `KeyboardInterrupt` for Ctrl-C. When a
+        `guard` finds trouble, it raises `DivergedError`, and the next resume recovers.
 
         Args:
             step: The number of updates completed.
@@ -246,7 +254,12 @@ class Run:
                 step += 1
                 run.end_step(step)
         """
-        self._end_step(checked_step(step), is_last=False)
+        step = checked_step(step)
+        has_diverged = self._end_step(step, is_last=False)
+        if self._rewinder and has_diverged:
+            raise self._rewinder.go_back_for_next_start()
+        if self._rewinder:
+            self._rewinder.before_step(step)
 
     def stop(self) -> None:
         """Have the current step saved when it ends, and have `steps` yield no more.
@@ -375,18 +388,27 @@ class Run:
     def _repr_html_(self) -> str:
         return as_html(repr(self), overview(self._saver))
 
-    def _resume(
-        self, at: str | None, missing_ok: Collection[str], last_step: int | None = None, branch: Branch | None = None
-    ) -> int:
+    def _resume(self, at: str | None, missing_ok: Collection[str] = (), **options: Any) -> int:
+        """`options` are those of `LiveParts.resume`."""
         self._scores.note_resume()
         self._was_saved_mid_step, self._begun_step = False, 0
-        resumed = self._live.resume(self._parts, at, missing_ok, last_step=last_step, branch=branch)
+        resumed = self._live.resume(self._parts, at, missing_ok, **options)
         self._step = resumed.step
         self._schedule.restart_clock()
         if resumed.opened:
             self._scores.note_saved(resumed.step, self._parts.values())
         warn_all(resumed.warnings)
-        return resumed.step
+        if self._rewinder and self._rewinder.has_diverged and at is None:  # A signal came before the recovery.
+            self._recover(self._rewinder, missing_ok)
+        elif self._rewinder:
+            self._rewinder.begin(self._parts, self._step)
+        return self._step
+
+    def _recover(self, rewinder: Rewinder, missing_ok: Collection[str] | None = None) -> None:
+        rewinder.go_back()
+        stored = self.resumed_from.parts if self.resumed_from else self._parts
+        absent = [name for name in self._parts if name not in stored]
+        self._resume("latest", absent if missing_ok is None else missing_ok, quietly=True)
 
     def _save(self, step: int, *, extra: Mapping[str, Any] | None = None, **request: Any) -> None:
         self._step = max(self._step, step)  # The caller has said that this step is done, whatever fails below.
@@ -404,10 +426,15 @@ class Run:
                 _warn_of_repeated_step(self._begun_step)
             elif self._saver.sequel is Sequel.RAISE:
                 self._save(self._step, need=Need.REQUIRED)
+            rewinder = self._rewinder
+            if rewinder and self._step == 0 and self._saver.last is None:  # It must have something to go back to.
+                self._live.save_start(0, self._parts)
             while total is None or self._step < total:
                 self._begun_step = step = self._step + 1
-                yield step
-                self._end_step(step, is_last=step == total)
+                if rewinder is None or rewinder.before_step(step - 1):
+                    yield step
+                if self._end_step(step, is_last=step == total) and rewinder:
+                    self._recover(rewinder)
                 if self._is_stopping:
                     break
             self._saver.finish()
@@ -417,25 +444,33 @@ class Run:
             self._live.note_settings()
             self._loop.stop()
 
-    def _end_step(self, step: int, *, is_last: bool) -> None:
+    def _end_step(self, step: int, *, is_last: bool) -> bool:
+        """Returns whether the guard has found trouble."""
+        if self._rewinder:
+            self._rewinder.after_step(step)
         with self._loaders.ending_step(self._parts, step, previous=self._step):
             self._loop.start()
             observe = step_observers.get(self._job.storage.identity)
             if observe:
                 observe(self, self._parts, step)
-            signal = self._save_if_due(step, is_last=is_last)
-            if signal:
-                self._loop.exit(signal, step)
+            agreed = self._save_if_due(step, is_last=is_last)
+            if agreed.signal:
+                self._loop.exit(agreed.signal, step)
             self._live.look_after_step(self._parts)
+        if self._rewinder and (is_last or self._is_stopping):  # No later step would look at this one's save.
+            self._saver.finish()
+            return self._rewinder.has_diverged
+        return agreed.has_diverged
 
-    def _save_if_due(self, step: int, *, is_last: bool) -> int:
-        """Returns the signal that any rank has received, or 0."""
+    def _save_if_due(self, step: int, *, is_last: bool) -> StepEnd:
         saver, scores = self._saver, self._scores
         before, self._step = self._step, step  # The step has run, so it counts as ended whatever fails below.
         scores.release(has_moved_on=step > saver.saved_step)
         is_due = saver.sequel is Sequel.RAISE or step == scores.due_step or self._schedule.is_due(step, before)
         agreed = self._loop.end_step(step, save_is_due=is_due or is_last, stopping=self._is_stopping)
         self._is_stopping |= agreed.stopping
+        if agreed.has_diverged and not agreed.signal:
+            return agreed
         scores.warn_if_missed(ended=before, ending=step)
         is_ending = is_last or self._is_stopping or bool(agreed.signal)
         if is_ending:
@@ -448,7 +483,7 @@ class Run:
         if must_save:
             self._save(step, need=Need.FINAL if agreed.signal else Need.REQUIRED if is_ending else Need.PERIODIC)
         self._was_saved_mid_step = False
-        return agreed.signal
+        return agreed
 
 
 def _warn_of_repeated_step(step: int) -> None:

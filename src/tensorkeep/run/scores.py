@@ -34,16 +34,14 @@ class Scores:
         self.due_step: int | None = None
         """The step at which a score was logged that would rank among the best."""
         self._saved = _SavedWeights()
-        self._has_warned = False
+        self._has_warned = self._has_warned_of_guard = False
 
     def log(self, step: int, values: Mapping[str, Any], *, is_current: bool) -> None:
         """`is_current` says that the training has not gone past this step."""
         saver = self._saver
         if self._job.leads and saver.standings.would_rank(values):
             self.due_step = step
-        if not (is_current and self._saved.hold_if_swapped(step, values)):
-            saver.score_if_saved(step, values)
-        saver.journal.log(step, values)
+        saver.log(step, values, are_scores=not (is_current and self._saved.hold_if_swapped(step, values)))
 
     # Swapped weights
 
@@ -87,12 +85,17 @@ class Scores:
 
     def warn_if_misspelt(self) -> None:
         """This is checked at a save, since by the end of the run the best checkpoint would have been pruned."""
+        sentry = self._saver.sentry
+        if sentry and difflib.get_close_matches(sentry.guard.metric, self._saver.journal.names, cutoff=0.8):
+            self._warn_of_guard()
         metric = self._awaited_metric()
         if metric and difflib.get_close_matches(metric, self._saver.journal.names, cutoff=0.8):
             self._warn_of_metric("has not been given, though a like one has")
 
     def warn_at_close(self, last_step: int) -> None:
         self.warn_if_missed(ended=last_step)
+        if self._job.has_trained:
+            self._warn_of_guard()
         if self._saver.standings.would_rank(self._saved.take()):
             warn(
                 UsageWarning(
@@ -111,6 +114,18 @@ class Scores:
             return None
         metric, _ = parse_best(policy.best)
         return None if metric in logged else metric
+
+    def _warn_of_guard(self) -> None:
+        """Unless some rank has logged its metric."""
+        sentry, logged = self._saver.sentry, self._saver.journal.names
+        if sentry and not (self._has_warned_of_guard or sentry.trend.count or sentry.trend.metric in logged):
+            self._has_warned_of_guard = True
+            warn(
+                UsageWarning(
+                    f"The guard's metric {sentry.guard.metric!r} has not been logged, so it watches only the weights. "
+                    f"The run has: {choices(logged)}."
+                )
+            )
 
     def _warn_of_metric(self, problem: str) -> None:
         self._has_warned = True

@@ -37,6 +37,8 @@ class Lineage:
             since=self.since,
             before_new_config=[start.save_id] if start and self.has_new_config else [],
             again=start is not None and start.step == summary.step,
+            retreats=max(summary.retreats, start.retreats if start else 0),
+            rewinds=summary.rewinds or (start.rewinds if start else []),
         )
 
     def added_to(self, provenance: Node, parent: Record | None) -> Node:

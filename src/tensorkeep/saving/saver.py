@@ -11,14 +11,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
-import msgspec
-
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lock import Hold
 from tensorkeep.catalog.metrics import checked_metrics
-from tensorkeep.errors import CheckpointError, StateWarning, warn, warn_all
+from tensorkeep.errors import CheckpointError, HealthWarning, StateWarning, warn, warn_all
 from tensorkeep.format.notes import Entry
-from tensorkeep.format.record import Policy, Record, store_metrics
+from tensorkeep.format.record import Policy, Record, describe_unhealthy, store_metrics
 from tensorkeep.job.job import Job
 from tensorkeep.messages import bullet_lines
 from tensorkeep.resuming.portion import place_uneven
@@ -28,6 +26,7 @@ from tensorkeep.saving.journal import Journal
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import with_history
 from tensorkeep.saving.save import Outcome, Request, Save
+from tensorkeep.saving.sentry import Sentry
 from tensorkeep.saving.snapshots.taking import LiveBytes, Snapshot, Snapshots, Terms, agree_on_terms
 from tensorkeep.saving.storing import Frozen, Storer
 from tensorkeep.saving.upkeep import Upkeep
@@ -52,10 +51,14 @@ class Saver:
         self.last: Save | None = None
         """The last save since the resume."""
         self.journal = Journal()
+        self.sentry = Sentry(job.options.guard) if job.options.guard else None
         self._upkeep = Upkeep(job)
         self.standings = self._upkeep.standings
         """As of the last save that was waited for, with the scores of those that have begun since."""
         self._resumed_step = -1
+        self._halted: CheckpointError | None = None
+        self._noted: Record | None = None
+        """The last commit that this thread has taken note of."""
         self._storer = Storer(job, self._upkeep)
         self._background = Background(job.storage)
         self._snapshots = Snapshots(job.options)
@@ -71,6 +74,8 @@ class Saver:
         with job.lock() as lock:
             request.check()
             self.attach()
+            if self.sentry:
+                self.sentry.catch_up(job.team, request.step)
             with self._lost_if_raising(request), job.team.failing_together():
                 # 2. Capture: the live objects become a draft.
                 captured, warnings = self._capture(request)
@@ -93,6 +98,9 @@ class Saver:
         """The live objects have been restored, or are those of a new run. No save may be in flight."""
         self._begin(lineage)
         self.last, self._resumed_step = None, step if lineage.start else -1
+        self._halted = None
+        if self.sentry:
+            self.sentry.go_on_from(lineage.start)
         if history:
             self.journal = Journal(history, step)
         if self.job.leads:  # Git starts only now, so that it does not slow the reading down.
@@ -109,6 +117,10 @@ class Saver:
     def detach(self) -> None:
         """Let another writer have the run. The next save continues whatever is the latest checkpoint by then."""
         self.lineage = None
+
+    def halt(self, error: CheckpointError) -> None:
+        """The run has gone on without the live objects, so every save raises this until they are resumed."""
+        self._halted = error
 
     def note_break(self) -> None:
         """The next save does not go on from the trained state, and so leaves its line behind."""
@@ -142,9 +154,12 @@ class Saver:
 
     # Curves and scores
 
-    def log(self, step: int, values: Mapping[str, Any]) -> None:
-        self.score_if_saved(step, values)
+    def log(self, step: int, values: Mapping[str, Any], *, are_scores: bool = True) -> None:
+        if are_scores:
+            self.score_if_saved(step, values)
         self.journal.log(step, values)
+        if self.sentry and self.sentry.guard.metric in values:
+            self.sentry.note_value(step, values[self.sentry.guard.metric])
 
     def score_if_saved(self, step: int, values: Mapping[str, Any]) -> None:
         """If the step has been saved already, its checkpoint gets the values in the background."""
@@ -180,9 +195,10 @@ class Saver:
         return self.last.sequel if self.last else None
 
     def has_trouble(self) -> bool:
-        """Whether `finish` has a failure to deal with. It also completes an overlapped copy."""
-        is_spoiled = self._snapshots.finish_copy()
-        return is_spoiled or (self.last is not None and self.last.error is not None and self.last.sequel is None)
+        """Whether `finish` has a failure or an unhealthy save to deal with. It also completes an overlapped copy."""
+        is_spoiled, newest = self._snapshots.finish_copy(), self.parent
+        has_failed = self.last is not None and self.last.error is not None and self.last.sequel is None
+        return is_spoiled or has_failed or (newest is not self._noted and newest is not None and not newest.finite)
 
     def then(self, task: Callable[[], object]) -> None:
         """Do this once the last save is durable, and not if that fails. If it has been given up already, do it now."""
@@ -237,6 +253,8 @@ class Saver:
 
     def _admit(self, request: Request) -> Save | None:
         """Returns the save in flight if the request may join it, and otherwise waits for that."""
+        if self._halted:
+            raise self._halted
         if request.may_join:
             is_spoiled = self._snapshots.finish_copy()
             is_joinable = self.is_busy and request.step == self.saved_step and not (is_spoiled or self.sequel)
@@ -278,8 +296,17 @@ class Saver:
 
         assert self.lineage
         self.lineage = self.lineage.at_save(self.parent)
-        summary = Record(step=step, time=time.time(), metrics=store_metrics(scores), pin=request.pin)
-        summary = msgspec.structs.replace(summary, policy=self.policy, mirrored=self.job.mirror is not None)
+        summary = Record(
+            step=step,
+            time=time.time(),
+            metrics=store_metrics(scores),
+            pin=request.pin,
+            policy=self.policy,
+            mirrored=self.job.mirror is not None,
+            retreats=self.job.retreats,
+            trend=self.sentry.trend if self.sentry else None,
+            rewinds=list(self.sentry.rewinds) if self.sentry else [],
+        )
         frozen = Frozen(
             place_uneven(team, captured, snapshot.draft, terms.has_uneven),
             self.lineage.complete(summary),
@@ -352,9 +379,29 @@ class Saver:
             live_bytes.wait()
 
     def _begin(self, lineage: Lineage) -> None:
-        self.lineage = lineage
+        self.lineage, self._noted = lineage, lineage.start
         self._upkeep.go_on_from(lineage.start)
         self.standings = self._upkeep.standings
+
+    def _note_commit(self) -> None:
+        """Warn of the first in a row of unhealthy saves."""
+        before, newest = self._noted, self.parent
+        self._noted = newest
+        if newest is None or newest is before:
+            return
+        if self.sentry:
+            self.sentry.note_commit(newest)
+        is_first = before is None or before.finite or (self.lineage is not None and before is self.lineage.start)
+        if is_first and not newest.finite:
+            advice = (
+                "" if self.sentry else " With guard=tensorkeep.Guard('loss'), the training would go back by itself."
+            )
+            warn(
+                HealthWarning(
+                    f"Step {newest.step} of {self.job.storage.location} has {describe_unhealthy(newest)}. It is saved, "
+                    f"but the last healthy checkpoint is kept, and a resume takes that.{advice}"
+                )
+            )
 
     # Failures
 
@@ -366,6 +413,7 @@ class Saver:
         save = self.last
         if save and save.outcome is Outcome.DURABLE:
             self._outage.end()
+        self._note_commit()
         return save if save and save.error and save.sequel is None else None
 
     def _deal_with(self, save: Save) -> None:

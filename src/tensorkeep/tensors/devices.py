@@ -122,6 +122,32 @@ class Cuda(StreamDevice):
 HOST = Device("host")
 
 
+class Reading:
+    """The value that a tensor of one element has now. Making one does not wait for the tensor's device."""
+
+    __slots__ = ("_arrival", "_tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._arrival: torch.cuda.Event | None = None
+        if tensor.is_cuda:
+            self._tensor = tensor.detach().to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.Event()
+            self._arrival.record(torch.cuda.current_stream(tensor.device))
+        else:
+            self._tensor = tensor.detach().clone()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `read` is sure not to wait."""
+        return bool(self._arrival.query()) if self._arrival else self._tensor.is_cpu
+
+    def read(self) -> float:
+        """CUDA is waited for only up to the moment of the reading."""
+        if self._arrival:
+            self._arrival.synchronize()
+        return float(self._tensor.item())
+
+
 def device_of(tensor: torch.Tensor) -> Device:
     return HOST if tensor.is_cpu else _serving(tensor.device)
 

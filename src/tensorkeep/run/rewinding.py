@@ -1,0 +1,214 @@
+"""A guard's recovery: go back to a checkpoint from before the trouble, and pass over the data where it began."""
+
+import collections
+import logging
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from tensorkeep.catalog.select import current_line
+from tensorkeep.copies.copy import Copier
+from tensorkeep.errors import DamagedError, DivergedError
+from tensorkeep.format.guarding import Rewind
+from tensorkeep.format.notes import combine
+from tensorkeep.job.guard import STREAK, STREAK_WITH_SCALER, next_rewind, watched_steps
+from tensorkeep.loader.backlog import Backlog
+from tensorkeep.loader.randomness import move_on
+from tensorkeep.messages import command_line
+from tensorkeep.run.prefetching import backlogs_in
+from tensorkeep.saving.saver import Saver
+from tensorkeep.sources.stored import InRun
+from tensorkeep.state import graph
+from tensorkeep.state.kinds.generators import GENERATORS
+from tensorkeep.state.libraries.torchao.joined import weights_of
+from tensorkeep.team.team import agree
+from tensorkeep.tensors import shards
+
+logger = logging.getLogger("tensorkeep")
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)
+_SEARCH = graph.Search(lambda value: not isinstance(value, _HOLDERS), 4, max_items=100, max_values=100, once=True)
+_FIRST_WEIGHTS = 4
+_STEPS_COUNTED = 9
+
+
+class Rewinder:
+    """Call `after_step` before `Loop.end_step`, and `before_step` once a step is saved or resumed."""
+
+    def __init__(self, saver: Saver) -> None:
+        assert saver.sentry
+        self._saver, self._job, self._sentry = saver, saver.job, saver.sentry
+        self.track({})
+
+    def track(self, parts: Mapping[str, Any]) -> None:
+        self._found = [visit.value for visit in graph.walk(parts.values(), _SEARCH)]
+        self._backlogs = backlogs_in(parts)
+        self._taken: dict[Backlog, collections.deque[int]] = {
+            backlog: collections.deque(maxlen=_STEPS_COUNTED) for backlog in self._backlogs
+        }
+        self._ended, self._stride = 0, 1
+        self._never_finite: list[torch.Tensor] | None = None
+        """While all tensors are watched: those that were not finite to begin with, such as masks."""
+        # NaN in a gradient flows back to the first layer, so one small weight there shows most of it at once.
+        first = [list(_trained(optimizer))[:_FIRST_WEIGHTS] for optimizer in self._optimizers]
+        smallest = [min(weights, key=torch.Tensor.numel) for weights in first if weights]
+        self._witnesses = [weight for weight in smallest if all(map(_is_finite, _searchable([weight])))]
+        has_scaler = any("Scaler" in type(value).__name__ for value in self._found)
+        self._sentry.streak = STREAK_WITH_SCALER if has_scaler else STREAK
+
+    def begin(self, parts: Mapping[str, Any], step: int) -> None:
+        """The parts have been resumed at this step."""
+        self.track(parts)
+        self.before_step(step)
+
+    @property
+    def has_diverged(self) -> bool:
+        return self._sentry.trend.trouble is not None
+
+    def before_step(self, ended: int) -> bool:
+        """Prepare the step after `ended`. Returns False if it is to be left out."""
+        self._ended, rewinds = ended, self._sentry.rewinds
+        watched = watched_steps(rewinds[-1]) if rewinds else range(0)
+        if not (watched and watched.start <= ended + rewinds[-1].stride and ended < watched.stop):
+            self._never_finite = None
+        elif self._never_finite is None:
+            self._never_finite = [
+                tensor for tensor in self._tensors() if not all(map(_is_finite, _searchable([tensor])))
+            ]
+        for number, rewind in enumerate(rewinds):
+            if rewind.batches:
+                self._drop_batches(rewind, (rewind.step - ended - 1) // rewind.stride)
+            elif ended < rewind.step <= ended + rewind.stride and rewind.length and not rewind.has_reseeded:
+                move_on(value for value in self._found if isinstance(value, GENERATORS))
+                rewinds[number] = replace(rewind, has_reseeded=True)
+        return not any(0 <= ended + 1 - rewind.step < rewind.length for rewind in rewinds if not rewind.batches)
+
+    def after_step(self, step: int) -> None:
+        if step > self._ended:
+            self._stride = step - self._ended
+        for backlog, taken in self._taken.items():
+            taken.append(backlog.taken)
+        if self._never_finite is None:
+            self._sentry.probe(_searchable(self._witnesses))
+        else:
+            excused = set(map(id, self._never_finite))
+            self._sentry.probe(_searchable([tensor for tensor in self._tensors() if id(tensor) not in excused]))
+
+    def go_back(self) -> None:
+        """Make a checkpoint from before the trouble the latest, or raise if no try is left. Collective.
+
+        Its record has the recovery, which a resume from it carries out.
+        """
+        rewind = self._go_back()
+        if self._job.leads:
+            logger.warning("%s: %s", self._job.storage.location, rewind.describe())
+
+    def go_back_for_next_start(self) -> DivergedError:
+        """For a loop that cannot be rewound. Returns the error that ends it. Collective."""
+        rewind = self._go_back()
+        self._saver.halt(
+            error := DivergedError(
+                f"{self._job.storage.location}: {rewind.describe()} This loop cannot go back by itself. Start the "
+                "training again, and it goes on from there."
+            )
+        )
+        return error
+
+    def _go_back(self) -> Rewind:
+        self._saver.finish()
+        self._saver.wait()
+        # A loader that most steps do not use, such as that of a validation, is not to blame.
+        usual = {
+            self._backlogs[backlog]: statistics.median_high(taken or [1]) for backlog, taken in self._taken.items()
+        }
+        with self._job.lock():
+            rewind = agree(self._job.team, usual, self._record_rewind)
+        for optimizer in self._optimizers:  # No checkpoint holds these, and the next backward pass may add to them.
+            for weight in weights_of(optimizer):
+                if weight.grad is not None:
+                    weight.grad.detach().zero_()
+        return rewind
+
+    @property
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [value for value in self._found if isinstance(value, torch.optim.Optimizer)]
+
+    def _tensors(self) -> Iterator[torch.Tensor]:
+        for value in self._found:
+            if isinstance(value, torch.nn.Module):
+                yield from value.parameters()
+                yield from value.buffers()
+            elif isinstance(value, torch.optim.Optimizer):
+                yield from weights_of(value)
+                states = [state for state in getattr(value, "state", {}).values() if isinstance(state, dict)]
+                yield from (item for state in states for item in state.values() if isinstance(item, torch.Tensor))
+
+    def _drop_batches(self, rewind: Rewind, steps_ahead: int) -> None:
+        for backlog, path in self._backlogs.items():
+            if path in rewind.batches and 0 <= steps_ahead <= backlog.size:
+                same = [other for other in self._sentry.rewinds if other.step == rewind.step]
+                count = sum(other.length * other.batches.get(path, 0) for other in same)
+                backlog.drop(rewind.step, count, after=steps_ahead * rewind.batches[path])
+
+    def _record_rewind(self, usual_batches: Sequence[Mapping[str, int]]) -> Rewind:
+        job, sentry = self._job, self._sentry
+        rewind = next_rewind(sentry.trend, sentry.guard, sentry.rewinds, self._stride)
+        batches = {path: count for usual in usual_batches for path, count in usual.items() if count}
+        give_up = partial(self._error, rewind)
+        if rewind.tries > sentry.guard.tries:
+            raise give_up(f"The guard has used its {sentry.guard.tries} tries at this place.")
+        line = current_line(job.catalog.refresh().entries_up_to(self._saver.parent))
+        sound = [entry for entry in reversed(line) if entry.record.finite and not entry.thinned]
+        sound = [entry for entry in sound if entry.record.step < (sentry.trend.bad_since or 0)]
+        # A try that would begin before the oldest checkpoint begins just after it.
+        for entry in [entry for entry in sound if entry.record.step < rewind.step] or sound[::-1]:
+            start = entry.record
+            rewind = replace(rewind, step=max(rewind.step, start.step + 1), back_to=start.step, batches=batches)
+            earlier = [
+                other if other.step <= start.step or other in start.rewinds else replace(other, has_reseeded=False)
+                for other in sentry.rewinds
+                if other.step <= rewind.step
+            ]
+            amended = combine(replace(start, rewinds=[*earlier, rewind]), entry.notes)
+            try:
+                copy = Copier(job.writer, link=True).copy(InRun(job.storage, amended), in_order=False)
+            except DamagedError as error:
+                logger.warning("%s\nGoing back further.", error)
+                continue
+            if job.mirror:
+                job.mirror.notify(copy)
+            return rewind
+        raise give_up("No sound checkpoint is from before that.")
+
+    def _error(self, rewind: Rewind, reason: str) -> DivergedError:
+        place = self._job.storage
+        advice = "" if self._backlogs else " To have the guard drop batches, track the data in a ResumableLoader."
+        return DivergedError(
+            f"{place.location} has diverged: {rewind.cause} at step {self._sentry.trend.bad_since}. {reason} Lower the "
+            f"learning rate, clip the gradients or raise skip=, and start again.{advice} "
+            f"`{command_line('diff', place.location)}` shows which layer went first."
+        )
+
+
+def _trained(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (
+        weight for weight in weights_of(optimizer) if weight.requires_grad and not torch.nn.parameter.is_lazy(weight)
+    )
+
+
+def _searchable(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """This rank's share of those that are plain floats, and have their memory."""
+    for tensor in tensors:
+        held = shards.held_here(tensor)
+        is_plain = type(held) in (torch.Tensor, torch.nn.Parameter) and held.layout is torch.strided
+        if is_plain and held.dtype in _FLOATS and not held.is_meta and held.untyped_storage().nbytes():
+            yield held
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return bool(tensor.isfinite().all())
