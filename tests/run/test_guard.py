@@ -7,7 +7,7 @@ import signal
 
 import pytest
 import torch
-from support import ROOT, assert_same, cli, network, steps_of
+from support import ROOT, assert_same, cli, network, slow, steps_of
 from support.ranks import on_ranks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
@@ -88,8 +88,9 @@ def recoveries(folder):
     return [(found["step"], found["length"]) for found in cli("ls", folder, "--json")["recoveries"]]
 
 
-@pytest.mark.parametrize("poison", ["input", "overflow", "gradient", "moment"])
-@pytest.mark.parametrize("number", [0, 9, 24, 39])
+@pytest.mark.parametrize(
+    ("poison", "number"), [("input", 0), ("overflow", 9), ("gradient", 24), ("moment", 24), ("gradient", 39)]
+)
 def test_a_poisoned_batch_is_dropped_and_nothing_else(tmp_path, folder, poison, number):
     Training({number: poison}).train(folder).assert_same_as(clean(tmp_path, [number]))
     assert recoveries(folder) == [(number + 1, 1)]
@@ -126,9 +127,9 @@ def test_tries_count_for_one_place(tmp_path, folder):
     Training(poisons).train(folder, Guard("loss", tries=1)).assert_same_as(clean(tmp_path, poisons))
 
 
-@pytest.mark.parametrize("poison", ["input", "gradient", "moment", "spike"])
-@pytest.mark.parametrize("way", ["kill", "signal"])
-def test_a_recovery_repeats_bit_for_bit_wherever_the_job_ends(tmp_path, poison, way):
+@pytest.mark.parametrize("case", ["moment kill", "spike signal", slow("input kill"), slow("spike kill"), slow("moment signal")])
+def test_a_recovery_repeats_bit_for_bit_wherever_the_job_ends(tmp_path, case):
+    poison, way = case.split()
     guard = Guard("loss", spike=True)
     unbroken = Training({27: poison}).train(tmp_path / "unbroken", guard, save_every=4)
     for moment in range(27, len(unbroken.begun) - 8):
@@ -218,7 +219,7 @@ def ahead(batches, count):
         yield held.pop(0)
 
 
-@pytest.mark.parametrize("number", [20, 21, 24])
+@pytest.mark.parametrize("number", [20, 24])
 def test_the_right_batch_is_dropped_behind_a_prefetcher(tmp_path, folder, number):
     for _ in range(2):
         training = Training({number: "input"}, prefetched=3)

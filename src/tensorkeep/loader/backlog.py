@@ -39,7 +39,7 @@ class Backlog:
         self._pass_ended_in_step = False
         self._has_warned = False
         self.dropped: tuple[int, int] | None = None
-        """The last step at which a guard has had batches dropped, and how many so far. It is saved with the position."""
+        """The last step at which a guard had batches dropped, and how many so far. It is saved with the position."""
         self._to_drop = (0, 0)
         self._drop_after = 0
 

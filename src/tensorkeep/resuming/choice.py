@@ -168,8 +168,8 @@ class Choice:
         )
         return [
             HealthWarning(
-                f"Step {first.step} of {self._storage.location} has {describe_unhealthy(first)}, so the training goes on "
-                f"from step {chosen.record.step}, the last healthy one. {count}"
+                f"Step {first.step} of {self._storage.location} has {describe_unhealthy(first)}, so the training "
+                f"goes on from step {chosen.record.step}, the last healthy one. {count}"
             )
         ]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch.nn.parameter import is_lazy
 
 from tensorkeep.catalog.select import current_line
 from tensorkeep.copies.copy import Copier
@@ -21,6 +22,7 @@ from tensorkeep.loader.randomness import move_on
 from tensorkeep.messages import command_line
 from tensorkeep.run.prefetching import backlogs_in
 from tensorkeep.saving.saver import Saver
+from tensorkeep.saving.sentry import sum_of
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import graph
 from tensorkeep.state.kinds.generators import GENERATORS
@@ -33,7 +35,7 @@ logger = logging.getLogger("tensorkeep")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HOLDERS = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)
 _SEARCH = graph.Search(lambda value: not isinstance(value, _HOLDERS), 4, max_items=100, max_values=100, once=True)
-_FIRST_WEIGHTS = 4
+_FIRST_WEIGHTS, _SMALL = 4, 1 << 16
 _STEPS_COUNTED = 9
 
 
@@ -54,10 +56,7 @@ class Rewinder:
         self._ended, self._stride = 0, 1
         self._never_finite: list[torch.Tensor] | None = None
         """While all tensors are watched: those that were not finite to begin with, such as masks."""
-        # NaN in a gradient flows back to the first layer, so one small weight there shows most of it at once.
-        first = [list(_trained(optimizer))[:_FIRST_WEIGHTS] for optimizer in self._optimizers]
-        smallest = [min(weights, key=torch.Tensor.numel) for weights in first if weights]
-        self._witnesses = [weight for weight in smallest if all(map(_is_finite, _searchable([weight])))]
+        self._witnesses = [weight for optimizer in self._optimizers for weight in _witnesses(optimizer)]
         has_scaler = any("Scaler" in type(value).__name__ for value in self._found)
         self._sentry.streak = STREAK_WITH_SCALER if has_scaler else STREAK
 
@@ -70,6 +69,11 @@ class Rewinder:
     def has_diverged(self) -> bool:
         return self._sentry.trend.trouble is not None
 
+    @property
+    def can_rewind_loop(self) -> bool:
+        """A prefetcher would still hold batches from after the trouble."""
+        return not any(backlog.size for backlog in self._backlogs)
+
     def before_step(self, ended: int) -> bool:
         """Prepare the step after `ended`. Returns False if it is to be left out."""
         self._ended, rewinds = ended, self._sentry.rewinds
@@ -77,9 +81,7 @@ class Rewinder:
         if not (watched and watched.start <= ended + rewinds[-1].stride and ended < watched.stop):
             self._never_finite = None
         elif self._never_finite is None:
-            self._never_finite = [
-                tensor for tensor in self._tensors() if not all(map(_is_finite, _searchable([tensor])))
-            ]
+            self._never_finite = [tensor for tensor in self._tensors() if not _is_finite(tensor)]
         for number, rewind in enumerate(rewinds):
             if rewind.batches:
                 self._drop_batches(rewind, (rewind.step - ended - 1) // rewind.stride)
@@ -195,10 +197,11 @@ class Rewinder:
         )
 
 
-def _trained(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (
-        weight for weight in weights_of(optimizer) if weight.requires_grad and not torch.nn.parameter.is_lazy(weight)
-    )
+def _witnesses(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """NaN in a gradient flows back to the first layer, so a small weight or two there show most of it at once."""
+    first = [weight for weight in weights_of(optimizer) if weight.requires_grad and not is_lazy(weight)][:_FIRST_WEIGHTS]
+    small = [weight for weight in first if weight.numel() <= _SMALL][:2] or sorted(first, key=torch.Tensor.numel)[:1]
+    return list(filter(_is_finite, small))
 
 
 def _searchable(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -211,4 +214,4 @@ def _searchable(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    return bool(tensor.isfinite().all())
+    return all(sum_of(held).isfinite() for held in _searchable([tensor]))

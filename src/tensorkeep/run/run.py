@@ -434,6 +434,8 @@ class Run:
                 if rewinder is None or rewinder.before_step(step - 1):
                     yield step
                 if self._end_step(step, is_last=step == total) and rewinder:
+                    if not rewinder.can_rewind_loop:
+                        raise rewinder.go_back_for_next_start()
                     self._recover(rewinder)
                 if self._is_stopping:
                     break

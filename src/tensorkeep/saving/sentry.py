@@ -29,7 +29,7 @@ class _Step:
         self.values: list[tuple[int, float | Reading]] = []
         """Each with the step that it was logged for."""
         self.probes: list[Reading] = []
-        """Each is 0 if its tensor is finite."""
+        """Sums of tensors."""
 
     def offer(self) -> list[int]:
         """Integers whose maximum over the ranks gives the worst value, its step, and the step of a bad probe."""
@@ -38,7 +38,7 @@ class _Step:
             bits = max(bits, _ordered_bits(value if isinstance(value, float) else value.read()))
             # A script may log under its epoch, or for a step that has just ended.
             step = at if self.number - 1 <= at <= self.number else self.number
-        return [bits, step, self.number if any(probe.read() for probe in self.probes) else _NOTHING]
+        return [bits, step, self.number if not all(math.isfinite(probe.read()) for probe in self.probes) else _NOTHING]
 
 
 class Sentry:
@@ -68,9 +68,8 @@ class Sentry:
     def probe(self, tensors: Iterable[torch.Tensor]) -> None:
         """Have these count as trouble in the current step if they are not finite."""
         by_device: dict[torch.device, torch.Tensor] = {}
-        for tensor in tensors:
-            zero = tensor.detach().mul(0).sum()  # NaN if any element is not finite, and it cannot overflow.
-            by_device[zero.device] = by_device[zero.device] + zero if zero.device in by_device else zero
+        for total in map(sum_of, tensors):
+            by_device[total.device] = by_device[total.device] + total if total.device in by_device else total
         self._current.probes += map(Reading, by_device.values())
 
     def offer(self, step: int) -> list[int]:
@@ -97,6 +96,11 @@ class Sentry:
             self.healthy_step = record.step
         else:
             self.trend = after_bad_state(self.trend, record.step, sound_step=self.healthy_step)
+
+
+def sum_of(tensor: torch.Tensor) -> torch.Tensor:
+    """It is finite if all elements are, unless they are huge. This is several times quicker than `isfinite`."""
+    return tensor.detach().sum(dtype=torch.float32)
 
 
 def _step_of(record: Record | None) -> int:

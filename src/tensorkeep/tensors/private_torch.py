@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from tensorkeep.errors import CheckpointError
 
@@ -50,7 +51,7 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 def version_of(tensor: torch.Tensor) -> int:
     """It counts the changes in place, but not those through `.data`."""
-    version: int = 0 if tensor.is_inference() else _attribute(tensor, "Tensor", "_version")
+    version: int = 0 if is_lazy(tensor) or tensor.is_inference() else _attribute(tensor, "Tensor", "_version")
     return version
 
 
