@@ -74,6 +74,11 @@ class Rewinder:
         """A prefetcher would still hold batches from after the trouble."""
         return not any(backlog.size for backlog in self._backlogs)
 
+    @property
+    def can_save_start(self) -> bool:
+        """A lazy layer has no weights before its first step, so the guard's first save comes after that."""
+        return not any(map(torch.nn.parameter.is_lazy, self._tensors()))
+
     def before_step(self, ended: int) -> bool:
         """Prepare the step after `ended`. Returns False if it is to be left out."""
         self._ended, rewinds = ended, self._sentry.rewinds

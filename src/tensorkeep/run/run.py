@@ -427,8 +427,8 @@ class Run:
             elif self._saver.sequel is Sequel.RAISE:
                 self._save(self._step, need=Need.REQUIRED)
             rewinder = self._rewinder
-            if rewinder and self._step == 0 and self._saver.last is None:  # It must have something to go back to.
-                self._live.save_start(0, self._parts)
+            if rewinder and rewinder.can_save_start and self._step == 0 and self._saver.last is None:
+                self._live.save_start(0, self._parts)  # It must have something to go back to.
             while total is None or self._step < total:
                 self._begun_step = step = self._step + 1
                 if rewinder is None or rewinder.before_step(step - 1):
