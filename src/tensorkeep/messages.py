@@ -25,6 +25,10 @@ def command_line(*words: str) -> str:
     return shlex.join(["tensorkeep", *words])
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def format_size(nbytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:

@@ -14,9 +14,8 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from tensorkeep.cli.output import count
 from tensorkeep.cli.plot import Best, Curve
-from tensorkeep.messages import choices
+from tensorkeep.messages import choices, count
 from tensorkeep.sources.text import abridged_path, printable
 
 Numbers = NDArray[np.float64]

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import SOURCE_HELP, AsJson, count, print_json, progress_bar, say
+from tensorkeep.cli.output import SOURCE_HELP, AsJson, print_json, progress_bar, say
 from tensorkeep.copies.repair.repair import advice_after_repair, open_damaged_run, repair_run
 from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError
+from tensorkeep.messages import count
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.resolve import resolve_all
 from tensorkeep.sources.runs import open_run

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from tensorkeep.catalog.select import parse_best
-from tensorkeep.cli.nearest import nearest_names
+from tensorkeep.sources.nearest import nearest_names
 
 AnyRow = TypeVar("AnyRow")
 

@@ -4,19 +4,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from tensorkeep.cli.output import (
-    DTYPE_HELP,
-    PART_HELP,
-    SOURCE_HELP,
-    AsJson,
-    count,
-    print_json,
-    progress_bar,
-    report,
-    say,
-)
+from tensorkeep.cli.output import DTYPE_HELP, PART_HELP, SOURCE_HELP, AsJson, print_json, progress_bar, report, say
 from tensorkeep.errors import CheckpointError
-from tensorkeep.messages import command_line
+from tensorkeep.messages import command_line, count
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.runs import find_run
 from tensorkeep.sources.text import printable

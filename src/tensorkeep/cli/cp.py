@@ -6,13 +6,13 @@ import typer
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import record_damage
-from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, progress_bar, report, say
+from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, progress_bar, report, say
 from tensorkeep.copies.comparison import mirror_of
 from tensorkeep.copies.copy import copy_into
 from tensorkeep.copies.mirror import Mirror
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.names import CHECKPOINT_SUFFIXES
-from tensorkeep.messages import bullet_lines
+from tensorkeep.messages import bullet_lines, count
 from tensorkeep.sources.resolve import resolve
 from tensorkeep.sources.runs import find_run, open_run
 from tensorkeep.sources.stored import InRun

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, count, print_json, print_table, progress_bar, say
+from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, print_json, print_table, progress_bar, say
 from tensorkeep.errors import NotFoundError
-from tensorkeep.messages import choices
+from tensorkeep.messages import choices, count
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.runs import open_run

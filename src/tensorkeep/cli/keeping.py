@@ -16,9 +16,9 @@ from tensorkeep.catalog.retention import Rules, Verdict, check_policy, judge
 from tensorkeep.catalog.select import fallback_order, number_in, select
 from tensorkeep.catalog.settle_lost import give_up
 from tensorkeep.catalog.stored import run_fetcher, source_name
-from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, count, print_json, print_table, report, say
+from tensorkeep.cli.output import CHECKPOINT_HELP, AsJson, print_json, print_table, report, say
 from tensorkeep.errors import DamagedError, NotFoundError
-from tensorkeep.messages import choices, format_size
+from tensorkeep.messages import choices, count, format_size
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.runs import open_run, split_source
 from tensorkeep.sources.stored import InRun

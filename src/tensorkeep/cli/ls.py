@@ -12,16 +12,16 @@ from tensorkeep.catalog.lost import find_losses
 from tensorkeep.catalog.select import marks_of
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
 from tensorkeep.cli.ls_sweep import compare_runs
-from tensorkeep.cli.nearest import with_nearest_paths
-from tensorkeep.cli.output import AsJson, count, format_age, print_json, print_table, say
-from tensorkeep.cli.sweeps import Sweep, find_runs, gather_runs
+from tensorkeep.cli.output import AsJson, format_age, named_runs, print_json, print_table, say
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.names import POSSIBLE_SUFFIXES
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import describe_unhealthy
-from tensorkeep.messages import format_size
+from tensorkeep.messages import count, format_size
+from tensorkeep.sources.nearest import with_nearest_paths
 from tensorkeep.sources.resolve import resolve_all
 from tensorkeep.sources.runs import find_run
+from tensorkeep.sources.sweeps import FoundRuns, find_runs
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
 
@@ -54,7 +54,7 @@ def ls(
     tensorkeep ls runs/sweep --sort val_loss
     """
     if len(run) > 1:
-        compare_runs(gather_runs(run), sort, everything, as_json)
+        compare_runs(named_runs(run), sort, everything, as_json)
         return
     location = run[0]
     catalog = find_run(location)
@@ -70,7 +70,7 @@ def ls(
         say(printable(f"{location} also holds the run {name}."), error=True)
 
 
-def _was_imported_in_place(folder: str, sweep: Sweep) -> bool:
+def _was_imported_in_place(folder: str, sweep: FoundRuns) -> bool:
     """One run among a series of another tool's checkpoints does not make their folder a sweep."""
     names = open_storage(folder).names("")
     series = [name for name in names if name.endswith(POSSIBLE_SUFFIXES) or name.startswith("checkpoint-")]

@@ -10,13 +10,13 @@ import typer
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import current_line, ranked
 from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
-from tensorkeep.cli.output import count, format_age, print_json, print_table, say
-from tensorkeep.cli.sweeps import Problem, Sweep, read_runs, report_problems
+from tensorkeep.cli.output import format_age, print_json, print_table, report_problems, say
 from tensorkeep.format.names import DATA
 from tensorkeep.format.tree import Entries, Items, Node, Text, children
-from tensorkeep.messages import format_size
+from tensorkeep.messages import count, format_size
 from tensorkeep.sources.removal import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
+from tensorkeep.sources.sweeps import FoundRuns, Problem, read_runs
 from tensorkeep.sources.text import abridged_path
 from tensorkeep.values.compare import inline, is_scalar
 from tensorkeep.values.secrets import redacted
@@ -65,7 +65,7 @@ class _Summary(NamedTuple):
     """The size of each file, under a key that all hard links to it have in common."""
 
 
-def compare_runs(sweep: Sweep, sort: str | None, everything: bool, as_json: bool) -> None:
+def compare_runs(sweep: FoundRuns, sort: str | None, everything: bool, as_json: bool) -> None:
     summaries, problems = read_runs(sweep, _summarize)
     settings = _differing_names([summary.row.settings for summary in summaries])
     rows = [summary.row for summary in summaries]

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorkeep.blocks.contents import Progress
+from tensorkeep.sources.sweeps import FoundRuns, Problem, gather_runs
 from tensorkeep.sources.text import printable, table_lines
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
@@ -74,8 +75,17 @@ def format_age(moment: float) -> str:
     return f"{seconds:.0f}s"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def named_runs(locations: Sequence[str]) -> FoundRuns:
+    """The runs that a command's arguments stand for."""
+    found = gather_runs(locations)
+    for location in found.left_out:
+        say(printable(f"{location} holds no run, and is left out."), error=True)
+    return found
+
+
+def report_problems(problems: Sequence[Problem]) -> None:
+    for problem in problems:
+        say(printable(f"{problem.run}: {problem.cause}"), error=True)
 
 
 @contextlib.contextmanager

@@ -10,11 +10,11 @@ import typer
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.select import current_line, parse_best, ranked
-from tensorkeep.cli.nearest import nearest_names
-from tensorkeep.cli.output import AsJson, print_json, say
-from tensorkeep.cli.sweeps import gather_runs, read_runs, report_problems
+from tensorkeep.cli.output import AsJson, named_runs, print_json, report_problems, say
 from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.sources.history import run_curves
+from tensorkeep.sources.nearest import nearest_names
+from tensorkeep.sources.sweeps import read_runs
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import write_small_file
 
@@ -85,7 +85,7 @@ def plot(
     will_draw = suffix != ".csv" if output else not as_json
     if (log or smooth) and not will_draw:
         raise ValueError("CSV and JSON hold the values as they were logged. Leave out --log and --smooth.")
-    by_run, problems = read_runs(gather_runs(runs), _read_curves)
+    by_run, problems = read_runs(named_runs(runs), _read_curves)
     report_problems(problems)
     logged = [curve for curves in by_run for curve in curves]
     if not logged and problems:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.blocks.contents import Contents
-from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, count, print_json, print_table, say
+from tensorkeep.cli.output import PART_HELP, SOURCE_HELP, AsJson, print_json, print_table, say
 from tensorkeep.format.record import describe_dissent
 from tensorkeep.format.tree import (
     Array,
@@ -27,7 +27,7 @@ from tensorkeep.format.tree import (
     unwrap,
     walk,
 )
-from tensorkeep.messages import format_size
+from tensorkeep.messages import count, format_size
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import NamedValue, require_part
 from tensorkeep.sources.removal import read_source

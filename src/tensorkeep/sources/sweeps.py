@@ -9,13 +9,11 @@ from typing import NamedTuple, TypeVar
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_losses
-from tensorkeep.cli.nearest import with_nearest_paths
-from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, POSSIBLE_SUFFIXES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
+from tensorkeep.sources.nearest import with_nearest_paths
 from tensorkeep.sources.runs import open_run, read_catalog, run_locations
-from tensorkeep.sources.text import printable
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage, stat_of
 
@@ -33,10 +31,12 @@ class Problem:
 
 
 @dataclass
-class Sweep:
+class FoundRuns:
     runs: dict[str, str] = field(default_factory=dict)
     """The folder of each run, by the name that it is shown under."""
     problems: list[Problem] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """The locations that were named, and hold no run."""
 
 
 class _Visit(NamedTuple):
@@ -45,11 +45,11 @@ class _Visit(NamedTuple):
     problem: Problem | None = None
 
 
-def find_runs(location: str) -> Sweep:
+def find_runs(location: str) -> FoundRuns:
     """The runs at or below a location. Each level of folders is listed at once, for the sake of object stores."""
     stat = stat_of(location)
     if stat is None or not stat.is_folder:
-        return Sweep()
+        return FoundRuns()
     folders, problems, level = [], [], [location]
     for _ in range(_MAX_DEPTH + 1):
         visits = in_parallel(_visit, level, _threads(level))
@@ -59,10 +59,12 @@ def find_runs(location: str) -> Sweep:
     # A link such as `latest` gives way to the name of the run that it leads to.
     links_last = sorted(folders, key=lambda folder: os.path.islink(_shown_name(folder, folders)))
     distinct = _distinct(links_last)
-    return Sweep({_shown_name(folder, folders): folder for folder in sorted(distinct, key=_natural_order)}, problems)
+    return FoundRuns(
+        {_shown_name(folder, folders): folder for folder in sorted(distinct, key=_natural_order)}, problems
+    )
 
 
-def gather_runs(locations: Sequence[str]) -> Sweep:
+def gather_runs(locations: Sequence[str]) -> FoundRuns:
     """The runs that the user's arguments stand for. A shell's `*` also names other things, which are passed over."""
     names: dict[str, str] = {}
     problems, without_runs = [], []
@@ -70,7 +72,7 @@ def gather_runs(locations: Sequence[str]) -> Sweep:
         found = find_runs(location)
         named = [folder for folder in run_locations(location) if folder in found.runs.values()]
         if named:  # A run that is named stands for itself, without those inside it.
-            found = Sweep({location: named[0]})
+            found = FoundRuns({location: named[0]})
         if not found.runs and not stat_of(location):
             _require_run(location)
         if not found.runs and not found.problems:
@@ -79,33 +81,26 @@ def gather_runs(locations: Sequence[str]) -> Sweep:
         problems += found.problems
     if not names and not problems:
         _require_run(locations[0])
-    for location in without_runs:
-        say(printable(f"{location} holds no run, and is left out."), error=True)
-    return Sweep({names[folder]: folder for folder in _distinct(list(names))}, problems)
+    return FoundRuns({names[folder]: folder for folder in _distinct(list(names))}, problems, without_runs)
 
 
-def read_runs(sweep: Sweep, read: Callable[[str, Catalog], Result]) -> tuple[list[Result], list[Problem]]:
+def read_runs(found: FoundRuns, read: Callable[[str, Catalog], Result]) -> tuple[list[Result], list[Problem]]:
     """Call `read` with the name and the catalog of each run. Returns its results, and all that went wrong."""
 
     def attempt(name: str) -> tuple[list[Result], list[str]]:
         try:
-            catalog = read_catalog(open_storage(sweep.runs[name]))
+            catalog = read_catalog(open_storage(found.runs[name]))
             damage = [f"#{number} is damaged: {cause}" for number, cause in find_losses(catalog).causes().items()]
             return [read(name, catalog)], damage
         except (CheckpointError, OSError) as error:
             return [], [str(error)]
 
-    names = list(sweep.runs)
-    results, problems = [], list(sweep.problems)
+    names = list(found.runs)
+    results, problems = [], list(found.problems)
     for name, (result, causes) in zip(names, in_parallel(attempt, names, _threads(names)), strict=True):
         results += result
         problems += [Problem(name, cause) for cause in causes]
     return results, problems
-
-
-def report_problems(problems: Sequence[Problem]) -> None:
-    for problem in problems:
-        say(printable(f"{problem.run}: {problem.cause}"), error=True)
 
 
 def _natural_order(name: str) -> list[str | int]:
