@@ -127,7 +127,9 @@ def test_tries_count_for_one_place(tmp_path, folder):
     Training(poisons).train(folder, Guard("loss", tries=1)).assert_same_as(clean(tmp_path, poisons))
 
 
-@pytest.mark.parametrize("case", ["moment kill", "spike signal", slow("input kill"), slow("spike kill"), slow("moment signal")])
+@pytest.mark.parametrize(
+    "case", ["moment kill", "spike signal", slow("input kill"), slow("spike kill"), slow("moment signal")]
+)
 def test_a_recovery_repeats_bit_for_bit_wherever_the_job_ends(tmp_path, case):
     poison, way = case.split()
     guard = Guard("loss", spike=True)

@@ -13,7 +13,7 @@ from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.runs import read_catalog
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.locations import Location, open_storage
-from tensorkeep.team.gloo import Ranks, connect
+from tensorkeep.team.gloo import Ranks, connect, introduce
 from tensorkeep.team.team import Team, from_leader
 from tensorkeep.writing.writer import Writer
 
@@ -37,6 +37,7 @@ class Job:
         """Whether this is rank 0. Until the ranks have connected, every process is."""
         self._ranks: Ranks | None = None
         self._lasting_lock: Hold | None = None
+        introduce(options.group)
 
     @property
     def ranks(self) -> Ranks:

@@ -204,7 +204,9 @@ class Rewinder:
 
 def _witnesses(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """NaN in a gradient flows back to the first layer, so a small weight or two there show most of it at once."""
-    first = [weight for weight in weights_of(optimizer) if weight.requires_grad and not is_lazy(weight)][:_FIRST_WEIGHTS]
+    first = [weight for weight in weights_of(optimizer) if weight.requires_grad and not is_lazy(weight)][
+        :_FIRST_WEIGHTS
+    ]
     small = [weight for weight in first if weight.numel() <= _SMALL][:2] or sorted(first, key=torch.Tensor.numel)[:1]
     return list(filter(_is_finite, small))
 

@@ -14,50 +14,11 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.team.absence import PATIENCE
+from tensorkeep.team.meeting import Meeting, store_of, tell_host
+from tensorkeep.team.roll_call import RollCall, Wait
 from tensorkeep.team.team import Answer, Offer, SilentRankError, Solo, Team
-from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import memory_of
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
-
-
-def silent_rank(who: str, timeout: float) -> SilentRankError:
-    return SilentRankError(
-        f"{who} has died, or did not make the same call within {timeout:g} s. Every rank must call resume, save and "
-        "end_step; for a run that one rank uses alone, pass group=False."
-    )
-
-
-def meet(store: Any, rank: int, size: int, timeout: float) -> str:
-    """Rank 0 chooses the name. It answers each rank's latest token with it, until that rank has confirmed it."""
-    token, backoff = os.urandom(8).hex(), _Backoff(timeout)
-    if rank > 0:
-        store.set(f"token/{rank}", token)
-        while not store.check([f"answer/{token}"]):
-            backoff.wait_for("Rank 0")
-        name: str = store.get(f"answer/{token}").decode()
-        store.set(f"{name}/confirmed/{rank}", "")
-        return name
-    waiting = list(range(1, size))
-    while waiting:
-        for other in waiting:
-            if store.check([f"token/{other}"]):
-                other_token = store.get(f"token/{other}").decode()
-                store.set(f"answer/{other_token}", token)
-        backoff.wait_for(f"Rank {waiting[0]}")
-        waiting = [other for other in waiting if not store.check([f"{token}/confirmed/{other}"])]
-    return token
-
-
-class _Backoff:
-    def __init__(self, timeout: float) -> None:
-        self._timeout, self._deadline, self._pause = timeout, time.monotonic() + timeout, _FIRST_PAUSE
-
-    def wait_for(self, who: str) -> None:
-        if time.monotonic() > self._deadline:
-            raise silent_rank(who, self._timeout)
-        time.sleep(self._pause)
-        self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
 
 
 class Ranks(NamedTuple):
@@ -67,11 +28,19 @@ class Ranks(NamedTuple):
     """For whichever thread is saving."""
 
 
+def introduce(group: Any) -> None:
+    """Let the other ranks name this one's host, should it hang before it connects. This is not collective."""
+    if _has_process_group():
+        group = dist.group.WORLD if group is None else group
+        if isinstance(group, dist.ProcessGroup) and group.size() > 1:
+            tell_host(group)
+
+
 def connect(group: Any, timeout: float) -> Ranks:
     """Collective, unless the run is one process's."""
     if group is False:
         return Ranks(Solo(), Solo())
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _has_process_group():
         if int(os.environ.get("WORLD_SIZE") or 1) > 1:
             raise CheckpointError(
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group yet, so every rank "
@@ -81,12 +50,35 @@ def connect(group: Any, timeout: float) -> Ranks:
     group = group or dist.group.WORLD
     if group.size() == 1:
         return Ranks(Solo(), Solo())
-    # Not `new_group`: a last save must outlive `destroy_process_group`, and other groups' ranks need not join in.
-    store = PrefixStore("tensorkeep", private_torch.store_of(group))
-    meeting = meet(store, group.rank(), group.size(), timeout)
-    training = Channel(PrefixStore(f"{meeting}/training", store), group, timeout)
-    saving = Channel(PrefixStore(f"{meeting}/saving", store), group, timeout)
-    return Ranks(training, saving)
+    meeting = Meeting(group, timeout)
+    name, members = meeting.attend(timeout)
+    training, saving, spare = (
+        _open_gloo(group, f"{name}/{purpose}", meeting, timeout) for purpose in ("training", "saving", "roll call")
+    )
+    roll_call = RollCall(spare, group.rank(), members, timeout)
+    return Ranks(Channel(training, roll_call, Wait.TRAINING), Channel(saving, roll_call, Wait.SAVING))
+
+
+def _has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _open_gloo(group: Any, name: str, meeting: Meeting, timeout: float) -> Any:
+    """Not by `new_group`: a last save must outlive `destroy_process_group`, and other groups' ranks need not join."""
+    store, began = PrefixStore(name, store_of(group)), time.monotonic()
+    try:
+        return dist.ProcessGroupGloo(store, group.rank(), group.size(), datetime.timedelta(seconds=timeout))
+    except RuntimeError as error:
+        reason = (
+            "All ranks have arrived, but they cannot connect to each other through gloo, which checkpoints use "
+            "even if the training does not. A host name that resolves to a loopback address has that effect. Set "
+            f"GLOO_SOCKET_IFNAME to a network interface that all machines share, such as eth0. The cause: {error}"
+        )
+        if time.monotonic() - began < timeout:
+            meeting.excuse(reason)
+        else:  # A rank may have been lost since it arrived. All others have then run out of time just now.
+            Meeting(group, timeout).attend(PATIENCE)
+        raise CheckpointError(reason) from error
 
 
 class _Failure(NamedTuple):
@@ -109,22 +101,14 @@ class Channel:
     _others_know = False
     """Whether the error that is on its way up came out of an exchange, so that the other ranks have it too."""
 
-    def __init__(self, store: Any, group: Any, timeout: float) -> None:
-        self.rank: int = group.rank()
-        self.size: int = group.size()
-        self._timeout = timeout
-        try:
-            self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, datetime.timedelta(seconds=timeout))
-        except RuntimeError as error:
-            raise CheckpointError(
-                "All ranks have arrived, but they cannot connect to each other through gloo, which checkpoints use "
-                "even if the training does not. A host name that resolves to a loopback address has that effect. Set "
-                f"GLOO_SOCKET_IFNAME to a network interface that all machines share, such as eth0. The cause: {error}"
-            ) from error
+    def __init__(self, gloo: Any, roll_call: RollCall, wait: Wait) -> None:
+        self.rank: int = gloo.rank()
+        self.size: int = gloo.size()
+        self._gloo, self._roll_call, self._wait = gloo, roll_call, wait
 
     def maximum(self, values: list[int]) -> list[int]:
         tensor = torch.tensor(values, device="cpu")
-        with self._answering("Another rank"):
+        with self._waiting():
             self._gloo.allreduce(tensor, dist.ReduceOp.MAX).wait()
         return tensor.tolist()
 
@@ -183,21 +167,30 @@ class Channel:
 
     def _send(self, message: Any, rank: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8)
-        with self._answering(f"Rank {rank}"):
+        with self._waiting():
             for tensor in (torch.tensor([len(data)], device="cpu"), data):
                 self._gloo.send([tensor], rank, 0).wait()
 
     def _receive(self, rank: int) -> Any:
         length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        with self._answering(f"Rank {rank}"):
+        with self._waiting():
             self._gloo.recv([length], rank, 0).wait()
             data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
             self._gloo.recv([data], rank, 0).wait()
         return pickle.loads(memory_of(data))
 
     @contextlib.contextmanager
-    def _answering(self, who: str) -> Iterator[None]:
+    def _waiting(self) -> Iterator[None]:
+        roll_call = self._roll_call
+        if self._gloo is None:
+            raise SilentRankError(roll_call.finding())
+        roll_call.waiting_since[self._wait] = time.monotonic()
         try:
             yield
         except RuntimeError as error:
-            raise silent_rank(who, self._timeout) from error
+            roll_call.reply()
+            self._gloo = None  # This closes the connections, so that no rank goes on waiting for this one.
+            raise SilentRankError(roll_call.finding()) from error
+        finally:
+            if self._gloo is not None:
+                del roll_call.waiting_since[self._wait]

@@ -28,6 +28,7 @@ from tensorkeep.integrations.kit import (
     RandomState,
     Saver,
     at_of,
+    from_leader,
     may_be_best,
     pointer_at,
     run_of,
@@ -215,7 +216,7 @@ class OutputDir:
         self._saver.finish(is_last=True)
         self._saver.wait()
         self._update_folders()
-        self._trainer.accelerator.wait_for_everyone()
+        self._wait_for_everyone()
 
     def load_best(self) -> bool:
         """Returns False if the best checkpoint is a stock one."""
@@ -232,6 +233,10 @@ class OutputDir:
     def _writes(self) -> bool:
         """Whether this rank is the one that makes the folders."""
         return bool(self._trainer.args.should_save) and self._job.leads
+
+    def _wait_for_everyone(self) -> None:
+        from_leader(self._job.team, lambda: None)  # This names a rank that is missing, but may be for a group only.
+        self._trainer.accelerator.wait_for_everyone()
 
     def _is_irreplaceable(self, step: int) -> bool:
         """Whether this is the best, the last or a milestone, so that no later save could stand in for it."""
@@ -277,7 +282,7 @@ class OutputDir:
             if is_own and isinstance(start, Checkpoint):
                 self._folders.prepare_resume(start)
         self._try_to_update_folders()
-        self._trainer.accelerator.wait_for_everyone()
+        self._wait_for_everyone()
         if not isinstance(start, Checkpoint):
             return start
         if is_own:
