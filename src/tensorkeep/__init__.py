@@ -33,6 +33,7 @@ _HOMES = {
     "Opaque": "values.classes",
     "ResumableLoader": "loader.resumable",
     "Run": "run.run",
+    "SaveReport": "saving.report",
     "Trainable": "state.wrappers.trainable",
     "average": "tools.averaging.average",
     "check_resume": "run.check",
@@ -66,6 +67,7 @@ __all__ = [
     "Preempted",
     "ResumableLoader",
     "Run",
+    "SaveReport",
     "StateWarning",
     "Trainable",
     "UnsupportedValueError",
@@ -87,6 +89,7 @@ if TYPE_CHECKING:
     from tensorkeep.loader.resumable import ResumableLoader
     from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run
+    from tensorkeep.saving.report import SaveReport
     from tensorkeep.sources.checkpoint import Checkpoint, load
     from tensorkeep.sources.follow import follow
     from tensorkeep.state.load_into import load_into

@@ -87,13 +87,14 @@ class Preempted(SystemExit):
     It is a `SystemExit`, so `except Exception` does not catch it. SIGINT raises `KeyboardInterrupt` instead.
 
     Attributes:
-        signal: The number of the signal.
+        signal: The number of the signal. It is that of SIGTERM for `stop_after`, and 0 for `tensorkeep stop`.
         step: The step that was saved.
-        code: The exit status if nothing catches it, which is 128 plus `signal`.
+        code: The exit status if nothing catches it, which is 128 plus `signal`. After `tensorkeep stop` it is 0,
+            so that no launcher starts the job again.
     """
 
     def __init__(self, signal: int, step: int) -> None:
-        super().__init__(128 + signal)
+        super().__init__(128 + signal if signal else 0)
         self.signal, self.step = signal, step
 
     def __reduce__(self) -> tuple[object, ...]:

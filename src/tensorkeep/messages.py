@@ -35,3 +35,11 @@ def format_size(nbytes: float) -> str:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
     return f"{nbytes:,.2f} TB"
+
+
+def format_duration(seconds: float) -> str:
+    """In a form that `save_every` and the like take."""
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 0.5)):
+        if seconds >= 2 * length:
+            return f"{seconds / max(length, 1):.3g}{unit}"
+    return f"{seconds * 1000:.3g}ms" if seconds >= 1e-6 else "0s"

@@ -118,7 +118,8 @@ def noise(mebibytes, seed):
 
 
 def files_in(folder):
-    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    """Without what a job says of itself, which changes at any moment."""
+    files = [path for path in Path(folder).rglob("*") if ".tensorkeep-job" not in path.parts and path.is_file()]
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
 
 

@@ -1,5 +1,6 @@
 """Act on the rules of retention."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable
 
 import msgspec
@@ -11,6 +12,9 @@ from tensorkeep.catalog.notes import remove_unless_changed, write_missing_spares
 from tensorkeep.catalog.retention import Rules, Verdict, judge
 from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry, Note
+from tensorkeep.messages import format_size
+
+logger = logging.getLogger("tensorkeep")
 
 
 def prune(
@@ -45,6 +49,9 @@ def prune(
         settle(catalog)
         freed += delete_garbage(catalog, set(storage.names(DATA)).difference(in_use))
     removed = [entry for entry in verdict.removed if entry.number in catalog.removed]
+    if removed or thinned:
+        steps = [entry.record.step for entry in removed], [entry.record.step for entry in thinned]
+        logger.debug("Pruned %s: removed steps %s, thinned %s, freed %s.", storage.location, *steps, format_size(freed))
     reprieved = {
         entry: ["pinned or scored just now"] for entry in verdict.removed if entry.number not in catalog.removed
     }

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli import checking, converting, cp, diff, keeping, ls, plot, show
+from tensorkeep.cli import checking, converting, cp, diff, keeping, ls, plot, show, status, steering
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -22,6 +22,9 @@ app = typer.Typer(
 _COMMANDS = (
     ls.ls,
     show.show,
+    status.status,
+    steering.save,
+    steering.stop,
     checking.verify,
     checking.repair,
     diff.diff,

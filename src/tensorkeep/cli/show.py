@@ -5,8 +5,9 @@ import datetime
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from tensorkeep.blocks.contents import Contents
@@ -27,7 +28,7 @@ from tensorkeep.format.tree import (
     unwrap,
     walk,
 )
-from tensorkeep.messages import count, format_size
+from tensorkeep.messages import count, format_duration, format_size
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.parts import NamedValue, require_part
 from tensorkeep.sources.removal import read_source
@@ -54,6 +55,7 @@ class Summary:
     optimizer_state: bool
     unhealthy: str | None
     replicas: str | None
+    cost: dict[str, Any] | None
 
 
 def show(
@@ -113,6 +115,7 @@ def _summary(opened: Opened) -> Summary:
         optimizer_state=any(is_optimizer(node) for _, node in walk(opened.tree)),
         unhealthy=opened.ailment,
         replicas=describe_dissent(opened.record) if opened.record else None,
+        cost=msgspec.structs.asdict(opened.record.cost) if opened.record and opened.record.cost else None,
     )
 
 
@@ -138,6 +141,9 @@ def _summary_rows(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "unhealthy", summary.unhealthy
     if summary.replicas:
         yield "replicas", summary.replicas
+    if summary.cost:
+        waited, seconds = format_duration(summary.cost["waited"]), format_duration(summary.cost["seconds"])
+        yield "cost", f"written in {seconds}, of which training waited {waited} for the copy"
     for name, value in summary.metrics.items():
         yield f"metric {name}", f"{value:.6g}"
 

@@ -23,11 +23,13 @@ from tensorkeep.messages import command_line
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.storage.patience import PATIENCE, Glance, impatient
 from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+_GLANCE = 1.0
 
 
 class Mirror:
@@ -58,12 +60,42 @@ class Mirror:
         """The record of the last copy, if that left nothing else to send."""
         self._is_awaited = False
         """Whether a thread is blocked in `wait`."""
+        self.known_latest: Entry | None = None
+        """Its newest checkpoint, when it was last looked at or written to."""
+        self.longest_upload = 0.0
+        self._behind_since: float | None = None
+        self._glance = Glance(self._look)
+
+    @property
+    def lag(self) -> float:
+        """The seconds for which it has lacked a save."""
+        since = self._behind_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    @property
+    def problem(self) -> str | None:
+        return None if self._problem is None else str(self._problem)
+
+    def latest(self, *, may_wait: bool) -> Entry | None:
+        """What is known after a short look, or with `may_wait` a longer one. While it sends, it needs none."""
+        if not self._is_working:
+            try:
+                self._glance.result(PATIENCE if may_wait and not self.known_latest else _GLANCE)
+            except (CheckpointError, OSError, RuntimeError) as error:
+                logger.log(logging.WARNING if may_wait else logging.DEBUG, "%s: %s", self.storage.location, error)
+        return self.known_latest
+
+    def _look(self) -> None:
+        asked, latest = self._asked, Catalog(impatient(self.storage)).refresh().latest()
+        if asked == self._asked:
+            self.known_latest = latest
 
     def notify(self, newest: Record | None = None) -> None:
         """Say that the run has changed. `newest` is its last save, if that is known."""
         with self._changed:
             self._asked += 1
-            self._newest = newest or self._newest
+            if newest and newest is not self._newest:
+                self._newest, self._behind_since = newest, self._behind_since or time.monotonic()
             self._changed.notify_all()
             if not self._is_working:
                 await_at_exit(self.wait)
@@ -108,6 +140,7 @@ class Mirror:
                         forget_at_exit(self.wait)
                     self._changed.notify_all()
                     return
+            newest, began = self._newest, time.monotonic()
             try:
                 if self._may_put_off_comparing():
                     self._send_newest(asked)
@@ -115,6 +148,7 @@ class Mirror:
                     with self._pace.working():
                         if self._advance():
                             self._done = asked
+                            self._catch_up_to(newest, began)
                 self._problem, pause = None, _FIRST_PAUSE
             except Exception as error:
                 if self._problem is None:
@@ -127,6 +161,12 @@ class Mirror:
                     pause = min(2 * pause, _LONGEST_PAUSE)
             finally:
                 self.in_use = ()
+
+    def _catch_up_to(self, record: Record | None, began: float) -> None:
+        """A later save, if there is one, was made after this one's upload `began`."""
+        with self._changed:
+            is_newest = self._newest is None or (record is not None and record.sequence >= self._newest.sequence)
+            self._behind_since = None if is_newest else began
 
     def _may_put_off_comparing(self) -> bool:
         """Listing a long run in an object store takes seconds. A folder is listed quickly, and may fill up."""
@@ -161,6 +201,7 @@ class Mirror:
         for notice in pin_left_behind(pair):
             logger.warning("%s", notice)
         pair = reconcile_notes(pair)
+        self.known_latest = pair.mirror.latest()
         passed_over = self._sent | self._damaged
         unsent = [entry for entry in pair.to_send() if entry.record.id not in passed_over]
         if unsent:
@@ -183,7 +224,7 @@ class Mirror:
         return not unsent
 
     def _send(self, entry: Entry, *, is_latest: bool) -> None:
-        self.in_use, self._last_copy = entry.sizes(), None
+        self.in_use, self._last_copy, began = entry.sizes(), None, time.monotonic()
         try:
             copy = self._copier.copy(InRun(self._run.storage, entry), in_order=True)
         except DamagedError as error:
@@ -193,8 +234,11 @@ class Mirror:
             self._damaged.add(entry.record.id)
         else:
             self._pace.note_save(copy)
+            self.longest_upload = max(self.longest_upload, time.monotonic() - began)
+            logger.debug("Mirrored step %d to %s.", copy.step, self.storage.location)
             if damage := self._copier.patrol.take_damage():
                 heal(self.storage, copy, damage, [self._run])
             if is_latest:
-                self._last_copy = copy
+                self._last_copy, self.known_latest = copy, combine(copy, {})
+                self._catch_up_to(entry.record, began)
         self._sent.add(entry.record.id)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from tensorkeep.errors import DamagedError
+from tensorkeep.format.activity import Accounts, Cost
 from tensorkeep.format.guarding import Rewind, Trend
 from tensorkeep.format.index import DataFile
 from tensorkeep.format.names import DATA_NAME, SPARE, record_path, stem
@@ -168,6 +169,8 @@ class Record(msgspec.Struct, kw_only=True):
     """How often a resume has passed over unhealthy checkpoints."""
     trend: Trend | None = None
     rewinds: list[Rewind] = []
+    cost: Cost | None = None
+    accounts: Accounts | None = None
     chain: Chain | None = None
     void: bool = False
     step: int
@@ -209,6 +212,12 @@ class Record(msgspec.Struct, kw_only=True):
         """The files that these parts need, or all that the record names, with the index."""
         files = self.files if parts is None else [self.files[n] for part in parts for n in self.parts[part].files]
         return {file.name: file.size for file in files} | ({self.index.name: self.index.size} if self.index else {})
+
+    @property
+    def written_bytes(self) -> int:
+        """Of the files that this save made. It borrows the others."""
+        own = stem(self.number, self.id)
+        return sum(size for name, size in self.sizes().items() if name.startswith(own) and "-b" not in name[len(own) :])
 
     def uses(self, feature: str) -> bool:
         return feature in self.requires

@@ -126,9 +126,13 @@ class Job:
         return self.checkpoint_of(entry) if entry else None
 
     def mirrored(self) -> Checkpoint | None:
-        """This does not wait for the copies in flight."""
-        latest = Catalog(self.mirror.storage).refresh().latest() if self.mirror else None
+        """This waits neither for the copies in flight, nor for a mirror that does not answer."""
+        is_writer = self.recovery is not None or self.has_saved
+        latest = self.mirror.latest(may_wait=not is_writer) if self.mirror else None
         return Checkpoint._of(InRun(self.mirror.storage, latest)) if self.mirror and latest else None
+
+    def mirror_has_checkpoints(self) -> bool:
+        return self.mirror is not None and Catalog(self.mirror.storage).refresh().latest() is not None
 
     def checkpoint_of(self, entry: Entry) -> Checkpoint:
         return Checkpoint._of(InRun(self.storage, entry))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import datetime
 import os
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +20,7 @@ from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Source
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.locations import Location
-from tensorkeep.values.arguments import byte_count, listed, seconds_of
+from tensorkeep.values.arguments import Duration, byte_count, listed, seconds_of
 from tensorkeep.values.settings import config_node
 
 _MAX_DELTA_PARTS = 32
@@ -54,6 +56,18 @@ def _checked_guard(guard: object) -> Guard | None:
     return guard
 
 
+def _checked_function(on_save: object) -> object:
+    if not (on_save is None or callable(on_save)):
+        raise TypeError(f"on_save={on_save!r} must be a function that takes a SaveReport, as in on_save=print.")
+    return on_save
+
+
+def _deadline(stop_after: Duration | datetime.datetime | None) -> float | None:
+    if isinstance(stop_after, datetime.datetime):
+        return stop_after.timestamp()
+    return None if stop_after is None else time.time() + seconds_of(stop_after, "stop_after")
+
+
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "config": config_node,
     "base": _absolute,
@@ -63,6 +77,8 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "max_memory": lambda given: None if given is None else byte_count(given, "size for max_memory"),
     "delta": _delta_parts,
     "guard": _checked_guard,
+    "on_save": _checked_function,
+    "stop_after": _deadline,
     "thin_to": lambda given: None if given is None else _part_names(given),
     "best": lambda given: given and storable_name(given),
 }
@@ -87,6 +103,9 @@ class Options:
     max_memory: int | None = None
     delta: tuple[str, ...] = ()
     guard: Guard | None = None
+    on_save: Callable[[Any], object] | None = None
+    stop_after: float | None = None
+    """In seconds since the epoch."""
     at_most: int | None = None
     """How many checkpoints to keep, for a framework whose limit counts the best checkpoint too."""
     config_may_change: bool = False

@@ -225,7 +225,7 @@ class LiveParts:
 
     def _go_on_without_resume(self, latest: InRun) -> list[Warning]:
         """Take over its curves. Returns the warning if its config is another."""
-        self._saver.journal = self._saver.journal.after(latest)
+        self._saver.journal.put_after(latest)
         try:
             changed = config_changes(latest.about_node("config"), self._job.options.compared_config)
         except DamagedError:  # There is no config to compare.

@@ -1,9 +1,11 @@
 """The training loop: when a save is due, what the ranks agree on at the end of a step, and the exit after a signal."""
 
+import contextlib
 import datetime
 import logging
 import operator
 import signal
+import time
 from typing import Any, NamedTuple, NoReturn
 
 from tensorkeep.errors import CheckpointError, Preempted
@@ -17,13 +19,19 @@ from tensorkeep.values.arguments import Duration, seconds_of
 logger = logging.getLogger("tensorkeep")
 
 
+_ASKED, _OUT_OF_TIME = 1001, 1002
+"""These end a training as signals do, and are no signal's number."""
+_MARGIN = 1.5
+_SHARE_FOR_EXIT, _LEAST_FOR_EXIT, _MOST_FOR_EXIT = 0.05, 1.0, 30.0
+
+
 class StepEnd(NamedTuple):
     """What holds for any of the ranks at the end of a step."""
 
     save_is_due: bool
     stopping: bool
     signal: int
-    """The number of the signal that was received, or 0."""
+    """The number of the signal that was received, another number for what ends a training as a signal does, or 0."""
     has_diverged: bool
     """Whether the guard has found trouble."""
 
@@ -34,12 +42,25 @@ class Loop:
     def __init__(self, job: Job, saver: Saver | None = None) -> None:
         self._job, self._saver = job, saver
         self.signals = SignalWatch(job.options.signals)
+        stop_after = job.options.stop_after
+        self._deadline = None if stop_after is None or saver is None else _Deadline(stop_after, saver)
+
+    @property
+    def ending(self) -> int:
+        """What ends the training after this step, as `StepEnd.signal` has it. Other ranks may know of more."""
+        if self.signals.received or self._saver is None:
+            return self.signals.received
+        if self._saver.pulse.requests.wants_stop:
+            return _ASKED
+        return _OUT_OF_TIME if self._deadline and self._deadline.is_near() else 0
 
     def start(self) -> None:
         """Collective."""
         self._job.stay_locked()
         self._job.has_trained = True
         self.signals.start()
+        if self._saver and not self._saver.pulse.listens:
+            self._saver.listen()
 
     def stop(self, *, honoured: bool = False) -> None:
         """`honoured` says that the training ends because of the signal that was received."""
@@ -59,11 +80,16 @@ class Loop:
         saver = self._saver
         sentry = saver.sentry if saver else None
         # The maximum of the negated steps gives the lowest step in the same round.
-        own = [int(save_is_due), int(stopping), self.signals.received, step, -step]
+        if saver:
+            saver.note_step(step)
+        is_asked = bool(saver and saver.pulse.requests.for_saves)
+        # Only a save that has been made shows how long the last one will take.
+        save_is_due |= bool(self._deadline and saver and not saver.job.has_saved)
+        own = [int(save_is_due), int(is_asked), int(stopping), self.ending, step, -step]
         own.append(int(bool(saver and saver.has_trouble()) or bool(sentry and sentry.trend.trouble)))
         if sentry:
             own += sentry.offer(step)
-        due, stops, received, highest, negated_lowest, has_trouble, *observed = self._job.team.maximum(own)
+        due, asked, stops, received, highest, negated_lowest, has_trouble, *observed = self._job.team.maximum(own)
         if highest != -negated_lowest:
             raise CheckpointError(
                 f"The ranks are ending different steps, {-negated_lowest} and {highest}. Every rank must end every "
@@ -73,24 +99,48 @@ class Loop:
             sentry.take(observed)
         if saver and has_trouble:
             saver.finish()
+        if saver and asked:
+            saver.take_requests(step)
         is_owed = saver is not None and saver.sequel is Sequel.SAVE_NEXT_STEP
         lacks_start = saver is not None and sentry is not None and saver.last is None and saver.parent is None
         has_diverged = sentry is not None and sentry.trend.trouble is not None
-        return StepEnd(bool(due) or is_owed or lacks_start, bool(stops), received, has_diverged)
+        return StepEnd(bool(due or asked) or is_owed or lacks_start, bool(stops), received, has_diverged)
 
     def exit(self, received: int, step: int) -> NoReturn:
-        """End the training after a signal, once its last step is saved. Collective."""
-        if self._saver:
-            self._saver.wait()
-        logger.warning("%s: step %d is saved in %s.", signal.Signals(received).name, step, self._job.storage.location)
+        """End the training, once its last step is saved. `received` is a `StepEnd.signal`. Collective."""
+        number, cause = {_ASKED: (0, "tensorkeep stop"), _OUT_OF_TIME: (signal.SIGTERM, "stop_after")}.get(
+            received
+        ) or (received, signal.Signals(received).name)
+        ending = KeyboardInterrupt() if number == signal.SIGINT else Preempted(int(number), step)
+        saver = self._saver
+        if saver:
+            saver.wait()
+        logger.warning("%s: step %d is saved in %s.", cause, step, self._job.storage.location)
         try:
             # The other ranks wait too, since a launcher ends all ranks when one of them exits.
-            from_leader(self._job.team, self._job.wait_for_mirror)
+            with saver.reporter if saver else contextlib.nullcontext():
+                from_leader(self._job.team, self._job.wait_for_mirror)
+            if saver:
+                saver.pulse.end(ending, reason=f"by {cause}")
         finally:
             self.stop(honoured=True)
-        if received == signal.SIGINT:
-            raise KeyboardInterrupt
-        raise Preempted(received, step)
+        raise ending
+
+
+class _Deadline:
+    def __init__(self, moment: float, saver: Saver) -> None:
+        self._saver, left = saver, moment - time.time()
+        for_exit = min(max(_SHARE_FOR_EXIT * left, _LEAST_FOR_EXIT), _MOST_FOR_EXIT)
+        self._moment = saver.clock.monotonic() + left - for_exit
+
+    def is_near(self) -> bool:
+        """Whether one more step might leave too little time. A save and an upload may be in flight when it ends."""
+        saver, mirror = self._saver, self._saver.job.mirror
+        unreported = saver.reporter.unreported
+        save = max(saver.reporter.longest_save, unreported[0].watches[0].elapsed if unreported else 0.0)
+        upload = max(mirror.longest_upload, 0.0 if mirror.problem else mirror.lag) if mirror else 0.0
+        needed = (saver.progress.longest_step or saver.progress.first_step) + 2 * (save + upload)
+        return saver.clock.monotonic() + _MARGIN * needed >= self._moment
 
 
 def checked_step(step: Any) -> int:

@@ -10,7 +10,8 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.format.notes import Entry
 from tensorkeep.messages import format_size
 from tensorkeep.saving.saver import Saver
-from tensorkeep.sources.display import MAX_METRICS, Section, TextTable, format_time, impatient, read_in_time
+from tensorkeep.sources.display import MAX_METRICS, Section, TextTable, format_time, read_in_time
+from tensorkeep.storage.patience import impatient
 
 _MAX_DAMAGE = 3
 

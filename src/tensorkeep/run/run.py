@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+import datetime
 import logging
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.catalog.select import check_pin_name
-from tensorkeep.errors import UsageWarning, warn, warn_all
+from tensorkeep.errors import CheckpointError, UsageWarning, warn, warn_all
 from tensorkeep.job.guard import Guard
 from tensorkeep.job.job import Job
 from tensorkeep.job.options import Options
@@ -23,16 +27,22 @@ from tensorkeep.run.rewinding import Rewinder
 from tensorkeep.run.scores import Scores
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.saving.failure import Clock, Need, Sequel
+from tensorkeep.saving.report import SaveReport
 from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves
 from tensorkeep.sources.runs import read_catalog
+from tensorkeep.sources.status import Status, read_status, status_of
 from tensorkeep.state.tracking import check_trackable
+from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location
+from tensorkeep.storage.patience import Glance, impatient
 from tensorkeep.values.arguments import Duration, listed
 
 logger = logging.getLogger("tensorkeep")
+
+_STATUS_PATIENCE = 2.0
 
 step_observers: dict[str, Callable[[Run, Mapping[str, Any], int], None]] = {}
 """By location, a function to call at the end of each step. `check_resume` uses it to watch and interrupt a run."""
@@ -80,6 +90,8 @@ class Run:
         max_memory: The most host memory that a background save takes, such as "4GB".
         delta: The parts that are stored as differences from the save before.
         guard: A `Guard`, which goes back to an earlier checkpoint when the training diverges.
+        on_save: A function that gets a `SaveReport` for each save, in order, on the training's thread.
+        stop_after: A time such as "11h30min", or a datetime, by which the job is saved, mirrored and ended.
 
     Example:
         with tensorkeep.Run("runs/gpt2", save_every="10min", keep_last=3, best="val_loss:min") as run:
@@ -114,6 +126,8 @@ class Run:
         max_memory: int | str | None = None,
         delta: str | Iterable[str] | None = (),
         guard: Guard | None = None,
+        on_save: Callable[[SaveReport], object] | None = None,
+        stop_after: Duration | datetime.datetime | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "location", "save_every")}
         self._job = Job(location, Options().given(**given))
@@ -125,7 +139,8 @@ class Run:
         self._rewinder = Rewinder(self._saver) if guard else None
         self._parts: dict[str, Any] = {}
         self._loaders = LoaderWatch()
-        self._is_stopping = self._is_in_loop = self._has_logged = False
+        self._is_stopping = self._is_in_loop = self._is_in_block = self._has_logged = False
+        self._stored_status = Glance(partial(_stored_status, self._job.storage))
         self._was_saved_mid_step = False
         """Whether the last save was made by hand, so that the step may have changed the state since."""
         self._step = 0
@@ -273,8 +288,8 @@ class Run:
 
     @property
     def stop_requested(self) -> bool:
-        """Whether `stop` has been called, or a signal is waiting for the end of the step."""
-        return self._is_stopping or bool(self._loop.signals.received)
+        """Whether `stop` has been called, or a signal, `tensorkeep stop` or `stop_after` will end this step."""
+        return self._is_stopping or bool(self._loop.ending)
 
     def log(self, step: int, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Add values to the run's curves, and to the metrics of this step's checkpoint if it gets one.
@@ -296,7 +311,8 @@ class Run:
     def history(self) -> Curves:
         """Return the logged curves, as `{name: (steps, values)}`.
 
-        Before a resume or a save, they begin with the curves of the run's latest checkpoint.
+        Before a resume or a save, they begin with the curves of the run's latest checkpoint, and with what its last
+        job logged after that.
 
         Example:
             steps, losses = run.history()["loss"]
@@ -321,6 +337,24 @@ class Run:
         """
         return table_rows(read_catalog(self._job.storage), self._saver.policy.best)
 
+    def status(self) -> dict[str, Any]:
+        """Return how the run is doing, with the keys of `tensorkeep status --json`.
+
+        While this object trains, the answer comes from memory. Otherwise it waits two seconds at most for the store.
+
+        Example:
+            if run.status()["problems"]:
+                alert(run.status())
+        """
+        pulse, place = self._saver.pulse, self._job.storage.location
+        if pulse.state == "running":
+            beat = pulse.heartbeat()
+            return dataclasses.asdict(status_of(place, beat, pulse.saved, beat.free_bytes))
+        try:
+            return dataclasses.asdict(self._stored_status.result(_STATUS_PATIENCE))
+        except (CheckpointError, OSError) as error:
+            return dataclasses.asdict(Status(place, problems=[f"{place} cannot be read: {error}"]))
+
     @property
     def last_step(self) -> int:
         """The last step that this object has resumed, ended or saved, or 0. The step on disk is `latest.step`."""
@@ -343,7 +377,7 @@ class Run:
 
     @property
     def mirrored(self) -> Checkpoint | None:
-        """The newest checkpoint that the mirror holds by now. None if it has none, or there is no mirror."""
+        """The newest checkpoint that the mirror is known to hold, or None. It does not wait for an outage to end."""
         return self._job.mirrored()
 
     def wait(self) -> None:
@@ -365,9 +399,11 @@ class Run:
                 _warn_of_unsaved_logs(has_resumed=self._live.has_resumed, has_schedule=self._schedule.is_set)
 
     def __enter__(self) -> Run:
+        self._is_in_block = True
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._is_in_block = False
         if failure is None:
             self.close()
         else:  # The warnings of `close` would mislead, since the run was cut short.
@@ -418,6 +454,7 @@ class Run:
         self._scores.warn_if_misspelt()
 
     def _steps(self, total: int | None) -> Iterator[int]:
+        self._saver.progress.total = total
         self._loop.start()
         self._live.begin_loop()
         self._is_in_loop = True
@@ -444,6 +481,8 @@ class Run:
         finally:
             self._is_in_loop = False
             self._live.note_settings()
+            if not self._is_in_block:  # Otherwise more may follow, up to the end of the block.
+                self._saver.pulse.end()
             self._loop.stop()
 
     def _end_step(self, step: int, *, is_last: bool) -> bool:
@@ -486,6 +525,10 @@ class Run:
             self._save(step, need=Need.FINAL if agreed.signal else Need.REQUIRED if is_ending else Need.PERIODIC)
         self._was_saved_mid_step = False
         return agreed
+
+
+def _stored_status(storage: Storage) -> Status:
+    return read_status(storage.location, Catalog(impatient(storage)).refresh())
 
 
 def _warn_of_repeated_step(step: int) -> None:

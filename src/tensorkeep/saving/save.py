@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from tensorkeep.at_exit import await_at_exit, forget_at_exit
+from tensorkeep.format.record import Record
 from tensorkeep.saving.background import Background
 from tensorkeep.saving.failure import Clock, Need, Sequel
 from tensorkeep.state.capture import Captured
+from tensorkeep.writing.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Outcome(enum.Enum):
 class Save:
     """A list of tasks, which ends at the first that fails. Another attempt begins with that one."""
 
-    def __init__(self, step: int, need: Need, background: Background, clock: Clock) -> None:
+    def __init__(self, step: int, need: Need, background: Background, clock: Clock, watch: Stopwatch) -> None:
         self.step, self.need = step, need
         self.can_repeat = True
         """False while it lacks bytes that the training may since have changed."""
@@ -51,6 +53,11 @@ class Save:
         self.failed_at = 0.0
         self.sequel: Sequel | None = None
         """What the training made of its failure. Unlike the outcome, this changes at the same call on all ranks."""
+        self.watches = [watch]
+        """One for each request that is a part of it."""
+        self.records: list[Record] = []
+        self.waited = self.seconds = 0.0
+        """How long the training has waited for it, and how long it took to be committed or to fail."""
         self._background, self._clock = background, clock
         self._tasks: deque[Callable[[], object]] = deque()
 
@@ -99,7 +106,12 @@ class Save:
             self.error = None
             forget_at_exit(self._raise_error)
 
+    def note_commit(self, record: Record) -> None:
+        self.records.append(record)
+        self.seconds = self.watches[0].elapsed
+
     def fail(self, error: BaseException) -> None:
+        self.seconds = self.watches[0].elapsed
         traceback.clear_frames(error.__traceback__)  # They hold the state's memory.
         self.failed_at, self.error = self._clock.monotonic(), error
 

@@ -6,6 +6,7 @@ This runs on the training thread. A method that is "collective" must be called b
 import contextlib
 import logging
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,9 +16,11 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lock import Hold
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, HealthWarning, StateWarning, warn, warn_all
+from tensorkeep.format.activity import Cost
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Policy, Record, describe_unhealthy, store_metrics
 from tensorkeep.job.job import Job
+from tensorkeep.job.progress import Progress, rounded
 from tensorkeep.messages import bullet_lines
 from tensorkeep.resuming.portion import place_uneven
 from tensorkeep.saving.background import Background
@@ -25,6 +28,8 @@ from tensorkeep.saving.failure import Clock, Need, Outage, Sequel, SpoiledSaveEr
 from tensorkeep.saving.journal import Journal
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import with_history
+from tensorkeep.saving.pulse import Pulse
+from tensorkeep.saving.reporting import Reporter
 from tensorkeep.saving.save import Outcome, Request, Save
 from tensorkeep.saving.sentry import Sentry
 from tensorkeep.saving.snapshots.taking import LiveBytes, Snapshot, Snapshots, Terms, agree_on_terms
@@ -36,6 +41,7 @@ from tensorkeep.state.capture import Captured
 from tensorkeep.state.wrappers.trainable import checking_frozen_weights
 from tensorkeep.team.team import agree, from_all_ranks, from_leader
 from tensorkeep.values.collector import collector_paused
+from tensorkeep.writing.stopwatch import Stopwatch
 
 logger = logging.getLogger("tensorkeep")
 
@@ -45,7 +51,7 @@ _COPIES = 5
 
 class Saver:
     def __init__(self, job: Job, clock: Clock = time) -> None:
-        self.job, self._clock = job, clock
+        self.job, self.clock = job, clock
         self.lineage: Lineage | None = None
         """None until it is known what the next save continues."""
         self.last: Save | None = None
@@ -63,29 +69,32 @@ class Saver:
         self._background = Background(job.storage)
         self._snapshots = Snapshots(job.options)
         self._outage = Outage(job.options.retry_for, clock)
+        self.progress = Progress(clock.monotonic)
+        self.pulse = Pulse(job, self.progress, self.journal)
+        self.reporter = Reporter(job, self.progress, self.pulse, clock)
+        weakref.finalize(self, setattr, self.pulse, "is_abandoned", True).atexit = False
 
     @collector_paused()
     def save(self, request: Request) -> Save:
         """Returns once the live objects may change. Collective."""
-        job = self.job
-
-        # 1. Admit: take in the last save's outcome, lock the run, and check the step and the parts.
-        in_flight = self._admit(request)
-        with job.lock() as lock:
-            request.check()
-            self.attach()
-            if self.sentry:
-                self.sentry.catch_up(job.team, request.step)
-            with self._lost_if_raising(request), job.team.failing_together():
+        job, watch = self.job, Stopwatch()
+        with self.reporter, contextlib.ExitStack() as held:
+            # 1. Admit: take in the last save's outcome, lock the run, and check the step and the parts.
+            with watch.phase("admit"):
+                in_flight = self._admit(request)
+                lock = held.enter_context(job.lock())
+                self._check(request)
+            with self._lost_if_raising(request, watch), job.team.failing_together():
                 # 2. Capture: the live objects become a draft.
-                captured, warnings = self._capture(request)
+                with watch.phase("capture"):
+                    captured, warnings = self._capture(request)
                 # 3. Freeze: copy it, so that training can go on.
-                save, frozen = self._freeze(request, captured, in_flight)
+                with watch.phase("freeze"):
+                    save, frozen = self._freeze(request, captured, in_flight, watch)
             # 4, 5 and 6. Place, write and commit, as `Writer.write` does.
             save.add(partial(self._store, save, frozen))
-            # 7. Follow up: prune, and tell the mirror.
-            follow_up = partial(self._upkeep.follow_commit, is_final=frozen.is_final)
-            save.add(partial(from_leader, job.ranks.saving, follow_up))
+            # 7. Follow up: answer requests, prune, and tell the mirror.
+            save.add(partial(self._follow_up, frozen))
             if request.then:
                 save.add(partial(from_leader, job.ranks.saving, request.then))
             self._carry_out(save, frozen, lock, block=request.block)
@@ -102,7 +111,8 @@ class Saver:
         if self.sentry:
             self.sentry.go_on_from(lineage.start)
         if history:
-            self.journal = Journal(history, step)
+            self.journal.go_on_from(history, step)
+        self.progress.note_resume(lineage.start, step)
         if self.job.leads:  # Git starts only now, so that it does not slow the reading down.
             self._storer.provenance.start()
 
@@ -121,6 +131,8 @@ class Saver:
     def halt(self, error: CheckpointError) -> None:
         """The run has gone on without the live objects, so every save raises this until they are resumed."""
         self._halted = error
+        latest = self.job.catalog.refresh().latest() if self.job.leads else None
+        self.pulse.go_on_from(latest.record if latest else None)  # The curves since show what went wrong.
 
     def note_break(self) -> None:
         """The next save does not go on from the trained state, and so leaves its line behind."""
@@ -183,6 +195,37 @@ class Saver:
         history.extend(self.journal.curves())
         return history.curves()
 
+    # What others see
+
+    def show_life(self) -> None:
+        """Call this with the run locked."""
+        if self.pulse.state != "running":
+            self.pulse.begin()
+
+    def listen(self) -> None:
+        """From now on, steps are ended. Call this with the run locked."""
+        self.pulse.listens = True
+        if self.pulse.state == "running":
+            self.pulse.beat_soon()
+        self.show_life()
+
+    def note_step(self, step: int) -> None:
+        self.progress.note_step(step)
+        if self.reporter.unreported:
+            self.reporter.deliver()
+
+    def take_requests(self, step: int) -> None:
+        """The caller saves this step, unless that is done."""
+        self.pulse.requests.take(step)
+        if step == self.saved_step:
+            self.then(self._answer_requests)
+
+    def _answer_requests(self) -> None:
+        """For rank 0, on the thread that saves."""
+        newest, mirror = self.parent, self.job.mirror
+        if newest and self.pulse.requests.answer(newest.step, self.job.catalog, newest.number) and mirror:
+            mirror.notify()
+
     # Waiting
 
     @property
@@ -212,10 +255,11 @@ class Saver:
 
         With `is_last`, no later save will follow that could stand in for it.
         """
-        save = self._failed_save()
-        if save:
-            save.raise_need(Need.REQUIRED if is_last else Need.PERIODIC)
-            self._deal_with(save)
+        with self.reporter:
+            save = self._failed_save()
+            if save:
+                save.raise_need(Need.REQUIRED if is_last else Need.PERIODIC)
+                self._deal_with(save)
         if is_last:
             self._require_no_save_owed()
 
@@ -224,13 +268,15 @@ class Saver:
 
         This is not collective, so there is no second attempt.
         """
-        failed, last = self._failed_save(), self.last
-        if failed and isinstance(failed.error, SpoiledSaveError):
-            self._give_up(failed, after_failure(failed.need, failed.error, can_repeat=False, seconds_left=0))
-        elif last and last.error and last.sequel is not Sequel.RAISE and not isinstance(last.error, SpoiledSaveError):
-            self._raise(last)
-        self._upkeep.write_late_scores()
-        self._upkeep.prune_if_put_off()
+        with self.reporter:
+            failed, last = self._failed_save(), self.last
+            is_spoiled = last is not None and isinstance(last.error, SpoiledSaveError)
+            if failed and failed.error and is_spoiled:
+                self._give_up(failed, after_failure(failed.need, failed.error, can_repeat=False, seconds_left=0))
+            elif last and last.error and last.sequel is not Sequel.RAISE and not is_spoiled:
+                self._raise(last)
+            self._upkeep.write_late_scores()
+            self._upkeep.prune_if_put_off()
 
     def prune(self) -> None:
         """Prune now, without a save."""
@@ -242,12 +288,14 @@ class Saver:
         """Wait, for the mirror too, and give the memory back. It can be used again."""
         try:
             self.wait()
-            self.job.wait_for_mirror()
+            with self.reporter:
+                self.job.wait_for_mirror()
             self._require_no_save_owed()
             self._upkeep.finish()
         finally:
             self._snapshots.release()
             self.job.writer.kept_bases.release()
+            self.pulse.end()
 
     # The steps of a save
 
@@ -263,22 +311,38 @@ class Saver:
         self.finish()
         return None
 
+    def _check(self, request: Request) -> None:
+        request.check()
+        self.attach()
+        self.show_life()
+        self.progress.turn_to("waiting", since=self.reporter.waiting_since)
+        self.progress.step = max(self.progress.step, request.step)
+        if self.sentry:
+            self.sentry.catch_up(self.job.team, request.step)
+
+    def _new_save(self, step: int, need: Need, watch: Stopwatch) -> Save:
+        self.last = save = Save(step, need, self._background, self.clock, watch)
+        self.reporter.unreported.append(save)
+        return save
+
     @contextlib.contextmanager
-    def _lost_if_raising(self, request: Request) -> Iterator[None]:
+    def _lost_if_raising(self, request: Request, watch: Stopwatch) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             if self.last is None or self.last.outcome is not Outcome.WRITING:  # A save in flight stays the last.
-                self.last = Save(request.step, request.need, self._background, self._clock)
-                self.last.error = error
-                self.last.give_up(Sequel.RAISE)
+                save = self._new_save(request.step, request.need, watch)
+                save.error, save.seconds = error, watch.elapsed
+                save.give_up(Sequel.RAISE)
             raise
 
     def _capture(self, request: Request) -> tuple[Captured, list[Warning]]:
         with checking_frozen_weights(in_full=request.need >= Need.REQUIRED):
             return request.capture()
 
-    def _freeze(self, request: Request, captured: Captured, in_flight: Save | None) -> tuple[Save, Frozen]:
+    def _freeze(
+        self, request: Request, captured: Captured, in_flight: Save | None, watch: Stopwatch
+    ) -> tuple[Save, Frozen]:
         team, step, snapshots = self.job.team, request.step, self._snapshots
         shared = snapshots.share(captured.draft) if in_flight else None
         if in_flight and not agree(team, shared is not None, all):
@@ -304,6 +368,8 @@ class Saver:
             policy=self.policy,
             mirrored=self.job.mirror is not None,
             retreats=self.job.retreats,
+            cost=Cost(waited=round(watch.elapsed, 4)),
+            accounts=rounded(self.progress.accounts),
             trend=self.sentry.trend if self.sentry else None,
             rewinds=list(self.sentry.rewinds) if self.sentry else [],
         )
@@ -311,13 +377,16 @@ class Saver:
             place_uneven(team, captured, snapshot.draft, terms.has_uneven),
             self.lineage.complete(summary),
             self.lineage,
+            watch,
             full=request.full,
             is_final=need is Need.FINAL,
             # A second attempt would need the live bytes again, so a save that must hold keeps the training waiting.
             keeps_training_waiting=need is Need.FINAL or (terms.is_partial and terms.must_hold),
             live_bytes=LiveBytes() if terms.is_partial and not terms.must_hold else None,
         )
-        self.last = save = in_flight or Save(step, need, self._background, self._clock)
+        if in_flight:
+            in_flight.watches.append(watch)
+        save = in_flight or self._new_save(step, need, watch)
         save.raise_need(need)
         save.can_repeat = frozen.live_bytes is None
         if self.job.options.overlap and not (shared or request.block or frozen.keeps_training_waiting):
@@ -357,8 +426,20 @@ class Saver:
         return request.need
 
     def _store(self, save: Save, frozen: Frozen) -> None:
-        self._storer.store(frozen)
+        with frozen.watch.phase("place"):  # The later phases lie inside, and do not count for this one.
+            self._storer.store(frozen)
         save.can_repeat = True  # What is left needs no bytes.
+        assert self.parent
+        save.note_commit(self.parent)
+        self.pulse.saved = self.parent
+
+    def _follow_up(self, frozen: Frozen) -> None:
+        def lead() -> None:
+            self._answer_requests()
+            self._upkeep.follow_commit(is_final=frozen.is_final)
+
+        with frozen.watch.phase("follow_up"):
+            from_leader(self.job.ranks.saving, lead)
 
     def _carry_out(self, save: Save, frozen: Frozen, lock: Hold, *, block: bool) -> None:
         if block or frozen.keeps_training_waiting:
@@ -381,6 +462,7 @@ class Saver:
     def _begin(self, lineage: Lineage) -> None:
         self.lineage, self._noted = lineage, lineage.start
         self._upkeep.go_on_from(lineage.start)
+        self.pulse.go_on_from(lineage.start)
         self.standings = self._upkeep.standings
 
     def _note_commit(self) -> None:

@@ -28,6 +28,7 @@ from tensorkeep.storage.failures import DiskFullError
 from tensorkeep.storage.locations import open_storage
 from tensorkeep.team.team import Team, from_leader
 from tensorkeep.writing.borrow import Base, Patrol
+from tensorkeep.writing.stopwatch import Stopwatch
 
 logger = logging.getLogger("tensorkeep")
 
@@ -41,6 +42,7 @@ class Frozen:
     draft: Draft
     summary: Record
     lineage: Lineage
+    watch: Stopwatch
     full: bool
     is_final: bool
     keeps_training_waiting: bool
@@ -80,7 +82,7 @@ class Storer:
             about = dict_node({"config": job.options.config, "provenance": provenance})
         draft, summary = with_part(frozen.draft, ABOUT_PART, Draft(about, {})), frozen.summary
         patrol = None if frozen.is_final else self._patrol
-        write = partial(job.writer.write, parent=parent, team=team, base=base, patrol=patrol)
+        write = partial(job.writer.write, parent=parent, team=team, base=base, patrol=patrol, watch=frozen.watch)
         room = self._room_for_bases(draft, team) if job.options.delta else 0
         after_awaited = frozen.live_bytes.note_written if frozen.live_bytes else None
         try:

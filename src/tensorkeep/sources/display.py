@@ -3,8 +3,6 @@
 import copy
 import datetime
 import html
-import queue
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,14 +12,11 @@ from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
 from tensorkeep.sources.text import abridged, printable, table_lines
-from tensorkeep.storage.interface import Storage
-from tensorkeep.storage.locations import open_storage
+from tensorkeep.storage.patience import PATIENCE, Glance, impatient
 from tensorkeep.values.compare import small_values
 from tensorkeep.values.long_lists import tensor_count
 from tensorkeep.values.secrets import redacted
 
-PATIENCE = 3.0
-"""The seconds for which printing waits for a disk or a store."""
 _MAX_ROWS = 20
 _MAX_CELL = 100
 MAX_METRICS = 6
@@ -37,24 +32,12 @@ Section = TextTable | str
 
 def read_in_time(read: Callable[[], list[Section]]) -> list[Section]:
     """What `read` gives, or else a sentence that says why it gave nothing."""
-    answer: queue.SimpleQueue[list[Section]] = queue.SimpleQueue()
-
-    def attempt() -> None:
-        try:
-            answer.put(read())
-        except Exception as error:
-            answer.put([f"It cannot be read: {error}"])
-
     try:
-        threading.Thread(target=attempt, name="tensorkeep-display", daemon=True).start()
-        return answer.get(timeout=PATIENCE)
-    except (queue.Empty, RuntimeError):  # No thread can start at a thread limit or at shutdown.
+        return Glance(read).result(PATIENCE)
+    except TimeoutError:
         return [f"It could not be read within {PATIENCE:g} s."]
-
-
-def impatient(storage: Storage) -> Storage:
-    """The same storage with a short timeout, so that an abandoned read does not go on retrying for minutes."""
-    return open_storage(storage.location, PATIENCE) if storage.traits.slow_requests else storage
+    except Exception as error:
+        return [f"It cannot be read: {error}"]
 
 
 def format_time(moment: datetime.datetime) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from tensorkeep.catalog.arrivals import Arrivals, Found
 from tensorkeep.catalog.by_name import is_removed, is_wiped, seems_thinned
+from tensorkeep.catalog.liveness import job_state
 from tensorkeep.errors import CheckpointError, FallbackWarning, warn
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Record
@@ -33,6 +34,7 @@ def follow(
     after: int | Checkpoint | None = None,
     latest_only: bool = True,
     timeout: float | Duration | None = None,
+    until_finished: bool = False,
 ) -> Iterator[Checkpoint]:
     """Yield a run's latest checkpoint, and then each newer one as it is committed.
 
@@ -42,7 +44,9 @@ def follow(
         latest_only: If true, each turn gives the newest checkpoint and skips the others. If false, it gives every one
             that is still there, oldest first.
         timeout: The iteration ends after waiting so long for a checkpoint: seconds, or a time such as "10min". With 0
-            it gives what is there, and with None it never ends.
+            it gives what is there, and with None it waits for ever.
+        until_finished: End after the last checkpoint of a training that has finished. One that was stopped or has
+            failed is waited for, since it may be started again.
 
     Example:
         for checkpoint in tensorkeep.follow("s3://bucket/policy", timeout="10min"):
@@ -54,7 +58,7 @@ def follow(
     """
     seconds = _seconds_to_wait(timeout)
     selection = _Selection(after)
-    return _Follower(_whole_run(location), selection, latest_only, seconds).checkpoints()
+    return _Follower(_whole_run(location), selection, latest_only, seconds, until_finished).checkpoints()
 
 
 class _Selection:
@@ -102,7 +106,10 @@ class _Selection:
 class _Follower:
     """Polls a run, and waits out the times when its storage does not answer."""
 
-    def __init__(self, location: str, selection: _Selection, latest_only: bool, timeout: float) -> None:
+    def __init__(
+        self, location: str, selection: _Selection, latest_only: bool, timeout: float, until_finished: bool
+    ) -> None:
+        self._until_finished, self._has_finished = until_finished, False
         self._location, self._selection, self._latest_only, self._timeout = location, selection, latest_only, timeout
         # A poll must not outlast the timeout by much, but the checkpoints are read as patiently as any.
         patience = min(max(timeout, _LEAST_PATIENCE), _MOST_PATIENCE)
@@ -124,8 +131,8 @@ class _Follower:
         since = time.monotonic()
         while True:
             waited = time.monotonic() - since
-            is_last = waited >= self._timeout
-            entry = self._next_unless_unreachable(waited)
+            is_last = waited >= self._timeout or self._has_finished
+            entry = self._next_unless_unreachable(math.inf if is_last else waited)
             if entry is None and is_last and self._outage:
                 raise self._outage
             if entry or is_last:
@@ -137,6 +144,8 @@ class _Follower:
         try:
             with attempting(f"follow {self._location}"):
                 entry = self._next(waited)
+                if self._until_finished and waited >= _SEARCH_AFTER:  # One more look follows, for its last save.
+                    self._has_finished = job_state(self._arrivals.catalog.storage) == "finished"
         except CheckpointError as error:
             if not _is_temporary(error.__cause__):
                 raise

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.liveness import read_pages
 from tensorkeep.format.record import HISTORY_PART, Record
 from tensorkeep.sources.removal import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
+from tensorkeep.storage.failures import attempting
 
 Curves = dict[str, tuple[list[int], list[float]]]
 """The steps and the values of each metric."""
@@ -80,6 +82,15 @@ def _rows(chunks: Iterable[bytes | bytearray]) -> Any:
     return np.frombuffer(b"".join(chunks), _ROW_FIELDS)
 
 
+def rows_after(packed: bytes, step: int) -> bytes:
+    rows = _rows([packed])
+    return bytes(rows[rows["step"] > step].tobytes())
+
+
+def last_step_in(packed: bytes) -> int:
+    return int(_rows([packed])["step"].max())
+
+
 def stored_history(opened: InRun) -> History:
     """What was logged up to the checkpoint's step, and the metrics that were added to it after its save."""
     part = opened.decoder().load(opened.reserved(HISTORY_PART)) or {"names": (), "chunks": ()}
@@ -91,16 +102,22 @@ def stored_history(opened: InRun) -> History:
 
 
 def run_curves(catalog: Catalog) -> Curves:
-    """The latest checkpoint's history, with the scores that were added later to it and to its ancestors."""
-    while entries := catalog.entries():
+    """The latest checkpoint's history, with later scores of it and its ancestors, and what was logged since."""
+    history, latest = History(), None
+    while latest is None and (entries := catalog.entries()):
         try:
-            history = read_unless_gone(InRun(catalog.storage, entries[-1]), stored_history)
+            history, latest = read_unless_gone(InRun(catalog.storage, entries[-1]), stored_history), entries[-1].record
         except GoneError:
             catalog.refresh()
-            continue
-        add_late_metrics(history, catalog, entries[-1].record)
-        return history.curves()
-    return {}
+    if latest:
+        add_late_metrics(history, catalog, latest)
+    with attempting(f"read the curves of {catalog.storage.location}"):
+        pages = read_pages(catalog.storage)
+    for page in pages:
+        # The latest may have been in flight when the page was written.
+        if page.after in ((latest.save_id, latest.continues) if latest else (None,)):
+            history.extend(History(page.names, [rows_after(page.rows, latest.step if latest else -1)]).curves())
+    return history.curves()
 
 
 def add_late_metrics(history: History, catalog: Catalog, latest: Record) -> None:

@@ -10,6 +10,7 @@ from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_losses
 from tensorkeep.errors import CheckpointError, NotFoundError
+from tensorkeep.format.activity import JOB_FOLDER
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, POSSIBLE_SUFFIXES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
 from tensorkeep.sources.nearest import with_nearest_paths
@@ -129,6 +130,8 @@ def _visit(folder: str) -> _Visit:
 
 def _is_run(storage: Storage, names: list[str]) -> bool:
     """Others have folders called `checkpoints` and `data` too, so a file inside must be named as ours are."""
+    if JOB_FOLDER in names:
+        return True
     if RECORDS not in names and NOTES not in names:
         return False
     for folder in FOLDERS:

@@ -78,6 +78,9 @@ class Storage(Protocol):
     def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
         """Create or replace a file, atomically and durably. May raise `FileExistsError`."""
 
+    def overwrite(self, name: str, data: bytes) -> None:
+        """Create or replace a small file that may be lost, or seen half written. It does not make the run's folder."""
+
     def discard_unfinished(self, name: str) -> None:
         """Delete what a killed `put` of this file has left behind. Each `put` does this itself."""
 

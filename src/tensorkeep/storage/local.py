@@ -152,6 +152,16 @@ class LocalFolder:
                 delete_if_possible(self, temporary)
         _sync_folder(os.path.dirname(self.local_path(name)))
 
+    def overwrite(self, name: str, data: bytes) -> None:
+        """In place, so that it needs neither a rename nor more room."""
+        path = Path(self.local_path(name))
+        try:
+            path.write_bytes(data)
+        except (FileNotFoundError, PermissionError):  # It may be another user's, or on a mount that only creates files.
+            path.parent.mkdir(exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.write_bytes(data)
+
     def discard_unfinished(self, name: str) -> None:
         for path in abandoned(self.local_path(name)):
             delete_if_possible(self, os.path.relpath(path, self.identity))

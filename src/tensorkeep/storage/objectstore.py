@@ -196,6 +196,9 @@ class ObjectFolder:
         if not self.publish(name, data, "") and self.read(name) != data:
             raise FileExistsError(name)
 
+    def overwrite(self, name: str, data: bytes) -> None:
+        self._request(lambda store: store.put(self._key(name), data, use_multipart=False))
+
     def discard_unfinished(self, name: str) -> None:
         """An unfinished upload has no name. A bucket's lifecycle rule removes its parts."""
 

@@ -1,5 +1,6 @@
 """Make a save's index: each rank contributes its block table, and rank 0 joins them and completes the record."""
 
+import socket
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +11,7 @@ from tensorkeep.blocks.health import Findings, summarize
 from tensorkeep.catalog.by_name import has_data
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.errors import CheckpointError
+from tensorkeep.format.activity import Cost
 from tensorkeep.format.index import (
     Block,
     DataFile,
@@ -30,6 +32,7 @@ from tensorkeep.storage.interface import Storage
 from tensorkeep.team.assign import Assignment
 from tensorkeep.team.replicas import dissent_of
 from tensorkeep.writing.data_files import saving_to
+from tensorkeep.writing.stopwatch import Stopwatch
 
 _MOST_DISSENTS = 8
 
@@ -44,6 +47,9 @@ class Contribution(msgspec.Struct, frozen=True):
     health: Findings
     dissent: list[Dissent]
     features: frozenset[str]
+    host: str
+    own_work: float
+    elapsed: float
 
 
 def contribute(
@@ -53,6 +59,7 @@ def contribute(
     in_file_groups: dict[HashedArray, list[Block]],
     health: Findings,
     rank: int,
+    watch: Stopwatch,
 ) -> Contribution:
     """Each rank makes its block table. An array that lies in a group's file must refer to its blocks there."""
     rows: list[Block] = []
@@ -76,7 +83,17 @@ def contribute(
     rows = with_bases(rows)
     table = Table(assignment.trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
     dissent = dissent_of(rank, draft, assignment.vote)
-    return Contribution(table, list(file_ids), dict(needs), health, dissent, features_of(rows))
+    return Contribution(
+        table,
+        list(file_ids),
+        dict(needs),
+        health,
+        dissent,
+        features_of(rows),
+        socket.gethostname(),
+        watch.own_work,
+        watch.elapsed,
+    )
 
 
 def part_sizes(draft: HashedDraft) -> dict[str, int]:
@@ -114,8 +131,8 @@ def finish(
     if root.union:
         features.add(UNION)
         sizes = sizes | {part: loaded_size(node) for part, node in fields(root.union.tree).items()}
-    if summary.index is None:  # A copy is as healthy as its source.
-        summary = _with_health(summary, contributions)
+    if summary.index is None:  # A copy has the health and the cost of its source.
+        summary = _with_cost(_with_health(summary, contributions), contributions)
     return msgspec.structs.replace(
         summary,
         requires=sorted(features | {LINES} if summary.since else features),
@@ -141,6 +158,14 @@ def _with_health(summary: Record, contributions: list[Contribution]) -> Record:
         non_finite_from_start=from_start,
         dissent=dissent[:_MOST_DISSENTS],
     )
+
+
+def _with_cost(summary: Record, contributions: list[Contribution]) -> Record:
+    if summary.cost is None:
+        return summary
+    rank = max(range(len(contributions)), key=lambda rank: contributions[rank].own_work)
+    seconds = round(max(contribution.elapsed for contribution in contributions), 4)
+    return msgspec.structs.replace(summary, cost=Cost(summary.cost.waited, seconds, rank, contributions[rank].host))
 
 
 def new_bytes(pending: PendingSave, files: Iterable[DataFile]) -> int:

@@ -30,6 +30,7 @@ from tensorkeep.writing.borrow import Base, Patrol, StoredBlocks, borrow, matchi
 from tensorkeep.writing.data_files import Batch, Destination, NewFile, plan_files, saving_to
 from tensorkeep.writing.file_groups import GroupFile, blocks_by_array, plan_group_files
 from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_device
+from tensorkeep.writing.stopwatch import Stopwatch
 
 _ALONE = Solo()
 
@@ -100,6 +101,7 @@ class Writer:
         patrol: Patrol | None = None,
         after_awaited: Callable[[], None] | None = None,
         room_for_bases: int = 0,
+        watch: Stopwatch | None = None,
     ) -> Record:
         """Write a dict of parts, and commit `summary`, completed, as the successor of `parent`. Collective.
 
@@ -109,14 +111,16 @@ class Writer:
         `after_awaited` is called once the payloads that training waits for are written; they are not read after that.
         Up to `room_for_bases` bytes of this save stay in memory, to make the next save's deltas from.
         """
+        watch = watch or Stopwatch()
         start = self._take_number(draft, summary.step, team)
         destination = Destination(self.storage, start.pending, team)
         lender = None if full else base.record if base else start.pending.previous
         with self._discarding_on_failure(destination):
-            placement = self._place(destination, start, draft, lender, base, patrol)
+            placement = self._place(destination, start, draft, lender, base, patrol, watch)
             health = _examine(placement, self._earlier(summary, parent, team.rank))
-            record, blocks = self._write(destination, placement, summary, health, after_awaited)
-        record = self._commit(destination, record, parent, lender)
+            record, blocks = self._write(destination, placement, summary, health, after_awaited, watch)
+        with watch.phase("commit"):
+            record = self._commit(destination, record, parent, lender)
         self.remember(record, blocks, placement.with_deltas, room_for_bases)
         return record
 
@@ -161,6 +165,7 @@ class Writer:
         lender: Record | None,
         base: Base | None,
         patrol: Patrol | None,
+        watch: Stopwatch,
     ) -> _Placement:
         """Hash the draft, and decide what this rank owns, what it borrows from `lender`, and what may be a delta."""
         storage, pending, team = destination
@@ -172,7 +177,8 @@ class Writer:
         previous = self._previous_blocks(pending, team.rank)
         reusable = self._reusable(lender, base, previous, team.rank)
 
-        hashed, early = self._hash(destination, start, draft, reusable)
+        with watch.phase("hash"):
+            hashed, early = self._hash(destination, start, draft, reusable)
         assignment = self._assign(team, start, hashed, reusable.by_hash.keys() | early.hashes)
         owned = [hashed.arrays[position] for position in sorted(assignment.owned)]
         written_early = keep_wanted(storage, early, owned)
@@ -205,14 +211,17 @@ class Writer:
         summary: Record,
         health: Findings,
         after_awaited: Callable[[], None] | None,
+        watch: Stopwatch,
     ) -> tuple[Record, list[Block]]:
         """Write the data files and the index. Returns the record, and all that this rank has written or borrowed."""
-        shares = [store(destination, placement) for store in (_in_group_files, _in_plain_files, _as_deltas)]
+        with watch.phase("write"):
+            shares = [store(destination, placement) for store in (_in_group_files, _in_plain_files, _as_deltas)]
+            new_files = [file for share in shares for file in share.new_files]
+            written = destination.write_files(
+                new_files, Batch.USUAL, compress=self.compress, after_awaited=after_awaited
+            )
         blocks = [block for share in shares for block in share.blocks]
-        new_files = [file for share in shares for file in share.new_files]
         by_array = {item: own for share in shares for item, own in share.by_array.items()}
-
-        written = destination.write_files(new_files, Batch.USUAL, compress=self.compress, after_awaited=after_awaited)
         for file, in_file in zip(new_files, written, strict=True):
             blocks += in_file
             if file.is_of_group:
@@ -221,10 +230,11 @@ class Writer:
         storage, pending, team = destination
         hashed, assignment = placement.hashed, placement.assignment
         contribution = indexing.contribute(
-            hashed, assignment, {block.hash: block for block in blocks}, by_array, health, team.rank
+            hashed, assignment, {block.hash: block for block in blocks}, by_array, health, team.rank, watch
         )
         finish = partial(indexing.finish, storage, pending, summary, assignment.root, indexing.part_sizes(hashed))
-        return agree(team, contribution, finish), blocks
+        with watch.phase("commit"):
+            return agree(team, contribution, finish), blocks
 
     def _commit(self, destination: Destination, record: Record, parent: Record | None, lender: Record | None) -> Record:
         """Rank 0 creates the record, and with it the checkpoint."""

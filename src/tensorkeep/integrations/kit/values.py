@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorkeep.saving.failure import Need
-from tensorkeep.saving.journal import Journal
+from tensorkeep.saving.journal import history_to_continue
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import require_named_parts, with_part
 from tensorkeep.saving.save import Request, Save
@@ -65,7 +65,7 @@ class FrameworkValues:
         assert isinstance(opened, InRun)
         self._saver.job.become_writer()
         record = opened.entry.record
-        self._saver.go_on_from(Lineage(record), Journal().after(opened).history, record.step)
+        self._saver.go_on_from(Lineage(record), history_to_continue(opened), record.step)
 
 
 def may_be_best(step: int, parts: Mapping[str, Any], modules: Mapping[str, Any] | None = None) -> bool:

@@ -241,7 +241,7 @@ class OutputDir:
     def _is_irreplaceable(self, step: int) -> bool:
         """Whether this is the best, the last or a milestone, so that no later save could stand in for it."""
         trainer = self._trainer
-        is_last = trainer.control.should_training_stop or bool(self._loop.signals.received)
+        is_last = trainer.control.should_training_stop or bool(self._loop.ending)
         return self._saver.is_milestone(step) or is_last or trainer.state.best_global_step == step
 
     def _clear_lost_save(self) -> None:

@@ -40,7 +40,7 @@ def _require_no_checkpoints(job: Job, folders: Folders) -> None:
     advice = "Pass resume_from_checkpoint=True, or use another one."
     if job.checkpoints() or folders.last_foreign():
         raise ConflictError(f"{folders.output} holds checkpoints. {advice}")
-    if job.mirrored():
+    if job.mirror_has_checkpoints():
         raise ConflictError(f"{job.options.mirror} holds checkpoints. {advice}")
 
 
