@@ -3,8 +3,6 @@
 python examples/sweep.py runs/sweep    # Kill it at any time, and run it again.
 """
 
-import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -51,22 +49,19 @@ def train(location: Path, rate: float, start_from: str | None = None) -> None:
                 run.log(step, val_loss=score(model))
 
 
-def command(*arguments: object) -> str:
-    words = [sys.executable, "-m", "tensorkeep", *map(str, arguments)]
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
 def main(folder: Path) -> None:
     for rate in RATES:
         train(folder / "rates" / f"lr-{rate:g}", rate)
-    print(command("ls", folder / "rates", "--sort", "val_loss"))
-    best = json.loads(command("ls", folder / "rates", "--sort", "val_loss", "--json"))["runs"][0]["run"]
+    sweep = tensorkeep.Sweep(folder / "rates")
+    print(sweep)
+    best = sweep.table(sort="val_loss")[0]
 
-    train(folder / "decay", tensorkeep.Checkpoint(best).config.lr, start_from=best)
+    train(folder / "decay", best["lr"], start_from=best["run"])
 
     averaged = folder / "averaged.safetensors"
     tensorkeep.average(tensorkeep.Run(folder / "decay").checkpoints()[-3:], averaged, part="model")
-    for name, source in (("best of the sweep", best), ("after the decay", folder / "decay"), ("averaged", averaged)):
+    sources = {"best of the sweep": best["run"], "after the decay": folder / "decay", "averaged": averaged}
+    for name, source in sources.items():
         model = new_model()
         tensorkeep.load_into(model, source)
         print(f"{name}: {score(model):.6f}")

@@ -11,7 +11,7 @@ PACKAGE = ROOT / "src" / "tensorkeep"
 WITHOUT_TORCH = ["errors", "messages", "at_exit", "storage", "format", "blocks", "catalog"]
 LAYERS = [
     *WITHOUT_TORCH,
-    *("tensors", "team", "writing", "values", "foreign", "sources", "copies", "tools", "state", "loader"),
+    *("tensors", "team", "writing", "values", "foreign", "sources", "copies", "tools", "viewing", "state", "loader"),
     *("job", "resuming", "saving", "run", "integrations", "cli"),
 ]
 
@@ -36,7 +36,9 @@ def test_each_folder_imports_only_from_those_above_it():
         for module in imported_modules(path):
             top, *rest = module.split(".")
             assert top != "tensorkeep" or not rest or LAYERS.index(rest[0]) <= LAYERS.index(folder), (path, module)
-            assert top != "torch" or folder not in (*WITHOUT_TORCH, "writing", "copies"), f"{path} imports torch"
+            assert top != "torch" or folder not in (*WITHOUT_TORCH, "writing", "copies", "viewing"), (
+                f"{path} imports torch"
+            )
 
 
 def test_a_name_is_imported_from_where_it_is_defined():

@@ -34,6 +34,7 @@ _HOMES = {
     "ResumableLoader": "loader.resumable",
     "Run": "run.run",
     "SaveReport": "saving.report",
+    "Sweep": "viewing.sweep",
     "Trainable": "state.wrappers.trainable",
     "average": "tools.averaging.average",
     "check_resume": "run.check",
@@ -69,6 +70,7 @@ __all__ = [
     "Run",
     "SaveReport",
     "StateWarning",
+    "Sweep",
     "Trainable",
     "UnsupportedValueError",
     "UsageWarning",
@@ -102,6 +104,7 @@ if TYPE_CHECKING:
     from tensorkeep.tools.exporting.export import export
     from tensorkeep.values.classes import Opaque, register
     from tensorkeep.values.config import Config
+    from tensorkeep.viewing.sweep import Sweep
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """Pieces of the messages that errors, warnings and commands show."""
 
 import shlex
+import time
 from collections.abc import Iterable
 
 
@@ -27,6 +28,14 @@ def command_line(*words: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_age(moment: float) -> str:
+    seconds = max(0.0, time.time() - moment)
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
 
 
 def format_size(nbytes: float) -> str:

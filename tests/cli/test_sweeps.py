@@ -1,12 +1,13 @@
 import enum
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import cli, flip_bit, noise, run_python
+from support import bytes_in, cli, flip_bit, flip_tensor, noise, run_python, steps_of
 
 import tensorkeep
 from tensorkeep.sources.stored import InRun
@@ -39,8 +40,8 @@ def names(*arguments, status=0):
 def test_a_row_for_each_run(place):
     train_sweep(place)
     header, *rows, total = [line.split() for line in cli("ls", place).splitlines()]
-    assert header == ["RUN", "STEP", "AGE", "BEST", "accuracy", "adam.lr", "SIZE"]
-    assert [[row[0], row[1], *row[3:6]] for row in rows] == [
+    assert header == ["RUN", "STATE", "STEP", "AGE", "BEST", "accuracy", "adam.lr", "SIZE"]
+    assert [[row[0], row[2], *row[4:7]] for row in rows] == [
         [f"{place}/trial-2", "2", "@1", "0.9", "0.01"],
         [f"{place}/trial-10", "2", "@2", "0.3", "0.1"],
         [f"{place}/wide/a", "1", "@1", "0.6", "1"],
@@ -118,8 +119,8 @@ def test_a_checkpoint_that_is_pruned_while_it_is_read(sweep, monkeypatch):
 
     def prune_first(opened, name):
         monkeypatch.setattr(InRun, "about_node", about_node)
-        with tensorkeep.Run("sweep/trial-2", keep_last=1) as run:
-            run.save(3, state={"w": torch.zeros(2)})
+        with tensorkeep.Run("sweep/trial-2", best="accuracy:max", keep_last=1) as run:
+            run.save(3, state={"w": torch.zeros(2)}, metrics={"accuracy": 1.0})
         return about_node(opened, name)
 
     monkeypatch.setattr(InRun, "about_node", prune_first)
@@ -153,14 +154,99 @@ def test_a_mistyped_name_gets_the_nearest(sweep, arguments, status, nearest):
     assert f"Did you mean {nearest!r}" in cli(*arguments.split(), status=status)
 
 
+def test_means_in_the_terminal(tmp_path):
+    for name, lr, seed, scores in [("a", 1, 0, [0.5]), ("b", 1, 1, [0.7]), ("c", 2, 0, [0.9]), ("d", 2, 1, [])]:
+        train(tmp_path / name, scores, config={"lr": lr, "seed": seed})
+    with tensorkeep.Run(tmp_path / "d", config={"lr": 2, "seed": 1}, best="accuracy:max") as run:
+        run.save(1, state={"w": 1})
+    header, first, second, _ = cli("ls", tmp_path, "--mean-over", "seed", "--sort", "accuracy").splitlines()
+    assert header.split() == ["RUNS", "STATES", "accuracy", "lr", "SIZE"]
+    assert "c and 1 more" in first and "0.9 (1 of 2)" in first and "0.6 ± 0.14" in second
+    assert [row["settings"] for row in cli("ls", tmp_path, "--mean-over", "seed", "--json")["means"]] == [
+        {"lr": 1},
+        {"lr": 2},
+    ]
+    assert "Did you mean 'seed'" in cli("ls", tmp_path, "--mean-over", "sead", status=2)
+
+
+def test_verify_reads_every_run_and_the_files_beside_them(sweep):
+    assert "5 checkpoints whole" in cli("verify", sweep)
+    torch.save({"w": torch.ones(1)}, sweep / "model_100.pt")
+    flip_tensor(sweep / "wide/a", 1, "w")
+    flip_bit(sweep / "trial-2/checkpoints/00000002.json")
+    result = cli("verify", sweep, "--json", status=1)
+    assert [finding["affects"] for finding in result["damage"]] == [["sweep/trial-2@#2"], ["sweep/wide/a@#1"]]
+    assert result["whole"] == ["sweep/trial-2@#1", "sweep/trial-10@#1", "sweep/trial-10@#2", "sweep"]
+
+
+def test_prune_removes_and_thins_in_every_run(place):
+    for name in "ab":
+        train(f"{place}/{name}", [0.9, 0.1, 0.2], state={"model": torch.ones(2), "optimizer": torch.ones(3)})
+    options = ["--keep-last", 1, "--thin-to", "model", "--keep-full", 1]
+    assert "Would remove 2 checkpoints, thin 2, and free" in cli("prune", place, *options, "--dry-run")
+    assert steps_of(f"{place}/b") == [1, 2, 3]
+    for run in cli("prune", place, *options, "--json")["runs"]:
+        assert [row["action"] for row in run["checkpoints"]] == ["thin", "remove", "keep"]
+        parts = [checkpoint.parts for checkpoint in tensorkeep.Run(run["run"]).checkpoints()]
+        assert parts == [["model"], ["model", "optimizer"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("--keep-best 1", "sweep/z was not saved with Run(best=...)"), ("--thin-to w --thin-to ww", "Did you mean 'w'")],
+)
+def test_prune_changes_no_run_unless_its_options_suit_all(sweep, options, cause):
+    train(sweep / "z", best=None)
+    before = bytes_in(sweep)
+    assert cause in cli("prune", sweep, "--keep-last", 1, *options.split(), status=2)
+    assert bytes_in(sweep) == before
+
+
+def test_prune_goes_on_past_damage_and_follows_no_link_out_of_the_folder(sweep):
+    train("baseline", [0.1, 0.2])
+    os.symlink("../baseline", sweep / "baseline")
+    flip_bit(sweep / "trial-2/checkpoints/00000001.json")
+    text = cli("prune", sweep, "--keep-last", 1, status=1)
+    assert "sweep/baseline is a link out of sweep" in text and "sweep/trial-2: #1 is damaged" in text
+    assert (steps_of("baseline"), steps_of(sweep / "trial-10")) == ([1, 2], [2])
+
+
+def test_commands_take_the_best_of_a_folder(sweep):
+    assert cli("pin", "sweep@best", "winner", "--json")["source"] == "sweep/trial-2@#1"
+    cli("unpin", "sweep@best", "winner")
+    cli("cp", "sweep@best", "copy")
+    assert cli("verify", "sweep@best", "--json")["whole"] == ["sweep/trial-2@#1"]
+    assert tensorkeep.Checkpoint("copy").metrics["accuracy"] == 0.9
+    assert cli("rm", "sweep@best", "--json")["removed"] == ["sweep/trial-2@#1"]
+    assert tensorkeep.Checkpoint("sweep@best").source == "sweep/wide/a@#1"
+
+
+def test_a_run_that_has_not_saved_yet(sweep):
+    with tensorkeep.Run("sweep/young", best="accuracy:max") as run:
+        run.track(model=torch.nn.Linear(1, 1))
+        for _ in run.steps(1):
+            while "young" not in names(sweep) or cli("ls", sweep, "--json")["runs"][-1]["state"] == "unknown":
+                time.sleep(0.01)  # Another thread writes the first heartbeat.
+            row = cli("ls", sweep, "--json")["runs"][-1]
+            assert (row["state"], row["step"]) == ("running", None)
+            assert cli("ls", "sweep/young", "--json")["checkpoints"] == []
+            assert cli("prune", sweep, "--keep-last", 0, "--keep-best", 1, "--json")["runs"][-1]["checkpoints"] == []
+            assert "whole" in cli("verify", sweep) and tensorkeep.Sweep(sweep).best.step == 1
+    assert cli("ls", sweep, "--sort", "age", "--json")["runs"][0]["state"] == "finished"
+
+
 def test_neither_torch_nor_numpy_is_imported(sweep):
     torch.save({}, sweep / "stray.pt")
     code = """
-        import sys
+        import sys, tensorkeep
         from tensorkeep.cli.main import app
         app(["ls", "sweep", "--sort", "accuracy"], standalone_mode=False)
         assert not {"torch", "numpy"} & set(sys.modules)
         app(["plot", "sweep"], standalone_mode=False)
+        app(["prune", "sweep", "--keep-last", "1"], standalone_mode=False)
+        app(["verify", "sweep/wide"], standalone_mode=False)
+        sweep = tensorkeep.Sweep("sweep")
+        assert sweep.best.step == 1 and len(sweep.table()) == 3 and sweep.plot().axes and "trial-2" in str(sweep)
         assert "torch" not in sys.modules
     """
     run_python(code, fresh=True)

@@ -39,6 +39,10 @@ def test_a_trainers_checkpoints_give_a_model_folder(folder, tmp_path, cls):
     by = [] if cls is TensorkeepTrainer else ["--by", "eval_loss:max"]
     cli("average", folder, "--best", 2, *by, "-o", tmp_path / "best")
     assert_is_average(pretrained, tmp_path / "best", folder, sorted(scores, key=scores.get)[-2:])
+    if cls is TensorkeepTrainer:  # In a sweep it ranks by its metric, and not by the step of its best.
+        sweep = tensorkeep.Sweep(folder)
+        assert sweep.best.step == sweep.table()[0]["best_step"] == max(scores, key=scores.get)
+        assert cli("ls", folder, folder, "--json")["runs"][0]["best"] == "eval_loss:max"
     assert "Choose another name" in cli("average", folder, "--last", 2, "-o", folder / "checkpoint-8", status=1)
 
 

@@ -8,12 +8,13 @@ import typer
 
 from tensorkeep.cli.output import SOURCE_HELP, AsJson, print_json, progress_bar, say
 from tensorkeep.copies.repair.repair import advice_after_repair, open_damaged_run, repair_run
-from tensorkeep.errors import CheckpointError, DamagedError, UnsupportedFileError
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, UnsupportedFileError
 from tensorkeep.messages import count
 from tensorkeep.sources.opened import Opened
-from tensorkeep.sources.resolve import resolve_all
-from tensorkeep.sources.runs import open_run
+from tensorkeep.sources.resolve import checkpoints_of, loose_checkpoints, resolve_all
+from tensorkeep.sources.runs import find_run, open_run, split_source
 from tensorkeep.sources.stored import InRun
+from tensorkeep.sources.sweeps import FoundRuns, find_runs, read_runs
 from tensorkeep.sources.text import printable
 
 
@@ -31,15 +32,18 @@ class Verification:
     whole: list[str]
     damage: list[Finding]
     not_read: list[str]
-    """For each file that may be healthy but was not checked, the reason, such as an unknown format."""
+    """For each file or run that may be healthy but was not checked, the reason, such as an unknown format."""
     unhealthy: dict[str, str]
     """The checkpoints that were saved with NaN or infinity, and where. That is no damage."""
 
 
-def verify(source: Annotated[str, typer.Argument(help=SOURCE_HELP)], as_json: AsJson = False) -> None:
+def verify(
+    source: Annotated[str, typer.Argument(help=f"{SOURCE_HELP} Or a folder of runs.")], as_json: AsJson = False
+) -> None:
     """Read every byte and check it against its hash.
 
-    A run without @ means all its checkpoints. A block that several share is read once.
+    A run without @ means all its checkpoints, and a folder of runs all of theirs. A block that several checkpoints of
+    a run share is read once.
 
     \b
     tensorkeep verify runs/gpt2
@@ -58,14 +62,11 @@ def _verify_all(source: str) -> Verification:
     """There is one finding for each damage, however many checkpoints share it."""
     affected: dict[tuple[str | None, str], list[str]] = defaultdict(list)
     undamaged, unhealthy = [], {}
-    failures: list[tuple[str, CheckpointError]]
-    try:
-        checkpoints, failures = resolve_all(source)
-    except DamagedError as error:
-        checkpoints, failures = [], [(source, error)]
-    not_read = [str(error) for _, error in failures if isinstance(error, UnsupportedFileError)]
+    checkpoints, failures, not_read = _checkpoints_in(source)
     for name, failure in failures:
-        if not isinstance(failure, UnsupportedFileError):
+        if isinstance(failure, UnsupportedFileError):
+            not_read.append(str(failure))
+        else:
             affected[None, str(failure)].append(name)
     with progress_bar("verifying", _total_bytes(checkpoints)) as progress:
         while checkpoints:
@@ -90,6 +91,27 @@ def _verify_all(source: str) -> Verification:
     )
 
 
+def _checkpoints_in(source: str) -> tuple[list[Opened], list[tuple[str, CheckpointError]], list[str]]:
+    """As `resolve_all`, with those of every run in a folder. The third list says which runs cannot be read at all."""
+    location, at = split_source(source)
+    found = FoundRuns() if at is not None or find_run(location) else find_runs(location)
+    by_run, problems = read_runs(found, lambda name, catalog: (name, checkpoints_of(catalog)))
+    checkpoints = [opened for _, (of_run, _) in by_run for opened in of_run]
+    failures = [failure for _, (_, of_run) in by_run for failure in of_run]
+    if not found.runs or loose_checkpoints(location, found):
+        try:
+            others, failed = resolve_all(source)
+            checkpoints += others
+            failures += failed
+        except DamagedError as error:
+            failures.append((source, error))
+        except NotFoundError:
+            if not found.runs:
+                raise
+    read = {name for name, _ in by_run}
+    return checkpoints, failures, [str(problem) for problem in problems if problem.run not in read]
+
+
 def _print(result: Verification) -> None:
     for finding in result.damage:
         say(printable(f"{finding.tensor}: {finding.cause}" if finding.tensor else finding.cause))
@@ -111,10 +133,10 @@ def _print(result: Verification) -> None:
 
 def _total_bytes(checkpoints: list[Opened]) -> int | None:
     """Return how much will be read, or None if finding that out would mean opening every checkpoint."""
-    file_sizes: dict[str, int] = {}
+    file_sizes: dict[tuple[str, str], int] = {}
     for opened in checkpoints:
         if isinstance(opened, InRun):
-            file_sizes.update(opened.entry.sizes())
+            file_sizes |= {(opened.identity, name): size for name, size in opened.entry.sizes().items()}
     total = sum(file_sizes.values())
     if total:
         return total

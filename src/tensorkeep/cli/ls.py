@@ -10,20 +10,19 @@ import typer
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_losses
 from tensorkeep.catalog.select import marks_of
-from tensorkeep.cli.columns import best_metrics, by_importance, parse_sort, sorted_by
-from tensorkeep.cli.ls_sweep import compare_runs
-from tensorkeep.cli.output import AsJson, format_age, named_runs, print_json, print_table, say
-from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
-from tensorkeep.format.names import POSSIBLE_SUFFIXES
+from tensorkeep.cli.output import AsJson, named_runs, print_json, print_table, report_problems, say
+from tensorkeep.errors import DamagedError, NotFoundError
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import describe_unhealthy
-from tensorkeep.messages import count, format_size
+from tensorkeep.messages import count, format_age, format_size
 from tensorkeep.sources.nearest import with_nearest_paths
-from tensorkeep.sources.resolve import resolve_all
-from tensorkeep.sources.runs import find_run
+from tensorkeep.sources.resolve import is_sweep, resolve_all
+from tensorkeep.sources.runs import find_run, read_catalog
 from tensorkeep.sources.sweeps import FoundRuns, find_runs
 from tensorkeep.sources.text import printable
 from tensorkeep.storage.locations import open_storage
+from tensorkeep.viewing.columns import best_metrics, by_importance, parse_sort, sorted_by
+from tensorkeep.viewing.table import compare_runs, lay_out_table
 
 _MAX_METRICS = 6
 
@@ -42,44 +41,53 @@ def ls(
         bool, typer.Option("--all", help="Also list removed checkpoints. For several runs, show every column in full.")
     ] = False,
     as_json: AsJson = False,
+    mean_over: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SETTING", help="Average the runs that differ only in this setting. May be repeated."),
+    ] = None,
 ) -> None:
     """List a run's checkpoints, oldest first, or compare runs.
 
     SIZE is that of a checkpoint's tensors when loaded, and ALONE the bytes on disk that no other checkpoint needs.
-    Several runs get a row each, with the best score, the settings that differ, and the size on disk.
+    Several runs get a row each, with the state, the best score, the settings that earned it, and the size on disk.
 
     \b
     tensorkeep ls runs/gpt2
     tensorkeep ls runs/gpt2 --all --sort accuracy:max
-    tensorkeep ls runs/sweep --sort val_loss
+    tensorkeep ls runs/sweep --sort val_loss --mean-over seed
     """
-    if len(run) > 1:
-        compare_runs(named_runs(run), sort, everything, as_json)
+    if len(run) > 1 or mean_over:
+        _print_sweep(named_runs(run), sort, mean_over or [], everything, as_json)
         return
     location = run[0]
     catalog = find_run(location)
+    found = FoundRuns() if catalog else find_runs(location)
+    if unsaved := found.run_at(location):  # Its job has made no checkpoint yet.
+        catalog = read_catalog(open_storage(unsaved))
     if catalog:
         _print_listing(_list_run(catalog, everything), catalog.policy().best, sort, as_json)
-        return
-    sweep = find_runs(location)
-    if sweep.runs and not _was_imported_in_place(location, sweep):
-        compare_runs(sweep, sort, everything, as_json)
-        return
-    _print_listing(_list_other_source(location), None, sort, as_json)
-    for name in sweep.runs:
-        say(printable(f"{location} also holds the run {name}."), error=True)
+    elif is_sweep(location, found):
+        _print_sweep(found, sort, [], everything, as_json)
+    else:
+        _print_listing(_list_other_source(location), None, sort, as_json)
+        for name in found.runs:
+            say(printable(f"{location} also holds the run {name}."), error=True)
 
 
-def _was_imported_in_place(folder: str, sweep: FoundRuns) -> bool:
-    """One run among a series of another tool's checkpoints does not make their folder a sweep."""
-    names = open_storage(folder).names("")
-    series = [name for name in names if name.endswith(POSSIBLE_SUFFIXES) or name.startswith("checkpoint-")]
-    if len(sweep.runs) > 1 or len(series) < 2:
-        return False
-    try:
-        return len(resolve_all(folder)[0]) > 1
-    except CheckpointError:
-        return False
+def _print_sweep(found: FoundRuns, sort: str | None, mean_over: list[str], everything: bool, as_json: bool) -> None:
+    comparison = compare_runs(found, sort, mean_over)
+    listing = comparison.listing
+    if as_json:
+        print_json(listing)
+    else:
+        table = lay_out_table(comparison, everything)
+        print_table(table.header, table.rows, right=table.right)
+        say(table.totals)
+        if table.more_settings:
+            say(f"--all and --json have {count(table.more_settings, 'more setting')} in which they differ.")
+        report_problems(listing.unreadable)
+    if listing.unreadable:
+        raise typer.Exit(1)
 
 
 @dataclass(frozen=True)

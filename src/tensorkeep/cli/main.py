@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli import checking, converting, cp, diff, keeping, ls, plot, show, status, steering
+from tensorkeep.cli import checking, converting, cp, diff, keeping, ls, plot, prune, show, status, steering
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -32,7 +32,7 @@ _COMMANDS = (
     keeping.pin,
     keeping.unpin,
     keeping.rm,
-    keeping.prune,
+    prune.prune,
     cp.cp,
     converting.import_,
     converting.export,

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import sys
-import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated, Any
 
@@ -16,10 +15,10 @@ from tensorkeep.sources.sweeps import FoundRuns, Problem, gather_runs
 from tensorkeep.sources.text import printable, table_lines
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
-SOURCE_HELP = "A run, RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER, RUN@PIN, or a file."
+SOURCE_HELP = "A run, RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER, RUN@PIN, FOLDER@best, or a file."
 PART_HELP = "Only this part, a path inside one, or a submodule, such as model/encoder.layer.3."
 DTYPE_HELP = "Cast floating-point tensors to this dtype, such as bfloat16."
-CHECKPOINT_HELP = "RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER or RUN@PIN."
+CHECKPOINT_HELP = "RUN@latest, RUN@best, RUN@STEP, RUN@#NUMBER, RUN@PIN or FOLDER@best."
 
 
 def say(text: str = "", *, error: bool = False) -> None:
@@ -67,14 +66,6 @@ def report(summary: Any, sentence: str, as_json: bool) -> None:
         say(printable(sentence))
 
 
-def format_age(moment: float) -> str:
-    seconds = max(0.0, time.time() - moment)
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f}{unit}"
-    return f"{seconds:.0f}s"
-
-
 def named_runs(locations: Sequence[str]) -> FoundRuns:
     """The runs that a command's arguments stand for."""
     found = gather_runs(locations)
@@ -85,7 +76,7 @@ def named_runs(locations: Sequence[str]) -> FoundRuns:
 
 def report_problems(problems: Sequence[Problem]) -> None:
     for problem in problems:
-        say(printable(f"{problem.run}: {problem.cause}"), error=True)
+        say(printable(str(problem)), error=True)
 
 
 @contextlib.contextmanager

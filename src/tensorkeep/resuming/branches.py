@@ -20,6 +20,7 @@ from tensorkeep.sources.removal import read_source
 from tensorkeep.sources.runs import split_source
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
+from tensorkeep.storage.locations import open_storage
 from tensorkeep.team.team import Team, from_all_ranks, from_leader, on_all_ranks
 from tensorkeep.values.settings import config_node
 
@@ -98,7 +99,10 @@ class Branching:
         opened = on_all_ranks(team, partial(read_source, target_of(self._branch.source), lambda opened: opened))
         if not isinstance(opened, InRun):
             return opened
-        return open_for_rank(opened.storage, from_leader(team, lambda: opened.entry), team)
+        location, entry = from_leader(team, lambda: (opened.storage.location, opened.entry))
+        # The best of a sweep may have moved on to another run.
+        is_same_run = entry.record.training_id == opened.entry.record.training_id
+        return open_for_rank(opened.storage if is_same_run else open_storage(location), entry, team)
 
     def first_step(self, opened: Opened) -> int:
         return (_step_of(opened) or 0) if self.keeps_step else 0

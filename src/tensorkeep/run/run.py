@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.metrics import checked_metrics
@@ -39,6 +39,10 @@ from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location
 from tensorkeep.storage.patience import Glance, impatient
 from tensorkeep.values.arguments import Duration, listed
+from tensorkeep.viewing.curves import by_metric, figure_of, marked_curves
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 logger = logging.getLogger("tensorkeep")
 
@@ -318,6 +322,21 @@ class Run:
             steps, losses = run.history()["loss"]
         """
         return self._saver.curves()
+
+    def plot(self, metrics: str | Iterable[str] | None = None, *, log: bool = False, smooth: bool = False) -> Figure:
+        """Return a matplotlib figure of `history`, with the checkpoints and the best one marked.
+
+        Args:
+            metrics: The name of a metric, or several. By default, each metric gets a chart.
+            log: Put the values on a logarithmic axis.
+            smooth: Draw a moving average.
+
+        Example:
+            run.plot("loss", log=True).savefig("loss.png")
+        """
+        storage = self._job.storage
+        curves = marked_curves(storage.location, self.history(), read_catalog(storage), self._saver.policy.best)
+        return figure_of(by_metric(curves, metrics, storage.location), log=log, smooth=smooth)
 
     def checkpoints(self) -> list[Checkpoint]:
         """Return the run's checkpoints, oldest first. No weights are read.

@@ -111,7 +111,7 @@ def _suggest_inside(location: str) -> str:
     storage = open_storage(location)
     runs = [name for name in sorted(storage.names(""))[:100] if storage.stat(f"{name}/{RECORDS}")]
     if runs:
-        return f" Name one of the runs in it: {choices(runs)}."
+        return f" Name one of the runs in it: {choices(runs)}. The best of them all is {location}@best."
     folder = Folder(storage)
     weights = holding_weights(folder, folder.names()[:100])
     return f" There are weights in {choices(weights)}. Name one of those." if weights else ""

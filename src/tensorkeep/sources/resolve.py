@@ -4,17 +4,20 @@ import itertools
 import os
 
 from tensorkeep.blocks.singlefile import is_single_file
+from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.lost import damaged_spares, note_damage, record_damage
 from tensorkeep.catalog.select import select
 from tensorkeep.catalog.stored import run_fetcher, source_name
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.model_folder import ADAPTER_FILE, MODEL_FILE, MODEL_INDEX
+from tensorkeep.format.names import POSSIBLE_SUFFIXES
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.pointer import Pointer, read_pointer
 from tensorkeep.sources.opened import Opened
 from tensorkeep.sources.runs import find_run, open_run, run_at, split_source
 from tensorkeep.sources.stored import InFile, InRun, first_bytes
+from tensorkeep.sources.sweeps import FoundRuns, best_in_sweep, find_runs
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location, open_parent, open_storage, stat_of
 
@@ -22,13 +25,15 @@ _MODEL_FILES = (MODEL_FILE, MODEL_INDEX, ADAPTER_FILE, "pytorch_model.bin")
 
 
 def resolve(source: Location) -> Opened:
-    """Try the name as a run, as a pointer into a run, as a file of ours, and last as another tool's checkpoint."""
+    """Try the name as a run, a sweep, a pointer into a run, a file of ours, and last as another tool's checkpoint."""
     with attempting(f"read {os.fspath(source)}"):
         location, at = split_source(source)
         # An output folder with weights of its own means those, and not the run inside it, unless `@` follows.
         catalog = run_at(location) if at is None and _has_weights(location) else find_run(location)
         if catalog:
             return InRun(catalog.storage, select(catalog, "latest" if at is None else at))
+        if at == "best" and is_sweep(location, found := find_runs(location)):
+            return best_in_sweep(location, found)
         pointer = read_pointer(location) if at is None else None
         if pointer:
             wait_for_saves(open_storage(pointer.run))  # A save in flight may move the pointer.
@@ -46,6 +51,22 @@ def resolve(source: Location) -> Opened:
         from tensorkeep.sources.foreign import open_foreign  # This imports torch.
 
         return open_foreign(location, at)
+
+
+def is_sweep(folder: str, found: FoundRuns) -> bool:
+    """Whether a folder stands for the runs in it. One run among a series of another tool's files is their import."""
+    if len(found.runs) != 1 or len(loose_checkpoints(folder, found)) < 2:
+        return bool(found.runs)
+    try:
+        return len(resolve_all(folder)[0]) < 2
+    except CheckpointError:
+        return True
+
+
+def loose_checkpoints(folder: str, found: FoundRuns) -> list[str]:
+    """The names beside the runs in a folder that may be those of another tool's checkpoints."""
+    names = [name for name in open_storage(folder).names("") if os.path.join(folder, name) not in found.runs]
+    return [name for name in names if name.endswith(POSSIBLE_SUFFIXES) or name.startswith("checkpoint-")]
 
 
 def is_stray(pointer: Pointer) -> bool:
@@ -97,6 +118,11 @@ def resolve_all(source: Location) -> tuple[list[Opened], list[tuple[str, Checkpo
 
         layout = survey(location)
         return [*all_foreign(location, layout)], [(location, problem) for problem in layout.problems]
+    return checkpoints_of(catalog)
+
+
+def checkpoints_of(catalog: Catalog) -> tuple[list[Opened], list[tuple[str, CheckpointError]]]:
+    """Every checkpoint of a run, and the damage to its records and notes."""
     storage, fetcher = catalog.storage, run_fetcher(catalog.storage)
     unreadable = [(source_name(storage, number), cause) for number, cause in record_damage(catalog).items()]
     unreadable += [

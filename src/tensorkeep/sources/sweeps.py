@@ -1,26 +1,33 @@
-"""Find the runs of a hyperparameter sweep, and read each so that one failure does not stop the rest."""
+"""Find the runs of a sweep, read each so that one failure does not stop the rest, and find their best checkpoint."""
 
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lost import find_losses
-from tensorkeep.errors import CheckpointError, NotFoundError
+from tensorkeep.catalog.select import parse_best, ranked, require_all_scores
+from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.format.activity import JOB_FOLDER
 from tensorkeep.format.names import DATA, DATA_NAME, FOLDERS, NOTE_NAME, NOTES, POSSIBLE_SUFFIXES, RECORD_NAME, RECORDS
 from tensorkeep.format.pointer import RUN_NAME
+from tensorkeep.format.tree import fields
+from tensorkeep.messages import bullet_lines, choices
 from tensorkeep.sources.nearest import with_nearest_paths
 from tensorkeep.sources.runs import open_run, read_catalog, run_locations
+from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import open_storage, stat_of
 
 Result = TypeVar("Result")
 
 _MAX_DEPTH = 8
+_TRAINERS_BEST = "best_step:max"
+"""What the Transformers integration stores as `best`. It finds a run's best checkpoint, but ranks no others."""
 _NAMES_IN_A_RUN = {RECORDS: RECORD_NAME, NOTES: NOTE_NAME, DATA: DATA_NAME}
 _FILE_SUFFIXES = (*POSSIBLE_SUFFIXES, ".distcp", ".json", ".jsonl", ".txt", ".log", ".parquet", ".tar", ".jpg", ".png")
 
@@ -30,6 +37,9 @@ class Problem:
     run: str
     cause: str
 
+    def __str__(self) -> str:
+        return f"{self.run}: {self.cause}"
+
 
 @dataclass
 class FoundRuns:
@@ -38,6 +48,10 @@ class FoundRuns:
     problems: list[Problem] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """The locations that were named, and hold no run."""
+
+    def run_at(self, location: str) -> str | None:
+        """The folder of the run that the location itself stands for, if that is one of these."""
+        return next((folder for folder in run_locations(location) if folder in self.runs.values()), None)
 
 
 class _Visit(NamedTuple):
@@ -65,17 +79,22 @@ def find_runs(location: str) -> FoundRuns:
     )
 
 
+def runs_in(location: str) -> FoundRuns:
+    """The runs that a location stands for, which must exist. A run stands for itself, without those inside it."""
+    found = find_runs(location)
+    if folder := found.run_at(location):
+        return FoundRuns({location: folder})
+    if not found.runs and not stat_of(location):
+        _require_run(location)
+    return found
+
+
 def gather_runs(locations: Sequence[str]) -> FoundRuns:
     """The runs that the user's arguments stand for. A shell's `*` also names other things, which are passed over."""
     names: dict[str, str] = {}
     problems, without_runs = [], []
     for location in locations:
-        found = find_runs(location)
-        named = [folder for folder in run_locations(location) if folder in found.runs.values()]
-        if named:  # A run that is named stands for itself, without those inside it.
-            found = FoundRuns({location: named[0]})
-        if not found.runs and not stat_of(location):
-            _require_run(location)
+        found = runs_in(location)
         if not found.runs and not found.problems:
             without_runs.append(location)
         names |= {folder: name for name, folder in found.runs.items()}
@@ -92,7 +111,7 @@ def read_runs(found: FoundRuns, read: Callable[[str, Catalog], Result]) -> tuple
         try:
             catalog = read_catalog(open_storage(found.runs[name]))
             damage = [f"#{number} is damaged: {cause}" for number, cause in find_losses(catalog).causes().items()]
-            return [read(name, catalog)], damage
+            return [_read_beside_prunes(catalog, partial(read, name))], damage
         except (CheckpointError, OSError) as error:
             return [], [str(error)]
 
@@ -102,6 +121,56 @@ def read_runs(found: FoundRuns, read: Callable[[str, Catalog], Result]) -> tuple
         results += result
         problems += [Problem(name, cause) for cause in causes]
     return results, problems
+
+
+def _read_beside_prunes(catalog: Catalog, read: Callable[[Catalog], Result]) -> Result:
+    """A checkpoint that is removed while it is read looks damaged. The run is then read again."""
+    while True:
+        numbers = {entry.number for entry in catalog.entries()}
+        try:
+            return read(catalog)
+        except DamagedError:
+            if numbers.isdisjoint(catalog.refresh().removed):
+                raise
+
+
+def ranking_rule(catalog: Catalog) -> str | None:
+    """The run's `best=`, such as "val_loss:min". For a Trainer's run, its `metric_for_best_model` in that form."""
+    best, latest = catalog.policy().best, catalog.latest()
+    if best != _TRAINERS_BEST:
+        return best
+    arguments = fields(InRun(catalog.storage, latest).about_node("config")) if latest else {}
+    metric = arguments.get("metric_for_best_model")
+    if not (metric and isinstance(metric, str)):
+        return None
+    return f"eval_{metric.removeprefix('eval_')}:{'max' if arguments.get('greater_is_better') else 'min'}"
+
+
+def best_in_sweep(folder: str, found: FoundRuns) -> InRun:
+    """What `FOLDER@best` means. Of two runs with equal scores, the one that is listed first wins."""
+    runs, problems = read_runs(found, lambda name, catalog: (name, catalog, ranking_rule(catalog)))
+    read = {name for name, _, _ in runs}
+    if doubts := [problem for problem in problems if problem.run not in read]:
+        causes = bullet_lines(map(str, doubts))
+        raise DamagedError(f"The best checkpoint of {folder} is unknown. Mend these runs, or name one run:{causes}")
+    rules = {rule: name for name, _, rule in reversed(runs) if rule}
+    if len(rules) > 1:
+        examples = bullet_lines(f"{rule}, as {name} does" for rule, name in rules.items())
+        raise CheckpointError(
+            f"{folder} has no one best checkpoint, since its runs rank in different ways. Name one run, or a folder "
+            f"whose runs agree. They rank by:{examples}"
+        )
+    rule = next(iter(rules), None)
+    winners = []
+    for _, catalog, _ in runs:
+        require_all_scores(catalog)
+        winners += [InRun(catalog.storage, entry) for entry in ranked(catalog.entries(), rule)[:1]]
+    if not (rule and winners):
+        cause = f"no healthy one has a score for {rule!r}" if rule else "no run in it was saved with Run(best=...)"
+        metrics = dict.fromkeys(name for _, catalog, _ in runs for entry in catalog.entries() for name in entry.metrics)
+        raise NotFoundError(f"{folder} has no best checkpoint: {cause}. Its metrics: {choices(metrics)}.")
+    metric, sign = parse_best(rule)
+    return min(winners, key=lambda opened: sign * opened.metrics[metric])
 
 
 def _natural_order(name: str) -> list[str | int]:
@@ -130,7 +199,7 @@ def _visit(folder: str) -> _Visit:
 
 def _is_run(storage: Storage, names: list[str]) -> bool:
     """Others have folders called `checkpoints` and `data` too, so a file inside must be named as ours are."""
-    if JOB_FOLDER in names:
+    if JOB_FOLDER in names:  # It may have no checkpoint yet.
         return True
     if RECORDS not in names and NOTES not in names:
         return False

@@ -12,9 +12,7 @@ from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.resolve import resolve_all
 from tensorkeep.sources.runs import find_run, split_source
 from tensorkeep.sources.stored import InRun
-
-_TRAINERS_BEST = "best_step:max"
-"""What the Transformers integration stores as `best`. It finds the best checkpoint, but does not rank the others."""
+from tensorkeep.sources.sweeps import ranking_rule
 
 
 def last_checkpoints(location: str, count: int) -> list[Opened]:
@@ -30,7 +28,7 @@ def best_checkpoints(location: str, count: int, by: str | None) -> list[Opened]:
     if catalog:
         require_all_scores(catalog)
     if by is None and catalog:
-        by = _stored_best(catalog, found[-1])
+        by = read_unless_gone(found[-1], lambda _: ranking_rule(catalog))
     scores = [dict(opened.metrics) for opened in found]
     if catalog and not (by and any(parse_best(by)[0] in row for row in scores)):
         _add_logged_values(catalog, found, scores)
@@ -72,17 +70,6 @@ def _add_logged_values(catalog: Catalog, found: list[Opened], scores: list[dict[
         for opened, row in zip(found, scores, strict=True):
             if opened.step in logged:
                 row.setdefault(name, logged[opened.step])
-
-
-def _stored_best(catalog: Catalog, latest: Opened) -> str | None:
-    best = catalog.policy().best
-    if best != _TRAINERS_BEST:
-        return best
-    arguments = read_unless_gone(latest, lambda opened: opened.about("config"))
-    metric = getattr(arguments, "metric_for_best_model", None)
-    if not metric:
-        return None
-    return f"eval_{metric.removeprefix('eval_')}:{'max' if arguments.greater_is_better else 'min'}"
 
 
 def _require_enough(location: str, found: list[Opened], count: int, what: str, option: str) -> None:

@@ -5,12 +5,12 @@ import pytest
 from support import cli
 
 import tensorkeep
-from tensorkeep.cli.charts import lay_out
-from tensorkeep.cli.plot import Curve
+from tensorkeep.viewing.charts import lay_out
+from tensorkeep.viewing.curves import Curve
 
 
 def chart_of(values, *, log=False, smooth=False):
-    return lay_out([Curve("run", "loss", list(range(len(values))), list(values), [], None)], log=log, smooth=smooth)
+    return lay_out([Curve("run", "loss", list(range(len(values))), list(values), [], None, [])], log=log, smooth=smooth)
 
 
 def falling(**spikes):

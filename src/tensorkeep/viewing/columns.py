@@ -1,4 +1,4 @@
-"""Which metrics the tables of `ls` show first, and how their rows are sorted."""
+"""Which metrics tables show first, and how their rows are sorted."""
 
 import math
 import re
