@@ -1,7 +1,6 @@
 import enum
 import os
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -225,14 +224,23 @@ def test_a_run_that_has_not_saved_yet(sweep):
     with tensorkeep.Run("sweep/young", best="accuracy:max") as run:
         run.track(model=torch.nn.Linear(1, 1))
         for _ in run.steps(1):
-            while "young" not in names(sweep) or cli("ls", sweep, "--json")["runs"][-1]["state"] == "unknown":
-                time.sleep(0.01)  # Another thread writes the first heartbeat.
             row = cli("ls", sweep, "--json")["runs"][-1]
             assert (row["state"], row["step"]) == ("running", None)
             assert cli("ls", "sweep/young", "--json")["checkpoints"] == []
             assert cli("prune", sweep, "--keep-last", 0, "--keep-best", 1, "--json")["runs"][-1]["checkpoints"] == []
             assert "whole" in cli("verify", sweep) and tensorkeep.Sweep(sweep).best.step == 1
     assert cli("ls", sweep, "--sort", "age", "--json")["runs"][0]["state"] == "finished"
+
+
+def test_a_run_that_failed_before_its_first_save_has_a_row_and_a_curve(sweep):
+    with pytest.raises(ZeroDivisionError), tensorkeep.Run("sweep/young") as run:
+        run.track(model=torch.nn.Linear(1, 1))
+        for step in run.steps(5):
+            run.log(step, loss=1 / (3 - step))
+    assert [row["state"] for row in tensorkeep.Sweep(sweep).table()] == ["finished"] * 3 + ["failed"]
+    for location in (sweep, sweep / "young"):
+        assert cli("plot", location, "-m", "loss", "--json")[-1]["values"] == [0.5, 1]
+    assert "sweep/young" in cli("plot", sweep)
 
 
 def test_neither_torch_nor_numpy_is_imported(sweep):
