@@ -139,8 +139,9 @@ class LiveParts:
             captured = rehearse(dict(parts))
             self._optimizers = captured.optimizers
             warn_all(self._audit.review_rehearsal(captured, parts))
-        self.note_settings()
-        look_at(self._optimizers)
+        if self._optimizers:
+            note_as_left(self._optimizers)
+            look_at(self._optimizers)
         self._steps_in_loop += 1
 
     def note_start(self, parts: Mapping[str, Any]) -> None:

@@ -36,6 +36,9 @@ class StepEnd(NamedTuple):
     """Whether the guard has found trouble."""
 
 
+_USUAL = StepEnd(save_is_due=False, stopping=False, signal=0, has_diverged=False)
+
+
 class Loop:
     """Between `start` and `stop`, no other job may save into the run, and a signal waits for the end of the step."""
 
@@ -55,7 +58,9 @@ class Loop:
         return _OUT_OF_TIME if self._deadline and self._deadline.is_near() else 0
 
     def start(self) -> None:
-        """Collective."""
+        """Collective. It may be called at every step."""
+        if self._saver and self._saver.pulse.listens and self.signals.is_on:
+            return
         self._job.stay_locked()
         self._job.has_trained = True
         self.signals.start()
@@ -78,33 +83,45 @@ class Loop:
     def end_step(self, step: int, *, save_is_due: bool = False, stopping: bool = False) -> StepEnd:
         """Tell all ranks what any of them wants, and deal with a failed save. It takes one round. Collective."""
         saver = self._saver
-        sentry = saver.sentry if saver else None
-        # The maximum of the negated steps gives the lowest step in the same round.
-        if saver:
-            saver.note_step(step)
-        is_asked = bool(saver and saver.pulse.requests.for_saves)
-        # Only a save that has been made shows how long the last one will take.
-        save_is_due |= bool(self._deadline and saver and not saver.job.has_saved)
-        own = [int(save_is_due), int(is_asked), int(stopping), self.ending, step, -step]
-        own.append(int(bool(saver and saver.has_trouble()) or bool(sentry and sentry.trend.trouble)))
+        if saver is None:
+            due, stops, received = self._agree(step, [save_is_due, stopping, self.ending])
+            return StepEnd(bool(due), bool(stops), received, has_diverged=False)
+        saver.note_step(step)
+        sentry = saver.sentry
+        if self._deadline and not saver.job.has_saved:  # Only a save that has been made shows how long one takes.
+            save_is_due = True
+        own = [save_is_due, stopping, self.ending, len(saver.pulse.requests.for_saves), saver.has_trouble()]
         if sentry:
+            own[-1] |= sentry.trend.trouble is not None
             own += sentry.offer(step)
-        due, asked, stops, received, highest, negated_lowest, has_trouble, *observed = self._job.team.maximum(own)
+        agreed = self._agree(step, own)
+        if not (sentry or any(agreed) or saver.sequel):
+            return _USUAL
+        due, stops, received, asked, has_trouble, *observed = agreed
+        if sentry:
+            sentry.take(observed)
+        if has_trouble:
+            saver.finish()
+        if asked:
+            saver.take_requests(step)
+        is_owed = saver.sequel is Sequel.SAVE_NEXT_STEP
+        lacks_start = sentry is not None and saver.last is None and saver.parent is None
+        has_diverged = sentry is not None and sentry.trend.trouble is not None
+        return StepEnd(bool(due or asked) or is_owed or lacks_start, bool(stops), received, has_diverged)
+
+    def _agree(self, step: int, own: list[int]) -> list[int]:
+        """The maximum of each value over the ranks."""
+        team = self._job.team
+        if team.size == 1:
+            return own
+        # The maximum of the negated steps gives the lowest step in the same round.
+        highest, negated_lowest, *agreed = team.maximum([step, -step, *map(int, own)])
         if highest != -negated_lowest:
             raise CheckpointError(
                 f"The ranks are ending different steps, {-negated_lowest} and {highest}. Every rank must end every "
                 "step."
             )
-        if sentry:
-            sentry.take(observed)
-        if saver and has_trouble:
-            saver.finish()
-        if saver and asked:
-            saver.take_requests(step)
-        is_owed = saver is not None and saver.sequel is Sequel.SAVE_NEXT_STEP
-        lacks_start = saver is not None and sentry is not None and saver.last is None and saver.parent is None
-        has_diverged = sentry is not None and sentry.trend.trouble is not None
-        return StepEnd(bool(due or asked) or is_owed or lacks_start, bool(stops), received, has_diverged)
+        return agreed
 
     def exit(self, received: int, step: int) -> NoReturn:
         """End the training, once its last step is saved. `received` is a `StepEnd.signal`. Collective."""

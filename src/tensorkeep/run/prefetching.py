@@ -1,7 +1,6 @@
 """Tell the tracked loaders where steps end, and warn of a prefetcher that a loader was not told about."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -37,15 +36,13 @@ class LoaderWatch:
         for backlog in self._backlogs:
             backlog.reach(step, is_end=False, is_scored=is_scored)
 
-    @contextlib.contextmanager
-    def ending_step(self, parts: Mapping[str, Any], step: int, previous: int) -> Iterator[None]:
-        """Surrounds the save that the end of a step may make."""
+    def before_end(self, parts: Mapping[str, Any], step: int, previous: int) -> None:
+        """The save that the end of a step may make lies between this and `after_end`."""
         if self._backlogs is None:
             self._backlogs = backlogs_in(parts)
         if self._first_steps is None:
             self._first_steps = {backlog: [] for backlog in self._backlogs}
-        backlogs = self._backlogs
-        for backlog, path in backlogs.items():
+        for backlog, path in self._backlogs.items():
             backlog.reach(step, is_end=True)
             steps = self._first_steps.get(backlog)
             if steps is not None and len(steps) < _STEPS_COMPARED:
@@ -53,8 +50,9 @@ class LoaderWatch:
                 batches = backlog.taken if steps else backlog.taken_in_pass
                 steps.append(_Step(step - previous, batches))
                 _warn_of_surplus(path, steps, backlog.size)
-        yield
-        for backlog in backlogs:
+
+    def after_end(self) -> None:
+        for backlog in self._backlogs or ():
             backlog.end_step()
 
 

@@ -508,15 +508,15 @@ class Run:
         """Returns whether the guard has found trouble."""
         if self._rewinder:
             self._rewinder.after_step(step)
-        with self._loaders.ending_step(self._parts, step, previous=self._step):
-            self._loop.start()
-            observe = step_observers.get(self._job.storage.identity)
-            if observe:
-                observe(self, self._parts, step)
-            agreed = self._save_if_due(step, is_last=is_last)
-            if agreed.signal:
-                self._loop.exit(agreed.signal, step)
-            self._live.look_after_step(self._parts)
+        self._loaders.before_end(self._parts, step, self._step)
+        self._loop.start()
+        if step_observers and (observe := step_observers.get(self._job.storage.identity)):
+            observe(self, self._parts, step)
+        agreed = self._save_if_due(step, is_last=is_last)
+        if agreed.signal:
+            self._loop.exit(agreed.signal, step)
+        self._live.look_after_step(self._parts)
+        self._loaders.after_end()
         if self._rewinder and (is_last or self._is_stopping):  # No later step would look at this one's save.
             self._saver.finish()
             return self._rewinder.has_diverged
@@ -525,7 +525,7 @@ class Run:
     def _save_if_due(self, step: int, *, is_last: bool) -> StepEnd:
         saver, scores = self._saver, self._scores
         before, self._step = self._step, step  # The step has run, so it counts as ended whatever fails below.
-        scores.release(has_moved_on=step > saver.saved_step)
+        scores.note_step(step)
         is_due = saver.sequel is Sequel.RAISE or step == scores.due_step or self._schedule.is_due(step, before)
         agreed = self._loop.end_step(step, save_is_due=is_due or is_last, stopping=self._is_stopping)
         self._is_stopping |= agreed.stopping
@@ -535,12 +535,8 @@ class Run:
         is_ending = is_last or self._is_stopping or bool(agreed.signal)
         if is_ending:
             saver.finish()
-        if step == saver.saved_step:
-            # A save in the middle of the step stands for a periodic one, but not for the final state.
-            must_save = is_ending and self._was_saved_mid_step
-        else:
-            must_save = is_ending or agreed.save_is_due
-        if must_save:
+        # A save in the middle of the step stands for a periodic one, but not for the final state.
+        if (is_ending or agreed.save_is_due) and (step != saver.saved_step or (is_ending and self._was_saved_mid_step)):
             self._save(step, need=Need.FINAL if agreed.signal else Need.REQUIRED if is_ending else Need.PERIODIC)
         self._was_saved_mid_step = False
         return agreed

@@ -61,6 +61,10 @@ class Scores:
         self.release(has_moved_on=True)
         return own
 
+    def note_step(self, step: int) -> None:
+        if self._saved.held:
+            self.release(has_moved_on=step > self._saver.saved_step)
+
     def release(self, *, has_moved_on: bool) -> None:
         """Give the saved step the scores that were held back, if the swap was only for an evaluation."""
         if self._saved.held and (has_moved_on or not self._saved.is_swapped()):

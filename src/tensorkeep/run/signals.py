@@ -35,12 +35,13 @@ class SignalWatch:
         """The number of the first signal that has arrived, or 0."""
         self._signals = [signal.Signals(number) for number in signals or ()]
         self._earlier_handlers: dict[int, Any] = {}
+        self.is_on = False
         self._had_ctrl_c = False
         self._terminals: list[io.FileIO] = []
         self._arrivals: shield.ReceivedSignals | None = None
 
     def start(self) -> None:
-        if self in _active_watches or not _on_main_thread():
+        if self.is_on or not _on_main_thread():
             return
         self._earlier_handlers = {}
         for number in shield.unless_under_nohup(self._signals):
@@ -51,6 +52,7 @@ class SignalWatch:
         if self._earlier_handlers and shield.HAS_CHILD_SHIELD:
             self._arrivals = shield.ReceivedSignals()
         _active_watches.append(self)
+        self.is_on = True
 
     def stop(self, *, honoured: bool = False) -> None:
         """Put the earlier handlers back, and pass a received signal on. Many handlers exit, so save before this.
@@ -58,9 +60,10 @@ class SignalWatch:
         `honoured` says that the caller is already ending the training because of the signal. The signal is then passed
         on only to a handler that the program installed, and does not get its default effect.
         """
-        if self not in _active_watches or not _on_main_thread():
+        if not self.is_on or not _on_main_thread():
             return
         _active_watches.remove(self)
+        self.is_on = False
         for number, earlier in self._earlier_handlers.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, earlier)
@@ -78,7 +81,7 @@ class SignalWatch:
             self._pass_on(pending, None)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self not in _active_watches:  # A handler that was installed after this one still calls it.
+        if not self.is_on:  # A handler that was installed after this one still calls it.
             self._pass_on(number, frame)
             return
         if number == signal.SIGINT and self._had_ctrl_c:
@@ -165,6 +168,7 @@ def _after_fork_in_child() -> None:
     watches = list(reversed(_active_watches))
     _active_watches.clear()
     for watch in watches:
+        watch.is_on = False
         for number, earlier in watch._earlier_handlers.items():
             signal.signal(number, earlier)
         if watch._arrivals:

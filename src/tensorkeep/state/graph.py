@@ -3,6 +3,7 @@
 import collections
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,3 +98,24 @@ def _limited_contents(value: Any, search: Search) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, COLLECTIONS):
         return itertools.islice(everything, search.max_items)
     return everything
+
+
+class ByIdentity:
+    """Like torch's `WeakIdKeyDictionary`, whose lookups take too long to be made at every step."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, Any] = {}
+
+    def get(self, key: object, default: Any = None) -> Any:
+        return self._values.get(id(key), default)
+
+    def __contains__(self, key: object) -> bool:
+        return id(key) in self._values
+
+    def __getitem__(self, key: object) -> Any:
+        return self._values[id(key)]
+
+    def __setitem__(self, key: object, value: Any) -> None:
+        if id(key) not in self._values:
+            weakref.finalize(key, self._values.pop, id(key)).atexit = False
+        self._values[id(key)] = value

@@ -50,7 +50,7 @@ _SEARCH = graph.Search(
 # These outlive a `Run`, as the objects do when a notebook's cell makes a new one.
 _as_made: Any = WeakIdKeyDictionary()
 """Each optimizer's groups and each scheduler's plain values, from before it trained."""
-_as_left: Any = WeakIdKeyDictionary()
+_as_left = graph.ByIdentity()
 """Each optimizer's groups when a run last had it. What differs from these has been set by hand."""
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorkeep.errors import MismatchError
+from tensorkeep.state.graph import ByIdentity
 from tensorkeep.state.libraries.torchao.joined import weights_of
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.tensors import private_torch, shards
@@ -41,9 +42,10 @@ class _Watch:
     last_calls: int = 0
     last_count: object = None
     last_traces: object = None
-    last_trains: dict[int, bool] = field(default_factory=dict)
+    last_weights: list[torch.Tensor] = field(default_factory=list)
+    last_trains: list[bool] = field(default_factory=list)
     last_groups: int = 0
-    """What differs from these two at a resume was set by hand, as between a notebook's cells."""
+    """What differs from these three at a resume was set by hand, as between a notebook's cells."""
     steps_idle: int | None = None
     """How often it has been looked at since it last stepped or got gradients. None if it never has."""
 
@@ -53,27 +55,27 @@ class _Watch:
             _mark_as_spent(_first_gradient(weights_of(optimizer)))
 
     def look(self, optimizer: Any) -> None:
-        weights, count = weights_of(optimizer), _count_of_updates(optimizer)
-        gradient = _first_gradient(weights)
+        weights = weights_of(optimizer)
+        gradient, count = _first_gradient(weights), None if self.hook_calls else _count_of_updates(optimizer)
         if self.hook_calls != self.last_calls:
             # A new accumulation takes two writes: one to zero, one to add. A GAN's other loss only adds.
             if _writes_since_update(gradient) == 1:
                 _mark_as_spent(gradient)
         elif count != self.last_count and not self.hook_calls:  # Its step is compiled, or another takes it.
             _mark_as_spent(gradient)
-        weight = next((weight for weight in weights if weight.requires_grad), None)
+        trains = [weight.requires_grad for weight in weights]
+        weight = weights[trains.index(True)] if True in trains else None
         traces = self.hook_calls, count, _version(weight), id(gradient), _version(gradient)
         if self.last_traces not in (None, traces):
             self.steps_idle = 0
         elif self.steps_idle is not None:
             self.steps_idle += 1
         self.last_calls, self.last_count, self.last_traces = self.hook_calls, count, traces
-        self.last_trains = {id(weight): weight.requires_grad for weight in weights}
-        self.last_groups = len(optimizer.param_groups)
+        self.last_weights, self.last_trains, self.last_groups = weights, trains, len(optimizer.param_groups)
 
 
 _made: Any = WeakIdKeyDictionary()
-_watches: Any = WeakIdKeyDictionary()
+_watches: Any = ByIdentity()
 
 
 def note_start(optimizer: Any) -> None:
@@ -90,8 +92,8 @@ def note_start(optimizer: Any) -> None:
 def look_at(optimizers: Iterable[Any]) -> None:
     """Call this at the end of each step."""
     for optimizer in optimizers:
-        if optimizer in _watches:
-            _watches[optimizer].look(optimizer)
+        if watch := _watches.get(optimizer):
+            watch.look(optimizer)
         else:  # It has trained unwatched.
             _mark_as_spent(_first_gradient(weights_of(optimizer)))
             _watch_anew(optimizer)
@@ -177,7 +179,8 @@ def restore_trained(
     """
     keyed, left = dict(_keyed(optimizer, names, saved_names)), []
     made = _made[optimizer].trains if optimizer in _made else {}
-    last = _watches[optimizer].last_trains if optimizer in _watches else {}
+    watch = _watches.get(optimizer, _Watch())
+    last = dict(zip(map(id, watch.last_weights), watch.last_trains, strict=True))
     for key, parameter in keyed.items():
         now = parameter.requires_grad
         if last.get(id(parameter), now) == now:
@@ -245,7 +248,10 @@ def _watch_anew(optimizer: Any) -> None:
 
 def _first_gradient(weights: list[torch.Tensor]) -> torch.Tensor | None:
     """It stands for all of them, since they are zeroed together."""
-    return next((weight.grad for weight in weights if weight.is_leaf and weight.grad is not None), None)
+    for weight in weights:
+        if weight.is_leaf and weight.grad is not None:
+            return weight.grad
+    return None
 
 
 def _mark_as_spent(gradient: torch.Tensor | None) -> None:
@@ -267,4 +273,4 @@ def _count_of_updates(optimizer: Any) -> list[object]:
 
 
 def _version(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None or torch.nn.parameter.is_lazy(tensor) else private_torch.version_of(tensor)
+    return 0 if tensor is None else private_torch.version_of(tensor)

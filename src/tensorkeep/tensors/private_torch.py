@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from tensorkeep.errors import CheckpointError
 
@@ -51,8 +50,12 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 def version_of(tensor: torch.Tensor) -> int:
     """It counts the changes in place, but not those through `.data`."""
-    version: int = 0 if is_lazy(tensor) or tensor.is_inference() else _attribute(tensor, "Tensor", "_version")
-    return version
+    try:
+        return tensor._version
+    except (RuntimeError, ValueError):  # Inference tensors and lazy ones count nothing.
+        return 0
+    except AttributeError:
+        return int(_attribute(tensor, "Tensor", "_version"))  # This raises our own error.
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[Any]:

@@ -46,7 +46,9 @@ class Joined(torch.optim.Optimizer):
 
 def weights_of(optimizer: Any) -> list[torch.Tensor]:
     """What any optimizer trains, with the model's weights in place of their copies on the host."""
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    held: list[torch.Tensor] = []
+    for group in optimizer.param_groups:
+        held += group["params"]
     return [optimizer.weights.get(one, one) for one in held] if isinstance(optimizer, Joined) else held
 
 
