@@ -26,7 +26,7 @@ from tensorkeep.saving.sentry import sum_of
 from tensorkeep.sources.stored import InRun
 from tensorkeep.state import graph
 from tensorkeep.state.kinds.generators import GENERATORS
-from tensorkeep.state.libraries.torchao.joined import weights_of
+from tensorkeep.state.kinds.kind import weights_of
 from tensorkeep.team.team import agree
 from tensorkeep.tensors import shards
 

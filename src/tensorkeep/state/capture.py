@@ -18,10 +18,18 @@ from tensorkeep.format.record import Health, describe_unhealthy
 from tensorkeep.format.tree import Array, Entries, KeyPath, Node, State, arrays, fields, path_text
 from tensorkeep.state import graph, start
 from tensorkeep.state.kinds.attributes import HELPER, Holders
-from tensorkeep.state.kinds.kind import Kind, class_kind, is_code, is_helper, is_plain_helper, kind_of, obstacle_to
+from tensorkeep.state.kinds.kind import (
+    Kind,
+    class_kind,
+    in_usual_form,
+    is_code,
+    is_helper,
+    is_plain_helper,
+    kind_of,
+    libraries,
+    obstacle_to,
+)
 from tensorkeep.state.kinds.optimizers import describe_parameters, settings_of
-from tensorkeep.state.libraries import ddp
-from tensorkeep.state.libraries.torchao.joined import in_usual_form
 from tensorkeep.state.names import ParameterNames, unwrapper
 from tensorkeep.state.wrappers.trainable import Trainable
 from tensorkeep.tensors import devices, shards
@@ -185,9 +193,12 @@ class Capture(Encoder):
         for key, at_start in start.buffers_at_start(module):
             for array in arrays_of(key):
                 self.mark_watched(array, at_start)
-        under_ddp = {} if self.policy.lists_refusals else ddp.replica_groups(module)
+        groups: dict[int, int] = {}
+        if not self.policy.lists_refusals:
+            for library in libraries():
+                groups |= library.replica_groups(module)
         for key, parameter in module.named_parameters():
-            group = under_ddp.get(id(parameter)) or shards.replica_group(parameter)
+            group = groups.get(id(parameter)) or shards.replica_group(parameter)
             for array in arrays_of(key):
                 self.mark_parameter(array, is_frozen=not parameter.requires_grad, replicated_in=group)
 

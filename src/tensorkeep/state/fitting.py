@@ -10,8 +10,8 @@ from tensorkeep.format.optimizer_state import group_sizes, is_standard_state
 from tensorkeep.format.tree import KeyPath, Node, State, fields, is_state_dict, stored_shape, walk
 from tensorkeep.messages import choices
 from tensorkeep.state.capture import capture
+from tensorkeep.state.kinds.kind import libraries
 from tensorkeep.state.kinds.module_keys import Matching, pair_keys
-from tensorkeep.state.libraries.torchao.joined import is_offloading
 from tensorkeep.state.names import unwrapper
 from tensorkeep.state.wrappers.trainable import Trainable
 
@@ -55,7 +55,7 @@ def _optimizer_scorer(optimizer: torch.optim.Optimizer) -> Scorer:
 
     def score(node: Node) -> int:
         if not is_standard_state(node):
-            return 1 if is_offloading(type(optimizer)) and "offloaded" in fields(node) else _WRONG_SORT
+            return 1 if any(library.is_own_state_of(optimizer, node) for library in libraries()) else _WRONG_SORT
         return 1 if group_sizes(node) == live_sizes else 0
 
     return score

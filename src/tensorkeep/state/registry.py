@@ -10,6 +10,7 @@ from tensorkeep.state.kinds.objects import GradScalerKind, ObjectKind
 from tensorkeep.state.kinds.optimizers import OptimizerKind
 from tensorkeep.state.kinds.schedulers import SchedulerKind
 from tensorkeep.state.kinds.trainable import TrainableKind
+from tensorkeep.state.libraries.bitsandbytes import Bitsandbytes
 from tensorkeep.state.libraries.ddp import Ddp
 from tensorkeep.state.libraries.deepspeed.engine import DeepSpeed, EngineKind
 from tensorkeep.state.libraries.torchao.offload import OffloadKind, Torchao
@@ -37,5 +38,5 @@ REGISTRY = Registry(
         AttributesKind(),
     ),
     with_state_dict=(GradScalerKind(), SchedulerKind(), ObjectKind()),
-    libraries=(DeepSpeed(), Torchmetrics(), Ddp(), Torchao()),
+    libraries=(DeepSpeed(), Torchmetrics(), Ddp(), Torchao(), Bitsandbytes()),
 )

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorkeep.format.tree import KeyPath, path_text
 from tensorkeep.state import graph
-from tensorkeep.state.libraries.torchao.joined import in_usual_form
+from tensorkeep.state.kinds.kind import in_usual_form
 from tensorkeep.state.trained import note_start
 from tensorkeep.tensors import private_torch
 

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.state.graph import ByIdentity
-from tensorkeep.state.libraries.torchao.joined import weights_of
+from tensorkeep.state.kinds.kind import weights_of
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.tensors import private_torch, shards
 

@@ -95,9 +95,33 @@ class Library:
         """On how many ranks the library keeps this module the same."""
         return 1
 
+    def replica_groups(self, module: torch.nn.Module) -> dict[int, int]:
+        """By the id of each parameter that the library keeps alike on several ranks, a number for those ranks."""
+        return {}
+
     def module_settings(self, module: torch.nn.Module) -> dict[str, str]:
         """What to note beside a module's state."""
         return {}
+
+    def in_usual_form(self, optimizer: Any) -> Any:
+        """An optimizer that has this one's groups and state, in the form of torch's. Always the same object."""
+        return optimizer
+
+    def weights_behind(self, optimizer: Any, held: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The model's weights, if an optimizer in the usual form holds copies of them."""
+        return held
+
+    def is_own_state_of(self, optimizer: Any, node: Node) -> bool:
+        """Whether this optimizer loads the node, although that is not in the usual form."""
+        return False
+
+    def nests_state_under(self, key: Any) -> bool:
+        """Whether a state dict has entries under this key that the live optimizer has in a parameter's own state."""
+        return False
+
+    def state_to_load(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """What an optimizer's `load_state_dict` is given for this state of one parameter."""
+        return state
 
     def plan_follow_up(self, plan: Plan, live: Any, node: Node) -> None:
         """Plan what must follow the restore of a live object."""
@@ -122,6 +146,22 @@ def obstacle_to(live: Any, *, weights_suffice: bool = False) -> str | None:
         if obstacle:
             return obstacle
     return None
+
+
+def in_usual_form(optimizer: Any) -> Any:
+    for library in libraries():
+        optimizer = library.in_usual_form(optimizer)
+    return optimizer
+
+
+def weights_of(optimizer: Any) -> list[torch.Tensor]:
+    """What an optimizer trains, with the model's weights in place of any copies of them."""
+    weights: list[torch.Tensor] = []
+    for group in optimizer.param_groups:
+        weights += group["params"]
+    for library in libraries():
+        weights = library.weights_behind(optimizer, weights)
+    return weights
 
 
 @functools.lru_cache(maxsize=1024)

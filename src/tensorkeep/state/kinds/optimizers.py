@@ -27,9 +27,8 @@ from tensorkeep.format.tree import (
     unwrap,
 )
 from tensorkeep.messages import bullet_lines
-from tensorkeep.state.kinds.kind import Kind
+from tensorkeep.state.kinds.kind import Kind, libraries
 from tensorkeep.state.kinds.objects import keeping_identities, load_state_dict
-from tensorkeep.state.libraries import bitsandbytes
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.state.restore.decoder import is_host_scalar, is_tensor_node, saved_settings
 from tensorkeep.state.restore.filling import bind_subclass, new_subclass
@@ -254,7 +253,7 @@ def _parameter_state(
     for key, node in zip(entry.keys, entry.values, strict=True):
         name = plan.decoder.value(key)
         live = current.get(name)
-        if name == bitsandbytes.NESTED_STATE:
+        if any(library.nests_state_under(name) for library in libraries()):
             values[name] = _parameter_state(plan, parameter, current, node, path, merge)
         elif is_subclass_node(node):
             values[name] = live if bind_subclass(plan, node, live) else new_subclass(plan, node, parameter)
@@ -266,7 +265,9 @@ def _parameter_state(
             values[name] = plan.decoder.tensor(node, "cpu")
         else:
             values[name] = plan.new_like(node, parameter)
-    return bitsandbytes.spare_copy(values)
+    for library in libraries():
+        values = library.state_to_load(values)
+    return values
 
 
 def _may_fill(array: Array, live: torch.Tensor) -> bool:

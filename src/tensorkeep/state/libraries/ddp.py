@@ -32,6 +32,27 @@ class Ddp(Library):
     def replicas(self, module: torch.nn.Module) -> int:
         return max((ddp.process_group.size() for ddp in _wrappers(module).values()), default=1)
 
+    def replica_groups(self, module: torch.nn.Module) -> dict[int, int]:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return {}
+        wrappers = list(_wrappers(module).values())
+        if not wrappers and module not in _searched_for:
+            # Scripts often track the module inside the wrapper, and nothing but the collector leads from there to it.
+            _searched_for.add(module)
+            classes = [DistributedDataParallel]
+            for cls in classes:  # The loop also reaches those that it adds.
+                classes += cls.__subclasses__()
+            _replicating.update(
+                found for found in gc.get_referrers(*classes) if issubclass(type(found), DistributedDataParallel)
+            )
+        groups: dict[int, int] = {}
+        for ddp in wrappers or _replicating:
+            with contextlib.suppress(AttributeError, KeyError, ValueError):  # It is half made, or its group is gone.
+                number = hash(tuple(torch.distributed.get_process_group_ranks(ddp.process_group)))
+                named = ddp.module.named_parameters()
+                groups |= {id(parameter): number for name, parameter in named if name not in ddp.parameters_to_ignore}
+        return groups
+
     def module_settings(self, module: torch.nn.Module) -> dict[str, str]:
         return bucket_orders(module) or {}
 
@@ -40,29 +61,6 @@ class Ddp(Library):
             return
         if isinstance(node, State) and node.kind == "module" and node.settings:
             plan.later(functools.partial(replay_bucket_orders, live, node.settings), MODULES)
-
-
-def replica_groups(module: torch.nn.Module) -> dict[int, int]:
-    """By the id of each parameter that a DDP keeps alike on several ranks, a number for those ranks."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return {}
-    wrappers = list(_wrappers(module).values())
-    if not wrappers and module not in _searched_for:
-        # Scripts often track the module inside the wrapper, and nothing but the collector leads from there to it.
-        _searched_for.add(module)
-        classes = [DistributedDataParallel]
-        for cls in classes:  # The loop also reaches those that it adds.
-            classes += cls.__subclasses__()
-        _replicating.update(
-            found for found in gc.get_referrers(*classes) if issubclass(type(found), DistributedDataParallel)
-        )
-    groups: dict[int, int] = {}
-    for ddp in wrappers or _replicating:
-        with contextlib.suppress(AttributeError, KeyError, ValueError):  # It is half made, or its group is gone.
-            number = hash(tuple(torch.distributed.get_process_group_ranks(ddp.process_group)))
-            named = ddp.module.named_parameters()
-            groups |= {id(parameter): number for name, parameter in named if name not in ddp.parameters_to_ignore}
-    return groups
 
 
 def bucket_orders(module: torch.nn.Module) -> dict[str, str] | None:

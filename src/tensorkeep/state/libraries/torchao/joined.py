@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensorkeep.state.kinds.objects import keeping_identities
 from tensorkeep.state.libraries.private import require_names
 
 MODULE = "torchao.optim.cpu_offload"
@@ -33,8 +34,6 @@ class Joined(torch.optim.Optimizer):
         return self.inner[0].register_step_post_hook(lambda _, *arguments: hook(joined, *arguments))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        from tensorkeep.state.kinds.objects import keeping_identities  # The kinds import this module.
-
         remaining, state = iter(state_dict["param_groups"]), state_dict["state"]
         for optimizer in self.inner:
             groups = [next(remaining) for _ in optimizer.param_groups]
@@ -42,14 +41,6 @@ class Joined(torch.optim.Optimizer):
             with keeping_identities(optimizer):
                 optimizer.load_state_dict({"state": own, "param_groups": groups})
         self.gather()
-
-
-def weights_of(optimizer: Any) -> list[torch.Tensor]:
-    """What any optimizer trains, with the model's weights in place of their copies on the host."""
-    held: list[torch.Tensor] = []
-    for group in optimizer.param_groups:
-        held += group["params"]
-    return [optimizer.weights.get(one, one) for one in held] if isinstance(optimizer, Joined) else held
 
 
 def is_offloading(cls: type) -> bool:

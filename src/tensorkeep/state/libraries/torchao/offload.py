@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tensorkeep.format.optimizer_state import is_standard_state
-from tensorkeep.format.tree import KeyPath, Node
+from tensorkeep.format.tree import KeyPath, Node, fields
 from tensorkeep.state.kinds.kind import Library
 from tensorkeep.state.kinds.optimizers import OptimizerKind
-from tensorkeep.state.libraries.torchao.joined import MODULE, in_usual_form, is_offloading
+from tensorkeep.state.libraries.torchao.joined import MODULE, Joined, in_usual_form, is_offloading
 from tensorkeep.state.restore.plan import MODULES, Plan
 from tensorkeep.tensors import private_torch
 
@@ -48,6 +48,15 @@ class OffloadKind(OptimizerKind):
 
 
 class Torchao(Library):
+    def in_usual_form(self, optimizer: Any) -> Any:
+        return in_usual_form(optimizer)
+
+    def weights_behind(self, optimizer: Any, held: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [optimizer.weights.get(one, one) for one in held] if isinstance(optimizer, Joined) else held
+
+    def is_own_state_of(self, optimizer: Any, node: Node) -> bool:
+        return is_offloading(type(optimizer)) and "offloaded" in fields(node)
+
     def plan_extension(self, plan: Plan, module: torch.nn.Module, node: Node, path: KeyPath) -> Node:
         """The optimizer may be no part of this restore, as when it starts afresh or only the model is loaded."""
         if MODULE in sys.modules:
