@@ -106,7 +106,8 @@ def test_the_last_finite_checkpoint_is_kept(folder, dtype, broken):
     model = torch.nn.Linear(2, 2).to(dtype)
     model.register_buffer("mask", torch.tensor([-math.inf]))
     model.bias.data = torch.tensor([torch.finfo(dtype).max, torch.finfo(dtype).min], dtype=dtype)
-    with tensorkeep.Run(folder, keep_last=1) as run:
+    warns = pytest.warns(tensorkeep.HealthWarning, match="Step 3 .* in model/weight")
+    with warns, tensorkeep.Run(folder, keep_last=1) as run:
         run.track(model=model)
         for step in run.steps(5):
             model.weight.data[1, 1] = broken if step > 2 else step

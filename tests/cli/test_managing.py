@@ -140,7 +140,7 @@ def test_plot(trained, tmp_path):
 
 def test_diff_of_keys_that_print_alike_and_of_nans(folder):
     nan = torch.tensor([float("nan"), 1.0])
-    with tensorkeep.Run(folder) as run:
+    with pytest.warns(tensorkeep.HealthWarning, match="norm/held"), tensorkeep.Run(folder) as run:
         run.save(1, state={"x": {1: torch.ones(2), "1": torch.ones(2)}})
         run.save(2, state={"x": {1: torch.zeros(2), "1": torch.ones(2)}, "norm": _holding(nan)})
         run.save(3, state={"norm": _holding(nan * 2)})

@@ -251,7 +251,7 @@ def test_an_optimizers_lists_leave_the_host_but_their_counters_stay(folder, want
     saved, fresh = (torch.optim.SGD([nn.Parameter(torch.rand(2))]) for _ in range(2))
     saved.state[saved.param_groups[0]["params"][0]]["inner"] = {"step": torch.tensor(1), "history": [torch.rand(3)]}
     resumed(folder, {"optimizer": saved}, {"optimizer": fresh})
-    assert made_for == {(): "cpu", (3,): "cuda:1"}
+    assert made_for == {(): "cpu", (3,): "cuda:1", (2,): "cpu"}  # The last is the parameter, which no module holds.
 
 
 # Memory
