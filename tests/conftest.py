@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import subprocess
 import uuid
 from unittest import mock
 
@@ -130,3 +131,12 @@ def clock(monkeypatch):
 @pytest.fixture
 def late_overlap(monkeypatch):
     return copy_as_late_as_allowed(monkeypatch)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("mounting a file system needs root")
+    yield disk
+    subprocess.run(["umount", disk], check=True)

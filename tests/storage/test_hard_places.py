@@ -14,15 +14,6 @@ from support import assert_same, cli, files_in, noise, steps_of
 import tensorkeep
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("mounting a file system needs root")
-    yield disk
-    subprocess.run(["umount", disk], check=True)
-
-
 def test_a_really_full_disk(small_disk):
     run = tensorkeep.Run(small_disk / "run", keep_last=1)
     run.save(1, state={"w": noise(3, 1)}, block=True)

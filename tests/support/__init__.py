@@ -160,6 +160,14 @@ def full_disk(room=50_000):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+def fill_disk(disk):
+    """For the `small_disk`."""
+    with contextlib.suppress(OSError), open(disk / "filler", "ab", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    assert os.statvfs(disk).f_bavail == 0
+
+
 def printed_command(message, name):
     """The words of a command that a message advises, as a shell would read them."""
     return shlex.split(re.search(rf"tensorkeep ({name} [^`\n]*)", message)[1])

@@ -9,6 +9,7 @@ from tensorkeep.catalog.by_name import has_data, has_record
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.garbage import collect_garbage
 from tensorkeep.catalog.lost import find_lost
+from tensorkeep.catalog.notes import put_spare_back, write_marker
 from tensorkeep.errors import ConflictError, DamagedError
 from tensorkeep.format.names import (
     DATA,
@@ -23,6 +24,7 @@ from tensorkeep.format.names import (
 )
 from tensorkeep.format.record import Record, read_record
 from tensorkeep.format.seal import LINES, seal_json
+from tensorkeep.storage.failures import is_full
 from tensorkeep.storage.interface import Storage
 
 _UNREADABLE = "unreadable"
@@ -153,11 +155,32 @@ class Committer:
             raise self._conflict(catalog.highest)
         self._adopt(catalog)
         pending = self._next_save()
-        if any(number_of(name, DATA_NAME) == pending.number for name in data_names):
+        left_over = [name for name in data_names if number_of(name, DATA_NAME) == pending.number]
+        if left_over:
             # Whoever left these files may be alive. Taking the number stops their commit, and frees the files.
-            self.commit(pending, self._void_record())
+            try:
+                self.commit(pending, self._void_record())
+            except OSError as error:
+                if not is_full(error):
+                    raise
+                self._delete_uncommitted(pending.number, left_over)
+                self.commit(pending, self._void_record())
             collect_garbage(catalog)
         self._is_up_to_date = True
+
+    def _delete_uncommitted(self, number: int, names: list[str]) -> None:
+        """For a disk without room for a void record. A marker in place of its temporary file also stops a commit."""
+        storage = self.storage
+        fences = {temporary_path(number, name.partition("-")[2]): f"{DATA}/{name}" for name in names}
+        for fence, file in fences.items():
+            if not write_marker(storage, number - 1, fence, link_to=file):
+                storage.delete(fence)  # That commit has begun, and cannot end without this file.
+        if has_record(storage, number):
+            raise self._conflict(number)
+        for path in {f"{DATA}/{name}" for name in names} - fences.keys():
+            storage.delete(path)
+        if self._head and not self._head.void:
+            put_spare_back(storage, self._head)
 
     def _adopt(self, catalog: Catalog) -> None:
         """Go on from the highest record.

@@ -1,11 +1,16 @@
 """Write notes and removals, in turn with every other process that does."""
 
 import contextlib
+from collections.abc import Callable
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.format.names import (
+    DATA,
+    DATA_NAME,
     NOTES,
     RECORDS,
+    SPARE,
+    number_of,
     random_id,
     record_path,
     removal_path,
@@ -13,6 +18,7 @@ from tensorkeep.format.names import (
     temporary_path,
 )
 from tensorkeep.format.notes import UNPINNED, Entry, Note
+from tensorkeep.format.record import Record
 from tensorkeep.format.seal import seal_json
 from tensorkeep.storage.failures import delete_if_possible, is_full
 from tensorkeep.storage.interface import Storage, size_if_present
@@ -68,14 +74,40 @@ def write_removal(storage: Storage, number: int) -> None:
     write_marker(storage, number, removal_path(number))
 
 
-def write_marker(storage: Storage, number: int, name: str) -> None:
-    """Make a file whose name says everything. It takes no space, so that a full disk can be freed."""
+def write_marker(storage: Storage, number: int, name: str, link_to: str | None = None) -> bool:
+    """Make a file whose name says everything, unless it exists. It takes no space, so that a full disk can be freed.
+
+    Returns whether this call made it. It may be a hard link to `link_to`, by default the record with that number.
+    """
+
+    def create() -> bool:
+        try:
+            return _publish(storage, number, name, b"")
+        except OSError as error:
+            # Even an empty file needs an inode, and on most file systems a second name does not.
+            if not (is_full(error) and storage.link(name, storage, link_to or record_path(number))):
+                raise
+        return True
+
+    return in_place_of_spare(storage, number, create)
+
+
+def in_place_of_spare(storage: Storage, number: int, write: Callable[[], bool]) -> bool:
+    """Write a small file that will free room. On a full disk, the spare copy of that record first gives up its own."""
     try:
-        _publish(storage, number, name, b"")
+        return write()
     except OSError as error:
-        # Even an empty file needs an inode, and a second name for the record does not.
-        if not (is_full(error) and storage.link(name, storage, record_path(number))):
+        names = storage.names(DATA) if is_full(error) else []
+        spares = [name for name in names if name.endswith(SPARE) and number_of(name, DATA_NAME) == number]
+        if not spares:
             raise
+    storage.delete(f"{DATA}/{spares[0]}")
+    return write()
+
+
+def put_spare_back(storage: Storage, record: Record) -> None:
+    with contextlib.suppress(OSError):  # The checkpoint is whole without it.
+        _publish(storage, record.number, f"{DATA}/{record.spare_name}", storage.read(record_path(record.number)))
 
 
 def _claim_removal(storage: Storage, entry: Entry, name: str) -> bool:

@@ -6,7 +6,7 @@ comes later still begins with a listing, and keeps more until then.
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tensorkeep.format.names import stem
 from tensorkeep.format.record import Record
@@ -20,6 +20,12 @@ _MOST_BYTES, _MOST_REMOTE_BYTES = 256 * 10**6, 4 * 10**9
 """Writing this much takes about as long as a long listing, or longer."""
 
 
+def written_by(record: Record, parts: Collection[str] | None = None) -> int:
+    """The bytes of the files that the save did not borrow, in these parts or in all."""
+    own = stem(record.number, record.id)
+    return sum(size for name, size in record.sizes(parts).items() if name.startswith(own))
+
+
 class Pace:
     """Counts the saves, the bytes and the time since the work was last done."""
 
@@ -31,9 +37,8 @@ class Pace:
         """The time from which doing the work again keeps it below `_CHEAP_SHARE`."""
 
     def note_save(self, record: Record) -> None:
-        own = stem(record.number, record.id)
         self._saves += 1
-        self._bytes += sum(size for name, size in record.sizes().items() if name.startswith(own))
+        self._bytes += written_by(record)
         self._highest = record.number
 
     @property

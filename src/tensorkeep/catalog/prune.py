@@ -2,13 +2,20 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 import msgspec
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.garbage import delete_garbage, garbage, settle, total_size
 from tensorkeep.catalog.lost import missing_files
-from tensorkeep.catalog.notes import remove_unless_changed, write_missing_spares, write_note_unless_changed
+from tensorkeep.catalog.notes import (
+    in_place_of_spare,
+    put_spare_back,
+    remove_unless_changed,
+    write_missing_spares,
+    write_note_unless_changed,
+)
 from tensorkeep.catalog.retention import Rules, Verdict, judge
 from tensorkeep.format.names import DATA
 from tensorkeep.format.notes import Entry, Note
@@ -41,13 +48,15 @@ def prune(
     # Notes come second, since they need room that a full disk may not have had until now.
     write_missing_spares(catalog)
     thinned = {
-        entry: parts
-        for entry, parts in verdict.thinned.items()
-        if may_thin(entry) and write_note_unless_changed(storage, entry, Note(drop=parts))
+        entry: parts for entry, parts in verdict.thinned.items() if may_thin(entry) and _thin(catalog, entry, parts)
     }
     if thinned:
         settle(catalog)
-        freed += delete_garbage(catalog, set(storage.names(DATA)).difference(in_use))
+        left = set(storage.names(DATA))
+        freed += delete_garbage(catalog, left.difference(in_use))
+        for entry in thinned:
+            if entry.record.spare_name in unused - left:
+                put_spare_back(storage, entry.record)
     removed = [entry for entry in verdict.removed if entry.number in catalog.removed]
     if removed or thinned:
         steps = [entry.record.step for entry in removed], [entry.record.step for entry in thinned]
@@ -67,6 +76,12 @@ def rehearse_prune(catalog: Catalog, rules: Rules, damaged: Collection[int] = ()
         dropped = verdict.thinned.get(entry, ())
         left.append(msgspec.structs.replace(entry, parts=[part for part in entry.parts if part not in dropped]))
     return verdict, total_size(catalog, garbage(catalog, left, data_names))
+
+
+def _thin(catalog: Catalog, entry: Entry, parts: list[str]) -> bool:
+    write = partial(write_note_unless_changed, catalog.storage, entry, Note(drop=parts))
+    frees_files = entry.record.sizes(set(entry.parts).difference(parts)) != entry.sizes()  # Small parts share theirs.
+    return in_place_of_spare(catalog.storage, entry.number, write) if frees_files else write()
 
 
 def _judge(catalog: Catalog, rules: Rules, data_names: Iterable[str], damaged: Collection[int]) -> Verdict:

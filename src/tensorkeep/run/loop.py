@@ -12,6 +12,7 @@ from tensorkeep.errors import CheckpointError, Preempted
 from tensorkeep.job.job import Job
 from tensorkeep.run.signals import SignalWatch
 from tensorkeep.saving.failure import Clock, Sequel
+from tensorkeep.saving.plan import Plan
 from tensorkeep.saving.saver import Saver
 from tensorkeep.team.team import from_leader
 from tensorkeep.values.arguments import Duration, seconds_of
@@ -188,6 +189,9 @@ class Schedule:
     @property
     def is_set(self) -> bool:
         return bool(self._steps or self._seconds)
+
+    def plan(self, total: int | None, *, has_unscheduled_saves: bool) -> Plan:
+        return Plan(total, self._steps, self._seconds, has_unscheduled_saves)
 
     def restart_clock(self) -> None:
         self._since = self._clock.monotonic()

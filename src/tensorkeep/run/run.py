@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import logging
+import sys
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from tensorkeep.job.guard import Guard
 from tensorkeep.job.job import Job
 from tensorkeep.job.options import Options
 from tensorkeep.resuming.branches import checked_branch
+from tensorkeep.run.by_hand import may_save_by_hand
 from tensorkeep.run.live_parts import LiveParts, nothing_left
 from tensorkeep.run.loop import Loop, Schedule, StepEnd, checked_step
 from tensorkeep.run.overview import overview, table_rows
@@ -27,6 +29,7 @@ from tensorkeep.run.rewinding import Rewinder
 from tensorkeep.run.scores import Scores
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.saving.failure import Clock, Need, Sequel
+from tensorkeep.saving.plan import Plan
 from tensorkeep.saving.report import SaveReport
 from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.checkpoint import Checkpoint, Source
@@ -255,7 +258,9 @@ class Run:
         elif total is not None and self._step >= total and self._job.leads:
             logger.warning("%s is at step %d. %s", self._job.storage.location, self._step, nothing_left(total))
         self._is_stopping = False
-        return Steps(self._steps(total), None if total is None else max(0, total - self._step))
+        is_unscheduled = bool(self._saver.policy.best) or may_save_by_hand(sys._getframe(1))
+        plan = self._schedule.plan(total, has_unscheduled_saves=is_unscheduled)
+        return Steps(self._steps(plan), None if total is None else max(0, total - self._step))
 
     def end_step(self, step: int) -> None:
         """Say that a step is complete, in a loop that does not use `steps`. This saves if a save is due.
@@ -472,12 +477,13 @@ class Run:
         self._schedule.restart_clock()
         self._scores.warn_if_misspelt()
 
-    def _steps(self, total: int | None) -> Iterator[int]:
-        self._saver.progress.total = total
+    def _steps(self, plan: Plan) -> Iterator[int]:
+        self._saver.progress.total = total = plan.total
         self._loop.start()
         self._live.begin_loop()
         self._is_in_loop = True
         try:
+            self._saver.expect(plan, self._step)
             if self._begun_step > self._step:
                 _warn_of_repeated_step(self._begun_step)
             elif self._saver.sequel is Sequel.RAISE:

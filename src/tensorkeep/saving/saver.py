@@ -28,6 +28,7 @@ from tensorkeep.saving.failure import Clock, Need, Outage, Sequel, SpoiledSaveEr
 from tensorkeep.saving.journal import Journal
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import with_history
+from tensorkeep.saving.plan import Plan
 from tensorkeep.saving.pulse import Pulse
 from tensorkeep.saving.reporting import Reporter
 from tensorkeep.saving.save import Outcome, Request, Save
@@ -115,6 +116,21 @@ class Saver:
         self.progress.note_resume(lineage.start, step)
         if self.job.leads:  # Git starts only now, so that it does not slow the reading down.
             self._storer.provenance.start()
+
+    def expect(self, plan: Plan, step: int) -> None:
+        """A training goes on after this step."""
+        if not self.job.leads or (plan.total is not None and step >= plan.total):
+            return
+        self._upkeep.room.expect(plan)
+        if not self.is_busy:
+            self._upkeep.check_room()
+        if plan.saves_only_at_end(step, self.policy.keep_every):
+            logger.warning(
+                "%s will be saved only at the end of the training, so a crash would lose all of it. To save on the "
+                "way, use %s.",
+                self.job.storage.location,
+                plan.interval_option,
+            )
 
     def attach(self) -> Entry | None:
         """A save without a resume continues the latest checkpoint. Returns that, if it is news. Collective."""

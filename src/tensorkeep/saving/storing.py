@@ -1,5 +1,6 @@
 """Get a frozen draft into the run, on the thread that saves: with its base, its provenance, and room on the disk."""
 
+import contextlib
 import logging
 from dataclasses import dataclass
 from functools import partial
@@ -59,16 +60,9 @@ class Storer:
     def store(self, frozen: Frozen) -> None:
         """Place, write and commit. Collective."""
         team = self._job.ranks.saving
-        try:
-            saved = self._write(frozen, team)
-        except DiskFullError:
-            # No prune is put off when the free space is low, but a quota does not show in the free space.
-            has_pruned = self._upkeep.prune_if_put_off()
-            # Other ranks may have failed for other reasons, so a team's second attempt waits for them to agree.
-            if not has_pruned or frozen.live_bytes or team.size > 1:
-                raise
-            saved = self._write(frozen, team)
-        self._upkeep.note_commit(saved)
+        self._upkeep.check_room()
+        saved = self._write(frozen, team)
+        self._upkeep.note_commit(saved, None if frozen.full else frozen.draft)
         damage = self._patrol.take_damage() if self._patrol else []
         if damage:
             heal(self._job.storage, saved, damage)
@@ -88,15 +82,23 @@ class Storer:
         try:
             return write(draft, summary, full=frozen.full, after_awaited=after_awaited, room_for_bases=room)
         except DiskFullError as error:
+            has_made_room = team.rank == 0 and self._upkeep.make_room()
+            # Other ranks may have failed for other reasons, so a team's second attempt waits for them to agree.
+            if has_made_room and team.size == 1 and not frozen.live_bytes:
+                return self._write(frozen, team)
             has_thin_save = parent is not None and parent.thinned and parent.time == summary.time
             kept = None if has_thin_save or frozen.live_bytes else thinned(team, draft, summary.policy)
-            if kept is None:
-                raise
-            self._upkeep.note_commit(saved := write(kept, msgspec.structs.replace(summary, thinned=True)))
-            raise DiskFullError(
-                f"{error} Only {choices(summary.policy.thin_to or ())} fitted, and is saved as "
-                f"{source_name(job.storage, saved.number)}, which cannot be resumed."
-            ) from error
+            sentences = [str(error)]
+            if kept is not None:
+                with contextlib.suppress(DiskFullError):
+                    self._upkeep.note_commit(saved := write(kept, msgspec.structs.replace(summary, thinned=True)))
+                    sentences.append(
+                        f"Only {choices(summary.policy.thin_to or ())} fitted, and is saved as "
+                        f"{source_name(job.storage, saved.number)}, which cannot be resumed."
+                    )
+            if team.rank == 0:
+                sentences.append(self._upkeep.advice_for_room(error.needed))
+            raise DiskFullError(" ".join(filter(None, sentences))) from error.__cause__
 
     def _base(self, lineage: Lineage, team: Team) -> Base | None:
         """The checkpoint of another run whose files the first save shares. It only saves room. Collective."""

@@ -4,16 +4,21 @@ import contextlib
 import logging
 from collections import defaultdict, deque
 
+from tensorkeep.blocks.payload import Draft
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.garbage import collect_garbage
-from tensorkeep.catalog.pace import Pace
+from tensorkeep.catalog.making_room import advice_for_room
+from tensorkeep.catalog.pace import Pace, written_by
 from tensorkeep.catalog.prune import prune
 from tensorkeep.catalog.retention import Rules
 from tensorkeep.catalog.select import current_line
 from tensorkeep.errors import CheckpointError, NotFoundError
-from tensorkeep.format.notes import combine
+from tensorkeep.format.names import DATA
+from tensorkeep.format.notes import Entry, combine
 from tensorkeep.format.record import Record
 from tensorkeep.job.job import Job
+from tensorkeep.messages import format_size
+from tensorkeep.saving.room import SLACK, Room
 from tensorkeep.saving.standings import Standings
 from tensorkeep.storage.failures import attempting
 
@@ -30,16 +35,21 @@ class Upkeep:
         self.standings = Standings(job.options.policy)
         self.late_scores: deque[tuple[int, dict[str, float]]] = deque()
         """Steps that were saved already, with the values logged for them since."""
+        self.room = Room(job)
+        self._has_checked_room = False
         self._pace = Pace(job.storage)
         self._is_put_off = False
         self._has_left_garbage = False
         """Whether the last prune left files because the mirror was still reading them."""
 
     def go_on_from(self, parent: Record | None) -> None:
-        self.newest = parent
+        self.newest, self._has_checked_room = parent, False
         self.standings = Standings.of_run(self._job.options.policy, self._job.catalog, parent)
 
-    def note_commit(self, record: Record) -> None:
+    def note_commit(self, record: Record, draft: Draft | None = None) -> None:
+        """With its `draft`, the save is taken as typical of those to come."""
+        if draft and self._job.leads:
+            self.room.note_save(record, self.newest, draft)
         self.newest = record
         self.standings = self.standings.including(record.step, combine(record, {}).metrics)
         self._pace.note_save(record)
@@ -50,6 +60,8 @@ class Upkeep:
         # Under `at_most`, a framework counts on the exact number of checkpoints.
         if self._pace.is_due or self.late_scores or self._job.options.at_most is not None:
             self.prune()
+            if not is_final:
+                self.room.look_ahead()
         else:
             self._is_put_off = True
             self._notify_mirror()
@@ -72,12 +84,59 @@ class Upkeep:
         self.standings = Standings.of(policy, job.catalog.entries())
         self._notify_mirror()
 
-    def prune_if_put_off(self) -> bool:
-        """Returns whether a prune had been put off."""
-        was_put_off = self._is_put_off
-        if was_put_off:
+    def prune_if_put_off(self) -> None:
+        if self._is_put_off:
             self.prune()
-        return was_put_off
+
+    def check_room(self) -> None:
+        """Before a job's first save, make room if the disk is short of it, and say so if that is not enough."""
+        newest, has_checked, self._has_checked_room = self.newest, self._has_checked_room, True
+        if has_checked or not self._job.leads or not self.room.lacks(written_by(newest) if newest else 0):
+            return
+        self.make_room()
+        needed = self._usual_size
+        if self.room.lacks(needed):
+            place, free = self._job.storage.location, format_size(self.room.free_bytes() or 0)
+            advice = self.advice_for_room(needed)
+            logger.warning("The disk of %s has %s free, which is too little for the next save. %s", place, free, advice)
+
+    def make_room(self) -> bool:
+        """Remove what killed saves have left, and what the rules let go even before the next save. For rank 0.
+
+        Returns whether any file went. It does not raise, since the save that follows will tell if room is lacking.
+        """
+        job, newest = self._job, self.newest
+        unscored = {step for step, _ in self.late_scores.copy()}
+
+        def may_go(entry: Entry) -> bool:
+            """After a rollback or damage, the job goes on from a checkpoint that the rules do not know to keep."""
+            return entry.record.step not in unscored and not (newest and entry.number == newest.number)
+
+        rules = Rules(self.standings.policy, job.options.at_most, passed_over=job.passed_over)
+        in_use = job.mirror.in_use if job.mirror else ()
+        try:
+            before = set(job.storage.names(DATA))
+            with contextlib.suppress(CheckpointError, OSError):
+                job.writer.committer.begin()  # This clears up after a killed save.
+            prune(job.catalog, rules, in_use=in_use, damaged=job.passed_over, may_remove=may_go, may_thin=may_go)
+            return not before.issubset(job.storage.names(DATA))
+        except (CheckpointError, OSError):
+            return False
+
+    def advice_for_room(self, needed: int) -> str:
+        """For rank 0. Empty if the run cannot be read. A quota or a lack of inodes does not show in the free bytes."""
+        needed = max(needed, self._usual_size) + SLACK
+        free = self.room.free_bytes() or 0
+        spared = [self.newest.number] if self.newest else []
+        try:
+            return advice_for_room(self._job.catalog.refresh(), needed - free if needed > free else needed, spared)
+        except (CheckpointError, OSError):
+            return ""
+
+    @property
+    def _usual_size(self) -> int:
+        """What the next save will probably write. A training's first does not tell, since it has the frozen weights."""
+        return written_by(self.newest) if self.newest and self.newest.continues else 0
 
     def write_late_scores(self) -> None:
         if self.late_scores:

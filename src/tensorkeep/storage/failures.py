@@ -24,6 +24,9 @@ class MissingCallError(OSError):
 class DiskFullError(CheckpointError):
     """A write failed because the disk is full, or because of a quota or a limit on file size."""
 
+    needed = 0
+    """The bytes that were to be written, if that is known."""
+
 
 def is_full(error: OSError) -> bool:
     return error.errno in _FULL
@@ -72,7 +75,9 @@ def write_error(error: OSError, storage: Storage, place: str, needed: int) -> Ch
         free = storage.free_bytes()
         if free is not None:
             room += f", and {free:,} ({format_size(free)}) are free"
-    return DiskFullError(
+    full = DiskFullError(
         f"Could not save to {place}: {error.strerror}. {room}. What was saved before is intact. "
         "Free some space or raise the limit, then save again."
     )
+    full.needed = needed
+    return full

@@ -125,9 +125,10 @@ class LocalFolder:
 
     def free_bytes(self) -> int | None:
         try:
-            return shutil.disk_usage(self.identity).free
+            usage = shutil.disk_usage(self.identity)
         except FileNotFoundError:
             return None
+        return usage.free if usage.total else None  # Some mounts give no size.
 
     def put(self, name: str, chunks: Chunks, *, overwrite: bool) -> None:
         self.prepare(())

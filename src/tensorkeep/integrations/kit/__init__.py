@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.pointer import Pointer
+from tensorkeep.format.record import Policy
 from tensorkeep.integrations.kit.exactness import (
     LoaderBookmark,
     RandomBookmark,
@@ -39,6 +40,7 @@ from tensorkeep.run.run import Run
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.saving.failure import Need
 from tensorkeep.saving.parts import CostlyPart, ModelFolder
+from tensorkeep.saving.plan import Plan
 from tensorkeep.saving.save import Outcome
 from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.resolve import is_stray, require_own_run
@@ -59,8 +61,10 @@ __all__ = [
     "Need",
     "Options",
     "Outcome",
+    "Plan",
     "Pointer",
     "PointerFolder",
+    "Policy",
     "RandomBookmark",
     "RandomState",
     "Saver",

@@ -168,7 +168,12 @@ class Checkpointing:
         note_non_finite([self.trainer.lightning_module])
         self._choose_mirrored(self.trainer)
         self._trained_in = policy.callback_folders(self.trainer)
-        return [self._ckpt_folder(folder) for folder in self._trained_in if self._saves_here()]
+        plans = {path: policy.plan_for(path, self.trainer, self._options.policy.keep_last) for path in self._trained_in}
+        if not self._saves_here():
+            return []
+        for folder, plan in plans.items():
+            self._ckpt_folder(folder).saver.expect(plan, self.trainer.global_step)
+        return list(map(self._ckpt_folder, plans))
 
     def _folder_for(self, path: Path) -> Path:
         # A metric such as `val/loss` in the file name makes a folder for each checkpoint, and they need one run.

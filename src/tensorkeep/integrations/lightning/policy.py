@@ -1,11 +1,12 @@
 """Lightning decides when to save and what to keep. This reads its decisions off the Trainer's callbacks."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.integrations.kit import Options
+from tensorkeep.integrations.kit import Options, Plan, Policy
 from tensorkeep.integrations.lightning import private
 from tensorkeep.integrations.lightning.packages import find_all
 
@@ -63,6 +64,35 @@ def ranking_in(folder: Path, trainer: Any) -> str | None:
         if callback.monitor and folder_of(callback, trainer) == folder:
             return f"{callback.monitor}:{callback.mode}"
     return None
+
+
+def plan_for(folder: Path, trainer: Any, keep_last: int | None) -> Plan:
+    """What the callbacks will save into the folder. The run itself keeps the `keep_last` newest."""
+    callbacks = [callback for callback in model_checkpoints(trainer) if folder_of(callback, trainer) == folder]
+    total = trainer.estimated_stepping_batches
+    intervals = [_steps_between_saves(callback, trainer) for callback in callbacks]
+    is_regular = bool(intervals) and all(intervals)
+    ranking = [callback.save_top_k for callback in callbacks if callback.monitor]
+    endless = [every for callback, every in zip(callbacks, intervals, strict=True) if callback.save_top_k < 0]
+    if endless:
+        intervals = endless
+    return Plan(
+        total if isinstance(total, int) and total > 0 else None,
+        min(intervals) if is_regular else None,
+        has_unscheduled_saves=not is_regular or len(intervals) < len(callbacks),
+        interval_option="ModelCheckpoint(every_n_train_steps=...), or its train_time_interval",
+        limit_option="ModelCheckpoint(save_top_k=...)",
+        policy=Policy(ranking_in(folder, trainer), None if endless else keep_last, keep_best=max(ranking, default=0)),
+    )
+
+
+def _steps_between_saves(callback: Any, trainer: Any) -> int:
+    """0 if it is not known, as when the callback saves by the clock, or after validations within an epoch."""
+    batches, interval = trainer.num_training_batches, trainer.val_check_interval
+    if not (callback.every_n_epochs and isinstance(batches, int) and isinstance(interval, float) and interval == 1):
+        return private.steps_between_saves(callback)
+    epochs = callback.every_n_epochs * (trainer.check_val_every_n_epoch or 1)
+    return int(math.ceil(batches / trainer.accumulate_grad_batches) * epochs)
 
 
 def scores_of(path: str, trainer: Any) -> dict[str, float]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import numbers
 import os
 import tempfile
@@ -25,6 +26,8 @@ from tensorkeep.integrations.kit import (
     Need,
     Options,
     Outcome,
+    Plan,
+    Policy,
     RandomState,
     Saver,
     at_of,
@@ -54,6 +57,26 @@ def checked_options(run_options: Mapping[str, Any]) -> Options:
         if name in run_options:
             raise TypeError(f"{name}= is for the trainer to decide. Use its {instead}.")
     return Options(signals=DEFAULT_SIGNALS).given(**run_options)
+
+
+def _plan_of(trainer: Any) -> Plan:
+    arguments, state = trainer.args, trainer.state
+    limit = arguments.save_total_limit if (arguments.save_total_limit or 0) > 0 else None
+    if limit == 1 and arguments.metric_for_best_model:  # The latest stays beside the best, until the end.
+        limit = 2
+    every = None
+    if arguments.save_strategy == "steps":
+        every = state.save_steps
+    elif arguments.save_strategy == "epoch":
+        every = math.ceil(state.max_steps / max(1, state.num_train_epochs))
+    return Plan(
+        state.max_steps,
+        every,
+        has_unscheduled_saves=every is None,
+        interval_option="save_strategy='steps' with a lower save_steps",
+        limit_option="save_total_limit",
+        policy=Policy(keep_last=limit),
+    )
 
 
 class OutputDir:
@@ -111,6 +134,8 @@ class OutputDir:
             self._live.note_start(self._parts())
             self._live.look_after_step(self._parts())  # This also takes the fingerprints of the untouched base.
             self._loop.start()
+            self._saver.expect(_plan_of(self._trainer), self._last_step)
+            self._try_to_update_folders()  # If checkpoints had to go for room, their folders still hold the weights.
 
     def restore(self, *, weights_only: bool = False) -> None:
         assert self.source
