@@ -35,9 +35,8 @@ def fit(folder, **saving):
 )
 def test_a_door_foresees_what_its_framework_will_keep(folder, caplog, train, option, saves):
     def room_for_one_and_a_half_more(storage):
-        return (
-            sum(path.stat().st_size for path in folder.glob("tensorkeep/data/00000001-*.safetensors")) * 3 // 2 or None
-        )
+        files = [path for path in folder.glob("tensorkeep/data/00000001-*") if path.suffix != ".spare"]
+        return sum(path.stat().st_size for path in files) * 3 // 2 or None
 
     with mock.patch.object(LocalFolder, "free_bytes", room_for_one_and_a_half_more):
         train(folder)

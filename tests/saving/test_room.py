@@ -92,12 +92,22 @@ def test_the_report_needs_only_one_save_even_in_a_loop_without_a_total(small_dis
     assert re.search(r"will need 10\.\d MB.* keep_last=6\.", caplog.text)
 
 
+def test_the_status_tells_of_the_shortage_until_room_is_made(small_disk):
+    with tensorkeep.Run(small_disk, keep_last=9) as run:
+        run.save(1, state={"w": noise(1, 1)}, block=True)
+        assert "will be too small" in str(run.status())
+        resize(small_disk, "size=20m")
+        run.save(2, state={"w": noise(1, 2)}, block=True)
+        assert "will be too small" not in str(run.status())
+
+
 @pytest.mark.parametrize(
     ("fill", "rules"),
     [(fill_disk, {"keep_last": 1}), (use_up_inodes, {"keep_last": 1}), (fill_disk, {"thin_to": "model"})],
 )
 def test_a_restart_on_a_full_disk_first_removes_what_its_rules_allow(small_disk, fill, rules):
-    train(run := small_disk / "run", 5, thin_to=rules.get("thin_to"), keep_full=5)
+    with mock.patch("tensorkeep.saving.upkeep.prune"):  # As if each job had been killed before its prune.
+        train(run := small_disk / "run", 5, **rules)
     fill(small_disk)
     train(run, 6, **rules)
     assert steps_of(run)[-1] == 6 and "0 damaged" in cli("verify", run)

@@ -97,6 +97,8 @@ class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
     save_bytes: int | None = None
     """These three are the means over the last few saves."""
     free_bytes: int | None = None
+    room_problem: str | None = None
+    """Why the disk will be too small."""
     mirror: MirrorState | None = None
     accounts: Accounts
     answers: dict[str, Answer] = {}

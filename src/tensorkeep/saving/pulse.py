@@ -63,6 +63,7 @@ class Pulse:
         self._writing = threading.RLock()
         self._thread: threading.Thread | None = None
         self._free_bytes: int | None = None
+        self.room_problem: str | None = None
         self._mirrored: Saved | None = None
         self._old_errors: list[BaseException] = []
         """Those from before the job, as when it runs inside an `except` block."""
@@ -143,6 +144,7 @@ class Pulse:
             save_seconds=statistics.mean(report.seconds for report in durable) if durable else None,
             save_bytes=sum(report.written for report in durable) // len(durable) if durable else None,
             free_bytes=self._free_bytes,
+            room_problem=_shortened(self.room_problem),
             mirror=MirrorState(self._mirrored, mirror.lag, _shortened(mirror.problem)) if mirror else None,
             accounts=rounded(progress.accounts),
             answers=self.requests.answers,

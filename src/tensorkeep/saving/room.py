@@ -30,7 +30,8 @@ class Room:
         self._job = job
         self.plan = Plan()
         self.shortage: str | None = None
-        """What was logged, once the disk was found too small."""
+        """Why the disk is too small, as of the last save."""
+        self._has_logged = False
         self._gap, self._saved_at = 0, time.monotonic()
         self._measured_every: int | None = None
         self._measured: tuple[Record, int, int] | None = None
@@ -52,8 +53,6 @@ class Room:
         """Measure a save, unless the disk would hold the rest even if nothing of it were shared or pruned."""
         self._measure_gap(record, parent)
         self._measured = None
-        if self.shortage:
-            return
         policy, total = self.plan.policy or record.policy, self.plan.total
         alone = Outlook([Kept(record.step, True, True)], written_by(record), written_by(record), total, self._every)
         if self.lacks(growth(alone, policy)):
@@ -63,7 +62,7 @@ class Room:
 
     def look_ahead(self) -> None:
         """Call this after the prune that follows a save. It logs a shortage once."""
-        measured, self._measured = self._measured, None
+        measured, self.shortage = self._measured, None
         if measured is None or (free := self.free_bytes()) is None:
             return
         record, whole, thin = measured
@@ -74,6 +73,8 @@ class Room:
         policy = plan.policy or record.policy
         if kept and growth(outlook, policy) > free:
             self.shortage = self._describe(outlook, policy, free, catalog.entries())
+        if self.shortage and not self._has_logged:
+            self._has_logged = True
             logger.warning("%s", self.shortage)
 
     @property
@@ -103,7 +104,7 @@ class Room:
         held = sum({name: size for entry in entries for name, size in entry.sizes().items()}.values())
         more, changes = growth(outlook, policy), rules_that_fit(outlook, policy, free)
         if not changes:
-            remedy = "or use a larger disk: it is too small whatever is kept"
+            remedy = "or use a larger disk"
         elif self.plan.limit_option:
             remedy = f"or keep fewer checkpoints with {self.plan.limit_option}"
         else:

@@ -453,6 +453,7 @@ class Saver:
         def lead() -> None:
             self._answer_requests()
             self._upkeep.follow_commit(is_final=frozen.is_final)
+            self.pulse.room_problem = self._upkeep.room.shortage
 
         with frozen.watch.phase("follow_up"):
             from_leader(self.job.ranks.saving, lead)

@@ -136,6 +136,8 @@ def _problems(status: Status, beat: Heartbeat | None, latest: Record | None) -> 
         free, needed = status.free_bytes, status.save_bytes
         if free is not None and needed is not None and free < needed:
             yield f"Only {format_size(free)} is free, and a save writes {format_size(needed)}."
+        elif beat.room_problem:
+            yield beat.room_problem
 
 
 def _overdue(status: Status, max_age: float) -> Iterator[str]:
