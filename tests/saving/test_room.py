@@ -187,7 +187,7 @@ def test_ranks_make_room_before_a_save_that_has_no_second_attempt(small_disk):
 
 
 def by_itself(run):
-    for _ in run.steps(3):
+    for _ in run.steps(6):
         pass
     torch.save({}, f"{os.fspath(run)}.pt")
 
@@ -197,7 +197,7 @@ def keep(run, step):
 
 
 def by_hand(run):
-    for step in run.steps(3):
+    for step in run.steps(6):
         keep(run, step)
 
 
@@ -205,7 +205,7 @@ def by_hand(run):
     ("loop", "options", "times"),
     [
         (by_itself, {}, 1),
-        (by_itself, {"save_every": 3}, 1),
+        (by_itself, {"save_every": 6}, 1),
         (by_itself, {"save_every": 2}, 0),
         (by_itself, {"save_every": "1h"}, 0),
         (by_itself, {"keep_every": 2}, 0),

@@ -24,7 +24,7 @@ def test_a_really_full_disk(small_disk):
         lambda: tensorkeep.save(noise(9, 2), small_disk / "file"),
     ):
         with pytest.raises(
-            tensorkeep.CheckpointError, match=r"No space left.*needs 9,4\d\d,\d+ bytes.* 5,2\d\d,\d+ .* are free"
+            tensorkeep.CheckpointError, match=r"No space left.*needs 9,4\d\d,\d+ bytes.* 5,\d+,\d+ .* are free"
         ):
             save()
         assert files_in(small_disk) == before

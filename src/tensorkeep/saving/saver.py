@@ -46,6 +46,8 @@ from tensorkeep.writing.stopwatch import Stopwatch
 
 logger = logging.getLogger("tensorkeep")
 
+_STEPS_OF_A_TRIAL = 5
+"""A training so short is only trying the script out, and has nothing to lose."""
 _COPIES = 5
 """How often a save tries to copy a state that another thread is changing."""
 
@@ -125,7 +127,9 @@ class Saver:
         if not self.is_busy:
             self._upkeep.check_room()
         if plan.saves_only_at_end(step, self.policy.keep_every):
-            logger.warning(
+            is_trial = plan.total is not None and plan.total - step <= _STEPS_OF_A_TRIAL
+            logger.log(
+                logging.INFO if is_trial else logging.WARNING,
                 "%s will be saved only at the end of the training, so a crash would lose all of it. To save on the "
                 "way, use %s.",
                 self.job.storage.location,
