@@ -414,3 +414,30 @@ def test_three_ranks_resume_with_equal_values(saved_by_two):
     seen = [index for path in saved_by_two.glob("read-*") for index in path.read_text().split()]
     # Eight samples do not divide among three ranks, so two of them come again.
     assert (len(seen), len(set(seen))) == (17, 15)
+
+
+@pytest.mark.filterwarnings("ignore::tensorkeep.HealthWarning")
+@pytest.mark.parametrize("poisoned", [2, 5])
+def test_a_guard_drops_a_prepared_loaders_batch_at_the_next_start(tmp_path, poisoned):
+    def train(name, numbers, guard):
+        torch.manual_seed(0)
+        accelerator, model = new_accelerator(), nn.Linear(1, 1)
+        rows = torch.tensor([[torch.inf if number == poisoned else float(number)] for number in numbers])
+        model, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters()), DataLoader(rows))
+        with tensorkeep.Run(tmp_path / name, save_every=2, guard=guard) as run:
+            track_accelerator(run, accelerator)
+            step = run.resume()
+            for _ in loader.epochs(1):
+                for inputs in loader:
+                    accelerator.backward(loss := model(inputs).square().mean())
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    step += 1
+                    run.log(step, loss=loss)
+                    run.end_step(step)
+        return model.state_dict()
+
+    with pytest.raises(tensorkeep.DivergedError, match=f"at step {poisoned + 1}"):
+        train("guarded", range(8), tensorkeep.Guard("loss"))
+    clean = train("clean", [number for number in range(8) if number != poisoned], None)
+    assert_same(train("guarded", range(8), tensorkeep.Guard("loss")), clean)

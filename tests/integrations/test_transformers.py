@@ -12,14 +12,18 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from support import assert_same, cli, run_python, sharding_tools, slow, steps_of, trainers, zero
+from support import assert_same, cli, run_python, sharding_tools, slow, steps_of, trainers
 from support.ranks import on_ranks
+from support.trainer_layouts import LAYOUTS, patches_for
 from support.trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
 from tensorkeep.integrations.transformers import TensorkeepTrainer, with_tensorkeep
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorkeep.CheckpointWarning")
+# A second start with more steps has another linear schedule, and is told so.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore", "error::tensorkeep.CheckpointWarning", "ignore::tensorkeep.ConfigChanged"
+)
 
 Trainer = with_tensorkeep(transformers.Trainer)
 WithBase = with_tensorkeep(transformers.Trainer, store_frozen=True)
@@ -53,7 +57,6 @@ WITHOUT_US = """
 """
 
 
-@pytest.mark.filterwarnings("ignore::tensorkeep.HealthWarning")
 def test_an_unhealthy_state_is_never_the_trainers_best(folder):
     class Overflow(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, optimizer, **_):
@@ -61,7 +64,8 @@ def test_an_unhealthy_state_is_never_the_trainers_best(folder):
                 next(iter(optimizer.state.values()))["exp_avg_sq"].fill_(torch.inf)
 
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "save_total_limit": 2}
-    trainer = trained(plain(Trainer, folder, callbacks=[Overflow()], **best))
+    with pytest.warns(tensorkeep.HealthWarning, match="exp_avg_sq"):
+        trainer = trained(plain(Trainer, folder, callbacks=[Overflow()], **best))
     losses = [row["eval_loss"] for row in trainer.state.log_history if "eval_loss" in row]
     assert min(losses) < losses[0] == trainer.state.best_metric
     assert trainer.state.best_model_checkpoint == str(folder / "checkpoint-2")
@@ -293,19 +297,6 @@ def test_mistakes_are_refused(folder, monkeypatch):
         tensorkeep.export(folder / "lora.safetensors", folder / "release")
 
 
-LAYOUTS = {
-    "ddp": {},
-    "fsdp": {"fsdp": True, "fsdp_config": {"version": 2}},
-    **{
-        f"zero{stage}": {
-            "deepspeed": sharding_tools.deepspeed_config({"stage": stage}, {}) | {"train_micro_batch_size_per_gpu": 2},
-            "use_cpu": False,
-        }
-        for stage in (2, 3)
-    },
-}
-
-
 def adapted():
     """PEFT saves a frozen embedding too, if that has an adapter."""
     config = peft.LoraConfig(r=2, lora_dropout=0.1, target_modules=["q_proj", "embed_tokens"])
@@ -318,13 +309,6 @@ def on_layout(layout, folder, is_lora, resume=None, callbacks=None):
     model = adapted() if is_lora else None
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "max_steps": 4}
     return trained(plain(Trainer, folder, model, callbacks, ddp_backend="gloo", **best, **LAYOUTS[layout]), resume)
-
-
-def patches_for(layout):
-    if "zero" not in layout:
-        return sharding_tools.accelerate_with_fsdp()
-    zero.start()
-    return sharding_tools.accelerate_with_deepspeed()
 
 
 def stop_and_resume(rank, folder, layout):

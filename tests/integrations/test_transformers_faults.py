@@ -22,7 +22,10 @@ from tensorkeep.integrations.transformers import with_tensorkeep
 from tensorkeep.integrations.transformers.folders import Folders
 from tensorkeep.storage.local import LocalFolder
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorkeep.CheckpointWarning")
+# A second start with more steps has another linear schedule, and is told so.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore", "error::tensorkeep.CheckpointWarning", "ignore::tensorkeep.ConfigChanged"
+)
 
 Trainer = with_tensorkeep(transformers.Trainer)
 

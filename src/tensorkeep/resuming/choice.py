@@ -113,7 +113,8 @@ class Choice:
             raise DivergedError(
                 f"{self._storage.location} has no healthy checkpoint to resume: step {unhealthy[0].record.step} has "
                 f"{describe_unhealthy(unhealthy[0].record)}. To begin again, use another folder or remove this one. To "
-                "go on from it all the same, name it, as with resume(at='latest')."
+                "go on from it all the same, name it: with resume(at='latest'), or as the source "
+                f"{self._storage.location}@latest."
             )
         if any(map(self._among, catalog.entries())):
             raise NotFoundError(
@@ -229,6 +230,7 @@ def first_sound(
     *,
     at: str | None = None,
     by_rank: bool = False,
+    warns_of_health: bool = True,
 ) -> Result | None:
     """Call `read` on each checkpoint in the order of a resume, until one raises no `DamagedError`. Collective.
 
@@ -241,7 +243,7 @@ def first_sound(
 
     choice = Choice(job, at, lambda entry: among(job.checkpoint_of(entry)))
     result = choice.search(attempt)
-    warn_all(choice.warnings)
+    warn_all([found for found in choice.warnings if warns_of_health or not isinstance(found, HealthWarning)])
     return result
 
 

@@ -108,6 +108,8 @@ class Loop:
         is_owed = saver.sequel is Sequel.SAVE_NEXT_STEP
         lacks_start = sentry is not None and saver.last is None and saver.parent is None
         has_diverged = sentry is not None and sentry.trend.trouble is not None
+        if sentry and has_trouble:  # Where rank 0 saves alone, only it knows of an unhealthy save.
+            has_diverged = bool(self._agree(step, [has_diverged])[0])
         return StepEnd(bool(due or asked) or is_owed or lacks_start, bool(stops), received, has_diverged)
 
     def _agree(self, step: int, own: list[int]) -> list[int]:

@@ -3,7 +3,7 @@
 import collections
 import logging
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,19 +22,16 @@ from tensorkeep.loader.randomness import move_on
 from tensorkeep.messages import command_line
 from tensorkeep.run.prefetching import backlogs_in
 from tensorkeep.saving.saver import Saver
-from tensorkeep.saving.sentry import sum_of
+from tensorkeep.saving.sentry import passes_probe
+from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.stored import InRun
-from tensorkeep.state import graph
 from tensorkeep.state.kinds.generators import GENERATORS
 from tensorkeep.state.kinds.kind import weights_of
+from tensorkeep.state.start import objects_in
 from tensorkeep.team.team import agree
-from tensorkeep.tensors import shards
 
 logger = logging.getLogger("tensorkeep")
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)
-_SEARCH = graph.Search(lambda value: not isinstance(value, _HOLDERS), 4, max_items=100, max_values=100, once=True)
 _FIRST_WEIGHTS, _SMALL = 4, 1 << 16
 _STEPS_COUNTED = 9
 
@@ -42,13 +39,16 @@ _STEPS_COUNTED = 9
 class Rewinder:
     """Call `after_step` before `Loop.end_step`, and `before_step` once a step is saved or resumed."""
 
-    def __init__(self, saver: Saver) -> None:
+    def __init__(
+        self, saver: Saver, *, can_resume: Callable[[Checkpoint], bool] = lambda _: True, may_track_loaders: bool = True
+    ) -> None:
         assert saver.sentry
+        self._can_resume, self._may_track_loaders = can_resume, may_track_loaders
         self._saver, self._job, self._sentry = saver, saver.job, saver.sentry
         self.track({})
 
     def track(self, parts: Mapping[str, Any]) -> None:
-        self._found = [visit.value for visit in graph.walk(parts.values(), _SEARCH)]
+        self._found = objects_in(parts.values())
         self._backlogs = backlogs_in(parts)
         self._taken: dict[Backlog, collections.deque[int]] = {
             backlog: collections.deque(maxlen=_STEPS_COUNTED) for backlog in self._backlogs
@@ -86,14 +86,21 @@ class Rewinder:
         if not (watched and watched.start <= ended + rewinds[-1].stride and ended < watched.stop):
             self._never_finite = None
         elif self._never_finite is None:
-            self._never_finite = [tensor for tensor in self._tensors() if not _is_finite(tensor)]
+            self._never_finite = [tensor for tensor in self._tensors() if not passes_probe(tensor)]
         for number, rewind in enumerate(rewinds):
             if rewind.batches:
                 self._drop_batches(rewind, (rewind.step - ended - 1) // rewind.stride)
             elif ended < rewind.step <= ended + rewind.stride and rewind.length and not rewind.has_reseeded:
                 move_on(value for value in self._found if isinstance(value, GENERATORS))
                 rewinds[number] = replace(rewind, has_reseeded=True)
-        return not any(0 <= ended + 1 - rewind.step < rewind.length for rewind in rewinds if not rewind.batches)
+        return not self.stride_left_out(ended)
+
+    def stride_left_out(self, ended: int) -> int:
+        """If the step after `ended` is to be left out, by how much it would raise the count. Otherwise 0."""
+        for rewind in self._sentry.rewinds:
+            if not rewind.batches and 0 <= ended + rewind.stride - rewind.step < rewind.length * rewind.stride:
+                return rewind.stride
+        return 0
 
     def after_step(self, step: int) -> None:
         if step > self._ended:
@@ -101,10 +108,10 @@ class Rewinder:
         for backlog, taken in self._taken.items():
             taken.append(backlog.taken)
         if self._never_finite is None:
-            self._sentry.probe(_searchable(self._witnesses))
+            self._sentry.probe(self._witnesses)
         else:
             excused = set(map(id, self._never_finite))
-            self._sentry.probe(_searchable([tensor for tensor in self._tensors() if id(tensor) not in excused]))
+            self._sentry.probe(tensor for tensor in self._tensors() if id(tensor) not in excused)
 
     def go_back(self) -> None:
         """Make a checkpoint from before the trouble the latest, or raise if no try is left. Collective.
@@ -115,13 +122,16 @@ class Rewinder:
         if self._job.leads:
             logger.warning("%s: %s", self._job.storage.location, rewind.describe())
 
-    def go_back_for_next_start(self) -> DivergedError:
-        """For a loop that cannot be rewound. Returns the error that ends it. Collective."""
+    def go_back_for_next_start(self, restart: str = "") -> DivergedError:
+        """For a loop that cannot be rewound. Returns the error that ends it. Collective.
+
+        `restart` is the argument that the next start needs, if any.
+        """
         rewind = self._go_back()
         self._saver.halt(
             error := DivergedError(
                 f"{self._job.storage.location}: {rewind.describe()} This loop cannot go back by itself. Start the "
-                "training again, and it goes on from there."
+                f"training again{restart and f' with {restart}'}, and it goes on from there."
             )
         )
         return error
@@ -172,6 +182,7 @@ class Rewinder:
         line = current_line(job.catalog.refresh().entries_up_to(self._saver.parent))
         sound = [entry for entry in reversed(line) if entry.record.finite and not entry.thinned]
         sound = [entry for entry in sound if entry.record.step < (sentry.trend.bad_since or 0)]
+        sound = [entry for entry in sound if self._can_resume(job.checkpoint_of(entry))]
         # A try that would begin before the oldest checkpoint begins just after it.
         for entry in [entry for entry in sound if entry.record.step < rewind.step] or sound[::-1]:
             start = entry.record
@@ -194,7 +205,8 @@ class Rewinder:
 
     def _error(self, rewind: Rewind, reason: str) -> DivergedError:
         place = self._job.storage
-        advice = "" if self._backlogs else " To have the guard drop batches, track the data in a ResumableLoader."
+        lacks_loader = self._may_track_loaders and not self._backlogs
+        advice = " To have the guard drop batches, track the data in a ResumableLoader." if lacks_loader else ""
         return DivergedError(
             f"{place.location} has diverged: {rewind.cause} at step {self._sentry.trend.bad_since}. {reason} Lower the "
             f"learning rate, clip the gradients or raise skip=, and start again.{advice} "
@@ -208,17 +220,4 @@ def _witnesses(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
         :_FIRST_WEIGHTS
     ]
     small = [weight for weight in first if weight.numel() <= _SMALL][:2] or sorted(first, key=torch.Tensor.numel)[:1]
-    return list(filter(_is_finite, small))
-
-
-def _searchable(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """This rank's share of those that are plain floats, and have their memory."""
-    for tensor in tensors:
-        held = shards.held_here(tensor)
-        is_plain = type(held) in (torch.Tensor, torch.nn.Parameter) and held.layout is torch.strided
-        if is_plain and held.dtype in _FLOATS and not held.is_meta and held.untyped_storage().nbytes():
-            yield held
-
-
-def _is_finite(tensor: torch.Tensor) -> bool:
-    return all(sum_of(held).isfinite() for held in _searchable([tensor]))
+    return list(filter(passes_probe, small))

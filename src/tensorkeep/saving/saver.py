@@ -186,11 +186,11 @@ class Saver:
 
     # Curves and scores
 
-    def log(self, step: int, values: Mapping[str, Any], *, are_scores: bool = True) -> None:
+    def log(self, step: int, values: Mapping[str, Any], *, are_scores: bool = True, is_guarded: bool = True) -> None:
         if are_scores:
             self.score_if_saved(step, values)
         self.journal.log(step, values)
-        if self.sentry and self.sentry.guard.metric in values:
+        if is_guarded and self.sentry and self.sentry.guard.metric in values:
             self.sentry.note_value(step, values[self.sentry.guard.metric])
 
     def score_if_saved(self, step: int, values: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from tensorkeep.catalog.metrics import checked_metrics, storable_name
 from tensorkeep.format.guarding import Trend
 from tensorkeep.format.record import Record
 from tensorkeep.job.guard import STREAK, Guard, after_bad_state, after_value
+from tensorkeep.state.start import numbers_of
 from tensorkeep.team.team import Team
 from tensorkeep.tensors.devices import Reading
 
@@ -68,7 +69,7 @@ class Sentry:
     def probe(self, tensors: Iterable[torch.Tensor]) -> None:
         """Have these count as trouble in the current step if they are not finite."""
         by_device: dict[torch.device, torch.Tensor] = {}
-        for total in map(sum_of, tensors):
+        for total in _sums_of(tensors):
             by_device[total.device] = by_device[total.device] + total if total.device in by_device else total
         self._current.probes += map(Reading, by_device.values())
 
@@ -98,9 +99,14 @@ class Sentry:
             self.trend = after_bad_state(self.trend, record.step, sound_step=self.healthy_step)
 
 
-def sum_of(tensor: torch.Tensor) -> torch.Tensor:
-    """It is finite if all elements are, unless they are huge. This is several times quicker than `isfinite`."""
-    return tensor.detach().sum(dtype=torch.float32)
+def passes_probe(tensor: torch.Tensor) -> bool:
+    """This waits for the tensor's device."""
+    return all(total.isfinite() for total in _sums_of([tensor]))
+
+
+def _sums_of(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Each is finite if all elements are, unless they are huge. This is several times quicker than `isfinite`."""
+    return (numbers.sum(dtype=torch.float32) for numbers in map(numbers_of, tensors) if type(numbers) is torch.Tensor)
 
 
 def _step_of(record: Record | None) -> int:

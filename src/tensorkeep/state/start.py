@@ -12,9 +12,9 @@ from tensorkeep.blocks.payload import NonFinite
 from tensorkeep.state import graph
 from tensorkeep.tensors import shards
 
-_HOLDERS = graph.Search(
+_TO_HOLDERS = graph.Search(
     lambda value: not isinstance(value, (torch.nn.Module, torch.Tensor, torch.optim.Optimizer)),
-    max_depth=3,
+    max_depth=4,
     max_items=100,
     max_values=100,
     once=True,
@@ -35,7 +35,7 @@ def note_non_finite(parts: Iterable[Any]) -> None:
         if module not in _buffers:
             held = {name: held_by(buffer) for name, buffer in _own_buffers(module)}
             _buffers[module] = {name: found for name, found in held.items() if found is not None}
-    optimizers = [found for found, _, _ in graph.walk(parts, _HOLDERS) if isinstance(found, torch.optim.Optimizer)]
+    optimizers = [found for found in objects_in(parts) if isinstance(found, torch.optim.Optimizer)]
     for value, _, _ in graph.walk([*parts, *(getattr(live, "state", None) for live in optimizers)], _CONTAINERS):
         if isinstance(value, torch.Tensor) and not value.requires_grad and value not in _tensors:
             _tensors[value] = held_by(value)
@@ -63,8 +63,13 @@ def tensors_at_start() -> list[tuple[torch.Tensor, NonFinite]]:
     return [(tensor, held) for tensor, held in _tensors.items() if held]
 
 
+def objects_in(parts: Iterable[Any]) -> list[Any]:
+    """The parts and what they hold, down to the modules, optimizers and tensors."""
+    return [visit.value for visit in graph.walk(parts, _TO_HOLDERS)]
+
+
 def _modules_in(parts: Iterable[Any]) -> Iterator[torch.nn.Module]:
-    for value, _, _ in graph.walk(parts, _HOLDERS):
+    for value in objects_in(parts):
         if isinstance(value, torch.nn.Module):
             yield from value.modules()
 
@@ -73,16 +78,28 @@ def _own_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     return torch.nn.Module.named_buffers(module, recurse=False, remove_duplicate=False)
 
 
-def held_by(tensor: Any) -> NonFinite | None:
-    """It looks on the tensor's own device. None if there are no numbers yet, or none that can be looked at."""
+def numbers_of(tensor: Any) -> torch.Tensor | None:
+    """This rank's share, as real floats that can be reduced. None if it has no such numbers in memory."""
     if torch.nn.parameter.is_lazy(tensor) or not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         return None
     try:
         numbers = shards.held_here(tensor).detach()
+        if numbers.is_meta or not numbers.untyped_storage().nbytes():
+            return None
         numbers = torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
-        numbers = numbers.float() if numbers.itemsize == 1 else numbers
+        return numbers.float() if numbers.itemsize == 1 else numbers
+    except Exception:  # It is sparse, or a subclass that lacks these operations.
+        return None
+
+
+def held_by(tensor: Any) -> NonFinite | None:
+    """It looks on the tensor's own device. None if there are no numbers yet, or none that can be looked at."""
+    numbers = numbers_of(tensor)
+    if numbers is None:
+        return None
+    try:
         least, most = map(float, torch.aminmax(numbers))
-    except Exception:  # It is empty, sparse or on the meta device, or a subclass that lacks these operations.
+    except Exception:  # It is empty, or a subclass that lacks this operation.
         return None
     if math.isnan(most):
         return INFINITIES | {"nan"}  # NaN hides the others.

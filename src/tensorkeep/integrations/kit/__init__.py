@@ -1,7 +1,8 @@
 """All that a framework's door may use, beside the public names and the errors.
 
 A door makes a `Job`, and saves through a `Saver`: live objects with `LiveParts`, or a framework's own checkpoint with
-`FrameworkValues`. A `Loop` gives it signals. Pointers make the framework's files and folders stand for checkpoints.
+`FrameworkValues`. A `Loop` gives it signals, and `Guarding` a guard.
+Pointers make the framework's files and folders stand for checkpoints.
 What a door uses of its framework's private API is in its `private.py`, and `require_names` checks that.
 """
 
@@ -19,6 +20,7 @@ from tensorkeep.integrations.kit.exactness import (
     summation_order,
     warn_of_cudnn_dropout,
 )
+from tensorkeep.integrations.kit.guarding import Guarding, is_overtaken
 from tensorkeep.integrations.kit.pointers import (
     PointerFolder,
     at_of,
@@ -29,7 +31,7 @@ from tensorkeep.integrations.kit.pointers import (
     record_of,
     run_of,
 )
-from tensorkeep.integrations.kit.private_names import require_names
+from tensorkeep.integrations.kit.private_names import do_nothing, replaced, require_names
 from tensorkeep.integrations.kit.values import FrameworkValues, label_of, may_be_best
 from tensorkeep.job.job import Job
 from tensorkeep.job.options import Options
@@ -53,6 +55,7 @@ __all__ = [
     "MODEL_INDEX",
     "CostlyPart",
     "FrameworkValues",
+    "Guarding",
     "Job",
     "LiveParts",
     "LoaderBookmark",
@@ -72,9 +75,11 @@ __all__ = [
     "TrainedByOptimizers",
     "agree",
     "at_of",
+    "do_nothing",
     "fill_model_folder",
     "first_sound",
     "from_leader",
+    "is_overtaken",
     "is_stray",
     "job_of",
     "label_of",
@@ -84,6 +89,7 @@ __all__ = [
     "pointer_at",
     "pointer_inside",
     "record_of",
+    "replaced",
     "require_names",
     "require_own_run",
     "restore_summation_order",

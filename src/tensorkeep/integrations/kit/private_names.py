@@ -1,4 +1,4 @@
-"""Check that a framework still has the private names that its door uses. Each door lists them in its `private.py`.
+"""Check that a framework still has the private names that its door lists in its `private.py`, and replace some.
 
 | an entry | asks for |
 |---|---|
@@ -7,9 +7,11 @@
 | `module:function(a, b, ...)` | These parameters first. |
 """
 
+import contextlib
 import importlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +27,25 @@ def require_names(package: ModuleType, entries: Iterable[str], *, tested: str) -
             f"{package.__name__} {package.__version__} lacks what this version of tensorkeep uses:"
             f"{bullet_lines(problems)}\nInstall a version from {tested}, or a newer tensorkeep."
         )
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Replace a function of one module or object. The stand-in gets the original, and then that one's arguments."""
+    attributes, original = vars(owner), getattr(owner, name)
+    had_own = name in attributes
+    attributes[name] = partial(stand_in, original)
+    try:
+        yield
+    finally:
+        if had_own:
+            attributes[name] = original
+        else:
+            del attributes[name]
+
+
+def do_nothing(*arguments: Any, **options: Any) -> None:
+    pass
 
 
 def _problem_with(entry: str) -> str | None:

@@ -59,8 +59,12 @@ class FrameworkValues:
 
         return self._saver.save(Request(step, check, capture_parts, need, metrics, pin=pin, may_join=True, then=then))
 
-    def go_on_from(self, checkpoint: Checkpoint) -> None:
-        """The framework has restored this checkpoint of the run, so the next save continues it. Collective."""
+    def go_on_from(self, checkpoint: Checkpoint, retreats: int) -> None:
+        """The framework has restored this checkpoint of the run, so the next save continues it. Collective.
+
+        `retreats` are those of the job that chose it.
+        """
+        self._saver.job.retreats = retreats
         opened = checkpoint._opened
         assert isinstance(opened, InRun)
         self._saver.job.become_writer()

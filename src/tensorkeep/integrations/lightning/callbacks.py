@@ -12,7 +12,7 @@ from tensorkeep.integrations.kit import Job, Loop, Options, PointerFolder
 from tensorkeep.integrations.lightning import private
 from tensorkeep.integrations.lightning.ckpt_folder import CkptFolder
 from tensorkeep.integrations.lightning.packages import Callback, find_all
-from tensorkeep.integrations.lightning.policy import local_path, model_checkpoints
+from tensorkeep.integrations.lightning.policy import local_path, model_checkpoints, saver_of_last
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -60,14 +60,7 @@ class Preemption(Callback):
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         if not (self._received and isinstance(exception, _SIGTERM_EXCEPTION)):
             return
-        # The callback itself saves, since it knows whether `last.ckpt` is this training's or must be left alone.
-        callback = _saver_of_last(trainer)
-        settings = callback.save_last, callback.save_weights_only
-        callback.save_last, callback.save_weights_only = True, False
-        try:
-            private.save_last(callback, trainer)
-        finally:
-            callback.save_last, callback.save_weights_only = settings
+        private.save_last(saver_of_last(trainer), trainer)
         self.has_saved = True
 
     def stop_watching(self) -> None:
@@ -91,7 +84,7 @@ class Preemption(Callback):
             earlier = private.earlier_signal_handlers(trainer)
             for number in self._options.signals:
                 signal.signal(number, earlier.get(number) or signal.SIG_DFL)
-        self._loop = Loop(Job(PointerFolder(local_path(_saver_of_last(trainer).dirpath)).run, self._options))
+        self._loop = Loop(Job(PointerFolder(local_path(saver_of_last(trainer).dirpath)).run, self._options))
         self._loop.start()
 
     def _agree(self, trainer: Trainer) -> None:
@@ -100,11 +93,6 @@ class Preemption(Callback):
             self._received = self._loop.end_step(trainer.global_step).signal
             if self._received:
                 private.stop_as_for_sigterm(trainer)
-
-
-def _saver_of_last(trainer: Trainer) -> Any:
-    """The callback that is to save `last.ckpt`: if possible one that saves all state, and then one with `save_last`."""
-    return min(model_checkpoints(trainer), key=lambda callback: (callback.save_weights_only, not callback.save_last))
 
 
 class Progress(Callback):
@@ -130,7 +118,8 @@ class Progress(Callback):
         if any(step % interval == 0 for interval in self._intervals):
             self._record(trainer)
         for folder in self._folders:
-            folder.end_step(step)
+            if not folder.saver.sentry:  # The guard ends the steps of its own folder.
+                folder.end_step(step)
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
         self._record(trainer)
@@ -151,4 +140,4 @@ class Progress(Callback):
         self._recorded = logged
         if fresh and trainer.is_global_zero:
             for folder in self._folders:
-                folder.saver.log(trainer.global_step, fresh)
+                folder.saver.log(trainer.global_step, fresh, is_guarded=False)

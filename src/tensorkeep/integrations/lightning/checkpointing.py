@@ -10,11 +10,19 @@ import torch
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
-from tensorkeep.integrations.kit import Options, PointerFolder, may_be_best, note_non_finite, pointer_at
+from tensorkeep.integrations.kit import Options, PointerFolder, Saver, may_be_best, note_non_finite, pointer_at, run_of
 from tensorkeep.integrations.lightning import policy, private
 from tensorkeep.integrations.lightning.callbacks import Preemption, Progress
 from tensorkeep.integrations.lightning.ckpt_folder import CkptFolder
-from tensorkeep.integrations.lightning.loading import Reader, from_stored, read_sound, to_stored
+from tensorkeep.integrations.lightning.guarded_fit import GuardedFit
+from tensorkeep.integrations.lightning.loading import (
+    Loaded,
+    Reader,
+    from_stored,
+    read_if_overtaken,
+    read_sound,
+    to_stored,
+)
 from tensorkeep.integrations.lightning.packages import find_all
 from tensorkeep.messages import choices
 
@@ -71,6 +79,8 @@ class Checkpointing:
         ours: list[Any] = [Progress(self._begin_training)]
         if self._preemption:
             ours.append(self._preemption)
+        if self._options.guard:
+            ours.append(GuardedFit(self._options, self._saver_for))
         trainer.callbacks = [*ours, *_without_ours(trainer.callbacks)]
 
     def teardown(self) -> None:
@@ -79,6 +89,9 @@ class Checkpointing:
         if trainer is None:
             self.close()
             return
+        for callback in trainer.callbacks:
+            if isinstance(callback, GuardedFit):
+                callback.stop()
         trainer.callbacks = _without_ours(trainer.callbacks)
         is_preempted = preemption is not None and preemption.has_saved
         try:
@@ -104,8 +117,11 @@ class Checkpointing:
         """`modules` has those of the parts that are state dicts. A Trainer's is known."""
         path, trainer = policy.local_path(name), self.trainer
         folder = self._folder_for(path)
-        if self._options.signals and trainer is None and not self._trained_in:
-            warn(UsageWarning("signals= has no effect outside a Trainer's fit. Under Fabric, use tensorkeep.Run."))
+        for option in ("signals", "guard") if trainer is None and not self._trained_in else ():
+            if getattr(self._options, option):
+                warn(
+                    UsageWarning(f"{option}= has no effect outside a Trainer's fit. Under Fabric, use tensorkeep.Run.")
+                )
         if folder not in self._trained_in:  # A script may make a folder for each save, and each holds a snapshot.
             for finished in [other for other in self._folders if other not in (folder, *self._trained_in)]:
                 self._folders.pop(finished).close()
@@ -137,16 +153,23 @@ class Checkpointing:
 
     def read(self, name: PathName, read: Reader) -> dict[str, Any]:
         """Call `prepare_to_read` first."""
-        pointer = pointer_at(name)
-        if pointer is None:
-            return from_stored(read(Checkpoint(name)))
+        pointer, options = pointer_at(name), self._options
         # Only training may fall back, since a test would report another checkpoint's score.
         is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
-        found = read_sound(os.fspath(name), pointer, read, self._options, may_fall_back=is_fitting)
+        found = None
+        if pointer is None:
+            named = Checkpoint(name)
+            found = Loaded(read(named), named)
+        elif is_fitting:
+            means_latest = policy.means_latest(policy.local_path(name), self.trainer)
+            found = read_if_overtaken(pointer, read, options, means_latest=means_latest)
+        if found is None:
+            assert pointer
+            found = read_sound(os.fspath(name), pointer, read, options, may_fall_back=is_fitting)
         if is_fitting and found.checkpoint and self._saves_here():
             for folder in policy.callback_folders(self.trainer):
-                if PointerFolder(folder).holds(pointer):
-                    self._ckpt_folder(folder).values.go_on_from(found.checkpoint)
+                if os.path.realpath(PointerFolder(folder).run) == run_of(found.checkpoint):
+                    self._ckpt_folder(folder).go_on_from(found.checkpoint, found.retreats, Path(os.path.abspath(name)))
         return from_stored(found.values)
 
     def remove(self, name: PathName) -> None:
@@ -159,6 +182,9 @@ class Checkpointing:
 
     def _saves_here(self) -> bool:
         return self._is_sharded or self.trainer.is_global_zero
+
+    def _saver_for(self, folder: Path) -> Saver | None:
+        return self._ckpt_folder(folder).saver if self._saves_here() else None
 
     def _begin_training(self) -> list[CkptFolder]:
         """Say now what would go wrong at a save, and return the callbacks' folders."""
@@ -191,7 +217,8 @@ class Checkpointing:
         if folder not in self._folders:
             best = policy.ranking_in(folder, self.trainer) if self.trainer else None
             mirror = self._options.mirror if folder == self._mirrored else None
-            self._folders[folder] = CkptFolder(folder, self._options.given(best=best, mirror=mirror))
+            guard = self._options.guard if self.trainer and folder == policy.guarded_folder(self.trainer) else None
+            self._folders[folder] = CkptFolder(folder, self._options.given(best=best, mirror=mirror, guard=guard))
         return self._folders[folder]
 
     # The mirror
@@ -278,4 +305,4 @@ def _is_temporary(path: Path) -> bool:
 
 
 def _without_ours(callbacks: list[Any]) -> list[Any]:
-    return [callback for callback in callbacks if not isinstance(callback, (Progress, Preemption))]
+    return [callback for callback in callbacks if not isinstance(callback, (Progress, Preemption, GuardedFit))]

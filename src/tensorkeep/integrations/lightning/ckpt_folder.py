@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkeep import Checkpoint
-from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
+from tensorkeep.errors import CheckpointError, DamagedError, DivergedError, NotFoundError
 from tensorkeep.integrations.kit import (
     FrameworkValues,
     Job,
@@ -32,6 +32,7 @@ from tensorkeep.integrations.kit import (
 from tensorkeep.integrations.lightning.loading import can_resume
 
 _OUR_PIN = re.compile(r"file-.*-[0-9a-f]{8}")
+_VERSION = re.compile(r".*-v\d+")
 _STOCK_SHARDED_FILES = ("*.distcp", ".metadata", "meta.pt")
 
 
@@ -81,6 +82,14 @@ class CkptFolder:
         for overdue in list(self._to_remove):  # These waited for a save that `retry_for` has given up.
             self.remove(overdue)
 
+    def go_on_from(self, checkpoint: Checkpoint, retreats: int, resumed_file: Path) -> None:
+        """Collective. Each start that diverges again would add another version of each file, so those are removed."""
+        self.values.go_on_from(checkpoint, retreats)
+        for saved in self._job.checkpoints() if retreats and self._job.leads else ():
+            path = None if record_of(saved).finite else self._names.file_of(saved)
+            if path and path != resumed_file and _VERSION.fullmatch(path.stem):
+                self.remove(path)
+
     def end_step(self, step: int) -> None:
         """Make the second attempt at a save that has failed. Collective."""
         if self._job.has_saved:
@@ -92,10 +101,11 @@ class CkptFolder:
 
     def fetch_from_mirror(self, last: Path | None = None) -> None:
         """Bring back checkpoints and their files. If no file is left, `last` is made to stand for the newest."""
-        if last:
-            newest = first_sound(self._job, lambda checkpoint: checkpoint, among=can_resume)
-        else:
-            newest = first_sound(self._job, lambda checkpoint: checkpoint)
+        among = can_resume if last else lambda _: True
+        try:  # It is for the read that follows to speak of health.
+            newest = first_sound(self._job, lambda checkpoint: checkpoint, among, warns_of_health=False)
+        except DivergedError:
+            newest = self._job.latest()
         if newest is None:
             return
         # The mirror has no `last.ckpt` if that was a link, or if the job ended while one was replacing another.
@@ -138,6 +148,13 @@ def _step_of(parts: Mapping[str, Any]) -> int:
     """A Trainer has a `global_step`. Under Fabric the names are the user's."""
     counters = [parts.get(name) for name in ("global_step", "step")]
     return next((counter for counter in counters if type(counter) is int and counter >= 0), 0)
+
+
+def _refuge(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """The last healthy one, if unhealthy ones follow. The run's own rules might keep one with weights only instead."""
+    if not checkpoints or record_of(checkpoints[-1]).finite:
+        return None
+    return next((saved for saved in reversed(checkpoints) if record_of(saved).finite and can_resume(saved)), None)
 
 
 def _new_pin(path: Path) -> str:
@@ -189,9 +206,8 @@ class _FileNames:
 
         `also_had` gives, by pin, files that the folder has had although the list may not say so.
         """
-        pinned = {
-            pin: saved for saved in checkpoints or self._checkpoints() for pin in saved.pins if _OUR_PIN.fullmatch(pin)
-        }
+        checkpoints = checkpoints or self._checkpoints()
+        pinned = {pin: saved for saved in checkpoints for pin in saved.pins if _OUR_PIN.fullmatch(pin)}
         listed = self._read_list()
         had = listed | (also_had or {})
         had |= self._held_in([self._folder, *(path.parent for path in had.values())])
@@ -200,9 +216,9 @@ class _FileNames:
                 had |= self._bring_back(pin, pinned)
         # A file that was copied or renamed in order to keep its checkpoint holds the pin as well.
         held = self._held_in(path.parent for path in had.values())
-        kept = {}
+        kept, refuge = {}, _refuge(checkpoints)
         for pin in pinned.keys() & had.keys():
-            if pin in held or self._is_unreadable(had[pin]):
+            if pin in held or pinned[pin] is refuge or self._is_unreadable(had[pin]):
                 kept[pin] = held.get(pin, had[pin])
             else:
                 with contextlib.suppress(NotFoundError):
@@ -232,6 +248,11 @@ class _FileNames:
             return None
         path = Path(os.path.normpath(self._folder / (name or "")))
         return path if self._folder in path.parents else None
+
+    def file_of(self, checkpoint: Checkpoint) -> Path | None:
+        """The file that it was saved as, if that still stands for it."""
+        path = self.recorded_path(checkpoint)
+        return path if path and not self._is_unreadable(path) and self._pin_of(path) in checkpoint.pins else None
 
     def _held_in(self, folders: Iterable[Path]) -> dict[str, Path]:
         """The pins that the files in these folders point to, each with its file."""

@@ -4,25 +4,47 @@ import itertools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
 from tensorkeep import Checkpoint, Opaque, load
 from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, StateWarning, warn
-from tensorkeep.integrations.kit import Job, Options, Pointer, first_sound, require_own_run
+from tensorkeep.integrations.kit import Job, Options, Pointer, first_sound, is_overtaken, require_own_run
 from tensorkeep.integrations.lightning import private
 from tensorkeep.messages import choices
 
 Reader = Callable[[Checkpoint], dict[str, Any]]
 
 
-class Loaded(NamedTuple):
+@dataclass(frozen=True)
+class Loaded:
     values: dict[str, Any]
     checkpoint: Checkpoint | None
     """The run's checkpoint that the values are those of, unless the run has lost it."""
+    retreats: int = 0
+    """If unhealthy checkpoints were passed over, how often that has happened."""
 
 
 def can_resume(checkpoint: Checkpoint) -> bool:
     return "optimizer_states" in checkpoint.parts
+
+
+def read_if_overtaken(pointer: Pointer, read: Reader, options: Options, *, means_latest: bool) -> Loaded | None:
+    """For a fit: the newest healthy checkpoint, if the file was taken for the latest, and will not do as that.
+
+    With a guard, that includes the file of the furthest step, or a script that looks for it would never recover.
+    """
+    if not (means_latest or options.guard):
+        return None
+    run = Job(pointer.run, options.given(mirror=None))
+    filed = [checkpoint for checkpoint in run.checkpoints() if checkpoint.pins]
+    named = next((checkpoint for checkpoint in filed if pointer.at in checkpoint.pins), None)
+    if named is None or not is_overtaken(run, named):
+        return None
+    if not means_latest and any((other.step or 0) > (named.step or 0) for other in filed):
+        return None
+    found = first_sound(run, lambda checkpoint: Loaded(read(checkpoint), checkpoint), can_resume, by_rank=True)
+    return found and replace(found, retreats=run.retreats)
 
 
 def read_sound(path: str, pointer: Pointer, read: Reader, options: Options, *, may_fall_back: bool) -> Loaded:
@@ -59,7 +81,7 @@ def read_sound(path: str, pointer: Pointer, read: Reader, options: Options, *, m
         found = search(run, among=lambda checkpoint: checkpoint in earlier and can_resume(checkpoint))
     if found and found.checkpoint:
         warn(FallbackWarning(f"{errors[0]}\nUsing the checkpoint of step {found.checkpoint.step} instead of {path}."))
-        return found
+        return replace(found, retreats=run.retreats)
     raise errors[0]
 
 

@@ -38,6 +38,16 @@ def model_checkpoints(trainer: Any) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, _MODEL_CHECKPOINT)]
 
 
+def saver_of_last(trainer: Any) -> Any:
+    """The callback that is to save `last.ckpt`: if possible one that saves all state, and then one with `save_last`."""
+    return min(model_checkpoints(trainer), key=lambda callback: (callback.save_weights_only, not callback.save_last))
+
+
+def guarded_folder(trainer: Any) -> Path | None:
+    """The folder whose run a guard goes back in."""
+    return folder_of(saver_of_last(trainer), trainer) if model_checkpoints(trainer) else None
+
+
 def local_path(path: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(path):
         raise CheckpointError(
@@ -121,6 +131,13 @@ def optimizers_that_step_again(trainer: Any) -> list[Any]:
 
 def last_name(callback: Any) -> str:
     return f"{callback.CHECKPOINT_NAME_LAST}{callback.FILE_EXTENSION}"
+
+
+def means_latest(path: Path, trainer: Any) -> bool:
+    """Whether Lightning picks files of this name by itself, to go on after a stop."""
+    on_exception = [getattr(callback, "ckpt_path", None) for callback in trainer.checkpoint_callbacks]
+    is_for_restart = path.name.startswith("hpc_ckpt_") or path in map(local_path, filter(None, on_exception))
+    return is_for_restart or is_last(path, trainer)
 
 
 def is_last(path: Path, trainer: Any) -> bool:

@@ -12,6 +12,7 @@ TESTED = "2.6 to 2.6.6"
 _OF_TRAINER = (
     "callbacks:ModelCheckpoint._ModelCheckpoint__resolve_ckpt_dir(trainer)",
     "callbacks:ModelCheckpoint._every_n_train_steps",
+    "callbacks:ModelCheckpoint._last_checkpoint_saved",
     "callbacks:ModelCheckpoint._monitor_candidates(trainer)",
     "callbacks:ModelCheckpoint._save_last_checkpoint(trainer, monitor_candidates)",
     "callbacks:ModelCheckpoint._save_monitor_checkpoint(trainer, monitor_candidates)",
@@ -23,6 +24,10 @@ _OF_TRAINER = (
     "loops:_FitLoop._combined_loader",
     "loops:_FitLoop._should_accumulate()",
     "loops:_FitLoop.teardown()",
+    "loops.optimization:_AutomaticOptimization.optim_progress",
+    "loops.optimization:_AutomaticOptimization.run(...)",
+    "loops.optimization:_ManualOptimization.optim_step_progress",
+    "loops.optimization:_ManualOptimization.run(...)",
     "strategies:Strategy._checkpoint_io",
     "strategies:Strategy.connect(model)",
     "strategies.launchers:_MultiProcessingLauncher",
@@ -108,6 +113,20 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop._should_accumulate())
 
 
+def optimization_loop(trainer: Any) -> Any:
+    """Its `run` trains on one batch, and returns the outputs of `training_step`."""
+    loop = trainer.fit_loop.epoch_loop
+    return loop.automatic_optimization if trainer.lightning_module.automatic_optimization else loop.manual_optimization
+
+
+def raise_global_step(trainer: Any, by: int) -> None:
+    loop, is_automatic = optimization_loop(trainer), trainer.lightning_module.automatic_optimization
+    progress = loop.optim_progress.optimizer.step if is_automatic else loop.optim_step_progress
+    for _ in range(by):
+        progress.increment_ready()
+        progress.increment_completed()
+
+
 def training_loaders(trainer: Any) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else list(combined.flattened)
@@ -150,7 +169,13 @@ def steps_between_saves(callback: Any) -> int:
 
 
 def save_last(callback: Any, trainer: Any) -> None:
-    callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+    """Have it save all state as `last.ckpt`, whatever its settings. It knows whether that file is this training's."""
+    settings = callback.save_last, callback.save_weights_only, callback._last_checkpoint_saved
+    callback.save_last, callback.save_weights_only = True, False
+    try:
+        callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+    finally:
+        callback.save_last, callback.save_weights_only, callback._last_checkpoint_saved = settings
 
 
 # Strategies and modules

@@ -54,8 +54,11 @@ def with_tensorkeep(strategy: Strategy, *, keep_last: int = 3, **run_options: An
         )
         bases = (_ForTrainer, strategy) if makes_state_itself else (_ForTrainer, _StateWithoutCopies, strategy)
     elif _is_sharded_strategy(strategy, FABRICS):
-        if options.signals:
-            raise TypeError("signals= needs a Trainer, since under Fabric the loop is yours. Use tensorkeep.Run there.")
+        if options.signals or options.guard:
+            option = "signals" if options.signals else "guard"
+            raise TypeError(
+                f"{option}= needs a Trainer, since under Fabric the loop is yours. Use tensorkeep.Run there."
+            )
         bases = (_ForFabric, strategy)
     else:
         raise TypeError(

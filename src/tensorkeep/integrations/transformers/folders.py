@@ -38,15 +38,10 @@ class Folders:
     def last_foreign(self) -> Path | None:
         return _highest_step(filter(_is_foreign, self.output.glob("checkpoint-*")))
 
-    def was_killed(self, folder: Path) -> bool:
-        """Whether this is the newest folder and its save never finished. `get_last_checkpoint` would still find it."""
+    def is_last(self, folder: Path) -> bool:
+        """Whether it is ours, and the one that `get_last_checkpoint` finds."""
         last = _highest_step(self.output.glob("checkpoint-*"))
-        if last and last.resolve() == folder.resolve() and _is_own(folder):
-            try:
-                Checkpoint(folder)
-            except NotFoundError:
-                return True
-        return False
+        return last is not None and last.resolve() == folder.resolve() and _is_own(folder)
 
     def begin(self, step: int | None, at: str) -> Path:
         """Make the folder of a step, with nothing in it but a pointer to `RUN@at`."""

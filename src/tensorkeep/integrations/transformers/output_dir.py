@@ -20,6 +20,7 @@ from tensorkeep.errors import CheckpointError, MismatchError, warn_all
 from tensorkeep.integrations.accelerate.prepared import require_supported
 from tensorkeep.integrations.kit import (
     DEFAULT_SIGNALS,
+    Guarding,
     Job,
     LiveParts,
     Loop,
@@ -34,6 +35,7 @@ from tensorkeep.integrations.kit import (
     from_leader,
     may_be_best,
     pointer_at,
+    replaced,
     run_of,
 )
 from tensorkeep.integrations.transformers import private
@@ -56,7 +58,13 @@ def checked_options(run_options: Mapping[str, Any]) -> Options:
     for name, instead in _DECIDED_BY_TRAINER.items():
         if name in run_options:
             raise TypeError(f"{name}= is for the trainer to decide. Use its {instead}.")
-    return Options(signals=DEFAULT_SIGNALS).given(**run_options)
+    options = Options(signals=DEFAULT_SIGNALS).given(**run_options)
+    if options.guard and options.guard.metric != "loss":
+        raise ValueError(
+            f"A trainer's guard watches the loss of each step, and cannot watch {options.guard.metric!r}. Pass "
+            "guard=tensorkeep.Guard('loss')."
+        )
+    return options
 
 
 def _plan_of(trainer: Any) -> Plan:
@@ -89,6 +97,9 @@ class OutputDir:
     _start: Path | None
     """The folder that the Trainer was told to resume from."""
     _trainable: Trainable | None
+    _guarding: Guarding | None
+    _left_out: contextlib.ExitStack | None
+    """What keeps the Trainer from an update, during a step that the guard leaves out."""
 
     def __init__(self, trainer: Any, options: Options, *, store_frozen: bool) -> None:
         require_supported(trainer.accelerator)
@@ -109,7 +120,10 @@ class OutputDir:
         """Takes `resume_from_checkpoint`, and gives the folder that the Trainer should resume from."""
         self._open()
         try:
-            with tempfile.TemporaryDirectory() as scratch:
+            with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stand_ins:
+                if self._options.guard:
+                    stand_ins.callback(self._allow_updates)
+                    stand_ins.enter_context(replaced(self._trainer, "training_step", self._guarded_batch))
                 self._job.require_no_other_job()
                 start = choose_start(self._job, self._folders, resume)
                 self.source = start if isinstance(start, Checkpoint) else None
@@ -136,6 +150,8 @@ class OutputDir:
             self._loop.start()
             self._saver.expect(_plan_of(self._trainer), self._last_step)
             self._try_to_update_folders()  # If checkpoints had to go for room, their folders still hold the weights.
+            if self._options.guard:
+                self._begin_guarding()
 
     def restore(self, *, weights_only: bool = False) -> None:
         assert self.source
@@ -159,7 +175,7 @@ class OutputDir:
         self.random = RandomState.now()
         warn_all(resumed.warnings)
 
-    def save(self, model: Any, trial: Any) -> None:
+    def save(self, model: Any, trial: Any, *, may_push: bool = True) -> None:
         """Takes the place of `Trainer._save_checkpoint`. Collective."""
         trainer, step = self._trainer, self._trainer.state.global_step
         own_save = partial(private.save_as_the_class_does, trainer, model, trial)
@@ -168,7 +184,7 @@ class OutputDir:
             return
         self._saver.finish()
         self._clear_lost_save()
-        is_pushing = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
+        is_pushing = may_push and trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
         is_read = is_pushing or any(map(private.reads_folder, trainer.callback_handler.callbacks))
         must_hold = is_read or self._is_irreplaceable(step)
         is_read, must_hold = map(bool, self._job.team.maximum([int(is_read), int(must_hold)]))  # On any rank.
@@ -208,6 +224,15 @@ class OutputDir:
             return False
         return is_best
 
+    def after_update(self) -> None:
+        """The Trainer is about to log, evaluate and save, as far as those are due. Collective."""
+        if self._guarding:
+            control = self._trainer.control
+            self._allow_updates()
+            self._guarding.after_update(self._trainer.state.global_step)
+            if control.should_evaluate or control.should_save:
+                self._guarding.catch_up()
+
     def end_step(self) -> None:
         """The Trainer calls this after each step, and once more at the end of each epoch."""
         trainer, saver, step = self._trainer, self._saver, self._trainer.state.global_step
@@ -216,7 +241,8 @@ class OutputDir:
         is_epochs_last = step != self._last_step and float(trainer.state.epoch).is_integer()
         self._last_step = step
         self._live.look_after_step(self._parts())
-        agreed = self._loop.end_step(step)
+        self._log_history()
+        agreed = self._guarding.end_step() if self._guarding else self._loop.end_step(step)
         self._clear_lost_save()
         if agreed.signal and not is_epochs_last:  # A resume would skip what the Trainer does at the epoch's end.
             saver.finish(is_last=saver.saved_step == step)
@@ -229,6 +255,8 @@ class OutputDir:
 
     def end_training(self) -> None:
         """No save is due any more, so the final state stands in for one that was lost. Collective."""
+        if self._guarding:
+            self._guarding.catch_up(with_saves=True)
         self._saver.finish()
         self._clear_lost_save()
         if self._saver.last and self._saver.last.wait() is not Outcome.DURABLE:
@@ -263,6 +291,37 @@ class OutputDir:
         from_leader(self._job.team, lambda: None)  # This names a rank that is missing, but may be for a group only.
         self._trainer.accelerator.wait_for_everyone()
 
+    def _begin_guarding(self) -> None:
+        self._guarding = Guarding(
+            self._saver,
+            self._loop,
+            self._job.team,
+            self._parts(),
+            self._last_step,
+            restart="resume_from_checkpoint=True",
+        )
+        if self._guarding.takes_start():
+            self.save(self._trainer.model_wrapped, None, may_push=False)
+
+    def _guarded_batch(self, training_step: Callable[..., torch.Tensor], *arguments: Any, **options: Any) -> Any:
+        """The Trainer's own log hides NaN, and has a mean over many steps."""
+        if self._guarding is None:  # It is a hyperparameter search.
+            return training_step(*arguments, **options)
+        if self._guarding.trains_on_batch():
+            with self._guarding.training():
+                loss = training_step(*arguments, **options)
+            self._guarding.add_value(loss.detach())
+            return loss
+        if self._left_out is None:
+            self._left_out = contextlib.ExitStack()
+            self._left_out.enter_context(private.without_update(self._trainer))
+        return torch.zeros((), device=self._trainer.args.device)
+
+    def _allow_updates(self) -> None:
+        if self._left_out:
+            self._left_out.close()
+            self._left_out = None
+
     def _is_irreplaceable(self, step: int) -> bool:
         """Whether this is the best, the last or a milestone, so that no later save could stand in for it."""
         trainer = self._trainer
@@ -286,7 +345,7 @@ class OutputDir:
         self._saver = Saver(self._job)
         self._live, self._loop = LiveParts(self._saver), Loop(self._job, self._saver)
         self._tokenizer, self._vocabulary = TokenizerCache(), VocabularyCache()
-        self._trainable = self.random = None
+        self._trainable = self.random = self._guarding = self._left_out = None
         self._logged_rows = self._last_step = 0
 
     def _close(self) -> None:
@@ -345,7 +404,7 @@ class OutputDir:
         rows = self._trainer.state.log_history
         for row in rows[self._logged_rows :]:
             values = {name: value for name, value in row.items() if isinstance(value, numbers.Real) and name != "step"}
-            self._saver.log(row["step"], values)
+            self._saver.log(row["step"], values, is_guarded=False)
         self._logged_rows = len(rows)
 
     def _keep_only_the_best(self) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.integrations.kit import require_names
+from tensorkeep.integrations.kit import do_nothing, replaced, require_names
 
 if TYPE_CHECKING:
     from tensorkeep.integrations.transformers.output_dir import OutputDir
@@ -35,6 +35,8 @@ NAMES = (
     "transformers:Trainer._load_rng_state(checkpoint)",
     "transformers:Trainer._finalize_training(...)",
     "transformers:Trainer._load_best_model()",
+    "transformers:Trainer._globalstep_last_logged",
+    "accelerate.optimizer:AcceleratedOptimizer._is_overflow",
     "transformers:TrainerState.save_to_json(...)",
     "transformers:PreTrainedTokenizerBase.save_pretrained(save_directory, ...)",
     "transformers.trainer:rotate_checkpoints(...)",
@@ -91,6 +93,7 @@ class StorageHooks(transformers.Trainer):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
+        self._store.after_update()
         super()._maybe_log_save_evaluate(*arguments, **options)
         self._store.end_step()
 
@@ -183,8 +186,8 @@ def intercepting(
     Each gets the function that it stands in for, and then that one's arguments.
     """
     stand_ins = [
-        (sys.modules["transformers.trainer"], "rotate_checkpoints", _nothing),
-        (trainer.state, "save_to_json", _nothing),
+        (sys.modules["transformers.trainer"], "rotate_checkpoints", do_nothing),
+        (trainer.state, "save_to_json", do_nothing),
         *((sys.modules.get(module), name, write_weights) for module, name in _WRITERS.items()),
         (sys.modules.get("peft.utils.save_and_load"), "check_file_exists_on_hf_hub", ask_hub),
     ]
@@ -192,27 +195,22 @@ def intercepting(
         stand_ins.append((trainer.processing_class, "save_pretrained", write_tokenizer))
     with contextlib.ExitStack() as stack:
         for owner, name, stand_in in stand_ins:
-            if owner is not None:  # PEFT may not be in use.
-                stack.enter_context(_replaced(owner, name, stand_in))
+            if owner is None:  # PEFT may not be in use.
+                continue
+            if not hasattr(owner, name):
+                check()  # This names the versions.
+                raise CheckpointError(f"{owner!r} has no {name}, which tensorkeep replaces during a save.")
+            stack.enter_context(replaced(owner, name, stand_in))
         yield
+
+
+# A guard
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    if not hasattr(owner, name):
-        check()  # This names the versions.
-        raise CheckpointError(f"{owner!r} has no {name}, which tensorkeep replaces during a save.")
-    attributes, original = vars(owner), getattr(owner, name)
-    had_own = name in attributes
-    attributes[name] = partial(stand_in, original)
-    try:
+def without_update(trainer: Any) -> Iterator[None]:
+    """The step has no gradients, at which a loss scaler would raise. It counts for the schedule, but not in the log."""
+    trainer._globalstep_last_logged += 1
+    trainer.optimizer._is_overflow = False  # No checkpoint holds it, and it would stop the scheduler.
+    with replaced(trainer.optimizer, "step", do_nothing), replaced(trainer.accelerator, "clip_grad_norm_", do_nothing):
         yield
-    finally:
-        if had_own:
-            attributes[name] = original
-        else:
-            del attributes[name]
-
-
-def _nothing(*arguments: Any, **options: Any) -> None:
-    pass

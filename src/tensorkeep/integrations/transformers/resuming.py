@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorkeep import Checkpoint
-from tensorkeep.errors import CheckpointError, ConflictError, FallbackWarning, warn
-from tensorkeep.integrations.kit import Job, first_sound, pointer_at, run_of
+from tensorkeep.errors import CheckpointError, ConflictError, FallbackWarning, NotFoundError, warn
+from tensorkeep.integrations.kit import Job, first_sound, is_overtaken, pointer_at, record_of, run_of
 from tensorkeep.integrations.transformers.folders import STATE_FILE, Folders
 
 logger = logging.getLogger("tensorkeep")
@@ -19,9 +19,12 @@ def choose_start(job: Job, folders: Folders, resume: Any) -> Checkpoint | Path |
     if not resume:
         _require_no_checkpoints(job, folders)
         return None
-    if isinstance(resume, (str, os.PathLike)) and folders.was_killed(Path(resume)):
-        warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
-        resume = True
+    if isinstance(resume, (str, os.PathLike)) and folders.is_last(Path(resume)):
+        try:
+            resume = is_overtaken(job, Checkpoint(resume)) or resume
+        except NotFoundError:
+            warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
+            resume = True
     if resume is True:  # With nothing there it begins, so that one script serves a job and its requeue.
         newest = _newest_sound(job)
         foreign = None if newest else folders.last_foreign()
@@ -29,10 +32,10 @@ def choose_start(job: Job, folders: Folders, resume: Any) -> Checkpoint | Path |
     named = _named(resume)
     if isinstance(named, Checkpoint) and run_of(named) == job.storage.identity:
         return named
-    latest = first_sound(job, lambda checkpoint: checkpoint)
-    if latest and (latest.step or 0) > _step_of(named):
+    latest = _newest_sound(job)
+    if latest and ((latest.step or 0) > _step_of(named) or record_of(latest).rewinds):
         logger.warning("%s has gone on past %s, which is therefore not used.", folders.output, resume)
-        return _newest_sound(job)
+        return latest
     return named
 
 
@@ -45,7 +48,7 @@ def _require_no_checkpoints(job: Job, folders: Folders) -> None:
 
 
 def _newest_sound(job: Job) -> Checkpoint | None:
-    """The newest checkpoint that passes `verify`.
+    """The newest healthy checkpoint that passes `verify`.
 
     The Trainer reads its step before it makes the optimizer, so damage that only the restore found would come too late.
     """
