@@ -1,6 +1,9 @@
 """Loops that accumulate, thaw and add parameters in less usual ways resume exactly, also in the same process."""
 
+import functools
+import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,6 +108,34 @@ def loose_parameters_are_frozen():
     return {"model": model, "optimizer": optimizer, "tracked": tracked}, step
 
 
+PLACES = ["module", "dict", "attributes", "the optimizer alone"]
+
+
+class Points:
+    pass
+
+
+def points_multiply(kept_in, width=1):
+    """As in Gaussian splatting: a larger parameter takes the place of the old one, and inherits its moments."""
+    model, helper, losses = nn.ParameterDict({"scale": torch.ones(1)}), Points(), []
+    owner = model if kept_in == "module" else vars(helper)
+    owner["points"] = nn.Parameter(torch.randn(2, width))
+    optimizer = optim.Adam([model["scale"], owner["points"]], 0.1)
+
+    def step(number):
+        losses.append((owner["points"] * model["scale"] - 1).square().sum())  # Their graphs stay alive.
+        losses[-1].backward()
+        update(optimizer)
+        if number in (3, 4):
+            state = optimizer.state.pop(old := owner["points"])
+            owner["points"] = optimizer.param_groups[0]["params"][1] = nn.Parameter(torch.cat([old, old[:1] / 2]))
+            grown = {name: torch.cat([value, value[:1]]) for name, value in state.items() if name != "step"}
+            optimizer.state[owner["points"]] = state | grown
+
+    holders = {"dict": {"owner": owner}, "attributes": {"owner": tensorkeep.Attributes(helper)}}
+    return {"optimizer": optimizer, "model": model, **holders.get(kept_in, {})}, step
+
+
 def train(folder, built, total, at=None):
     parts, step = built
     with tensorkeep.Run(folder, save_every=1, keep_last=9) as run:
@@ -130,6 +161,7 @@ def fresh(loop):
         another_layer_takes_over,
         groups_grow_and_multiply,
         loose_parameters_are_frozen,
+        *(functools.partial(points_multiply, place) for place in PLACES),
     ],
 )
 def test_a_loop_resumes_exactly_and_rolls_back_exactly(tmp_path, loop):
@@ -138,6 +170,22 @@ def test_a_loop_resumes_exactly_and_rolls_back_exactly(tmp_path, loop):
         train(tmp_path / "broken", fresh(loop), stop)
     assert_same(train(tmp_path / "broken", built := fresh(loop), 6), whole)
     assert_same(train(tmp_path / "broken", built, 6, at=2), whole)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_shape_that_the_script_has_changed_is_refused_though_training_resizes(folder, place, stop):
+    train(folder, points_multiply(place), stop)
+    with pytest.raises(tensorkeep.MismatchError, match=r"saved \([23], 1\), live \(2, 2\)"):
+        train(folder, points_multiply(place, width=2), 6)
+
+
+def test_a_stored_run_with_a_resized_parameter_resumes(folder):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "resized" / "run", folder)
+    points = nn.Parameter(torch.zeros(2))
+    with tensorkeep.Run(folder) as run:
+        run.track(points=points, optimizer=optim.SGD([points]))
+        assert run.resume() == 1 and points.tolist() == [1, 2, 3]
 
 
 def test_what_is_thawed_or_added_between_two_runs_of_a_cell_stays(folder):

@@ -19,7 +19,7 @@ from tensorkeep.state.kinds.kind import is_code, kind_of, libraries
 from tensorkeep.state.kinds.module_loading import own_code_covers
 from tensorkeep.state.kinds.optimizers import OptimizerKind, parameters_of
 from tensorkeep.state.restore.live_tensors import is_dense
-from tensorkeep.state.trained import groups_with_strangers, has_stopped_training
+from tensorkeep.state.trained import groups_with_strangers, has_stopped_training, resized_by
 from tensorkeep.tensors import shards
 from tensorkeep.values.classes import attributes_of, class_name, has_custom_encoding, is_plain_class, is_registered
 from tensorkeep.values.secrets import paths_of_secrets, secrets_warning
@@ -144,7 +144,9 @@ class Audit:
                 continue
             module = captured.met[path]
             changed = [key for key in fresh | now if _differ(fresh.get(key, _ABSENT), now.get(key, _ABSENT))]
-            if not own_code_covers(module, changed):
+            resized = {key for live in captured.optimizers for key in resized_by(live, captured.names)}
+            changed = [key for key in changed if "/".join((*path, key)) not in resized]
+            if changed and not own_code_covers(module, changed):
                 yield from (f"{path_text(path)}/{key}" for key in changed)
 
     def review_values(self, captured: Captured) -> list[Warning]:

@@ -1,7 +1,7 @@
 """What an optimizer trains, beyond its own state and that of the tracked modules.
 
-That is: parameters which lie in nothing that is saved, parameters which were thawed, frozen or added, and the gradients
-of an accumulation that is under way. Most trainings have none of these, and then nothing is stored.
+That is: parameters which lie in nothing that is saved, parameters which were thawed, frozen, added or resized, and the
+gradients of an accumulation that is under way. Most trainings have none of these, and then nothing is stored.
 """
 
 import contextlib
@@ -32,6 +32,8 @@ class _Made:
     trains: dict[int, bool]
     """By its id, whether each parameter required gradients."""
     versions: dict[int, int]
+    shapes: dict[tuple[int, int], tuple[int, ...]]
+    """By group and position, since training resizes a parameter by putting another in its place."""
 
 
 @dataclass
@@ -85,6 +87,7 @@ def note_start(optimizer: Any) -> None:
         [len(group["params"]) for group in optimizer.param_groups],
         {id(weight): weight.requires_grad for weight in weights},
         {id(weight): _version(weight) for weight in weights},
+        {place: tuple(parameter.shape) for place, parameter in _placed(optimizer)},
     )
     _watch_anew(optimizer)
 
@@ -114,6 +117,7 @@ def trained_by(optimizer: Any, names: ParameterNames, is_saved: Callable[[torch.
             if key.startswith("#") and _has_trained(optimizer, parameter) and not is_saved(parameter)
         },
         "added": _keys_of_added(optimizer, keyed),
+        "resized": resized_by(optimizer, names),
     }
     if made:
         found["trains"] = {
@@ -124,6 +128,32 @@ def trained_by(optimizer: Any, names: ParameterNames, is_saved: Callable[[torch.
         if any(gradient.is_sparse or gradient.any() for gradient in gradients.values()):
             found["gradients"] = gradients
     return {name: value for name, value in found.items() if value}
+
+
+def resized_by(optimizer: Any, names: ParameterNames) -> dict[str, tuple[int, ...]]:
+    """The shapes that the script had made, by each key of the parameters that have others now."""
+    first = first_shapes([optimizer])
+    keyed = _keyed(optimizer, names) if first else ()
+    return {name: first[id(p)] for key, p in keyed if id(p) in first for name in names.of(p) or [key]}
+
+
+def first_shapes(optimizers: Iterable[Any] | None = None) -> dict[int, tuple[int, ...]]:
+    """The same by the ids of the parameters. By default, of all the optimizers that runs have tracked."""
+    return {
+        id(parameter): first
+        for optimizer in (list(_made) if optimizers is None else optimizers)
+        if optimizer in _made
+        for place, parameter in _placed(optimizer)
+        if (first := _made[optimizer].shapes.get(place, parameter.shape)) != parameter.shape
+    }
+
+
+def loose_weights(
+    optimizer: Any, names: ParameterNames, stored: Mapping[str, Any]
+) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    """The key, the live parameter and the saved value of each that lies in nothing else that is saved."""
+    saved = stored.get("weights", {})
+    return ((key, live, saved[key]) for key, live in _keyed(optimizer, names) if key in saved)
 
 
 def groups_with_strangers(optimizer: Any, names: ParameterNames) -> list[int]:
@@ -212,6 +242,14 @@ def _keyed(
         known = [name for name in names.of(parameter) if among is None or name in among]
         yield (known[0] if known else f"#{unnamed}"), parameter
         unnamed += not known
+
+
+def _placed(optimizer: Any) -> Iterator[tuple[tuple[int, int], torch.Tensor]]:
+    """Each parameter that has a shape, with its group and its position there."""
+    for number, group in enumerate(optimizer.param_groups):
+        for position, parameter in enumerate(group["params"]):
+            if not torch.nn.parameter.is_lazy(parameter):
+                yield (number, position), parameter
 
 
 def _keys_of_added(optimizer: Any, keyed: Mapping[str, torch.Tensor]) -> dict[int, list[str]]:

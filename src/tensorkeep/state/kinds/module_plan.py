@@ -87,6 +87,8 @@ class ModulePlan:
         filled = {self._identity(name) for name in pairs}
         tied = {name for name in pairing.missing if self._identity(name) in filled}
         report.missing.extend(name for name in pairing.missing if name not in tied)
+        resized = self._resize_as_trained({name: pairs[name] for name in wrong_shapes})
+        wrong_shapes = {name: problem for name, problem in wrong_shapes.items() if name not in resized}
 
         module_accepts = False
         if wrong_shapes or report.missing or report.unexpected:
@@ -100,7 +102,7 @@ class ModulePlan:
         state = self._empty_state_dict(pairs)
         if module_accepts:
             state.update(self._values_for_own_code(pairing, report))
-        state.update(self._paired_values(pairs, wrong_shapes, merge, report))
+        state.update(self._paired_values(pairs, {*wrong_shapes, *resized}, merge, report))
         loaded = pairs.keys() | (set(pairing.missing) - set(report.missing))
         report.loaded.extend(name for name in self.live_keys if name in loaded)
         if self.overrides_loading:  # An override may insist on every key, so the rest are given their live values.
@@ -108,6 +110,16 @@ class ModulePlan:
             state.update(self._live_values([*self.frozen_values, *report.missing, *report.skipped, *tied_in_order]))
         self.plan.later(functools.partial(self._load, state, report), MODULES)
         return report
+
+    def _resize_as_trained(self, pairs: dict[str, str]) -> set[str]:
+        """Returns the names of the parameters that will get their saved shapes, since training had changed those."""
+        parameters = ((self.name_of(key), live) for key, live in all_named_parameters(self.module) if pairs)
+        return {
+            name
+            for name, live in parameters
+            if name in pairs
+            and self.plan.resizes(live, "/".join((*self.path, name)), stored_shape(self.stored[pairs[name]]))
+        }
 
     def _note_reshaped(self, names: Container[str]) -> None:
         """The module's own code will reshape these, so an optimizer cannot check their shapes until it has run."""
@@ -339,7 +351,7 @@ class ModulePlan:
         return state
 
     def _paired_values(
-        self, pairs: dict[str, str], wrong_shapes: dict[str, str], merge: Merge, report: LoadReport
+        self, pairs: dict[str, str], reshaped: Container[str], merge: Merge, report: LoadReport
     ) -> dict[str, Any]:
         """The value to pass to `load_state_dict` for each live key that has a stored one."""
         values = {}
@@ -348,7 +360,7 @@ class ModulePlan:
         for name, stored_key in pairs.items():
             live_key = self.live_keys[name]
             node, live = self.stored[stored_key], self.live[live_key]
-            if not self._is_weight(name) or name in wrong_shapes or is_custom(node):
+            if not self._is_weight(name) or name in reshaped or is_custom(node):
                 with self.plan.decoder.placing_on(device_of_submodule(self.module, live_key)):
                     values[live_key] = merge(live, node, (*self.path, name))
                 continue

@@ -35,7 +35,7 @@ from tensorkeep.state.restore.filling import bind_subclass, new_subclass
 from tensorkeep.state.restore.live_tensors import suits_saved_layout, zero_gradient
 from tensorkeep.state.restore.plan import CHECK_THE_NAME, OPTIMIZERS, Merge, Plan
 from tensorkeep.state.script import optimizer_settings
-from tensorkeep.state.trained import add_groups, added_groups, later_groups, restore_trained
+from tensorkeep.state.trained import add_groups, added_groups, later_groups, loose_weights, restore_trained
 from tensorkeep.tensors import private_torch
 from tensorkeep.tensors.memory import dtype_name
 
@@ -130,6 +130,8 @@ def _plan_optimizer(plan: Plan, tracked: Any, node: Node, path: KeyPath, merge: 
     # Of a `ZeroRedundancyOptimizer`, older checkpoints list only this rank's parameters, as the inner optimizer does.
     optimizer = tracked if sum(group_sizes(node)) == len(parameters_of(tracked)) else local
     live_groups = _plan_groups(plan, tracked, node, trained, path) if local is tracked else optimizer.param_groups
+    for key, live, saved in loose_weights(tracked, plan.names, trained):
+        plan.resizes(live, key, tuple(saved.shape))
     parameters = _parameters_in(live_groups)
     local_ids = set(map(id, parameters if local is tracked else parameters_of(local)))
     stored = fields(node)

@@ -61,6 +61,14 @@ def _hashes(draft: Draft) -> list[object]:
     return [(item.array.dtype, item.array.shape, item.hashes) for item in hash_draft(draft).arrays]
 
 
+def resize(parameter: torch.Tensor, shape: tuple[int, ...]) -> None:
+    """Give it uninitialised memory of another shape. It stays the object that optimizers and the script hold."""
+    resized, parameter.grad = parameter.new_empty(shape), None
+    # The graph of an earlier loss keeps autograd's note of the old shape alive. Only a change of dtype drops that.
+    parameter.data = parameter.new_empty(0, dtype=torch.half if parameter.dtype == torch.float else torch.float)
+    parameter.data = resized
+
+
 def zero_gradient(tensor: torch.Tensor) -> None:
     """The tensor stays, because a CUDA graph or a gradient bucket may write to it."""
     if tensor.is_leaf and tensor.grad is not None:

@@ -5,6 +5,7 @@ then carried out in three steps: `read_new` reads into new memory, `read_live` r
 and arrays, and `apply` makes the remaining changes, such as calls to `load_state_dict`.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -19,12 +20,13 @@ from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.blocks.update import Update
 from tensorkeep.errors import CheckpointError, MismatchError, StateWarning, warn
 from tensorkeep.format.boxes import Box
-from tensorkeep.format.tree import Array, KeyPath, Node, State, path_text
+from tensorkeep.format.tree import Array, KeyPath, Node, State, fields, path_text
 from tensorkeep.messages import bullet_lines
 from tensorkeep.state.names import ParameterNames
 from tensorkeep.state.restore.decoder import LiveDecoder
-from tensorkeep.state.restore.live_tensors import is_dense, live_identity, suits_saved_layout
+from tensorkeep.state.restore.live_tensors import is_dense, live_identity, resize, suits_saved_layout
 from tensorkeep.state.script import Script
+from tensorkeep.state.trained import first_shapes
 from tensorkeep.tensors import devices, memory, private_torch, shards
 from tensorkeep.tensors.fill import Fill, fill_tensors, visit_tensors
 from tensorkeep.tensors.subclasses import subclass_in
@@ -82,7 +84,7 @@ class Plan:
         self.names = ParameterNames()
         self.warnings: list[Warning] = []
         self.reshaped: set[int] = set()
-        """The ids of the parameters to which their module's own loading will give another shape."""
+        """The ids of the parameters that will get another shape, from `resizes` or from their module's own loading."""
         self.touched = False
         """Whether any live object has been changed."""
         self._changes: list[tuple[int, Callable[[], object]]] = []
@@ -110,6 +112,26 @@ class Plan:
         """Refuse what was saved as the state of another kind of object."""
         if isinstance(node, State) and node.kind != kind:
             raise self.mismatch(path, [f"saved {node.kind} state, live {type(live).__name__}"], CHECK_THE_NAME)
+
+    def resizes(self, live: Any, key: str, saved: tuple[int, ...] | None) -> bool:
+        """Plan to give a parameter the saved shape, if it differs from the live one only by what training has done.
+
+        `key` is its path. The caller must fill it by a later change.
+        """
+        if not (self.policy.resuming and saved is not None and is_dense(live)) or saved == live.shape:
+            return False
+        of_saved, of_live = self._first_shapes
+        if of_saved.get(key, saved) != of_live.get(id(live), live.shape):
+            return False
+        self.reshaped.add(id(live))
+        self.later(functools.partial(resize, live, saved), MODULES)
+        return True
+
+    @functools.cached_property
+    def _first_shapes(self) -> tuple[dict[str, tuple[int, ...]], dict[int, tuple[int, ...]]]:
+        """What the script had made of the saved parameters, and of the live ones, which a rollback finds resized."""
+        stored = [self.decoder.load(fields(node).get("resized")) or {} for node in self.policy.trained.values()]
+        return {key: shape for shapes in stored for key, shape in shapes.items()}, first_shapes()
 
     def bound_to(self, live: torch.Tensor | np.ndarray) -> Array | None:
         """The stored array that will be read into this live memory, if there is one."""

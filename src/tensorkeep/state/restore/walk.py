@@ -31,9 +31,9 @@ from tensorkeep.state.kinds.module_keys import live_spellings
 from tensorkeep.state.restore.aliases import AliasCheck
 from tensorkeep.state.restore.containers import ContainerRestore, stores_fields
 from tensorkeep.state.restore.decoder import device_of, is_custom, is_reference, is_tensor_node
-from tensorkeep.state.restore.filling import bind_subclass, fill_live, local_shape, new_subclass
+from tensorkeep.state.restore.filling import bind_subclass, decode_on_host, fill_live, local_shape, new_subclass
 from tensorkeep.state.restore.live_tensors import is_dense, suits_saved_layout, zero_gradient
-from tensorkeep.state.restore.plan import Plan, RestorePolicy
+from tensorkeep.state.restore.plan import MODULES, Plan, RestorePolicy
 from tensorkeep.state.wrappers.trainable import Trainable
 from tensorkeep.tensors.shards import is_sharded
 
@@ -91,6 +91,8 @@ class Restore:
     def into(self, live: Any, node: Node, path: KeyPath) -> None:
         """Restore a tracked part or the target of a load. It cannot be replaced, so it must be changed in place."""
         self.plan.decoder.known_classes.update(classes_in(live))
+        if self._fill_resized(live, node, path):
+            return
         if isinstance(live, (torch.Tensor, np.ndarray)) and stored_shape(node) != tuple(live.shape):
             raise self._shape_mismatch(live, node, path)
         if isinstance(live, torch.Tensor):
@@ -177,9 +179,10 @@ class Restore:
         same_shape = not torch.nn.parameter.is_lazy(live) and stored_shape(node) == local_shape(live)
         if in_place and (isinstance(live, torch.nn.Parameter) or (live.requires_grad and live.is_leaf)):
             # An optimizer may hold this very tensor, so it must not be replaced.
-            if not same_shape:
+            if same_shape:
+                self._fill(live, node, path)
+            elif not self._fill_resized(live, node, path):
                 raise self._shape_mismatch(live, node, path)
-            self._fill(live, node, path)
             return live
         if is_subclass_node(node):
             return live if in_place and bind_subclass(self.plan, node, live) else new_subclass(self.plan, node, live)
@@ -199,6 +202,14 @@ class Restore:
         self.aliases.add_memory(live, node, path)
         if self.plan.policy.resuming and getattr(live, "requires_grad", False):
             self.plan.later(functools.partial(zero_gradient, live))
+
+    def _fill_resized(self, live: Any, node: Node, path: KeyPath) -> bool:
+        """Try to restore a parameter that training has given another shape."""
+        if not (isinstance(live, torch.Tensor) and self.plan.resizes(live, "/".join(path), stored_shape(node))):
+            return False
+        self.plan.names.add_tensor("/".join(path), live)
+        self.plan.later(functools.partial(live.copy_, decode_on_host(self.plan, node)), MODULES)
+        return True
 
     def _read_in_place(self, array: Array, live: torch.Tensor | np.ndarray, path: KeyPath) -> bool:
         """Try to have an array read into a tensor or NumPy array that could also be replaced."""
