@@ -1,6 +1,7 @@
 """Loops by epoch, stopped at every point at which they save."""
 
 import contextlib
+import functools
 import itertools
 
 import accelerate
@@ -114,6 +115,57 @@ def test_a_job_may_stop_at_any_save(tmp_path, track, how):
     assert [event[:2] for event in unbroken if event != "tail"] == list(itertools.product(range(3), range(length)))
     for done in range(1, len(unbroken) + 2):  # The last job finds nothing left.
         assert train(tmp_path / "run", track, how, saves=1) == unbroken[:done]
+
+
+def with_a_second_loader(folder, pair, track, saves=None):
+    """As `train`, but each epoch begins by stepping a schedule and drawing a number. `pair` gives the batches."""
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.step()
+    seen, count = [], itertools.count(1)
+    with tensorkeep.Run(folder, save_every=1 if saves else None) as run:
+        data, other = track(run), tensorkeep.ResumableLoader(DataLoader(range(3), shuffle=True))
+        run.track(other=other, optimizer=optimizer, scheduler=scheduler, seen=seen)
+        step = run.resume()
+        for _ in data.epochs(3):
+            scheduler.step()
+            torch.rand(1)
+            held = pair(data, other)
+            for batches in held:
+                seen.append((torch.cat(batches).tolist(), optimizer.param_groups[0]["lr"], torch.rand(1).item()))
+                run.end_step(step := step + 1)
+                if next(count) == saves:
+                    return seen
+            if saves:
+                run.save(step)
+            if next(count) == saves:
+                return seen
+    return seen
+
+
+PAIRS = {
+    "zip": zip,
+    "zip, the other first": lambda data, other: logged(zip(other, data, strict=False)),
+    "a new iterator for each": lambda data, other: ((batch, next(iter(other))) for batch in data),
+    "two new iterators": lambda data, other: ((batch, next(iter(other)), next(iter(other))) for batch in data),
+}
+
+
+@pytest.mark.parametrize(("pair", "track"), [*((pair, "map-style") for pair in PAIRS), ("zip", "accelerate")])
+def test_a_second_loader_keeps_up_and_the_start_of_an_epoch_counts_once(tmp_path, pair, track):
+    job = functools.partial(with_a_second_loader, pair=PAIRS[pair], track=LOADERS[track])
+    unbroken = job(tmp_path / "unbroken")
+    assert [rate for _, rate, _ in unbroken] == [0.5] * 3 + [0.25] * 3 + [0.125] * 3
+    for _ in range(12):
+        resumed = job(tmp_path / "run", saves=1)
+    assert resumed == unbroken
+
+
+def test_a_zip_that_gets_only_the_rest_of_a_longer_loader_warns():
+    data, other = (tensorkeep.ResumableLoader(DataLoader(range(length))) for length in (3, 5))
+    with pytest.warns(tensorkeep.UsageWarning, match="only the 2 batches.*set_epoch"):
+        assert [len(list(zip(data, other, strict=False))) for _ in data.epochs(2)] == [3, 2]
 
 
 @pytest.mark.parametrize(("stop", "metrics"), [(0, {"val": 1}), (1, None), (2, None)])

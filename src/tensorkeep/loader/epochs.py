@@ -1,12 +1,38 @@
-"""What the script's loop over the batches does: whether it has left by `break`, and whether it counts them from 0."""
+"""What the script's loops do: how they begin and leave an epoch, and whether they count its batches from 0."""
 
 import contextlib
 import gc
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from tensorkeep.errors import UsageWarning, warn
+
+_epochs_under_way: dict[object, int] = {}
+"""The epoch that each loop over `ResumableLoader.epochs` is in, with the innermost last."""
+
+
+class EpochStart:
+    """A resume inside an epoch runs the lines before the loop over its batches again. This takes back what they do."""
+
+    def __init__(self) -> None:
+        self.bookmark: Callable[[], Callable[[], None]] | None = None
+        """A run that has resumed sets this. It returns a function that goes back to the state at its call."""
+        self._go_back: Callable[[], None] | None = None
+
+    def begin(self, *, is_repeated: bool) -> None:
+        self._go_back = self.bookmark() if is_repeated and self.bookmark else None
+        self.bookmark = None
+
+    def end(self) -> None:
+        """The loop over the batches begins."""
+        if self._go_back:
+            self._go_back()
+        self.forget()
+
+    def forget(self) -> None:
+        self._go_back = None
 
 
 class EpochEnd:
@@ -17,20 +43,58 @@ class EpochEnd:
     """
 
     def __init__(self) -> None:
-        self.is_in_epochs = False
         self.is_named = False
         """Whether `set_epoch` was called for this epoch."""
         self.last_cut: int | None = None
         """After how many batches the epoch before was left, unless it ran out."""
         self.was_saved = False
         """Whether a save has counted this epoch as finished."""
+        self.was_drawn = False
+        """Whether the last loop took one batch and was dropped, as in `next(iter(data))`."""
+        self._beside: int | None = None
+        """The epoch that another loader's `epochs` was in at the last batch, as when the two are in a `zip`."""
         self._open_loops: set[object] = set()
         self._left_while: int | None = None
         """If the last loop was left early: the id of the exception, or of None, that was being handled as it began."""
 
+    @property
+    def is_in_epochs(self) -> bool:
+        return self in _epochs_under_way
+
+    @property
+    def is_outer_epoch_new(self) -> bool:
+        """Whether the loop over the epochs is another loader's, and has moved on since this one's last batch."""
+        return self._beside not in (None, self._outer_epoch())
+
+    @property
+    def wants_next_pass(self) -> bool:
+        """Whether a new loop that finds no batch left is a further one, and not the resumed end of the last."""
+        return not (self.is_in_epochs or self.is_named) and (self.was_drawn or self.is_outer_epoch_new)
+
+    def state(self) -> dict[str, Any]:
+        signs = {"cut": self.last_cut or None, "drawn": self.was_drawn or None, "beside": self._beside}
+        return {name: value for name, value in signs.items() if value is not None}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.last_cut, self.was_drawn, self._beside = state.get("cut"), "drawn" in state, state.get("beside")
+
+    @contextlib.contextmanager
+    def epoch(self, number: int) -> Iterator[None]:
+        """Surrounds the body of a loop over `epochs`."""
+        _epochs_under_way[self] = number
+        try:
+            yield
+        finally:
+            _epochs_under_way.pop(self, None)
+
     def begin_epoch(self) -> None:
         self._open_loops.clear()
-        self.is_named = False
+        self.is_named = self.was_drawn = False
+        self._beside = None
+        self.go_on()
+
+    def note_batch(self) -> None:
+        self.was_drawn, self._beside = False, self._outer_epoch()
         self.go_on()
 
     def go_on(self) -> None:
@@ -54,6 +118,9 @@ class EpochEnd:
         if self._open_loops or self._left_while != id(sys.exc_info()[1]):
             return False
         return self.is_in_epochs or (self.is_named and (self.was_saved or is_scored or batches == self.last_cut))
+
+    def _outer_epoch(self) -> int | None:
+        return None if self.is_in_epochs or self.is_named else next(reversed([*_epochs_under_way.values()]), None)
 
 
 def warn_of_restarted_count(position: int) -> None:

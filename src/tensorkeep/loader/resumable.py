@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from tensorkeep.errors import CheckpointError, MismatchError, UsageWarning, warn
 from tensorkeep.loader.accelerate import is_prepared_map_style, prepared_passes
 from tensorkeep.loader.backlog import Backlog
-from tensorkeep.loader.epochs import EpochEnd, warn_of_restarted_count
+from tensorkeep.loader.epochs import EpochEnd, EpochStart, warn_of_restarted_count
 from tensorkeep.loader.indexed import IndexedPasses
 from tensorkeep.loader.position import Passes, Position
 from tensorkeep.loader.replayed import ReplayedPasses
@@ -67,7 +67,7 @@ class ResumableLoader:
         self._passes_by_kind = _passes_for(loader, seed, replay)
         self._kind = next(iter(self._passes_by_kind))
         self._current_pass: Generator[Any, None, None] | None = None
-        self._end = EpochEnd()
+        self._start, self._end = EpochStart(), EpochEnd()
         self._was_loaded = False
         """Whether no batch has been taken since a position was loaded."""
 
@@ -105,9 +105,11 @@ class ResumableLoader:
         while (epoch := self.epoch) < operator.index(total):
             self._go_to_epoch(epoch)
             end.go_on()
-            end.is_in_epochs, position = True, self._position
+            position = self._position
+            self._start.begin(is_repeated=self._was_loaded and self._taken > 0)
             try:
-                yield epoch
+                with end.epoch(epoch):
+                    yield epoch
             except GeneratorExit:
                 # The training stops here, and a longer one goes on inside this epoch, unless a save has said otherwise.
                 if end.was_saved:
@@ -115,7 +117,7 @@ class ResumableLoader:
                 end.go_on()
                 raise
             finally:
-                end.is_in_epochs = False
+                self._start.forget()
             self._go_to_epoch(self.epoch + (self._position is position))
 
     def enumerate(self) -> Iterator[tuple[int, Any]]:
@@ -154,6 +156,7 @@ class ResumableLoader:
         return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
+        self._start.end()
         loop = self._loop()
         next(loop)
         return loop
@@ -163,18 +166,30 @@ class ResumableLoader:
             yield None  # Once begun, it notices being closed even before its first batch, as by `islice(data, 0)`.
         # After a resume on an epoch's last batch the pass is rightly empty. No pass is under way in that case.
         was_under_way = self._current_pass is not None
-        is_empty = True
-        with self._end.loop():
-            for batch in self._rest_of_epoch():
-                is_empty = False
-                yield batch
-        if was_under_way and is_empty:
+        wants_next_pass, is_late = self._end.wants_next_pass, self._end.is_outer_epoch_new
+        count = yield from self._loop_over_rest()
+        if not count and wants_next_pass:
+            yield from self._loop_over_rest()
+        elif was_under_way and (is_late or not count):
             warn(
                 UsageWarning(
-                    "This pass is empty: the one before took every batch but did not run to its end, as with zip() or "
-                    "islice(). Loop over data.epochs(total), or call set_epoch(epoch) at the start of each epoch."
+                    f"This pass has only the {count} batches that an earlier loop left, as zip() or islice() does. "
+                    "Loop over data.epochs(total), or call set_epoch(epoch) at the start of each epoch."
                 )
             )
+
+    def _loop_over_rest(self) -> Generator[Any, None, int]:
+        """Returns the number of batches."""
+        count = 0
+        with self._end.loop():
+            for batch in self._rest_of_epoch():
+                count += 1
+                try:
+                    yield batch
+                except GeneratorExit:
+                    self._end.was_drawn = count == 1
+                    raise
+        return count
 
     def _rest_of_epoch(self) -> Iterator[Any]:
         # All iterators share one pass, so that a `break` loses no prefetched batch and restarts no worker.
@@ -197,7 +212,8 @@ class ResumableLoader:
                 self._was_loaded = False
                 warn_of_restarted_count(self.position)
             position.batches += 1
-            self._end.go_on()
+            self._start.forget()
+            self._end.note_batch()
             if self._backlog.drops_batch():
                 continue
             self._backlog.take(before)
@@ -219,7 +235,8 @@ class ResumableLoader:
             return self._state_in_epoch()
         self._end.was_saved = True
         following = Position(self._position.seed, self.epoch + 1)
-        return self._completed(self._state_at(following, next(iter(self._passes_by_kind))), self._position.batches)
+        cut = {"cut": self._position.batches} if self._position.batches else {}
+        return self._completed(self._state_at(following, next(iter(self._passes_by_kind)))) | cut
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position. A `Run` that tracks the loader calls this itself.
@@ -240,7 +257,8 @@ class ResumableLoader:
         self._kind = state["kind"]
         self._passes.adopt(position)
         self._backlog.restart(state.get("batches_per_step"), state.get("dropped"))
-        self._end.last_cut, self._was_loaded = state.get("cut"), True
+        self._end.load(state)
+        self._was_loaded = True
 
     @property
     def _passes(self) -> Passes:
@@ -255,12 +273,10 @@ class ResumableLoader:
 
     def _state_in_epoch(self) -> dict[str, Any]:
         """The state to save, unless a `break` has ended the epoch."""
-        return self._completed(self._backlog.state_to_save() or self._live_state(), self._end.last_cut)
+        return self._completed(self._backlog.state_to_save() or self._live_state()) | self._end.state()
 
-    def _completed(self, state: dict[str, Any], cut: int | None) -> dict[str, Any]:
-        if self._backlog.size:
-            state = state | {"batches_per_step": self._backlog.batches_per_step}
-        return state | {"cut": cut} if cut else state
+    def _completed(self, state: dict[str, Any]) -> dict[str, Any]:
+        return state | {"batches_per_step": self._backlog.batches_per_step} if self._backlog.size else state
 
     def _live_state(self) -> dict[str, Any]:
         """The position after the last batch that was taken, whether or not the training has had it."""

@@ -14,6 +14,7 @@ from tensorkeep.resuming.branches import Branch
 from tensorkeep.resuming.occupied import require_not_behind
 from tensorkeep.resuming.portion import user_parts
 from tensorkeep.resuming.resume import Resumed, resume
+from tensorkeep.run.prefetching import prepare_repeated_epochs
 from tensorkeep.saving.failure import Need
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import (
@@ -96,6 +97,7 @@ class LiveParts:
         self.resumed_from = Checkpoint._of(opened) if opened else None
         self._resumed_parts = user_parts(opened.tree) if opened and parent else {}
         self._audit.begin(parts, has_resumed=opened is not None)
+        prepare_repeated_epochs(parts)
         if opened and not parent:
             self.save_start(resumed.step, parts)  # The source may be gone by the time that this job is requeued.
         if self._job.leads and not quietly:

@@ -1,18 +1,22 @@
-"""Tell the tracked loaders where steps end, and warn of a prefetcher that a loader was not told about."""
+"""Tell the tracked loaders of resumes and where steps end, and warn of a prefetcher that one was not told about."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from tensorkeep.errors import UsageWarning, warn
 from tensorkeep.loader.backlog import Backlog
+from tensorkeep.loader.epochs import EpochStart
 from tensorkeep.state import graph
+from tensorkeep.state.kinds import generators
+from tensorkeep.state.script import bookmark_schedules
 from tensorkeep.state.wrappers.attributes import Attributes, BundleBase
 from tensorkeep.values.classes import is_plain_class
 
 _STEPS_COMPARED = 4
+_Held = TypeVar("_Held")
 
 
 class _Step(NamedTuple):
@@ -56,6 +60,22 @@ class LoaderWatch:
             backlog.end_step()
 
 
+def prepare_repeated_epochs(parts: Mapping[str, Any]) -> None:
+    """Call this after a resume. See `EpochStart`."""
+
+    def bookmark() -> Callable[[], None]:
+        random_state, rewind_schedules = generators.global_state(), bookmark_schedules(parts.values())
+
+        def go_back() -> None:
+            rewind_schedules()
+            generators.set_global_state(random_state)
+
+        return go_back
+
+    for start in _held_by_loaders(parts, EpochStart):
+        start.bookmark = bookmark
+
+
 def _warn_of_surplus(path: str, steps: list[_Step], prefetched: int) -> None:
     """A prefetcher fills its queue in the first step, which therefore takes more batches than the later ones."""
     first, *later = steps
@@ -86,8 +106,13 @@ _LOADER_SEARCH = graph.Search(_may_hold_loaders, max_depth=7, max_items=64, max_
 
 
 def backlogs_in(parts: Mapping[str, Any]) -> dict[Backlog, str]:
+    return _held_by_loaders(parts, Backlog)
+
+
+def _held_by_loaders(parts: Mapping[str, Any], cls: type[_Held]) -> dict[_Held, str]:
+    """Each with the path of its loader."""
     return {
         value: "/".join(map(str, path[:-1]))
         for value, path, _ in graph.walk([dict(parts)], _LOADER_SEARCH)
-        if isinstance(value, Backlog)
+        if isinstance(value, cls)
     }

@@ -9,7 +9,7 @@ import functools
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,6 +116,20 @@ def can_replay(scheduler: Any) -> bool:
     """Whether it is as the script made it, and its rates follow from the number of steps alone."""
     is_torchs = isinstance(scheduler, lr_scheduler.LRScheduler)
     return is_torchs and not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and _is_unused(scheduler)
+
+
+def bookmark_schedules(parts: Iterable[Any]) -> Callable[[], None]:
+    """Returns a function that takes back the steps that the schedulers have taken by then."""
+    schedulers = [live for live in _found_in(parts) if _optimizer_of(live)]
+    marks = [(live, copy.deepcopy(live.state_dict()), _copy_of_groups(_optimizer_of(live))) for live in schedulers]
+
+    def go_back() -> None:
+        for scheduler, state, groups in marks:
+            if _steps_in(scheduler.state_dict()) != _steps_in(state):
+                scheduler.load_state_dict(state)
+                _put_rates_back(_optimizer_of(scheduler).param_groups, groups)
+
+    return go_back
 
 
 # What a resume makes of it
