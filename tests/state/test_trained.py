@@ -230,6 +230,16 @@ def test_objects_that_nothing_trains_any_more_are_announced(folder):
         loop(run, model, optim.SGD(model.parameters(), 0.1), 14)
 
 
+def test_a_loop_that_trains_only_at_first_is_not_called_idle_however_often_it_saves(folder, recwarn):
+    run, model, optimizer = tracked_run(folder, save_every=1)
+    with run:
+        for step in run.steps(8):
+            if step <= 2:
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+    assert not recwarn.list
+
+
 def test_an_optimizer_that_is_not_torchs_is_announced(folder):
     run, model, optimizer = tracked_run(folder)
     model.optimizer = type("Adam", (type("BaseOptimizer", (), {}),), {})()

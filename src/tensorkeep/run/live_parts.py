@@ -189,7 +189,7 @@ class LiveParts:
         )
         self._has_rehearsed, self._optimizers = True, captured.optimizers
         self.note_settings()
-        look_at(self._optimizers)
+        look_at(self._optimizers, steps_ended=0)
         warnings = self._audit.review(captured, parts, thorough=not self._job.has_saved)
         return with_trained(captured), warnings + self._audit.review_idleness(captured, self._steps_in_loop)
 

@@ -49,14 +49,14 @@ class _Watch:
     last_groups: int = 0
     """What differs from these three at a resume was set by hand, as between a notebook's cells."""
     steps_idle: int | None = None
-    """How often it has been looked at since it last stepped or got gradients. None if it never has."""
+    """How many steps have ended since it last stepped or got gradients. None if it never has."""
 
     def after_update(self, optimizer: Any, *_: object) -> None:
         if not torch.compiler.is_compiling():  # This keeps it out of a compiled step.
             self.hook_calls += 1
             _mark_as_spent(_first_gradient(weights_of(optimizer)))
 
-    def look(self, optimizer: Any) -> None:
+    def look(self, optimizer: Any, steps_ended: int = 0) -> None:
         weights = weights_of(optimizer)
         gradient, count = _first_gradient(weights), None if self.hook_calls else _count_of_updates(optimizer)
         if self.hook_calls != self.last_calls:
@@ -71,7 +71,7 @@ class _Watch:
         if self.last_traces not in (None, traces):
             self.steps_idle = 0
         elif self.steps_idle is not None:
-            self.steps_idle += 1
+            self.steps_idle += steps_ended
         self.last_calls, self.last_count, self.last_traces = self.hook_calls, count, traces
         self.last_weights, self.last_trains, self.last_groups = weights, trains, len(optimizer.param_groups)
 
@@ -92,11 +92,11 @@ def note_start(optimizer: Any) -> None:
     _watch_anew(optimizer)
 
 
-def look_at(optimizers: Iterable[Any]) -> None:
-    """Call this at the end of each step."""
+def look_at(optimizers: Iterable[Any], *, steps_ended: int = 1) -> None:
+    """Call this at the end of each step, and at each save, which ends none."""
     for optimizer in optimizers:
         if watch := _watches.get(optimizer):
-            watch.look(optimizer)
+            watch.look(optimizer, steps_ended)
         else:  # It has trained unwatched.
             _mark_as_spent(_first_gradient(weights_of(optimizer)))
             _watch_anew(optimizer)
