@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from support import assert_same, cli, run_python, sharding_tools, slow, steps_of, trainers
+from support import another_schedule, assert_same, cli, run_python, sharding_tools, slow, steps_of, trainers
 from support.ranks import on_ranks
 from support.trainer_layouts import LAYOUTS, patches_for
 from support.trainers import SignalAt, base_model, plain, trained, weights
@@ -64,7 +64,7 @@ def test_an_unhealthy_state_is_never_the_trainers_best(folder):
                 next(iter(optimizer.state.values()))["exp_avg_sq"].fill_(torch.inf)
 
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "save_total_limit": 2}
-    with pytest.warns(tensorkeep.HealthWarning, match="exp_avg_sq"):
+    with pytest.warns(tensorkeep.HealthWarning, match="Step 4 .*exp_avg_sq"):
         trainer = trained(plain(Trainer, folder, callbacks=[Overflow()], **best))
     losses = [row["eval_loss"] for row in trainer.state.log_history if "eval_loss" in row]
     assert min(losses) < losses[0] == trainer.state.best_metric
@@ -109,7 +109,8 @@ def test_a_mirror_brings_back_as_many_folders_as_the_limit_allows(folder, tmp_pa
     ours = with_tensorkeep(transformers.Trainer, mirror=tmp_path / "mirror")
     trained(plain(ours, folder, callbacks=[AwaitMirror(tmp_path / "mirror")], save_total_limit=limit))
     lost = folder.rename(tmp_path / "lost")
-    trained(plain(ours, folder, max_steps=9, save_strategy="no", save_total_limit=limit), True)
+    with another_schedule():
+        trained(plain(ours, folder, max_steps=9, save_strategy="no", save_total_limit=limit), True)
     assert sorted(path.name for path in folder.glob("checkpoint-*")) == [f"checkpoint-{n}" for n in brought_back]
     for path in folder.glob("checkpoint-*"):
         assert_same(tensors_in(path), tensors_in(lost / path.name))
@@ -248,7 +249,8 @@ def test_the_best_model_is_loaded_after_the_folder_has_moved(folder, tmp_path, c
 
     first = train(tmp_path / "before", 4)
     (tmp_path / "before").rename(folder)
-    resumed = train(folder, 8)
+    with another_schedule():
+        resumed = train(folder, 8)
     assert resumed.state.best_model_checkpoint == str(folder / "checkpoint-2")
     assert_same(weights(resumed), weights(first))
 

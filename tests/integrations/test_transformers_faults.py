@@ -13,7 +13,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import assert_same, cli, flip_bit, full_disk, steps_of, trainers
+from support import another_schedule, assert_same, cli, flip_bit, full_disk, steps_of, trainers
 from support.trainers import SignalAt, base_model, plain, trained, weights
 
 import tensorkeep
@@ -173,7 +173,8 @@ def test_another_runs_folder_is_never_taken_for_this_runs(folder, theirs, name, 
     with pytest.raises(tensorkeep.CheckpointError, match="copied without its run"):
         trained(plain(Trainer, folder), str(copy))
     is_in_the_way = name == "checkpoint-2"
-    with pytest.warns(UserWarning, match="another training's files") if is_in_the_way else contextlib.nullcontext():
+    warns = pytest.warns(UserWarning, match="another training's files") if is_in_the_way else contextlib.nullcontext()
+    with another_schedule(), warns:
         trained(plain(Trainer, folder, max_steps=6), True)
     (kept,) = folder.glob("replaced-*") if is_in_the_way else [copy]
     assert (kept / "trainer_state.json").read_bytes() == (original / "trainer_state.json").read_bytes()
@@ -201,7 +202,8 @@ def test_the_runs_own_folders_are_told_from_copies_without_a_listing_for_each(th
 def test_a_copied_folder_keeps_its_save_when_the_step_is_saved_again(theirs):
     before = tensorkeep.Checkpoint(theirs / "checkpoint-4")
     shutil.copytree(theirs / "checkpoint-4", theirs / "kept")
-    trained(plain(Trainer, theirs, max_steps=4, learning_rate=0.01), f"{theirs}@2")
+    with another_schedule():
+        trained(plain(Trainer, theirs, max_steps=4, learning_rate=0.01), f"{theirs}@2")
     assert tensorkeep.Checkpoint(theirs / "kept") == before != tensorkeep.Checkpoint(theirs / "checkpoint-4")
 
 
@@ -216,7 +218,8 @@ def test_a_folder_whose_checkpoint_was_removed_says_so(theirs):
     tensorkeep.Checkpoint(theirs / "checkpoint-8").delete()
     with pytest.raises(tensorkeep.NotFoundError, match="removed"):
         tensorkeep.Checkpoint(theirs / "checkpoint-8")
-    trained(plain(Trainer, theirs, max_steps=7, learning_rate=0.01), True)
+    with another_schedule():
+        trained(plain(Trainer, theirs, max_steps=7, learning_rate=0.01), True)
     assert 8 not in folders_in(theirs)
 
 
@@ -269,7 +272,7 @@ def test_a_repair_mends_the_folders_too(folder, tmp_path, by):
         report = cli("repair", folder, "--from", tmp_path / "mirror", "--json")
         assert not report["other_links"] and sum("checkpoint-4" in path for path in report["mended"]) == 2
     else:
-        with pytest.warns(tensorkeep.FallbackWarning, match="mended from the mirror"):
+        with another_schedule(), pytest.warns(tensorkeep.FallbackWarning, match="mended from the mirror"):
             trained(plain(mirrored, folder, half_frozen(), max_steps=6), True)
     assert len(sound) == 6 and all(path.read_bytes() == data for path, data in sound.items())
     shared = list(folder.glob("checkpoint-4/*.safetensors"))

@@ -204,6 +204,11 @@ def resumed(folder, saved, fresh):
     return run
 
 
+def another_schedule():
+    """Expect a resume to warn of one. A Trainer's rate falls to zero at `max_steps`, so another number gives one."""
+    return pytest.warns(tensorkeep.ConfigChanged, match="scheduler: its function gives another rate")
+
+
 def copy_as_late_as_allowed(monkeypatch):
     """An overlapped save then copies nothing until the training thread needs it to have. Returns a list of them."""
     deferred = []
