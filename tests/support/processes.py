@@ -21,6 +21,9 @@ from subprocess import PIPE, STDOUT
 
 import torch
 
+PATIENCE = 280
+"""Seconds after which a process is taken to hang. That is just short of pytest's limit, which would lose its output."""
+
 _TORCH = ("torch", "torch._dynamo", "pytest")  # The first optimizer imports `_dynamo`.
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers.trainer", "peft", "trl.trainer.sft_trainer", "deepspeed")
 _HERE = Path(__file__).parent
@@ -47,7 +50,7 @@ def run_python(program, *arguments, status=0, **options):
     """Run it to its end, and return what it printed."""
     with start_python(program, *arguments, **options) as process:
         try:
-            out, errors = process.communicate(timeout=200)
+            out, errors = process.communicate(timeout=PATIENCE)
         finally:
             process.kill()
     assert process.returncode == status, f"exit {process.returncode}\n{out}\n{errors}"

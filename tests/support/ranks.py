@@ -6,11 +6,13 @@ import os
 import runpy
 import sys
 import tempfile
+import time
 import traceback
 
 import torch.distributed as dist
 
 from support import run_python, skip_if_core_only
+from support.processes import PATIENCE
 
 
 def on_ranks(count, function, *arguments, statuses=None, frameworks=False):
@@ -33,8 +35,9 @@ def launch(path, name, count, arguments):
         ]
         for process in processes:
             process.start()
+        deadline = time.monotonic() + PATIENCE - 30  # Ranks that hang must be gone before this process is killed.
         for process in processes:
-            process.join(100)
+            process.join(max(deadline - time.monotonic(), 0))
             process.kill()
     print("statuses", [process.exitcode for process in processes], flush=True)
     os._exit(0)  # Taking torch down takes a second.
