@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ import msgspec
 
 from tensorkeep.blocks.contents import Progress, StoredBytes, no_progress
 from tensorkeep.blocks.damage import Damage, Fault
-from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.blocks.payload import Draft, Payload
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.commit import PendingSave, continuing, discard
 from tensorkeep.catalog.stored import open_record, run_fetcher
+from tensorkeep.copies.carrying import Carriers, Move, move_files
 from tensorkeep.copies.comparison import fits_in_order, mirror_of, sequence_to_take_over
 from tensorkeep.copies.reconciling import newer_in, repeat_notes
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
@@ -27,18 +27,9 @@ from tensorkeep.format.tree import arrays, dict_node, fields
 from tensorkeep.messages import choices
 from tensorkeep.sources.removal import read_unless_gone
 from tensorkeep.sources.stored import InRun
-from tensorkeep.storage.interface import Chunk, Storage, read_range, size_if_present
+from tensorkeep.storage.interface import Storage, size_if_present
 from tensorkeep.writing.borrow import Patrol
 from tensorkeep.writing.writer import Writer
-
-_RANGE = 8 << 20
-_RANGES_IN_FLIGHT = 4
-
-
-class _Move(NamedTuple):
-    old: str
-    new: str
-    size: int
 
 
 class FileCopier:
@@ -68,23 +59,27 @@ class FileCopier:
         index = msgspec.structs.replace(original.index, name=f"{pending.stem}.index")
         kept_parts = {part: original.parts[part] for part in parts}
         record = msgspec.structs.replace(summary, index=index, files=list(homes.values()), parts=kept_parts)
-        moves = [_Move(file.name, homes[file].name, file.size) for file in blocks if file not in borrowed]
-        moves.append(_Move(original.index.name, index.name, index.size))
+        new = {file.name: file for file in original.files if file in blocks and file not in borrowed}
+        moves = [Move(name, homes[file].name, file.size) for name, file in new.items()]
+        carriers = Carriers(source.storage, self._target, moves)
+        move = partial(move_files, source.storage, self._target, link=self._link, progress=progress)
         progress(sum(file.size for file in borrowed))
 
         # The bytes are verified on the side where reading them again is cheap.
         verify_the_copy = source.storage.traits.slow_requests and not self._target.traits.slow_requests
         if not verify_the_copy:
-            contents.fetcher.verified.update(*(blocks[file] for file in borrowed))
+            sound = carriers.check(source.storage, {name: blocks[file] for name, file in new.items()})
+            contents.fetcher.verified.update(sound, *(blocks[file] for file in borrowed))
             contents.verify(parts)
         try:
-            in_parallel(partial(self._move, source.storage, progress), moves, IO_THREADS // 2)
+            carriers.move(moves, Move(original.index.name, index.name, index.size), move)
         except (FileNotFoundError, EOFError):
             source.afresh().contents.verify(parts)
             raise
         if verify_the_copy:
+            copies = {file.name: {at_home[block] for block in blocks[file]} for file in blocks}
             copied = open_record(record, run_fetcher(self._target), place=source.source)
-            copied.fetcher.verified = {at_home[block] for file in borrowed for block in blocks[file]}
+            copied.fetcher.verified = carriers.check(self._target, copies).union(*(copies[f.name] for f in borrowed))
             copied.verify(parts)
         self._verified = set(at_home.values())
         self._target.sync(DATA)
@@ -112,25 +107,6 @@ class FileCopier:
         damaged = {block.file for block in damage}
         # A delta whose base is not there cannot be checked.
         return {file: home for file, home in homes.items() if home not in damaged and blocks[file] <= at_home.keys()}
-
-    def _move(self, source: Storage, progress: Progress, move: _Move) -> None:
-        old, new = f"{DATA}/{move.old}", f"{DATA}/{move.new}"
-        if self._link and self._target.link(new, source, old):
-            progress(move.size)
-        else:
-            self._target.write(new, partial(_read_in_ranges, source, old, move.size, progress))
-
-
-def _read_in_ranges(storage: Storage, name: str, size: int, progress: Progress) -> Iterator[Chunk]:
-    def read(start: int) -> bytearray:
-        return read_range(storage, name, start, min(_RANGE, size - start))
-
-    starts = range(0, size, _RANGE)
-    at_once = _RANGES_IN_FLIGHT if storage.traits.slow_requests else 1
-    for first in range(0, len(starts), at_once):
-        for chunk in in_parallel(read, starts[first : first + at_once], at_once):
-            yield memoryview(chunk)
-            progress(len(chunk))
 
 
 class Copier:

@@ -24,6 +24,7 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.storage.patience import PATIENCE, Glance, impatient
+from tensorkeep.storage.peers import LostMachineError
 from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
@@ -154,7 +155,8 @@ class Mirror:
                 if self._problem is None:
                     logger.warning("The mirror %s is behind, and training goes on: %s", self.storage.location, error)
                 self._problem, self._last_copy = error, None
-                if isinstance(error, ConflictError):  # Waiting does not help, but the run's next change may.
+                if isinstance(error, ConflictError) or isinstance(error.__cause__ or error, LostMachineError):
+                    # Waiting does not help, but the run's next change may.
                     refused = asked
                 else:
                     time.sleep(pause)

@@ -1,7 +1,7 @@
 """Bring back from the mirror what the run lacks. Only the run's writer may, since each copy is a save of the run."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.lock import lock_run
@@ -93,12 +93,12 @@ class Recovery:
             raise DamagedError(f"The run is gone, and no checkpoint of its mirror is whole:\n{' '.join(causes)}")
         return False
 
-    def mend(self, entry: Entry) -> bool:
-        """Repair a checkpoint's files where they lie. Returns whether any was replaced."""
+    def mend(self, names: Collection[str]) -> bool:
+        """Repair these data files where they lie. Returns whether any was replaced."""
         if self._catalog is None:
             return False
         with attempting(f"repair {self._run.storage.location}"):
-            return bool(mend_files(self._run, [self._catalog], only=entry.sizes()))
+            return bool(mend_files(self._run, [self._catalog], only=names))
 
     def source_of(self, entry: Entry) -> str | None:
         """The mirror's location, if this checkpoint was saved elsewhere and came from there."""

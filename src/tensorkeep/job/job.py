@@ -1,20 +1,31 @@
 """`Job`: one process's hold on a run. It has the storage, the ranks, the writer, the mirror and the lock."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+from functools import partial
+
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.in_flight import wait_for_saves
 from tensorkeep.catalog.lock import Hold, lock_run
 from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.select import find_best, find_latest
+from tensorkeep.catalog.spread import SpreadFolder
+from tensorkeep.copies.machines import mend_from_peers, unite
 from tensorkeep.copies.mirror import Mirror
 from tensorkeep.copies.recovery import Recovery
 from tensorkeep.format.notes import Entry
+from tensorkeep.job.machines import find_peers, stay_for_leader
 from tensorkeep.job.options import Options
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.runs import read_catalog
 from tensorkeep.sources.stored import InRun
-from tensorkeep.storage.locations import Location, open_storage
+from tensorkeep.storage.failures import attempting
+from tensorkeep.storage.local import LocalFolder
+from tensorkeep.storage.locations import Location, announce_peers, open_storage
+from tensorkeep.storage.peers import Peers
 from tensorkeep.team.gloo import Ranks, connect, introduce
-from tensorkeep.team.team import Team, from_leader
+from tensorkeep.team.team import Team, from_leader, on_all_ranks
 from tensorkeep.writing.writer import Writer
 
 
@@ -23,7 +34,14 @@ class Job:
 
     def __init__(self, location: Location, options: Options) -> None:
         self.options = options
-        self.storage = open_storage(location, options.timeout)
+        self.storage = self._disk = open_storage(location, options.timeout)
+        self._spread: SpreadFolder | None = None
+        self._peers: Peers | None = None
+        if options.copies:
+            if not self.storage.traits.has_folders:
+                raise ValueError(f"copies= is for a folder on each machine. Give {self.storage.location} as mirror=.")
+            self._disk = LocalFolder(os.fspath(location))
+            self.storage = self._spread = SpreadFolder(self._disk)
         self.writer = Writer(self.storage, compress=options.compress, delta=options.delta)
         self.mirror = None if options.mirror is None else Mirror(self.storage, options.mirror, options.timeout)
         self.recovery: Recovery | None = None
@@ -43,9 +61,22 @@ class Job:
     def ranks(self) -> Ranks:
         """The ranks connect at the first collective call, since a job may be made before the process group."""
         if self._ranks is None:
-            self._ranks = connect(self.options.group, self.options.timeout)
-            self.leads = self._ranks.training.rank == 0
+            ranks = connect(self.options.group, self.options.timeout)
+            self.leads = ranks.training.rank == 0
+            if self.options.saves:
+                self._meet_machines(ranks.training)
+            self._ranks = ranks
         return self._ranks
+
+    def _meet_machines(self, team: Team) -> None:
+        disk = self._disk.disk if isinstance(self._disk, SpreadFolder) else self._disk
+        self._peers = peers = find_peers(disk, team, self.options)
+        if team.size > 1:
+            announce_peers(disk.identity, peers)
+        if peers and self._spread:
+            self._spread.join(peers)
+            with self._lock_machines(team), attempting(f"join the machines' folders of {disk.location}"):
+                from_leader(team, partial(unite, self._spread))
 
     @property
     def team(self) -> Team:
@@ -61,19 +92,54 @@ class Job:
 
     def lock(self) -> Hold:
         """Rank 0 locks the run, and all ranks raise if it cannot be saved into. Collective."""
+        team = self.team
+        if self._peers:
+            self._peers.is_closing.clear()
+            self._peers.is_closed.clear()
         if self._lasting_lock:
             return self._lasting_lock.again()
-        hold = Hold()
+        hold = self._lock_machines(team)
 
         def lock_and_check() -> None:
             nonlocal hold
-            with lock_run(self.storage) as locked:
+            with hold, lock_run(self.storage) as locked:
                 if not self.has_saved:
                     find_lost(self.catalog.refresh()).require_none_above()
                 hold = locked.again()
 
-        from_leader(self.team, lock_and_check)
+        from_leader(team, lock_and_check)
         return hold
+
+    def _lock_machines(self, team: Team) -> Hold:
+        """Under `copies`, one rank of each machine locks its folder."""
+        peers = self._peers
+        if peers is None or self._spread is None:
+            return Hold()
+        return on_all_ranks(team, lambda: lock_run(self.storage) if peers.answers else Hold())
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """Surrounds the last waits of a job. Rank 0 may need the other machines for those."""
+        peers = self._peers
+        if peers:
+            peers.is_closing.set()
+        try:
+            yield
+        finally:
+            if peers:
+                peers.is_closed.set()
+            if peers and peers.answers and not peers.leads:
+                stay_for_leader(peers, self.options.timeout)
+
+    def mend(self, entry: Entry) -> str | None:
+        """Repair a checkpoint's files where they lie. Returns from where, if any was replaced. For rank 0."""
+        from_peers, doubtful = False, set(entry.sizes())
+        if self._spread:
+            with attempting(f"repair {self.storage.location}"):
+                from_peers, doubtful = mend_from_peers(self._spread, entry)
+        if doubtful and self.recovery and self.recovery.mend(doubtful):
+            return "the mirror"
+        return "the other machines' copies" if from_peers else None
 
     def stay_locked(self) -> None:
         """Collective."""

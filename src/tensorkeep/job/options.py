@@ -62,6 +62,12 @@ def _checked_function(on_save: object) -> object:
     return on_save
 
 
+def _checked_copies(copies: object) -> object:
+    if copies is not None and (type(copies) is not int or copies < 1):
+        raise ValueError(f"copies={copies!r} must be the number of machines that keep each file, such as 2.")
+    return copies
+
+
 def _deadline(stop_after: Duration | datetime.datetime | None) -> float | None:
     if isinstance(stop_after, datetime.datetime):
         return stop_after.timestamp()
@@ -79,11 +85,12 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "guard": _checked_guard,
     "on_save": _checked_function,
     "stop_after": _deadline,
+    "copies": _checked_copies,
     "thin_to": lambda given: None if given is None else _part_names(given),
     "best": lambda given: given and storable_name(given),
 }
 """Each checks what a user gives, and makes the field's value of it. The other options are taken as they are."""
-_NOT_FOR_USERS = ("policy", "at_most", "config_may_change")
+_NOT_FOR_USERS = ("policy", "saves", "at_most", "config_may_change")
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,9 @@ class Options:
     on_save: Callable[[Any], object] | None = None
     stop_after: float | None = None
     """In seconds since the epoch."""
+    copies: int | None = None
+    saves: bool = True
+    """False for a job that only has the ranks agree on signals."""
     at_most: int | None = None
     """How many checkpoints to keep, for a framework whose limit counts the best checkpoint too."""
     config_may_change: bool = False

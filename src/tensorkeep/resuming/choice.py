@@ -201,13 +201,13 @@ class Choice:
     def _is_worth_another_try(self, opened: InRun, error: DamagedError) -> bool:
         if self._is_only_late(opened, error):
             return True
-        if self._recovery is None or opened.entry.number in self._mended:
+        if opened.entry.number in self._mended:
             return False
         self._mended.add(opened.entry.number)
-        if not self._recovery.mend(opened.entry):
-            return False
-        self.warnings.append(FallbackWarning(f"{error}\nIts files were mended from the mirror."))
-        return True
+        donor = self._job.mend(opened.entry)
+        if donor:
+            self.warnings.append(FallbackWarning(f"{error}\nIts files were mended from {donor}."))
+        return donor is not None
 
     def _is_only_late(self, opened: InRun, error: DamagedError) -> bool:
         """A network file system may show a new file to some ranks late. Then all ranks try again."""

@@ -99,6 +99,7 @@ class Run:
         guard: A `Guard`, which goes back to an earlier checkpoint when the training diverges.
         on_save: A function that gets a `SaveReport` for each save, in order, on the training's thread.
         stop_after: A time such as "11h30min", or a datetime, by which the job is saved, mirrored and ended.
+        copies: The folder is on each machine's own disk or memory, and every file is kept on so many machines.
 
     Example:
         with tensorkeep.Run("runs/gpt2", save_every="10min", keep_last=3, best="val_loss:min") as run:
@@ -135,6 +136,7 @@ class Run:
         guard: Guard | None = None,
         on_save: Callable[[SaveReport], object] | None = None,
         stop_after: Duration | datetime.datetime | None = None,
+        copies: int | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "location", "save_every")}
         self._job = Job(location, Options().given(**given))

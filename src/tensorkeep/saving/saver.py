@@ -306,16 +306,17 @@ class Saver:
 
     def close(self) -> None:
         """Wait, for the mirror too, and give the memory back. It can be used again."""
-        try:
-            self.wait()
-            with self.reporter:
-                self.job.wait_for_mirror()
-            self._require_no_save_owed()
-            self._upkeep.finish()
-        finally:
-            self._snapshots.release()
-            self.job.writer.kept_bases.release()
-            self.pulse.end()
+        with self.job.closing():
+            try:
+                self.wait()
+                with self.reporter:
+                    self.job.wait_for_mirror()
+                self._require_no_save_owed()
+                self._upkeep.finish()
+            finally:
+                self._snapshots.release()
+                self.job.writer.kept_bases.release()
+                self.pulse.end()
 
     # The steps of a save
 

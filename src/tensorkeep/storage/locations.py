@@ -8,9 +8,12 @@ from tensorkeep.storage.failures import put_file
 from tensorkeep.storage.interface import Stat, Storage
 from tensorkeep.storage.local import LocalFolder
 from tensorkeep.storage.objectstore import ObjectFolder
+from tensorkeep.storage.peers import Peers
 from tensorkeep.storage.providers import SCHEMES
 
 Location = str | os.PathLike[str]
+
+_peers: dict[str, Peers | None] = {}
 
 
 def open_storage(location: Location, patience: float = 90.0) -> Storage:
@@ -30,7 +33,18 @@ def open_storage(location: Location, patience: float = 90.0) -> Storage:
                 "leave credentials to the environment or a profile."
             )
         return ObjectFolder(text, patience)
-    return LocalFolder(text)
+    folder = LocalFolder(text)
+    peers = _peers.get(folder.identity)
+    return peers.run if peers and peers.copies else folder
+
+
+def announce_peers(identity: str, peers: Peers | None) -> None:
+    """From now on, whatever opens that folder in this process reaches the other machines too."""
+    _peers[identity] = peers
+
+
+def peers_of(storage: Storage) -> Peers | None:
+    return _peers.get(storage.identity)
 
 
 def open_parent(location: Location, *, follow: bool = True) -> tuple[Storage, str]:

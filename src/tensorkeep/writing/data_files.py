@@ -144,8 +144,6 @@ class Destination(NamedTuple):
         """Surrounds the writing of `count` files, of `nbytes` if that is known. It makes their names durable."""
         storage, rank = self.storage, self.team.rank
         with saving_to(storage, nbytes, self.pending):
-            if rank > 0 and storage.traits.has_folders and storage.stat(DATA) is None:
-                storage.prepare([DATA])  # Rank 0 finds out later whether this is the same folder as its own.
             yield
             if rank > 0 and count:  # Rank 0 syncs the folder once it has added the index.
                 storage.sync(DATA)

@@ -8,9 +8,7 @@ import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray, HashedDraft
 from tensorkeep.blocks.health import Findings, summarize
-from tensorkeep.catalog.by_name import has_data
 from tensorkeep.catalog.commit import PendingSave
-from tensorkeep.errors import CheckpointError
 from tensorkeep.format.activity import Cost
 from tensorkeep.format.index import (
     Block,
@@ -124,7 +122,6 @@ def finish(
         for part, own_ids in contribution.needs.items():
             needs[part].update(new_ids[own_id] for own_id in own_ids)
     with saving_to(storage, new_bytes(pending, file_ids), pending):
-        _require_shared_disk(storage, pending, contributions)
         index = _write_index(storage, pending, root, tables)
         storage.sync(DATA)
     features = {feature for contribution in contributions for feature in contribution.features}
@@ -170,16 +167,6 @@ def _with_cost(summary: Record, contributions: list[Contribution]) -> Record:
 
 def new_bytes(pending: PendingSave, files: Iterable[DataFile]) -> int:
     return sum(file.size for file in files if pending.wrote(file.name))
-
-
-def _require_shared_disk(storage: Storage, pending: PendingSave, contributions: list[Contribution]) -> None:
-    for rank, contribution in enumerate(contributions[1:], 1):
-        new = [file for file in contribution.files if pending.wrote(file.name)]
-        if new and not has_data(storage, new[0].name):
-            raise CheckpointError(
-                f"Rank 0 cannot see the files that rank {rank} wrote to {storage.location}: the ranks do "
-                "not share a disk. Use a shared folder or an object store."
-            )
 
 
 def _write_index(storage: Storage, pending: PendingSave, root: Root, tables: Sequence[Table]) -> IndexFile:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 import threading
 from collections.abc import Callable
@@ -33,7 +34,8 @@ class Preemption(Callback):
                 "signals= cannot work in processes that the Trainer spawns or forks, since Lightning does not let them "
                 "save as they stop. Use strategy='ddp', or leave signals= out."
             )
-        self._options = options.given(group=None, mirror=None)  # All ranks take part, even where only one saves.
+        # All ranks take part, even where only one saves.
+        self._options = dataclasses.replace(options, group=None, mirror=None, copies=None, saves=False)
         self._loop: Loop | None = None
         self._received = 0
         self.has_saved = False
