@@ -92,6 +92,16 @@ def test_the_report_needs_only_one_save_even_in_a_loop_without_a_total(small_dis
     assert re.search(r"will need 10\.\d MB.* keep_last=6\.", caplog.text)
 
 
+def test_weights_that_only_look_frozen_count_from_the_second_save(small_disk, caplog):
+    average = torch.nn.ParameterList([noise(1, 0)]).requires_grad_(False)
+    with tensorkeep.Run(small_disk, keep_last=9) as run:
+        for step in (1, 2):
+            assert not caplog.text
+            average[0].add_(1)
+            run.save(step, state={"average": average}, block=True)
+    assert "will need 10." in caplog.text
+
+
 def test_the_status_tells_of_the_shortage_until_room_is_made(small_disk):
     with tensorkeep.Run(small_disk, keep_last=9) as run:
         run.save(1, state={"w": noise(1, 1)}, block=True)

@@ -31,7 +31,7 @@ class Room:
         self.plan = Plan()
         self.shortage: str | None = None
         """Why the disk is too small, as of the last save."""
-        self._has_logged = False
+        self._has_logged = self._has_saved = False
         self._gap, self._saved_at = 0, time.monotonic()
         self._measured_every: int | None = None
         self._measured: tuple[Record, int, int] | None = None
@@ -52,12 +52,12 @@ class Room:
     def note_save(self, record: Record, parent: Record | None, draft: Draft) -> None:
         """Measure a save, unless the disk would hold the rest even if nothing of it were shared or pruned."""
         self._measure_gap(record, parent)
-        self._measured = None
+        is_first, self._has_saved, self._measured = not self._has_saved, True, None
         policy, total = self.plan.policy or record.policy, self.plan.total
         alone = Outlook([Kept(record.step, True, True)], written_by(record), written_by(record), total, self._every)
         if self.lacks(growth(alone, policy)):
             thin = [part for part in record.parts if is_reserved(part) or part in (policy.thin_to or record.parts)]
-            measure = partial(self._bytes_per_save, record, draft)
+            measure = partial(self._bytes_per_save, record, draft if is_first else None)
             self._measured = record, measure(record.parts), measure(thin)
 
     def look_ahead(self) -> None:
@@ -91,11 +91,13 @@ class Room:
                 self._measured_every = gap
             self._gap, self._saved_at = gap, now
 
-    def _bytes_per_save(self, record: Record, draft: Draft, parts: Collection[str]) -> int:
-        """A first save also writes the frozen weights, and a chain's first writes what later ones have deltas of."""
+    def _bytes_per_save(self, record: Record, first: Draft | None, parts: Collection[str]) -> int:
+        """A job's `first` save may write frozen weights too, and a chain's first what later ones have deltas of."""
         if record.chain and not record.chain.length:
             parts = [part for part in parts if part not in self._job.options.delta]
-        payloads = {draft.payloads[array] for array, path in arrays(draft.tree).items() if path[0] in parts}
+        if first is None:
+            return written_by(record, parts)
+        payloads = {first.payloads[array] for array, path in arrays(first.tree).items() if path[0] in parts}
         in_all = sum(len(payload.data) for payload in payloads)
         changing = sum(len(payload.data) for payload in payloads if not payload.stable)
         return min(written_by(record, parts), sum(record.sizes(parts).values()) * changing // max(1, in_all))
