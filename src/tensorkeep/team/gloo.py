@@ -108,8 +108,7 @@ class Channel:
 
     def maximum(self, values: list[int]) -> list[int]:
         tensor = torch.tensor(values, device="cpu")
-        with self._waiting():
-            self._gloo.allreduce(tensor, dist.ReduceOp.MAX).wait()
+        self._complete("allreduce", tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
     def exchange(self, offer: Offer, decide: Callable[[list[Offer]], Sequence[Answer]]) -> Answer:
@@ -167,26 +166,24 @@ class Channel:
 
     def _send(self, message: Any, rank: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8)
-        with self._waiting():
-            for tensor in (torch.tensor([len(data)], device="cpu"), data):
-                self._gloo.send([tensor], rank, 0).wait()
+        for tensor in (torch.tensor([len(data)], device="cpu"), data):
+            self._complete("send", [tensor], rank, 0)
 
     def _receive(self, rank: int) -> Any:
         length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        with self._waiting():
-            self._gloo.recv([length], rank, 0).wait()
-            data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-            self._gloo.recv([data], rank, 0).wait()
+        self._complete("recv", [length], rank, 0)
+        data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+        self._complete("recv", [data], rank, 0)
         return pickle.loads(memory_of(data))
 
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
+    def _complete(self, operation: str, *arguments: Any) -> None:
+        """The operation comes by name, since a bound method in an error's traceback would keep the connections open."""
         roll_call = self._roll_call
         if self._gloo is None:
             raise SilentRankError(roll_call.finding())
         roll_call.waiting_since[self._wait] = time.monotonic()
         try:
-            yield
+            getattr(self._gloo, operation)(*arguments).wait()
         except RuntimeError as error:
             roll_call.reply()
             self._gloo = None  # This closes the connections, so that no rank goes on waiting for this one.
