@@ -47,9 +47,9 @@ def offloading(monkeypatch):
     """Builds a model and torchao's optimizer."""
     offload = libraries.offloading_to_host(monkeypatch)
 
-    def build(inner=torch.optim.AdamW, minimal_size=32, lr=0.01):
+    def build(inner=torch.optim.AdamW, minimal_size=32, lr=0.01, loose=()):
         model = libraries.perceptron()
-        optimizer = offload(model.parameters(), inner, minimal_size=minimal_size, lr=lr)
+        optimizer = offload([*model.parameters(), *loose], inner, minimal_size=minimal_size, lr=lr)
         return {"model": model, "optimizer": optimizer}
 
     return build
@@ -67,17 +67,20 @@ def test_torchaos_offloading_resumes_exactly_with_a_schedule(folder, offloading,
 
 @pytest.mark.parametrize("minimal_size", [1, 32])
 def test_torchaos_offloading_resumes_inside_an_accumulation(tmp_path, offloading, minimal_size):
+    """The weights take turns, so some get no gradient after the resume. One lies outside the model."""
+
     def train(folder, stop):
         torch.manual_seed(0)
-        parts = offloading(minimal_size=minimal_size)
+        parts = offloading(minimal_size=minimal_size, loose=[loose := torch.nn.Parameter(torch.randn(32))])
+        weights = [loose, *parts["model"].parameters()]
         with tensorkeep.Run(folder) as run:
             run.track(**parts)
             for step in run.steps(stop):
-                sum((weight * step - 1).square().sum() for weight in parts["model"].parameters()).backward()
+                sum((weight * step - 1).square().sum() for weight in weights[(step - 1) % 3 :: 3]).backward()
                 if step % 3 == 0:
                     parts["optimizer"].step()
                     parts["optimizer"].zero_grad()
-        return parts["model"].state_dict()
+        return [weight.detach() for weight in weights]
 
     train(tmp_path / "broken", 4)
     assert_same(train(tmp_path / "broken", 9), train(tmp_path / "whole", 9))
