@@ -2,12 +2,15 @@
 
 import enum
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import msgspec
 
-from tensorkeep.errors import DamagedError
+from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format.index import Block
 from tensorkeep.messages import bullet_lines
+
+Key = TypeVar("Key")
 
 
 class Fault(enum.Enum):
@@ -16,6 +19,8 @@ class Fault(enum.Enum):
     BAD_HEADER = "bad header"
     BAD_CONTENT = "bad content"
     UNREADABLE = "unreadable"
+    ELSEWHERE = "elsewhere"
+    """It is no damage: the file is on another of the run's machines."""
 
 
 class Damage(msgspec.Struct, frozen=True):
@@ -35,7 +40,25 @@ class DamagedFilesError(DamagedError):
         self.damage = list(damage)
 
 
-def damage_error(place: str, by_tensor: Mapping[str, Damage]) -> DamagedFilesError:
+class ElsewhereError(CheckpointError):
+    """Files that are needed lie on other machines."""
+
+
+def elsewhere_error(place: str) -> ElsewhereError:
+    return ElsewhereError(
+        f"Only a share of {place} is on this machine, since it was saved with copies=. Resume it with copies= on the "
+        "job's machines, use its mirror, or copy the machines' folders into one."
+    )
+
+
+def only_damage(found: Mapping[Key, Damage]) -> dict[Key, Damage]:
+    return {key: damage for key, damage in found.items() if damage.fault is not Fault.ELSEWHERE}
+
+
+def damage_error(place: str, by_tensor: Mapping[str, Damage]) -> CheckpointError:
+    damaged = only_damage(by_tensor)
+    if len(damaged) < len(by_tensor):  # No other checkpoint and no repair would make up for that.
+        return elsewhere_error(place)
     lines = [f"{tensor}: {damage.description}" for tensor, damage in by_tensor.items()]
     return DamagedFilesError(f"{place} is damaged:{bullet_lines(lines)}", by_tensor.values())
 

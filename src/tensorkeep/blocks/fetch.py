@@ -8,7 +8,7 @@ import bisect
 import errno
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +18,7 @@ from tensorkeep.blocks.damage import Damage, Fault
 from tensorkeep.blocks.parallel import CORES, IO_THREADS, in_batches, in_parallel
 from tensorkeep.format.index import BLOCK_SIZE, PLANES, RAW, Block, DataFile
 from tensorkeep.format.seal import MAX_JSON_BYTES, digest, hexdigest
+from tensorkeep.format.share import Share, read_share
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage, read_range
 
@@ -97,6 +98,10 @@ class Fetcher:
         self.storage, self._folder, self._unreadable_is_damage = storage, folder, unreadable_is_damage
         self.verified: set[Block] = set()
         self._checked_files: dict[DataFile, Damage | None] = {}
+
+    @cached_property
+    def share(self) -> Share:
+        return read_share(self.storage)
 
     def fetch(self, pieces: Iterable[Piece], progress: Progress | None = None) -> dict[Block, Damage]:
         """Returns the blocks that are damaged, or whose base is. Any other failure raises."""
@@ -216,6 +221,8 @@ class Fetcher:
             if is_plausible and hexdigest(read_range(self.storage, name, 0, file.header)) == file.hash:
                 return None
         except (FileNotFoundError, EOFError):
+            if self.share.is_elsewhere(file.name):
+                return Damage(Fault.ELSEWHERE, name, f"{name} is on another machine")
             return Damage(Fault.MISSING, name, f"{name} is missing")
         except OSError as error:
             return self._unreadable(name, error)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensorkeep.blocks.contents import Progress, Request, RowCache, in_bytes
-from tensorkeep.blocks.damage import Damage, damage_error
+from tensorkeep.blocks.damage import Damage, damage_error, only_damage
 from tensorkeep.blocks.fetch import Fetcher, Piece
 from tensorkeep.errors import DamagedError
 from tensorkeep.format.boxes import Box, cover, extent, overlap, slices, volume, whole, with_last_dimension
@@ -67,15 +67,16 @@ class BlockContents:
         return used
 
     def find_damage(self, parts: Collection[str] | None = None, progress: Progress | None = None) -> dict[str, Damage]:
-        """By tensor. Blocks that the fetcher has verified already are not read again."""
+        """By tensor, of the files on this machine. Blocks that the fetcher has verified already are not read again."""
         users = self.used_blocks(parts)
-        damaged = self.fetcher.check({block for _, blocks in users for block in blocks}, progress)
+        damaged = only_damage(self.fetcher.check({block for _, blocks in users for block in blocks}, progress))
         return self._by_tensor(users, damaged) if damaged else {}
 
     def verify(self, parts: Collection[str] | None = None) -> None:
-        damage = self.find_damage(parts)
-        if damage:
-            raise damage_error(self.place, damage)
+        users = self.used_blocks(parts)
+        damaged = self.fetcher.check({block for _, blocks in users for block in blocks})
+        if damaged:
+            raise damage_error(self.place, self._by_tensor(users, damaged))
 
     def _by_tensor(self, users: list[tuple[KeyPath, list[Block]]], damaged: dict[Block, Damage]) -> dict[str, Damage]:
         shown = visible_paths(self.tree)

@@ -16,6 +16,7 @@ from tensorkeep.errors import DamagedError
 from tensorkeep.format.names import DATA, DATA_NAME, NOTES, SPARE, number_of, record_path, spare_note_path
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.seal import is_intact
+from tensorkeep.format.share import read_share
 from tensorkeep.messages import choices, command_line
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.interface import Storage
@@ -121,10 +122,20 @@ def missing_files(catalog: Catalog, data_names: Iterable[str]) -> dict[Entry, se
     """The checkpoints that lack data files, with those files. A prune that has run since may be the cause."""
     listed, needed = set(data_names), {entry: entry.sizes().keys() for entry in catalog.entries()}
     unlisted = {name for names in needed.values() for name in names - listed}
+    if unlisted:
+        unlisted = set(itertools.filterfalse(read_share(catalog.storage).is_elsewhere, unlisted))
     # A network file system may serve a stale listing, and still find a file by its name.
     if catalog.storage.traits.listings_may_lag:
         unlisted = {name for name in unlisted if not has_data(catalog.storage, name)}
     return {entry: names & unlisted for entry, names in needed.items() if not unlisted.isdisjoint(names)}
+
+
+def files_elsewhere(storage: Storage, entries: Iterable[Entry]) -> dict[str, int]:
+    """The sizes of the files that are needed, and that only other machines hold."""
+    with attempting(f"read the run {storage.location}"):
+        share = read_share(storage)
+        sizes = {name: size for entry in entries for name, size in entry.sizes().items()} if share.up_to else {}
+        return {name: size for name, size in sizes.items() if share.is_elsewhere(name) and not has_data(storage, name)}
 
 
 class Losses(NamedTuple):

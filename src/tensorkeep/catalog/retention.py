@@ -108,6 +108,14 @@ def worth_a_copy(entries: Sequence[Entry]) -> list[Entry]:
     return list(dict.fromkeys(filter(None, urgent)))
 
 
+def is_merely_latest(entries: Sequence[Entry]) -> bool:
+    """Whether the newest is neither pinned, nor a milestone, nor among the best."""
+    latest, policy = entries[-1], entries[-1].record.policy
+    current = [entry for entry in entries if not latest.record.abandons(entry.record)]
+    by_rules = (entry for entry, _ in _by_rules(current, lambda _: policy, with_unscored=False))
+    return not is_held(latest) and latest not in by_rules
+
+
 def is_held(entry: Entry) -> bool:
     """Whether it is pinned, or has a note that cannot be read and may be a pin."""
     return bool(entry.pins) or entry.protected

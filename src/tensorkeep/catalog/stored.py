@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from tensorkeep.blocks.damage import Damage, DamagedFilesError, Fault
+from tensorkeep.blocks.damage import Damage, DamagedFilesError, Fault, elsewhere_error
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.errors import DamagedError
@@ -40,7 +40,8 @@ def open_record(record: Record, fetcher: Fetcher, rank: int = 0, place: str | No
             try:
                 yield
             except (FileNotFoundError, EOFError):
-                raise damaged(Fault.MISSING, "is missing") from None
+                is_elsewhere = fetcher.share.is_elsewhere(index.name)
+                raise elsewhere_error(place) if is_elsewhere else damaged(Fault.MISSING, "is missing") from None
 
     def fetch(offset: int, length: int) -> bytes:
         if not 0 <= length <= min(index.size - offset, MAX_JSON_BYTES):

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from tensorkeep.blocks.damage import ElsewhereError
+from tensorkeep.catalog.lost import files_elsewhere
 from tensorkeep.cli.output import SOURCE_HELP, AsJson, print_json, progress_bar, say
 from tensorkeep.copies.repair.repair import advice_after_repair, open_damaged_run, repair_run
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError, UnsupportedFileError
@@ -35,6 +37,8 @@ class Verification:
     """For each file or run that may be healthy but was not checked, the reason, such as an unknown format."""
     unhealthy: dict[str, str]
     """The checkpoints that were saved with NaN or infinity, and where. That is no damage."""
+    partly_elsewhere: list[str]
+    """The checkpoints whose files on this machine are whole, and whose others are on other machines."""
 
 
 def verify(
@@ -61,7 +65,9 @@ def verify(
 def _verify_all(source: str) -> Verification:
     """There is one finding for each damage, however many checkpoints share it."""
     affected: dict[tuple[str | None, str], list[str]] = defaultdict(list)
-    undamaged, unhealthy = [], {}
+    undamaged: list[str] = []
+    partly_elsewhere: list[str] = []
+    unhealthy = {}
     checkpoints, failures, not_read = _checkpoints_in(source)
     for name, failure in failures:
         if isinstance(failure, UnsupportedFileError):
@@ -74,7 +80,7 @@ def _verify_all(source: str) -> Verification:
             damage: list[tuple[str | None, str]]
             try:
                 damage = list(opened.find_damage(progress).items())
-            except UnsupportedFileError as error:
+            except (UnsupportedFileError, ElsewhereError) as error:
                 not_read.append(str(error))
                 continue
             except DamagedError as error:
@@ -82,13 +88,13 @@ def _verify_all(source: str) -> Verification:
             if opened.ailment:
                 unhealthy[opened.source] = opened.ailment
             if not damage:
-                undamaged.append(opened.source)
+                is_share = isinstance(opened, InRun) and files_elsewhere(opened.storage, [opened.entry])
+                (partly_elsewhere if is_share else undamaged).append(opened.source)
             elif not opened.is_gone():  # A checkpoint that was removed meanwhile is not damaged.
                 for tensor, cause in damage:
                     affected[tensor, cause].append(opened.source)
-    return Verification(
-        undamaged, [Finding(tensor, cause, names) for (tensor, cause), names in affected.items()], not_read, unhealthy
-    )
+    findings = [Finding(tensor, cause, names) for (tensor, cause), names in affected.items()]
+    return Verification(undamaged, findings, not_read, unhealthy, partly_elsewhere)
 
 
 def _checkpoints_in(source: str) -> tuple[list[Opened], list[tuple[str, CheckpointError]], list[str]]:
@@ -122,6 +128,8 @@ def _print(result: Verification) -> None:
         say(printable(f"{source} is unhealthy: it has {ailment}."))
     damaged = {name for finding in result.damage for name in finding.affects}
     totals = [f"{count(len(result.whole), 'checkpoint')} whole"]
+    if result.partly_elsewhere:
+        totals.append(f"{len(result.partly_elsewhere)} whole on this machine and partly on others")
     if damaged or not result.not_read:
         totals.append(f"{len(damaged)} damaged")
     if result.not_read:

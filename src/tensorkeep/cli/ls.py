@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.lost import find_losses
+from tensorkeep.catalog.lost import files_elsewhere, find_losses
 from tensorkeep.catalog.select import marks_of
 from tensorkeep.cli.output import AsJson, named_runs, print_json, print_table, report_problems, say
 from tensorkeep.errors import DamagedError, NotFoundError
@@ -129,6 +129,8 @@ class Listing:
     saved_by_sharing: int | None
     unreadable: list[Unreadable]
     recoveries: Sequence[Recovered] = ()
+    elsewhere: int = 0
+    """Of `on_disk`, the bytes that only other machines hold."""
 
 
 def _print_listing(listing: Listing, best: str | None, sort: str | None, as_json: bool) -> None:
@@ -184,6 +186,7 @@ def _list_run(catalog: Catalog, include_removed: bool) -> Listing:
         on_disk=on_disk,
         saved_by_sharing=without_sharing - on_disk,
         unreadable=[Unreadable(number, cause) for number, cause in losses.causes().items()],
+        elsewhere=sum(files_elsewhere(catalog.storage, entries).values()),
         recoveries=[
             Recovered(r.step, r.back_to, r.length, r.describe()) for e in entries[-1:] for r in e.record.rewinds
         ],
@@ -256,6 +259,9 @@ def _print(listing: Listing, metrics: list[str]) -> None:
         kept = sum("removed" not in row.marks for row in listing.checkpoints)
         on_disk, saved = format_size(listing.on_disk), format_size(listing.saved_by_sharing)
         say(f"{count(kept, 'checkpoint')} in {on_disk}; sharing saves {saved}.")
+        if listing.elsewhere:
+            here, elsewhere = format_size(listing.on_disk - listing.elsewhere), format_size(listing.elsewhere)
+            say(f"This machine holds {here} of that, and {elsewhere} is only on the run's other machines.")
     unhealthy = [row for row in listing.checkpoints if row.unhealthy]
     if unhealthy:
         first = min(unhealthy, key=lambda row: row.number or 0)

@@ -4,14 +4,14 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tensorkeep.at_exit import await_at_exit, forget_at_exit
 from tensorkeep.catalog.by_name import id_at
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.pace import Pace
 from tensorkeep.catalog.prune import prune
-from tensorkeep.catalog.retention import Rules
+from tensorkeep.catalog.retention import Rules, is_merely_latest
 from tensorkeep.copies.comparison import Comparison, identity, remember_mirror
 from tensorkeep.copies.copy import Copier
 from tensorkeep.copies.reconciling import has_pending_deletions, pin_left_behind, reconcile_notes, repeat_removals
@@ -25,6 +25,7 @@ from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.locations import Location, open_storage
 from tensorkeep.storage.patience import PATIENCE, Glance, impatient
 from tensorkeep.storage.peers import LostMachineError
+from tensorkeep.values.arguments import Interval
 from tensorkeep.writing.writer import Writer
 
 logger = logging.getLogger("tensorkeep")
@@ -36,7 +37,9 @@ _GLANCE = 1.0
 class Mirror:
     """Copies the run's checkpoints on a thread of its own, which `notify` starts and which ends when it is done."""
 
-    def __init__(self, run: Storage, location: Location, timeout: float) -> None:
+    def __init__(self, run: Storage, location: Location, timeout: float, every: Interval, must_measure: bool) -> None:
+        """Ordinary saves are sent only `every` so often. With `must_measure`, the first is sent too, to time it."""
+        self._every, self._is_next_due, self._sent_at = every, must_measure, time.monotonic()
         self.storage, self._timeout = open_storage(location, timeout), timeout
         if self.storage.identity == run.identity:
             raise ValueError(f"mirror={self.storage.location!r} is the run itself. Name another place.")
@@ -96,6 +99,7 @@ class Mirror:
         with self._changed:
             self._asked += 1
             if newest and newest is not self._newest:
+                self._is_next_due &= not self.longest_upload
                 self._newest, self._behind_since = newest, self._behind_since or time.monotonic()
             self._changed.notify_all()
             if not self._is_working:
@@ -103,8 +107,15 @@ class Mirror:
                 threading.Thread(target=self._work, name="tensorkeep-mirror", daemon=True).start()
                 self._is_working = True
 
+    def send_what_was_put_off(self) -> None:
+        if any(self._every) and self._newest:
+            self._is_next_due = True
+            self.notify()
+
     def catch_up(self) -> None:
         """Wait until the mirror has everything, even the pins and scores that other processes have added."""
+        self._is_next_due = True
+        forget_at_exit(self.catch_up)
         has_just_failed = self._asked == self._given_up and self._asked != self._done
         if not has_just_failed:
             self.notify()
@@ -175,6 +186,7 @@ class Mirror:
         return (
             self.storage.traits.slow_requests
             and self._last_copy is not None
+            and not any(self._every)
             and not (self._pace.is_due or self._is_awaited)
         )
 
@@ -206,16 +218,21 @@ class Mirror:
         self.known_latest = pair.mirror.latest()
         passed_over = self._sent | self._damaged
         unsent = [entry for entry in pair.to_send() if entry.record.id not in passed_over]
+        is_put_off = bool(unsent) and pair.saves[-1] in unsent and not self._is_due(pair.saves)
+        if is_put_off:
+            unsent.remove(pair.saves[-1])
+            await_at_exit(self.catch_up)
         if unsent:
             self._send(unsent[0], is_latest=unsent[0] is pair.saves[-1])
             if len(unsent) > 1:  # The next round must compare again, and so find the others.
                 self._last_copy = None
         else:
             self._sent.clear()
-            repeat_removals(pair)
+            if not is_put_off:
+                repeat_removals(pair)
             self.has_more = bool(pair.to_fetch())
         # Until a deleted checkpoint is gone there too, retention would keep it, and not the one that was sent for it.
-        if pair.ours and not (unsent and has_pending_deletions(pair)):
+        if pair.ours and not ((unsent or is_put_off) and has_pending_deletions(pair)):
             wanted = {identity(entry.record) for entry in pair.wanted}
             prune(
                 pair.mirror,
@@ -224,6 +241,13 @@ class Mirror:
                 may_thin=pair.is_backup,
             )
         return not unsent
+
+    def _is_due(self, saves: Sequence[Entry]) -> bool:
+        """Whether the newest is to be sent."""
+        if self._is_next_due or not any(self._every) or not is_merely_latest(saves):
+            return True
+        step, there = saves[-1].record.step, self.known_latest.record.step if self.known_latest else 0
+        return step < there or self._every.has_passed(step, there, time.monotonic() - self._sent_at)
 
     def _send(self, entry: Entry, *, is_latest: bool) -> None:
         self.in_use, self._last_copy, began = entry.sizes(), None, time.monotonic()
@@ -243,4 +267,5 @@ class Mirror:
             if is_latest:
                 self._last_copy, self.known_latest = copy, combine(copy, {})
                 self._catch_up_to(entry.record, began)
+                self._sent_at = began
         self._sent.add(entry.record.id)

@@ -43,7 +43,10 @@ class Job:
             self._disk = LocalFolder(os.fspath(location))
             self.storage = self._spread = SpreadFolder(self._disk)
         self.writer = Writer(self.storage, compress=options.compress, delta=options.delta)
-        self.mirror = None if options.mirror is None else Mirror(self.storage, options.mirror, options.timeout)
+        self.mirror: Mirror | None = None
+        if options.mirror is not None:
+            must_measure = options.stop_after is not None
+            self.mirror = Mirror(self.storage, options.mirror, options.timeout, options.mirror_every, must_measure)
         self.recovery: Recovery | None = None
         """The last one that was begun."""
         self.passed_over: set[int] = set()

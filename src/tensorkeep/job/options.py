@@ -20,7 +20,7 @@ from tensorkeep.messages import choices
 from tensorkeep.sources.checkpoint import Source
 from tensorkeep.state.tracking import check_part_names
 from tensorkeep.storage.locations import Location
-from tensorkeep.values.arguments import Duration, byte_count, listed, seconds_of
+from tensorkeep.values.arguments import Duration, Interval, byte_count, interval_of, listed, seconds_of
 from tensorkeep.values.settings import config_node
 
 _MAX_DELTA_PARTS = 32
@@ -86,6 +86,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "on_save": _checked_function,
     "stop_after": _deadline,
     "copies": _checked_copies,
+    "mirror_every": lambda given: interval_of(given, "mirror_every"),
     "thin_to": lambda given: None if given is None else _part_names(given),
     "best": lambda given: given and storable_name(given),
 }
@@ -114,6 +115,7 @@ class Options:
     stop_after: float | None = None
     """In seconds since the epoch."""
     copies: int | None = None
+    mirror_every: Interval = field(default_factory=Interval)
     saves: bool = True
     """False for a job that only has the ranks agree on signals."""
     at_most: int | None = None
@@ -136,4 +138,7 @@ class Options:
         policy = check_policy(msgspec.structs.replace(self.policy, **rules))
         if policy.keep_best > 1 and policy.best is None:
             raise ValueError(f"keep_best={policy.keep_best} needs a metric. Add best=, as in best='val_loss:min'.")
-        return replace(self, policy=policy, **values)
+        options = replace(self, policy=policy, **values)
+        if given.get("mirror_every") is not None and options.mirror is None:
+            raise ValueError("mirror_every= needs a mirror. Add mirror=, as in mirror='s3://bucket/gpt2'.")
+        return options

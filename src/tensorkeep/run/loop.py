@@ -1,7 +1,6 @@
 """The training loop: when a save is due, what the ranks agree on at the end of a step, and the exit after a signal."""
 
 import contextlib
-import datetime
 import logging
 import operator
 import signal
@@ -15,7 +14,7 @@ from tensorkeep.saving.failure import Clock, Sequel
 from tensorkeep.saving.plan import Plan
 from tensorkeep.saving.saver import Saver
 from tensorkeep.team.team import from_leader
-from tensorkeep.values.arguments import Duration, seconds_of
+from tensorkeep.values.arguments import Duration, interval_of
 
 logger = logging.getLogger("tensorkeep")
 
@@ -177,40 +176,22 @@ class Schedule:
     def __init__(self, save_every: int | Duration | None, keep_every: int | None, clock: Clock) -> None:
         self._clock = clock
         self._milestone_steps = keep_every
-        self._steps = self._seconds = None
-        if isinstance(save_every, (str, datetime.timedelta)):
-            self._seconds = seconds_of(save_every, "save_every")
-        elif save_every is not None:
-            if isinstance(save_every, bool) or not hasattr(save_every, "__index__") or save_every < 1:
-                raise ValueError(
-                    f"save_every={save_every!r} must be a whole number of steps, or a time such as '10min'."
-                )
-            self._steps = int(save_every)
+        self._every = interval_of(save_every, "save_every")
         self.restart_clock()
 
     @property
     def is_set(self) -> bool:
-        return bool(self._steps or self._seconds)
+        return any(self._every)
 
     def plan(self, total: int | None, *, has_unscheduled_saves: bool) -> Plan:
-        return Plan(total, self._steps, self._seconds, has_unscheduled_saves)
+        return Plan(total, *self._every, has_unscheduled_saves)
 
     def restart_clock(self) -> None:
         self._since = self._clock.monotonic()
 
     def is_due(self, step: int, before: int) -> bool:
         """`before` is the step that ended last."""
-        if self._is_milestone(step, before):
-            return True
-        if self._steps:
-            return _passes_multiple(step, before, self._steps)
-        return self._seconds is not None and self._clock.monotonic() - self._since >= self._seconds
-
-    def _is_milestone(self, step: int, before: int) -> bool:
         every = self._milestone_steps
-        return every is not None and (step % every == 0 or _passes_multiple(step, before, every))
-
-
-def _passes_multiple(step: int, before: int, every: int) -> bool:
-    """Steps may come in strides, as when they count frames, so passing a multiple counts as reaching it."""
-    return step // every > before // every
+        if every and (step % every == 0 or step // every > before // every):
+            return True
+        return self._every.has_passed(step, before, self._clock.monotonic() - self._since)

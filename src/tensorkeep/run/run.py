@@ -100,6 +100,7 @@ class Run:
         on_save: A function that gets a `SaveReport` for each save, in order, on the training's thread.
         stop_after: A time such as "11h30min", or a datetime, by which the job is saved, mirrored and ended.
         copies: The folder is on each machine's own disk or memory, and every file is kept on so many machines.
+        mirror_every: Send ordinary saves to the mirror only so often: a number of steps, or a time.
 
     Example:
         with tensorkeep.Run("runs/gpt2", save_every="10min", keep_last=3, best="val_loss:min") as run:
@@ -137,6 +138,7 @@ class Run:
         on_save: Callable[[SaveReport], object] | None = None,
         stop_after: Duration | datetime.datetime | None = None,
         copies: int | None = None,
+        mirror_every: int | Duration | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "location", "save_every")}
         self._job = Job(location, Options().given(**given))
@@ -505,6 +507,8 @@ class Run:
                     break
             self._saver.finish()
             self._saver.wait()
+            if self._job.mirror:
+                self._job.mirror.send_what_was_put_off()
         finally:
             self._is_in_loop = False
             self._live.note_settings()

@@ -6,8 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Union
 
+from tensorkeep.blocks.damage import elsewhere_error
 from tensorkeep.catalog import annotate
 from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.catalog.lost import files_elsewhere
 from tensorkeep.catalog.metrics import checked_metrics
 from tensorkeep.errors import CheckpointError, DamagedError
 from tensorkeep.format.tree import Array, arrays, narrowed
@@ -164,6 +166,8 @@ class Checkpoint:
             lines = [f"{tensor}: {cause}" for tensor, cause in opened.find_damage().items()]
             if lines:
                 raise DamagedError(f"{opened.source} is damaged:{bullet_lines(lines)}")
+            if isinstance(opened, InRun) and files_elsewhere(opened.storage, [opened.entry]):
+                raise elsewhere_error(opened.source)
             opened.warn_if_unhealthy()
 
         read_unless_gone(self._opened.afresh(), check)

@@ -4,6 +4,7 @@ import datetime
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 """From old prefixes to new ones, or a function from a key to its new name. None from the function drops the key."""
@@ -97,3 +98,24 @@ def _parse_seconds(text: object) -> float:
             return 0
         seconds += float(number) * length
     return seconds
+
+
+class Interval(NamedTuple):
+    """One of the two is set, or neither."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    def has_passed(self, step: int, before: int, seconds: float) -> bool:
+        """Steps may come in strides, as when they count frames, so passing a multiple counts as reaching it."""
+        if self.steps:
+            return step // self.steps > before // self.steps
+        return self.seconds is not None and seconds >= self.seconds
+
+
+def interval_of(every: int | Duration | None, argument: str) -> Interval:
+    if isinstance(every, (str, datetime.timedelta)):
+        return Interval(seconds=seconds_of(every, argument))
+    if every is not None and (isinstance(every, bool) or not hasattr(every, "__index__") or every < 1):
+        raise ValueError(f"{argument}={every!r} must be a whole number of steps, or a time such as '10min'.")
+    return Interval(steps=None if every is None else int(every))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkeep.blocks.contents import Progress
-from tensorkeep.blocks.damage import Damage
+from tensorkeep.blocks.damage import Damage, only_damage
 from tensorkeep.blocks.fetch import Fetcher
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
 from tensorkeep.catalog.catalog import Catalog
@@ -75,7 +75,7 @@ def mend_files(
                 needed[block.file].add(block)
     for file in needed:
         storage.evict(f"{DATA}/{file.name}")
-    damaged = fetcher.check([block for blocks in needed.values() for block in blocks], progress)
+    damaged = only_damage(fetcher.check([block for blocks in needed.values() for block in blocks], progress))
     donors = find_donors(catalogs, {block.hash for block in with_bases(damaged)}) if damaged else {}
     for file in sorted({block.file for block in damaged} & needed.keys(), key=lambda file: file.name):
         rewrite = _Rewrite(storage, file, needed[file], donors, is_misshapen=fetcher.file_damage(file) is not None)
