@@ -14,6 +14,7 @@ from benchmarks import (
     deltas,
     lightning_runs,
     long_runs,
+    machines,
     memory,
     overlap,
     ranks,
@@ -43,7 +44,7 @@ CHAPTERS = {
     "Memory use, at 1 GB and 10 GB": [memory.memory, memory.bounded, memory.scale],
     "Long runs": [long_runs.long_runs, long_runs.save_rate],
     "Sweeps": [sweeps.sweeps],
-    "Several ranks": [ranks.ranks, ranks.large_index, zero.zero],
+    "Several ranks": [ranks.ranks, ranks.large_index, zero.zero, machines.machines],
     "Compression and transfer": [remote.compression, remote.transfer],
     "Deltas": [deltas.deltas, deltas.follower],
     "Frameworks": [

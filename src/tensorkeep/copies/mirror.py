@@ -32,12 +32,15 @@ logger = logging.getLogger("tensorkeep")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 _GLANCE = 1.0
+_ALWAYS = Interval()
 
 
 class Mirror:
     """Copies the run's checkpoints on a thread of its own, which `notify` starts and which ends when it is done."""
 
-    def __init__(self, run: Storage, location: Location, timeout: float, every: Interval, must_measure: bool) -> None:
+    def __init__(
+        self, run: Storage, location: Location, timeout: float, every: Interval = _ALWAYS, must_measure: bool = False
+    ) -> None:
         """Ordinary saves are sent only `every` so often. With `must_measure`, the first is sent too, to time it."""
         self._every, self._is_next_due, self._sent_at = every, must_measure, time.monotonic()
         self.storage, self._timeout = open_storage(location, timeout), timeout
