@@ -148,6 +148,21 @@ def test_a_spike_is_seen_although_its_checkpoint_is_healthy(folder):
     assert steps == [step for step in range(1, 26) if step != 23] and 0 < min(losses) < max(losses) < 10
 
 
+def test_the_best_model_is_loaded_although_the_guard_went_back_to_it(folder):
+    """A higher loss counts as better, so that the best model is an early one."""
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "eval_loss", "greater_is_better": True}
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "save_total_limit": 2, **best}
+    with pytest.raises(DivergedError, match="back to step 2"):
+        guarded(folder, {3: "gradient"}, **settings)
+    at_step_2 = dict(tensorkeep.load(folder / "checkpoint-2")["model"])
+    assert_same(weights(guarded(folder, {3: "gradient"}, **settings)), at_step_2)
+
+
+def test_a_guard_that_finds_nothing_changes_nothing(folder, tmp_path):
+    stock = trained(plain(transformers.Trainer, tmp_path / "stock", max_steps=10))
+    assert_same(weights(guarded(folder, {})), weights(stock))
+
+
 def test_a_branch_recovers_under_the_same_command(folder, tmp_path):
     trained(trainer_for(tmp_path / "source", {}, max_steps=4))
     with pytest.raises(DivergedError, match="back to step 4"):

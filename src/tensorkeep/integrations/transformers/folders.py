@@ -92,7 +92,10 @@ class Folders:
     def follow(self, checkpoints: Sequence[Checkpoint]) -> None:
         """Make the folders that the run's checkpoints lack, and remove those whose checkpoints are gone."""
         newest = {checkpoint.step: checkpoint for checkpoint in checkpoints if "trainer_state" in checkpoint.parts}
+        save_ids = {record_of(checkpoint).save_id for checkpoint in checkpoints}
         for checkpoint in newest.values():
+            if _has_lost_its_save(self.of(checkpoint.step), save_ids):  # A rollback leaves two saves of one step.
+                self.begin(checkpoint.step, str(checkpoint.step))
             with contextlib.suppress(NotFoundError):  # Another process has removed it.
                 self.complete(checkpoint)
         for folder in self._with_pointers() - {self.of(checkpoint.step) for checkpoint in checkpoints}:
@@ -170,6 +173,13 @@ def _is_own(folder: Path, save_ids: Container[str] = ()) -> bool:
     except DamagedError:
         pointer = None
     return pointer is None or pointer.id in save_ids or not is_stray(pointer)
+
+
+def _has_lost_its_save(folder: Path, save_ids: Container[str]) -> bool:
+    with contextlib.suppress(DamagedError):
+        pointer = pointer_at(folder) if pointer_inside(folder).exists() else None
+        return bool(pointer and pointer.id and pointer.id not in save_ids and _is_own(folder))
+    return False
 
 
 def _is_foreign(folder: Path) -> bool:
