@@ -61,7 +61,7 @@ def test_a_dead_job_and_its_orphaned_worker_block_nothing(folder, first_job):
     first_job.kill()
     first_job.wait()
     assert list(second_job(folder).steps(3)) == [2, 3]
-    assert sorted(os.listdir(folder)) == ["checkpoints", "data", "notes"]
+    assert sorted(os.listdir(folder)) == [".tensorkeep-job", "checkpoints", "data", "notes"]
 
 
 def test_an_unclosed_run_blocks_nothing_in_its_own_process_nor_after_a_save(folder):
@@ -79,4 +79,4 @@ def test_an_unclosed_run_blocks_nothing_in_its_own_process_nor_after_a_save(fold
 def test_a_file_system_without_locks_is_used_all_the_same(folder):
     with mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOLCK, "No locks available")):
         assert list(second_job(folder).steps(1)) == [1]
-    assert sorted(os.listdir(folder)) == ["checkpoints", "data", "notes"]
+    assert sorted(os.listdir(folder)) == [".tensorkeep-job", "checkpoints", "data", "notes"]
