@@ -98,6 +98,28 @@ def test_a_poisoned_batch_is_dropped_and_nothing_else(tmp_path, folder, poison, 
     assert Run(folder).history() == Run(tmp_path / "clean").history()
 
 
+@pytest.mark.parametrize("poison", ["input", "gradient"])
+def test_a_step_that_raises_at_nan_recovers_at_the_next_start(tmp_path, folder, poison):
+    def train():
+        training = Training({24: poison})
+
+        def check(_):
+            torch.distributions.Normal(training.model[0].weight, 1, validate_args=True)
+
+        return training.train(folder, after=check)
+
+    with pytest.raises(DivergedError, match="Start the training again") as raised:
+        train()
+    assert isinstance(raised.value.__cause__, ValueError)
+    train().assert_same_as(clean(tmp_path, [24]))
+
+
+def test_any_other_exception_is_left_as_it_is(folder):
+    with pytest.raises(ZeroDivisionError):
+        Training().train(folder, after=lambda begun: 1 / (15 - begun))
+    assert recoveries(folder) == []
+
+
 def test_the_batch_is_found_although_the_metric_is_seldom_logged(tmp_path, folder):
     Training({22: "gradient"}, log_every=7).train(folder).assert_same_as(clean(tmp_path, [22]))
 

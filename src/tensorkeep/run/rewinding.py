@@ -1,6 +1,7 @@
 """A guard's recovery: go back to a checkpoint from before the trouble, and pass over the data where it began."""
 
 import collections
+import contextlib
 import logging
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from tensorkeep.catalog.select import current_line
 from tensorkeep.copies.copy import Copier
-from tensorkeep.errors import DamagedError, DivergedError
+from tensorkeep.errors import CheckpointError, DamagedError, DivergedError
 from tensorkeep.format.guarding import Rewind
 from tensorkeep.format.notes import combine
 from tensorkeep.job.guard import STREAK, STREAK_WITH_SCALER, next_rewind, watched_steps
@@ -112,6 +113,22 @@ class Rewinder:
         else:
             excused = set(map(id, self._never_finite))
             self._sentry.probe(tensor for tensor in self._tensors() if id(tensor) not in excused)
+
+    def explains(self, failure: BaseException, step: int) -> bool:
+        """Whether an exception in this step has come from a divergence. Sampling and some losses raise at NaN.
+
+        Other ranks may not have raised, and would never answer, so this is only for one process.
+        """
+        if self._job.team.size > 1 or not isinstance(failure, Exception) or isinstance(failure, CheckpointError):
+            return False
+        streak = self._sentry.streak
+        if streak == STREAK:  # Without a scaler, a script that raises at the first such value has seen enough.
+            self._sentry.streak = 1
+        with contextlib.suppress(RuntimeError):  # The device itself may have failed.
+            self._sentry.probe(self._witnesses)
+            self._sentry.catch_up(self._job.team, step)
+        self._sentry.streak = streak
+        return self.has_diverged
 
     def go_back(self) -> None:
         """Make a checkpoint from before the trouble the latest, or raise if no try is left. Collective.

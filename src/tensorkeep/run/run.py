@@ -430,11 +430,15 @@ class Run:
         self._is_in_block = True
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         self._is_in_block = False
         if failure is None:
             self.close()
-        else:  # The warnings of `close` would mislead, since the run was cut short.
+            return
+        try:
+            if self._rewinder and self._job.has_trained and self._rewinder.explains(failure, self._step + 1):
+                raise self._rewinder.go_back_for_next_start() from failure
+        finally:  # The warnings of `close` would mislead, since the run was cut short.
             self._live.note_settings()
             self._loop.close()
 

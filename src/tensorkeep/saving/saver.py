@@ -336,6 +336,8 @@ class Saver:
         request.check()
         self.attach()
         self.show_life()
+        if self.job.leads:  # By the time that the save is written, the script may have ended, and its name be gone.
+            self._storer.provenance.start()
         self.progress.turn_to("waiting", since=self.reporter.waiting_since)
         self.progress.step = max(self.progress.step, request.step)
         if self.sentry:
