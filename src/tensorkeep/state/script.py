@@ -9,7 +9,7 @@ import functools
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorkeep.format.tree import KeyPath, path_text
 from tensorkeep.state import graph
-from tensorkeep.state.kinds.kind import in_usual_form
+from tensorkeep.state.kinds.kind import in_usual_form, libraries
 from tensorkeep.state.trained import note_start
 from tensorkeep.tensors import private_torch
 
@@ -57,11 +57,13 @@ _as_left = graph.ByIdentity()
 # What a run notes
 
 
-def note_as_made(parts: Iterable[Any]) -> None:
+def note_as_made(parts: Collection[Any]) -> None:
     """Call this before any training."""
-    for live in _found_in(parts):
+    modules = [visit.value for visit in graph.walk(parts, _SEARCH) if isinstance(visit.value, torch.nn.Module)]
+    unused = [held for module in modules for library in libraries() for held in library.unused_in(module)]
+    for live in _found_in([*unused, *parts]):
         if isinstance(live, torch.optim.Optimizer):
-            _note_optimizer(live)
+            _note_optimizer(live, is_unused=any(live is held for held in unused))
         else:
             _note_scheduler(live)
 
@@ -272,11 +274,11 @@ class Script:
 # Optimizers
 
 
-def _note_optimizer(optimizer: Any) -> None:
+def _note_optimizer(optimizer: Any, *, is_unused: bool = False) -> None:
     # Adagrad makes its state at once, with a count of 0.
     states = getattr(optimizer, "state", {}).values()
     has_stepped = any(not isinstance(state, dict) or (state and int(state.get("step", 1))) for state in states)
-    if not (has_stepped or optimizer in _as_left):
+    if (is_unused or not has_stepped) and optimizer not in _as_left:
         _as_made[optimizer] = _copy_of_groups(optimizer)
         note_start(optimizer)
 

@@ -103,6 +103,10 @@ class Library:
         """What to note beside a module's state."""
         return {}
 
+    def unused_in(self, module: torch.nn.Module) -> list[Any]:
+        """The optimizers and schedulers that are saved with this module, if it has not trained yet."""
+        return []
+
     def in_usual_form(self, optimizer: Any) -> Any:
         """An optimizer that has this one's groups and state, in the form of torch's. Always the same object."""
         return optimizer

@@ -183,6 +183,12 @@ class DeepSpeed(Library):
     def network_in(self, module: Any) -> Any:
         return module.module if internals.is_engine_class(type(module)) else module
 
+    def unused_in(self, module: Any) -> list[Any]:
+        """Only the engine can tell, since some of its wrappers take a step to make the optimizer's state."""
+        if not internals.is_engine_class(type(module)) or internals.obstacle(module) or module.global_steps:
+            return []
+        return [internals.inner_optimizer(module), module.lr_scheduler]
+
     def plan_follow_up(self, plan: Plan, live: Any, node: Node) -> None:
         """Keep an engine's masters in step with a model that is restored without the engine."""
         if internals.engine_class() is None or isinstance(live, EngineWeights):
