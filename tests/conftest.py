@@ -108,6 +108,12 @@ def own_start_method():
     multiprocessing.set_start_method(before, force=True)
 
 
+@pytest.fixture
+def without_imports(monkeypatch):
+    """For a test that counts bytes: a checkpoint lists the process's imports, which depend on the other tests."""
+    monkeypatch.setattr("tensorkeep.saving.imported.Imported.update", lambda self: None)
+
+
 class StoppedClock:
     """Its time passes only when someone sleeps, which takes none."""
 

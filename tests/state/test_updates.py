@@ -12,6 +12,8 @@ from torch import nn
 import tensorkeep
 from tensorkeep.storage.local import LocalFolder
 
+pytestmark = pytest.mark.usefixtures("without_imports")
+
 SIZE = 2 * (1500 * 1000 + 1500)
 
 

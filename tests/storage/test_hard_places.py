@@ -14,7 +14,7 @@ from support import assert_same, cli, files_in, noise, steps_of
 import tensorkeep
 
 
-def test_a_really_full_disk(small_disk):
+def test_a_really_full_disk(small_disk, without_imports):
     run = tensorkeep.Run(small_disk / "run", keep_last=1)
     run.save(1, state={"w": noise(3, 1)}, block=True)
     tensorkeep.save(1, small_disk / "file")

@@ -43,6 +43,7 @@ def random_bits(dtype, *shape):
     return torch.randint(high, (math.prod(shape) * dtype.itemsize,), dtype=torch.uint8).view(dtype).view(shape)
 
 
+@pytest.mark.filterwarnings("ignore::tensorkeep.HealthWarning")  # Some random bits are NaN.
 def test_every_dtype_in_every_shape(round_trip):
     value = {
         str(dtype): [

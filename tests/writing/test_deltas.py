@@ -75,6 +75,7 @@ DTYPES = [torch.bool, torch.int8, torch.float8_e4m3fn, torch.bfloat16, torch.flo
 
 
 @settings(max_examples=60)
+@pytest.mark.filterwarnings("ignore::tensorkeep.HealthWarning")  # Some random bits are NaN.
 @given(
     dtype=st.sampled_from(DTYPES),
     counts=st.lists(st.sampled_from([0, 1, 255, 256, 257, 70_000, 70_001]), min_size=3, max_size=3),
