@@ -96,7 +96,7 @@ class SimulatedFolder:
         return True
 
     def put(self, name, chunks, *, overwrite):
-        folder, file = name.split("/")
+        folder, file = name.rsplit("/", 1)
         temporary = f"{folder}/.{file}.{self.disk.chance.getrandbits(32):08x}.tmp"
         try:
             self.write(temporary, chunks)
@@ -138,7 +138,7 @@ class SimulatedFolder:
         return None
 
     def _key(self, name):
-        return (self.location, *name.split("/"))
+        return (self.location, *name.rsplit("/", 1))
 
     def _listing(self, names, folder):
         return {key for key in names if key[1] == folder and key[0] == self.location}

@@ -51,7 +51,7 @@ def small_scale():
         mock.patch.multiple("tensorkeep.writing.data_files", _SMALL_PART=0, _WORTH_A_FILE=0),
         mock.patch("tensorkeep.writing.data_files.FILES_AT_ONCE", 1),
         mock.patch("tensorkeep.writing.deltas.MAX_LINKS", 3),
-        mock.patch("tensorkeep.copies.copy.IO_THREADS", 2),
+        mock.patch("tensorkeep.copies.carrying.IO_THREADS", 2),
         mock.patch("tensorkeep.blocks.fetch.Fetcher._threads", lambda *_: 1),
         mock.patch.object(names, "os"),
     ):
@@ -66,6 +66,11 @@ def content(step, rank=0):
         "optimizer": b"optimizer%d of %d" % (step, rank),
         "weights": NOISE[:rank] + b"%04d" % step + NOISE[rank:],
     }
+
+
+def draft_of(parts, wanted):
+    arrays = {part: Array("uint8", (len(parts[part]),), len(parts[part])) for part in wanted}
+    return Draft(dict_node(arrays), {arrays[part]: Payload(memoryview(parts[part]), "uint8") for part in wanted})
 
 
 def read_parts(opened):
@@ -167,11 +172,7 @@ class World:
     def save(self, writer, thinned=False, step=None, team=ALONE):
         step, rank = step or self.next_step(), team.rank
         wanted = ["model"] if thinned else ["base", "model", "optimizer", *self.delta]
-        parts = {part: content(step, rank)[part] for part in wanted}
-        arrays = {part: Array("uint8", (len(data),), len(data)) for part, data in parts.items()}
-        draft = Draft(
-            dict_node(arrays), {arrays[part]: Payload(memoryview(data), "uint8") for part, data in parts.items()}
-        )
+        draft = draft_of(content(step, rank), wanted)
         parent = self.highest_record()
         since = parent.sequence + 1 if parent and self.forgetful and step % 4 == 0 else 0
         summary = Record(step=step, time=0, thinned=thinned, since=since, policy=self.chance.choice(self.policies))

@@ -10,6 +10,7 @@ from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.garbage import collect_garbage
 from tensorkeep.catalog.lost import find_lost
 from tensorkeep.catalog.notes import put_spare_back, write_marker
+from tensorkeep.catalog.spread import SpreadFolder
 from tensorkeep.errors import ConflictError, DamagedError
 from tensorkeep.format.names import (
     DATA,
@@ -94,6 +95,8 @@ class Committer:
         sequence = record.sequence or pending.sequence
         record = msgspec.structs.replace(record, number=pending.number, id=pending.id, sequence=sequence)
         self._is_up_to_date = False
+        if isinstance(self.storage, SpreadFolder) and self.storage.peers and not record.void:
+            self.storage.require(record.sizes(record.parts))
         self._unconfirmed[pending.id] = pending.number
         self._publish(record)
         self.storage.sync(RECORDS)

@@ -8,6 +8,7 @@ where each file is. The other ranks ask it.
 
 import contextlib
 import errno
+import itertools
 import posixpath
 import threading
 from collections import defaultdict
@@ -46,16 +47,11 @@ class SpreadFolder:
 
     def __init__(self, disk: Storage) -> None:
         self.disk, self.location, self.identity, self.traits = disk, disk.location, disk.identity, disk.traits
-        self.local_path, self.prepare, self.write, self.overwrite = (
-            disk.local_path,
-            disk.prepare,
-            disk.write,
-            disk.overwrite,
-        )
-        self.discard_unfinished, self.evict, self.free_bytes = disk.discard_unfinished, disk.evict, disk.free_bytes
+        self.local_path, self.prepare, self.evict = disk.local_path, disk.prepare, disk.evict
+        self.write, self.overwrite, self.discard_unfinished = disk.write, disk.overwrite, disk.discard_unfinished
         self.peers: Peers | None = None
         self._holders: dict[str, Holders] = {}
-        """On rank 0, as of the last listing. On the others, the answers so far."""
+        """On rank 0, as of the last listing. On the others, the answers so far. Threads replace it at any time."""
         self._levelling = threading.RLock()
 
     def join(self, peers: Peers) -> None:
@@ -69,7 +65,7 @@ class SpreadFolder:
             with contextlib.suppress(LostMachineError):
                 return list(self._on_leader(SpreadFolder.list_data))
         elif self.peers and self.peers.leads and folder in FOLDERS:
-            with contextlib.suppress(LostMachineError):
+            with contextlib.suppress(OSError):  # The next sync insists.
                 self._level(folder, durably=False)  # A command on another machine may have added a pin.
         return self.disk.names(folder)
 
@@ -115,7 +111,15 @@ class SpreadFolder:
                 with contextlib.suppress(FileNotFoundError, LostMachineError):
                     self.peers.read_into(machine, name, offset, buffers)
                     return
-        raise _absent(name)
+        raise self._absence(name)
+
+    def free_bytes(self) -> int | None:
+        """On rank 0, the room for the whole run. The fullest machine takes its share of every copy."""
+        if not (self.peers and self.peers.copies and self.peers.leads):
+            return self.disk.free_bytes()
+        known = [free for free in self._on_machines(_free_bytes, tolerant=True).values() if free is not None]
+        count = len(self.peers.machines)
+        return min(known) * count // min(self.peers.copies, count) if known else None
 
     # Writing
 
@@ -155,30 +159,36 @@ class SpreadFolder:
             for name, size in sizes.items():
                 holders[name][machine] = size
         self._holders = dict(holders)
-        return self._holders
+        return dict(holders)
 
     def replicate(self, up_to: int | None = None) -> None:
         """Get each data file onto enough machines. `up_to` is the highest number that is worth it."""
         assert self.peers and self.peers.copies
-        count, pulls = len(self.peers.machines), defaultdict(list)
-        numbers = {name: number_of(name, DATA_NAME) or 0 for name in self.list_data(tolerant=False)}
+        count, listing, pulls = len(self.peers.machines), self.list_data(tolerant=False), defaultdict(list)
+        numbers = {name: number_of(name, DATA_NAME) or 0 for name in listing}
         highest = max(numbers.values(), default=0) if up_to is None else up_to
-        for name, holders in list(self._holders.items()):
-            if name.endswith(".tmp") or not 0 < numbers.get(name, 0) <= highest:
+        for name, holders in listing.items():
+            if name.endswith(".tmp") or numbers[name] > highest:
                 continue
             source = max(holders, key=holders.__getitem__)
             is_small = not name.endswith(SAFETENSORS) and holders[source] <= _LARGEST_INDEX_EVERYWHERE
-            lacking = (count if is_small else self.peers.copies) - len(holders)
+            lacking = max(0, (count if is_small else self.peers.copies) - len(holders))
             # The next machines in a ring, so that each takes as much as it writes.
-            others = (machine % count for machine in range(source, source + count) if machine % count not in holders)
-            for _, machine in zip(range(lacking), others, strict=False):
+            ring = (machine % count for machine in range(source, source + count))
+            for machine in itertools.islice((machine for machine in ring if machine not in holders), lacking):
                 pulls[machine].append(Pull(name, holders[source], source))
         if count > 1:
             call = self.peers.call
             self._for_machines(lambda machine: call(machine, _pull, pulls.get(machine, []), highest))
         for machine, pulled in pulls.items():
             for pull in pulled:
-                self._holders.setdefault(pull.name, {})[machine] = pull.size
+                listing[pull.name] = listing[pull.name] | {machine: pull.size}
+        self._holders = listing
+
+    def require(self, names: Iterable[str]) -> None:
+        """Raise unless these data files exist. A machine's folder may be emptied while its ranks live on."""
+        for name in names:
+            self._locate(f"{DATA}/{name}")
 
     def copy_over(self, name: str, source: int, targets: Collection[int] | None = None) -> None:
         """Replace the other copies of a data file, or those on `targets`, with that of one machine."""
@@ -194,24 +204,29 @@ class SpreadFolder:
         return self._holders.get(name) or self.list_data().get(name, {})
 
     def _publish_everywhere(self, name: str, data: bytes, temporary: str) -> bool:
+        """On all machines or on none, since what a full one cannot take would stop the prune that frees it.
+
+        This machine is last, so that its readers see nothing that is taken back.
+        """
         assert self.peers
+        others, is_made = range(1, len(self.peers.machines)), False
         with self._levelling:
-            if not self.disk.publish(name, data, temporary):
+            if self.disk.stat(name):
                 return False
-            accepted = self._on_machines(_publish, name, data, temporary)
-            # A command on another machine was first, as when it pins what a prune is about to remove.
-            if not all(accepted.values()):
-                for machine in filter(accepted.__getitem__, accepted):
-                    self.peers.call(machine, _delete, name)
-            if posixpath.dirname(name) == DATA:
-                self._holders[posixpath.basename(name)] = dict.fromkeys(accepted, len(data))
-            return all(accepted.values())
+            try:
+                # One refuses if a command there was first, as when it pins what a prune is about to remove.
+                is_accepted = all(self._on_machines(_publish, name, data, temporary, among=others).values())
+                is_made = is_accepted and self.disk.publish(name, data, temporary)
+            finally:
+                if data and not is_made:
+                    self._on_machines(_withdraw, name, data, tolerant=True, among=others)
+            return is_made
 
     def _delete_everywhere(self, name: str) -> None:
-        if posixpath.dirname(name) == DATA:
-            holders = self._holders_of(posixpath.basename(name))
-            self._on_machines(_delete, name, tolerant=True, among=holders)
-            self._holders.pop(posixpath.basename(name), None)
+        folder, file = posixpath.split(name)
+        if folder == DATA:
+            self._on_machines(_delete, name, tolerant=True, among=self._holders_of(file))
+            self._holders.pop(file, None)
         else:
             with self._levelling:
                 self._on_machines(_delete, name, tolerant=True)
@@ -220,7 +235,7 @@ class SpreadFolder:
         """Give every machine the records or notes that any has. Usually their listings have the same hash."""
         assert self.peers
         with self._levelling:
-            own = _small_files(self.disk, folder)
+            own = numbered_files(self.disk, folder)
             listings = self._on_machines(_listing_unless, folder, _hash_of(own), durably, tolerant=not durably)
             held = {machine: own if listing is None else listing for machine, listing in listings.items()}
             wanted = own.union(*(listing for listing in listings.values() if listing))
@@ -252,9 +267,14 @@ class SpreadFolder:
         file = posixpath.basename(name)
         holders = self._on_leader(SpreadFolder._holders_of, file)
         if not holders:
-            raise _absent(name)
+            raise self._absence(name)
         self._holders[file] = holders
         return holders
+
+    def _absence(self, name: str) -> OSError:
+        """A file that may be on a machine that does not answer is not lost."""
+        assert self.peers
+        return next(map(LostMachineError, self.peers.lost.values()), _absent(name))
 
     def _in_turn(self, holders: Iterable[int]) -> list[int]:
         """Each reader begins with another holder."""
@@ -308,6 +328,10 @@ def _data_sizes(peers: Peers) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size is not None}
 
 
+def _free_bytes(peers: Peers) -> int | None:
+    return peers.disk.free_bytes()
+
+
 def _pull(peers: Peers, pulls: list[Pull], highest: int | None) -> None:
     def pieces(pull: Pull) -> Iterator[Chunk]:
         for start in range(0, pull.size, _PIECE):
@@ -324,7 +348,12 @@ def _pull(peers: Peers, pulls: list[Pull], highest: int | None) -> None:
 
 
 def _publish(peers: Peers, name: str, data: bytes, temporary: str) -> bool:
-    return peers.leads or peers.disk.publish(name, data, temporary) or not data or peers.disk.read(name) == data
+    return peers.disk.publish(name, data, temporary) or not data or peers.disk.read(name) == data
+
+
+def _withdraw(peers: Peers, name: str, data: bytes) -> None:
+    if _read_if_present(peers, name) == data:
+        _delete(peers, name)
 
 
 def _delete(peers: Peers, name: str) -> None:
@@ -332,7 +361,7 @@ def _delete(peers: Peers, name: str) -> None:
 
 
 def _listing_unless(peers: Peers, folder: str, known_hash: bytes, durably: bool) -> set[str] | None:
-    names = _small_files(peers.disk, folder)
+    names = numbered_files(peers.disk, folder)
     if durably:
         peers.disk.sync(folder)
     return None if _hash_of(names) == known_hash else names
@@ -350,9 +379,9 @@ def _read_if_present(peers: Peers, name: str) -> bytes:
         return b""
 
 
-def _small_files(disk: Storage, folder: str) -> set[str]:
+def numbered_files(disk: Storage, folder: str) -> set[str]:
     """Others may keep files in folders of these names too."""
-    return {name for name in disk.names(folder) if name[:8].isdigit()}
+    return {name for name in disk.names(folder) if name[:8].isdecimal()}
 
 
 def _hash_of(names: Iterable[str]) -> bytes:

@@ -96,9 +96,6 @@ class Job:
     def lock(self) -> Hold:
         """Rank 0 locks the run, and all ranks raise if it cannot be saved into. Collective."""
         team = self.team
-        if self._peers:
-            self._peers.is_closing.clear()
-            self._peers.is_closed.clear()
         if self._lasting_lock:
             return self._lasting_lock.again()
         hold = self._lock_machines(team)
@@ -111,6 +108,10 @@ class Job:
                 hold = locked.again()
 
         from_leader(team, lock_and_check)
+        if self._peers:  # Only now is no rank still waiting to see the last close.
+            self._peers.has_left = False
+            self._peers.is_closing.clear()
+            self._peers.is_closed.clear()
         return hold
 
     def _lock_machines(self, team: Team) -> Hold:

@@ -64,16 +64,19 @@ def stay_for_leader(peers: Peers, timeout: float, *, until_exit: bool = False) -
 
     After an exception, rank 0 may be waiting for this rank in the training, and so must be seen to close soon.
     """
-    has_failed = sys.exc_info()[1] is not None or (until_exit and hasattr(sys, "last_value"))
+    has_failed = peers.has_left or sys.exc_info()[1] is not None or (until_exit and hasattr(sys, "last_value"))
     with contextlib.suppress(OSError):
-        peers.call(0, _wait_for_job, timeout, has_failed, until_exit, patient=True)
+        peers.has_left = not peers.call(0, _wait_for_job, timeout, has_failed, until_exit, patient=True)
 
 
-def _wait_for_job(peers: Peers, timeout: float, has_failed: bool, until_exit: bool) -> None:
+def _wait_for_job(peers: Peers, timeout: float, has_failed: bool, until_exit: bool) -> bool:
+    if has_failed and not peers.is_closing.wait(_GRACE):
+        return False
     if until_exit and not has_failed:
         time.sleep(timeout)  # The end of this process closes the connection.
-    elif not has_failed or peers.is_closing.wait(_GRACE):
+    else:
         peers.is_closed.wait(timeout)
+    return True
 
 
 def _folder_number(disk: Storage, team: Team, options: Options) -> int:

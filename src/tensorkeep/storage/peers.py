@@ -14,6 +14,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -58,6 +59,10 @@ class Peers(abc.ABC):
         self.leads, self.answers = rank == 0, rank == machines[own].rank
         self.run = disk
         """The whole run, wherever its files lie."""
+        self.lost: dict[int, str] = {}
+        """The machines that have failed to answer, each with a sentence that says so."""
+        self.has_left = False
+        """Whether this rank has closed its job after an exception, and rank 0 has not."""
         self.is_closing, self.is_closed = threading.Event(), threading.Event()
         """On rank 0: whether its job has begun to close, and has no more use for the others."""
 
@@ -103,7 +108,6 @@ class ConnectedPeers(Peers):
 
     def connect(self, token: bytes, timeout: float) -> None:
         self._token, self._timeout = token, timeout
-        self._lost: dict[int, str] = {}
         if self.answers:
             _hosted[token] = self
 
@@ -112,7 +116,7 @@ class ConnectedPeers(Peers):
     ) -> Any:
         target = self.machines[machine]
         assert target.address
-        if machine not in self._lost:
+        if machine not in self.lost:
             try:
                 with _connection(target.address, min(self._timeout, _TO_CONNECT)) as connection:
                     connection.settimeout(None if patient else self._timeout)
@@ -121,12 +125,12 @@ class ConnectedPeers(Peers):
                     for buffer in () if error else into:
                         _fill(connection, buffer)
             except OSError as failure:
-                self._lost[machine] = str(failure) or type(failure).__name__
+                self.lost[machine] = f"{target} does not answer: {str(failure) or type(failure).__name__}"
             else:
                 if error:
                     raise error
                 return result
-        raise LostMachineError(f"{target} does not answer: {self._lost[machine]}")
+        raise LostMachineError(self.lost[machine])
 
 
 # One server and one set of connections serve all jobs of a process, and last until its end.
@@ -162,9 +166,11 @@ def _own_address() -> str:
 
 def _accept(listener: socket.socket) -> None:
     while True:
-        with contextlib.suppress(OSError, RuntimeError):  # The client finds out that it has no connection.
+        try:
             connection, _ = listener.accept()
             threading.Thread(target=_answer, args=[_tuned(connection)], name="tensorkeep-peer", daemon=True).start()
+        except (OSError, RuntimeError):  # Descriptors or threads have run out, which must not make this spin.
+            time.sleep(0.1)
 
 
 def _answer(connection: socket.socket) -> None:
