@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import sys
 import time
 from typing import TypeVar
 
@@ -72,11 +71,14 @@ def this_process() -> Process:
 
 
 def _is_gone(process: Process) -> bool:
-    """Whether that is certain. On Windows, even signal 0 would end the process."""
-    if sys.platform == "win32" or replace(this_process(), pid=process.pid) != process:
+    """Whether that is certain."""
+    import psutil  # Most commands do not need it.
+
+    if replace(this_process(), pid=process.pid) != process:
         return False
     try:
-        os.kill(process.pid, 0)
-    except (OSError, OverflowError) as error:
-        return isinstance(error, ProcessLookupError)
-    return False
+        return psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return not psutil.pid_exists(process.pid)  # A system may hide other users' processes.
+    except (psutil.Error, ValueError, OverflowError):
+        return False

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli import checking, converting, cp, diff, keeping, ls, plot, prune, show, status, steering
+from tensorkeep.cli import checking, converting, cp, diff, keeping, ls, plot, prune, show, status, steering, wrap
 from tensorkeep.cli.output import say
 from tensorkeep.errors import CheckpointError
 
@@ -37,6 +37,7 @@ _COMMANDS = (
     converting.import_,
     converting.export,
     converting.average,
+    wrap.wrap,
 )
 for command in _COMMANDS:
     name = command.__name__.removesuffix("_")  # `import` is a keyword, so its function is `import_`.

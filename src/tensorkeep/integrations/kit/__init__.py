@@ -11,6 +11,8 @@ from typing import Any
 from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.pointer import Pointer
 from tensorkeep.format.record import Policy
+from tensorkeep.format.wrapping import VARIABLE as WRAPPING_VARIABLE
+from tensorkeep.format.wrapping import Wrapping
 from tensorkeep.integrations.kit.exactness import (
     LoaderBookmark,
     RandomBookmark,
@@ -53,6 +55,7 @@ __all__ = [
     "DEFAULT_SIGNALS",
     "MODEL_FILE",
     "MODEL_INDEX",
+    "WRAPPING_VARIABLE",
     "CostlyPart",
     "FrameworkValues",
     "Guarding",
@@ -73,6 +76,7 @@ __all__ = [
     "Saver",
     "Team",
     "TrainedByOptimizers",
+    "Wrapping",
     "agree",
     "at_of",
     "do_nothing",

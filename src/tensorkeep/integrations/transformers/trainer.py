@@ -43,11 +43,16 @@ class TensorkeepMixin:
             raise TypeError(f"{type(self).__name__} needs transformers.Trainer or a subclass after TensorkeepMixin.")
         private.check()
         chosen = {**self._run_options, **(run_options or {})}
-        store_frozen = chosen.pop("store_frozen", False)
-        checked = checked_options(chosen)
+        checked_options({name: value for name, value in chosen.items() if name != "store_frozen"})
         super().__init__(*arguments, **options)
-        self._store = OutputDir(self, checked, store_frozen=store_frozen)
+        chosen = self._options_for_run(chosen)
+        store_frozen = chosen.pop("store_frozen", False)
+        self._store = OutputDir(self, checked_options(chosen), store_frozen=store_frozen)
         private.save_through(self, self._store.save)
+
+    def _options_for_run(self, chosen: dict[str, Any]) -> dict[str, Any]:
+        """`tensorkeep wrap` adds its own, which depend on the trainer's arguments."""
+        return chosen
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """Train as the trainer class does, and wait at the end for the saves and the mirror.

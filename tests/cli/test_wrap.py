@@ -1,0 +1,85 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, assert_same, cli, skip_if_core_only, steps_of
+
+import tensorkeep
+
+STOCK_TRAINING = """
+import inspect, os, signal, sys
+import torch, transformers
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels=None):
+        return {"loss": super().forward(torch.nn.functional.dropout(x)).square().mean()}
+
+class OwnTrainer(transformers.Trainer):
+    def training_step(self, *arguments, **options):
+        if f"{self.args.output_dir}:{self.state.global_step}" in sys.argv:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().training_step(*arguments, **options)
+
+assert "train_dataset" in inspect.signature(transformers.Trainer).parameters
+for seed, folder in enumerate(["first", "unbroken", "second"]):
+    torch.manual_seed(min(seed, 1))
+    rows = [{"x": row} for row in torch.randn(32, 4)]
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=6, save_steps=2, save_total_limit=1, use_cpu=True, report_to=[], disable_tqdm=True
+    )
+    OwnTrainer(Model(4, 1), arguments, train_dataset=rows).train()
+"""
+
+
+def wrapped(*words, status=0, **options):
+    command = [sys.executable, "-m", "tensorkeep", "wrap", *map(str, words)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == status, result.stderr
+    return result.stdout + result.stderr
+
+
+def test_stock_trainers_save_on_a_signal_and_resume_on_an_empty_disk(tmp_path):
+    skip_if_core_only()
+    (script := tmp_path / "train.py").write_text(STOCK_TRAINING)
+    near, other = tmp_path / "near", tmp_path / "other"
+    for folder, status, more in ((near, 143, ["second:2"]), (other, 0, [])):
+        folder.mkdir()
+        launcher = ["sh", "-c", '"$@"; exit $?', "sh"]
+        command = [*launcher, sys.executable, script, *more]
+        assert "made no" not in wrapped("--mirror", "../far", "--", *command, cwd=folder, status=status)
+    assert steps_of(near / "second/tensorkeep") == [3] and steps_of(tmp_path / "far-3") == [6]
+    first, unbroken, second = (tensorkeep.load(other / name)["model"] for name in ("first", "unbroken", "second"))
+    assert_same(second, unbroken)
+    assert not first["weight"].equal(second["weight"])
+
+
+def test_a_command_that_trains_nothing_is_told_so_and_keeps_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("value = 'customized'")
+    code = "import sitecustomize, sys; print(sitecustomize.value, 'tensorkeep' in sys.modules); sys.exit(7)"
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'src'}", "TMPDIR": str(tmp_path)}
+    output = wrapped("--", sys.executable, "-c", code, status=7, env=environment)
+    assert "customized False" in output and "made no Transformers trainer" in output
+    assert not list(tmp_path.glob("tensorkeep-wrap-*"))
+
+
+def test_a_signal_reaches_the_command_itself():
+    command = [sys.executable, "-m", "tensorkeep", "wrap", "--", "sh", "-c", "echo $$; exec sleep 100"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert int(process.stdout.readline()) == process.pid
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["--", "no-such-command"], 1, "no-such-command is no command"),
+        (["--stop-after", "soon", "--", "false"], 2, "--stop-after='soon' is no length of time"),
+        (["--mirror-every", "5", "--", "false"], 2, "needs --mirror"),
+        (["--mirror", "ftp://host/run", "--", "false"], 1, "URL cannot be used"),
+    ],
+)
+def test_bad_options_are_refused_before_the_command_starts(words, status, message):
+    assert message in cli("wrap", *words, status=status)
