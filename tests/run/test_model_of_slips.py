@@ -128,6 +128,8 @@ class Slips(RuleBasedStateMachine):
 
     def job(self, options, scores, slip=None, pick=0, *, mirrored=False, healthy=True):
         parent = self.head
+        while slip != "no resume" and parent and not parent.is_healthy:  # A resume takes the last healthy one.
+            parent = parent.parent
         if slip and slip.startswith("rollback"):
             whole = [save for save in self.present if "optimizer" in self.checkpoints[save].parts]
             parent = whole[pick % len(whole)]
