@@ -11,11 +11,15 @@ from unittest import mock
 import greenlet
 import msgspec
 from simulation import accidents
+from simulation.cluster import SimulatedPeers
 from simulation.disk import SimulatedFolder
 from simulation.wire import SimulatedChannel
 
-from tensorkeep.catalog import commit, garbage, lost, notes, retention
+from tensorkeep.catalog import commit, garbage, lost, notes, retention, spread
+from tensorkeep.catalog.spread import SpreadFolder
+from tensorkeep.copies import machines
 from tensorkeep.format.record import Part
+from tensorkeep.storage import peers
 from tensorkeep.writing import indexing
 from tensorkeep.writing.indexing import Contribution
 from tensorkeep.writing.writer import Writer
@@ -165,3 +169,40 @@ WEAKENINGS = {
     ),
     "6: no garbage is collected": mock.patch.object(garbage, "collectable_numbers", lambda catalog: range(0)),
 }
+
+
+def doing_nothing(owner, name):
+    return mock.patch.object(owner, name, lambda *_, **__: None)
+
+
+def with_one_copy_fewer(replicate, run, *arguments, **options):
+    with mock.patch.object(run.peers, "copies", run.peers.copies - 1):
+        replicate(run, *arguments, **options)
+
+
+def unverified(link, machine, name, offset, buffers):
+    link._ask(machine, peers._read, (name, offset, sum(map(len, buffers))), buffers)
+
+
+def only_on_rank_0(real, run, folder, durably):
+    return None if folder == "checkpoints" else real(run, folder, durably)
+
+
+ON_MACHINES = {
+    "one copy too few": around(SpreadFolder, "replicate", with_one_copy_fewer),
+    "a copy is not verified on arrival": mock.patch.object(SimulatedPeers, "read_into", unverified),
+    "a new machine gets no records": around(SpreadFolder, "_level", only_on_rank_0),
+    "a failed commit is not taken back": doing_nothing(spread, "_withdraw"),
+    "only rank 0 deletes": doing_nothing(SpreadFolder, "_delete_everywhere"),
+    "histories are mixed": doing_nothing(machines, "_leave_history"),
+    "the longest history wins": mock.patch.object(machines, "_precedence", lambda _, history: history.head.number),
+    "an old history never wins": around(machines, "_precedence", lambda real, *call: real(*call)[1:]),
+    "a returning machine's removals count": doing_nothing(machines, "_forget_notes"),
+}
+RARELY_NOTICED = {
+    "a commit takes its files for granted": doing_nothing(SpreadFolder, "require"),
+    "a peer does not sync its records": around(spread, "_listing_unless", lambda real, *call: real(*call[:3], False)),
+    "a lost machine's copies are not made again": doing_nothing(machines, "_restore_copies"),
+    "begun copies stay": doing_nothing(SimulatedFolder, "discard_unfinished"),
+}
+"""More of those, which it takes about a hundred schedules to notice."""

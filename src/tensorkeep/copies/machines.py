@@ -5,6 +5,7 @@ they have used since.
 """
 
 import contextlib
+import errno
 import itertools
 import logging
 import math
@@ -73,8 +74,10 @@ def unite(run: SpreadFolder) -> None:
         return
     if len(machines_at) > 1:
         _choose_history(run, machines_at)
+    run.sync(RECORDS)
+    run.sync(NOTES)
     catalog = Catalog(run)
-    collect_garbage(catalog)  # Its syncs give every machine the records and notes.
+    collect_garbage(catalog)
     try:
         _restore_copies(run, catalog)
     except OSError as error:
@@ -173,9 +176,12 @@ def _history(peers: Peers, head: _Head, sizes: dict[str, set[int]]) -> _History:
     # A machine that was killed while it caught up has records whose removal it has not heard of.
     entries = [entry for entry in Catalog(peers.disk).refresh().entries() if _has_index(entry, sizes)]
     whole = [entry for entry in entries if all(size in sizes.get(name, ()) for name, size in entry.sizes().items())]
+    ids = {record.number: record.id for record in _records_downwards(peers.disk)}
+    if ids.get(head.number) != head.id:
+        raise OSError(errno.ENOENT, "Records were deleted while they were being read")
     return _History(
         head,
-        ids={record.number: record.id for record in _records_downwards(peers.disk)},
+        ids,
         newest_whole=max((entry.record.time for entry in whole if not entry.thinned), default=-math.inf),
         files={name for entry in entries for name in entry.record.sizes()},
         notes={entry.number: entry.notes for entry in entries},
