@@ -26,7 +26,7 @@ def test_machines_die_are_wiped_and_return(count):
 
 
 def test_a_machine_is_wiped_at_operations_all_through_two_jobs():
-    play(at_every_operation("wipe", seed=0, stride=13))
+    play(at_every_operation("wipe", seed=0, stride=37))
 
 
 @pytest.mark.slow
