@@ -23,6 +23,7 @@ from tensorkeep.integrations.kit.exactness import (
     warn_of_cudnn_dropout,
 )
 from tensorkeep.integrations.kit.guarding import Guarding, is_overtaken
+from tensorkeep.integrations.kit.names import Names, new_pin
 from tensorkeep.integrations.kit.pointers import (
     PointerFolder,
     at_of,
@@ -64,6 +65,7 @@ __all__ = [
     "LoaderBookmark",
     "Loop",
     "ModelFolder",
+    "Names",
     "Need",
     "Options",
     "Outcome",
@@ -88,6 +90,7 @@ __all__ = [
     "job_of",
     "label_of",
     "may_be_best",
+    "new_pin",
     "note_non_finite",
     "pin_for",
     "pointer_at",
