@@ -191,6 +191,24 @@ class Reader(transformers.TrainerCallback):
         self.seen += (sorted(os.listdir(f"{args.output_dir}/checkpoint-{state.global_step}")),)
 
 
+def link_each_file(target, link):
+    shutil.copytree(target, link, copy_function=os.symlink)
+
+
+@pytest.mark.parametrize(
+    ("name", "link"), [("last-checkpoint", os.symlink), ("checkpoint-0", os.symlink), ("first", link_each_file)]
+)
+def test_a_symbolic_link_neither_keeps_nor_removes_a_checkpoint(folder, name, link):
+    class Linking(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.global_step == 2:
+                link(folder / "checkpoint-2", folder / name)
+
+    trained(plain(Trainer, folder, callbacks=[Linking()], save_total_limit=2))
+    assert steps_of(folder / "tensorkeep") == [6, 8]
+    assert {path.name for path in folder.iterdir()} == {name, "checkpoint-6", "checkpoint-8", "tensorkeep"}
+
+
 def test_a_folder_is_complete_before_anything_reads_it(folder):
     trained(plain(Trainer, folder, callbacks=[reader := Reader()]))
     assert [{"model.safetensors", "trainer_state.json"} <= set(names) for names in reader.seen] == [True] * 4

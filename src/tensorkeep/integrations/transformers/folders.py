@@ -105,7 +105,7 @@ class Folders:
     def pin_copies(self) -> None:
         """A folder that someone has copied or renamed is theirs, and was meant to keep its checkpoint."""
         for folder in self.output.glob("*"):
-            if not _FOLDER.fullmatch(folder.name) and _is_own(folder):
+            if not _FOLDER.fullmatch(folder.name) and not _is_link(folder) and _is_own(folder):
                 with contextlib.suppress(NotFoundError):
                     checkpoint = Checkpoint(folder)
                     if run_of(checkpoint) and not checkpoint.pins:
@@ -113,7 +113,7 @@ class Folders:
 
     def _with_pointers(self) -> set[Path]:
         folders = (folder for folder in self.output.glob("checkpoint-*") if _FOLDER.fullmatch(folder.name))
-        return {folder for folder in folders if pointer_inside(folder).exists()}
+        return {folder for folder in folders if pointer_inside(folder).exists() and not _is_link(folder)}
 
 
 def fill(checkpoint: Checkpoint, folder: Path, earlier: Path | None = None, *, with_weights: bool = True) -> None:
@@ -130,6 +130,11 @@ def trainer_state(checkpoint: Checkpoint) -> bytes:
 
 def is_pointer_file(path: Path) -> bool:
     return path == pointer_inside(path.parent)
+
+
+def _is_link(folder: Path) -> bool:
+    """A symbolic link, or a folder of them, is only a name. It keeps nothing, and nothing is removed through it."""
+    return folder.is_symlink() or os.path.islink(pointer_inside(folder))
 
 
 def _stands_for(folder: Path, checkpoint: Checkpoint) -> bool:
