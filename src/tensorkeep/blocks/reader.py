@@ -30,7 +30,7 @@ class BlockContents:
             return
         if array.shard is None:
             self.index.blocks(array)
-        elif sum(volume(shard.box) for shard in self.index.shards(array)) != volume(whole(array.shape)):
+        elif self.index.coverage(array).elements != volume(whole(array.shape)):
             raise DamagedError(f"{self.place} is damaged: the shards of {path_text(self.paths[array])} leave gaps")
 
     def hashes(self, array: Array) -> list[bytes] | None:
@@ -38,8 +38,9 @@ class BlockContents:
             return None
         if array.shard is None:
             return [block.hash for block in self.index.blocks(array)]
-        shards = self.index.shards(array)
-        return [block.hash for block in self.index.shard_blocks(array, shards[0])] if len(shards) == 1 else None
+        if self.index.coverage(array).shards != 1:
+            return None
+        return [block.hash for block in self.index.shard_blocks(array, self.index.shards(array)[0])]
 
     def read(self, requests: Sequence[Request]) -> None:
         requests = self._rows.serve(self, requests)
@@ -92,7 +93,7 @@ class BlockContents:
             else:
                 yield from _range_pieces(blocks, array.nbytes, request.start, target)
             return
-        shards = self.index.shards(array)
+        shards = self.index.shards(array, request.box)
         wanted = in_bytes(request.box or whole(array.shape), array)
         width = wanted[1][-1]
         for region in cover(wanted, request.start, request.start + len(target)):

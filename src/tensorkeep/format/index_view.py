@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.boxes import Box, volume, whole
-from tensorkeep.format.index import BLOCK_SIZE, ROW, START, Block, DataFile, Root, block_count, link_bases, table_order
+from tensorkeep.format.boxes import Box, overlap, volume, whole
+from tensorkeep.format.index import (
+    BLOCK_SIZE,
+    ROW,
+    START,
+    Block,
+    DataFile,
+    Root,
+    Table,
+    block_count,
+    link_bases,
+    table_order,
+)
 from tensorkeep.format.seal import hexdigest, parse_json
 from tensorkeep.format.tree import Array, Node, arrays, dict_node, fields
+
+_BoxesByRank = Mapping[int, Sequence[Box]]
 
 
 class Shard(NamedTuple):
@@ -27,10 +41,64 @@ class Shard(NamedTuple):
     """The number of elements in all the rank's boxes of the tensor."""
 
 
-class _UnpackedTable(NamedTuple):
-    trees: bytes
-    starts: list[tuple[int, int]]
-    rows: list[Block]
+class Coverage(NamedTuple):
+    """How many distinct shards an array has, and how many elements lie in them."""
+
+    shards: int
+    elements: int
+
+
+class _Split:
+    """The boxes into which some layouts cut a tensor. Many tensors share one, so each answer is worked out once.
+
+    The `position` of its shards is that of their layout among `layouts`.
+    """
+
+    def __init__(self, layouts: Sequence[_BoxesByRank], rank: int) -> None:
+        self._layouts, self._rank = layouts, rank
+        self._touching: dict[Box, list[Shard]] = {}
+        self.own = self._distinct((at, rank, layout[rank]) for at, layout in enumerate(layouts) if rank in layout)
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        layouts = enumerate(self._layouts)
+        return self._distinct((at, rank, boxes) for at, layout in layouts for rank, boxes in layout.items())
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        boxes = {box for layout in self._layouts for held in layout.values() for box in held}
+        volumes = list(filter(None, map(volume, boxes)))
+        return Coverage(len(volumes), sum(volumes))
+
+    def touching(self, box: Box) -> list[Shard]:
+        if box not in self._touching:
+            own = [shard for shard in self.own if shard.box == box]
+            self._touching[box] = own or [shard for shard in self.shards if _may_overlap(shard.box, box)]
+        return self._touching[box]
+
+    def _distinct(self, held: Iterable[tuple[int, int, Sequence[Box]]]) -> list[Shard]:
+        by_box: dict[Box, Shard] = {}
+        for at, rank, boxes in held:
+            start, total = 0, sum(map(volume, boxes))
+            for box in filter(volume, boxes):
+                if box not in by_box or rank == self._rank:
+                    by_box[box] = Shard(box, rank, at, start, total)
+                start += volume(box)
+        return list(by_box.values())
+
+
+def _may_overlap(stored: Box, wanted: Box) -> bool:
+    """A box with the wrong number of dimensions is kept, so that it is reported."""
+    return not len(stored[0]) == len(stored[1]) == len(wanted[0]) or overlap(stored, wanted) is not None
+
+
+@dataclass
+class _Shared:
+    """What all views of a checkpoint have read so far."""
+
+    tables: dict[int, Table] = field(default_factory=dict)
+    rows: dict[int, list[Block]] = field(default_factory=dict)
+    layouts: dict[int, _BoxesByRank] = field(default_factory=dict)
 
 
 class Index:
@@ -43,16 +111,16 @@ class Index:
         fetch: Callable[[int, int], bytes],
         place: str,
         rank: int = 0,
-        tables: dict[int, _UnpackedTable] | None = None,
+        shared: _Shared | None = None,
     ) -> None:
         self.root, self.files, self.place, self.rank = root, files, place, rank
         self._fetch = fetch
-        self._tables = {} if tables is None else tables
+        self._shared = shared or _Shared()
         self.tree = self._own_tree()
         """What this rank saved."""
         self.paths = arrays(self.tree)
         self._positions = {array: position for position, array in enumerate(table_order(self.paths))}
-        self._layouts: dict[int, list[Shard]] = {}
+        self._splits: dict[tuple[int, ...], _Split] = {}
 
     @cached_property
     def whole_tree(self) -> Node:
@@ -63,36 +131,35 @@ class Index:
 
     def view(self, rank: int) -> Index:
         """The same checkpoint as another rank saved it."""
-        return self if rank == self.rank else Index(self.root, self.files, self._fetch, self.place, rank, self._tables)
+        return self if rank == self.rank else Index(self.root, self.files, self._fetch, self.place, rank, self._shared)
 
     def blocks(self, array: Array) -> list[Block]:
         """The blocks of an array that is not sharded."""
         return self._blocks(self.rank, self._positions[array], array.nbytes)
 
-    def shards(self, array: Array) -> list[Shard]:
-        """Each distinct box that holds anything, from a rank that has it: this one where it does."""
+    def shards(self, array: Array, within: Box | None = None) -> list[Shard]:
+        """Each distinct box that holds anything, or anything `within`, from a rank that has it: this one if it does."""
         if array.shard is None:
             size = volume(whole(array.shape))
             return [Shard(whole(array.shape), self.rank, self._positions[array], 0, size)]
-        by_box: dict[Box, Shard] = {}
-        try:
-            for layout, position in self._places(array):
-                for box, rank, _, start, total in self._distinct_shards(layout):
-                    if box not in by_box or rank == self.rank:
-                        by_box[box] = Shard(box, rank, position, start, total)
-        except LookupError:
-            raise self._malformed("a shard layout is missing") from None
-        if any(len(side) != len(array.shape) for box in by_box for side in box):
-            raise self._malformed("a shard has the wrong number of dimensions")
-        return list(by_box.values())
+        split, positions = self._split_of(array)
+        return self._as_shards_of(array, split.shards if within is None else split.touching(within), positions)
+
+    def own_shards(self, array: Array) -> list[Shard]:
+        if array.shard is None:
+            return self.shards(array)
+        split, positions = self._split_of(array)
+        return self._as_shards_of(array, split.own, positions)
+
+    def coverage(self, array: Array) -> Coverage:
+        """Of a sharded array."""
+        split, _ = self._split_of(array)
+        return split.coverage
 
     def shard_blocks(self, array: Array, shard: Shard) -> list[Block]:
         """The blocks of all that the shard's rank has of the array."""
         nbytes = array.nbytes * shard.total // max(1, volume(whole(array.shape)))
         return self._blocks(shard.rank, shard.position, nbytes)
-
-    def own_shards(self, array: Array) -> list[Shard]:
-        return [shard for shard in self.shards(array) if shard.rank == self.rank]
 
     def own_blocks(self, array: Array) -> list[Block]:
         """The blocks that this rank saved of an array."""
@@ -132,55 +199,67 @@ class Index:
         """By position in this rank's table, where the rest of that array lies."""
         union = self.root.union
         assert union is not None
-        own = {number for number, layout in enumerate(union.layouts) if self.rank in dict(layout)}
+        own = {number for number in range(len(union.layouts)) if self.rank in self._layout(number)}
         return {position: places for places in union.arrays for layout, position in places if layout in own}
 
-    def _distinct_shards(self, number: int) -> list[Shard]:
-        """The distinct boxes of one layout. Many arrays share it, so the caller fills in their `position`."""
-        if number not in self._layouts:
-            if self.root.union:
-                layout = self.root.union.layouts[number]
-            else:
-                layout = [(rank, [box]) for rank, box in enumerate(self.root.layouts[number])]
-            by_box: dict[Box, Shard] = {}
-            for rank, boxes in layout:
-                start, total = 0, sum(map(volume, boxes))
-                for box in filter(volume, boxes):
-                    if box not in by_box or rank == self.rank:
-                        by_box[box] = Shard(box, rank, -1, start, total)
-                    start += volume(box)
-            self._layouts[number] = list(by_box.values())
-        return self._layouts[number]
+    def _split_of(self, array: Array) -> tuple[_Split, list[int]]:
+        """A sharded array's boxes, and its position in the tables of each of their layouts."""
+        try:
+            places = self._places(array)
+            numbers = tuple(number for number, _ in places)
+            if numbers not in self._splits:
+                self._splits[numbers] = _Split(list(map(self._layout, numbers)), self.rank)
+        except LookupError:
+            raise self._malformed("a shard layout is missing") from None
+        return self._splits[numbers], [position for _, position in places]
+
+    def _as_shards_of(self, array: Array, shards: list[Shard], positions: list[int]) -> list[Shard]:
+        if any(len(side) != len(array.shape) for shard in shards for side in shard.box):
+            raise self._malformed("a shard has the wrong number of dimensions")
+        return [Shard(box, rank, positions[layout], start, total) for box, rank, layout, start, total in shards]
+
+    def _layout(self, number: int) -> _BoxesByRank:
+        known, union = self._shared.layouts, self.root.union
+        if number not in known:
+            known[number] = dict(union.layouts[number]) if union else dict(enumerate(zip(self.root.layouts[number])))
+        return known[number]
 
     def _blocks(self, rank: int, position: int, nbytes: int) -> list[Block]:
         starts = self._table(rank).starts
-        if position >= len(starts):
+        if (position + 1) * START.size > len(starts):
             raise self._malformed("a tensor has no blocks")
-        owner, row = starts[position]
+        owner, row = START.unpack_from(starts, position * START.size)
+        if owner not in self._shared.rows:
+            self._shared.rows[owner] = self._unpack(self._table(owner))
         count = block_count(nbytes)
-        blocks = self._table(owner).rows[row : row + count]
+        blocks = self._shared.rows[owner][row : row + count]
         if len(blocks) != count:
             raise self._malformed(f"a tensor declares {nbytes} bytes, more than its blocks hold")
         return blocks
 
-    def _table(self, rank: int) -> _UnpackedTable:
-        if rank not in self._tables:
-            self._tables[rank] = self._read_table(rank)
-        return self._tables[rank]
+    def _table(self, rank: int) -> Table:
+        if rank not in self._shared.tables:
+            self._shared.tables[rank] = self._read_table(rank)
+        return self._shared.tables[rank]
 
-    def _read_table(self, rank: int) -> _UnpackedTable:
+    def _read_table(self, rank: int) -> Table:
         if rank >= len(self.root.tables):
             raise self._malformed("a block table is missing")
-        extent, files = self.root.tables[rank], self.files
+        extent = self.root.tables[rank]
         data = self._fetch(extent.offset, extent.trees + extent.starts + extent.rows)
         if hexdigest(data) != extent.hash:
             raise DamagedError(f"{self.place} is damaged: its index does not match its hash")
+        if extent.starts % START.size:
+            raise self._malformed("a block table cannot be unpacked")
         rows_at = extent.trees + extent.starts
+        return Table(data[: extent.trees], data[extent.trees : rows_at], data[rows_at:])
+
+    def _unpack(self, table: Table) -> list[Block]:
+        files = self.files
         try:
-            starts = list(START.iter_unpack(data[extent.trees : rows_at]))
             rows = [
                 Block(block_hash, files[file_id], offset, length, codec)
-                for block_hash, file_id, offset, length, codec in ROW.iter_unpack(data[rows_at:])
+                for block_hash, file_id, offset, length, codec in ROW.iter_unpack(table.rows)
             ]
             link_bases(rows)
         except (struct.error, IndexError, ValueError):
@@ -188,7 +267,7 @@ class Index:
         for block in rows:
             if not 0 < block.length <= BLOCK_SIZE or block.file.header + block.offset + block.length > block.file.size:
                 raise self._malformed("a block lies outside its file")
-        return _UnpackedTable(data[: extent.trees], starts, rows)
+        return rows
 
     def _malformed(self, cause: str) -> DamagedError:
         return DamagedError(f"the index of {self.place} is malformed: {cause}")
