@@ -86,15 +86,15 @@ def deleting_after_a_failure(publish, storage, name, data, temporary):
         raise
 
 
-def not_waiting_to_commit(receive, channel, rank):
+def not_waiting_to_commit(offer_of, channel, rank):
     """Once rank 0 has the other's files, it takes for granted that the other is still there."""
     if vars(channel).pop("has_files", False):
         return None
-    message = receive(channel, rank)
-    if channel.rank == 0 and message is None:  # This is the message that it did not wait for.
-        message = receive(channel, rank)
-    channel.has_files = isinstance(message, Contribution)
-    return message
+    offer = offer_of(channel, rank)
+    if offer is None:  # This is the message that it did not wait for.
+        offer = offer_of(channel, rank)
+    channel.has_files = isinstance(offer, list) and isinstance(offer[0], Contribution)
+    return offer
 
 
 def without_folder_syncs(repair_run, run, copies):
@@ -148,7 +148,7 @@ WEAKENINGS = {
     "no sync after rm": without_syncs("notes", lambda sync: sync.role == "remover"),
     "1: ids repeat": mock.patch.object(commit, "random_id", lambda: "0" * 32),
     "2: a record may be replaced": around(SimulatedFolder, "publish", replacing_a_taken_name),
-    "2: rank 0 commits unheard": around(SimulatedChannel, "_receive", not_waiting_to_commit),
+    "2: rank 0 commits unheard": around(SimulatedChannel, "_offer_of", not_waiting_to_commit),
     "3: a taken number counts as ours": around(SimulatedFolder, "publish", lambda real, *call: real(*call) or True),
     "3: a failed commit deletes its files": around(SimulatedFolder, "publish", deleting_after_a_failure),
     "4: borrowing from older records": around(Writer, "remember", remembering_older_blocks),

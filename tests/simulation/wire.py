@@ -1,10 +1,9 @@
 """Two ranks that run the real exchange over a connection that can break."""
 
-import pickle
 from collections import deque
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.team.gloo import Channel
+from tensorkeep.team.relay import Relay
 
 
 class Wire:
@@ -12,14 +11,15 @@ class Wire:
         self.disk, self.inboxes, self.broken = disk, (deque(), deque()), False
 
 
-class SimulatedChannel(Channel):
+class SimulatedChannel(Relay):
     def __init__(self, wire, rank):
-        self.wire, self.rank, self.size = wire, rank, 2
+        super().__init__(rank, 2)
+        self.wire = wire
 
-    def _send(self, message, rank):
+    def _send(self, data, rank):
         if self.wire.broken:
             raise CheckpointError("the other rank is gone")
-        self.wire.inboxes[rank].append(pickle.dumps(message))
+        self.wire.inboxes[rank].append(data)
 
     def _receive(self, rank):
         wire, inbox = self.wire, self.wire.inboxes[self.rank]
@@ -28,4 +28,4 @@ class SimulatedChannel(Channel):
             if wire.broken:
                 raise CheckpointError("the other rank is gone")
             wire.disk.give_way()
-        return pickle.loads(inbox.popleft())
+        return inbox.popleft()

@@ -18,7 +18,7 @@ from tensorkeep.sources.stored import GLOBAL_NAMES, InRun
 from tensorkeep.state.capture import REHEARSAL, Captured, capture
 from tensorkeep.state.fitting import fitting_paths
 from tensorkeep.state.script import PER_GROUP
-from tensorkeep.team.team import Team, agree
+from tensorkeep.team.team import Team, combined
 from tensorkeep.tensors.shards import is_in_mesh, shard_identity
 from tensorkeep.tensors.uneven import local_size, uneven_boxes
 
@@ -128,7 +128,7 @@ def _portion_in_run(opened: InRun, team: Team, tracked: Mapping[str, Any], missi
     if team.size == saved_ranks == 1:
         return Portion({name: stored[name] for name in tracked}, {}, [], [])
     captured = capture(dict(tracked), REHEARSAL)
-    draft = place_uneven(team, captured, captured.draft, agree(team, captured.has_uneven, any))
+    draft = place_uneven(team, captured, captured.draft, combined(team, captured.has_uneven, any))
     live = fields(draft.tree)
     own = fields(index.tree) if team.size == saved_ranks else {}
 
@@ -139,10 +139,10 @@ def _portion_in_run(opened: InRun, team: Team, tracked: Mapping[str, Any], missi
 
     untracked: list[KeyPath] = [(name,) for name in stored if name not in tracked]
     missing = [path for name in tracked for path in lacking(stored[name], live[name], (name,))]
-    unclaimed = agree(team, untracked + missing, on_every_list)
+    unclaimed = combined(team, {*untracked, *missing}, on_every_list)
     values = {name: Values(stored[name], own.get(name, ABSENT), live[name]) for name in tracked}
     holds_other_tensors = any(is_split_anew(values[name], (name,), unclaimed) for name in values)
-    is_as_saved = not agree(team, holds_other_tensors, any)
+    is_as_saved = not combined(team, holds_other_tensors, any)
     selection = Selection(
         index.root,
         ranks=team.size,
@@ -161,7 +161,9 @@ def _portion_in_run(opened: InRun, team: Team, tracked: Mapping[str, Any], missi
             findings.buffers.append(path)
         elif not _is_in_distributed_loader(opened.tree, path) and not _follows_groups(path, captured):
             findings.stuck.append(path)
-    findings = agree(team, findings, _joined)
+    findings = combined(team, findings, _joined)
+    # A whole part that no rank tracks is no fault.
+    findings = findings._replace(left=[path for path in findings.left if len(path) > 1])
 
     change = f"{opened.source} was saved by {saved_ranks} ranks and is resumed by {team.size}"
     _refuse(findings, missing_ok, change, has_parameters=bool(parameters.intersection(findings.stuck)))
@@ -183,8 +185,8 @@ def _parameter_paths(draft: Draft) -> set[KeyPath]:
 
 
 def _joined(ranks: list[_Findings]) -> _Findings:
-    """A key counts as left only if every rank leaves it. A whole part that no rank tracks is no fault."""
-    left = [path for path in on_every_list([findings.left for findings in ranks]) if len(path) > 1]
+    """A key counts as left only if every rank leaves it."""
+    left = on_every_list([findings.left for findings in ranks])
     stuck = {path for findings in ranks for path in findings.stuck}
     buffers = {path for findings in ranks for path in findings.buffers}
     return _Findings(sorted(left), sorted(stuck), sorted(buffers))

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
@@ -11,6 +11,12 @@ from tensorkeep.errors import CheckpointError, DamagedError
 Offer = TypeVar("Offer")
 Answer = TypeVar("Answer")
 Result = TypeVar("Result")
+Item = TypeVar("Item")
+
+Combine = Callable[[list[Offer]], Offer]
+"""Makes one offer of those of consecutive ranks. Some of them may be combined already."""
+Divide = Callable[[Answer, list[Offer]], Sequence[Answer]]
+"""Splits the answer to a combined offer into one for each of the offers that it was made of."""
 
 
 class SilentRankError(CheckpointError):
@@ -21,8 +27,25 @@ class Team(Protocol):
     rank: int
     size: int
 
+    def reduce(
+        self,
+        offer: Offer,
+        combine: Combine[Offer],
+        decide: Callable[[Offer], Answer],
+        divide: Divide[Answer, Offer] | None = None,
+    ) -> Answer:
+        """The ranks' offers are combined on their way to rank 0, which decides. If that fails, all ranks raise.
+
+        Every rank gets the whole answer, unless it is divided on its way back.
+        """
+
     def exchange(self, offer: Offer, decide: Callable[[list[Offer]], Sequence[Answer]]) -> Answer:
-        """Every rank makes an offer, and rank 0 decides an answer for each. If that fails, all ranks raise."""
+        """Rank 0 gets every rank's offer, and decides an answer for each. Its work grows with the ranks."""
+
+        def divide(answers: Sequence[Answer], offers: list[list[Offer]]) -> list[Sequence[Answer]]:
+            return in_lengths(answers, map(len, offers))
+
+        return self.reduce([offer], concatenated, decide, divide)[0]
 
     def maximum(self, values: list[int]) -> list[int]:
         """Of each value over all ranks, in one round."""
@@ -31,13 +54,19 @@ class Team(Protocol):
         """A rank that raises in this block makes the others raise at their next exchange, so it must end with one."""
 
 
-class Solo:
+class Solo(Team):
     """A team of one process."""
 
     rank, size = 0, 1
 
-    def exchange(self, offer: Offer, decide: Callable[[list[Offer]], Sequence[Answer]]) -> Answer:
-        return decide([offer])[0]
+    def reduce(
+        self,
+        offer: Offer,
+        combine: Combine[Offer],
+        decide: Callable[[Offer], Answer],
+        divide: Divide[Answer, Offer] | None = None,
+    ) -> Answer:
+        return decide(offer)
 
     def maximum(self, values: list[int]) -> list[int]:
         return values
@@ -46,18 +75,28 @@ class Solo:
         return contextlib.nullcontext()
 
 
+def concatenated(lists: list[list[Item]]) -> list[Item]:
+    return list(itertools.chain.from_iterable(lists))
+
+
+def in_lengths(items: Sequence[Item], lengths: Iterable[int]) -> list[Sequence[Item]]:
+    """Cut a sequence into consecutive pieces."""
+    return [items[start:stop] for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+
+
 def agree(team: Team, offer: Offer, decide: Callable[[list[Offer]], Answer]) -> Answer:
-    """An exchange with one answer for all ranks."""
+    """An exchange with one answer for all ranks. Where that is just the offers combined, `combined` costs less."""
+    return team.reduce([offer], concatenated, decide)
 
-    def answer_all(offers: list[Offer]) -> list[Answer]:
-        return [decide(offers)] * team.size
 
-    return team.exchange(offer, answer_all)
+def combined(team: Team, offer: Offer, combine: Combine[Offer]) -> Offer:
+    """All ranks get what their offers combine to."""
+    return team.reduce(offer, combine, lambda total: combine([total]))
 
 
 def from_leader(team: Team, decide: Callable[[], Answer]) -> Answer:
     """Rank 0 calls the function once all ranks are here, and all get its result."""
-    return agree(team, None, lambda _: decide())
+    return team.reduce(None, lambda _: None, lambda _: decide())
 
 
 def on_all_ranks(team: Team, action: Callable[[], Result]) -> Result:
@@ -71,7 +110,7 @@ def on_all_ranks(team: Team, action: Callable[[], Result]) -> Result:
             result = action()
         except DamagedError as error:
             damage = error
-        damage = agree(team, damage, lambda reports: next(filter(None, reports), None))
+        damage = combined(team, damage, lambda reports: next(filter(None, reports), None))
     if damage:
         raise damage
     return result
@@ -79,4 +118,4 @@ def on_all_ranks(team: Team, action: Callable[[], Result]) -> Result:
 
 def from_all_ranks(team: Team, names: list[str]) -> list[str]:
     """The names that any rank has, each once and in the order of the ranks. Collective."""
-    return agree(team, names, lambda lists: list(dict.fromkeys(itertools.chain(*lists))))
+    return combined(team, names, lambda lists: list(dict.fromkeys(itertools.chain(*lists))))

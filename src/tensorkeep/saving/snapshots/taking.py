@@ -22,7 +22,7 @@ from tensorkeep.saving.snapshots.headroom import available_memory
 from tensorkeep.saving.snapshots.overlap import Deferrable, DeferredCopy, Overlap, tensors_of
 from tensorkeep.saving.snapshots.tearing import WriteWatch
 from tensorkeep.state.capture import Captured
-from tensorkeep.team.team import Team, agree, from_all_ranks
+from tensorkeep.team.team import Team, agree, combined, from_all_ranks
 from tensorkeep.tensors.copying import copied_as, copy_all, live_payloads
 
 
@@ -142,7 +142,7 @@ class Terms(NamedTuple):
 def agree_on_terms(team: Team, captured: Captured, snapshot: Snapshot, *, must_hold: bool) -> Terms:
     must_hold = must_hold or not snapshot.may_leave_thread
     own = Terms(captured.has_uneven, snapshot.is_partial, must_hold, bool(snapshot.torn))
-    return agree(team, own, _terms_of_any)
+    return combined(team, own, _terms_of_any)
 
 
 def _terms_of_any(ranks: list[Terms]) -> Terms:
