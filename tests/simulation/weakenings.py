@@ -18,10 +18,10 @@ from simulation.wire import SimulatedChannel
 from tensorkeep.catalog import commit, garbage, lost, notes, retention, spread
 from tensorkeep.catalog.spread import SpreadFolder
 from tensorkeep.copies import machines
+from tensorkeep.format.index import Extent
 from tensorkeep.format.record import Part
 from tensorkeep.storage import peers
 from tensorkeep.writing import indexing
-from tensorkeep.writing.indexing import Contribution
 from tensorkeep.writing.writer import Writer
 
 
@@ -87,13 +87,15 @@ def deleting_after_a_failure(publish, storage, name, data, temporary):
 
 
 def not_waiting_to_commit(offer_of, channel, rank):
-    """Once rank 0 has the other's files, it takes for granted that the other is still there."""
-    if vars(channel).pop("has_files", False):
+    """Once rank 0 has the other's table, it takes for granted that the other is still there."""
+    if vars(channel).pop("has_table", False):
+        channel.wire.is_unheard = True
         return None
-    offer = offer_of(channel, rank)
-    if offer is None:  # This is the message that it did not wait for.
-        offer = offer_of(channel, rank)
-    channel.has_files = isinstance(offer, list) and isinstance(offer[0], Contribution)
+    if vars(channel.wire).pop("is_unheard", False):  # This is the message that it did not wait for.
+        offer_of(channel, rank)
+    match offer := offer_of(channel, rank):
+        case [(Extent(), _)]:
+            channel.has_table = True
     return offer
 
 

@@ -11,7 +11,7 @@ from tensorkeep.blocks.payload import Draft
 from tensorkeep.blocks.reader import BlockContents
 from tensorkeep.errors import DamagedError, UnsupportedValueError
 from tensorkeep.format.datafile import MAX_HEADER_BYTES, HeaderEntry, add_entry, alignment, frame_header, header_entry
-from tensorkeep.format.index import BLOCK_SIZE, RAW, ROW, DataFile, Root, Table, join_tables, pack_starts
+from tensorkeep.format.index import BLOCK_SIZE, RAW, ROW, DataFile, Root, Table, pack_starts, seal_table
 from tensorkeep.format.index_view import Index
 from tensorkeep.format.record import Unhealthy
 from tensorkeep.format.seal import FORMAT, is_intact, parse_json, parse_versioned, seal
@@ -73,8 +73,8 @@ def file_chunks(draft: Draft, about: About) -> tuple[int, Chunks, About]:
             rows.append(ROW.pack(block_hash, 0, offset, length, RAW))
             offset += length
     table = Table(trees=b"", starts=pack_starts(starts[item] for item in in_tree_order), rows=b"".join(rows))
-    extents, (packed_table,) = join_tables([table])
-    header = _header(_FileIndex(FORMAT, [], offset, about, Root(draft.tree, extents), packed_table), entries)
+    extent, packed_table = seal_table(table)
+    header = _header(_FileIndex(FORMAT, [], offset, about, Root(draft.tree, [extent]), packed_table), entries)
 
     def chunks() -> Iterator[Chunk]:
         yield header

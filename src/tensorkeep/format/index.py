@@ -125,6 +125,10 @@ class Table(NamedTuple):
     rows: bytes
 
 
+SealedTable = tuple[Extent, bytes]
+"""A table as it would lie at the start of an index."""
+
+
 def block_count(nbytes: int) -> int:
     return -(-nbytes // BLOCK_SIZE)
 
@@ -159,29 +163,23 @@ def pack_rows(blocks: Iterable[Block], file_ids: Mapping[DataFile, int]) -> byte
     return b"".join([ROW.pack(b.hash, file_ids[b.file], b.offset, b.length, b.codec) for b in blocks])
 
 
-def renumber_files(rows: bytes, new_ids: list[int]) -> bytes:
-    """Replace each file id in packed rows by the one at that position of `new_ids`."""
-    if new_ids == list(range(len(new_ids))):
-        return rows
-    import numpy as np
-
-    table = np.frombuffer(rows, [("hash", "V16"), ("file", "<u4"), ("rest", f"V{ROW.size - 20}")]).copy()
-    table["file"] = np.array(new_ids)[table["file"]]
-    return table.tobytes()
-
-
 def features_of(blocks: Iterable[Block]) -> frozenset[str]:
     """What a reader must support to decode these blocks."""
     return frozenset(_FEATURE_OF_CODEC[block.codec] for block in blocks if block.codec != RAW)
 
 
-def join_tables(tables: Iterable[Table]) -> tuple[list[Extent], list[bytes]]:
+def seal_table(table: Table) -> SealedTable:
+    data = b"".join(table)
+    return Extent(0, len(table.trees), len(table.starts), len(table.rows), hexdigest(data)), data
+
+
+def join_tables(tables: Iterable[SealedTable]) -> tuple[list[Extent], list[bytes]]:
     """Lay the tables out one after the other. Returns the place and the bytes of each."""
     extents, chunks, offset = [], [], 0
-    for table in tables:
-        chunks.append(b"".join(table))
-        extents.append(Extent(offset, len(table.trees), len(table.starts), len(table.rows), hexdigest(chunks[-1])))
-        offset += len(chunks[-1])
+    for extent, data in tables:
+        extents.append(msgspec.structs.replace(extent, offset=offset))
+        chunks.append(data)
+        offset += len(data)
     return extents, chunks
 
 

@@ -61,15 +61,14 @@ class Reporter:
 
     def _report(self, save: Save) -> SaveReport:
         job, records = self._job, save.records
-        written = sum(record.written_bytes for record in records)
         cost = records[-1].cost if records else None
         return SaveReport(
             save.step,
             "failed" if save.error else "durable",
             save.waited,
             save.seconds,
-            written,
-            borrowed=sum(sum(record.sizes().values()) for record in records) - written,
+            written=sum(sizes.written for sizes in save.sizes),
+            borrowed=sum(sizes.borrowed for sizes in save.sizes),
             phases={name: sum(watch.seconds[name] for watch in save.watches) for name in PHASES},
             slowest_rank=cost.slowest_rank if cost else None,
             slowest_host=cost.slowest_host if cost else None,

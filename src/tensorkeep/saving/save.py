@@ -12,6 +12,7 @@ from tensorkeep.saving.background import Background
 from tensorkeep.saving.failure import Clock, Need, Sequel
 from tensorkeep.state.capture import Captured
 from tensorkeep.writing.stopwatch import Stopwatch
+from tensorkeep.writing.writer import Sizes
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Save:
         self.watches = [watch]
         """One for each request that is a part of it."""
         self.records: list[Record] = []
+        self.sizes: list[Sizes] = []
         self.waited = self.seconds = 0.0
         """How long the training has waited for it, and how long it took to be committed or to fail."""
         self._background, self._clock = background, clock
@@ -106,8 +108,9 @@ class Save:
             self.error = None
             forget_at_exit(self._raise_error)
 
-    def note_commit(self, record: Record) -> None:
+    def note_commit(self, record: Record, sizes: Sizes) -> None:
         self.records.append(record)
+        self.sizes.append(sizes)
         self.seconds = self.watches[0].elapsed
 
     def fail(self, error: BaseException) -> None:

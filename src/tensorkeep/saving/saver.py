@@ -453,7 +453,7 @@ class Saver:
             self._storer.store(frozen)
         save.can_repeat = True  # What is left needs no bytes.
         assert self.parent
-        save.note_commit(self.parent)
+        save.note_commit(self.parent, self.job.writer.last_sizes)
         self.pulse.saved = self.parent
 
     def _follow_up(self, frozen: Frozen) -> None:

@@ -19,7 +19,6 @@ from tensorkeep.format.names import DATA
 from tensorkeep.format.record import Record
 from tensorkeep.format.tree import KeyPath
 from tensorkeep.storage.interface import Storage, size_if_present
-from tensorkeep.team.team import agree
 from tensorkeep.writing.data_files import Destination
 
 logger = logging.getLogger("tensorkeep")
@@ -28,6 +27,8 @@ MAX_BORROWED_FILES = 128
 """For each rank."""
 ROUND = 50
 """The number of saves within which every borrowed block is read once."""
+
+_Homes = dict[DataFile, DataFile]
 
 
 class StoredBlocks(msgspec.Struct, frozen=True):
@@ -79,8 +80,8 @@ def borrow(
     destination: Destination, stored: StoredBlocks, blocks: list[Block], base: Base | None, patrol: "Patrol | None"
 ) -> dict[Block, Block]:
     """Those of the blocks that can be borrowed, and what each is called in this run. Collective."""
-    storage, pending, team = destination
-    homes = agree(team, _bytes_by_file(blocks), partial(_choose_files, storage, pending, base))
+    _, pending, team = destination
+    homes = team.reduce(_bytes_by_file(blocks), _summed, partial(_choose_files, destination, base), _homes_of_each)
     borrowed = moved_blocks(blocks, homes)
     wanted = list(borrowed)
     patrol = None if base else patrol
@@ -102,20 +103,27 @@ def _bytes_by_file(blocks: Iterable[Block]) -> Counter[DataFile]:
     return wanted
 
 
-def _choose_files(
-    storage: Storage, pending: PendingSave, base: Base | None, wanted_by_rank: Sequence[Counter[DataFile]]
-) -> dict[DataFile, DataFile]:
+def _summed(counts: list[Counter[DataFile]]) -> Counter[DataFile]:
+    total: Counter[DataFile] = Counter()
+    for by_file in counts:
+        total.update(by_file)
+    return total
+
+
+def _homes_of_each(homes: _Homes, wanted: list[Counter[DataFile]]) -> list[_Homes]:
+    return [{file: homes[file] for file in files if file in homes} for files in wanted]
+
+
+def _choose_files(destination: Destination, base: Base | None, wanted: Counter[DataFile]) -> _Homes:
     """Each file to borrow from, and what it is called in this run.
 
     A file is borrowed if the save needs more than half of it. What it needs of the other files is written again, so
     that those can be deleted.
     """
-    wanted: Counter[DataFile] = Counter()
-    for counts in wanted_by_rank:
-        wanted.update(counts)
+    storage, pending, team = destination
     files = [file for file, nbytes in wanted.items() if 2 * nbytes > file.size - file.header]
     files.sort(key=lambda file: (-wanted[file], file.name))
-    del files[MAX_BORROWED_FILES * len(wanted_by_rank) :]
+    del files[MAX_BORROWED_FILES * team.size :]
     if base:
         return _link_from(base, files, storage, pending)
     return {file: file for file in files}
@@ -137,7 +145,7 @@ def _find_damage(stored: StoredBlocks, wanted: Sequence[Block], reread: Sequence
     return damage | {block.file: finding for block, finding in found.items()}
 
 
-def _link_from(base: Base, files: list[DataFile], target: Storage, pending: PendingSave) -> dict[DataFile, DataFile]:
+def _link_from(base: Base, files: list[DataFile], target: Storage, pending: PendingSave) -> _Homes:
     linked = {}
     for number, file in enumerate(files):
         name = f"{pending.stem}-b{number:03d}.safetensors"

@@ -1,25 +1,32 @@
-"""Make a save's index: each rank contributes its block table, and rank 0 joins them and completes the record."""
+"""Make a save's index and complete its record.
+
+First the ranks say which files they use, and rank 0 numbers those. Each rank then packs its own block table, so rank 0
+only lays the tables end to end.
+"""
 
 import socket
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 
 from tensorkeep.blocks.hashing import HashedArray, HashedDraft
 from tensorkeep.blocks.health import Findings, summarize
+from tensorkeep.blocks.payload import NonFinite
 from tensorkeep.catalog.commit import PendingSave
 from tensorkeep.format.activity import Cost
 from tensorkeep.format.index import (
     Block,
     DataFile,
     Root,
+    SealedTable,
     Table,
     features_of,
     join_tables,
     pack_rows,
     pack_starts,
-    renumber_files,
+    seal_table,
     with_bases,
 )
 from tensorkeep.format.names import DATA
@@ -29,24 +36,29 @@ from tensorkeep.format.tree import fields, loaded_size
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.assign import Assignment
 from tensorkeep.team.replicas import dissent_of
-from tensorkeep.writing.data_files import saving_to
+from tensorkeep.team.team import agree
+from tensorkeep.writing.data_files import Destination, saving_to
 from tensorkeep.writing.stopwatch import Stopwatch
 
 _MOST_DISSENTS = 8
 
 
-class Contribution(msgspec.Struct, frozen=True):
-    """One rank's work, as rank 0 is told of it. File ids are positions in this rank's own `files`."""
+class _Worker(NamedTuple):
+    own_work: float
+    rank: int
+    host: str
 
-    table: Table
+
+class Contribution(msgspec.Struct, frozen=True):
+    """The work of one rank, or of several together. File ids are positions in these `files`."""
+
     files: list[DataFile]
     needs: dict[str, set[int]]
-    """For each part, the ids of the files that hold the blocks which this rank placed for it."""
+    """For each part, the ids of the files that hold the blocks which were placed for it."""
     health: Findings
     dissent: list[Dissent]
     features: frozenset[str]
-    host: str
-    own_work: float
+    slowest: _Worker
     elapsed: float
 
 
@@ -58,8 +70,8 @@ def contribute(
     health: Findings,
     rank: int,
     watch: Stopwatch,
-) -> Contribution:
-    """Each rank makes its block table. An array that lies in a group's file must refer to its blocks there."""
+) -> tuple[Contribution, list[Block]]:
+    """Also returns the rows of this rank's table. An array that lies in a group's file refers to its blocks there."""
     rows: list[Block] = []
     file_ids: dict[DataFile, int] = {}
     needs: dict[str, set[int]] = defaultdict(set)
@@ -79,22 +91,69 @@ def contribute(
     for position, part in assignment.also_for:
         add_needs(part, blocks_of(draft.arrays[position]))
     rows = with_bases(rows)
-    table = Table(assignment.trees, pack_starts(assignment.starts), pack_rows(rows, file_ids))
-    dissent = dissent_of(rank, draft, assignment.vote)
+    dissent, worker = dissent_of(rank, draft, assignment.vote), _Worker(watch.own_work, rank, socket.gethostname())
+    return Contribution(list(file_ids), dict(needs), health, dissent, features_of(rows), worker, watch.elapsed), rows
+
+
+def write_index(
+    destination: Destination,
+    summary: Record,
+    draft: HashedDraft,
+    assignment: Assignment,
+    contribution: Contribution,
+    rows: list[Block],
+) -> Record:
+    """Rank 0 gets the complete record, and the others their `summary` back. Nothing is committed yet. Collective."""
+    team, total, record = destination.team, contribution, summary
+
+    def number_files(of_all_ranks: Contribution) -> Sequence[int]:
+        nonlocal total
+        total = of_all_ranks
+        return range(len(total.files))
+
+    def write(tables: list[SealedTable]) -> None:
+        nonlocal record
+        assert assignment.root
+        record = finish(destination, summary, assignment.root, _part_sizes(draft), total, tables)
+
+    ids = team.reduce(contribution, _together, number_files, _ids_of_each)
+    packed_rows = pack_rows(rows, dict(zip(contribution.files, ids, strict=True)))
+    agree(team, seal_table(Table(assignment.trees, pack_starts(assignment.starts), packed_rows)), write)
+    return record
+
+
+def _files_of(contributions: list[Contribution]) -> Iterable[DataFile]:
+    return dict.fromkeys(file for contribution in contributions for file in contribution.files)
+
+
+def _together(contributions: list[Contribution]) -> Contribution:
+    files = list(_files_of(contributions))
+    needs: dict[str, set[int]] = defaultdict(set)
+    from_start: dict[str, NonFinite] = {}
+    for contribution, ids in zip(contributions, _ids_of_each(range(len(files)), contributions), strict=True):
+        for part, own_ids in contribution.needs.items():
+            needs[part].update(ids[own_id] for own_id in own_ids)
+        for name, held in contribution.health.from_start.items():
+            from_start[name] = held.union(from_start.get(name, ()))
+    unhealthy = dict.fromkeys(path for contribution in contributions for path in contribution.health.unhealthy)
     return Contribution(
-        table,
-        list(file_ids),
+        files,
         dict(needs),
-        health,
-        dissent,
-        features_of(rows),
-        socket.gethostname(),
-        watch.own_work,
-        watch.elapsed,
+        Findings(list(unhealthy), from_start),
+        dissent=[item for contribution in contributions for item in contribution.dissent][:_MOST_DISSENTS],
+        features=frozenset(feature for contribution in contributions for feature in contribution.features),
+        slowest=max((contribution.slowest for contribution in contributions), key=lambda worker: worker.own_work),
+        elapsed=max(contribution.elapsed for contribution in contributions),
     )
 
 
-def part_sizes(draft: HashedDraft) -> dict[str, int]:
+def _ids_of_each(ids: Sequence[int], contributions: list[Contribution]) -> list[Sequence[int]]:
+    """`ids` are those of the files of all these contributions together."""
+    id_of = dict(zip(_files_of(contributions), ids, strict=True))
+    return [[id_of[file] for file in contribution.files] for contribution in contributions]
+
+
+def _part_sizes(draft: HashedDraft) -> dict[str, int]:
     """What each part loads to. Arrays that are tied within a part count once."""
     sizes = dict.fromkeys(fields(draft.tree), 0)
     distinct = {(item.path[0], item.payload, item.array.nbytes) for item in draft.arrays}
@@ -104,72 +163,57 @@ def part_sizes(draft: HashedDraft) -> dict[str, int]:
 
 
 def finish(
-    storage: Storage,
-    pending: PendingSave,
+    destination: Destination,
     summary: Record,
-    root: Root | None,
+    root: Root,
     sizes: dict[str, int],
-    contributions: list[Contribution],
+    total: Contribution,
+    tables: list[SealedTable],
 ) -> Record:
-    """Rank 0 joins the tables into the index, and completes the record. Nothing is committed yet."""
-    assert root is not None
-    file_ids: dict[DataFile, int] = {}
-    tables = []
-    needs: dict[str, set[int]] = defaultdict(set)
-    for contribution in contributions:
-        new_ids = [file_ids.setdefault(file, len(file_ids)) for file in contribution.files]
-        tables.append(contribution.table._replace(rows=renumber_files(contribution.table.rows, new_ids)))
-        for part, own_ids in contribution.needs.items():
-            needs[part].update(new_ids[own_id] for own_id in own_ids)
-    with saving_to(storage, new_bytes(pending, file_ids), pending):
-        index = _write_index(storage, pending, root, tables)
+    """Rank 0 joins the tables into the index, and completes the record."""
+    storage, pending, team = destination
+    with saving_to(storage, new_bytes(pending, total.files), pending):
+        index = _write_index_file(storage, pending, root, tables)
         storage.sync(DATA)
-    features = {feature for contribution in contributions for feature in contribution.features}
+    features = set(total.features)
     if root.union:
         features.add(UNION)
         sizes = sizes | {part: loaded_size(node) for part, node in fields(root.union.tree).items()}
     if summary.index is None:  # A copy has the health and the cost of its source.
-        summary = _with_cost(_with_health(summary, contributions), contributions)
+        summary = _with_cost(_with_health(summary, total), total)
     return msgspec.structs.replace(
         summary,
         requires=sorted(features | {LINES} if summary.since else features),
-        ranks=len(contributions),
+        ranks=team.size,
         index=index,
-        files=list(file_ids),
-        parts={part: Part(nbytes, sorted(needs[part])) for part, nbytes in sizes.items()},
+        files=total.files,
+        parts={part: Part(nbytes, sorted(total.needs.get(part, ()))) for part, nbytes in sizes.items()},
     )
 
 
-def _with_health(summary: Record, contributions: list[Contribution]) -> Record:
-    ranks = [contribution.health for contribution in contributions]
-    dissent = [item for contribution in contributions for item in contribution.dissent]
-    unhealthy = summarize([path for findings in ranks for path in findings.unhealthy])
-    from_start: dict[str, list[str]] = {}
-    for findings in ranks:
-        for name, held in findings.from_start.items():
-            from_start[name] = sorted(held.union(from_start.get(name, ())))
+def _with_health(summary: Record, total: Contribution) -> Record:
+    unhealthy = summarize(total.health.unhealthy)
     return msgspec.structs.replace(
         summary,
         finite=not unhealthy,
         unhealthy=unhealthy,
-        non_finite_from_start=from_start,
-        dissent=dissent[:_MOST_DISSENTS],
+        non_finite_from_start={name: sorted(held) for name, held in total.health.from_start.items()},
+        dissent=total.dissent,
     )
 
 
-def _with_cost(summary: Record, contributions: list[Contribution]) -> Record:
+def _with_cost(summary: Record, total: Contribution) -> Record:
     if summary.cost is None:
         return summary
-    rank = max(range(len(contributions)), key=lambda rank: contributions[rank].own_work)
-    seconds = round(max(contribution.elapsed for contribution in contributions), 4)
-    return msgspec.structs.replace(summary, cost=Cost(summary.cost.waited, seconds, rank, contributions[rank].host))
+    cost = Cost(summary.cost.waited, round(total.elapsed, 4), total.slowest.rank, total.slowest.host)
+    return msgspec.structs.replace(summary, cost=cost)
 
 
 def new_bytes(pending: PendingSave, files: Iterable[DataFile]) -> int:
     return sum(file.size for file in files if pending.wrote(file.name))
 
 
-def _write_index(storage: Storage, pending: PendingSave, root: Root, tables: Sequence[Table]) -> IndexFile:
+def _write_index_file(storage: Storage, pending: PendingSave, root: Root, tables: list[SealedTable]) -> IndexFile:
     extents, chunks = join_tables(tables)
     text = msgspec.json.encode(msgspec.structs.replace(root, tables=extents))
     name = f"{pending.stem}.index"

@@ -18,13 +18,13 @@ from tensorkeep.catalog.commit import Committer, PendingSave, continuing, discar
 from tensorkeep.catalog.stored import open_record, run_fetcher
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.index import Block
-from tensorkeep.format.record import Record
+from tensorkeep.format.record import Part, Record
 from tensorkeep.format.seal import DELTAS
 from tensorkeep.format.tree import KeyPath, Node, arrays
 from tensorkeep.storage.interface import Storage
 from tensorkeep.team.assign import Assignment, assign
 from tensorkeep.team.holdings import describe_holdings, in_leaders_order, number_sharded_arrays, part_hashes
-from tensorkeep.team.team import Solo, Team, agree, from_leader
+from tensorkeep.team.team import Solo, Team, from_leader
 from tensorkeep.writing import deltas, indexing
 from tensorkeep.writing.borrow import Base, Patrol, StoredBlocks, borrow, matching_blocks, stored_blocks
 from tensorkeep.writing.data_files import Batch, Destination, NewFile, plan_files, saving_to
@@ -33,6 +33,22 @@ from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_dev
 from tensorkeep.writing.stopwatch import Stopwatch
 
 _ALONE = Solo()
+
+
+class Sizes(NamedTuple):
+    """Of the files that a checkpoint uses."""
+
+    written: int = 0
+    borrowed: int = 0
+
+
+class _Request(NamedTuple):
+    """What some ranks tell rank 0 when a save begins."""
+
+    steps: set[int]
+    is_on_device: bool
+    remembered: set[str | None]
+    """The ids of the records whose blocks they remember."""
 
 
 class _Start(msgspec.Struct, frozen=True):
@@ -86,6 +102,8 @@ class Writer:
         self.committer = Committer(storage)
         self.kept_bases = deltas.KeptBases()
         self.last_written = StoredBlocks(storage)
+        self.last_sizes = Sizes()
+        """Of the last commit."""
         self._verified: Set[Block] = frozenset()
         self._searched: Searched = {}
 
@@ -110,6 +128,8 @@ class Writer:
 
         `after_awaited` is called once the payloads that training waits for are written; they are not read after that.
         Up to `room_for_bases` bytes of this save stay in memory, to make the next save's deltas from.
+
+        Only rank 0 gets a record that lists its files, since their number grows with the ranks.
         """
         watch = watch or Stopwatch()
         start = self._take_number(draft, summary.step, team)
@@ -143,7 +163,8 @@ class Writer:
     def _take_number(self, draft: Draft, step: int, team: Team) -> _Start:
         number_sharded_arrays(draft)
         is_on_device = any(payload.place != "host" for payload in draft.payloads.values())
-        return agree(team, (step, is_on_device), partial(_begin, self.committer, draft.tree))
+        request = _Request({step}, is_on_device, {self.last_written.record_id})
+        return team.reduce(request, _joined, partial(_begin, self.committer, draft.tree if team.size > 1 else None))
 
     @contextlib.contextmanager
     def _discarding_on_failure(self, destination: Destination) -> Iterator[None]:
@@ -227,28 +248,29 @@ class Writer:
             if file.is_of_group:
                 by_array |= blocks_by_array(file.ranges, in_file)
 
-        storage, pending, team = destination
         hashed, assignment = placement.hashed, placement.assignment
-        contribution = indexing.contribute(
-            hashed, assignment, {block.hash: block for block in blocks}, by_array, health, team.rank, watch
-        )
-        finish = partial(indexing.finish, storage, pending, summary, assignment.root, indexing.part_sizes(hashed))
+        by_hash, rank = {block.hash: block for block in blocks}, destination.team.rank
+        contribution, rows = indexing.contribute(hashed, assignment, by_hash, by_array, health, rank, watch)
         with watch.phase("commit"):
-            return agree(team, contribution, finish), blocks
+            return indexing.write_index(destination, summary, hashed, assignment, contribution, rows), blocks
 
     def _commit(self, destination: Destination, record: Record, parent: Record | None, lender: Record | None) -> Record:
         """Rank 0 creates the record, and with it the checkpoint."""
         storage, pending, team = destination
-        record = continuing(record, parent, pending.sequence)
-        if self._delta_parts:
-            record = msgspec.structs.replace(record, chain=deltas.chain_of(record, lender, pending))
 
-        def create() -> Record:
+        def create() -> tuple[Record, Sizes]:
+            nonlocal record
+            record = continuing(record, parent, pending.sequence)
+            if self._delta_parts:
+                record = msgspec.structs.replace(record, chain=deltas.chain_of(record, lender, pending))
             with saving_to(storage, indexing.new_bytes(pending, record.files)):
-                return self.committer.commit(pending, record)
+                record = self.committer.commit(pending, record)
+            written = record.written_bytes
+            return _without_files(record), Sizes(written, sum(record.sizes().values()) - written)
 
         # This is an exchange of its own, so that no rank can be discarding its files while rank 0 commits them.
-        return from_leader(team, create)
+        receipt, self.last_sizes = from_leader(team, create)
+        return record if team.rank == 0 else receipt
 
     def _earlier(self, summary: Record, parent: Record | None, rank: int) -> Earlier | None:
         """What the parent knows of the tensors that were finite."""
@@ -304,19 +326,28 @@ class Writer:
         return team.exchange(holdings, partial(assign, hashed.tree))
 
 
-def _begin(committer: Committer, tree: Node, offers: list[tuple[int, bool]]) -> _Start:
-    """Rank 0 takes the next number, if all ranks are saving the same step.
+def _joined(requests: list[_Request]) -> _Request:
+    steps, are_on_device, remembered = zip(*requests, strict=True)
+    return _Request(set().union(*steps), any(are_on_device), set().union(*remembered))
 
-    Each rank offers its step, and whether it has bytes on a device. `tree` is rank 0's.
-    """
-    steps, are_on_device = zip(*offers, strict=True)
-    if len(set(steps)) > 1:
+
+def _begin(committer: Committer, tree: Node, request: _Request) -> _Start:
+    """Rank 0 takes the next number, if all ranks are saving the same step. `tree` is rank 0's, if there are others."""
+    if len(request.steps) > 1:
         raise CheckpointError(
-            f"The ranks are saving different steps, {sorted(set(steps))}. Every rank must make every save."
+            f"The ranks are saving different steps, {sorted(request.steps)}. Every rank must make every save."
         )
     with saving_to(committer.storage):
         pending = committer.begin()
-    return _Start(pending, part_hashes(tree) if len(steps) > 1 else {}, any(are_on_device))
+    if pending.previous and request.remembered == {pending.previous.id}:  # No rank has to read its index.
+        pending = msgspec.structs.replace(pending, previous=_without_files(pending.previous))
+    return _Start(pending, part_hashes(tree), request.is_on_device)
+
+
+def _without_files(record: Record) -> Record:
+    """The trees of its index can still be read, but no blocks."""
+    parts = {name: Part(part.nbytes, []) for name, part in record.parts.items()}
+    return msgspec.structs.replace(record, files=[], parts=parts)
 
 
 def _examine(placement: _Placement, earlier: Earlier | None) -> Findings:
