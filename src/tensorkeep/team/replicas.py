@@ -49,21 +49,24 @@ def replicas_in(draft: HashedDraft) -> list[Replica]:
     return list(replicas.values())
 
 
-def vote(replicas: Sequence[Sequence[Replica]], contents: Sequence[Sequence[bytes]]) -> list[Vote]:
-    """Both arguments have an item for each rank."""
+def vote(replicas: Sequence[Sequence[Replica]], contents: Sequence[Sequence[bytes]]) -> tuple[list[Vote], bool]:
+    """Both arguments have an item for each rank. Also returns whether all replicas are equal."""
     models: dict[bytes, dict[bytes, dict[int, Replica]]] = defaultdict(lambda: defaultdict(dict))
     for rank, held in enumerate(replicas):
         for replica in held:
             models[replica.model][replica.key][rank] = replica
     votes = [Vote({}, []) for _ in replicas]
-    for parameters in models.values():
+    are_equal = [
         _vote_on_model([by_rank for by_rank in parameters.values() if len(by_rank) > 1], contents, votes)
-    return votes
+        for parameters in models.values()
+    ]
+    return votes, all(are_equal)
 
 
 def _vote_on_model(
     parameters: list[dict[int, Replica]], contents: Sequence[Sequence[bytes]], votes: list[Vote]
-) -> None:
+) -> bool:
+    """Returns whether all its replicas are equal."""
     outvoted: list[tuple[int, Replica, bytes]] = []
     undecided: list[tuple[int, Replica]] = []
     for by_rank in parameters:
@@ -75,11 +78,12 @@ def _vote_on_model(
             undecided.append(next(iter(by_rank.items())))
     trained = sum(next(iter(by_rank.values())).is_trained for by_rank in parameters)
     if sum(replica.is_trained for _, replica in undecided) > max(1, trained / 2):
-        return  # The ranks train apart, as under local SGD. Any that agree do so by chance.
+        return False  # The ranks train apart, as under local SGD. Any that agree do so by chance.
     for rank, replica, content in outvoted:
         votes[rank].outvoted.update(dict.fromkeys(replica.positions, content))
     for rank, replica in undecided:
         votes[rank].undecided.append(replica.positions[0])
+    return not (outvoted or undecided)
 
 
 def dissent_of(rank: int, draft: HashedDraft, outcome: Vote) -> list[Dissent]:

@@ -21,6 +21,7 @@ from tensorkeep.format.names import DATA
 from tensorkeep.format.tree import KeyPath, arrays
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import Storage
+from tensorkeep.team.team import Team, combined
 from tensorkeep.writing.data_files import FILES_AT_ONCE, Batch, Destination, plan_unhashed_files
 
 
@@ -30,6 +31,28 @@ class _Guess(NamedTuple):
     path: KeyPath
     boxes: tuple[Box, ...] | None
     nbytes: int
+
+
+def _guess(item: HashedArray) -> _Guess:
+    return _Guess(item.path, item.payload.boxes, len(item.payload.data))
+
+
+class EarlyShares:
+    """Guesses which arrays this rank will own: those that it owned in the last save, unless some rank has new ones."""
+
+    def __init__(self) -> None:
+        self._was_owned: dict[_Guess, bool] = {}
+
+    def follow(self, items: Sequence[HashedArray], owned: Iterable[int]) -> None:
+        payloads = {items[position].payload for position in owned}
+        self._was_owned = {_guess(item): item.payload in payloads for item in items}
+
+    def choose(self, team: Team, items: Sequence[HashedArray]) -> list[HashedArray]:
+        """Collective."""
+        guesses = list(map(_guess, items))
+        if combined(team, all(guess in self._was_owned for guess in guesses), all):
+            return [item for item, guess in zip(items, guesses, strict=True) if self._was_owned[guess]]
+        return [items[position] for position in team.exchange(guesses, _share_out)]
 
 
 class EarlyFiles(msgspec.Struct, frozen=True):
@@ -46,12 +69,16 @@ class EarlyFiles(msgspec.Struct, frozen=True):
 
 
 def write_off_device(
-    destination: Destination, draft: Draft, hasher: Hasher, reusable: Iterable[bytes], *, compress: bool
+    destination: Destination,
+    draft: Draft,
+    shares: EarlyShares,
+    hasher: Hasher,
+    reusable: Iterable[bytes],
+    *,
+    compress: bool,
 ) -> EarlyFiles:
     """Hash and write this rank's share of the arrays on devices, except the blocks in `reusable`. Collective."""
-    items = _on_device(draft)
-    guesses = [_Guess(item.path, item.payload.boxes, len(item.payload.data)) for item in items]
-    own = [items[position] for position in destination.team.exchange(guesses, _share_out)]
+    own = shares.choose(destination.team, _on_device(draft))
     files, stored = plan_unhashed_files(own), set(reusable)
     names = [destination.file_name(Batch.OFF_DEVICE, number) for number in range(len(files))]
 

@@ -22,14 +22,15 @@ from tensorkeep.format.record import Part, Record
 from tensorkeep.format.seal import DELTAS
 from tensorkeep.format.tree import KeyPath, Node, arrays
 from tensorkeep.storage.interface import Storage
-from tensorkeep.team.assign import Assignment, assign
-from tensorkeep.team.holdings import describe_holdings, in_leaders_order, number_sharded_arrays, part_hashes
+from tensorkeep.team.assign import Assignment
+from tensorkeep.team.holdings import in_leaders_order, number_sharded_arrays, part_hashes
+from tensorkeep.team.precedent import Assigner
 from tensorkeep.team.team import Solo, Team, from_leader
 from tensorkeep.writing import deltas, indexing
 from tensorkeep.writing.borrow import Base, Patrol, StoredBlocks, borrow, matching_blocks, stored_blocks
 from tensorkeep.writing.data_files import Batch, Destination, NewFile, plan_files, saving_to
 from tensorkeep.writing.file_groups import GroupFile, blocks_by_array, plan_group_files
-from tensorkeep.writing.off_device import EarlyFiles, keep_wanted, write_off_device
+from tensorkeep.writing.off_device import EarlyFiles, EarlyShares, keep_wanted, write_off_device
 from tensorkeep.writing.stopwatch import Stopwatch
 
 _ALONE = Solo()
@@ -106,6 +107,7 @@ class Writer:
         """Of the last commit."""
         self._verified: Set[Block] = frozenset()
         self._searched: Searched = {}
+        self._assigner, self._early_shares = Assigner(), EarlyShares()
 
     def write(
         self,
@@ -313,7 +315,8 @@ class Writer:
         hasher, early = Hasher(self._searched), EarlyFiles(draft)
         # An upload must know its header first, and a second reading costs less than a copy on the local disk.
         if start.is_on_device and self.storage.traits.can_rewrite_head:
-            early = write_off_device(destination, draft, hasher, reusable.by_hash, compress=self.compress)
+            shares = self._early_shares
+            early = write_off_device(destination, draft, shares, hasher, reusable.by_hash, compress=self.compress)
         hashed = hash_draft(early.draft, hasher)
         self._searched = hasher.searched
         return hashed, early
@@ -322,8 +325,10 @@ class Writer:
         for item in hashed.arrays:
             if item.path in self.last_written.by_path:  # An array stays with the rank that has the bases of its deltas.
                 borrowable.update(item.hashes)
-        holdings = describe_holdings(hashed, borrowable, start.leader_parts if team.rank > 0 else None)
-        return team.exchange(holdings, partial(assign, hashed.tree))
+        assignment = self._assigner.assign(team, start.pending.id, hashed, borrowable, start.leader_parts)
+        if team.size > 1:
+            self._early_shares.follow(hashed.arrays, assignment.owned)
+        return assignment
 
 
 def _joined(requests: list[_Request]) -> _Request:
