@@ -44,7 +44,7 @@ CHAPTERS = {
     "Memory use, at 1 GB and 10 GB": [memory.memory, memory.bounded, memory.scale],
     "Long runs": [long_runs.long_runs, long_runs.save_rate],
     "Sweeps": [sweeps.sweeps],
-    "Several ranks": [ranks.ranks, ranks.large_index, zero.zero, machines.machines],
+    "Several ranks": [ranks.ranks, ranks.many_ranks, zero.zero, machines.machines],
     "Compression and transfer": [remote.compression, remote.transfer],
     "Deltas": [deltas.deltas, deltas.follower],
     "Frameworks": [

@@ -1,28 +1,36 @@
-"""Several ranks on gloo over loopback, and the index of a job far larger than this machine."""
+"""Several ranks on gloo over loopback, and thousands of them in one process."""
 
 import functools
+import gc
 import os
+import time
+from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
-import msgspec
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import tensorkeep
 from benchmarks.cpu_ranks import on_ranks, slowest
-from benchmarks.harness import interleaved, remove, scratch, seconds, size_of
+from benchmarks.crowd import Crowd, Training
+from benchmarks.harness import interleaved, remove, scratch, size_of
 from benchmarks.peers import Distributed, Limit, Saver, Tensorkeep
 from benchmarks.report import Report, Samples
 from benchmarks.workloads import Workload
-from tensorkeep.catalog.commit import Committer
-from tensorkeep.format.index import ROW, DataFile, Table, pack_starts
-from tensorkeep.format.record import Record
-from tensorkeep.format.tree import Array, dict_node
+from tensorkeep.catalog.catalog import Catalog
+from tensorkeep.resuming.choice import open_for_rank
+from tensorkeep.resuming.portion import Wanted, portion_of
+from tensorkeep.state.restore.plan import RestorePolicy
+from tensorkeep.state.restore.walk import Target, plan_restore
 from tensorkeep.storage.local import LocalFolder
-from tensorkeep.team.assign import assign
-from tensorkeep.team.holdings import Holdings
-from tensorkeep.writing import indexing
+from tensorkeep.team.team import Solo
+
+_LEADER, _OTHER = "a later save, rank 0's CPU", "a later save, the busiest other rank's CPU"
+_RESUME, _HUGE = "a resume, one rank's CPU", "10,000 ranks, extrapolated"
 
 
 def _state(sharded: bool) -> Workload:
@@ -83,71 +91,69 @@ def ranks(report: Report) -> None:
             )
 
 
-def _synthetic_commit(count: int, stages: int, folder: Path) -> tuple[float, int, int]:
-    """Rank 0's work for 1,000 tensors a rank, with 1 MiB of each: seconds, index size, a rank's reading."""
-    width, folder = count // stages, folder / str(stages)
-    trees = [
-        dict_node(
-            {
-                f"stage{stage}.layer{at}": Array("float32", (256 * width, 1024), width << 20, shard=at)
-                for at in range(1000)
-            }
-        )
-        for stage in range(stages)
-    ]
-    tree, texts = dict_node({"model": trees[0]}), [None, *map(msgspec.json.encode, trees[1:])]
-    holdings = [
-        Holdings(
-            contents=[os.urandom(16) for _ in range(1000)],
-            sizes=[1 << 20] * 1000,
-            borrowable=[False] * 1000,
-            parts=["model"] * 1000,
-            are_parameters=[True] * 1000,
-            boxes=[(((256 * (rank % width), 0), (256, 1024)),)] * 1000,
-            trees={"model": texts[rank // width]},
-        )
-        for rank in range(count)
-    ]
-    committer = Committer(LocalFolder(str(folder / str(count))))
-    pending, rows = committer.begin(), b"".join(ROW.pack(bytes(16), n % 8, n << 20, 1 << 20, 0) for n in range(1000))
-    contributions = [
-        indexing.Contribution(
-            Table(b"", pack_starts((rank, n) for n in range(1000)), rows),
-            [DataFile(f"{pending.stem}-{100 * rank + n:03d}.safetensors", 125 << 20, 256, "0" * 32) for n in range(8)],
-            {"model": set(range(8))},
-            True,
-            frozenset(),
-        )
-        for rank in range(count)
-    ]
-
-    for contribution in contributions:  # Rank 0 looks for one file of each rank.
-        (folder / str(count) / "data" / contribution.files[0].name).touch()
-
-    def commit() -> None:
-        assignments = assign(tree, holdings)
-        done = [
-            msgspec.structs.replace(contribution, table=contribution.table._replace(trees=assignment.trees))
-            for contribution, assignment in zip(contributions, assignments, strict=True)
-        ]
-        summary, root = Record(step=1, time=0), assignments[0].root
-        record = indexing.finish(committer.storage, pending, summary, root, {"model": 0}, done)
-        committer.commit(pending, record)
-
-    taken, index = seconds(commit), committer.catalog.refresh().head.index
-    record = size_of(folder / str(count) / "checkpoints")
-    return taken, index.size, record + index.size - index.root + 2 * index.root // count
+def _resume_last_rank(folder: Path, training: Training, step: int) -> float:
+    """The CPU seconds in which it reads the record, plans and fills its `DTensor`s. All ranks would offer the same."""
+    team = Solo()
+    team.size, team.rank = training.ranks, training.ranks - 1
+    dist.init_process_group("fake", store=FakeStore(), rank=team.rank, world_size=team.size)
+    mesh, parts, local = init_device_mesh("cpu", (team.size,)), defaultdict(dict), []
+    for number in range(training.tensors):
+        local.append(torch.zeros(1, len(training.row(step, team.rank, number)), dtype=torch.uint8))
+        part, key = training.name(team.rank, number)
+        parts[part][key] = DTensor.from_local(local[-1], mesh, [Shard(0)]) if training.is_sharded(number) else local[-1]
+    storage = LocalFolder(str(folder))
+    gc.collect()
+    start = time.process_time()
+    opened = open_for_rank(storage, Catalog(storage).refresh().latest(), team)
+    portion = portion_of(opened, team, Wanted(parts, ()))
+    targets = [Target(parts[name], node, (name,)) for name, node in portion.parts.items()]
+    plan = plan_restore(opened.contents, targets, RestorePolicy(resuming=True, same_ranks=True))
+    plan.read_live()
+    plan.apply()
+    taken = time.process_time() - start
+    dist.destroy_process_group()
+    assert all(tensor.numpy().tobytes() == training.row(step, team.rank, at) for at, tensor in enumerate(local))
+    return taken
 
 
-def large_index(report: Report) -> None:
-    measures = ("rank 0's commit", "ms"), ("the index", "MB"), ("record and index read by one rank", "MB")
-    for stages, layout in ((1, "one stage"), (16, "16 stages")):
-        with scratch() as folder:
-            results = {
-                f"{count:,} ranks, {count * 1000 * 2**20 / 1e12:.2f} TB": _synthetic_commit(count, stages, folder)
-                for count in (1024, 256)
-            }
-        for column, (title, unit) in enumerate(measures):
-            samples = {name: [result[column]] for name, result in results.items()}
-            large, quarter = report.table(f"Synthetic shard lists, {layout}: {title}", samples, unit).values()
-            report.at_most(f"four times the ranks, {layout}: {title}, times (16 is the square)", large / quarter, 8)
+def _costs(training: Training) -> dict[tuple[str, str], float]:
+    """By title and unit. Each part gets files of its own, as a large one does."""
+    with scratch() as folder, mock.patch.multiple("tensorkeep.writing.data_files", _SMALL_PART=0, _WORTH_A_FILE=0):
+        crowd = Crowd(folder, training.ranks)
+        first, *_ = crowd.save(1, training.draft)
+        leader, *others = crowd.save(2, training.draft)
+        index = crowd.records[0].index
+        del crowd
+        last_stage = range(training.ranks - training.width, training.ranks)
+        whole = torch.zeros(training.width, len(training.row(2, 0, 1)), dtype=torch.uint8)
+        tensorkeep.load_into(whole, folder, part="/".join(training.name(last_stage[0], 1)))
+        assert whole.numpy().tobytes() == b"".join(training.row(2, rank, 1) for rank in last_stage)
+        costs = {
+            ("the first save, rank 0's CPU", "ms"): first.seconds,
+            (_LEADER, "ms"): leader.seconds,
+            (_OTHER, "ms"): max(spent.seconds for spent in others),
+            ("a later save, rank 0's messages", "count"): leader.messages,
+            ("a later save, rank 0's traffic", "MB"): leader.nbytes,
+            ("a later save, the busiest other rank's traffic", "MB"): max(spent.nbytes for spent in others),
+            ("the index", "MB"): index.size,
+        }
+        if training.stages == 1:
+            costs[_RESUME, "ms"] = _resume_last_rank(folder, training, 2)
+    return costs
+
+
+def many_ranks(report: Report) -> None:
+    """10,000 ranks with 1,000 tensors do not fit into one process, so those figures lie on a line through two sizes."""
+    for stages, layout in ((1, "One stage"), (16, "16 stages")):
+        small, large = (_costs(Training(count, 1000, stages)) for count in (256, 1024))
+        wide = _costs(Training(10_000, 20, stages))
+        huge = {key: large[key] + (large[key] - small[key]) * (10_000 - 1024) / (1024 - 256) for key in large}
+        for key in huge:
+            if "other rank" in key[0]:  # It talks to 64 ranks at most, so a slope would be noise.
+                huge[key] = max(small[key], large[key])
+            huge[key] = max(huge[key], wide[key])
+            columns = {"256 ranks": small, "1,024 ranks": large, "10,000 ranks, 20 tensors": wide, _HUGE: huge}
+            report.table(f"{layout}: {key[0]}", {name: [costs[key]] for name, costs in columns.items()}, key[1])
+        report.at_most(f"{layout}, {_HUGE}: CPU seconds of a later save", huge[_LEADER, "ms"] + huge[_OTHER, "ms"], 2)
+        if stages == 1:
+            report.at_most(f"{layout}, {_HUGE}: CPU seconds of a rank's resume", huge[_RESUME, "ms"], 1)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 Samples = dict[str, list[float]]
 """By contender, in seconds or bytes."""
 
-_SCALES = {"ms": 1e3, "µs": 1e6, "MB": 1e-6, "x": 1}
+_SCALES = {"ms": 1e3, "µs": 1e6, "MB": 1e-6, "x": 1, "count": 1}
 
 
 class Measurement(NamedTuple):

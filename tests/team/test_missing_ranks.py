@@ -16,6 +16,7 @@ import torch.distributed as dist
 from support.ranks import on_ranks
 
 import tensorkeep
+from tensorkeep.team import relay
 
 RANKS = 4
 
@@ -51,6 +52,7 @@ def train(rank, folder, place, fates):
     folder, fates = Path(folder), {int(pair[0]): pair[2:] for pair in fates.split(",")}
     reports = [folder / f"{other}.txt" for other in range(RANKS) if fates.get(other, "slow") == "slow"]
     socket.gethostname = lambda: f"node-{rank}"
+    relay.SQUAD = 2  # Rank 3 talks to rank 0 through rank 2.
     serve_the_store_from_rank_0(rank)
 
     def reach(here):
