@@ -2,6 +2,7 @@
 
 import socket
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_module
 from torch.nn.parallel import DistributedDataParallel
 
 import tensorkeep
+from tensorkeep.team import precedent
 
 STRATEGIES = ["ddp", "inside ddp", "replicated", "hsdp"]
 
@@ -42,9 +44,10 @@ def save_and_resume(folder, strategy, change):
     """Returns this rank's state before and after the change, and as it is resumed."""
     model, _wrapper = build(strategy, 0)
     before = {key: value.clone() for key, value in local(model).items()}
-    change(local(model))
     with tensorkeep.Run(folder) as run:
         run.track(model=model)
+        run.save(0)
+        change(local(model))
         run.save(1)
     fresh, _wrapper = build(strategy, 1)
     with tensorkeep.Run(folder) as run:
@@ -53,7 +56,23 @@ def save_and_resume(folder, strategy, change):
     return before, local(model), local(fresh)
 
 
+def count_assignments(folder, strategy):
+    """How often rank 0 looks at all ranks' arrays in a training whose replicas stay alike."""
+    model, _wrapper = build(strategy, 0)
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(dist.get_rank())
+    with mock.patch.object(precedent, "assign", wraps=precedent.assign) as assign, tensorkeep.Run(folder) as run:
+        run.track(model=model, optimizer=optimizer)
+        for step in range(1, 5):
+            model(torch.rand(2, 4)).square().sum().backward()
+            optimizer.step()
+            run.save(step, metrics={f"loss {number}": 1.0 for number in range(300)})
+    return assign.call_count
+
+
 def three_ranks(rank, root):
+    for strategy in ("ddp", "hsdp"):
+        assert count_assignments(f"{root}/counted {strategy}", strategy) == (rank == 0)
     warnings.simplefilter("ignore", tensorkeep.HealthWarning)
     for number, strategy in enumerate(STRATEGIES):
 
