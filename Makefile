@@ -23,10 +23,10 @@ check: lint
 	CORE_ONLY=1 $(PYTEST) -m 'not slow' -k 'not (mutated or frameworks or transformers)' -r fE \
 		$(addprefix --ignore-glob=tests/,$(NOT_CORE))
 
-test: $(VENV)/.test .tools/minio .tools/timm
+test: $(VENV)/.test .tools/minio .tools/timm .tools/titan
 	$(PYTEST) -m 'not slow' $(TESTS)
 
-test-all: $(VENV)/.test .tools/minio .tools/timm .tools/azurite
+test-all: $(VENV)/.test .tools/minio .tools/timm .tools/titan .tools/azurite
 	$(PYTEST)
 
 # Our own dependencies at their declared lower bounds. Old libraries warn about each other, which is no failure here.
@@ -109,6 +109,10 @@ $(VENV)/.bench: $(VENV)/.test
 # would then break Transformers.
 .tools/timm: | $(VENV)/.package
 	$(INSTALL) --no-deps --target $@ timm 'torchvision==0.28.*'
+
+# Its checkpoint manager needs none of the large packages that its trainer does.
+.tools/titan: | $(VENV)/.package
+	$(INSTALL) --no-deps --target $@ torchtitan==0.4.0 spmd_types==0.3.1
 
 soak: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(SCHEDULES)

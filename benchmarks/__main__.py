@@ -48,6 +48,7 @@ CHAPTERS = {
     "Compression and transfer": [remote.compression, remote.transfer],
     "Deltas": [deltas.deltas, deltas.follower],
     "Frameworks": [
+        saving.dcp_door,
         transformers_runs.transformers_runs,
         accelerate_runs.accelerate_runs,
         lightning_runs.lightning_runs,

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 import tensorkeep
 from benchmarks.harness import fsync, remove, seconds
 from benchmarks.workloads import Workload
+from tensorkeep.integrations import dcp as our_dcp
 
 warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
 warnings.filterwarnings("ignore", message=".*(torch.distributed is|TypedStorage).*")
@@ -193,6 +194,20 @@ class DistributedWithStager(Distributed):
 
     def start(self) -> None:
         self.saving = dcp.async_save(self.workload.state(), checkpoint_id=self.path, async_stager=self.stager)
+
+
+class DistributedDoor(Saver):
+    name = "tensorkeep's dcp"
+
+    def start(self) -> None:
+        self.saving = our_dcp.async_save(self.workload.state(), checkpoint_id=self.path / "step")
+
+    def finish(self) -> None:
+        self.saving.result()
+
+    def prepare(self) -> None:
+        self.workload.change()
+        os.sync()
 
 
 class TorchCheckpointing(Saver):

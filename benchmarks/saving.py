@@ -13,6 +13,7 @@ from benchmarks import workloads
 from benchmarks.harness import REPEATS, interleaved, remove, scratch, seconds, size_of
 from benchmarks.peers import (
     Distributed,
+    DistributedDoor,
     DistributedWithStager,
     Limit,
     Orbax,
@@ -51,6 +52,15 @@ def full(report: Report) -> None:
     with scratch() as folder:
         times = durable(report, title, workload, folder, NEWER_PEERS)
         report.at_most("durable save / safetensors with fsync", times[OURS] / times["safetensors"], 1.0)
+
+
+def dcp_door(report: Report) -> None:
+    workload = workloads.fine_tune()
+    with scratch() as folder:
+        savers = [cls(workload, folder) for cls in (DistributedDoor, Distributed, DistributedWithStager)]
+        waits = interleaved({saver.name: saver.stall for saver in savers})
+        times = report.table("distilgpt2 with AdamW: the loop waits for async_save", waits)
+        report.at_most("the wait through our dcp / torch's", times[DistributedDoor.name] / times[Distributed.name], 0.3)
 
 
 def lora(report: Report) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkeep.format.model_folder import MODEL_FILE, MODEL_INDEX
 from tensorkeep.format.pointer import Pointer
-from tensorkeep.format.record import Policy
+from tensorkeep.format.record import Policy, is_part_name
 from tensorkeep.format.wrapping import VARIABLE as WRAPPING_VARIABLE
 from tensorkeep.format.wrapping import Wrapping
 from tensorkeep.integrations.kit.exactness import (
@@ -23,6 +23,7 @@ from tensorkeep.integrations.kit.exactness import (
     warn_of_cudnn_dropout,
 )
 from tensorkeep.integrations.kit.guarding import Guarding, is_overtaken
+from tensorkeep.integrations.kit.leaves import PICKLED, Leaf, Leaves
 from tensorkeep.integrations.kit.names import Names, new_pin
 from tensorkeep.integrations.kit.pointers import (
     PointerFolder,
@@ -43,7 +44,7 @@ from tensorkeep.run.live_parts import LiveParts
 from tensorkeep.run.loop import Loop
 from tensorkeep.run.run import Run
 from tensorkeep.run.signals import DEFAULT_SIGNALS
-from tensorkeep.saving.failure import Need
+from tensorkeep.saving.failure import Need, Sequel
 from tensorkeep.saving.parts import CostlyPart, ModelFolder
 from tensorkeep.saving.plan import Plan
 from tensorkeep.saving.save import Outcome
@@ -56,11 +57,14 @@ __all__ = [
     "DEFAULT_SIGNALS",
     "MODEL_FILE",
     "MODEL_INDEX",
+    "PICKLED",
     "WRAPPING_VARIABLE",
     "CostlyPart",
     "FrameworkValues",
     "Guarding",
     "Job",
+    "Leaf",
+    "Leaves",
     "LiveParts",
     "LoaderBookmark",
     "Loop",
@@ -76,6 +80,7 @@ __all__ = [
     "RandomBookmark",
     "RandomState",
     "Saver",
+    "Sequel",
     "Team",
     "TrainedByOptimizers",
     "Wrapping",
@@ -86,6 +91,7 @@ __all__ = [
     "first_sound",
     "from_leader",
     "is_overtaken",
+    "is_part_name",
     "is_stray",
     "job_of",
     "label_of",

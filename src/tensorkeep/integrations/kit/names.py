@@ -37,8 +37,14 @@ class Names:
     """
 
     def __init__(
-        self, folder: Path, checkpoints: Callable[[], list[Checkpoint]], can_resume: Callable[[Checkpoint], bool]
+        self,
+        folder: Path,
+        checkpoints: Callable[[], list[Checkpoint]],
+        can_resume: Callable[[Checkpoint], bool],
+        *,
+        make_folders: bool = False,
     ) -> None:
+        self._make_folders = make_folders
         self._can_resume = can_resume
         self._folder, self._pointers, self._checkpoints = folder, PointerFolder(folder), checkpoints
         self._list = Path(self._pointers.run, ".tensorkeep-files")
@@ -46,7 +52,7 @@ class Names:
     def point(self, path: Path, pin: str, saved: Checkpoint | None = None) -> None:
         """Write the pointer and nothing else. Lightning's own sharded checkpoint is a folder, and gets it inside."""
         training = record_of(saved).training_id if saved else None
-        if path.is_symlink() or not path.is_dir():
+        if not self._make_folders and (path.is_symlink() or not path.is_dir()):
             self._pointers.point(path, pin, training=training)
             now = time.time_ns()  # `ckpt_path="last"` takes the newest file, and the file system's clock is coarse.
             with contextlib.suppress(OSError):

@@ -39,6 +39,8 @@ class FrameworkValues:
         metrics: Mapping[str, float],
         need: Need,
         then: Callable[[], None],
+        block: bool = False,
+        may_join: bool = True,
     ) -> Save:
         """The `label` is what a door must know of a checkpoint when only the run is left. `label_of` gives it back.
 
@@ -57,7 +59,9 @@ class FrameworkValues:
             draft = with_part(captured.draft, _LABEL_PART, Encoder().draft(dict(label)))
             return replace(captured, draft=draft, optimizers=optimizers), self._audit.review_values(captured)
 
-        return self._saver.save(Request(step, check, capture_parts, need, metrics, pin=pin, may_join=True, then=then))
+        return self._saver.save(
+            Request(step, check, capture_parts, need, metrics, pin=pin, block=block, may_join=may_join, then=then)
+        )
 
     def go_on_from(self, checkpoint: Checkpoint, retreats: int) -> None:
         """The framework has restored this checkpoint of the run, so the next save continues it. Collective.
