@@ -348,7 +348,10 @@ def _pull(peers: Peers, pulls: list[Pull], highest: int | None) -> None:
 
 
 def _publish(peers: Peers, name: str, data: bytes, temporary: str) -> bool:
-    return peers.disk.publish(name, data, temporary) or not data or peers.disk.read(name) == data
+    is_accepted = peers.disk.publish(name, data, temporary) or not data or peers.disk.read(name) == data
+    if posixpath.dirname(name) == DATA:  # Rank 0's sync of this folder does not come here.
+        peers.disk.sync(DATA)
+    return is_accepted
 
 
 def _withdraw(peers: Peers, name: str, data: bytes) -> None:

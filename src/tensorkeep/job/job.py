@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from functools import partial
 
 from tensorkeep.catalog.catalog import Catalog
@@ -15,7 +14,7 @@ from tensorkeep.copies.machines import mend_from_peers, unite
 from tensorkeep.copies.mirror import Mirror
 from tensorkeep.copies.recovery import Recovery
 from tensorkeep.format.notes import Entry
-from tensorkeep.job.machines import find_peers, stay_for_leader
+from tensorkeep.job.machines import JobPeers, find_peers
 from tensorkeep.job.options import Options
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.runs import read_catalog
@@ -23,7 +22,6 @@ from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.local import LocalFolder
 from tensorkeep.storage.locations import Location, announce_peers, open_storage
-from tensorkeep.storage.peers import Peers
 from tensorkeep.team.gloo import Ranks, connect, introduce
 from tensorkeep.team.team import Team, from_leader, on_all_ranks
 from tensorkeep.writing.writer import Writer
@@ -36,7 +34,7 @@ class Job:
         self.options = options
         self.storage = self._disk = open_storage(location, options.timeout)
         self._spread: SpreadFolder | None = None
-        self._peers: Peers | None = None
+        self._peers: JobPeers | None = None
         if options.copies:
             if not self.storage.traits.has_folders:
                 raise ValueError(f"copies= is for a folder on each machine. Give {self.storage.location} as mirror=.")
@@ -108,10 +106,8 @@ class Job:
                 hold = locked.again()
 
         from_leader(team, lock_and_check)
-        if self._peers:  # Only now is no rank still waiting to see the last close.
-            self._peers.has_left = False
-            self._peers.is_closing.clear()
-            self._peers.is_closed.clear()
+        if self._peers:
+            self._peers.note_start()
         return hold
 
     def _lock_machines(self, team: Team) -> Hold:
@@ -121,19 +117,9 @@ class Job:
             return Hold()
         return on_all_ranks(team, lambda: lock_run(self.storage) if peers.answers else Hold())
 
-    @contextlib.contextmanager
-    def closing(self) -> Iterator[None]:
+    def closing(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the last waits of a job. Rank 0 may need the other machines for those."""
-        peers = self._peers
-        if peers:
-            peers.is_closing.set()
-        try:
-            yield
-        finally:
-            if peers:
-                peers.is_closed.set()
-            if peers and peers.answers and not peers.leads:
-                stay_for_leader(peers, self.options.timeout)
+        return self._peers.closing() if self._peers else contextlib.nullcontext()
 
     def mend(self, entry: Entry) -> str | None:
         """Repair a checkpoint's files where they lie. Returns from where, if any was replaced. For rank 0."""
@@ -153,6 +139,8 @@ class Job:
         lock, self._lasting_lock = self._lasting_lock, None
         if lock:
             lock.release()
+            if self._peers:
+                self._peers.note_end_of_loop()
 
     def require_no_other_job(self) -> None:
         """Raise if another process has the run's lock. This writes nothing. Collective."""

@@ -5,23 +5,26 @@ import logging
 import os
 import socket
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorkeep.at_exit import await_at_exit
 from tensorkeep.errors import CheckpointError
 from tensorkeep.job.options import Options
 from tensorkeep.storage.failures import attempting, delete_if_possible
 from tensorkeep.storage.interface import Storage
-from tensorkeep.storage.peers import TOKEN_BYTES, Address, ConnectedPeers, Machine, Peers, listen
+from tensorkeep.storage.peers import TOKEN_BYTES, Address, ConnectedPeers, Machine, listen
 from tensorkeep.team.team import Team, agree, from_leader, on_all_ranks
 
 logger = logging.getLogger("tensorkeep")
 
 _TO_APPEAR, _PAUSE = 5.0, 0.1
 """The seconds that a network file system gets to show a new file."""
-_GRACE = 2.0
+_AFTER_FAILURE, _AFTER_BREAK = 2.0, 30.0
+"""The seconds in which rank 0 must follow a rank that has raised, or has left its loop early."""
 
 
 class _Seat(NamedTuple):
@@ -32,7 +35,68 @@ class _Seat(NamedTuple):
     """As the launcher counts them."""
 
 
-def find_peers(disk: Storage, team: Team, options: Options) -> Peers | None:
+class JobPeers(ConnectedPeers):
+    """A rank that answers for a machine stays for as long as rank 0 may need it.
+
+    But rank 0 may be waiting in the training for a rank that has failed, and only the end of that process tells it.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._has_left_loop, self._is_closing, self._is_closed = (threading.Event() for _ in range(3))
+        self._was_cut_short = self._has_failed_alone = False
+        self._is_needed = self.answers and not self.leads
+        if self._is_needed:
+            await_at_exit(self._stay_at_exit)
+
+    def note_start(self) -> None:
+        """Call this after an exchange, so that no rank is still waiting to see the last close."""
+        self._was_cut_short = self._has_failed_alone = False
+        for event in (self._has_left_loop, self._is_closing, self._is_closed):
+            event.clear()
+
+    def note_end_of_loop(self) -> None:
+        self._was_cut_short = sys.exc_info()[1] is not None
+        self._has_left_loop.set()
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        self._is_closing.set()
+        try:
+            yield
+        finally:
+            self._is_closed.set()
+            if self._is_needed:
+                self._has_failed_alone = not self._ask_leader(JobPeers._await_close, sys.exc_info()[1] is not None)
+
+    def _stay_at_exit(self) -> None:
+        has_failed = self._has_failed_alone or hasattr(sys, "last_value")
+        if self._was_cut_short and not (has_failed or self._ask_leader(JobPeers._await_end_of_loop)):
+            return
+        if self.copies and not has_failed:  # Rank 0 may still read the run.
+            self._ask_leader(JobPeers._await_exit)
+        else:
+            self._ask_leader(JobPeers._await_close, has_failed)
+
+    def _ask_leader(self, task: Any, *arguments: object) -> bool:
+        try:
+            return bool(self.call(0, task, *arguments, patient=True))
+        except OSError:  # Its process has ended.
+            return False
+
+    # On rank 0
+
+    def _await_end_of_loop(self) -> bool:
+        return self._has_left_loop.wait(_AFTER_BREAK)
+
+    def _await_close(self, has_failed: bool) -> bool:
+        return (not has_failed or self._is_closing.wait(_AFTER_FAILURE)) and self._is_closed.wait(self._timeout)
+
+    def _await_exit(self) -> None:
+        time.sleep(self._timeout)
+
+
+def find_peers(disk: Storage, team: Team, options: Options) -> JobPeers | None:
     """None if the ranks share the folder, and have no mirror's work to share. Collective."""
     copies = options.copies
     if team.size == 1 and not copies:
@@ -52,31 +116,7 @@ def find_peers(disk: Storage, team: Team, options: Options) -> Peers | None:
     offer = on_all_ranks(team, address), os.urandom(TOKEN_BYTES)
     addresses, token = agree(team, offer, lambda offers: ([offers[one.rank][0] for one in machines], offers[0][1]))
     machines = [machine._replace(address=found) for machine, found in zip(machines, addresses, strict=True)]
-    peers = ConnectedPeers(machines, own, team.rank, disk, copies)
-    peers.connect(token, options.timeout)
-    if peers.answers and not peers.leads:
-        await_at_exit(partial(stay_for_leader, peers, options.timeout, until_exit=bool(copies)))
-    return peers
-
-
-def stay_for_leader(peers: Peers, timeout: float, *, until_exit: bool = False) -> None:
-    """Keep this machine's files within reach, until rank 0 has closed its job, or until its process ends.
-
-    After an exception, rank 0 may be waiting for this rank in the training, and so must be seen to close soon.
-    """
-    has_failed = peers.has_left or sys.exc_info()[1] is not None or (until_exit and hasattr(sys, "last_value"))
-    with contextlib.suppress(OSError):
-        peers.has_left = not peers.call(0, _wait_for_job, timeout, has_failed, until_exit, patient=True)
-
-
-def _wait_for_job(peers: Peers, timeout: float, has_failed: bool, until_exit: bool) -> bool:
-    if has_failed and not peers.is_closing.wait(_GRACE):
-        return False
-    if until_exit and not has_failed:
-        time.sleep(timeout)  # The end of this process closes the connection.
-    else:
-        peers.is_closed.wait(timeout)
-    return True
+    return JobPeers(machines, own, team.rank, disk, copies, token, options.timeout)
 
 
 def _folder_number(disk: Storage, team: Team, options: Options) -> int:

@@ -61,10 +61,6 @@ class Peers(abc.ABC):
         """The whole run, wherever its files lie."""
         self.lost: dict[int, str] = {}
         """The machines that have failed to answer, each with a sentence that says so."""
-        self.has_left = False
-        """Whether this rank has closed its job after an exception, and rank 0 has not."""
-        self.is_closing, self.is_closed = threading.Event(), threading.Event()
-        """On rank 0: whether its job has begun to close, and has no more use for the others."""
 
     def call(self, machine: int, task: Callable[..., Result], *arguments: object, patient: bool = False) -> Result:
         """A `patient` call may take any time."""
@@ -104,9 +100,17 @@ def _read(peers: Peers, name: str, offset: int, length: int) -> WithBytes:
 
 
 class ConnectedPeers(Peers):
-    _token, _timeout = b"", 0.0
-
-    def connect(self, token: bytes, timeout: float) -> None:
+    def __init__(
+        self,
+        machines: Sequence[Machine],
+        own: int,
+        rank: int,
+        disk: Storage,
+        copies: int | None,
+        token: bytes,
+        timeout: float,
+    ) -> None:
+        super().__init__(machines, own, rank, disk, copies)
         self._token, self._timeout = token, timeout
         if self.answers:
             _hosted[token] = self
