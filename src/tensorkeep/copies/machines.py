@@ -25,7 +25,7 @@ from tensorkeep.errors import DamagedError
 from tensorkeep.format.names import DATA, FOLDERS, NOTE_NAME, NOTES, RECORD_NAME, RECORDS, SPARE, number_of
 from tensorkeep.format.notes import Entry, Note
 from tensorkeep.format.record import Record, read_record
-from tensorkeep.format.seal import unseal_json
+from tensorkeep.format.seal import DELTAS, unseal_json
 from tensorkeep.storage.failures import is_full
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.local import final_name
@@ -98,21 +98,22 @@ def _restore_copies(run: SpreadFolder, catalog: Catalog) -> None:
 def mend_from_peers(run: SpreadFolder, entry: Entry) -> tuple[bool, set[str]]:
     """Have each machine check its copies of a checkpoint's files.
 
-    Returns whether any was replaced, and the files of which no machine has a sound copy.
+    Returns whether any was replaced, and the files of which no machine may have a sound copy.
     """
     assert entry.record.index
-    is_mended = False
-    for _ in range(2):  # A machine whose index is damaged can check its other files only after that is mended.
+    is_mended, files = False, set(entry.sizes())
+    for _ in range(len(files) + 1):  # A damaged index, or a delta's damaged base, hides the damage behind it.
         damaged, holders = run.on_every_machine(_damaged_here, entry), run.list_data()
-        sound = {name: [one for one in holders.get(name, ()) if name not in damaged[one]] for name in entry.sizes()}
-        for name, machines in sound.items():
-            if machines and len(machines) < len(holders[name]):
-                run.copy_over(name, machines[0], holders[name].keys() - machines)
-                is_mended = True
-        if not any(entry.record.index.name in names for names in damaged):
+        sound = {name: [one for one in holders.get(name, ()) if name not in damaged[one]] for name in files}
+        curable = [name for name, machines in sound.items() if machines and len(machines) < len(holders[name])]
+        if not curable:
             break
+        for name in curable:
+            run.copy_over(name, sound[name][0], holders[name].keys() - sound[name])
+        is_mended = True
     lost = {name for name, machines in sound.items() if not machines}
-    return is_mended, set(sound) if entry.record.index.name in lost else lost
+    may_hide_more = entry.record.index.name in lost or (lost and entry.record.uses(DELTAS))
+    return is_mended, files if may_hide_more else lost
 
 
 def _choose_history(run: SpreadFolder, machines_at: dict[_Head, list[int]]) -> None:
