@@ -117,7 +117,7 @@ class Options:
     copies: int | None = None
     mirror_every: Interval = field(default_factory=Interval)
     saves: bool = True
-    """False for a job that only has the ranks agree on signals."""
+    """False for a job that only reads, or has the ranks agree."""
     at_most: int | None = None
     """How many checkpoints to keep, for a framework whose limit counts the best checkpoint too."""
     config_may_change: bool = False

@@ -1,6 +1,5 @@
 """The training loop: when a save is due, what the ranks agree on at the end of a step, and the exit after a signal."""
 
-import contextlib
 import logging
 import operator
 import signal
@@ -42,16 +41,19 @@ _USUAL = StepEnd(save_is_due=False, stopping=False, signal=0, has_diverged=False
 class Loop:
     """Between `start` and `stop`, no other job may save into the run, and a signal waits for the end of the step."""
 
-    def __init__(self, job: Job, saver: Saver | None = None) -> None:
+    def __init__(self, job: Job, saver: Saver) -> None:
+        """The `job` is of all ranks. Where rank 0 saves alone, the others give a saver that never saves."""
         self._job, self._saver = job, saver
+        self._is_alone = saver.job is not job
+        self._saves = not self._is_alone or job.team.rank == 0
         self.signals = SignalWatch(job.options.signals)
         stop_after = job.options.stop_after
-        self._deadline = None if stop_after is None or saver is None else _Deadline(stop_after, saver)
+        self._deadline = _Deadline(stop_after, saver) if stop_after is not None and self._saves else None
 
     @property
     def ending(self) -> int:
         """What ends the training after this step, as `StepEnd.signal` has it. Other ranks may know of more."""
-        if self.signals.received or self._saver is None:
+        if self.signals.received:
             return self.signals.received
         if self._saver.pulse.requests.wants_stop:
             return _ASKED
@@ -59,13 +61,14 @@ class Loop:
 
     def start(self) -> None:
         """Collective. It may be called at every step."""
-        if self._saver and self._saver.pulse.listens and self.signals.is_on:
+        saver = self._saver
+        if saver.pulse.listens and self.signals.is_on:
             return
         self._job.stay_locked()
-        self._job.has_trained = True
+        saver.job.has_trained = True
         self.signals.start()
-        if self._saver and not self._saver.pulse.listens:
-            self._saver.listen()
+        if self._saves and not saver.pulse.listens:
+            saver.listen()
 
     def stop(self, *, honoured: bool = False) -> None:
         """`honoured` says that the training ends because of the signal that was received."""
@@ -75,27 +78,25 @@ class Loop:
     def close(self) -> None:
         """Close the saver first, since a signal that is passed on may end the process."""
         try:
-            if self._saver:
-                self._saver.close()
+            self._saver.close()
         finally:
             self.stop()
 
     def end_step(self, step: int, *, save_is_due: bool = False, stopping: bool = False) -> StepEnd:
         """Tell all ranks what any of them wants, and deal with a failed save. It takes one round. Collective."""
         saver = self._saver
-        if saver is None:
-            due, stops, received = self._agree(step, [save_is_due, stopping, self.ending])
-            return StepEnd(bool(due), bool(stops), received, has_diverged=False)
         saver.note_step(step)
         sentry = saver.sentry
         if self._deadline and not saver.job.has_saved:  # Only a save that has been made shows how long one takes.
+            save_is_due = True
+        if saver.sequel is Sequel.SAVE_NEXT_STEP or (sentry and self._saves and not (saver.last or saver.parent)):
             save_is_due = True
         own = [save_is_due, stopping, self.ending, len(saver.pulse.requests.for_saves), saver.has_trouble()]
         if sentry:
             own[-1] |= sentry.trend.trouble is not None
             own += sentry.offer(step)
         agreed = self._agree(step, own)
-        if not (sentry or any(agreed) or saver.sequel):
+        if not (sentry or any(agreed)):
             return _USUAL
         due, stops, received, asked, has_trouble, *observed = agreed
         if sentry:
@@ -104,12 +105,10 @@ class Loop:
             saver.finish()
         if asked:
             saver.take_requests(step)
-        is_owed = saver.sequel is Sequel.SAVE_NEXT_STEP
-        lacks_start = sentry is not None and saver.last is None and saver.parent is None
-        has_diverged = sentry is not None and sentry.trend.trouble is not None
-        if sentry and has_trouble:  # Where rank 0 saves alone, only it knows of an unhealthy save.
-            has_diverged = bool(self._agree(step, [has_diverged])[0])
-        return StepEnd(bool(due or asked) or is_owed or lacks_start, bool(stops), received, has_diverged)
+        found: list[int] = [saver.sequel is Sequel.SAVE_NEXT_STEP, bool(sentry and sentry.trend.trouble is not None)]
+        # Where rank 0 saves alone, only it knows what has come of a save.
+        is_owed, has_diverged = self._agree(step, found) if has_trouble and (sentry or self._is_alone) else found
+        return StepEnd(bool(due or asked or is_owed), bool(stops), received, bool(has_diverged))
 
     def _agree(self, step: int, own: list[int]) -> list[int]:
         """The maximum of each value over the ranks."""
@@ -125,25 +124,29 @@ class Loop:
             )
         return agreed
 
+    def note_ending(self, received: int) -> None:
+        """The job counts as stopped, unless it still fails. `received` is a `StepEnd.signal`."""
+        self._saver.pulse.stopped_by = _signal_and_cause(received)[1]
+
     def exit(self, received: int, step: int) -> NoReturn:
-        """End the training, once its last step is saved. `received` is a `StepEnd.signal`. Collective."""
-        number, cause = {_ASKED: (0, "tensorkeep stop"), _OUT_OF_TIME: (signal.SIGTERM, "stop_after")}.get(
-            received
-        ) or (received, signal.Signals(received).name)
+        """End the training, once its last step is saved. Collective."""
+        saver, (number, cause) = self._saver, _signal_and_cause(received)
         ending = KeyboardInterrupt() if number == signal.SIGINT else Preempted(int(number), step)
-        saver = self._saver
-        if saver:
-            saver.wait()
+        self.note_ending(received)
+        saver.wait()
         logger.warning("%s: step %d is saved in %s.", cause, step, self._job.storage.location)
         try:
-            # The other ranks wait too, since a launcher ends all ranks when one of them exits.
-            with saver.reporter if saver else contextlib.nullcontext():
-                from_leader(self._job.team, self._job.wait_for_mirror)
-            if saver:
-                saver.pulse.end(ending, reason=f"by {cause}")
+            with saver.reporter:  # The other ranks wait too, since a launcher ends all ranks when one of them exits.
+                from_leader(self._job.team, saver.job.wait_for_mirror)
+            saver.pulse.end(ending)
         finally:
             self.stop(honoured=True)
         raise ending
+
+
+def _signal_and_cause(received: int) -> tuple[int, str]:
+    own = {_ASKED: (0, "tensorkeep stop"), _OUT_OF_TIME: (signal.SIGTERM, "stop_after")}
+    return own.get(received) or (received, signal.Signals(received).name)
 
 
 class _Deadline:

@@ -53,6 +53,8 @@ class Pulse:
         self._reason: str | None = None
         self._id = ""
         self.listens = False
+        self.stopped_by: str | None = None
+        """What is ending the job before its last step."""
         self.is_abandoned = False
         """Whether its `Run` has been dropped without being closed."""
         self.saved: Record | None = None
@@ -84,6 +86,7 @@ class Pulse:
         self._id, self._wake = random_id()[:16], threading.Event()
         self.requests = Requests(self._id, self._wake.set)
         self.state, self._reason, self._old_errors, self._is_settled = "running", None, _current_errors(), False
+        self.stopped_by = None
         _beating[identity] = self
         tell_at_exit(self.end)
         if self._job.leads:
@@ -99,14 +102,14 @@ class Pulse:
         self.saved = record
         self._pages.begin_again()
 
-    def end(self, error: BaseException | None = None, *, reason: str | None = None) -> None:
+    def end(self, error: BaseException | None = None) -> None:
         """Without an `error`, the job has finished, unless an exception is on its way up or has ended the script."""
         if self._is_settled or (self.state == "running" and _beating.get(self._job.storage.identity) is not self):
             return  # The second is so in a forked child.
         error = error or next((found for found in _current_errors() if found not in self._old_errors), None)
         # A loop that was left may be followed by an exception, or by `close`.
         self._is_settled = not isinstance(error, GeneratorExit)
-        self._stop(*_ending(error), reason)
+        self._stop(*_ending(error, self.stopped_by))
         if self._is_settled:
             forget_at_exit(self.end)
         if self._job.leads:
@@ -160,8 +163,8 @@ class Pulse:
     def beat_soon(self) -> None:
         self._wake.set()
 
-    def _stop(self, state: State, cause: str | None, reason: str | None = None) -> None:
-        self.state, self._reason, self.listens = state, reason or cause, False
+    def _stop(self, state: State, reason: str | None) -> None:
+        self.state, self._reason, self.listens = state, reason, False
         self._progress.close_accounts()
         self.requests.wants_stop = False
         if _beating.get(self._job.storage.identity) is self:
@@ -210,7 +213,9 @@ def _current_errors() -> list[BaseException]:
     return [error for error in (sys.exc_info()[1], getattr(sys, "last_value", None)) if error is not None]
 
 
-def _ending(error: BaseException | None) -> tuple[State, str | None]:
+def _ending(error: BaseException | None, stopped_by: str | None) -> tuple[State, str | None]:
+    if stopped_by and not isinstance(error, Exception):
+        return "stopped", f"by {stopped_by}"
     if isinstance(error, (Preempted, KeyboardInterrupt)):
         return "stopped", "interrupted"
     if isinstance(error, GeneratorExit):

@@ -121,6 +121,8 @@ class Saver:
 
     def expect(self, plan: Plan, step: int) -> None:
         """A training goes on after this step."""
+        self.progress.step, self.progress.total = step, plan.total
+        self.pulse.beat_soon()
         if not self.job.leads or (plan.total is not None and step >= plan.total):
             return
         self._upkeep.room.expect(plan)

@@ -113,9 +113,11 @@ def run_curves(catalog: Catalog) -> Curves:
         add_late_metrics(history, catalog, latest)
     with attempting(f"read the curves of {catalog.storage.location}"):
         pages = read_pages(catalog.storage)
+    # The saves of the latest step, of which a framework may make several, can have been in flight at a page's writing.
+    last_saves = [entry.record for entry in entries if latest and entry.record.step == latest.step]
+    origins = {save for record in last_saves for save in (record.save_id, record.continues)} or {None}
     for page in pages:
-        # The latest may have been in flight when the page was written.
-        if page.after in ((latest.save_id, latest.continues) if latest else (None,)):
+        if page.after in origins:
             history.extend(History(page.names, [rows_after(page.rows, latest.step if latest else -1)]).curves())
     return history.curves()
 

@@ -157,7 +157,9 @@ class LocalFolder:
         """In place, so that it needs neither a rename nor more room."""
         path = Path(self.local_path(name))
         try:
-            path.write_bytes(data)
+            with path.open("r+b") as file:  # It is not emptied first, or a kill would often leave it so.
+                file.write(data)
+                file.truncate()
         except (FileNotFoundError, PermissionError):  # It may be another user's, or on a mount that only creates files.
             path.parent.mkdir(exist_ok=True)
             path.unlink(missing_ok=True)

@@ -41,7 +41,7 @@ from tensorkeep.job.job import Job
 from tensorkeep.job.options import Options
 from tensorkeep.resuming.choice import first_sound
 from tensorkeep.run.live_parts import LiveParts
-from tensorkeep.run.loop import Loop
+from tensorkeep.run.loop import Loop, StepEnd
 from tensorkeep.run.run import Run
 from tensorkeep.run.signals import DEFAULT_SIGNALS
 from tensorkeep.saving.failure import Need, Sequel
@@ -81,6 +81,7 @@ __all__ = [
     "RandomState",
     "Saver",
     "Sequel",
+    "StepEnd",
     "Team",
     "TrainedByOptimizers",
     "Wrapping",

@@ -10,9 +10,17 @@ import torch
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
-from tensorkeep.integrations.kit import Options, PointerFolder, Saver, may_be_best, note_non_finite, pointer_at, run_of
+from tensorkeep.integrations.kit import (
+    Job,
+    Options,
+    PointerFolder,
+    Saver,
+    may_be_best,
+    note_non_finite,
+    pointer_at,
+    run_of,
+)
 from tensorkeep.integrations.lightning import policy, private
-from tensorkeep.integrations.lightning.callbacks import Preemption, Progress
 from tensorkeep.integrations.lightning.ckpt_folder import CkptFolder
 from tensorkeep.integrations.lightning.guarded_fit import GuardedFit
 from tensorkeep.integrations.lightning.loading import (
@@ -24,6 +32,8 @@ from tensorkeep.integrations.lightning.loading import (
     to_stored,
 )
 from tensorkeep.integrations.lightning.packages import find_all
+from tensorkeep.integrations.lightning.progress import Progress
+from tensorkeep.integrations.lightning.steering import Steering
 from tensorkeep.messages import choices
 
 PathName = str | os.PathLike[str]
@@ -40,7 +50,7 @@ class Checkpointing:
         self._is_sharded = options.group is not False
         self.trainer: Any = None
         """The Trainer, while it runs."""
-        self._preemption: Preemption | None = None
+        self._steering: Steering | None = None
         self._folders: dict[Path, CkptFolder] = {}
         self._trained_in: list[Path] = []
         """The callbacks' folders, whose savers hold the curves."""
@@ -49,7 +59,7 @@ class Checkpointing:
 
     def __getstate__(self) -> dict[str, Any]:
         """`ddp_spawn` pickles the plugin. Each process then makes its own savers."""
-        return vars(self) | {"_folders": {}, "trainer": None, "_preemption": None}
+        return vars(self) | {"_folders": {}, "trainer": None, "_steering": None}
 
     # A Trainer's life
 
@@ -75,17 +85,15 @@ class Checkpointing:
         if not trainer.global_step:  # The curves of an earlier fit are not this one's.
             self.close()
             self._folders.clear()
-        self._preemption = Preemption(self._options, trainer) if self._options.signals else None
-        ours: list[Any] = [Progress(self._begin_training)]
-        if self._preemption:
-            ours.append(self._preemption)
+        self._steering = Steering(self._options, trainer, self._saver_for)
+        ours: list[Any] = [self._steering, Progress(self._begin_training)]
         if self._options.guard:
-            ours.append(GuardedFit(self._options, self._saver_for))
+            ours.append(GuardedFit(self._options.guard.metric, self._steering))
         trainer.callbacks = [*ours, *_without_ours(trainer.callbacks)]
 
     def teardown(self) -> None:
-        trainer, preemption = self.trainer, self._preemption
-        self.trainer = self._preemption = None
+        trainer, steering = self.trainer, self._steering
+        self.trainer = self._steering = None
         if trainer is None:
             self.close()
             return
@@ -93,17 +101,19 @@ class Checkpointing:
             if isinstance(callback, GuardedFit):
                 callback.stop()
         trainer.callbacks = _without_ours(trainer.callbacks)
-        is_preempted = preemption is not None and preemption.has_saved
+        is_preempted = steering is not None and bool(steering.ending)
         try:
+            if steering:
+                steering.before_close()
             # A second attempt is collective, and after an exception the other ranks may never join it.
             self.close(may_retry=is_preempted or not (self._is_sharded and trainer.interrupted))
-            if preemption and is_preempted:
-                preemption.exit(trainer)
+            if steering and is_preempted:
+                steering.exit()
         finally:
             if not trainer.interrupted:  # No rank may go on to load a file before rank 0 has completed it.
                 trainer.strategy.barrier()
-            if preemption:
-                preemption.stop_watching()
+            if steering:
+                steering.stop()
 
     # Files
 
@@ -117,11 +127,8 @@ class Checkpointing:
         """`modules` has those of the parts that are state dicts. A Trainer's is known."""
         path, trainer = policy.local_path(name), self.trainer
         folder = self._folder_for(path)
-        for option in ("signals", "guard") if trainer is None and not self._trained_in else ():
-            if getattr(self._options, option):
-                warn(
-                    UsageWarning(f"{option}= has no effect outside a Trainer's fit. Under Fabric, use tensorkeep.Run.")
-                )
+        for option in policy.trainers_options(self._options) if trainer is None and not self._trained_in else ():
+            warn(UsageWarning(f"{option}= has no effect outside a Trainer's fit. Under Fabric, use tensorkeep.Run."))
         if folder not in self._trained_in:  # A script may make a folder for each save, and each holds a snapshot.
             for finished in [other for other in self._folders if other not in (folder, *self._trained_in)]:
                 self._folders.pop(finished).close()
@@ -183,8 +190,12 @@ class Checkpointing:
     def _saves_here(self) -> bool:
         return self._is_sharded or self.trainer.is_global_zero
 
-    def _saver_for(self, folder: Path) -> Saver | None:
-        return self._ckpt_folder(folder).saver if self._saves_here() else None
+    def _saver_for(self, folder: Path) -> Saver:
+        """A rank that does not save gets one that is only for a guard's judgement."""
+        self._choose_mirrored(self.trainer)
+        if self._saves_here():
+            return self._ckpt_folder(folder).saver
+        return Saver(Job(PointerFolder(folder).run, policy.without_saves(self._options)))
 
     def _begin_training(self) -> list[CkptFolder]:
         """Say now what would go wrong at a save, and return the callbacks' folders."""
@@ -217,8 +228,10 @@ class Checkpointing:
         if folder not in self._folders:
             best = policy.ranking_in(folder, self.trainer) if self.trainer else None
             mirror = self._options.mirror if folder == self._mirrored else None
-            guard = self._options.guard if self.trainer and folder == policy.guarded_folder(self.trainer) else None
-            self._folders[folder] = CkptFolder(folder, self._options.given(best=best, mirror=mirror, guard=guard))
+            options = self._options.given(best=best, mirror=mirror)
+            if not (self.trainer and folder == policy.main_folder(self.trainer)):
+                options = options.given(guard=None, stop_after=None)
+            self._folders[folder] = CkptFolder(folder, options)
         return self._folders[folder]
 
     # The mirror
@@ -305,4 +318,4 @@ def _is_temporary(path: Path) -> bool:
 
 
 def _without_ours(callbacks: list[Any]) -> list[Any]:
-    return [callback for callback in callbacks if not isinstance(callback, (Progress, Preemption, GuardedFit))]
+    return [callback for callback in callbacks if not isinstance(callback, (Steering, Progress, GuardedFit))]

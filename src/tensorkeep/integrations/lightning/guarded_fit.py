@@ -5,25 +5,25 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorkeep.errors import CheckpointError, UsageWarning, warn
-from tensorkeep.integrations.kit import Guarding, Job, Loop, Options, PointerFolder, Saver, do_nothing, replaced
+from tensorkeep.errors import UsageWarning, warn
+from tensorkeep.integrations.kit import Guarding, do_nothing, replaced
 from tensorkeep.integrations.lightning import policy, private
-from tensorkeep.integrations.lightning.callbacks import Preemption, Progress
 from tensorkeep.integrations.lightning.exact_resume import ExactResume
 from tensorkeep.integrations.lightning.loading import can_resume
 from tensorkeep.integrations.lightning.packages import Callback, find_all
+from tensorkeep.integrations.lightning.progress import Progress
+from tensorkeep.integrations.lightning.steering import Steering
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 _NEED_NO_OUTPUTS = (
     Progress,
-    Preemption,
+    Steering,
     ExactResume,
     *find_all("callbacks.Checkpoint"),
     *find_all("callbacks.ProgressBar"),
@@ -36,50 +36,31 @@ class GuardedFit(Callback):
     _trainer: Any
     _guarding: Guarding
 
-    def __init__(self, options: Options, saver_for: Callable[[Path], Saver | None]) -> None:
-        """`saver_for` gives a folder's saver, on the ranks that save."""
+    def __init__(self, metric: str, steering: Steering) -> None:
+        """It comes after `steering` among the callbacks."""
         super().__init__()
-        assert options.guard
-        self._options, self._metric, self._saver_for = options, options.guard.metric, saver_for
+        self._metric, self._steering = metric, steering
         self._stand_ins, self._muted = contextlib.ExitStack(), contextlib.ExitStack()
         self._is_guarding = self._has_trained = self._has_value = self._takes_returned_loss = False
-        self._ended = 0
-
-    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        if not policy.model_checkpoints(trainer):
-            raise CheckpointError(
-                "guard= needs a ModelCheckpoint, in whose folder it goes back. Add one to the callbacks."
-            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder = policy.guarded_folder(trainer)
-        assert folder
-        run, options = PointerFolder(folder).run, self._options.given(mirror=None)
-        optimizers = list(map(private.unwrapped_optimizer, trainer.optimizers))
-        parts = {"module": pl_module, "optimizers": optimizers, "scaler": trainer.scaler}
-        self._ended = trainer.global_step
-        saver = self._saver_for(folder) or Saver(Job(run, options))
-        all_ranks = Job(run, options.given(group=None)) if options.group is False else saver.job
+        steering, optimizers = self._steering, list(map(private.unwrapped_optimizer, trainer.optimizers))
         self._guarding = Guarding(
-            saver,
-            Loop(all_ranks, saver),
-            all_ranks.team,
-            parts,
-            self._ended,
+            steering.saver,
+            steering.loop,
+            steering.team,
+            {"module": pl_module, "optimizers": optimizers, "scaler": trainer.scaler},
+            trainer.global_step,
             restart='ckpt_path="last"',
             can_resume=can_resume,
         )
+        steering.end_step = self._guarding.end_step
         self._trainer, self._is_guarding = trainer, True
         self._takes_returned_loss = self._metric == "loss" and pl_module.automatic_optimization
         self._stand_ins.enter_context(replaced(private.optimization_loop(trainer), "run", self._train_on_batch))
         self._stand_ins.enter_context(replaced(trainer, "save_checkpoint", self._save))
         if not self._takes_returned_loss:
             self._stand_ins.enter_context(replaced(pl_module, "log", self._log))
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.global_step != self._ended:
-            self._ended = trainer.global_step
-            self._guarding.end_step()
 
     def on_validation_start(self, *_: Any) -> None:
         if self._is_guarding:
@@ -132,7 +113,7 @@ class GuardedFit(Callback):
     def _save(self, save: Callable[..., None], *arguments: Any, **options: Any) -> None:
         if self._guarding.has_ended_training:  # A save on the exception would undo the recovery.
             return
-        if not self._trainer.interrupted:
+        if not (self._trainer.interrupted or self._trainer.received_sigterm):
             self._guarding.catch_up()
         if self._has_trained and not self._has_value:
             self._has_value = True

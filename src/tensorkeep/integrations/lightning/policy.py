@@ -1,5 +1,6 @@
 """Lightning decides when to save and what to keep. This reads its decisions off the Trainer's callbacks."""
 
+import dataclasses
 import math
 import os
 from pathlib import Path
@@ -34,6 +35,16 @@ def checked_options(keep_last: int, run_options: dict[str, Any], *, is_sharded: 
     return Options().given(keep_last=keep_last, keep_best=0, group=None if is_sharded else False, **run_options)
 
 
+def trainers_options(options: Options) -> list[str]:
+    """The names of the given options that need a Trainer's loop."""
+    return [name for name in ("signals", "guard", "stop_after") if getattr(options, name)]
+
+
+def without_saves(options: Options) -> Options:
+    """For a job that only reads the run, or has the ranks agree."""
+    return dataclasses.replace(options, mirror=None, copies=None, saves=False)
+
+
 def model_checkpoints(trainer: Any) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, _MODEL_CHECKPOINT)]
 
@@ -43,8 +54,8 @@ def saver_of_last(trainer: Any) -> Any:
     return min(model_checkpoints(trainer), key=lambda callback: (callback.save_weights_only, not callback.save_last))
 
 
-def guarded_folder(trainer: Any) -> Path | None:
-    """The folder whose run a guard goes back in."""
+def main_folder(trainer: Any) -> Path | None:
+    """The folder of `last.ckpt`. Its run takes requests, and a guard goes back in it."""
     return folder_of(saver_of_last(trainer), trainer) if model_checkpoints(trainer) else None
 
 

@@ -1,11 +1,12 @@
 """Every use of Lightning's private API, which any release may change, and the three methods that are wrapped."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorkeep.integrations.kit import require_names
+from tensorkeep.integrations.kit import replaced, require_names
 from tensorkeep.integrations.lightning.packages import FABRICS, TRAINERS, find_all, package_of
 
 TESTED = "2.6 to 2.6.6"
@@ -23,7 +24,11 @@ _OF_TRAINER = (
     "loggers:WandbLogger._log_model",
     "loops:_FitLoop._combined_loader",
     "loops:_FitLoop._should_accumulate()",
+    "loops:_FitLoop.advance()",
+    "loops:_FitLoop.on_advance_end()",
     "loops:_FitLoop.teardown()",
+    "loops:_TrainingEpochLoop._is_training_done",
+    "loops:_TrainingEpochLoop.on_advance_end(...)",
     "loops.optimization:_AutomaticOptimization.optim_progress",
     "loops.optimization:_AutomaticOptimization.run(...)",
     "loops.optimization:_ManualOptimization.optim_step_progress",
@@ -103,6 +108,24 @@ def call_around_ranking(hook: Callable[[Any, Any, dict[str, Any], Callable[[dict
 
     for callback in find_all("callbacks.ModelCheckpoint"):
         callback._save_monitor_checkpoint = wrap(callback._save_monitor_checkpoint)
+
+
+@contextlib.contextmanager
+def after_each_step(trainer: Any, hook: Callable[[], None]) -> Iterator[None]:
+    """`hook` is called after each batch and its validation. For an epoch's last, that is after the end of the epoch."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+
+    def end_batch(end: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        end(*args, **kwargs)
+        if not epoch_loop._is_training_done:
+            hook()
+
+    def end_epoch(end: Callable[[], None]) -> None:
+        end()
+        hook()
+
+    with replaced(epoch_loop, "on_advance_end", end_batch), replaced(trainer.fit_loop, "on_advance_end", end_epoch):
+        yield
 
 
 # The Trainer

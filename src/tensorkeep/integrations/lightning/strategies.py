@@ -18,7 +18,7 @@ from tensorkeep.integrations.lightning import private
 from tensorkeep.integrations.lightning.checkpointing import Checkpointing, install_hooks
 from tensorkeep.integrations.lightning.loading import can_resume
 from tensorkeep.integrations.lightning.packages import FABRICS, TRAINERS, find_all
-from tensorkeep.integrations.lightning.policy import checked_options
+from tensorkeep.integrations.lightning.policy import checked_options, trainers_options
 from tensorkeep.messages import choices
 
 _Live = torch.nn.Module | torch.optim.Optimizer
@@ -54,8 +54,7 @@ def with_tensorkeep(strategy: Strategy, *, keep_last: int = 3, **run_options: An
         )
         bases = (_ForTrainer, strategy) if makes_state_itself else (_ForTrainer, _StateWithoutCopies, strategy)
     elif _is_sharded_strategy(strategy, FABRICS):
-        if options.signals or options.guard:
-            option = "signals" if options.signals else "guard"
+        for option in trainers_options(options):
             raise TypeError(
                 f"{option}= needs a Trainer, since under Fabric the loop is yours. Use tensorkeep.Run there."
             )

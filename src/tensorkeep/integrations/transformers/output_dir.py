@@ -129,8 +129,9 @@ class OutputDir:
                 self.source = start if isinstance(start, Checkpoint) else None
                 self._start = self._folder_for(start, Path(scratch))
                 yield str(self._start) if self._start else None
-            self._log_history()
         finally:
+            if self._saver.pulse.listens:  # Otherwise the rows may be those of an earlier training.
+                self._log_history()
             self.source = None
             self._close()
         if self._trainer.args.save_total_limit == 1:
