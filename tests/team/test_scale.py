@@ -102,10 +102,11 @@ class Drifting:
 
     def drift(self):
         chance = self.chance
-        if chance.random() < 0.5:
-            key = chance.choice(list(self.arrays))
-            self.arrays = {key: "all" if chance.random() < 0.3 else how for key, how in self.arrays.items()}
-            self.arrays[key] = chance.choice(self.SHARING)
+        apart = [key for key, how in self.arrays.items() if how != "all"]
+        if apart and chance.random() < 0.4:
+            self.arrays[chance.choice(apart)] = "all"
+        elif chance.random() < 0.5:
+            self.arrays[chance.choice(list(self.arrays))] = chance.choice(self.SHARING[1:])
         self.length += chance.random() < 0.1
         self.plain = chance.choice(self.SHARING) if chance.random() < 0.15 else self.plain
         self.is_copy ^= chance.random() < 0.1

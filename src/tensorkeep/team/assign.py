@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import msgspec
 
+from tensorkeep.blocks.hashing import HashedDraft
 from tensorkeep.format.index import BLOCK_SIZE, Root, block_count
 from tensorkeep.format.tree import Node
 from tensorkeep.team.holdings import Holder, Holdings
@@ -44,9 +45,6 @@ class Assignment(msgspec.Struct):
 
 def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
     """Give each distinct array to one of the ranks that hold it. `tree` is rank 0's."""
-    if len(ranks) == 1 and not ranks[0].boxes:
-        nothing = Assignment(owned=[], starts=[], also_for=[], vote=Vote({}, []), root=Root(tree, []))
-        return [with_own_arrays(nothing, 0, list(map(block_count, ranks[0].sizes)))]
     votes, is_unanimous = vote([holdings.replicas for holdings in ranks], [holdings.contents for holdings in ranks])
     ranks = list(map(_as_voted, ranks, votes))
     trees = joined_trees(trees_of(rank, holdings.trees) for rank, holdings in enumerate(ranks))
@@ -71,8 +69,15 @@ def assign(tree: Node, ranks: Sequence[Holdings]) -> list[Assignment]:
     return assignments
 
 
-def with_own_arrays(assignment: Assignment, rank: int, block_counts: list[int]) -> Assignment:
-    """Give a rank its arrays after those that the assignment covers. `block_counts` has an item for all of them."""
+def everything(draft: HashedDraft) -> Assignment:
+    """For one process without shards. The table keeps the order of the tree."""
+    nothing = Assignment(owned=[], starts=[], also_for=[], vote=Vote({}, []), root=Root(draft.tree, []))
+    return with_own_arrays(nothing, 0, draft)
+
+
+def with_own_arrays(assignment: Assignment, rank: int, draft: HashedDraft) -> Assignment:
+    """Give a rank the arrays of its draft that come after those which the assignment covers."""
+    block_counts = [len(item.hashes) for item in draft.arrays]
     added = range(len(assignment.starts), len(block_counts))
     taken = sum(block_counts[position] for position in assignment.owned)
     *first_rows, _ = itertools.accumulate(block_counts[added.start :], initial=taken)

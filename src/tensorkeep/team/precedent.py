@@ -14,7 +14,7 @@ import msgspec
 from tensorkeep.blocks.hashing import HashedArray, HashedDraft
 from tensorkeep.format.record import ABOUT_PART, HISTORY_PART
 from tensorkeep.format.seal import digest
-from tensorkeep.team.assign import TINY, Assignment, assign, with_own_arrays
+from tensorkeep.team.assign import TINY, Assignment, assign, everything, with_own_arrays
 from tensorkeep.team.holdings import Holder, content_key, describe_holdings, differing_trees
 from tensorkeep.team.team import Team, in_lengths
 from tensorkeep.team.union import Merged, Trees, joined_trees, trees_of, trees_section
@@ -48,9 +48,9 @@ class Assigner:
         self, team: Team, save_id: str, draft: HashedDraft, borrowable: Set[bytes], leader_parts: Mapping[str, bytes]
     ) -> Assignment:
         """`borrowable` has the hashes of the blocks that this rank need not write. Collective."""
+        if team.size == 1 and all(item.payload.boxes is None for item in draft.arrays):
+            return everything(draft)
         trees = differing_trees(draft.tree, leader_parts if team.rank > 0 else None)
-        if team.size == 1:
-            return assign(draft.tree, [describe_holdings(draft, borrowable, trees)])[0]
         count = _count_without_notes(draft.arrays)
         shared = msgspec.structs.replace(draft, arrays=draft.arrays[:count])
         outline = _outline(shared.arrays, trees)
@@ -58,7 +58,7 @@ class Assigner:
         if assignment is None:
             assignment = team.exchange(describe_holdings(shared, borrowable, trees), partial(assign, draft.tree))
             self._precedent = _Precedent(save_id, outline, assignment) if assignment.may_repeat else None
-        return with_own_arrays(assignment, team.rank, [len(item.hashes) for item in draft.arrays])
+        return with_own_arrays(assignment, team.rank, draft)
 
     def _repeat(
         self, team: Team, draft: HashedDraft, outline: object, trees: dict[str, bytes | None]
