@@ -13,6 +13,7 @@ from tensorkeep.loader.accelerate import is_prepared_map_style, prepared_passes
 from tensorkeep.loader.backlog import Backlog
 from tensorkeep.loader.epochs import EpochEnd, EpochStart, warn_of_restarted_count
 from tensorkeep.loader.indexed import IndexedPasses
+from tensorkeep.loader.lightning import Turn, turn_of
 from tensorkeep.loader.position import Passes, Position
 from tensorkeep.loader.replayed import ReplayedPasses
 from tensorkeep.loader.streamed import StreamedPasses
@@ -164,6 +165,10 @@ class ResumableLoader:
     def _loop(self) -> Iterator[Any]:
         with self._end.loop():
             yield None  # Once begun, it notices being closed even before its first batch, as by `islice(data, 0)`.
+        turn = turn_of(self)
+        if turn:
+            yield from self._loop_for_lightning(turn)
+            return
         # After a resume on an epoch's last batch the pass is rightly empty. No pass is under way in that case.
         was_under_way = self._current_pass is not None
         wants_next_pass, is_late = self._end.wants_next_pass, self._end.is_outer_epoch_new
@@ -177,6 +182,16 @@ class ResumableLoader:
                     "Loop over data.epochs(total), or call set_epoch(epoch) at the start of each epoch."
                 )
             )
+
+    def _loop_for_lightning(self, turn: Turn) -> Iterator[Any]:
+        """Each loop is a new pass, as with a bare loader, unless the Trainer has resumed inside its epoch."""
+        if turn.first_pass is None:
+            if self._taken and not self._was_loaded:
+                self._begin_epoch(self.epoch + 1)
+        elif self.epoch < turn.first_pass or (not turn.done and (self.epoch, self._taken) != (turn.first_pass, 0)):
+            self._begin_epoch(turn.first_pass)
+        if not turn.is_over(self.epoch):
+            yield from self._loop_over_rest()
 
     def _loop_over_rest(self) -> Generator[Any, None, int]:
         """Returns the number of batches."""
@@ -295,7 +310,10 @@ class ResumableLoader:
     def _go_to_epoch(self, epoch: int) -> None:
         if epoch == self.epoch:
             self._backlog.stop_draining()
-            return
+        else:
+            self._begin_epoch(epoch)
+
+    def _begin_epoch(self, epoch: int) -> None:
         self._end.last_cut = self._position.batches if epoch == self.epoch + 1 else None
         self._move_to(Position(self._position.seed, epoch))
         self._backlog.skip_to_next_pass()

@@ -18,7 +18,7 @@ from tensorkeep.integrations.kit import (
     summation_order,
     warn_of_cudnn_dropout,
 )
-from tensorkeep.integrations.lightning import private
+from tensorkeep.integrations.lightning import private, skipped_hooks
 from tensorkeep.integrations.lightning.packages import Callback
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ class ExactResume(Callback):
         self._random: RandomBookmark | None = None
         """Where the last batch ended, like `_positions`, since an exception may cause a save during the next."""
         self._positions: list[LoaderBookmark] = []
+        self._epoch = 0
+        """The Trainer's epoch that those positions are in."""
         self._held: RandomState | None = None
         """What the next batch must begin with, if anything has come between the two."""
         self._is_in_batch = False
@@ -64,9 +66,12 @@ class ExactResume(Callback):
         rank = trainer.global_rank if len(self._saved) == trainer.world_size else 0
         stored = self._saved[rank].get("trained", []) if self._saved else []
         self._trained = TrainedByOptimizers(pl_module, trainer.optimizers, stored)
+        if self._saved:
+            private.once_after_train_start(trainer, skipped_hooks.enter_saved_epoch)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         warn_of_cudnn_dropout(pl_module)
+        private.complete_ended_epoch(trainer)
         saved, self._saved = self._saved, []
         loaders = _loaders(trainer)
         own = saved[trainer.global_rank] if len(saved) == trainer.world_size else None
@@ -77,16 +82,20 @@ class ExactResume(Callback):
             self._seeds = [state["seed"] for state in own["loaders"]]
             restore_summation_order(trainer.strategy.model or pl_module, own["buckets"])
             for loader, state in zip(loaders, own["loaders"], strict=True):
-                if state["epoch"] == trainer.current_epoch or not vars(trainer)["reload_dataloaders_every_n_epochs"]:
+                is_same_epoch = own.get("epoch", state["epoch"]) == trainer.current_epoch
+                if is_same_epoch or not vars(trainer)["reload_dataloaders_every_n_epochs"]:
                     loader.load_state_dict(copy.deepcopy(state))
         elif saved and not own:
             warn(StateWarning("The number of processes has changed, so the resume is not bit-identical."))
-        elif not trainer.global_step:  # A search for the learning rate, or another fit, may have used the loaders.
+        elif not trainer.global_step:  # Another fit may have used this callback.
             self._held, self._seeds = None, []
-            for loader in loaders:
-                loader.set_epoch(trainer.current_epoch + 1)
         self._random, self._is_in_batch = None, False
         self.on_train_epoch_start(trainer, pl_module)
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._saved:  # The training never started.
+            self._saved = []
+            skipped_hooks.end_finished_training(trainer)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         loaders = _loaders(trainer)
@@ -95,13 +104,13 @@ class ExactResume(Callback):
             # A loader that Lightning has just made anew drew its seed at a moment that a resume does not repeat.
             if state["seed"] != seed:
                 loader.load_state_dict(state | {"seed": seed})
-        for loader in loaders:  # Lightning counts batches, and never exhausts a loader.
-            loader.set_epoch(trainer.current_epoch)
         self._seeds = [loader.state_dict()["seed"] for loader in loaders]
-        self._positions = list(map(LoaderBookmark, loaders))
+        self._positions, self._epoch = list(map(LoaderBookmark, loaders)), trainer.current_epoch
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
         self._is_in_batch = True
+        if private.skips_backward(trainer):  # SWA's pass for batch norm would step by gradients that no checkpoint has.
+            pl_module.zero_grad()
         held, self._held = self._held, None
         if held:
             held.restore()
@@ -131,6 +140,7 @@ class ExactResume(Callback):
         own = {
             "random": random.to_tensors() if random else None,
             "loaders": [position.state() for position in self._positions] if random else [],
+            "epoch": self._epoch,
             # A batch that is cut short comes again, so its gradients must not be there already.
             "trained": self._trained.state(with_gradients=not self._is_in_batch) if self._trained else [],
             "buckets": summation_order(trainer.strategy.model or pl_module),
@@ -142,7 +152,7 @@ class ExactResume(Callback):
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._saved = checkpoint.get("exact_resume", [])
+        self._saved = checkpoint.get("exact_resume", []) if trainer.state.fn == "fit" else []
 
     def _hold(self) -> None:
         """Have the next batch begin with the random state with which the last one ended."""

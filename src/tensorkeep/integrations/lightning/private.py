@@ -29,10 +29,22 @@ _OF_TRAINER = (
     "loops:_FitLoop.teardown()",
     "loops:_TrainingEpochLoop._is_training_done",
     "loops:_TrainingEpochLoop.on_advance_end(...)",
+    "loops.fetchers:_DataFetcher.combined_loader",
+    "loops.fetchers:_DataFetcher.fetched",
+    "loops.fetchers:_DataFetcher.length",
+    "loops.fit_loop:_FitLoop._skip_backward",
+    "loops.fit_loop:_FitLoop.epoch_progress",
+    "loops.fit_loop:_FitLoop.on_run_start()",
+    "loops.fit_loop:_FitLoop.reset_restart_stage()",
+    "loops.fit_loop:_FitLoop.restarted_mid_epoch",
+    "loops.fit_loop:_FitLoop.restarted_on_epoch_end",
+    "loops.loop:_Loop._restarting",
     "loops.optimization:_AutomaticOptimization.optim_progress",
     "loops.optimization:_AutomaticOptimization.run(...)",
     "loops.optimization:_ManualOptimization.optim_step_progress",
     "loops.optimization:_ManualOptimization.run(...)",
+    "loops.training_epoch_loop:_TrainingEpochLoop._batches_that_stepped",
+    "loops.training_epoch_loop:_TrainingEpochLoop.restarted_on_train_batch_end",
     "strategies:Strategy._checkpoint_io",
     "strategies:Strategy.connect(model)",
     "strategies.launchers:_MultiProcessingLauncher",
@@ -42,6 +54,7 @@ _OF_TRAINER = (
     "trainer.connectors.signal_connector:_SignalConnector._original_handlers",
     "trainer.connectors.signal_connector:_SignalConnector.received_sigterm",
     "trainer.connectors.signal_connector:_SignalConnector.teardown()",
+    "utilities:CombinedLoader._mode",
     "utilities.migration.utils:_pl_migrate_checkpoint(checkpoint, ...)",
 )
 _OF_TRAINER_AND_FABRIC = (
@@ -136,6 +149,10 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop._should_accumulate())
 
 
+def skips_backward(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._skip_backward)
+
+
 def optimization_loop(trainer: Any) -> Any:
     """Its `run` trains on one batch, and returns the outputs of `training_step`."""
     loop = trainer.fit_loop.epoch_loop
@@ -176,6 +193,57 @@ def finish_teardown(trainer: Any) -> None:
     """Do what follows the strategy's teardown in the Trainer's own."""
     trainer.fit_loop.teardown()
     trainer._signal_connector.teardown()
+
+
+# A fit that has resumed, as its training starts
+
+
+def once_after_train_start(trainer: Any, hook: Callable[[Any], None]) -> None:
+    """`hook` gets the Trainer after every `on_train_start`, whatever the order of the callbacks."""
+    loop = trainer.fit_loop
+
+    def start() -> None:
+        del loop.on_run_start
+        loop.on_run_start()
+        hook(trainer)
+
+    loop.on_run_start = start
+
+
+def complete_ended_epoch(trainer: Any) -> None:
+    """With `max_steps`, Lightning would end the saved epoch again, and count it twice towards `max_epochs`."""
+    loop = trainer.fit_loop
+    if loop.restarted_on_epoch_end and trainer.is_last_batch:
+        loop.epoch_progress.increment_completed()
+        start_epoch_as_usual(trainer)
+
+
+def skips_start_of_epoch(trainer: Any) -> bool:
+    return bool(trainer.fit_loop.restarted_mid_epoch or trainer.fit_loop.restarted_on_epoch_end)
+
+
+def has_skipped_end_of_epoch(trainer: Any) -> bool:
+    loop = trainer.fit_loop
+    return bool(loop.restarted_mid_epoch and loop.epoch_loop.restarted_on_train_batch_end and trainer.is_last_batch)
+
+
+def start_epoch_as_usual(trainer: Any) -> None:
+    """Have Lightning go on as after a save between two epochs."""
+    loop = trainer.fit_loop
+    loop.epoch_loop._batches_that_stepped += loop.epoch_loop.restarted_on_train_batch_end  # It is the loggers' step.
+    loop._restarting = loop.epoch_loop.restarting = False
+    loop.reset_restart_stage()
+
+
+@contextlib.contextmanager
+def epochs_back(trainer: Any, count: int) -> Iterator[None]:
+    """Lowers `trainer.current_epoch`."""
+    progress = trainer.fit_loop.epoch_progress.current
+    progress.completed -= count
+    try:
+        yield
+    finally:
+        progress.completed += count
 
 
 # ModelCheckpoint
