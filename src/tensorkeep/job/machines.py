@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorkeep.at_exit import await_at_exit
@@ -140,8 +141,9 @@ def _folder_number(disk: Storage, team: Team, options: Options) -> int:
             with contextlib.suppress(OSError, ValueError):
                 return int(disk.read(probe))
             time.sleep(_PAUSE)
-            with contextlib.suppress(OSError):  # The system may remember that the folder did not exist.
-                disk.prepare(())
+            for folder in reversed(Path(disk.identity, probe).parents):
+                with contextlib.suppress(OSError):  # Opening a folder makes NFS forget what it lacked a moment ago.
+                    os.scandir(folder).close()
         return team.rank
 
     probe = from_leader(team, leave_probe)
