@@ -107,6 +107,7 @@ IN_A_BLOCK, WITHOUT, OWN_LOOP = "with run: train(run.steps(4))", "train(run.step
         (IN_A_BLOCK, "os.kill(os.getpid(), signal.SIGTERM)", 143, "stopped", "by SIGTERM"),
         (IN_A_BLOCK, "os.kill(os.getpid(), signal.SIGKILL)", -9, "failed", "was killed"),
         (WITHOUT, "1 / 0", 1, "failed", "ZeroDivisionError"),
+        (WITHOUT, "sys.exit(3)", 3, "stopped", "the loop was left"),
         (WITHOUT, "run.stop()", 0, "finished", None),
         (OWN_LOOP, "1 / 0", 1, "failed", "ZeroDivisionError"),
         (OWN_LOOP, "pass", 0, "finished", None),
@@ -130,6 +131,40 @@ def test_an_exception_from_before_the_job_does_not_fail_it(folder):
     assert status(folder)["state"] == "finished"
 
 
+def test_a_save_on_the_way_out_does_not_finish_a_stopped_job(folder):
+    with pytest.raises(Preempted), tracked(folder, stop_after="1ms") as run:
+        try:
+            list(run.steps(5))
+        finally:
+            run.save(run.last_step, pin="last")
+    assert status(folder)["state"] == "stopped"
+
+
+def test_a_heartbeat_that_was_cut_short_needs_a_person(folder):
+    list(tracked(folder).steps(1))
+    (folder / HEARTBEAT).write_bytes(b"")
+    assert "cut short" in cli("status", folder, status=1)
+
+
+def test_a_job_that_hangs_in_its_first_step_needs_a_person(folder, clock):
+    with tracked(folder) as run:
+        clock.sleep(4000)
+        for _ in run.steps(1):
+            assert run.status()["problems"] == []
+            clock.sleep(4000)
+            assert "No step has ended" in run.status()["problems"][0]
+
+
+@pytest.mark.parametrize("lost", ["run", "far"])
+def test_a_restarted_job_knows_its_mirror_and_fills_it_before_its_first_save(tmp_path, lost):
+    for total in (1, 2):
+        with tracked(tmp_path / "run", mirror=tmp_path / "far") as run:
+            for _ in run.steps(total):
+                wait_until(lambda: total == 1 or run.status()["mirrored_step"] == 1)  # noqa: B023
+        shutil.rmtree(tmp_path / lost)
+        shutil.rmtree(tmp_path / "run" / ".tensorkeep-job", ignore_errors=True)
+
+
 def test_a_dropped_run_stops_beating_and_a_deleted_one_is_not_made_again(folder):
     run = tracked(folder)
     run.save(1, block=True)
@@ -148,7 +183,7 @@ def test_an_idle_run_gives_way_to_a_later_job(folder):
     idle.save(1, block=True)
     later = msgspec.structs.replace
     with idle._saver.pulse._writing:
-        change_heartbeat(folder, lambda beat: later(beat, job="x", step=7, accounts=later(beat.accounts, jobs=2)))
+        change_heartbeat(folder, lambda beat: later(beat, job="x", step=7))
     wait_until(lambda: idle.status()["step"] == 7)
     idle.close()
     assert status(folder)["state"] == "running"
@@ -276,7 +311,32 @@ def test_the_accounts_and_the_best_interval_are_exact(folder, clock):
     assert found["best_interval"] == pytest.approx(math.sqrt(2 * 2 * 86400))
 
 
+def test_loading_the_best_weights_at_the_end_loses_no_time_and_no_curve(folder, clock):
+    with tracked(folder, best="loss:min") as run:
+        for step in run.steps(5):
+            clock.sleep(10)
+            run.log(step, loss=float(step))
+        run.resume(at="best")
+        run.log(5, test=0.5)
+    found = status(folder)
+    assert (found["step"], found["repeated_steps"], round(found["time"]["repeated"], 2)) == (5, 0, 0)
+    assert Run(folder).history()["loss"][0] == [1, 2, 3, 4, 5]
+
+
 # Curves
+
+
+@pytest.mark.parametrize(("start", "end"), [(2, 8), (4, 6)])
+def test_a_job_that_went_back_and_failed_leaves_its_own_curve(folder, start, end):
+    with tracked(folder, save_every=2) as run:
+        for step in run.steps(6):
+            run.log(step, loss=0.0)
+    with pytest.raises(ZeroDivisionError), tracked(folder, save_every=50) as run:
+        run.resume(at=start)
+        for step in run.steps(100):
+            run.log(step, loss=1.0)
+            1 / (end - step)
+    assert Run(folder).history()["loss"][1] == [0] * start + [1] * (end - start)
 
 
 def test_rows_since_the_last_save_can_be_read_while_the_job_runs(place, monkeypatch):
@@ -379,6 +439,17 @@ def test_requests_that_no_job_can_act_on_are_refused(folder):
     assert "the last one has finished" in cli("save", folder, status=1)
 
 
+def test_a_save_that_is_asked_for_as_the_guard_goes_back_is_made_at_the_next_step(folder):
+    with ThreadPoolExecutor() as pool, tracked(folder, guard=tensorkeep.Guard("loss")) as run:
+        asked = None
+        for step in run.steps(20):
+            run.log(step, loss=math.nan if step > 9 and not asked else 1.0)
+            if step == 13 and not asked:
+                asked = in_background(pool, folder, "save")
+                wait_until(lambda: run._saver.pulse.requests.for_saves)
+    assert asked.result().stdout.startswith("Step 1 is saved")
+
+
 def be_steered(rank, folder):
     with ThreadPoolExecutor() as pool, pytest.raises(Preempted), tracked(folder) as run:
         torch.manual_seed(0)
@@ -422,6 +493,13 @@ def test_stop_after_goes_by_the_first_step_while_there_is_no_other(folder, clock
         for _ in tracked(folder, stop_after="15min").steps(5):
             clock.sleep(600)
     assert clock.now == 600
+
+
+def test_stop_after_times_a_save_of_the_trained_state_although_a_guard_has_saved_the_start(folder):
+    with tracked(folder, stop_after="1h", guard=tensorkeep.Guard("loss")) as run:
+        for step in run.steps(3):
+            run.log(step, loss=1.0)
+    assert steps_of(folder) == [0, 1, 3]
 
 
 def test_a_time_that_has_passed_stops_after_one_step(folder):

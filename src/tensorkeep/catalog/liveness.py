@@ -58,6 +58,10 @@ def read_heartbeat(storage: Storage) -> Heartbeat | None:
     return beat
 
 
+def has_torn_heartbeat(storage: Storage) -> bool:
+    return HEARTBEAT in job_files(storage, "") and read_unless_torn(storage, HEARTBEAT, Heartbeat) is None
+
+
 def job_state(storage: Storage) -> State:
     beat = read_heartbeat(storage)
     return beat.state if beat else "unknown"

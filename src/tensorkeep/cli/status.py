@@ -51,7 +51,7 @@ def _lines(found: Status) -> Iterator[str]:
     if found.state == "running":
         yield f"{found.run}: running as process {found.pid} on {found.host}, heard from {_ago(found.heartbeat_age)}"
     elif found.state == "unknown":
-        yield f"{found.run}: unknown, since no job has reported here"
+        yield f"{found.run}: unknown{'' if found.problems else ', since no job has reported here'}"
     else:
         reason = f" ({found.reason})" if found.state == "stopped" else ""
         yield f"{found.run}: {found.state} {_ago(found.heartbeat_age)}{reason}"
@@ -97,9 +97,8 @@ def _progress(found: Status) -> str:
     if found.state != "running" or found.seconds_per_step is None:
         return text
     text += f", {format_duration(found.seconds_per_step)} each"
-    return (
-        f"{text}, {format_duration((found.total - found.step) * found.seconds_per_step)} left" if found.total else text
-    )
+    left = (found.total or 0) - found.step
+    return f"{text}, {format_duration(left * found.seconds_per_step)} left" if left > 0 else text
 
 
 def _save(step: int | None, age: float | None) -> str:

@@ -38,6 +38,10 @@ class Recovery:
         self._has_met_damage = False
         self._notices: list[str] = []
 
+    @property
+    def latest_in_mirror(self) -> Entry | None:
+        return self._catalog.latest() if self._catalog else None
+
     def take_notices(self) -> list[str]:
         """What the user should be told, since this was last asked."""
         notices, self._notices = self._notices, []

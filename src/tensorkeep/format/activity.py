@@ -111,6 +111,8 @@ class Page(msgspec.Struct, frozen=True, kw_only=True):
     requires: list[str] = []
     after: str | None
     """The id of the last save that was durable when this was written."""
+    instead_of: str | None = None
+    """That of the run's latest save, when the job went back to an earlier one."""
     names: list[str]
     rows: bytes
 

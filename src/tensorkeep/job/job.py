@@ -14,6 +14,7 @@ from tensorkeep.copies.machines import mend_from_peers, unite
 from tensorkeep.copies.mirror import Mirror
 from tensorkeep.copies.recovery import Recovery
 from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import Record
 from tensorkeep.job.machines import JobPeers, find_peers
 from tensorkeep.job.options import Options
 from tensorkeep.sources.checkpoint import Checkpoint
@@ -163,6 +164,14 @@ class Job:
     def begin_recovery(self) -> Recovery | None:
         self.recovery = Recovery(self.mirror.storage, self.writer, self.options.at_most) if self.mirror else None
         return self.recovery
+
+    def wake_mirror(self, resumed: Record) -> None:
+        """A training goes on from this save, which a job that was killed may not have sent."""
+        mirror = self.mirror
+        if mirror and self.recovery and self.leads:
+            mirror.known_latest = known = mirror.known_latest or self.recovery.latest_in_mirror
+            if known is None or known.record.sequence < resumed.sequence:
+                mirror.notify(resumed)
 
     def wait_for_mirror(self) -> None:
         # An evaluator that only reads must not become the mirror's second writer.

@@ -24,7 +24,11 @@ class Progress:
         self.longest_step = 0.0
         """In seconds. It may be one with a validation, but not the first after a resume, which may compile."""
         self.first_step = 0.0
-        self._ready_at = now()
+        self.has_gone_on = False
+        """Whether a step has been ended or saved since the last resume."""
+        self._before_going_back: tuple[int, float, int] | None = None
+        """The step at which the running job resumed, with the seconds and the steps that this would have it repeat."""
+        self._ready_at = self._opened_at = now()
         self._stepped_at: float | None = None
         self._marks: deque[tuple[int, float]] = deque(maxlen=_MARKS)
         self._next_mark = 0.0
@@ -40,7 +44,7 @@ class Progress:
     def note_step(self, step: int) -> None:
         now, before = self._now(), self._stepped_at
         if before is None:
-            self.first_step = now - self._ready_at
+            self.first_step, self.has_gone_on = now - self._ready_at, True
         elif now - before > self.longest_step:
             self.longest_step = now - before
         self.step, self._stepped_at = step, now
@@ -48,9 +52,13 @@ class Progress:
             self._marks.append((step, now))
             self._next_mark = now + _MARK_EVERY
 
+    def note_save(self, step: int) -> None:
+        self.step, self.has_gone_on = max(self.step, step), True
+
     @property
-    def seconds_since_step(self) -> float | None:
-        return None if self._stepped_at is None else self._now() - self._stepped_at
+    def seconds_since_step(self) -> float:
+        """Before the first step, since the job was ready for it."""
+        return self._now() - max(self._stepped_at or 0.0, self._ready_at, self._opened_at)
 
     @property
     def seconds_per_step(self) -> float | None:
@@ -61,11 +69,19 @@ class Progress:
 
     def note_resume(self, record: Record | None, step: int) -> None:
         if self._ledger[1]:
-            self._go_back_to(record, self.step)
+            self._undo_idle_resume()
+            self._before_going_back = self.step, *self._go_back_to(record, self.step)
         else:
             self._resumed = record, self._now()
-        self.step = step
+        self.step, self.has_gone_on = step, False
         self._forget_pace()
+
+    def _undo_idle_resume(self) -> None:
+        """A resume that no training has followed, as of the best weights for a test, has lost nothing."""
+        before, self._before_going_back = self._before_going_back, None
+        if before and not self.has_gone_on:
+            self.step, lost, steps = before
+            self._count_as_repeated(-lost, -steps)
 
     def _forget_pace(self) -> None:
         self._ready_at, self._stepped_at, self._next_mark = self._now(), None, 0.0
@@ -95,12 +111,14 @@ class Progress:
         starting = min(starting, gap - training)
         has_failed = last is not None and last.state in ("running", "failed")
         accounts = _adding(earlier, down=gap - training - starting, starting=starting, jobs=1, failures=int(has_failed))
-        self._ledger, self._made_at = (accounts, "training", now), None
+        self._ledger, self._made_at, self._opened_at = (accounts, "training", now), None, now
+        self._ready_at = ready_at
         if resumed:
             self._go_back_to(resumed[0], last.step if last else 0)
         self._ledger = _adding(self._ledger[0], training=training), "training", self._ledger[2]
 
     def close_accounts(self) -> None:
+        self._undo_idle_resume()
         self._ledger = self.accounts, None, 0.0
         self._forget_pace()
 
@@ -111,11 +129,15 @@ class Progress:
             since = self._now() if since is None else max(since, began)
             self._ledger = _adding(accounts, **{before: since - began}), activity, since
 
-    def _go_back_to(self, record: Record | None, from_step: int) -> None:
-        accounts, activity = self.accounts, self._ledger[1]
+    def _go_back_to(self, record: Record | None, from_step: int) -> tuple[float, int]:
         kept = record.accounts.training if record and record.accounts else 0.0
-        lost, steps = max(0.0, accounts.training - kept), max(0, from_step - (record.step if record else 0))
-        self._ledger = _adding(accounts, training=-lost, repeated=lost, repeated_steps=steps), activity, self._now()
+        lost, steps = max(0.0, self.accounts.training - kept), max(0, from_step - (record.step if record else 0))
+        self._count_as_repeated(lost, steps)
+        return lost, steps
+
+    def _count_as_repeated(self, seconds: float, steps: int) -> None:
+        accounts = _adding(self.accounts, training=-seconds, repeated=seconds, repeated_steps=steps)
+        self._ledger = accounts, self._ledger[1], self._now()
 
 
 def rounded(accounts: Accounts) -> Accounts:

@@ -49,6 +49,8 @@ class Loop:
         self.signals = SignalWatch(job.options.signals)
         stop_after = job.options.stop_after
         self._deadline = _Deadline(stop_after, saver) if stop_after is not None and self._saves else None
+        self._must_time_a_save = self._deadline is not None
+        """A save from before the first step would not do, since it lacks the optimizer's state."""
 
     @property
     def ending(self) -> int:
@@ -87,8 +89,8 @@ class Loop:
         saver = self._saver
         saver.note_step(step)
         sentry = saver.sentry
-        if self._deadline and not saver.job.has_saved:  # Only a save that has been made shows how long one takes.
-            save_is_due = True
+        if self._must_time_a_save:
+            save_is_due, self._must_time_a_save = True, False
         if saver.sequel is Sequel.SAVE_NEXT_STEP or (sentry and self._saves and not (saver.last or saver.parent)):
             save_is_due = True
         own = [save_is_due, stopping, self.ending, len(saver.pulse.requests.for_saves), saver.has_trouble()]
@@ -103,11 +105,11 @@ class Loop:
             sentry.take(observed)
         if has_trouble:
             saver.finish()
-        if asked:
-            saver.take_requests(step)
         found: list[int] = [saver.sequel is Sequel.SAVE_NEXT_STEP, bool(sentry and sentry.trend.trouble is not None)]
         # Where rank 0 saves alone, only it knows what has come of a save.
         is_owed, has_diverged = self._agree(step, found) if has_trouble and (sentry or self._is_alone) else found
+        if asked and not has_diverged:  # Otherwise the first step after the recovery is saved.
+            saver.take_requests(step)
         return StepEnd(bool(due or asked or is_owed), bool(stops), received, bool(has_diverged))
 
     def _agree(self, step: int, own: list[int]) -> list[int]:

@@ -141,8 +141,8 @@ class Pages:
     def begin_again(self) -> None:
         self._history = None
 
-    def write(self, saved: Record | None, *, is_last: bool) -> None:
-        """`saved` is the last durable checkpoint."""
+    def write(self, saved: Record | None, left_behind: Record | None, *, is_last: bool) -> None:
+        """`saved` is the last durable checkpoint, and `left_behind` a later one that the job has gone back from."""
         if is_last:
             with contextlib.suppress(RuntimeError):  # The device itself may have failed.
                 self._journal.read_from_device()
@@ -154,7 +154,8 @@ class Pages:
         rows = rows_after(self._rows + new, saved_step) if new else b""
         if rows:
             name = f"{JOB_FOLDER}/{PAGE_PREFIX}{self._count:08d}.json"
-            page = Page(after=saved.save_id if saved else None, names=names, rows=rows)
+            after, instead_of = (record.save_id if record else None for record in (saved, left_behind))
+            page = Page(after=after, instead_of=instead_of, names=names, rows=rows)
             self._storage.overwrite(name, seal_json(page))
             self._last_steps[name] = last_step_in(rows)
             self._count += len(rows) >= _FULL_PAGE

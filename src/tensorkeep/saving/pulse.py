@@ -13,6 +13,8 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from tensorkeep.at_exit import forget_at_exit, tell_at_exit
 from tensorkeep.catalog.liveness import read_unless_torn, this_process
 from tensorkeep.errors import Preempted
@@ -52,6 +54,8 @@ class Pulse:
         self.state: State = "unknown"
         self._reason: str | None = None
         self._id = ""
+        self._earlier_id: str | None = None
+        """That of the job whose heartbeat was there when this one began."""
         self.listens = False
         self.stopped_by: str | None = None
         """What is ending the job before its last step."""
@@ -59,6 +63,8 @@ class Pulse:
         """Whether its `Run` has been dropped without being closed."""
         self.saved: Record | None = None
         """The last durable save of the line that is being trained."""
+        self._left_behind: Record | None = None
+        """The run's latest checkpoint, if the last resume took an earlier one."""
         self._reports: deque[SaveReport] = deque(maxlen=_SAVES_AVERAGED)
         self._wake = threading.Event()
         self.requests = Requests("", self._wake.set)
@@ -83,12 +89,13 @@ class Pulse:
                 last = read_unless_torn(self._storage, HEARTBEAT, Heartbeat)
         self._progress.open_accounts(last, self.saved)
         self._mirrored = last.mirror.latest if last and last.mirror else None
-        self._id, self._wake = random_id()[:16], threading.Event()
+        self._id, self._earlier_id, self._wake = random_id()[:16], last.job if last else None, threading.Event()
         self.requests = Requests(self._id, self._wake.set)
         self.state, self._reason, self._old_errors, self._is_settled = "running", None, _current_errors(), False
-        self.stopped_by = None
+        if not isinstance(sys.exc_info()[1], Preempted):  # A save on the way out does not finish the training.
+            self.stopped_by = None
         _beating[identity] = self
-        tell_at_exit(self.end)
+        tell_at_exit(self._end_at_exit)
         if self._job.leads:
             with _harmless():
                 self._write()
@@ -97,21 +104,22 @@ class Pulse:
                 thread.start()
                 self._thread = thread
 
-    def go_on_from(self, record: Record | None) -> None:
+    def go_on_from(self, record: Record | None, latest: Record | None = None) -> None:
         """The rows that were logged after this checkpoint so far are those that the journal now has."""
         self.saved = record
+        self._left_behind = latest if record and latest and latest.save_id != record.save_id else None
         self._pages.begin_again()
 
     def end(self, error: BaseException | None = None) -> None:
         """Without an `error`, the job has finished, unless an exception is on its way up or has ended the script."""
         if self._is_settled or (self.state == "running" and _beating.get(self._job.storage.identity) is not self):
             return  # The second is so in a forked child.
-        error = error or next((found for found in _current_errors() if found not in self._old_errors), None)
+        error = error or self._new_error()
         # A loop that was left may be followed by an exception, or by `close`.
         self._is_settled = not isinstance(error, GeneratorExit)
         self._stop(*_ending(error, self.stopped_by))
         if self._is_settled:
-            forget_at_exit(self.end)
+            forget_at_exit(self._end_at_exit)
         if self._job.leads:
             with _harmless(), self._writing:
                 if not self._is_superseded():
@@ -122,10 +130,17 @@ class Pulse:
         self._old_errors += _current_errors()
         self.end()
 
+    def _end_at_exit(self, error: BaseException | None) -> None:
+        """A loop that was left stays so, since `sys.exit(1)` in it cannot be told from a `break`."""
+        self.end(error or self._new_error() or (GeneratorExit() if self.state == "stopped" else None))
+
+    def _new_error(self) -> BaseException | None:
+        return next((error for error in _current_errors() if error not in self._old_errors), None)
+
     def heartbeat(self) -> Heartbeat:
         """From memory."""
         progress, mirror, saved = self._progress, self._job.mirror, self.saved
-        reports, since_step = list(self._reports.copy()), progress.seconds_since_step
+        reports = list(self._reports.copy())
         durable = [report for report in reports if report.outcome == "durable"]
         if mirror and mirror.known_latest:
             self._mirrored = Saved(mirror.known_latest.record.step, mirror.known_latest.record.time)
@@ -138,7 +153,7 @@ class Pulse:
             listens=self.listens,
             step=progress.step,
             total=progress.total,
-            stepped_at=None if since_step is None else time.time() - since_step,
+            stepped_at=time.time() - progress.seconds_since_step if self.listens else None,
             seconds_per_step=progress.seconds_per_step,
             longest_step=progress.longest_step,
             saved=Saved(saved.step, saved.time) if saved else None,
@@ -150,7 +165,7 @@ class Pulse:
             room_problem=_shortened(self.room_problem),
             mirror=MirrorState(self._mirrored, mirror.lag, _shortened(mirror.problem)) if mirror else None,
             accounts=rounded(progress.accounts),
-            answers=self.requests.answers,
+            answers={name: replace(it, problem=_shortened(it.problem)) for name, it in self.requests.answers.items()},
         )
 
     def note_report(self, report: SaveReport) -> None:
@@ -199,12 +214,12 @@ class Pulse:
     def _is_superseded(self) -> bool:
         """Whether a later job has begun, as after this one's loop was left in a notebook."""
         other = read_unless_torn(self._storage, HEARTBEAT, Heartbeat)
-        return other is not None and other.job != self._id and other.accounts.jobs > self._progress.accounts.jobs
+        return other is not None and other.job not in (self._id, self._earlier_id)
 
     def _write(self, *, is_last: bool = False) -> None:
         self._free_bytes = self._storage.free_bytes()
         with _harmless():  # Whoever sees that the job has ended must find its last rows.
-            self._pages.write(self.saved, is_last=is_last)
+            self._pages.write(self.saved, self._left_behind if self._progress.has_gone_on else None, is_last=is_last)
         self._storage.overwrite(HEARTBEAT, seal_json(self.heartbeat()))
 
 

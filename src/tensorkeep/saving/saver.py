@@ -227,6 +227,8 @@ class Saver:
     def listen(self) -> None:
         """From now on, steps are ended. Call this with the run locked."""
         self.pulse.listens = True
+        if self.parent and self.last is None:
+            self.job.wake_mirror(self.parent)
         if self.pulse.state == "running":
             self.pulse.beat_soon()
         self.show_life()
@@ -341,7 +343,7 @@ class Saver:
         if self.job.leads:  # By the time that the save is written, the script may have ended, and its name be gone.
             self._storer.provenance.start()
         self.progress.turn_to("waiting", since=self.reporter.waiting_since)
-        self.progress.step = max(self.progress.step, request.step)
+        self.progress.note_save(request.step)
         if self.sentry:
             self.sentry.catch_up(self.job.team, request.step)
 
@@ -488,7 +490,8 @@ class Saver:
     def _begin(self, lineage: Lineage) -> None:
         self.lineage, self._noted = lineage, lineage.start
         self._upkeep.go_on_from(lineage.start)
-        self.pulse.go_on_from(lineage.start)
+        latest = self.job.catalog.latest() if self.job.leads and lineage.start else None
+        self.pulse.go_on_from(lineage.start, latest.record if latest else None)
         self.standings = self._upkeep.standings
 
     def _note_commit(self) -> None:

@@ -2,11 +2,13 @@
 
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.liveness import read_pages
+from tensorkeep.format.activity import Page
+from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import HISTORY_PART, Record
 from tensorkeep.sources.removal import GoneError, read_unless_gone
 from tensorkeep.sources.stored import InRun
@@ -104,15 +106,16 @@ def stored_history(opened: InRun) -> History:
 def run_curves(catalog: Catalog) -> Curves:
     """The latest checkpoint's history, with later scores of it and its ancestors, and what was logged since."""
     history, latest = History(), None
+    with attempting(f"read the curves of {catalog.storage.location}"):
+        pages = read_pages(catalog.storage)
     while latest is None and (entries := catalog.entries()):
+        entry = _last_of_current_line(entries, pages)
         try:
-            history, latest = read_unless_gone(InRun(catalog.storage, entries[-1]), stored_history), entries[-1].record
+            history, latest = read_unless_gone(InRun(catalog.storage, entry), stored_history), entry.record
         except GoneError:
             catalog.refresh()
     if latest:
         add_late_metrics(history, catalog, latest)
-    with attempting(f"read the curves of {catalog.storage.location}"):
-        pages = read_pages(catalog.storage)
     # The saves of the latest step, of which a framework may make several, can have been in flight at a page's writing.
     last_saves = [entry.record for entry in entries if latest and entry.record.step == latest.step]
     origins = {save for record in last_saves for save in (record.save_id, record.continues)} or {None}
@@ -120,6 +123,12 @@ def run_curves(catalog: Catalog) -> Curves:
         if page.after in origins:
             history.extend(History(page.names, [rows_after(page.rows, latest.step if latest else -1)]).curves())
     return history.curves()
+
+
+def _last_of_current_line(entries: Sequence[Entry], pages: Sequence[Page]) -> Entry:
+    """The latest, unless a job has trained on from an earlier one and not saved yet."""
+    starts = {page.after for page in pages if page.instead_of == entries[-1].record.save_id}
+    return next((entry for entry in reversed(entries) if entry.record.save_id in starts), entries[-1])
 
 
 def add_late_metrics(history: History, catalog: Catalog, latest: Record) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.catalog.liveness import read_heartbeat
+from tensorkeep.catalog.liveness import has_torn_heartbeat, read_heartbeat
 from tensorkeep.catalog.lost import find_losses
 from tensorkeep.format.activity import ACTIVITIES, Accounts, Heartbeat, State
 from tensorkeep.format.record import Record, describe_dissent, describe_unhealthy
@@ -15,6 +15,7 @@ from tensorkeep.storage.failures import attempting
 
 ASSUMED_SECONDS_TO_FAILURE = 86400.0
 _LEAST_STALL, _STALL_IN_STEPS = 1800.0, 5
+_TORN_HEARTBEAT = "The job's heartbeat is cut short, so it was killed, its machine has crashed, or the disk is full."
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,10 @@ def read_status(name: str, catalog: Catalog, max_age: float | None = None) -> St
     losses = find_losses(catalog)
     with attempting(f"read the run {catalog.storage.location}"):
         beat, latest, free_bytes = read_heartbeat(catalog.storage), catalog.latest(), catalog.storage.free_bytes()
+        is_torn = beat is None and has_torn_heartbeat(catalog.storage)
     status = status_of(name, beat, latest.record if latest else None, free_bytes, max_age)
     damage = [f"#{number} is damaged: {cause}" for number, cause in losses.causes().items()]
-    return replace(status, problems=status.problems + damage)
+    return replace(status, problems=status.problems + damage + [_TORN_HEARTBEAT] * is_torn)
 
 
 def status_of(
