@@ -53,7 +53,8 @@ def test_only_what_is_lacking_is_sent_across_a_restart_too(folder, url, proxy):
 def test_an_old_pin_that_arrives_late_is_not_the_latest(tmp_path, folder):
     train(folder, None, 4, keep_last=None)[0].checkpoints()[0].pin("old")
     train(folder, mirror := tmp_path / "mirror", 5, keep_last=None)
-    assert steps_of(mirror) == [1, 2, 5] and tensorkeep.Checkpoint(f"{mirror}@old").step == 1
+    # Step 4 is sent too, if the mirror gets to it before the next save.
+    assert steps_of(mirror) in ([1, 2, 5], [1, 2, 4, 5]) and tensorkeep.Checkpoint(f"{mirror}@old").step == 1
 
 
 def test_a_pin_on_the_mirror_holds_and_one_taken_from_the_run_goes(folder, tmp_path):

@@ -146,6 +146,14 @@ def test_a_heartbeat_that_was_cut_short_needs_a_person(folder):
     assert "cut short" in cli("status", folder, status=1)
 
 
+def test_a_shorter_heartbeat_replaces_a_longer_one(folder):
+    with contextlib.suppress(ValueError), tracked(folder) as run:
+        run.save(1)
+        raise ValueError("no data " * 30)
+    list(tracked(folder).steps(2))
+    assert status(folder)["state"] == "finished"
+
+
 def test_a_job_that_hangs_in_its_first_step_needs_a_person(folder, clock):
     with tracked(folder) as run:
         clock.sleep(4000)
