@@ -85,7 +85,8 @@ class IsolatedNode(Node):
 
     def _mount(self):
         holding = ["sh", "-c", 'mount -t tmpfs -o size=64m tmpfs "$0" && echo mounted && exec cat', self.folder]
-        self.holder = subprocess.Popen(["ip", "netns", "exec", self.namespace, *holding], stdin=PIPE, stdout=PIPE)
+        command = ["nsenter", f"--net={self.namespace}", "unshare", "--mount", *holding]
+        self.holder = subprocess.Popen(command, stdin=PIPE, stdout=PIPE)
         if not self.holder.stdout.readline():
             raise PermissionError("cannot mount a tmpfs")
 
@@ -117,11 +118,16 @@ def _isolated_nodes(folder, count, undo):
 
 
 def _add_namespace(undo):
+    """Returns its path. It loses its name at once, so that it goes with this process even if that is killed."""
     name = f"tensorkeep-{uuid.uuid4().hex[:8]}"
     subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True)
-    undo.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
-    return name
+    try:
+        descriptor = os.open(f"/var/run/netns/{name}", os.O_RDONLY)
+    finally:
+        subprocess.run(["ip", "netns", "delete", name], check=True)
+    undo.callback(os.close, descriptor)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def _ip(namespace, command):
-    subprocess.run(["ip", "-n", namespace, *command.split()], check=True, capture_output=True)
+    subprocess.run(["nsenter", f"--net={namespace}", "ip", *command.split()], check=True, capture_output=True)
