@@ -33,7 +33,7 @@ _HOMES = {
     "Opaque": "values.classes",
     "ResumableLoader": "loader.resumable",
     "Run": "run.run",
-    "SaveReport": "saving.report",
+    "SaveReport": "saving.watching.report",
     "Sweep": "viewing.sweep",
     "Trainable": "state.wrappers.trainable",
     "average": "tools.averaging.average",
@@ -91,7 +91,7 @@ if TYPE_CHECKING:
     from tensorkeep.loader.resumable import ResumableLoader
     from tensorkeep.run.check import check_resume
     from tensorkeep.run.run import Run
-    from tensorkeep.saving.report import SaveReport
+    from tensorkeep.saving.watching.report import SaveReport
     from tensorkeep.sources.checkpoint import Checkpoint, load
     from tensorkeep.sources.follow import follow
     from tensorkeep.state.load_into import load_into

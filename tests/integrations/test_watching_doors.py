@@ -23,7 +23,7 @@ import tensorkeep
 from tensorkeep import Preempted
 from tensorkeep.integrations import lightning as lightning_door
 from tensorkeep.integrations.transformers import with_tensorkeep
-from tensorkeep.saving import pulse
+from tensorkeep.saving.watching import pulse
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

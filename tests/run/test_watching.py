@@ -31,7 +31,7 @@ from tensorkeep.format.seal import seal_json, unseal_json
 @pytest.fixture(autouse=True)
 def quick_pulse(monkeypatch):
     for name in ("_IN_A_FOLDER", "_IN_A_BUCKET"):
-        monkeypatch.setattr(f"tensorkeep.saving.pulse.{name}", (0.02, 0.05))
+        monkeypatch.setattr(f"tensorkeep.saving.watching.pulse.{name}", (0.02, 0.05))
     monkeypatch.setattr("tensorkeep.cli.steering._PAUSE_IN_A_BUCKET", 0.05)
 
 
@@ -261,8 +261,8 @@ def test_follow_can_end_with_the_training(folder):
 # The accounts
 
 KILLED_TRAINING = """
-    import os, signal, sys, time, torch, tensorkeep, tensorkeep.saving.pulse
-    tensorkeep.saving.pulse._IN_A_FOLDER = 0.01, 0.01
+    import os, signal, sys, time, torch, tensorkeep, tensorkeep.saving.watching.pulse
+    tensorkeep.saving.watching.pulse._IN_A_FOLDER = 0.01, 0.01
     class Slow:
         def state_dict(self):
             time.sleep(0.2 * (step % 10 == 0))
@@ -348,7 +348,7 @@ def test_a_job_that_went_back_and_failed_leaves_its_own_curve(folder, start, end
 
 
 def test_rows_since_the_last_save_can_be_read_while_the_job_runs(place, monkeypatch):
-    monkeypatch.setattr("tensorkeep.saving.journal._FULL_PAGE", 100)
+    monkeypatch.setattr("tensorkeep.saving.watching.pages._FULL_PAGE", 100)
     with contextlib.suppress(FloatingPointError), tracked(place, save_every=20) as run:
         for step in run.steps(100):
             run.log(step, loss=math.inf if step == 50 else float(step))
@@ -427,7 +427,7 @@ def test_stop_ends_the_job_with_status_0_and_not_the_next(place):
 
 def test_a_request_that_a_job_has_not_read_does_not_affect_the_next(folder, monkeypatch):
     with monkeypatch.context() as patch, tracked(folder) as run:
-        patch.setattr("tensorkeep.saving.requests.Requests.look", lambda *_: None)
+        patch.setattr("tensorkeep.saving.watching.requests.Requests.look", lambda *_: None)
         patch.setattr("tensorkeep.cli.steering.delete_if_possible", lambda *_: None)  # As if it had been killed.
         run.end_step(1)
         assert "has not acted within 10ms" in cli("stop", folder, "--timeout", "10ms", status=1)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 from tensorkeep.errors import CheckpointError, Preempted
 from tensorkeep.job.job import Job
 from tensorkeep.run.signals import SignalWatch
+from tensorkeep.saving.disk.plan import Plan
 from tensorkeep.saving.failure import Clock, Sequel
-from tensorkeep.saving.plan import Plan
 from tensorkeep.saving.saver import Saver
 from tensorkeep.team.team import from_leader
 from tensorkeep.values.arguments import Duration, interval_of

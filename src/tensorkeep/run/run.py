@@ -28,10 +28,10 @@ from tensorkeep.run.prefetching import LoaderWatch
 from tensorkeep.run.rewinding import Rewinder
 from tensorkeep.run.scores import Scores
 from tensorkeep.run.signals import DEFAULT_SIGNALS
+from tensorkeep.saving.disk.plan import Plan
 from tensorkeep.saving.failure import Clock, Need, Sequel
-from tensorkeep.saving.plan import Plan
-from tensorkeep.saving.report import SaveReport
 from tensorkeep.saving.saver import Saver
+from tensorkeep.saving.watching.report import SaveReport
 from tensorkeep.sources.checkpoint import Checkpoint, Source
 from tensorkeep.sources.display import as_html, as_text
 from tensorkeep.sources.history import Curves

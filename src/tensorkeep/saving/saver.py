@@ -24,18 +24,18 @@ from tensorkeep.job.progress import Progress, rounded
 from tensorkeep.messages import bullet_lines
 from tensorkeep.resuming.portion import place_uneven
 from tensorkeep.saving.background import Background
+from tensorkeep.saving.disk.plan import Plan
 from tensorkeep.saving.failure import Clock, Need, Outage, Sequel, SpoiledSaveError, after_failure, is_final
 from tensorkeep.saving.journal import Journal
 from tensorkeep.saving.lineage import Lineage
 from tensorkeep.saving.parts import with_history
-from tensorkeep.saving.plan import Plan
-from tensorkeep.saving.pulse import Pulse
-from tensorkeep.saving.reporting import Reporter
 from tensorkeep.saving.save import Outcome, Request, Save
 from tensorkeep.saving.sentry import Sentry
 from tensorkeep.saving.snapshots.taking import LiveBytes, Snapshot, Snapshots, Terms, agree_on_terms
 from tensorkeep.saving.storing import Frozen, Storer
 from tensorkeep.saving.upkeep import Upkeep
+from tensorkeep.saving.watching.pulse import Pulse
+from tensorkeep.saving.watching.reporting import Reporter
 from tensorkeep.sources.history import Curves, History, add_late_metrics, run_curves
 from tensorkeep.sources.runs import read_catalog
 from tensorkeep.state.capture import Captured

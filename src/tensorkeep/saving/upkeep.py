@@ -18,7 +18,7 @@ from tensorkeep.format.notes import Entry, combine
 from tensorkeep.format.record import Record
 from tensorkeep.job.job import Job
 from tensorkeep.messages import format_size
-from tensorkeep.saving.room import SLACK, Room
+from tensorkeep.saving.disk.room import SLACK, Room
 from tensorkeep.saving.standings import Standings
 from tensorkeep.storage.failures import attempting
 

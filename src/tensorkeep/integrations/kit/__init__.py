@@ -44,9 +44,9 @@ from tensorkeep.run.live_parts import LiveParts
 from tensorkeep.run.loop import Loop, StepEnd
 from tensorkeep.run.run import Run
 from tensorkeep.run.signals import DEFAULT_SIGNALS
+from tensorkeep.saving.disk.plan import Plan
 from tensorkeep.saving.failure import Need, Sequel
 from tensorkeep.saving.parts import CostlyPart, ModelFolder
-from tensorkeep.saving.plan import Plan
 from tensorkeep.saving.save import Outcome
 from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.resolve import is_stray, require_own_run

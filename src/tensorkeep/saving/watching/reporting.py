@@ -7,9 +7,9 @@ from tensorkeep.catalog.stored import source_name
 from tensorkeep.job.job import Job
 from tensorkeep.job.progress import Progress
 from tensorkeep.saving.failure import Clock
-from tensorkeep.saving.pulse import Pulse
-from tensorkeep.saving.report import SaveReport
 from tensorkeep.saving.save import Outcome, Save
+from tensorkeep.saving.watching.pulse import Pulse
+from tensorkeep.saving.watching.report import SaveReport
 from tensorkeep.writing.stopwatch import PHASES
 
 logger = logging.getLogger("tensorkeep")

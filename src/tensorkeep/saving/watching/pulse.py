@@ -24,9 +24,10 @@ from tensorkeep.format.record import Record
 from tensorkeep.format.seal import seal_json
 from tensorkeep.job.job import Job
 from tensorkeep.job.progress import Progress, rounded
-from tensorkeep.saving.journal import Journal, Pages
-from tensorkeep.saving.report import SaveReport
-from tensorkeep.saving.requests import Requests
+from tensorkeep.saving.journal import Journal
+from tensorkeep.saving.watching.pages import Pages
+from tensorkeep.saving.watching.report import SaveReport
+from tensorkeep.saving.watching.requests import Requests
 from tensorkeep.storage.patience import PATIENCE, impatient
 from tensorkeep.values.secrets import redacted_text
 

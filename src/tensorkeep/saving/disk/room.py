@@ -14,8 +14,8 @@ from tensorkeep.format.record import Policy, Record, is_reserved
 from tensorkeep.format.tree import arrays
 from tensorkeep.job.job import Job
 from tensorkeep.messages import format_size
-from tensorkeep.saving.forecast import Kept, Outlook, growth, rules_that_fit
-from tensorkeep.saving.plan import Plan
+from tensorkeep.saving.disk.forecast import Kept, Outlook, growth, rules_that_fit
+from tensorkeep.saving.disk.plan import Plan
 
 logger = logging.getLogger("tensorkeep")
 

@@ -1,0 +1,1 @@
+"""Whether the disk has room for the saves that are to come."""
