@@ -25,7 +25,7 @@ SAFETENSORS_DTYPES = {
     "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ",
 }  # fmt: skip
 NEWER_DTYPES = {"float8_e8m0fnu": "F8_E8M0", "float4_e2m1fn_x2": "F4"}
-"""Only exports name these. In our own files they are bytes, since an older safetensors would refuse the whole file."""
+"""Only files for other tools name these. In the rest they are bytes, since an older safetensors would refuse them."""
 
 
 class HeaderEntry(msgspec.Struct, gc=False):
@@ -88,7 +88,7 @@ def group_header(name: str, tensors: Iterable[tuple[str, Array]]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"tensorkeep.file": name, "format": "pt"}}
     offset = 0
     for key, array in tensors:
-        entries[key] = header_entry(array, offset)
+        entries[key] = exported_entry(array, offset)
         offset += array.nbytes
     return _on_sector(frame_header(msgspec.json.encode(entries)), offset)
 

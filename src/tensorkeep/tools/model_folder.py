@@ -11,7 +11,7 @@ import msgspec
 from tensorkeep.blocks.contents import Contents, no_progress
 from tensorkeep.copies.links import link_read_only
 from tensorkeep.errors import DamagedError
-from tensorkeep.format.datafile import HeaderEntry, header_entry
+from tensorkeep.format.datafile import HeaderEntry, exported_entry
 from tensorkeep.format.index import RAW, DataFile
 from tensorkeep.format.model_folder import FILES, MODEL_FILE, MODEL_INDEX, WEIGHTS
 from tensorkeep.format.names import DATA
@@ -136,7 +136,7 @@ def _files_with_exactly(opened: InRun, tensors: _Tensors) -> dict[DataFile, list
             if key not in tensors or any(block.file != file for block in blocks[key]):
                 return None
             stored = msgspec.json.decode(entry, type=HeaderEntry)
-            if blocks[key] and stored != header_entry(tensors[key], blocks[key][0].offset):
+            if blocks[key] and stored != exported_entry(tensors[key], blocks[key][0].offset):
                 return None
         files[file] = list(entries)
     return files if sorted(key for keys in files.values() for key in keys) == sorted(tensors) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import re
 from collections.abc import Callable
@@ -96,7 +97,9 @@ def _stand_ins(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     state = model.state_dict(keep_vars=True)
     for tensor in filter(torch.is_tensor, state.values()):
         shape = getattr(tensor, "ds_shape", tensor.shape)
-        by_tensor.setdefault(id(tensor), torch.empty(shape, dtype=tensor.dtype, device=device))
+        # Under deterministic algorithms, `torch.empty` would fill the memory.
+        untouched = torch.UntypedStorage(math.prod(shape) * tensor.itemsize, device=device)
+        by_tensor.setdefault(id(tensor), torch.empty(0, dtype=tensor.dtype, device=device).set_(untouched).view(shape))
     return {name: by_tensor[id(value)] for name, value in state.items() if id(value) in by_tensor}
 
 
