@@ -82,7 +82,7 @@ class State(_Branch, tag="state"):
     parameters: list[tuple[str | None, str, Shape]] | None = None
     """For an optimizer: each parameter's name, dtype and shape."""
     settings: dict[str, str] | None = None
-    """For an optimizer: what it was made with. For a module: the order of DDP's buckets. Otherwise: the class."""
+    """For an optimizer: what it was made with. For a module: what its libraries note. Otherwise: the class."""
     config: Node = None
     """For a bundle: what it is built from."""
     frozen: dict[str, str] | None = None

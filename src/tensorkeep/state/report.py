@@ -14,7 +14,8 @@ class LoadReport:
         loaded: The keys that were filled.
         missing: The keys that only the target has. They keep their values.
         unexpected: The keys that only the source has, or that the module itself refused.
-        skipped: The keys that `skip`, `mismatch` or a `rename` function left out. They keep their values.
+        skipped: The keys that `skip`, `mismatch` or a `rename` function left out, which keep their values, and those
+            of an idle adapter that the target lacks.
         resized: By key, the saved and the live shape. What lies outside their overlap keeps its values.
         renamed: From the source's key to the target's.
         cast: By key, the saved and the live dtype.

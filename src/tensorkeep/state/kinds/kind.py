@@ -15,7 +15,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -102,6 +102,10 @@ class Library:
     def module_settings(self, module: torch.nn.Module) -> dict[str, str]:
         """What to note beside a module's state."""
         return {}
+
+    def dispensable(self, settings: dict[str, str], keys: Iterable[str]) -> list[str]:
+        """Those of the keys that had no effect on the output of a module that was saved with these settings."""
+        return []
 
     def unused_in(self, module: torch.nn.Module) -> list[Any]:
         """The optimizers and schedulers that are saved with this module, if it has not trained yet."""

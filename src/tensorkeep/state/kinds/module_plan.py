@@ -28,6 +28,7 @@ from tensorkeep.format.tree import (
     unwrap,
 )
 from tensorkeep.messages import bullet_lines, choices
+from tensorkeep.state.kinds.kind import libraries
 from tensorkeep.state.kinds.module_keys import Matching, Pairing, pair_keys, suggest_rename
 from tensorkeep.state.kinds.module_loading import load_leniently, overrides_loading, rehearse_load
 from tensorkeep.state.kinds.trainable import check_frozen_weights
@@ -226,7 +227,15 @@ class ModulePlan:
             known = choices(self.live_keys, 6)
             message = f"{choices(unused)} in rename, skip or mismatch matches no key. They are {known}."
             self.plan.warnings.append(UsageWarning(message))
-        return pairing
+        return pairing if self.plan.policy.resuming else self._without_dispensable(pairing)
+
+    def _without_dispensable(self, pairing: Pairing) -> Pairing:
+        """A module that is only loaded may lack what the saved one had for its training alone."""
+        settings = (self.node.settings or {}) if isinstance(self.node, State) else {}
+        spare = {key for library in libraries() for key in library.dispensable(settings, pairing.unexpected.values())}
+        unexpected = {name: key for name, key in pairing.unexpected.items() if key not in spare}
+        skipped = [*pairing.skipped, *(name for name in pairing.unexpected if name not in unexpected)]
+        return dataclasses.replace(pairing, unexpected=unexpected, skipped=skipped)
 
     def _compare_shapes(self, pairing: Pairing, report: LoadReport) -> tuple[dict[str, str], dict[str, str]]:
         """Returns the pairs that are not skipped, and a description of each one whose shapes do not fit."""
