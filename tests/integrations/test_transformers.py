@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import shutil
+import sys
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -207,6 +209,83 @@ def test_a_symbolic_link_neither_keeps_nor_removes_a_checkpoint(folder, name, li
     trained(plain(Trainer, folder, callbacks=[Linking()], save_total_limit=2))
     assert steps_of(folder / "tensorkeep") == [6, 8]
     assert {path.name for path in folder.iterdir()} == {name, "checkpoint-6", "checkpoint-8", "tensorkeep"}
+
+
+def test_the_folder_keeps_every_dtype_that_safetensors_has(folder):
+    model, names = base_model(), ["float8_e8m0fnu", "float4_e2m1fn_x2", "float8_e4m3fn", "uint16", "complex64"]
+    for name in (name for name in names if hasattr(torch, name)):
+        model.register_buffer(f"in_{name}", torch.arange(32, dtype=torch.uint8).view(4, 8).view(getattr(torch, name)))
+    trainer = trained(plain(Trainer, folder, model, max_steps=1))
+    assert_same(tensors_in(folder / "checkpoint-1"), dict(sorted(weights(trainer).items())))
+    assert (folder / "checkpoint-1/model.safetensors").stat().st_nlink == 2
+
+
+SHARDED_ADAPTER = """
+    import resource, sys, peft, torch
+    from support import trainers
+    from tensorkeep.integrations.transformers import TensorkeepTrainer
+    model = peft.get_peft_model(trainers.base_model(), trainers.lora())
+    model.get_base_model().model.norm.weight.ds_shape = (1 << 28,)  # ZeRO-3's mark on its piece of 1 GiB.
+    trainer = trainers.plain(TensorkeepTrainer, sys.argv[1], model, max_steps=1, full_determinism=True)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    trainer.train()
+    print("grown by", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units")
+def test_a_sharded_adapters_save_takes_no_memory_for_the_base(folder):
+    assert int(re.search(r"grown by (\d+)", run_python(SHARDED_ADAPTER, folder, frameworks=True))[1]) < 512
+
+
+@pytest.mark.parametrize("cls", [Trainer, WithBase])
+def test_a_sampler_needs_only_the_adapters_that_were_in_use(folder, cls):
+    def policy(**changes):
+        return peft.get_peft_model(base_model(**changes), trainers.lora())
+
+    for name, active in {"idle": ["default"], "stacked": ["default", "ref"]}.items():
+        model = policy()
+        model.add_adapter("ref", trainers.lora())
+        model.base_model.set_adapter(active)
+        for key, weight in model.named_parameters():
+            weight.requires_grad_(".default." in key)
+        trained(plain(cls, folder / name, model, max_steps=1))
+    tensorkeep.load_into(sampler := policy(), folder / "idle")
+    saved = tensorkeep.load(folder / "idle", only="model")["model"]
+    assert all(torch.equal(value, saved[key]) for key, value in sampler.state_dict().items() if "lora_" in key)
+    with pytest.raises(tensorkeep.MismatchError, match=r"\.ref\."):
+        tensorkeep.load_into(policy(), folder / "stacked")
+    with pytest.raises(tensorkeep.MismatchError, match="mlp"):
+        tensorkeep.load_into(policy(intermediate_size=8), folder / "idle")
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("mixtral", {"num_local_experts": 2}), ("gpt_neox", {})])
+def test_a_stock_folder_with_converted_keys_is_resumed_and_loaded_as_the_best(folder, tmp_path, kind, sizes):
+    def trainer_for(cls, place, **changes):
+        return plain(cls, place, base_model(kind, **sizes), max_steps=4, **changes)
+
+    stock = trained(trainer_for(transformers.Trainer, tmp_path / "stock"))
+    assert_same(weights(trained(trainer_for(Trainer, folder), tmp_path / "stock/checkpoint-2")), weights(stock))
+    worst = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "greater_is_better": True}
+    trained(trainer_for(transformers.Trainer, tmp_path / "best", **worst))
+    shutil.rmtree(tmp_path / "best/checkpoint-4")
+    ended = trained(trainer_for(Trainer, tmp_path / "best", **worst), True)
+    best = type(ended.model).from_pretrained(tmp_path / "best/checkpoint-2")
+    assert_same(weights(ended), dict(best.state_dict()))
+
+
+@pytest.mark.parametrize("evaluation", [{}, {"eval_strategy": "steps", "eval_steps": 2}])
+def test_an_outside_evaluators_score_counts_for_the_best(folder, evaluation):
+    class Evaluator(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.global_step == 4:  # It is late, and the trainer's own evaluation has made step 4 the best.
+                tensorkeep.Checkpoint(f"{folder}@3").add_metrics({"eval_loss": 0.01})
+
+    ranked = {"metric_for_best_model": "loss", "save_steps": 1, "save_total_limit": 2}
+    trainer = trained(plain(Trainer, folder, callbacks=[Evaluator()], **ranked, **evaluation))
+    assert steps_of(folder / "tensorkeep") == [3, 8]
+    assert tensorkeep.Checkpoint(f"{folder}@best").step == 3
+    assert (trainer.state.best_model_checkpoint, trainer.state.best_metric) == (str(folder / "checkpoint-3"), 0.01)
 
 
 def test_a_folder_is_complete_before_anything_reads_it(folder):

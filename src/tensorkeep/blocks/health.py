@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorkeep.blocks.non_finite import INFINITIES, NOTHING
 from tensorkeep.blocks.payload import Draft, NonFinite, Payload
-from tensorkeep.format.record import FOLDER_PART, MOST_NAMES, Unhealthy
+from tensorkeep.format.record import FOLDER_PART, HELD_PART, MOST_NAMES, Unhealthy
 from tensorkeep.format.tree import Array, Entries, KeyPath, Node, arrays, fields, is_optimizer, path_text, unwrap, walk
 
 _NAMED = 3
@@ -76,11 +76,11 @@ def summarize(paths: Sequence[KeyPath]) -> Unhealthy | None:
 
 
 def _watched(draft: Draft) -> list[_Tensor]:
-    """Each under its first name. A model folder has only copies of other tensors."""
+    """Each under its first name. A model folder has only copies, and what a callback holds may rightly be NaN."""
     tensors: dict[Payload, _Tensor] = {}
     for array, path in arrays(draft.tree).items():
         payload = draft.payloads[array]
-        if payload.is_watched and path[:1] != (FOLDER_PART,):
+        if payload.is_watched and path[:1] not in ((FOLDER_PART,), (HELD_PART,)):
             tensors.setdefault(payload, _Tensor(array, path, payload))
     return list(tensors.values())
 

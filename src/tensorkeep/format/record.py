@@ -18,7 +18,7 @@ from tensorkeep.storage.interface import Storage
 StoredMetric = float | Literal["nan", "inf", "-inf"]
 
 RNG_PART, HISTORY_PART, ABOUT_PART = ".rng", ".history", ".about"
-FOLDER_PART, TRAINED_PART = ".folder", ".trained"
+FOLDER_PART, TRAINED_PART, HELD_PART = ".folder", ".trained", ".held"
 MOST_NAMES = 12
 
 

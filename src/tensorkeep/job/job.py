@@ -188,8 +188,8 @@ class Job:
         entry = find_latest(read_catalog(self.storage))
         return self.checkpoint_of(entry) if entry else None
 
-    def best(self) -> Checkpoint | None:
-        entry = find_best(read_catalog(self.storage), self.options.policy.best)
+    def best(self, rule: str | None = None) -> Checkpoint | None:
+        entry = find_best(read_catalog(self.storage), rule or self.options.policy.best)
         return self.checkpoint_of(entry) if entry else None
 
     def mirrored(self) -> Checkpoint | None:

@@ -9,6 +9,7 @@ import torch
 
 from tensorkeep.errors import CheckpointError, ConflictError, DamagedError, StateWarning, UsageWarning, warn_all
 from tensorkeep.format.notes import Entry
+from tensorkeep.format.record import HELD_PART
 from tensorkeep.messages import choices
 from tensorkeep.resuming.branches import Branch
 from tensorkeep.resuming.occupied import require_not_behind
@@ -114,13 +115,17 @@ class LiveParts:
         *,
         extra: Mapping[str, Any] | None = None,
         folder: ModelFolder | None = None,
+        held: Mapping[str, Any] | None = None,
         need: Need = Need.PERIODIC,
         **request: Any,
     ) -> Save:
-        """Save the parts and the `extra` values, with the global generators. `request` has more of a `Request`."""
+        """Save the parts and the `extra` values, with the global generators.
+
+        `held` is what a framework's own objects hold, and its door restores. `request` has more of a `Request`.
+        """
         if extra or request.get("pin"):
             need = max(need, Need.REQUIRED)
-        check, take = partial(self._check, step, parts, extra), partial(self._capture, parts, extra, folder)
+        check, take = partial(self._check, step, parts, extra), partial(self._capture, parts, extra, folder, held)
         return self._saver.save(Request(step, check, take, need, **request))
 
     def save_start(self, step: int, parts: Mapping[str, Any]) -> None:
@@ -180,13 +185,16 @@ class LiveParts:
         )
 
     def _capture(
-        self, parts: Mapping[str, Any], extra: Mapping[str, Any] | None, folder: ModelFolder | None
+        self,
+        parts: Mapping[str, Any],
+        extra: Mapping[str, Any] | None,
+        folder: ModelFolder | None,
+        held: Mapping[str, Any] | None,
     ) -> tuple[Captured, list[Warning]]:
         if folder:
             keep_named_weights(self._job.team, parts, folder)
-        captured = capture(
-            parts_to_save(with_costly_states(parts), extra, folder if self._job.leads else None), FOR_RUN
-        )
+        to_save = parts_to_save(with_costly_states(parts), extra, folder if self._job.leads else None)
+        captured = capture(to_save | ({HELD_PART: held} if held else {}), FOR_RUN)
         self._has_rehearsed, self._optimizers = True, captured.optimizers
         self.note_settings()
         look_at(self._optimizers, steps_ended=0)

@@ -181,10 +181,14 @@ class _Splits:
             self._note_varying(path, [source])
         # A sharded array that the merge has left out is still needed by the ranks that saved it.
         for part, found in variants.items():
+            left: dict[tuple[KeyPath, object], list[_Source]] = {}
             for variant in found:
                 for array, path in variant.paths.items():
                     if array.shard is not None and (variant, array) not in self._placed:
-                        self.places.append(self._place(array, (part, *path), [(variant, array)]))
+                        # A reserved part is never merged, so its ranks may share an array although their trees differ.
+                        together = (array.dtype, array.shape) if is_reserved(part) else (variant, array)
+                        left.setdefault((path, together), []).append((variant, array))
+            self.places += [self._place(held[0][1], (part, *path), held) for (path, _), held in left.items()]
 
     def holders_by_box(self) -> Iterator[list[Holder]]:
         """Holders that differ rightly, as they may except in a parameter, are given one by one."""

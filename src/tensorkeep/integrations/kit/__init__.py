@@ -23,6 +23,7 @@ from tensorkeep.integrations.kit.exactness import (
     warn_of_cudnn_dropout,
 )
 from tensorkeep.integrations.kit.guarding import Guarding, is_overtaken
+from tensorkeep.integrations.kit.held import HeldPart, mark_of, obstacles_to_storing, storable
 from tensorkeep.integrations.kit.leaves import PICKLED, Leaf, Leaves
 from tensorkeep.integrations.kit.names import Names, new_pin
 from tensorkeep.integrations.kit.pointers import (
@@ -62,6 +63,7 @@ __all__ = [
     "CostlyPart",
     "FrameworkValues",
     "Guarding",
+    "HeldPart",
     "Job",
     "Leaf",
     "Leaves",
@@ -96,9 +98,11 @@ __all__ = [
     "is_stray",
     "job_of",
     "label_of",
+    "mark_of",
     "may_be_best",
     "new_pin",
     "note_non_finite",
+    "obstacles_to_storing",
     "pin_for",
     "pointer_at",
     "pointer_inside",
@@ -108,6 +112,7 @@ __all__ = [
     "require_own_run",
     "restore_summation_order",
     "run_of",
+    "storable",
     "summation_order",
     "tracked_by",
     "warn_of_cudnn_dropout",

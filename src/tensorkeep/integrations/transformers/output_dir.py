@@ -39,7 +39,9 @@ from tensorkeep.integrations.kit import (
     run_of,
 )
 from tensorkeep.integrations.transformers import private
+from tensorkeep.integrations.transformers.best import BEST_STEP, best_rule, take_outside_scores
 from tensorkeep.integrations.transformers.folders import ARGUMENTS_FILE, STATE_FILE, Folders, fill
+from tensorkeep.integrations.transformers.held import HeldState
 from tensorkeep.integrations.transformers.resuming import choose_start
 from tensorkeep.integrations.transformers.staging import Staging, TokenizerCache, VocabularyCache, has_adapters
 
@@ -97,6 +99,7 @@ class OutputDir:
     _start: Path | None
     """The folder that the Trainer was told to resume from."""
     _trainable: Trainable | None
+    held: HeldState
     _guarding: Guarding | None
     _left_out: contextlib.ExitStack | None
     """What keeps the Trainer from an update, during a step that the guard leaves out."""
@@ -128,6 +131,8 @@ class OutputDir:
                 start = choose_start(self._job, self._folders, resume)
                 self.source = start if isinstance(start, Checkpoint) else None
                 self._start = self._folder_for(start, Path(scratch))
+                self.held = HeldState(self._trainer, self._job.team)
+                stand_ins.enter_context(self.held.restoring(self.source))
                 yield str(self._start) if self._start else None
         finally:
             if self._saver.pulse.listens:  # Otherwise the rows may be those of an earlier training.
@@ -185,6 +190,7 @@ class OutputDir:
             return
         self._saver.finish()
         self._clear_lost_save()
+        take_outside_scores(trainer, self._job, self._folders)
         is_pushing = may_push and trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
         is_read = is_pushing or any(map(private.reads_folder, trainer.callback_handler.callbacks))
         must_hold = is_read or self._is_irreplaceable(step)
@@ -203,7 +209,8 @@ class OutputDir:
             # As an `extra` value, the state would make every save irreplaceable.
             self._parts() | {"trainer_state": state if self._writes else None},
             folder=folder,
-            metrics={"best_step": float(step)} if trainer.state.best_global_step == step else {},
+            held=self.held.for_save(),
+            metrics={BEST_STEP: float(step)} if trainer.state.best_global_step == step else {},
             need=Need.REQUIRED if must_hold else Need.PERIODIC,
         )
         self._saver.then(self._try_to_update_folders)
@@ -264,6 +271,7 @@ class OutputDir:
             self._trainer.control.should_training_stop = True
             self.save(self._trainer.model_wrapped, None)
         self.wait_for_folders()
+        take_outside_scores(self._trainer, self._job, self._folders)
 
     def wait_for_folders(self) -> None:
         """Returns once every folder is complete. Collective."""
@@ -338,7 +346,7 @@ class OutputDir:
     def _open(self) -> None:
         arguments = self._trainer.args
         limit = arguments.save_total_limit if (arguments.save_total_limit or 0) > 0 else None
-        options = self._options.given(keep_last=limit, best="best_step:max", config=arguments.to_dict())
+        options = self._options.given(keep_last=limit, best=best_rule(arguments), config=arguments.to_dict())
         # The arguments name folders and the number of steps, which may well change between starts.
         options = dataclasses.replace(options, at_most=limit, config_may_change=True)
         self._folders = Folders(Path(os.path.abspath(arguments.output_dir)))

@@ -5,15 +5,18 @@ would write the weights or remove old checkpoints are replaced.
 """
 
 import contextlib
+import dis
+import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import transformers
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.kit import do_nothing, replaced, require_names
+from tensorkeep.integrations.transformers.stock_folders import load_converted
 
 if TYPE_CHECKING:
     from tensorkeep.integrations.transformers.output_dir import OutputDir
@@ -36,6 +39,8 @@ NAMES = (
     "transformers:Trainer._finalize_training(...)",
     "transformers:Trainer._load_best_model()",
     "transformers:Trainer._globalstep_last_logged",
+    "transformers:Trainer._tr_loss",
+    "transformers:Trainer._total_loss_scalar",
     "accelerate.optimizer:AcceleratedOptimizer._is_overflow",
     "transformers:TrainerState.save_to_json(...)",
     "transformers:PreTrainedTokenizerBase.save_pretrained(save_directory, ...)",
@@ -57,6 +62,15 @@ _WRITERS = {
 """By module, the name under which it calls safetensors."""
 _UPLOAD_SWITCHES = ("_log_model", "_log_artifacts", "_should_upload_checkpoint", "sync_checkpoints")
 """The attributes that tell the loggers which come with Transformers to upload each folder."""
+_LOG_SUMS = ("_metrics", "_total_train_tokens")
+"""What TRL's trainers add up for their next log. Their names are not checked, since not every trainer has them."""
+_ROLLOUTS = ("_step", "_buffered_inputs")
+_ROLLOUT_SETTINGS = (
+    "world_size", "per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation",
+    "num_generations", "num_iterations", "ignore_data_skip",
+)  # fmt: skip
+_OF_THIS_PROCESS = ("_last_loaded_step",)
+"""It says which weights vLLM has, and a new process must send them again."""
 
 
 def check() -> None:
@@ -113,7 +127,7 @@ class StorageHooks(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The run's weights come with the optimizer, which may not exist yet."""
-        if self._store.source is None:
+        if self._store.source is None and not load_converted(self, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -130,10 +144,10 @@ class StorageHooks(transformers.Trainer):
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
         self._store.end_training()
-        return super()._finalize_training(*arguments, **options)  # type: ignore[no-untyped-call]
+        return self._store.held.finalize(partial(super()._finalize_training, *arguments, **options))
 
     def _load_best_model(self) -> None:
-        if not self._store.load_best():
+        if not (self._store.load_best() or load_converted(self, str(self.state.best_model_checkpoint))):
             super()._load_best_model()
 
 
@@ -202,6 +216,55 @@ def intercepting(
                 raise CheckpointError(f"{owner!r} has no {name}, which tensorkeep replaces during a save.")
             stack.enter_context(replaced(owner, name, stand_in))
         yield
+
+
+# What a trainer holds
+
+
+def loop_state(trainer: Any) -> dict[str, Any]:
+    """The sums for the next log, and the rollouts that TRL has generated and will train on in further steps."""
+    state = {name: getattr(trainer, name) for name in _LOG_SUMS if hasattr(trainer, name)}
+    if hasattr(trainer, "_tr_loss"):  # A subclass with a loop of its own may keep it elsewhere.
+        state["loss"] = trainer._tr_loss.item()
+        state["logged at"], state["total loss"] = trainer._globalstep_last_logged, trainer._total_loss_scalar
+    settings = _rollout_settings(trainer)
+    batches = (settings["steps_per_generation"] or 1) * (settings["num_iterations"] or 1)
+    if getattr(trainer, "_buffered_inputs", None) is not None and getattr(trainer, "_step", 0) % batches:
+        state["rollouts"] = {"settings": settings, **{name: getattr(trainer, name) for name in _ROLLOUTS}}
+    return state
+
+
+def restore_loop_state(trainer: Any, state: dict[str, Any]) -> None:
+    if "loss" in state and hasattr(trainer, "_tr_loss"):
+        trainer._tr_loss.fill_(state["loss"])
+        trainer._globalstep_last_logged, trainer._total_loss_scalar = state["logged at"], state["total loss"]
+    vars(trainer).update({name: state[name] for name in _LOG_SUMS if name in state and hasattr(trainer, name)})
+    rollouts = state.get("rollouts", {})
+    # Under other settings they belong to other batches than the next, and the trainer generates anew.
+    if rollouts.get("settings") == _rollout_settings(trainer) and not trainer.args.ignore_data_skip:
+        vars(trainer).update({name: rollouts[name] for name in _ROLLOUTS})
+
+
+def total_loss(trainer: Any) -> float:
+    return float(trainer._total_loss_scalar)
+
+
+def attributes_of_subclass(trainer: Any) -> dict[str, Any]:
+    """Those that neither `Trainer` nor `loop_state` deals with."""
+    known = {*_names_in_trainer(), *_LOG_SUMS, *_ROLLOUTS, *_OF_THIS_PROCESS}
+    return {name: value for name, value in vars(trainer).items() if name not in known and "_buffered_" not in name}
+
+
+@cache
+def _names_in_trainer() -> frozenset[str]:
+    """The attributes that the methods of `Trainer` set."""
+    methods = (inspect.unwrap(member) for member in vars(transformers.Trainer).values() if inspect.isfunction(member))
+    instructions = (instruction for method in methods for instruction in dis.get_instructions(method))
+    return frozenset(instruction.argval for instruction in instructions if instruction.opname == "STORE_ATTR")
+
+
+def _rollout_settings(trainer: Any) -> dict[str, Any]:
+    return {name: getattr(trainer.args, name, None) for name in _ROLLOUT_SETTINGS}
 
 
 # A guard
