@@ -306,3 +306,21 @@ def test_a_checkpoint_that_one_folder_pruned_and_another_made_the_best_stays(mac
     train(b, mirror, 5)[0].checkpoints()[1].add_metrics({"loss": -1})
     train(b, mirror, 5)
     assert train(a, mirror, 6)[0].best.step == tensorkeep.Checkpoint(f"{mirror}@best").step == 3
+
+
+def test_a_job_deletes_nothing_that_another_has_fetched_into_its_emptied_folder(folder, tmp_path):
+    weights = noise(0.01, 0)
+    first, second = (tensorkeep.Run(folder, mirror=tmp_path / "mirror", keep_last=2) for _ in range(2))
+    for run in (first, second):
+        run.track(weights=weights)
+    with first:
+        first.resume()
+        weights.fill_(1)
+        first.save(1)
+    shutil.rmtree(folder)
+    with second:
+        second.resume()
+    with first:
+        weights.fill_(2)
+        first.save(2)
+    assert [tensorkeep.load(f"{folder}@{step}")["weights"][0] for step in (1, 2)] == [1, 2]

@@ -1,7 +1,7 @@
 """What a run holds, read from its records and notes alone."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from tensorkeep.blocks.parallel import IO_THREADS, in_parallel
@@ -68,6 +68,20 @@ class Catalog:
             self._record_names, self._note_names = records, notes
             self._read_stale()
         return self
+
+    def confirm(self, numbers: Iterable[int]) -> bool:
+        """Whether these checkpoints still have the records that were read. If not, the whole run is read again.
+
+        A folder that was emptied and then filled from its mirror has other records under the same names.
+        """
+        try:
+            if all(read_record(self.storage, number).id == self._entries[number].record.id for number in numbers):
+                return True
+        except (DamagedError, OSError):
+            pass
+        self._forget()
+        self.refresh()
+        return False
 
     def entries(self) -> list[Entry]:
         """The checkpoints, oldest first."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from tensorkeep.catalog.catalog import Catalog
-from tensorkeep.format.names import DATA, DATA_NAME, NOTES, RECORDS, number_of
+from tensorkeep.format.names import DATA, DATA_NAME, NOTES, RECORDS, number_of, stem
 from tensorkeep.format.notes import Entry
 from tensorkeep.storage.failures import delete_if_possible
 from tensorkeep.storage.interface import size_if_present
@@ -55,6 +55,12 @@ def garbage(catalog: Catalog, entries: Iterable[Entry], data_names: Iterable[str
     return [name for name in unneeded if (number_of(name, DATA_NAME) or 0) in collectable]
 
 
+def _contested_numbers(catalog: Catalog, names: Iterable[str]) -> set[int]:
+    """Those of the checkpoints under whose number another save has written one of these files."""
+    found = ((name, catalog.entry(number_of(name, DATA_NAME) or 0)) for name in names)
+    return {entry.number for name, entry in found if entry and not name.startswith(stem(entry.number, entry.record.id))}
+
+
 def total_size(catalog: Catalog, names: Iterable[str]) -> int:
     return sum(size_if_present(catalog.storage, f"{DATA}/{name}") or 0 for name in names)
 
@@ -68,7 +74,10 @@ def collect_garbage(catalog: Catalog) -> int:
 def delete_garbage(catalog: Catalog, data_names: Iterable[str]) -> int:
     """Returns the bytes freed. Every record and note that the catalog knows must be durable, as after `settle`."""
     freed = 0
-    for name in garbage(catalog, catalog.entries(), data_names):
+    names = garbage(catalog, catalog.entries(), data_names)
+    if not catalog.confirm(_contested_numbers(catalog, names)):
+        return freed
+    for name in names:
         size = total_size(catalog, [name])
         refusal = delete_if_possible(catalog.storage, f"{DATA}/{name}")
         if refusal is None:
