@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import errno
 import os
 import random
@@ -554,6 +555,54 @@ def test_fabric_with_the_plugin(folder, tmp_path):
     assert fresh["step"] == tensorkeep.Checkpoint(folder / "state.ckpt").step == 5
 
 
+def test_fabric_restores_nested_objects_in_place(folder):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=TensorkeepCheckpointIO())
+
+    def make(seed):
+        torch.manual_seed(seed)
+        net, optimizer = fabric.setup(net := torch.nn.Linear(8, 1), torch.optim.Adam(net.parameters()))
+        critic = {"model": net, "optimizer": optimizer, "schedule": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)}
+        critic["step"] = 0
+        for _ in range(seed):
+            fabric_step(fabric, critic)
+        return {"critic": critic, "more": [(torch.nn.Linear(2, 2), seed)], "noise": torch.Generator().manual_seed(seed)}
+
+    saved, state = make(2), make(0)
+    critic, net, noise = state["critic"], state["critic"]["model"], state["noise"]
+    fabric.save(folder / "a.ckpt", saved)
+    with pytest.raises(tensorkeep.MismatchError, match="has no 'critic/target'"):
+        fabric.load(folder / "a.ckpt", {"critic": {"target": net}})
+    fabric.load(folder / "a.ckpt", {"critic": {"target": net}, "actor": [net]}, strict=False)
+    fabric.load(folder / "a.ckpt", state)
+    assert state["critic"] is critic and critic["model"] is net and state["noise"] is noise
+    for name, trained in (("b", saved), ("c", state)):
+        fabric_step(fabric, trained["critic"])
+        fabric.save(folder / f"{name}.ckpt", trained)
+    assert_same(tensorkeep.load(folder / "c.ckpt"), tensorkeep.load(folder / "b.ckpt"))
+
+
+@pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
+def test_a_tuner_leaves_nothing_and_its_checkpoint_is_never_the_latest(folder, tmp_path, search):
+    class Tunable(Noisy):
+        lr, batch_size = 0.01, 4
+
+    def tune():
+        plugin = TensorkeepCheckpointIO(mirror=tmp_path / "mirror", delta="state_dict", on_save=reports.append)
+        callbacks = [ModelCheckpoint(folder, save_last=True), ExactResume()]
+        trainer = lightning.Trainer(max_epochs=1, default_root_dir=folder, plugins=plugin, callbacks=callbacks, **QUIET)
+        before = copy.deepcopy((module := Tunable()).state_dict())
+        getattr(Tuner(trainer), search)(module, **{"num_training" if search == "lr_find" else "max_trials": 2})
+        assert_same(module.state_dict(), before)
+
+    reports = []
+    tune()
+    assert not list(folder.glob("*")) and not (tmp_path / "mirror").exists()
+    fit(folder, max_epochs=1)
+    files = set(folder.rglob("*"))
+    tune()
+    assert set(folder.rglob("*")) == files and tensorkeep.Checkpoint(folder).step == 8 and not reports
+
+
 def test_what_cannot_work_is_refused_with_the_fix(folder):
     trainer = lightning.Trainer(strategy=ModelParallelStrategy(), plugins=[TensorkeepCheckpointIO()], **QUIET)
     with pytest.raises(tensorkeep.CheckpointError, match=r"support ModelParallelStrategy.*with_tensorkeep"):
@@ -702,6 +751,16 @@ def two_ranks(rank, root):
         later.save(f"{folder}/again.ckpt", fresh)
         later.strategy.finish_saves()
         assert_same(tensorkeep.load(f"{folder}/again.ckpt"), tensorkeep.load(f"{folder}/2.ckpt"))
+
+        fabric.save(f"{folder}/nested.ckpt", {"agent": state, "all": [state["model"], 7]})
+        fabric.strategy.finish_saves()
+        later, fresh = fabric_state(kind, 2)
+        nested, model = {"agent": fresh}, fresh["model"]
+        later.load(f"{folder}/nested.ckpt", nested)
+        assert nested["agent"] is fresh and fresh["model"] is model
+        later.save(f"{folder}/flat.ckpt", fresh)
+        later.strategy.finish_saves()
+        assert_same(tensorkeep.load(f"{folder}/flat.ckpt"), tensorkeep.load(f"{folder}/2.ckpt"))
     fit_on_ranks("fsdp2", f"{root}/ended", 2, options={"signals": [signal.SIGTERM]})
 
 

@@ -89,8 +89,8 @@ def test_a_method_that_another_library_has_wrapped_is_accepted(folder, monkeypat
     ],
 )
 def test_lightnings_other_doors_check_too(door, monkeypatch):
-    monkeypatch.delattr("lightning.pytorch.core.saving._load_state")
-    assert "_load_state" in refusal("lightning", door)
+    monkeypatch.delattr("lightning.pytorch.core.saving.pl_load")
+    assert "pl_load" in refusal("lightning", door)
 
 
 def test_a_function_that_goes_missing_later_is_not_replaced_without_a_word(folder, monkeypatch):

@@ -51,6 +51,7 @@ from tensorkeep.saving.parts import CostlyPart, ModelFolder
 from tensorkeep.saving.save import Outcome
 from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.resolve import is_stray, require_own_run
+from tensorkeep.state.kinds.kind import kind_of
 from tensorkeep.state.start import note_non_finite
 from tensorkeep.team.team import Team, agree, from_leader
 
@@ -93,6 +94,7 @@ __all__ = [
     "fill_model_folder",
     "first_sound",
     "from_leader",
+    "is_live",
     "is_overtaken",
     "is_part_name",
     "is_stray",
@@ -117,6 +119,11 @@ __all__ = [
     "tracked_by",
     "warn_of_cudnn_dropout",
 ]
+
+
+def is_live(value: Any) -> bool:
+    """Whether a save stores it as its state, so that only `load_into` brings it back."""
+    return kind_of(value) is not None
 
 
 def job_of(run: Run) -> Job:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,14 @@ from tensorkeep.integrations.kit import (
     pointer_at,
     run_of,
 )
-from tensorkeep.integrations.lightning import policy, private
+from tensorkeep.integrations.lightning import nested_state, policy, private
 from tensorkeep.integrations.lightning.ckpt_folder import CkptFolder
 from tensorkeep.integrations.lightning.guarded_fit import GuardedFit
 from tensorkeep.integrations.lightning.loading import (
     Loaded,
     Reader,
     from_stored,
+    load_from_checkpoint,
     read_if_overtaken,
     read_sound,
     to_stored,
@@ -34,6 +36,7 @@ from tensorkeep.integrations.lightning.loading import (
 from tensorkeep.integrations.lightning.packages import find_all
 from tensorkeep.integrations.lightning.progress import Progress
 from tensorkeep.integrations.lightning.steering import Steering
+from tensorkeep.integrations.lightning.temporary import is_temporary, save_temporary
 from tensorkeep.messages import choices
 
 PathName = str | os.PathLike[str]
@@ -126,6 +129,9 @@ class Checkpointing:
     ) -> None:
         """`modules` has those of the parts that are state dicts. A Trainer's is known."""
         path, trainer = policy.local_path(name), self.trainer
+        if is_temporary(path):
+            save_temporary(path, to_stored(parts), self._options, trainer)
+            return
         folder = self._folder_for(path)
         for option in policy.trainers_options(self._options) if trainer is None and not self._trained_in else ():
             warn(UsageWarning(f"{option}= has no effect outside a Trainer's fit. Under Fabric, use tensorkeep.Run."))
@@ -154,7 +160,7 @@ class Checkpointing:
         if self.trainer or self._options.mirror is None or "://" in os.fspath(name):
             return
         path = policy.local_path(name)
-        if self._mirrored in (None, path.parent) and not _is_temporary(path):
+        if self._mirrored in (None, path.parent) and not is_temporary(path):
             is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             self._fetch(path.parent, torch.distributed.get_world_size() if is_distributed else 1, only_if_missing=path)
 
@@ -164,7 +170,7 @@ class Checkpointing:
         # Only training may fall back, since a test would report another checkpoint's score.
         is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
         found = None
-        if pointer is None:
+        if pointer is None or is_temporary(Path(name)):
             named = Checkpoint(name)
             found = Loaded(read(named), named)
         elif is_fitting:
@@ -181,7 +187,10 @@ class Checkpointing:
 
     def remove(self, name: PathName) -> None:
         path = policy.local_path(name)
-        self._ckpt_folder(self._folder_for(path)).remove(path)
+        if is_temporary(path):
+            shutil.rmtree(path)
+        else:
+            self._ckpt_folder(self._folder_for(path)).remove(path)
 
     def close(self, *, may_retry: bool = True) -> None:
         for ckpts in self._folders.values():
@@ -216,7 +225,7 @@ class Checkpointing:
         # A metric such as `val/loss` in the file name makes a folder for each checkpoint, and they need one run.
         known = policy.callback_folders(self.trainer) if self.trainer else []
         folder = next((parent for parent in path.parents if parent in known), path.parent)
-        if self._options.mirror is not None and not _is_temporary(path):
+        if self._options.mirror is not None:
             if self.trainer:
                 self._choose_mirrored(self.trainer)
             self._mirrored = self._mirrored or folder
@@ -271,6 +280,8 @@ def install_hooks() -> None:
     private.call_before_connect(_attach)
     private.call_before_finding_ckpt(_recover)
     private.call_around_ranking(_rank)
+    private.call_around_loading_module(_load_module)
+    private.call_around_fabrics_load(_load_for_fabric)
 
 
 def _attach(strategy: Any, trainer: Any) -> None:
@@ -301,6 +312,19 @@ def _rank(callback: Any, trainer: Any, scores: dict[str, Any], rank: Callable[[d
     rank(scores)
 
 
+def _load_module(cls: type, path: Any, arguments: dict[str, Any], load: Callable[[], Any]) -> Any:
+    is_ours = isinstance(path, (str, os.PathLike)) and os.path.exists(path) and pointer_at(path)
+    return load_from_checkpoint(cls, path, **arguments) if is_ours else load()
+
+
+def _load_for_fabric(strategy: Any, state: Any, strict: bool, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    is_sharded = hasattr(strategy, "_tensorkeep")
+    if not (isinstance(state, dict) and (is_sharded or hasattr(private.plugin_of(strategy), "_tensorkeep"))):
+        return load()
+    filled = (torch.nn.Module, torch.optim.Optimizer) if is_sharded else ()
+    return nested_state.load_in_place(load, state, strict=strict, filled=filled)
+
+
 def _checkpointing_of(strategy: Any) -> Checkpointing | None:
     """Raises for a plugin beside a strategy that would save past it without a word."""
     of_plugin = getattr(private.plugin_of(strategy), "_tensorkeep", None)
@@ -310,11 +334,6 @@ def _checkpointing_of(strategy: Any) -> Checkpointing | None:
             "ModelParallelStrategy and FSDPStrategy, leave the plugin out and use with_tensorkeep(Strategy)."
         )
     return of_plugin or getattr(strategy, "_tensorkeep", None)
-
-
-def _is_temporary(path: Path) -> bool:
-    """The tuners and `ddp_spawn` save hidden files for their own use."""
-    return path.name.startswith(".")
 
 
 def _without_ours(callbacks: list[Any]) -> list[Any]:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
+import torch
+
 from tensorkeep import Checkpoint, Opaque, load
 from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, StateWarning, warn
 from tensorkeep.integrations.kit import Job, Options, Pointer, first_sound, is_overtaken, require_own_run
@@ -97,30 +99,32 @@ def load_from_checkpoint(
     strict: bool | None = None,
     **hyperparameters: Any,
 ) -> Module:
-    """Make a `LightningModule` from a checkpoint, on the CPU.
+    """Make a `LightningModule` from a checkpoint, by default on the CPU.
 
-    Use it in place of `cls.load_from_checkpoint(path)`, which bypasses plugins and so cannot read our `.ckpt` files.
+    `cls.load_from_checkpoint(path)` reads our `.ckpt` files only in a process that has made a plugin or a strategy.
 
     Args:
         cls: The class of the module.
         source: A `.ckpt` file, a `Checkpoint`, or a name such as "runs/vit@best".
         strict: Whether the checkpoint's keys must match the module's. None leaves it to the module's `strict_loading`.
-        **hyperparameters: Arguments of `cls` that override the stored ones.
+        **hyperparameters: Arguments of `cls` that override the stored ones, and Lightning's `map_location` and
+            `hparams_file`.
 
     Example:
         module = load_from_checkpoint(Classifier, "runs/vit/last.ckpt", learning_rate=1e-4)
     """
     private.check()
-    checkpoint = private.migrated(cls, from_stored(load(source)))
-    stored = checkpoint.get("hyper_parameters")
-    if not isinstance(stored, dict):
-        stored = {}
+    device = hyperparameters.get("map_location")
+    checkpoint = from_stored(load(source, device=device if isinstance(device, (str, torch.device)) else "cpu"))
+    key = cast(Any, cls).CHECKPOINT_HYPER_PARAMS_KEY
+    stored = checkpoint.get(key)
+    if not isinstance(stored, dict) or hyperparameters.get("hparams_file"):
+        stored = checkpoint[key] = {}
     stand_ins = [name for name, value in stored.items() if isinstance(value, Opaque) and name not in hyperparameters]
     if stand_ins:
         advice = "Pass the real ones, or register their classes."
         warn(StateWarning(f"The hyperparameters {choices(stand_ins)} are stand-ins. {advice}"))
-    checkpoint["hyper_parameters"] = stored | hyperparameters
-    return cast(Module, private.make_module(cls, checkpoint, strict, hyperparameters))
+    return cast(Module, private.make_module(cls, checkpoint, {"strict": strict, **hyperparameters}))
 
 
 def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
-"""Every use of Lightning's private API, which any release may change, and the three methods that are wrapped."""
+"""Every use of Lightning's private API, which any release may change, and the functions that are wrapped."""
 
 import contextlib
 import functools
 import importlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,8 +19,11 @@ _OF_TRAINER = (
     "callbacks:ModelCheckpoint._save_last_checkpoint(trainer, monitor_candidates)",
     "callbacks:ModelCheckpoint._save_monitor_checkpoint(trainer, monitor_candidates)",
     "core:LightningModule._trainer",
+    "core.datamodule:_load_from_checkpoint",
+    "core.module:_load_from_checkpoint",
     "core.optimizer:LightningOptimizer._optimizer",
-    "core.saving:_load_state(cls, checkpoint, strict, ...)",
+    "core.saving:_load_from_checkpoint(cls, checkpoint_path, map_location, hparams_file, strict, ...)",
+    "core.saving:pl_load",
     "loggers:MLFlowLogger._log_model",
     "loggers:WandbLogger._log_model",
     "loops:_FitLoop._combined_loader",
@@ -55,16 +59,19 @@ _OF_TRAINER = (
     "trainer.connectors.signal_connector:_SignalConnector.received_sigterm",
     "trainer.connectors.signal_connector:_SignalConnector.teardown()",
     "utilities:CombinedLoader._mode",
-    "utilities.migration.utils:_pl_migrate_checkpoint(checkpoint, ...)",
 )
 _OF_TRAINER_AND_FABRIC = (
     "strategies:FSDPStrategy._state_dict_type",
     "strategies:ModelParallelStrategy._save_distributed_checkpoint",
 )
+_OF_FABRIC = (
+    "fabric:Fabric.load(path, state, strict, ...)",
+    "wrappers:_unwrap_objects(collection)",
+)
 NAMES = {
     trainer.partition(".")[0]: [
         *(f"{trainer}.{entry}" for entry in _OF_TRAINER + _OF_TRAINER_AND_FABRIC),
-        *(f"{fabric}.{entry}" for entry in _OF_TRAINER_AND_FABRIC),
+        *(f"{fabric}.{entry}" for entry in _OF_FABRIC + _OF_TRAINER_AND_FABRIC),
     ]
     for trainer, fabric in zip(TRAINERS, FABRICS, strict=True)
 }
@@ -121,6 +128,35 @@ def call_around_ranking(hook: Callable[[Any, Any, dict[str, Any], Callable[[dict
 
     for callback in find_all("callbacks.ModelCheckpoint"):
         callback._save_monitor_checkpoint = wrap(callback._save_monitor_checkpoint)
+
+
+def call_around_loading_module(hook: Callable[[type, Any, dict[str, Any], Callable[[], Any]], Any]) -> None:
+    """`hook` gets the class, the path and the other arguments of a `load_from_checkpoint`, and the function itself."""
+
+    def wrap(load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def wrapped(cls: type, path: Any, *args: Any, **kwargs: Any) -> Any:
+            arguments = dict(zip(("map_location", "hparams_file", "strict"), args, strict=False)) | kwargs
+            return hook(cls, path, arguments, lambda: load(cls, path, *args, **kwargs))
+
+        return wrapped
+
+    for module in find_all("core.module") + find_all("core.datamodule"):
+        module._load_from_checkpoint = wrap(module._load_from_checkpoint)
+
+
+def call_around_fabrics_load(hook: Callable[[Any, Any, bool, Callable[[], Any]], Any]) -> None:
+    """`hook` gets the strategy, the arguments `state` and `strict`, and the function that loads."""
+
+    def wrap(load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def wrapped(fabric: Any, path: Any, state: Any = None, strict: bool = True, **options: Any) -> Any:
+            return hook(fabric.strategy, state, strict, lambda: load(fabric, path, state, strict, **options))
+
+        return wrapped
+
+    for fabric in find_all("fabric.Fabric", FABRICS):
+        fabric.load = wrap(fabric.load)
 
 
 @contextlib.contextmanager
@@ -292,12 +328,15 @@ def unwrapped_optimizer(optimizer: Any) -> Any:
     return getattr(optimizer, "_optimizer", optimizer)
 
 
-def migrated(cls: type, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The checkpoint of a module of this class, as the installed Lightning would have saved it."""
-    (migrate,) = find_all("utilities.migration.utils._pl_migrate_checkpoint", [package_of(cls)])
-    return dict(migrate(checkpoint))
+def unwrapped_by_fabric(live: Any) -> Any:
+    for unwrap in find_all("wrappers._unwrap_objects", FABRICS):
+        live = unwrap(live)
+    return live
 
 
-def make_module(cls: type, checkpoint: dict[str, Any], strict: bool | None, hyperparameters: dict[str, Any]) -> Any:
-    (load_state,) = find_all("core.saving._load_state", [package_of(cls)])
-    return load_state(cls, checkpoint, strict=strict, **hyperparameters)
+def make_module(cls: type, checkpoint: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    """Lightning's `load_from_checkpoint`, with this dict in place of a file's."""
+    (load,) = find_all("core.saving._load_from_checkpoint", [package_of(cls)])
+    # The function is copied, since the class's constructor, or another thread, may be loading another file meanwhile.
+    names = load.__globals__ | {"pl_load": lambda *_, **__: checkpoint}
+    return types.FunctionType(load.__code__, names, argdefs=load.__defaults__)(cls, None, **arguments)

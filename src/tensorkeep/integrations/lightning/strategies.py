@@ -17,6 +17,7 @@ from tensorkeep.integrations.kit import Options, label_of, pointer_at
 from tensorkeep.integrations.lightning import private
 from tensorkeep.integrations.lightning.checkpointing import Checkpointing, install_hooks
 from tensorkeep.integrations.lightning.loading import can_resume
+from tensorkeep.integrations.lightning.nested_state import branches, with_replaced
 from tensorkeep.integrations.lightning.packages import FABRICS, TRAINERS, find_all
 from tensorkeep.integrations.lightning.policy import checked_options, trainers_options
 from tensorkeep.messages import choices
@@ -88,6 +89,7 @@ class _Sharded(_Strategy):  # type: ignore[misc]
             )
         private.use_sharded_state_dicts(self)
         self._tensorkeep = Checkpointing(self._run_options)
+        install_hooks()
 
     def _save(
         self,
@@ -124,8 +126,10 @@ class _Sharded(_Strategy):  # type: ignore[misc]
             filled = list(check(checkpoint))
             for part in filled:
                 targets[part].read(checkpoint, part)
-            sharded = {*targets, *label_of(checkpoint).get("live parts", _TRAINERS_LIVE_PARTS)}
-            rest = [part for part in checkpoint.parts if part in plain or part not in sharded]
+            label = label_of(checkpoint)
+            sharded = {*targets, *label.get("live parts", _TRAINERS_LIVE_PARTS)}
+            others = label.get("other paths", checkpoint.parts)
+            rest = [part for part in checkpoint.parts if part in plain] + [at for at in others if at not in sharded]
             return dict(load(checkpoint, only=rest)) if rest else {}
 
         for target in targets.values():
@@ -147,10 +151,6 @@ class _StateWithoutCopies(_Strategy):  # type: ignore[misc]
 
 
 class _ForTrainer(_Sharded):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        install_hooks()
-
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self._save(filepath, checkpoint, {"optimizers": len(checkpoint.get("optimizer_states", ()))}, storage_options)
         if self._tensorkeep.trainer is None:  # No teardown will follow.
@@ -193,17 +193,20 @@ class _ForFabric(_Sharded):
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
-        live, parts = _live_objects(state), {}
-        for name, value in state.items():
-            if name in live:
-                value = live[name].state()
-            elif _is_stateful(value):
-                value = value.state_dict()
-            if filter and name in filter and isinstance(value, dict):
-                value = {key: item for key, item in value.items() if filter[name](key, item)}
-            parts[name] = value
+        def filtered(name: str, value: Any) -> Any:
+            if not (filter and name in filter and isinstance(value, dict)):
+                return value
+            return {key: item for key, item in value.items() if filter[name](key, item)}
+
+        state = {name: filtered(name, value) for name, value in state.items()}
+        states = {at: live.state() for at, live in _live_objects(state).items()}
+        parts = {name: with_replaced(value, states, name) for name, value in state.items()}
+        for name in [name for name in state if _is_stateful(state[name])]:
+            parts[name] = filtered(name, states[name] if name in states else state[name].state_dict())
         modules = {name: value for name, value in state.items() if isinstance(value, torch.nn.Module)}
-        self._save(path, parts, {"live parts": list(live)}, storage_options, modules)
+        # With these, a load gets what lies beside a nested module, and no rank reads that module whole.
+        others = [at for at in _branches_of(state) if at not in states]
+        self._save(path, parts, {"live parts": list(states), "other paths": others}, storage_options, modules)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -224,9 +227,10 @@ class _ForFabric(_Sharded):
                     f"{path} has no {choices(missing)}. It has {choices(checkpoint.parts)}. Pass strict=False to load "
                     "the rest."
                 )
-            return [name for name in live if name not in missing]
+            saved = label_of(checkpoint).get("live parts", ())
+            return [at for at in live if strict or at in saved or at in checkpoint.parts]
 
-        rest = self._restore(path, live, check, plain=state.keys() - live.keys())
+        rest = self._restore(path, live, check, plain=state.keys() & (_branches_of(state).keys() - live.keys()))
         for name in [name for name in state if name in rest]:
             if _is_stateful(state[name]):
                 state[name].load_state_dict(rest.pop(name))
@@ -241,8 +245,16 @@ class _ForFabric(_Sharded):
 
 
 def _live_objects(state: Mapping[str, Any], *, strict: bool = True) -> dict[str, _InPlace]:
-    models = [value for value in state.values() if isinstance(value, torch.nn.Module)]
-    return {name: _shards_of(value, models, strict=strict) for name, value in state.items() if isinstance(value, _Live)}
+    """By path, at any depth."""
+    found = _branches_of(state)
+    models = [value for value in found.values() if isinstance(value, torch.nn.Module)]
+    return {at: _shards_of(value, models, strict=strict) for at, value in found.items() if isinstance(value, _Live)}
+
+
+def _branches_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(
+        found for name in state for found in branches(state[name], lambda value: isinstance(value, _Live), name)
+    )
 
 
 def _is_stateful(value: object) -> bool:

@@ -1,0 +1,293 @@
+"""Each of Lightning's own ways to save and load, with and without the plugin. Nothing may differ but a file's bytes."""
+
+import contextlib
+import datetime
+import os
+import shutil
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    LambdaCallback,
+    LearningRateFinder,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
+from support import assert_same, steps_of
+from torch.utils.data import DataLoader
+
+import tensorkeep
+from tensorkeep.integrations.lightning import TensorkeepCheckpointIO
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorkeep.CheckpointWarning")
+
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu", "num_sanity_val_steps": 0}
+
+
+class Net(lightning.LightningModule):
+    """Its score is best in the second epoch."""
+
+    def __init__(self, width=2, lr=0.1, shape=(1, 2), failing=None):
+        super().__init__()
+        self.save_hyperparameters(ignore="failing")
+        self.layer, self.failing, self.notes = torch.nn.Linear(1, width), failing, None
+
+    def training_step(self, rows):
+        if self.global_step == self.failing:
+            raise InterruptedError
+        return self.layer(rows).square().mean()
+
+    def validation_step(self, rows):
+        self.log_dict({"val/loss": abs(self.current_epoch - 1.25), "output": self.layer(rows).sum()})
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams.lr)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["notes"] = {"seen": {self.global_step}, 1: b"one"}
+
+    def on_load_checkpoint(self, checkpoint):
+        self.notes = checkpoint["notes"]
+
+
+class Data(lightning.LightningDataModule):
+    def __init__(self, rows=4):
+        super().__init__()
+        self.save_hyperparameters()
+        self.loads = 0
+
+    def train_dataloader(self):
+        return DataLoader(torch.arange(float(self.hparams.rows))[:, None], 2)
+
+    def val_dataloader(self):
+        return DataLoader(torch.ones(2, 1), 2)
+
+    def state_dict(self):
+        return {"loads": self.loads}
+
+    def load_state_dict(self, state):
+        self.loads = state["loads"] + 1
+
+
+class Renamed(ModelCheckpoint):
+    FILE_EXTENSION, CHECKPOINT_NAME_LAST, CHECKPOINT_JOIN_CHAR, STARTING_VERSION = ".pt", "newest", "_", 5
+
+
+def fit(plugins, callbacks, *, epochs=3, start=None, module=None, logger=False, **arguments):
+    trainer = lightning.Trainer(
+        max_epochs=epochs, plugins=plugins(), callbacks=callbacks, logger=logger, **QUIET, **arguments
+    )
+    trainer.fit(module or Net(), Data(), ckpt_path=start)
+    return trainer
+
+
+def outcome(trainer):
+    states = [callback.state_dict() for callback in trainer.checkpoint_callbacks]
+    return trainer.ckpt_path, trainer.global_step, trainer.lightning_module.state_dict(), states
+
+
+def saving(*settings, then="last", cls=ModelCheckpoint, **arguments):
+    """A fit with a callback for each of the settings, and then a longer one, which may resume."""
+
+    def scenario(plugins):
+        def callbacks():
+            return [cls(**{"dirpath": "saved"} | own) for own in settings]
+
+        first = outcome(fit(plugins, callbacks(), epochs=2, **arguments))
+        return first, outcome(fit(plugins, callbacks(), start=then, **arguments))
+
+    return scenario
+
+
+def beside(other):
+    def scenario(plugins):
+        fit(plugins, [ModelCheckpoint("saved", save_last=True), other()], epochs=2)
+        return outcome(fit(plugins, [ModelCheckpoint("saved", save_last=True), other()], epochs=5, start="last"))
+
+    return scenario
+
+
+def after_an_exception(callback, start):
+    def scenario(plugins):
+        with contextlib.suppress(InterruptedError):
+            fit(plugins, [callback()], module=Net(failing=3))
+        return outcome(fit(plugins, [callback()], start=start))
+
+    return scenario
+
+
+def in_a_loggers_folder(plugins):
+    return [outcome(fit(plugins, [], epochs=1, logger=CSVLogger("logs"))) for _ in range(2)]
+
+
+def saving_by_hand(plugins):
+    def save(trainer, *_):
+        trainer.save_checkpoint("by hand/each.ckpt")
+        trainer.save_checkpoint(Path(f"by hand/{trainer.current_epoch}/weights.pth"), weights_only=True)
+
+    trainer = fit(plugins, [LambdaCallback(on_train_epoch_end=save)], epochs=2, enable_checkpointing=False)
+    trainer.save_checkpoint("final.ckpt")
+    shutil.copy("final.ckpt", "copy.ckpt")
+    trainer.save_checkpoint("final.ckpt", weights_only=True)
+    trainer.strategy.remove_checkpoint("by hand/0/weights.pth")
+    return outcome(fit(plugins, [], start="copy.ckpt", enable_checkpointing=False))
+
+
+def evaluating(plugins):
+    trainer = fit(plugins, [ModelCheckpoint("saved", monitor="val/loss", save_top_k=2, save_last=True)])
+    trainer.checkpoint_callback.to_yaml("saved/best.yaml")
+    scores = [trainer.validate(datamodule=Data(), ckpt_path=name, verbose=False) for name in ("best", "last")]
+    return scores, Path("saved/best.yaml").read_text()
+
+
+def loading_modules(plugins):
+    best = fit(plugins, [ModelCheckpoint("saved", monitor="val/loss")], module=Net(width=3)).checkpoint_callback
+    Path("other.yaml").write_text("width: 3\nlr: 7")
+
+    class Wider(Net):
+        def __init__(self, width):
+            super().__init__(width)
+            self.teacher = Net.load_from_checkpoint(best.best_model_path)
+
+    modules = [
+        Net.load_from_checkpoint(best.best_model_path),
+        Net.load_from_checkpoint(Path(best.best_model_path), map_location="cpu", weights_only=True, lr=5),
+        Net.load_from_checkpoint(best.best_model_path, hparams_file="other.yaml"),
+        Wider.load_from_checkpoint(best.best_model_path, strict=False),
+    ]
+    data = Data.load_from_checkpoint(best.best_model_path, rows=6)
+    return [(net.state_dict(), dict(net.hparams), net.notes) for net in modules], dict(data.hparams), data.loads
+
+
+def tuning(plugins):
+    trainer = lightning.Trainer(max_epochs=1, plugins=plugins(), logger=False, **QUIET)
+    found = Tuner(trainer).lr_find(module := Net(), datamodule=Data(), num_training=4, update_attr=False)
+    trainer.fit(module, Data())
+    return found.results, outcome(trainer)
+
+
+def tuning_inside_a_fit(plugins):
+    return outcome(fit(plugins, [LearningRateFinder(num_training_steps=4, update_attr=False)], epochs=1))[1:]
+
+
+def fabric_and_state(plugins, steps):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=plugins())
+    model, optimizer = fabric.setup(net := torch.nn.Linear(1, 2), torch.optim.Adam(net.parameters()))
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for _ in range(steps):
+        fabric.backward(model(torch.ones(1)).sum())
+        optimizer.step()
+        schedule.step()
+    return fabric, {"model": model, "optimizer": optimizer, "schedule": schedule, "step": steps, "seen": [steps]}
+
+
+def with_fabric(load, **options):
+    def scenario(plugins):
+        for steps in (1, 2):
+            fabric, state = fabric_and_state(plugins, steps)
+            fabric.save("saved/state.ckpt", state, **options)
+        fabric, state = fabric_and_state(plugins, 0)
+        rest = load(fabric, "saved/state.ckpt", state)
+        return rest, {name: getattr(value, "state_dict", lambda value=value: value)() for name, value in state.items()}
+
+    return scenario
+
+
+def fabrics_raw_weights(plugins):
+    (fabric, saved), (_, fresh) = fabric_and_state(plugins, 1), fabric_and_state(plugins, 0)
+    fabric.save("weights.pt", saved["model"].state_dict())
+    fabric.load_raw("weights.pt", fresh["model"])
+    return fresh["model"].state_dict()
+
+
+def fabrics_nested_state(plugins):
+    fabric, state = fabric_and_state(plugins, 1)
+    fabric.save("nested.ckpt", {"critics": [{"net": state["model"], "step": 1}]})
+    nested = {"critics": [{"net": fabric_and_state(plugins, 0)[1]["model"], "step": 0}]}
+    fabric.load("nested.ckpt", nested, weights_only=False)
+    os.remove("nested.ckpt")  # Only Lightning's has the module pickled.
+    return nested["critics"][0]["net"].state_dict(), nested["critics"][0]["step"]
+
+
+BEST = {"monitor": "val/loss"}
+SCENARIOS = {
+    "defaults": saving({"dirpath": None}, then=None),
+    "save_last": saving({"save_last": True}),
+    "save_last alone": saving({"save_last": True, "save_top_k": 0, "every_n_train_steps": 1}),
+    "save_last as a link": saving({"save_last": "link"}),
+    "save_last as a link to the best": saving(BEST | {"save_last": "link", "save_top_k": 2}),
+    "save_top_k of all": saving({"save_top_k": -1, "save_last": True}, then=None),
+    "save_top_k of the highest": saving(BEST | {"save_top_k": 2, "mode": "max", "save_last": True}),
+    "save_weights_only": saving({"save_weights_only": True, "save_last": True}, then=None),
+    "every_n_train_steps": saving({"every_n_train_steps": 3, "save_top_k": -1, "save_last": True}),
+    "every_n_epochs": saving({"every_n_epochs": 2, "save_last": True}),
+    "train_time_interval": saving({"train_time_interval": datetime.timedelta(0), "save_last": True}),
+    "val_check_interval": saving(BEST | {"save_last": True}, val_check_interval=1),
+    "versions of one filename": saving(BEST | {"filename": "same", "save_top_k": 2}, then=None),
+    "no versions": saving({"filename": "same", "enable_version_counter": False, "save_last": True}, then=None),
+    "a filename with a folder": saving(BEST | {"filename": "{epoch}-{val/loss:.2f}", "save_last": True}),
+    "a subclass's names": saving({"save_last": True}, cls=Renamed, then=None),
+    "two callbacks in a folder": saving(BEST | {"save_last": True}, {"every_n_train_steps": 1, "save_last": True}),
+    "two folders": saving(BEST | {"dirpath": "saved/best", "save_weights_only": True}, {"save_last": True}),
+    "save_on_exception": after_an_exception(
+        lambda: ModelCheckpoint("saved", save_on_exception=True, save_last=True), "last"
+    ),
+    "OnExceptionCheckpoint": after_an_exception(lambda: OnExceptionCheckpoint("saved"), "saved/on_exception.ckpt"),
+    "EarlyStopping": beside(lambda: EarlyStopping("val/loss", patience=2)),
+    "WeightAveraging": beside(EMAWeightAveraging),
+    "a logger's folder": in_a_loggers_folder,
+    "save_checkpoint": saving_by_hand,
+    "validate": evaluating,
+    "load_from_checkpoint": loading_modules,
+    "Tuner": tuning,
+    "LearningRateFinder": tuning_inside_a_fit,
+    "Fabric": with_fabric(lambda fabric, path, state: fabric.load(path, state)),
+    "Fabric without a state": with_fabric(lambda fabric, path, _: fabric.load(path)),
+    "Fabric's remainder": with_fabric(lambda fabric, path, state: fabric.load(path, {"model": state["model"]})),
+    "Fabric's filter": with_fabric(
+        lambda fabric, path, state: fabric.load(path, state, strict=False),
+        filter={"model": lambda key, _: key == "bias", "schedule": lambda *_: False},
+    ),
+    "Fabric's load_raw": fabrics_raw_weights,
+    "Fabric's nested state": fabrics_nested_state,
+}
+
+
+def files_here(read):
+    """Every file outside the runs: a link's target, a checkpoint's values, or only that it exists."""
+    found = {}
+    for path in sorted(Path().rglob("*")):
+        if path.is_symlink():
+            found[str(path)] = os.readlink(path)
+        elif path.is_file() and "tensorkeep" not in path.parts:
+            found[str(path)] = dict(read(path)) if path.suffix in (".ckpt", ".pt", ".pth") else None
+    return found
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_plugin_loses_nothing(tmp_path, monkeypatch, name):
+    def play(plugins, read):
+        """Both play in the same folder, because checkpoints hold paths."""
+        (tmp_path / "here").mkdir()
+        monkeypatch.chdir(tmp_path / "here")
+        torch.manual_seed(0)
+        return SCENARIOS[name](plugins), files_here(read)
+
+    expected = play(list, torch.load)
+    (tmp_path / "here").rename(tmp_path / "without")
+    result, files = play(lambda: [TensorkeepCheckpointIO(keep_last=1)], tensorkeep.load)
+    assert_same((result, files), expected)
+
+    # Beside what the files stand for, a run keeps only its last save, and the last of a line that was left behind.
+    runs = list(Path().rglob("tensorkeep"))
+    for run in runs:
+        named = [path for path in files if isinstance(files[path], dict) and run.parent in Path(path).parents]
+        assert len(steps_of(run)) <= len(named) + 2, run
+    assert runs
