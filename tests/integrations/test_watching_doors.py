@@ -14,10 +14,9 @@ import transformers
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from support import assert_same, cli, run_python, slow, steps_of
+from support.fits import QUIET, Noisy, shards_of
 from support.ranks import on_ranks
 from support.trainers import plain, trained, weights
-from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, DistributedSampler
 
 import tensorkeep
 from tensorkeep import Preempted
@@ -35,44 +34,18 @@ def quick_pulse(monkeypatch):
     monkeypatch.setattr(pulse, "_IN_A_FOLDER", QUICK_PULSE)
 
 
-class Noisy(lightning.LightningModule):
-    """Three batches are an epoch."""
-
-    def __init__(self):
-        super().__init__()
-        self.net = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.Dropout(0.2), torch.nn.Linear(12, 2))
-
-    def configure_model(self):
-        if isinstance(self.trainer.strategy, ModelParallelStrategy):
-            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
-
-    def training_step(self, inputs):
-        self.log("loss", loss := self.net(inputs).square().mean())
-        return loss
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=0.01)
-
-    def train_dataloader(self):
-        ranks = self.trainer.world_size
-        rows = torch.randn(12 * ranks, 8, generator=torch.Generator().manual_seed(0))
-        sampler = DistributedSampler(rows, ranks, self.global_rank)
-        return tensorkeep.ResumableLoader(DataLoader(rows, 4, sampler=sampler))
-
-
 def fit(folder, at_step=None, strategy="auto", **options):
     """Eight steps, with a save after every fourth. `at_step` gets each before it has ended. Returns the weights."""
     lightning.seed_everything(0)
     hook = LambdaCallback(on_train_batch_end=lambda trainer, *_: at_step and at_step(trainer.global_step))
     callbacks = [hook, ModelCheckpoint(folder, every_n_train_steps=4, save_last=True), lightning_door.ExactResume()]
-    arguments = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
-    arguments |= {"accelerator": "cpu", "devices": 1 if strategy == "auto" else 2, "strategy": strategy}
+    arguments = QUIET | {"devices": 1 if strategy == "auto" else 2, "strategy": strategy, "log_every_n_steps": 1}
     if strategy == "sharded":
         arguments["strategy"] = lightning_door.with_tensorkeep(ModelParallelStrategy, **options)(2, 1)
     else:
         arguments["plugins"] = lightning_door.TensorkeepCheckpointIO(**options)
     lightning.Trainer(max_steps=8, callbacks=callbacks, **arguments).fit(module := Noisy(), ckpt_path="last")
-    return {name: getattr(value, "_local_tensor", value) for name, value in module.state_dict().items()}
+    return shards_of(module)
 
 
 def train(folder, at_step=None, **options):

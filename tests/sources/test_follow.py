@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from support import cli, flip_bit, network, noise, run_python, start_python
+from support.ranks import on_ranks
 
 import tensorkeep
 from tensorkeep import follow
@@ -273,3 +274,36 @@ def test_following_needs_no_torch(folder):
         assert "torch" not in sys.modules
     """
     run_python(code, folder, fresh=True)
+
+
+def following_ranks(rank, folder):
+    def one_after_the_other(followers, first, steps):
+        """These steps are saved after one rank has taken its turn, and before the other does."""
+        if rank == first:
+            found = next(followers, None)
+            save(folder, steps, group=False, keep_last=3)
+        torch.distributed.barrier()
+        if rank != first:
+            found = next(followers, None)
+        torch.distributed.barrier()
+        return found
+
+    if rank == 0:  # An evaluator that follows alone waits for nobody, and leads nobody astray.
+        save(folder, [1], group=False)
+        assert [checkpoint.step for checkpoint in follow(folder, timeout=0.01)] == [1]
+    torch.distributed.barrier()
+    together = follow(folder, timeout=0)
+    turns = [(0, [2]), (0, [3, 4]), (1, []), (0, [])]
+    assert [getattr(one_after_the_other(together, *turn), "step", None) for turn in turns] == [1, 2, 4, None]
+
+    together = follow(folder, timeout=0)
+    pruned = one_after_the_other(together, 1, [5, 6, 7])
+    with pytest.raises(tensorkeep.NotFoundError):
+        tensorkeep.load(pruned)
+    assert (pruned.step, next(together).step) == (4, 7)
+    assert one_after_the_other(together, 0, [8]) is None
+    assert one_after_the_other(follow(folder, group=False), 0, [9]).step == 8 + rank
+
+
+def test_ranks_get_the_same_checkpoints_however_far_apart_they_look(folder):
+    on_ranks(2, following_ranks, folder)

@@ -13,6 +13,7 @@ from tensorkeep.format.index import BLOCK_SIZE, Block, block_count, with_bases
 from tensorkeep.format.index_view import Index
 from tensorkeep.format.tree import Array, KeyPath, Row, arrays, path_text, visible_paths
 
+_Users = list[tuple[KeyPath, list[Block]]]
 _Pieces = Iterator[Piece]
 
 
@@ -58,10 +59,10 @@ class BlockContents:
             users = [(self.paths[request.array], [block for block, _ in self._pieces(request)]) for request in requests]
             raise damage_error(self.place, self._by_tensor(users, damaged))
 
-    def used_blocks(self, parts: Collection[str] | None) -> list[tuple[KeyPath, list[Block]]]:
-        """Each tensor's blocks and their bases, for every rank."""
+    def used_blocks(self, parts: Collection[str] | None, ranks: slice = slice(None)) -> _Users:
+        """Each tensor's blocks and their bases, for every rank or for these."""
         used = []
-        for rank in range(len(self.index.root.tables)):
+        for rank in range(len(self.index.root.tables))[ranks]:
             view = self.index.view(rank)
             wanted = {array: path for array, path in view.paths.items() if parts is None or path[0] in parts}
             used += [(path, with_bases(view.own_blocks(array))) for array, path in wanted.items()]
@@ -73,13 +74,24 @@ class BlockContents:
         damaged = only_damage(self.fetcher.check({block for _, blocks in users for block in blocks}, progress))
         return self._by_tensor(users, damaged) if damaged else {}
 
-    def verify(self, parts: Collection[str] | None = None) -> None:
-        users = self.used_blocks(parts)
-        damaged = self.fetcher.check({block for _, blocks in users for block in blocks})
+    def verify(self, parts: Collection[str] | None = None, reader: int = 0, readers: int = 1) -> None:
+        """Several readers share the work: each takes some ranks, and a part of rank 0's blocks, which all may have."""
+        common, own = (
+            self.used_blocks(parts, slice(1)),
+            self.used_blocks(parts, slice(reader or readers, None, readers)),
+        )
+        in_common = {block for _, blocks in common for block in blocks}
+        share = {block for _, blocks in own for block in blocks} - in_common
+        total, start = sum(block.length for block in in_common) + 1, 0
+        for block in sorted(in_common, key=lambda block: (block.file.name, block.offset)):
+            if start * readers // total == reader:
+                share.add(block)
+            start += block.length
+        damaged = self.fetcher.check(share)
         if damaged:
-            raise damage_error(self.place, self._by_tensor(users, damaged))
+            raise damage_error(self.place, self._by_tensor(common + own, damaged))
 
-    def _by_tensor(self, users: list[tuple[KeyPath, list[Block]]], damaged: dict[Block, Damage]) -> dict[str, Damage]:
+    def _by_tensor(self, users: _Users, damaged: dict[Block, Damage]) -> dict[str, Damage]:
         shown = visible_paths(self.tree)
         found = [(path, damaged[block]) for path, blocks in users for block in blocks if block in damaged]
         return {path_text(shown(path)): damage for path, damage in found}

@@ -86,6 +86,11 @@ class Job:
         return self.ranks.training
 
     @property
+    def tends_folder(self) -> bool:
+        """Whether this is the first of the ranks that see its folder. The ranks must have connected."""
+        return self._peers.answers if self._peers and self._spread else self.leads
+
+    @property
     def catalog(self) -> Catalog:
         """The writer's. It belongs to the thread that saves while that runs."""
         return self.writer.committer.catalog
@@ -125,9 +130,9 @@ class Job:
     def mend(self, entry: Entry) -> str | None:
         """Repair a checkpoint's files where they lie. Returns from where, if any was replaced. For rank 0."""
         from_peers, doubtful = False, set(entry.sizes())
-        if self._spread:
+        if isinstance(self.storage, SpreadFolder):  # Another job of this process may have met the machines.
             with attempting(f"repair {self.storage.location}"):
-                from_peers, doubtful = mend_from_peers(self._spread, entry)
+                from_peers, doubtful = mend_from_peers(self.storage, entry)
         if doubtful and self.recovery and self.recovery.mend(doubtful):
             return "the mirror"
         return "the other machines' copies" if from_peers else None

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tensorkeep.at_exit import await_at_exit
 from tensorkeep.errors import CheckpointError
-from tensorkeep.job.options import Options
+from tensorkeep.job.options import EVERY_MACHINE, Options
 from tensorkeep.storage.failures import attempting, delete_if_possible
 from tensorkeep.storage.interface import Storage
 from tensorkeep.storage.peers import TOKEN_BYTES, Address, ConnectedPeers, Machine, listen
@@ -107,7 +107,7 @@ def find_peers(disk: Storage, team: Team, options: Options) -> JobPeers | None:
     own, machines = team.exchange(seat, partial(_group_into_machines, disk.location, options))
     if not copies and (len(machines) == 1 or options.mirror is None):
         return None
-    if copies and len(machines) < copies and team.rank == 0:
+    if copies and len(machines) < copies < EVERY_MACHINE and team.rank == 0:
         logger.warning("copies=%d, but only %d of the machines have a folder of their own.", copies, len(machines))
 
     def address() -> Address | None:

@@ -24,6 +24,8 @@ from tensorkeep.values.arguments import Duration, Interval, byte_count, interval
 from tensorkeep.values.settings import config_node
 
 _MAX_DELTA_PARTS = 32
+EVERY_MACHINE = 1 << 30
+"""As `copies`, for as many as there turn out to be."""
 
 
 def _part_names(given: str | Iterable[str]) -> tuple[str, ...]:

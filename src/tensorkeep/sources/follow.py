@@ -1,19 +1,22 @@
 """`follow`: the checkpoints of a run, as they are committed."""
 
+import contextlib
 import errno
 import math
 import numbers
 import os
+import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tensorkeep.catalog.arrivals import Arrivals, Found
 from tensorkeep.catalog.by_name import is_removed, is_wiped, seems_thinned
 from tensorkeep.catalog.liveness import job_state
-from tensorkeep.errors import CheckpointError, FallbackWarning, warn
-from tensorkeep.format.notes import Entry
-from tensorkeep.format.record import Record
+from tensorkeep.errors import CheckpointError, DamagedError, FallbackWarning, warn
+from tensorkeep.format.notes import Entry, combine
+from tensorkeep.format.record import Record, read_record
 from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.runs import run_locations, split_source
 from tensorkeep.sources.stored import InRun
@@ -26,6 +29,7 @@ _SEARCH_AFTER = 0.5
 """After so many seconds without a checkpoint, a poll also checks whether records were lost or the run deleted."""
 _LEAST_PATIENCE, _MOST_PATIENCE = 5.0, 90.0
 """The bounds, in seconds, on how long one poll waits for a store."""
+_END = "end"
 
 
 def follow(
@@ -35,8 +39,11 @@ def follow(
     latest_only: bool = True,
     timeout: float | Duration | None = None,
     until_finished: bool = False,
+    group: Any = None,
 ) -> Iterator[Checkpoint]:
     """Yield a run's latest checkpoint, and then each newer one as it is committed.
+
+    Ranks that make the same call get the same checkpoints, turn for turn. None of them waits for another.
 
     Args:
         location: The run's folder or URL, or a framework's output folder. It need not exist yet.
@@ -47,6 +54,7 @@ def follow(
             it gives what is there, and with None it waits for ever.
         until_finished: End after the last checkpoint of a training that has finished. One that was stopped or has
             failed is waited for, since it may be started again.
+        group: The process group whose ranks keep together. None is all ranks, and False this process alone.
 
     Example:
         for checkpoint in tensorkeep.follow("s3://bucket/policy", timeout="10min"):
@@ -58,7 +66,19 @@ def follow(
     """
     seconds = _seconds_to_wait(timeout)
     selection = _Selection(after)
-    return _Follower(_whole_run(location), selection, latest_only, seconds, until_finished).checkpoints()
+    follower = _Follower(_whole_run(location), selection, latest_only, seconds, until_finished)
+    call = f"follow {os.fspath(location)!a} {selection.origin} {latest_only} {seconds} {until_finished}"
+    return follower.checkpoints(_chooser(group, call))
+
+
+def _chooser(group: Any, call: str) -> Callable[[str], str]:
+    """What gives the ranks' common choice for this rank's own. Only a program that has imported torch has ranks."""
+    distributed = sys.modules.get("torch.distributed")
+    if group is False or distributed is None or not distributed.is_available():
+        return lambda own: own
+    from tensorkeep.team.turns import Turns
+
+    return Turns(group, call).choose
 
 
 class _Selection:
@@ -78,6 +98,7 @@ class _Selection:
             self._after_step = int(after)
         elif after is not None:
             raise TypeError(f"after={after!r} must be a step or a Checkpoint, such as Checkpoint('runs/gpt2@#12').")
+        self.origin = self._newest.id if self._newest else self._after_step
 
     def unseen(self, found: Found) -> list[Entry]:
         if not found.is_from_start:
@@ -119,13 +140,40 @@ class _Follower:
         self._has_listed = False
         self._queue: deque[Entry] = deque()
         self._outage: CheckpointError | None = None
+        self._adopted: Record | None = None
+        """The last checkpoint that another rank chose in place of this one's."""
 
-    def checkpoints(self) -> Iterator[Checkpoint]:
-        while entry := self._wait_for_next():
-            self._selection.note_yielded(entry.record)
-            opened = InRun(self._storages[self._arrivals.catalog.storage.location], entry)
-            opened.warn_if_unhealthy()
-            yield Checkpoint._of(opened)
+    def checkpoints(self, choose: Callable[[str], str]) -> Iterator[Checkpoint]:
+        while True:
+            own = self._wait_for_next()
+            chosen = choose(_name_of(own.record) if own else _END)
+            if chosen == _END:
+                return
+            if own and chosen == _name_of(own.record):
+                opened: InRun | None = InRun(self._storages[self._arrivals.catalog.storage.location], own)
+            else:
+                opened = self._adopt(chosen, own)
+            if opened:
+                self._selection.note_yielded(opened.entry.record)
+                opened.warn_if_unhealthy()
+                yield Checkpoint._of(opened)
+
+    def _adopt(self, chosen: str, own: Entry | None) -> InRun | None:
+        """Even one that has been pruned is opened, or this rank would be a turn ahead. None if the run is gone."""
+        if own:
+            self._queue.appendleft(own)
+        number, deadline = int(chosen.partition("/")[0]), time.monotonic() + _MOST_PATIENCE
+        while True:
+            for storage in self._storages.values():
+                with attempting(f"follow {self._location}"), contextlib.suppress(FileNotFoundError, DamagedError):
+                    record = read_record(storage, number)
+                    if _name_of(record) != chosen:
+                        return None
+                    self._adopted = record
+                    return InRun(storage, combine(record, {}))
+            if time.monotonic() > deadline:  # A network file system may show a new record late.
+                return None
+            time.sleep(_LONGEST_PAUSE)
 
     def _wait_for_next(self) -> Entry | None:
         since = time.monotonic()
@@ -162,6 +210,8 @@ class _Follower:
             self._queue.extend(self._selection.unseen(self._look(waited)))
         while self._queue:
             entry = self._take_newest() if self._latest_only else self._take_oldest()
+            if entry and _is_up_to(entry.record, self._adopted):
+                continue
             if entry and self._selection.wants(entry.record, latest_only=self._latest_only):
                 return entry
         return None
@@ -200,6 +250,14 @@ class _Follower:
 
 def _is_past(record: Record, other: Record | None) -> bool:
     return other is None or record.sequence > other.sequence
+
+
+def _is_up_to(record: Record, other: Record | None) -> bool:
+    return other is not None and record.training_id == other.training_id and not _is_past(record, other)
+
+
+def _name_of(record: Record) -> str:
+    return f"{record.number}/{record.id}"
 
 
 def _is_temporary(error: BaseException | None) -> bool:

@@ -35,11 +35,12 @@ from tensorkeep.integrations.kit.pointers import (
     pointer_inside,
     record_of,
     run_of,
+    verify_share,
 )
 from tensorkeep.integrations.kit.private_names import do_nothing, replaced, require_names
 from tensorkeep.integrations.kit.values import FrameworkValues, label_of, may_be_best
 from tensorkeep.job.job import Job
-from tensorkeep.job.options import Options
+from tensorkeep.job.options import EVERY_MACHINE, Options
 from tensorkeep.resuming.choice import first_sound
 from tensorkeep.run.live_parts import LiveParts
 from tensorkeep.run.loop import Loop, StepEnd
@@ -53,10 +54,11 @@ from tensorkeep.saving.saver import Saver
 from tensorkeep.sources.resolve import is_stray, require_own_run
 from tensorkeep.state.kinds.kind import kind_of
 from tensorkeep.state.start import note_non_finite
-from tensorkeep.team.team import Team, agree, from_leader
+from tensorkeep.team.team import Team, agree, from_leader, on_all_ranks
 
 __all__ = [
     "DEFAULT_SIGNALS",
+    "EVERY_MACHINE",
     "MODEL_FILE",
     "MODEL_INDEX",
     "PICKLED",
@@ -105,6 +107,7 @@ __all__ = [
     "new_pin",
     "note_non_finite",
     "obstacles_to_storing",
+    "on_all_ranks",
     "pin_for",
     "pointer_at",
     "pointer_inside",
@@ -117,6 +120,7 @@ __all__ = [
     "storable",
     "summation_order",
     "tracked_by",
+    "verify_share",
     "warn_of_cudnn_dropout",
 ]
 

@@ -103,6 +103,27 @@ class Names:
         if kept != listed:
             self._write_list(kept)
 
+    def files(self, suffix: str) -> dict[str, tuple[str, int]]:
+        """The pin and the time of each file or link, by its name in the folder."""
+        found = {}
+        for path in self._folder.rglob(f"*{suffix}"):
+            with contextlib.suppress(CheckpointError, OSError):
+                if pin := self._pin_of(path.resolve()):
+                    found[os.path.relpath(path, self._folder)] = pin, path.stat().st_mtime_ns
+        return found
+
+    def take_over(self, files: dict[str, tuple[str, int]], suffix: str) -> None:
+        """Have the `files` of another machine here too. Those of checkpoints that the run has lost since then go."""
+        pinned = {pin: saved for saved in self._checkpoints() for pin in saved.pins}
+        own = self.files(suffix)
+        for name, (pin, _) in own.items():
+            if pinned and pin not in pinned and not (self._folder / name).is_dir():
+                (self._folder / name).unlink()
+        for name, (pin, modified) in files.items():
+            if own.get(name) != (pin, modified) and pin in pinned:
+                self.point(self._folder / name, pin, pinned[pin])
+                os.utime(self._folder / name, ns=(modified, modified))
+
     def _bring_back(self, pin: str, pinned: dict[str, Checkpoint]) -> dict[str, Path]:
         """Returns the pin with its file, or nothing if it cannot have one. `pinned` is oldest first."""
         path = self.recorded_path(pinned[pin])

@@ -10,6 +10,7 @@ from tensorkeep.sources.checkpoint import Checkpoint
 from tensorkeep.sources.stored import InRun
 from tensorkeep.storage.failures import attempting
 from tensorkeep.storage.locations import Location
+from tensorkeep.team.team import Team
 from tensorkeep.tools.model_folder import add_small_files, add_weights, has_model_folder
 
 
@@ -52,6 +53,14 @@ def record_of(checkpoint: Checkpoint) -> Record:
     opened = checkpoint._opened
     assert isinstance(opened, InRun)
     return opened.entry.record
+
+
+def verify_share(checkpoint: Checkpoint, team: Team) -> None:
+    """If no rank's call raises `DamagedError`, this checkpoint of a run is whole."""
+    opened = checkpoint._opened
+    assert isinstance(opened, InRun)
+    with attempting(f"read {opened.source}"):
+        opened.contents.verify(opened.entry.parts, team.rank, team.size)
 
 
 def fill_model_folder(checkpoint: Checkpoint, folder: Path, earlier: Path | None, *, with_weights: bool) -> None:

@@ -1,5 +1,6 @@
 """What the plugin and the sharded strategies have in common: which run a file belongs to, and the Trainer's life."""
 
+import contextlib
 import functools
 import os
 import shutil
@@ -13,11 +14,14 @@ from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, UsageWarning, warn
 from tensorkeep.integrations.kit import (
     Job,
+    Names,
     Options,
     PointerFolder,
     Saver,
+    from_leader,
     may_be_best,
     note_non_finite,
+    on_all_ranks,
     pointer_at,
     run_of,
 )
@@ -27,6 +31,7 @@ from tensorkeep.integrations.lightning.guarded_fit import GuardedFit
 from tensorkeep.integrations.lightning.loading import (
     Loaded,
     Reader,
+    can_resume,
     from_stored,
     load_from_checkpoint,
     read_if_overtaken,
@@ -43,6 +48,7 @@ PathName = str | os.PathLike[str]
 
 _SERVED_BY_PLUGIN = find_all("strategies.SingleDeviceStrategy") + find_all("strategies.DDPStrategy")
 _DEEPSPEED = find_all("strategies.DeepSpeedStrategy")
+_LIGHTNINGS_TIMEOUT = "30min"
 
 
 class Checkpointing:
@@ -55,6 +61,8 @@ class Checkpointing:
         """The Trainer, while it runs."""
         self._steering: Steering | None = None
         self._folders: dict[Path, CkptFolder] = {}
+        self._all_ranks: dict[Path, Job] = {}
+        """By folder, a job that saves nothing. Under `copies`, it has met the machines."""
         self._trained_in: list[Path] = []
         """The callbacks' folders, whose savers hold the curves."""
         self._mirrored: Path | None = None
@@ -62,22 +70,29 @@ class Checkpointing:
 
     def __getstate__(self) -> dict[str, Any]:
         """`ddp_spawn` pickles the plugin. Each process then makes its own savers."""
-        return vars(self) | {"_folders": {}, "trainer": None, "_steering": None}
+        return vars(self) | {"_folders": {}, "_all_ranks": {}, "trainer": None, "_steering": None}
 
     # A Trainer's life
 
-    def recover(self, trainer: Any, *, wants_last: bool) -> None:
-        """Bring files back from the mirror, before Lightning looks for one. Collective."""
-        if self._options.mirror is None or not trainer.checkpoint_callbacks:
+    def recover(self, trainer: Any, ckpt_path: Any) -> None:
+        """Bring files back from the mirror and from other machines, before Lightning looks for one. Collective."""
+        options, is_fitting = self._options, trainer.state.fn == "fit"
+        from_mirror, from_machines = (
+            ckpt_path and options.mirror is not None,
+            options.copies and (ckpt_path or is_fitting),
+        )
+        if not (trainer.checkpoint_callbacks and (from_mirror or from_machines)):
             return
         if trainer.world_size > 1 and not torch.distributed.is_initialized():
             trainer.strategy.setup_environment()  # The other ranks must wait for the files.
         self._choose_mirrored(trainer)
-        folder, callbacks = self._mirrored, policy.model_checkpoints(trainer)
-        if folder:
-            last = folder / policy.last_name(callbacks[0]) if wants_last and callbacks else None
+        if from_machines:
+            for folder in trainer.strategy.broadcast(policy.callback_folders(trainer)):
+                self._join_machines(folder, trainer, ckpt_path)
+        elif folder := self._mirrored:
+            last = policy.last_in(folder, trainer) if ckpt_path == "last" else None
             # A job that only evaluates must not write into a run that another may be training in.
-            only_if_missing = None if trainer.state.fn == "fit" else Path(PointerFolder(folder).run)
+            only_if_missing = None if is_fitting else Path(PointerFolder(folder).run)
             self._fetch(folder, trainer.world_size, last=last, only_if_missing=only_if_missing)
 
     def attach(self, trainer: Any) -> None:
@@ -88,7 +103,7 @@ class Checkpointing:
         if not trainer.global_step:  # The curves of an earlier fit are not this one's.
             self.close()
             self._folders.clear()
-        self._steering = Steering(self._options, trainer, self._saver_for)
+        self._steering = Steering(self._options, trainer, self._open_run)
         ours: list[Any] = [self._steering, Progress(self._begin_training)]
         if self._options.guard:
             ours.append(GuardedFit(self._options.guard.metric, self._steering))
@@ -110,6 +125,8 @@ class Checkpointing:
                 steering.before_close()
             # A second attempt is collective, and after an exception the other ranks may never join it.
             self.close(may_retry=is_preempted or not (self._is_sharded and trainer.interrupted))
+            for folder in self._all_ranks if self._options.copies and steering and not trainer.interrupted else ():
+                self._hand_out_files(folder, trainer)
             if steering and is_preempted:
                 steering.exit()
         finally:
@@ -167,6 +184,8 @@ class Checkpointing:
     def read(self, name: PathName, read: Reader) -> dict[str, Any]:
         """Call `prepare_to_read` first."""
         pointer, options = pointer_at(name), self._options
+        if options.copies and self.trainer and self.trainer.world_size > 1:  # The ranks may read different copies.
+            options = options.given(group=None)
         # Only training may fall back, since a test would report another checkpoint's score.
         is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
         found = None
@@ -193,18 +212,37 @@ class Checkpointing:
             self._ckpt_folder(self._folder_for(path)).remove(path)
 
     def close(self, *, may_retry: bool = True) -> None:
-        for ckpts in self._folders.values():
-            ckpts.close(may_retry=may_retry)
+        with contextlib.ExitStack() as machines:
+            for job in self._all_ranks.values():
+                machines.enter_context(job.closing())
+            for ckpts in self._folders.values():
+                ckpts.close(may_retry=may_retry)
 
     def _saves_here(self) -> bool:
         return self._is_sharded or self.trainer.is_global_zero
 
-    def _saver_for(self, folder: Path) -> Saver:
-        """A rank that does not save gets one that is only for a guard's judgement."""
-        self._choose_mirrored(self.trainer)
+    def _open_run(self, folder: Path) -> tuple[Saver, Job]:
+        """Collective. A rank that does not save gets a saver that is only for a guard's judgement."""
+        trainer = self.trainer
+        self._choose_mirrored(trainer)
+        for other in policy.callback_folders(trainer) if self._options.copies else ():
+            if other not in self._all_ranks:  # The module has added its callback.
+                self._join_machines(other, trainer, None)
         if self._saves_here():
-            return self._ckpt_folder(folder).saver
-        return Saver(Job(PointerFolder(folder).run, policy.without_saves(self._options)))
+            saver = self._ckpt_folder(folder).saver
+        else:
+            saver = Saver(Job(PointerFolder(folder).run, policy.without_saves(self._options)))
+        saves_alone = trainer.world_size > 1 and not self._is_sharded
+        return saver, self._job_of_all_ranks(folder, trainer) if saves_alone else saver.job
+
+    def _job_of_all_ranks(self, folder: Path, trainer: Any) -> Job:
+        if folder not in self._all_ranks:
+            options = self._options.given(mirror=None) if self._options.copies else policy.without_saves(self._options)
+            if options.timeout == Options().timeout:  # Rank 0 may be busy with work of its own, which Lightning allows.
+                options = options.given(timeout=_LIGHTNINGS_TIMEOUT)
+            group = None if trainer.world_size > 1 else False
+            self._all_ranks[folder] = Job(PointerFolder(folder).run, options.given(group=group))
+        return self._all_ranks[folder]
 
     def _begin_training(self) -> list[CkptFolder]:
         """Say now what would go wrong at a save, and return the callbacks' folders."""
@@ -240,8 +278,35 @@ class Checkpointing:
             options = self._options.given(best=best, mirror=mirror)
             if not (self.trainer and folder == policy.main_folder(self.trainer)):
                 options = options.given(guard=None, stop_after=None)
+            if not self._is_sharded and self._has_met_machines(folder):
+                options = options.given(copies=None)
             self._folders[folder] = CkptFolder(folder, options)
         return self._folders[folder]
+
+    # Machines with folders of their own
+
+    def _has_met_machines(self, folder: Path) -> bool:
+        """Then any job of this process reaches them, without `copies`."""
+        return bool(self._options.copies) and folder in self._all_ranks and self._all_ranks[folder].team.size > 1
+
+    def _join_machines(self, folder: Path, trainer: Any, ckpt_path: Any) -> None:
+        """Give each machine the files of the run that they hold together. Any of them may be new, or have been away."""
+        team, last = self._job_of_all_ranks(folder, trainer).team, policy.last_in(folder, trainer)
+        wants_last = ckpt_path == "last" or (ckpt_path and os.path.abspath(ckpt_path) == str(last))
+        options = self._options.given(group=False, mirror=self._options.mirror if ckpt_path else None)
+        if self._has_met_machines(folder):
+            options = options.given(copies=None)
+        from_leader(
+            team, lambda: CkptFolder(folder, options).bring_back(last if wants_last else None, may_be_stale=True)
+        )
+        self._hand_out_files(folder, trainer)
+
+    def _hand_out_files(self, folder: Path, trainer: Any) -> None:
+        """Every rank looks for files by itself, and only rank 0 writes them during a fit. Collective."""
+        job, suffix = self._all_ranks[folder], policy.suffix_of_files(trainer)
+        names = Names(folder, job.checkpoints, can_resume)
+        files = from_leader(job.team, lambda: names.files(suffix))
+        on_all_ranks(job.team, lambda: names.take_over(files, suffix) if job.tends_folder else None)
 
     # The mirror
 
@@ -262,7 +327,7 @@ class Checkpointing:
         is_leader = ranks == 1 or torch.distributed.get_rank() == 0
         if is_leader and not (only_if_missing and only_if_missing.exists()):
             try:
-                CkptFolder(folder, self._options.given(group=False)).fetch_from_mirror(last)
+                CkptFolder(folder, self._options.given(group=False)).bring_back(last)
             except CheckpointError as error:
                 failures = [error]
         if ranks > 1:
@@ -292,8 +357,8 @@ def _attach(strategy: Any, trainer: Any) -> None:
 
 def _recover(trainer: Any, ckpt_path: Any) -> None:
     checkpointing = _checkpointing_of(trainer.strategy)
-    if checkpointing and ckpt_path:
-        checkpointing.recover(trainer, wants_last=ckpt_path == "last")
+    if checkpointing:
+        checkpointing.recover(trainer, ckpt_path)
 
 
 def _rank(callback: Any, trainer: Any, scores: dict[str, Any], rank: Callable[[dict[str, Any]], None]) -> None:

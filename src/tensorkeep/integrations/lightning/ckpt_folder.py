@@ -21,6 +21,7 @@ from tensorkeep.integrations.kit import (
     Saver,
     first_sound,
     new_pin,
+    pointer_at,
     record_of,
 )
 from tensorkeep.integrations.lightning.loading import can_resume
@@ -91,8 +92,11 @@ class CkptFolder:
         self._to_remove.add(path)
         self.saver.then(partial(self._remove, path))
 
-    def fetch_from_mirror(self, last: Path | None = None) -> None:
-        """Bring back checkpoints and their files. If no file is left, `last` is made to stand for the newest."""
+    def bring_back(self, last: Path | None = None, *, may_be_stale: bool = False) -> None:
+        """Bring back checkpoints from the mirror, and write the files that the folder lacks.
+
+        If no file is left, or those here may be of an earlier job, `last` is made to stand for the newest checkpoint.
+        """
         among = can_resume if last else lambda _: True
         try:  # It is for the read that follows to speak of health.
             newest = first_sound(self._job, lambda checkpoint: checkpoint, among, warns_of_health=False)
@@ -100,8 +104,9 @@ class CkptFolder:
             newest = self._job.latest()
         if newest is None:
             return
-        # The mirror has no `last.ckpt` if that was a link, or if the job ended while one was replacing another.
-        if last and not any(self._folder.rglob(f"*{last.suffix}")) and not self._has_saved_as(last):
+        # The run has no `last.ckpt` if that was a link, or if the job ended while one was replacing another.
+        is_in_doubt = last and (may_be_stale or not any(self._folder.rglob(f"*{last.suffix}")))
+        if last and is_in_doubt and not self._has_saved_as(last) and not _stands_for(last, newest):
             pin = new_pin(last)
             newest.pin(pin)
             self._names.point(last, pin, newest)
@@ -134,6 +139,14 @@ class CkptFolder:
                 self._to_remove.discard(path)
             except (CheckpointError, OSError) as error:
                 logger.warning("%s could not be removed, and is tried again after the next save: %s", path, error)
+
+
+def _stands_for(file: Path, checkpoint: Checkpoint) -> bool:
+    try:
+        pointer = pointer_at(file)
+    except CheckpointError:
+        return False
+    return pointer is not None and pointer.at in checkpoint.pins
 
 
 def _step_of(parts: Mapping[str, Any]) -> int:

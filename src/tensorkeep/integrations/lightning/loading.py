@@ -13,6 +13,7 @@ from tensorkeep import Checkpoint, Opaque, load
 from tensorkeep.errors import DamagedError, FallbackWarning, NotFoundError, StateWarning, warn
 from tensorkeep.integrations.kit import Job, Options, Pointer, first_sound, is_overtaken, require_own_run
 from tensorkeep.integrations.lightning import private
+from tensorkeep.integrations.lightning.policy import without_saves
 from tensorkeep.messages import choices
 
 Reader = Callable[[Checkpoint], dict[str, Any]]
@@ -38,7 +39,7 @@ def read_if_overtaken(pointer: Pointer, read: Reader, options: Options, *, means
     """
     if not (means_latest or options.guard):
         return None
-    run = Job(pointer.run, options.given(mirror=None))
+    run = Job(pointer.run, without_saves(options))
     filed = [checkpoint for checkpoint in run.checkpoints() if checkpoint.pins]
     named = next((checkpoint for checkpoint in filed if pointer.at in checkpoint.pins), None)
     if named is None or not is_overtaken(run, named):
@@ -54,7 +55,7 @@ def read_sound(path: str, pointer: Pointer, read: Reader, options: Options, *, m
 
     It may be damaged, or its save may have been killed. Collective if the options say so.
     """
-    without_mirror = options.given(mirror=None)  # Under DDP every rank reads, and none may write.
+    without_mirror = without_saves(options)  # Under DDP every rank reads, and none may write.
     errors: list[Exception] = []
 
     def attempt(checkpoint: Checkpoint) -> Loaded:

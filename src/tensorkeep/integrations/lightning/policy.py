@@ -36,8 +36,8 @@ def checked_options(keep_last: int, run_options: dict[str, Any], *, is_sharded: 
 
 
 def trainers_options(options: Options) -> list[str]:
-    """The names of the given options that need a Trainer's loop."""
-    return [name for name in ("signals", "guard", "stop_after") if getattr(options, name)]
+    """The names of the given options that need a Trainer."""
+    return [name for name in ("signals", "guard", "stop_after", "copies") if getattr(options, name)]
 
 
 def without_saves(options: Options) -> Options:
@@ -140,8 +140,15 @@ def optimizers_that_step_again(trainer: Any) -> list[Any]:
     return list(trainer.optimizers) if trainer.state.fn == "fit" and not trainer.state.finished else []
 
 
-def last_name(callback: Any) -> str:
-    return f"{callback.CHECKPOINT_NAME_LAST}{callback.FILE_EXTENSION}"
+def suffix_of_files(trainer: Any) -> str:
+    return str(saver_of_last(trainer).FILE_EXTENSION) if model_checkpoints(trainer) else ".ckpt"
+
+
+def last_in(folder: Path, trainer: Any) -> Path | None:
+    """The folder's `last.ckpt`, by whatever name it goes, if this is where a fit saves that."""
+    if folder != main_folder(trainer):
+        return None
+    return folder / f"{saver_of_last(trainer).CHECKPOINT_NAME_LAST}{suffix_of_files(trainer)}"
 
 
 def means_latest(path: Path, trainer: Any) -> bool:

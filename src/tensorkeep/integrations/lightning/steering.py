@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import signal
 import threading
 from collections.abc import Callable
@@ -11,14 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CheckpointError, Preempted
-from tensorkeep.integrations.kit import Job, Loop, Options, PointerFolder, Saver, StepEnd, Team, replaced
+from tensorkeep.integrations.kit import Job, Loop, Options, Saver, StepEnd, Team, replaced
 from tensorkeep.integrations.lightning import policy, private
 from tensorkeep.integrations.lightning.packages import Callback, find_all, package_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
-
-_LIGHTNINGS_TIMEOUT = 1800.0
 
 
 class Steering(Callback):
@@ -34,7 +31,8 @@ class Steering(Callback):
     end_step: Callable[[], StepEnd]
     """A guard puts its own here."""
 
-    def __init__(self, options: Options, trainer: Trainer, saver_for: Callable[[Path], Saver]) -> None:
+    def __init__(self, options: Options, trainer: Trainer, open_run: Callable[[Path], tuple[Saver, Job]]) -> None:
+        """`open_run` gives a folder's saver, and its job of all ranks."""
         super().__init__()
         self._spawns = private.spawns_processes(trainer)
         if options.signals and self._spawns:
@@ -42,7 +40,7 @@ class Steering(Callback):
                 "signals= cannot work in processes that the Trainer spawns or forks, since Lightning does not let them "
                 "save as they stop. Use strategy='ddp', or leave signals= out."
             )
-        self._options, self._trainer, self._saver_for = options, trainer, saver_for
+        self._options, self._trainer, self._open_run = options, trainer, open_run
         self._stand_ins = contextlib.ExitStack()
         self._has_begun = False
         self.ending = 0
@@ -52,7 +50,7 @@ class Steering(Callback):
         needed = policy.trainers_options(self._options)
         if needed and not policy.model_checkpoints(trainer):
             raise CheckpointError(
-                f"{needed[0]}= needs a ModelCheckpoint, in whose folder it saves last.ckpt. Add one to the callbacks."
+                f"{needed[0]}= needs a ModelCheckpoint, in whose folder it works. Add one to the callbacks."
             )
 
     def on_sanity_check_start(self, *_: Any) -> None:
@@ -89,21 +87,14 @@ class Steering(Callback):
             earlier = private.earlier_signal_handlers(trainer)
             for number in options.signals:
                 signal.signal(number, earlier.get(number) or signal.SIG_DFL)
-        self.saver = saver = self._saver_for(folder)
-        job = self._job_of_all_ranks(folder) if options.group is False and trainer.world_size > 1 else saver.job
-        self.loop, self.team = Loop(job, saver), job.team
+        self.saver, job = self._open_run(folder)
+        self.loop, self.team = Loop(job, self.saver), job.team
         self.end_step = lambda: self.loop.end_step(trainer.global_step)
         self.loop.start()
         self._has_begun = True
         self._stand_ins.enter_context(private.after_each_step(trainer, self._after_step))
         if self._spawns:
             self._stand_ins.enter_context(replaced(trainer.fit_loop, "advance", self._train_spawned))
-
-    def _job_of_all_ranks(self, folder: Path) -> Job:
-        """Unless told otherwise, they wait for a rank that is busy with work of its own as long as Lightning does."""
-        timeout = _LIGHTNINGS_TIMEOUT if self._options.timeout == Options().timeout else self._options.timeout
-        options = dataclasses.replace(policy.without_saves(self._options), group=None, timeout=timeout)
-        return Job(PointerFolder(folder).run, options)
 
     def _after_step(self) -> None:
         trainer = self._trainer

@@ -23,6 +23,7 @@ from tensorkeep.integrations.kit import (
 )
 
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
+_LACKS_WEIGHTS = ".weights-elsewhere"
 _FOLDER = re.compile(r"checkpoint-(\d+)")
 
 
@@ -31,9 +32,17 @@ class Folders:
 
     def __init__(self, output: Path) -> None:
         self.output, self.pointers = output, PointerFolder(output)
+        self.with_weights = True
+        """False on a machine that has the folders only so that the Trainer finds them."""
 
     def of(self, step: int | None) -> Path:
         return self.output / f"checkpoint-{step}"
+
+    def source_if_absent(self, folder: Path) -> str | None:
+        """The checkpoint of one of these folders that is not there, as on a new machine."""
+        match = _FOLDER.fullmatch(folder.name)
+        is_absent = folder.parent.resolve() == self.output.resolve() and not folder.exists()
+        return f"{self.pointers.run}@{match[1]}" if match and is_absent else None
 
     def last_foreign(self) -> Path | None:
         return _highest_step(filter(_is_foreign, self.output.glob("checkpoint-*")))
@@ -62,13 +71,17 @@ class Folders:
     def complete(self, checkpoint: Checkpoint, at: str | None = None) -> Path:
         """Give the checkpoint's folder its files, unless it has them."""
         folder = self.of(checkpoint.step)
-        if not (folder / STATE_FILE).exists():
+        if not (folder / STATE_FILE).exists() or (self.with_weights and (folder / _LACKS_WEIGHTS).exists()):
             at = at or str(checkpoint.step)
             if not _is_own(folder):
                 self.begin(checkpoint.step, at)
             self.pointers.point(pointer_inside(folder), at, id=record_of(checkpoint).save_id)
             complete = (other for other in self._with_pointers() if (other / STATE_FILE).exists())
-            fill(checkpoint, folder, _highest_step(complete))
+            if not self.with_weights:
+                (folder / _LACKS_WEIGHTS).touch()
+            fill(checkpoint, folder, _highest_step(complete), with_weights=self.with_weights)
+            if self.with_weights:
+                (folder / _LACKS_WEIGHTS).unlink(missing_ok=True)
         return folder
 
     def set_aside_copies(self, checkpoints: Sequence[Checkpoint]) -> None:

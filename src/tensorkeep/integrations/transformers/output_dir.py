@@ -20,6 +20,7 @@ from tensorkeep.errors import CheckpointError, MismatchError, warn_all
 from tensorkeep.integrations.accelerate.prepared import require_supported
 from tensorkeep.integrations.kit import (
     DEFAULT_SIGNALS,
+    EVERY_MACHINE,
     Guarding,
     Job,
     LiveParts,
@@ -128,6 +129,7 @@ class OutputDir:
                     stand_ins.callback(self._allow_updates)
                     stand_ins.enter_context(replaced(self._trainer, "training_step", self._guarded_batch))
                 self._job.require_no_other_job()
+                self._folders.with_weights = self._job.leads or self._trainer.args.save_on_each_node
                 start = choose_start(self._job, self._folders, resume)
                 self.source = start if isinstance(start, Checkpoint) else None
                 self._start = self._folder_for(start, Path(scratch))
@@ -200,14 +202,15 @@ class OutputDir:
             self._folders.begin(step, str(step))
         self.staging = staging = Staging(trainer, self._folders.of(step), self._tokenizer, self._vocabulary)
         try:
-            folder, state = staging.run(own_save)
+            with self._only_rank_0_saving():
+                folder, state = staging.run(own_save)
         finally:
             self.staging = None
         self._log_history()
         self._live.save(
             step,
             # As an `extra` value, the state would make every save irreplaceable.
-            self._parts() | {"trainer_state": state if self._writes else None},
+            self._parts() | {"trainer_state": state if self._writes and self._job.leads else None},
             folder=folder,
             held=self.held.for_save(),
             metrics={BEST_STEP: float(step)} if trainer.state.best_global_step == step else {},
@@ -293,8 +296,19 @@ class OutputDir:
 
     @property
     def _writes(self) -> bool:
-        """Whether this rank is the one that makes the folders."""
-        return bool(self._trainer.args.should_save) and self._job.leads
+        """Whether this rank is the one that makes the folders on its machine."""
+        return bool(self._trainer.args.should_save) if self._job.leads else self._job.tends_folder
+
+    @contextlib.contextmanager
+    def _only_rank_0_saving(self) -> Iterator[None]:
+        """Other machines' folders are made from the run, and on a shared disk they would write over rank 0's files."""
+        arguments = self._trainer.args
+        on_each_node = arguments.save_on_each_node
+        arguments.save_on_each_node = on_each_node and self._job.leads
+        try:
+            yield
+        finally:
+            arguments.save_on_each_node = on_each_node
 
     def _wait_for_everyone(self) -> None:
         from_leader(self._job.team, lambda: None)  # This names a rank that is missing, but may be for a group only.
@@ -349,6 +363,10 @@ class OutputDir:
         options = self._options.given(keep_last=limit, best=best_rule(arguments), config=arguments.to_dict())
         # The arguments name folders and the number of steps, which may well change between starts.
         options = dataclasses.replace(options, at_most=limit, config_may_change=True)
+        if arguments.save_on_each_node and arguments.world_size > 1 and not options.copies:
+            # As with the stock Trainer, each machine has its own shards, and all of what is not sharded.
+            is_sharded = self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled
+            options = options.given(copies=1 if is_sharded else EVERY_MACHINE)
         self._folders = Folders(Path(os.path.abspath(arguments.output_dir)))
         self._job = Job(self._folders.pointers.run, options)
         self._saver = Saver(self._job)
@@ -418,12 +436,17 @@ class OutputDir:
 
     def _keep_only_the_best(self) -> None:
         """With a limit of one, the Trainer ends by removing the latest checkpoint, which a prune would never do."""
-        best = self._job.best() if self._writes else None
-        if best:
-            for checkpoint in self._job.checkpoints():
+
+        def remove_others() -> bool:
+            best = self._job.best() if self._writes else None
+            for checkpoint in self._job.checkpoints() if best else ():
                 if checkpoint != best and not checkpoint.pins:
                     checkpoint.delete()
+            return best is not None
+
+        if from_leader(self._job.team, remove_others):
             self._update_folders()
+            self._wait_for_everyone()
 
     def _parts(self) -> dict[str, Any]:
         trainer = self._trainer

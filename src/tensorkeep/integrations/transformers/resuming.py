@@ -8,7 +8,16 @@ from typing import Any
 
 from tensorkeep import Checkpoint
 from tensorkeep.errors import CheckpointError, ConflictError, FallbackWarning, NotFoundError, warn
-from tensorkeep.integrations.kit import Job, first_sound, is_overtaken, pointer_at, record_of, run_of
+from tensorkeep.integrations.kit import (
+    Job,
+    agree,
+    first_sound,
+    is_overtaken,
+    pointer_at,
+    record_of,
+    run_of,
+    verify_share,
+)
 from tensorkeep.integrations.transformers.folders import STATE_FILE, Folders
 
 logger = logging.getLogger("tensorkeep")
@@ -16,15 +25,15 @@ logger = logging.getLogger("tensorkeep")
 
 def choose_start(job: Job, folders: Folders, resume: Any) -> Checkpoint | Path | None:
     """A checkpoint of a run, a folder that the Trainer reads by itself, or None to begin. Collective."""
+    own = _seen_from_here(job, folders, resume)
+    # Each rank's script may have looked for the last folder by itself, on a machine that is new or was away.
+    is_same = agree(job.team, Path(own).name if isinstance(own, (str, os.PathLike)) else bool(own), _are_equal)
+    resume = own if is_same else True
     if not resume:
         _require_no_checkpoints(job, folders)
         return None
-    if isinstance(resume, (str, os.PathLike)) and folders.is_last(Path(resume)):
-        try:
-            resume = is_overtaken(job, Checkpoint(resume)) or resume
-        except NotFoundError:
-            warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
-            resume = True
+    if isinstance(resume, (str, os.PathLike)):
+        resume = folders.source_if_absent(Path(resume)) or resume
     if resume is True:  # With nothing there it begins, so that one script serves a job and its requeue.
         newest = _newest_sound(job)
         foreign = None if newest else folders.last_foreign()
@@ -39,6 +48,21 @@ def choose_start(job: Job, folders: Folders, resume: Any) -> Checkpoint | Path |
     return named
 
 
+def _seen_from_here(job: Job, folders: Folders, resume: Any) -> Any:
+    """True in place of the last folder, if that will not do."""
+    if resume and isinstance(resume, (str, os.PathLike)) and folders.is_last(Path(resume)):
+        try:
+            return is_overtaken(job, Checkpoint(resume)) or resume
+        except NotFoundError:
+            warn(FallbackWarning(f"The save of {resume} never finished. Going on from before it."))
+            return True
+    return resume
+
+
+def _are_equal(offers: list[Any]) -> bool:
+    return len(set(offers)) == 1
+
+
 def _require_no_checkpoints(job: Job, folders: Folders) -> None:
     advice = "Pass resume_from_checkpoint=True, or use another one."
     if job.checkpoints() or folders.last_foreign():
@@ -48,14 +72,13 @@ def _require_no_checkpoints(job: Job, folders: Folders) -> None:
 
 
 def _newest_sound(job: Job) -> Checkpoint | None:
-    """The newest healthy checkpoint that passes `verify`.
+    """The newest healthy checkpoint that is whole. Each rank checks a share.
 
     The Trainer reads its step before it makes the optimizer, so damage that only the restore found would come too late.
     """
 
     def verified(checkpoint: Checkpoint) -> Checkpoint:
-        if job.leads:
-            checkpoint.verify()
+        verify_share(checkpoint, job.team)
         return checkpoint
 
     return first_sound(job, verified)
