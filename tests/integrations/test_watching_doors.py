@@ -2,9 +2,11 @@
 
 import datetime
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import lightning
@@ -147,6 +149,24 @@ def test_stop_after_ends_a_training_saved_and_mirrored(door, folder, tmp_path, m
         door(folder, let_time_pass, stop_after="1h", mirror=tmp_path / "far")
     assert (stopped.value.code, stopped.value.step) == (143, 3) and steps_of(tmp_path / "far") == [1, 3]
     assert status(folder, "state", "reason", "mirrored_step") == ("stopped", "by stop_after", 3)
+
+
+@both_doors
+def test_mirror_every_puts_periodic_saves_off_and_the_mirror_alone_resumes(door, folder, tmp_path):
+    options = {"mirror": tmp_path / "far", "mirror_every": 6}
+
+    def look(step):
+        if step == 7:
+            assert tensorkeep.Checkpoint(folder).step == 4  # This waits for the save.
+            wait_until(lambda: not any(thread.name == "tensorkeep-mirror" for thread in threading.enumerate()))
+            assert not steps_of(tmp_path / "far")
+
+    door(folder, look, **options)
+    assert set(steps_of(tmp_path / "far")) == {8}
+    shutil.rmtree(folder)
+    steps = []
+    door(folder, steps.append, **options)
+    assert min(steps, default=9) == 9  # A Trainer that has finished may train one step more.
 
 
 @both_doors

@@ -14,6 +14,9 @@ from tensorkeep.catalog.select import by_score, parse_best
 from tensorkeep.format.notes import Entry
 from tensorkeep.format.record import Policy, Record
 
+PASSING_PIN = "file-passing-"
+"""Begins the pin of a framework's file that its next save replaces. A mirror may put such a save off."""
+
 Key = TypeVar("Key", bound=Hashable)
 Line = Sequence[Entry]
 Reasons = Iterator[tuple[Entry, str]]
@@ -108,12 +111,18 @@ def worth_a_copy(entries: Sequence[Entry]) -> list[Entry]:
     return list(dict.fromkeys(filter(None, urgent)))
 
 
-def is_merely_latest(entries: Sequence[Entry]) -> bool:
-    """Whether the newest is neither pinned, nor a milestone, nor among the best."""
+def merely_recent(entries: Sequence[Entry]) -> list[Entry]:
+    """The newest, and those with a passing pin, unless they have another pin, or are milestones or among the best."""
     latest, policy = entries[-1], entries[-1].record.policy
     current = [entry for entry in entries if not latest.record.abandons(entry.record)]
-    by_rules = (entry for entry, _ in _by_rules(current, lambda _: policy, with_unscored=False))
-    return not is_held(latest) and latest not in by_rules
+    by_rules = {entry for entry, _ in _by_rules(current, lambda _: policy, with_unscored=False)}
+    return [
+        entry
+        for entry in current
+        if (entry.pins or entry is latest)
+        and all(pin.startswith(PASSING_PIN) for pin in entry.pins)
+        and not (entry.protected or entry in by_rules)
+    ]
 
 
 def is_held(entry: Entry) -> bool:

@@ -11,7 +11,7 @@ from tensorkeep.catalog.by_name import id_at
 from tensorkeep.catalog.catalog import Catalog
 from tensorkeep.catalog.pace import Pace
 from tensorkeep.catalog.prune import prune
-from tensorkeep.catalog.retention import Rules, is_merely_latest
+from tensorkeep.catalog.retention import Rules, merely_recent
 from tensorkeep.copies.comparison import Comparison, identity, remember_mirror
 from tensorkeep.copies.copy import Copier
 from tensorkeep.copies.reconciling import has_pending_deletions, pin_left_behind, reconcile_notes, repeat_removals
@@ -221,9 +221,10 @@ class Mirror:
         self.known_latest = pair.mirror.latest()
         passed_over = self._sent | self._damaged
         unsent = [entry for entry in pair.to_send() if entry.record.id not in passed_over]
-        is_put_off = bool(unsent) and pair.saves[-1] in unsent and not self._is_due(pair.saves)
+        may_wait = self._not_due(pair.saves) if unsent else []
+        is_put_off = any(entry in may_wait for entry in unsent)
         if is_put_off:
-            unsent.remove(pair.saves[-1])
+            unsent = [entry for entry in unsent if entry not in may_wait]
             await_at_exit(self.catch_up)
         if unsent:
             self._send(unsent[0], is_latest=unsent[0] is pair.saves[-1])
@@ -245,12 +246,13 @@ class Mirror:
             )
         return not unsent
 
-    def _is_due(self, saves: Sequence[Entry]) -> bool:
-        """Whether the newest is to be sent."""
-        if self._is_next_due or not any(self._every) or not is_merely_latest(saves):
-            return True
+    def _not_due(self, saves: Sequence[Entry]) -> list[Entry]:
+        """Those that need not be sent yet."""
+        if self._is_next_due or not any(self._every):
+            return []
         step, there = saves[-1].record.step, self.known_latest.record.step if self.known_latest else 0
-        return step < there or self._every.has_passed(step, there, time.monotonic() - self._sent_at)
+        is_due = step < there or self._every.has_passed(step, there, time.monotonic() - self._sent_at)
+        return [] if is_due else merely_recent(saves)
 
     def _send(self, entry: Entry, *, is_latest: bool) -> None:
         self.in_use, self._last_copy, began = entry.sizes(), None, time.monotonic()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from tensorkeep.catalog.retention import PASSING_PIN
 from tensorkeep.errors import CheckpointError, DamagedError, NotFoundError
 from tensorkeep.integrations.kit.pointers import PointerFolder, pin_for, pointer_at, pointer_inside, record_of
 from tensorkeep.integrations.kit.values import label_of
@@ -25,8 +26,8 @@ def _refuge(checkpoints: Sequence[Checkpoint], can_resume: Callable[[Checkpoint]
     return next((saved for saved in reversed(checkpoints) if record_of(saved).finite and can_resume(saved)), None)
 
 
-def new_pin(path: Path) -> str:
-    return pin_for("file", f"{path.name[:60]}-{os.urandom(4).hex()}")
+def new_pin(path: Path, *, is_passing: bool = False) -> str:
+    return pin_for(PASSING_PIN.removesuffix("-") if is_passing else "file", f"{path.name[:60]}-{os.urandom(4).hex()}")
 
 
 class Names:

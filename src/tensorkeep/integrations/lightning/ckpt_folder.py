@@ -57,7 +57,7 @@ class CkptFolder:
         modules: Mapping[str, Any],
     ) -> None:
         """With `reserve_name`, a new path exists on return, although its checkpoint does not yet."""
-        pin = new_pin(path)
+        pin = new_pin(path, is_passing=is_replaceable and any(self._job.options.mirror_every))
         self.values.save(
             _step_of(parts),
             parts,
