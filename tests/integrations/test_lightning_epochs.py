@@ -128,6 +128,7 @@ def fit_exactly(
     callback=None,
     saving=None,
     norm=False,
+    cls=Recording,
     failing=None,
     **arguments,
 ):
@@ -137,7 +138,7 @@ def fit_exactly(
     trainer = lightning.Trainer(
         max_epochs=3, plugins=[TensorkeepCheckpointIO()], callbacks=callbacks, **QUIET, **arguments
     )
-    trainer.fit(module := Recording(loaders, norm=norm, failing=failing), ckpt_path=start)
+    trainer.fit(module := cls(loaders, norm=norm, failing=failing), ckpt_path=start)
     return module
 
 
@@ -163,3 +164,35 @@ def test_an_exception_leaves_its_batch_to_come_also_where_a_loader_runs_out(tmp_
         (start,) = (tmp_path / str(step)).glob("*.ckpt")
         resumed = fit_exactly(tmp_path / str(step), start, **options)
         assert [rows for *_, rows in resumed.seen] == [rows for *_, rows in unbroken.seen[step:]]
+
+
+class OnPlateau(Recording):
+    def validation_step(self, rows):
+        self.log("score", 1.0)
+
+    def val_dataloader(self):
+        return DataLoader(torch.ones(2, 1), 2)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.lr)
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "score"}}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"saving": {}},
+        {"saving": {}, "max_steps": 6},
+        {"saving": {}, "val_check_interval": 1},
+        {"saving": {"every_n_train_steps": 3}},
+    ],
+    ids=str,
+)
+def test_a_plateau_schedule_misses_no_step(tmp_path, options):
+    unbroken = fit_exactly(tmp_path / "unbroken", cls=OnPlateau, **options)
+    starts = [path for path in (tmp_path / "unbroken").glob("*.ckpt") if "step=6" not in path.name]
+    assert starts and unbroken.trainer.optimizers[0].param_groups[0]["lr"] == 0.05 / 4
+    for start in starts:
+        resumed = fit_exactly(tmp_path / start.name, start, cls=OnPlateau, **options)
+        assert_same(resumed.state_dict(), unbroken.state_dict(), start.name)

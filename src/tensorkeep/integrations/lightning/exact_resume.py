@@ -71,10 +71,10 @@ class ExactResume(Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         warn_of_cudnn_dropout(pl_module)
-        private.complete_ended_epoch(trainer)
         saved, self._saved = self._saved, []
         loaders = _loaders(trainer)
         own = saved[trainer.global_rank] if len(saved) == trainer.world_size else None
+        skipped_hooks.leave_ended_epoch(trainer, (own or saved[0]).get("scores") if saved else None)
         if self._trained:
             self._trained.restore(is_own=own is not None)
         if own and own["loaders"]:
@@ -141,6 +141,7 @@ class ExactResume(Callback):
             "random": random.to_tensors() if random else None,
             "loaders": [position.state() for position in self._positions] if random else [],
             "epoch": self._epoch,
+            "scores": skipped_hooks.scores_for_schedulers(trainer),
             # A batch that is cut short comes again, so its gradients must not be there already.
             "trained": self._trained.state(with_gradients=not self._is_in_batch) if self._trained else [],
             "buckets": summation_order(trainer.strategy.model or pl_module),

@@ -42,6 +42,7 @@ _OF_TRAINER = (
     "loops.fit_loop:_FitLoop.reset_restart_stage()",
     "loops.fit_loop:_FitLoop.restarted_mid_epoch",
     "loops.fit_loop:_FitLoop.restarted_on_epoch_end",
+    "loops.fit_loop:_FitLoop.resumed_on_epoch_end",
     "loops.loop:_Loop._restarting",
     "loops.optimization:_AutomaticOptimization.optim_progress",
     "loops.optimization:_AutomaticOptimization.run(...)",
@@ -49,6 +50,7 @@ _OF_TRAINER = (
     "loops.optimization:_ManualOptimization.run(...)",
     "loops.training_epoch_loop:_TrainingEpochLoop._batches_that_stepped",
     "loops.training_epoch_loop:_TrainingEpochLoop.restarted_on_train_batch_end",
+    "loops.training_epoch_loop:_TrainingEpochLoop.update_lr_schedulers(interval, update_plateau_schedulers)",
     "strategies:Strategy._checkpoint_io",
     "strategies:Strategy.connect(model)",
     "strategies.launchers:_MultiProcessingLauncher",
@@ -252,6 +254,20 @@ def complete_ended_epoch(trainer: Any) -> None:
     if loop.restarted_on_epoch_end and trainer.is_last_batch:
         loop.epoch_progress.increment_completed()
         start_epoch_as_usual(trainer)
+
+
+def was_saved_at_end_of_epoch(trainer: Any) -> bool:
+    loop = trainer.fit_loop
+    return bool(trainer.is_last_batch and (loop.restarted_on_epoch_end or loop.resumed_on_epoch_end))
+
+
+def step_plateau_schedulers(trainer: Any) -> None:
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def allow_plateau_schedulers(trainer: Any) -> None:
+    """Lightning does not step them at the end of the epoch that it resumes in."""
+    trainer.fit_loop._restarting = False
 
 
 def skips_start_of_epoch(trainer: Any) -> bool:
