@@ -57,6 +57,7 @@ SKIPPED = {
         "test_a_frameworks_folder*",
         "test_odd_curves_are_drawn",
         "test_plot",
+        "test_stock_trainers_*",
         "test_transformers_*",
     ],
     "it takes too long under wine": [

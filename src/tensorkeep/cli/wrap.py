@@ -2,18 +2,16 @@
 
 import os
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import msgspec
 import typer
 
 from tensorkeep.cli.output import say
+from tensorkeep.cli.supervising import exit_like, run_command
 from tensorkeep.errors import NotFoundError
 from tensorkeep.format.wrapping import VARIABLE, Wrapping
 from tensorkeep.storage.locations import open_storage
@@ -69,41 +67,15 @@ def wrap(
     wrapping = Wrapping({name: value for name, value in options.items() if value}, deadline, roster)
     os.environ[VARIABLE] = msgspec.json.encode(wrapping).decode()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    _become(command, Path(roster))
-
-
-def _become(command: list[str], roster: Path) -> NoReturn:
-    """The command takes this process's place, so that each signal reaches it exactly once, and its status is ours."""
-    if sys.platform == "win32":
-        signal.signal(signal.SIGINT, lambda *_: None)  # The console gives Ctrl-C to the command itself.
-        status = subprocess.call(command)
-        _say_if_unused(roster)
-        sys.exit(status)
-    ended, running = os.pipe()
-    # The watcher is a grandchild, so that the command has no child that it did not start.
-    if child := os.fork():
-        os.waitpid(child, 0)
-    else:
-        try:
-            if not os.fork():
-                os.setsid()
-                os.close(running)
-                os.read(ended, 1)
-                _say_if_unused(roster)
-        finally:
-            os._exit(0)
-    os.set_inheritable(running, True)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
-        signal.signal(number, signal.SIG_DFL)
-    os.execvp(command[0], command)
-
-
-def _say_if_unused(roster: Path) -> None:
-    is_unused = not roster.stat().st_size
-    roster.unlink()
+    try:
+        status = run_command(command)
+        is_unused = os.path.exists(roster) and not os.path.getsize(roster)
+    finally:
+        Path(roster).unlink(missing_ok=True)  # A cleaner of old temporary files may have been first.
     if is_unused:
         say(
             "tensorkeep: warning: the command has ended, and made no Transformers trainer, so nothing was saved "
             "through tensorkeep. A process that clears PYTHONPATH, or runs Python with -I, -E or -S, is not reached.",
             error=True,
         )
+    exit_like(status)

@@ -18,7 +18,8 @@ class _TrainerFinder:
     def find_spec(self, name: str, path: "Sequence[str] | None", target: object = None) -> "ModuleSpec | None":
         if name != "transformers.trainer":
             return None
-        specs = (finder.find_spec(name, path) for finder in sys.meta_path if not isinstance(finder, _TrainerFinder))
+        others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        specs = (finder.find_spec(name, path) for finder in others)
         spec = next(filter(None, specs), None)
         if spec and spec.loader:
             run_module = spec.loader.exec_module
