@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -n auto --dist worksteal
 # The tests start hundreds of Python processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test test-all test-lowest test-latest pins write-pins test-azure test-windows test-installed lint bench gpu soak
+.PHONY: demo check test test-all test-lowest test-latest pins write-pins test-azure test-tools test-windows test-installed lint bench gpu soak
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -29,12 +29,14 @@ test: $(VENV)/.test .tools/minio .tools/timm .tools/titan
 test-all: $(VENV)/.test .tools/minio .tools/timm .tools/titan .tools/azurite
 	$(PYTEST)
 
-# Our own dependencies at their declared lower bounds. Old libraries warn about each other, which is no failure here.
+# Our own dependencies at their declared lower bounds, and PEFT at its own, with a torchao that it can import. Old
+# libraries warn about each other, which is no failure here.
 test-lowest: TORCH := torch==$(shell sed -n 's/.*"torch>=\(.*\)".*/\1/p' pyproject.toml).*
 test-lowest:
 	mkdir -p .venv-lowest
-	sed -n '/^dependencies/,/^.project.scripts/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
-		| sed '/^torch>/d; s/>=/==/' > .venv-lowest/constraints.txt
+	sed -n '/^dependencies/,/^.project.scripts/p; /"peft>/p; /"torchao>/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
+		| sed '/^torch>/d; s/>=/==/; /^lightning/{p; s/^/pytorch-/}' > .venv-lowest/constraints.txt
+	echo 'pyarrow<23  # Recent ones need NumPy 2, and do not declare it.' >> .venv-lowest/constraints.txt
 	PYTEST_ADDOPTS='-W default' $(MAKE) test VENV=.venv-lowest TORCH='$(TORCH)' PINS='--constraint .venv-lowest/constraints.txt'
 
 test-latest: TORCH := torch
@@ -55,6 +57,18 @@ write-pins:
 
 test-azure: $(VENV)/.test .tools/azurite
 	$(BIN)/pytest tests/storage -k azure
+
+# The fine-tuning tools pin each other's dependencies differently, so each has an environment of its own.
+TOOLS := llamafactory==0.9.5 ms-swift==4.6.0
+test-tools: $(VENV)/.test $(foreach tool,$(TOOLS),.venv-$(firstword $(subst ==, ,$(tool)))/.tool)
+	$(BIN)/pytest tests/cli/real_tools.py
+
+# They import torchvision and torchaudio for other kinds of data, and those do not load beside every build of torch.
+.venv-%/.tool: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(TORCH) $(filter $*==%,$(TOOLS)) --editable '.[transformers]'
+	$(@D)/bin/pip uninstall --quiet --yes torchvision torchaudio
+	touch "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/torchaudio.py" $@
 
 # It needs wine and micromamba. TESTS replaces the usual selection.
 test-windows: $(VENV)/.package

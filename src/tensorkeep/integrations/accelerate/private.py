@@ -7,7 +7,7 @@ import accelerate  # type: ignore[import-untyped]
 
 from tensorkeep.integrations.kit import require_names
 
-TESTED = "1.15 to 1.16"
+TESTED = "1.11 to 1.16"
 NAMES = (
     "accelerate:Accelerator._models",
     "accelerate:Accelerator._optimizers",

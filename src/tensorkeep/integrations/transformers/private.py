@@ -21,7 +21,7 @@ from tensorkeep.integrations.transformers.stock_folders import load_converted
 if TYPE_CHECKING:
     from tensorkeep.integrations.transformers.output_dir import OutputDir
 
-TESTED = "5.20.2 to 5.27"
+TESTED = "5.6 to 5.27"
 NAMES = (
     "transformers:Trainer.save_model(output_dir, _internal_call)",
     "transformers:Trainer._save(output_dir, state_dict, ...)",
@@ -48,7 +48,7 @@ NAMES = (
     "transformers.modeling_utils:safe_save_file(tensors, filename, metadata, ...)",
     "safetensors.torch:save_file(tensors, filename, metadata, ...)",
 )
-PEFT_TESTED = "0.21 to 0.22"
+PEFT_TESTED = "0.18 to 0.22"
 PEFT_NAMES = (
     "peft.peft_model:safe_save_file(tensors, filename, metadata, ...)",
     "peft.utils.save_and_load:check_file_exists_on_hf_hub(repo_id, filename)",
