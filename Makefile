@@ -36,7 +36,6 @@ test-lowest:
 	mkdir -p .venv-lowest
 	sed -n '/^dependencies/,/^.project.scripts/p; /"peft>/p; /"torchao>/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
 		| sed '/^torch>/d; s/>=/==/; /^lightning/{p; s/^/pytorch-/}' > .venv-lowest/constraints.txt
-	echo 'pyarrow<23  # Recent ones need NumPy 2, and do not declare it.' >> .venv-lowest/constraints.txt
 	PYTEST_ADDOPTS='-W default' $(MAKE) test VENV=.venv-lowest TORCH='$(TORCH)' PINS='--constraint .venv-lowest/constraints.txt'
 
 test-latest: TORCH := torch
