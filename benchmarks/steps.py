@@ -102,6 +102,7 @@ def _curves_of(example: str, folder: Path) -> dict[str, list[float]]:
         make_job(job, *arguments)
         places.append(job.storage.location)
 
+    torch.set_num_threads(1)  # The examples are too small for more.
     path, sys.stdout = str(_EXAMPLES / f"{example}.py"), sys.stderr
     sys.argv = [path, *["train"] * (example == "with_samplers"), str(folder / "run")]
     with mock.patch("torch.Tensor.backward", noting_loss), mock.patch.object(Job, "__init__", noting_run):

@@ -21,7 +21,8 @@ import tensorkeep
 from tensorkeep.cli.main import app
 
 RECORDED = Path(__file__).parent / "fixtures" / "interface.json"
-MODULES = ["tensorkeep", *(f"tensorkeep.integrations.{name}" for name in ("lightning", "transformers", "accelerate"))]
+DOORS = ("lightning", "transformers", "accelerate", "dcp")
+MODULES = ["tensorkeep", *(f"tensorkeep.integrations.{name}" for name in DOORS)]
 
 
 def arguments_of(function):

@@ -131,6 +131,15 @@ def test_a_spike_is_trouble_only_if_asked(tmp_path, folder):
         assert recoveries(tmp_path / name) == []
 
 
+def test_a_bounce_after_a_steep_fall_is_no_spike(folder):
+    falling = [max(0.03, 0.57 - 0.018 * number) for number in range(50)]
+    with Run(folder, save_every=1000, guard=Guard("loss", spike=True)) as run:
+        run.track(model=network(0))
+        for step in run.steps(100):
+            run.log(step, loss=falling[(step - 1) % 50])
+    assert recoveries(folder) == []
+
+
 def test_skip_drops_so_many_steps_batches(tmp_path, folder):
     guarded = Training({49: "input"}, per_step=2).train(folder, Guard("loss", skip=3))
     guarded.assert_same_as(clean(tmp_path, range(48, 54), per_step=2))

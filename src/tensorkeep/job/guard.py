@@ -64,7 +64,8 @@ def after_value(trend: Trend, guard: Guard, step: int, value: float, streak: int
         return replace(trend, trouble=f"{guard.metric} was not finite") if trend.bad_count >= streak else trend
     level = trend.level if trend.count else value
     factor = _DEFAULT_SPIKE if guard.spike is True else guard.spike
-    usual_rise = max(trend.rise, trend.wobble, _LEAST_RISE * abs(level))
+    # A curve in a steep fall has not risen yet, and may bounce, as when a target network is first replaced.
+    usual_rise = max(trend.rise, 2 * trend.wobble, _LEAST_RISE * abs(level))
     if factor and trend.count >= _WARM_UP and usual_rise and value - level > factor * usual_rise:
         cause = f"{guard.metric} spiked from {level:.3g} to {value:.3g}"
         return replace(trend, bad_since=trend.bad_since or step, trouble=cause, is_spike=True)

@@ -107,7 +107,8 @@ class ExactResume(Callback):
         self._seeds = [loader.state_dict()["seed"] for loader in loaders]
         self._positions, self._epoch = list(map(LoaderBookmark, loaders)), trainer.current_epoch
 
-    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        trainer, pl_module = _[:2]  # Lightning passes them by position.
         self._is_in_batch = True
         if private.skips_backward(trainer):  # SWA's pass for batch norm would step by gradients that no checkpoint has.
             pl_module.zero_grad()
