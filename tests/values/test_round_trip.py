@@ -230,12 +230,14 @@ values = st.recursive(
 )
 
 
+@pytest.mark.filterwarnings("ignore::tensorkeep.HealthWarning")
 @settings(suppress_health_check=list(HealthCheck), max_examples=100)
 @given(value=values)
 def test_whatever_saves_loads(round_trip, value):
     assert_same(round_trip(value), value)
 
 
+@pytest.mark.filterwarnings("ignore::tensorkeep.HealthWarning")
 @settings(suppress_health_check=list(HealthCheck), max_examples=25)
 @given(items=st.lists(values, min_size=1, max_size=3))
 def test_whatever_is_in_a_long_list_loads(file, items):

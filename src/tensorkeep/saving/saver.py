@@ -510,7 +510,7 @@ class Saver:
             warn(
                 HealthWarning(
                     f"Step {newest.step} of {self.job.storage.location} has {describe_unhealthy(newest)}. It is saved, "
-                    f"but the last healthy checkpoint is kept, and a resume takes that.{advice}"
+                    f"but a resume takes only a healthy checkpoint, and the last of those is kept.{advice}"
                 )
             )
 
