@@ -1,5 +1,7 @@
+import gc
 import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -174,6 +176,20 @@ def test_resuming_mid_epoch_on_the_last_batch_and_on_the_boundary(tmp_path, make
     for seed, stop in enumerate([1, 7, 8, 9, 10]):
         events(tmp_path / "interrupted", make, seed, stop)
     assert events(tmp_path / "interrupted", make, 99) == unbroken
+
+
+def test_a_loader_is_freed_with_its_run_and_needs_no_collection(folder):
+    def make():
+        loaders.append(weakref.ref(loader := DataLoader(Noisy(), 3)))
+        return loader
+
+    loaders = []
+    gc.disable()
+    try:
+        events(folder, make, 0, 2)
+        assert [loader() for loader in loaders] == [None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("make", [lambda: DataLoader(Reshuffling(), 3), LOADERS["stateful, workers"]])

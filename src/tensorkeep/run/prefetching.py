@@ -11,7 +11,7 @@ from tensorkeep.loader.backlog import Backlog
 from tensorkeep.loader.epochs import EpochStart
 from tensorkeep.state import graph
 from tensorkeep.state.kinds import generators
-from tensorkeep.state.script import bookmark_schedules
+from tensorkeep.state.script import bookmark_schedules, schedulers_in
 from tensorkeep.state.wrappers.attributes import Attributes, BundleBase
 from tensorkeep.values.classes import is_plain_class
 
@@ -62,9 +62,11 @@ class LoaderWatch:
 
 def prepare_repeated_epochs(parts: Mapping[str, Any]) -> None:
     """Call this after a resume. See `EpochStart`."""
+    # A loader must not come to hold the parts. In a cycle, its workers would live on until a collection stalls on them.
+    schedulers = schedulers_in(parts.values())
 
     def bookmark() -> Callable[[], None]:
-        random_state, rewind_schedules = generators.global_state(), bookmark_schedules(parts.values())
+        random_state, rewind_schedules = generators.global_state(), bookmark_schedules(schedulers)
 
         def go_back() -> None:
             rewind_schedules()

@@ -120,9 +120,12 @@ def can_replay(scheduler: Any) -> bool:
     return is_torchs and not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and _is_unused(scheduler)
 
 
-def bookmark_schedules(parts: Iterable[Any]) -> Callable[[], None]:
+def schedulers_in(parts: Iterable[Any]) -> list[Any]:
+    return [live for live in _found_in(parts) if _optimizer_of(live)]
+
+
+def bookmark_schedules(schedulers: Iterable[Any]) -> Callable[[], None]:
     """Returns a function that takes back the steps that the schedulers have taken by then."""
-    schedulers = [live for live in _found_in(parts) if _optimizer_of(live)]
     marks = [(live, copy.deepcopy(live.state_dict()), _copy_of_groups(_optimizer_of(live))) for live in schedulers]
 
     def go_back() -> None:
