@@ -33,7 +33,7 @@ from tensorkeep.team.team import agree
 
 logger = logging.getLogger("tensorkeep")
 
-_FIRST_WEIGHTS, _SMALL = 4, 1 << 16
+_FIRST_WEIGHTS, _SMALL = 4, 1 << 14
 _STEPS_COUNTED = 9
 
 

@@ -29,17 +29,17 @@ class _Step:
         self.number = 0
         self.values: list[tuple[int, float | Reading]] = []
         """Each with the step that it was logged for."""
-        self.probes: list[Reading] = []
+        self.probes: list[float | Reading] = []
         """Sums of tensors."""
 
     def offer(self) -> list[int]:
         """Integers whose maximum over the ranks gives the worst value, its step, and the step of a bad probe."""
         bits = step = _NOTHING
         for at, value in self.values:
-            bits = max(bits, _ordered_bits(value if isinstance(value, float) else value.read()))
+            bits = max(bits, _ordered_bits(_read(value)))
             # A script may log under its epoch, or for a step that has just ended.
             step = at if self.number - 1 <= at <= self.number else self.number
-        return [bits, step, self.number if not all(math.isfinite(probe.read()) for probe in self.probes) else _NOTHING]
+        return [bits, step, _NOTHING if math.isfinite(sum(map(_read, self.probes))) else self.number]
 
 
 class Sentry:
@@ -60,17 +60,20 @@ class Sentry:
         self._ended, self._current = _Step(), _Step()
 
     def note_value(self, step: int, value: Any) -> None:
-        if isinstance(value, torch.Tensor) and not value.is_cpu:
-            self._current.values.append((step, Reading(value)))
-        else:
-            number = value if type(value) is float else checked_metrics({self.guard.metric: value})[self.trend.metric]
-            self._current.values.append((step, number))
+        if isinstance(value, torch.Tensor):
+            value = float(value.item()) if value.is_cpu else Reading(value)
+        elif type(value) is not float:
+            value = checked_metrics({self.guard.metric: value})[self.trend.metric]
+        self._current.values.append((step, value))
 
     def probe(self, tensors: Iterable[torch.Tensor]) -> None:
         """Have these count as trouble in the current step if they are not finite."""
         by_device: dict[torch.device, torch.Tensor] = {}
         for total in _sums_of(tensors):
-            by_device[total.device] = by_device[total.device] + total if total.device in by_device else total
+            if total.is_cpu:
+                self._current.probes.append(total.item())
+            else:
+                by_device[total.device] = by_device[total.device] + total if total.device in by_device else total
         self._current.probes += map(Reading, by_device.values())
 
     def offer(self, step: int) -> list[int]:
@@ -107,6 +110,10 @@ def passes_probe(tensor: torch.Tensor) -> bool:
 def _sums_of(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Each is finite if all elements are, unless they are huge. This is several times quicker than `isfinite`."""
     return (numbers.sum(dtype=torch.float32) for numbers in map(numbers_of, tensors) if type(numbers) is torch.Tensor)
+
+
+def _read(value: float | Reading) -> float:
+    return value if isinstance(value, float) else value.read()
 
 
 def _step_of(record: Record | None) -> int:
